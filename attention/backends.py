@@ -22,7 +22,7 @@ class Backend(Protocol):
     so one buffer passes through both and nothing has to be merged.
     """
 
-    def unsupported(self, head_dim: int, dtype: DTypeLike, device: jax.Device) -> str | None:
+    def unsupported(self, head_dim: int, rope: Rope, dtype: DTypeLike, device: jax.Device) -> str | None:
         """Why the backend can't run this, or None if it can."""
 
     def rope_and_write(
@@ -53,12 +53,15 @@ def get_backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f".{name}", __package__))
 
 
-def choose_backend(name: str, head_dim: int, dtype: DTypeLike, device: jax.Device) -> str:
+def choose_backend(name: str, head_dim: int, rope: Rope, dtype: DTypeLike, device: jax.Device) -> str:
     """Resolves "auto", and refuses a named backend that can't run this."""
+
+    def objection(backend: str) -> str | None:
+        return get_backend(backend).unsupported(head_dim, rope, dtype, device)
+
     if name == "auto":
-        candidates = BACKENDS if device.platform == "gpu" else ("xla",)
-        return next(found for found in candidates if not get_backend(found).unsupported(head_dim, dtype, device))
-    if reason := get_backend(name).unsupported(head_dim, dtype, device):
+        return next(backend for backend in BACKENDS if not objection(backend)) if device.platform == "gpu" else "xla"
+    if reason := objection(name):
         raise ValueError(f"attention_backend={name!r} {reason}; use 'auto' or 'xla'")
     return name
 

@@ -24,7 +24,7 @@ _DECODE_BLOCKS_AT_ONCE = 32
 _MASKED = -1e30
 
 
-def unsupported(head_dim: int, dtype: DTypeLike, device: jax.Device) -> str | None:
+def unsupported(head_dim: int, rope: Rope, dtype: DTypeLike, device: jax.Device) -> str | None:
     return None
 
 

@@ -3,11 +3,12 @@
 One block takes one token, with its heads as the rows of a tile, so every copy is a whole TMA box wherever the
 token's slot is.
 
-Barriers: both loads arrive on `loaded`, awaited before any read. `commit_smem` orders the rotation before the three stores,
-and the block waits for them before it gives up its shared memory.
+Barriers: both loads arrive on `loaded`, which is awaited before any read. `commit_smem` orders the rotation before
+the three stores, and the block waits for those before it gives up its shared memory.
 """
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from ..cache import PagedCache
 from ..metadata import NO_SLOT, AttentionMetadata
 from ..rope import Rope
 from .compat import Ref, interpreter, store_untiled
-from .tiles import PER_COLUMN, ROWS, load_untiled, round_up, untiled
+from .tiles import PER_COLUMN, ROWS, across_rows, load_untiled, round_up, untiled
 
 
 def rope_and_write(
@@ -29,6 +30,7 @@ def rope_and_write(
     kv_heads, page_size, half = cache.num_kv_heads, cache.page_size, len(rope.frequencies)
     heads = all_heads - 2 * kv_heads
     rotated_rows = round_up(heads + kv_heads, ROWS)  # the surplus rows are computed and never stored
+    width = math.gcd(half, head_dim)  # JAX 0.11.2 slices shared memory only in widths that divide a row
     keys_ref, values_ref = jax.new_ref(cache.keys), jax.new_ref(cache.values)
 
     def rope_and_write_kernel(
@@ -50,15 +52,16 @@ def rope_and_write(
         plgpu.copy_gmem_to_smem(qkv_ref.at[token, pl.ds(heads + kv_heads, kv_heads)], v_smem, loaded)
 
         is_long = prompt_lens_ref[token_reqs_ref[token]] > rope.longest_short_prompt
-        frequencies = plgpu.load(frequencies_ref.at[is_long.astype(jnp.int32)], layout=PER_COLUMN, optimized=False)
-        angles = frequencies * positions_ref[token].astype(jnp.float32)
-        cos, sin = (lax.broadcast_in_dim(f(angles) * rope.scale, (rotated_rows, half), [1]) for f in (jnp.cos, jnp.sin))
-
+        position = positions_ref[token].astype(jnp.float32)
         plgpu.barrier_wait(loaded)
-        halves = qk_smem.at[:, pl.ds(0, half)], qk_smem.at[:, pl.ds(half, half)]
-        first, second = (load_untiled(ref).astype(jnp.float32) for ref in halves)
-        store_untiled(halves[0], (first * cos - second * sin).astype(qkv.dtype))
-        store_untiled(halves[1], (second * cos + first * sin).astype(qkv.dtype))
+        for column in range(0, half, width):
+            chosen = frequencies_ref.at[is_long.astype(jnp.int32), pl.ds(column, width)]
+            angles = plgpu.load(chosen, layout=PER_COLUMN, optimized=False) * position
+            cos, sin = (across_rows(turn(angles) * rope.scale, (rotated_rows, width)) for turn in (jnp.cos, jnp.sin))
+            halves = qk_smem.at[:, pl.ds(column, width)], qk_smem.at[:, pl.ds(half + column, width)]
+            first, second = (load_untiled(ref).astype(jnp.float32) for ref in halves)
+            store_untiled(halves[0], (first * cos - second * sin).astype(qkv.dtype))
+            store_untiled(halves[1], (second * cos + first * sin).astype(qkv.dtype))
         plgpu.commit_smem()
 
         plgpu.copy_smem_to_gmem(qk_smem.at[pl.ds(0, heads)], queries_ref.at[token])

@@ -22,7 +22,8 @@ def round_up(count: int, multiple: int) -> int:
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory that wgmma can read. TMA fills it in whole groups of 8 rows."""
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
+    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def untiled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -41,3 +42,7 @@ def indices(shape: tuple[int, ...], axis: int) -> jax.Array:
 
 def across_columns(per_row: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return lax.broadcast_in_dim(per_row, shape, [0])
+
+
+def across_rows(per_column: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return lax.broadcast_in_dim(per_column, shape, [1])

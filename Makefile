@@ -1,0 +1,41 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France?
+export PROMPT
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PINS := pyproject.toml constraints.txt
+ON_LINUX := $(filter Linux,$(shell uname -s))
+HAS_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+
+.PHONY: run test lint
+
+run: .venv/.core $(if $(HAS_DRIVER),.venv/.cuda)
+	$(BIN)/jax-runner generate --model "$(MODEL)" --chat -- "$$PROMPT"
+
+# The CUDA plugin compiles for GPUs even where there is none.
+test: .venv/.dev $(if $(ON_LINUX),.venv/.cuda)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	python="$$(scripts/find-python)" && "$$python" -m venv --clear .venv
+
+.venv/.core: $(PINS) | $(BIN)/python
+	@echo "Installing jax-runner into .venv"
+	$(INSTALL) .
+	@touch $@
+
+.venv/.dev: .venv/.core
+	@echo "Installing the development tools"
+	$(INSTALL) ".[dev]"
+	@touch $@
+
+.venv/.cuda: .venv/.core
+	@echo "Installing JAX's CUDA plugin (about 5 GB)"
+	$(INSTALL) ".[cuda12]"
+	@touch $@

@@ -1,0 +1,50 @@
+"""Turns conversations into prompts with the tokenizer's chat template."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from . import checks
+
+type Conversation = Sequence[Mapping[str, Any]]
+
+
+def render_conversations(tokenizer: Any, messages: Any, **template_options: Any) -> list[str]:
+    """`messages` is one conversation or a list of them."""
+    from jinja2 import TemplateError
+
+    if tokenizer is None:
+        raise ValueError("chat needs a tokenizer, and this LLM has none")
+    if not (template_options["chat_template"] or tokenizer.chat_template):
+        raise ValueError("this tokenizer has no chat template; pass chat_template=..., or use generate")
+    checks.instance("messages", messages, list | tuple, "a list of messages, or a list of such lists")
+    conversations = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+    texts = []
+    for index, conversation in enumerate(conversations):
+        name = f"conversation {index}"
+        checks.instance(name, conversation, list | tuple, "a list of messages")
+        if not conversation:
+            raise ValueError(f"{name} is empty; it needs at least one message")
+        plain = [_plain(f"message {number} of {name}", message) for number, message in enumerate(conversation)]
+        try:
+            texts.append(tokenizer.apply_chat_template(plain, tokenize=False, **template_options))
+        except TemplateError as error:
+            raise ValueError(f"the chat template refuses {name}: {error}") from error
+    return texts
+
+
+def _plain(name: str, message: Any) -> dict[str, Any]:
+    """The message with its content as one string, which is what the templates of text models expect."""
+    checks.instance(name, message, Mapping, 'a dictionary with "role" and "content"')
+    if "role" not in message or not ("content" in message or "tool_calls" in message):
+        raise ValueError(f'{name} has the keys {list(message)}; it needs "role" and "content"')
+    content = message.get("content")
+    if content is None and "tool_calls" in message:
+        content = ""
+    if isinstance(content, list):
+        for part in content:
+            if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
+                raise ValueError(f'{name} has the part {part!r:.80}; only {{"type": "text", "text": ...}} is supported')
+        content = "\n".join(part["text"] for part in content)
+    checks.instance(f"the role of {name}", message["role"], str, "a string")
+    checks.instance(f"the content of {name}", content, str, "a string or a list of text parts")
+    return {**message, "content": content}

@@ -1,0 +1,68 @@
+"""The arguments of `LLM` and `SamplingParams` as flags. A flag that isn't given isn't passed on."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from typing import Any
+
+type Flags = Mapping[str, tuple[str, Mapping[str, Any]]]  # by argument name: its help, and how argparse reads it
+
+
+def integers(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+def json_object(text: str) -> Any:
+    return json.loads(text)
+
+
+_TEXT: dict[str, Any] = {}
+_INTEGER = {"type": int, "metavar": "N"}
+_INTEGERS = {"type": integers, "metavar": "N,N,..."}
+_NUMBER = {"type": float, "metavar": "X"}
+_SWITCH = {"action": argparse.BooleanOptionalAction}
+
+ENGINE: Flags = {
+    "model": ("a Hub name or a folder", {"required": True}),
+    "tokenizer": ("a Hub name or a folder, if not the model's", _TEXT),
+    "revision": ("a branch, tag or commit on the Hub", _TEXT),
+    "dtype": ("auto, bfloat16, float16 or float32", _TEXT),
+    "hf_overrides": ("fields that replace those of config.json", {"type": json_object, "metavar": "JSON"}),
+    "load_format": ("auto, or dummy for random weights", _TEXT),
+    "max_model_len": ("the longest prompt plus output", _INTEGER),
+    "max_num_seqs": ("the most requests in a step", _INTEGER),
+    "max_num_batched_tokens": ("the most tokens in a step", _INTEGER),
+    "block_size": ("tokens per cache page: 16, 32, 64 or 128", _INTEGER),
+    "gpu_memory_utilization": ("the share of the GPU's memory to take", _NUMBER),
+    "kv_cache_memory_bytes": ("the cache's size in bytes", _INTEGER),
+    "num_gpu_blocks_override": ("the cache's size in pages", _INTEGER),
+    "enable_prefix_caching": ("reuse the pages of shared prefixes (on)", _SWITCH),
+    "async_scheduling": ("schedule a step while the one before runs (on)", _SWITCH),
+    "enforce_eager": ("run operation by operation (off)", _SWITCH),
+    "token_buckets": ("the padded step sizes to compile", _INTEGERS),
+    "attention_backend": ("auto, mosaic or xla; mosaic is interpreted on a CPU", _TEXT),
+    "seed": ("seeds sampling and dummy weights", _INTEGER),
+}
+
+SAMPLING: Flags = {
+    "temperature": ("0 is greedy", _NUMBER),
+    "top_p": ("keep the likeliest tokens that make up this probability", _NUMBER),
+    "top_k": ("keep this many tokens", _INTEGER),
+    "min_p": ("keep tokens at least this fraction as likely as the best", _NUMBER),
+    "max_tokens": ("the most tokens to generate", _INTEGER),
+    "stop": ("a string that ends the output; may be repeated", {"action": "append"}),
+    "stop_token_ids": ("tokens that end the output", _INTEGERS),
+    "include_stop_str_in_output": ("keep the stop string in the text (off)", _SWITCH),
+    "ignore_eos": ("go on past the end-of-sequence token (off)", _SWITCH),
+    "skip_special_tokens": ("leave special tokens out of the text (on)", _SWITCH),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None:
+    group = parser.add_argument_group(title)
+    for name, (description, reading) in flags.items():
+        group.add_argument("--" + name.replace("_", "-"), help=description, default=argparse.SUPPRESS, **reading)
+
+
+def given(parsed: argparse.Namespace, flags: Flags) -> dict[str, Any]:
+    return {name: value for name, value in vars(parsed).items() if name in flags}

@@ -1,0 +1,1 @@
+"""The host side: requests, scheduling, pages and text. Nothing here imports JAX."""

@@ -1,0 +1,104 @@
+"""What a request has produced so far, and whether that is the end."""
+
+from tokenizers import Tokenizer
+
+from .outputs import CompletionOutput, Logprob, TokenLogprobs
+from .params import SamplingParams
+from .records import HostScores
+from .text import TextStream
+
+
+class Completion:
+    def __init__(
+        self,
+        prompt_ids: list[int],
+        params: SamplingParams,
+        max_tokens: int,
+        eos_ids: frozenset[int],
+        tokenizer: Tokenizer | None,  # None: no text
+    ) -> None:
+        self.token_ids: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs | None] = [None]
+        self.finish_reason: str | None = None
+        self.max_tokens = max_tokens
+        self._stop_reason: int | str | None = None
+        self._prompt_ids, self._params, self._tokenizer = prompt_ids, params, tokenizer
+        self._user_stop_ids = frozenset(params.stop_token_ids or ())
+        self._stop_ids = self._user_stop_ids if params.ignore_eos else self._user_stop_ids | eos_ids
+        self._stream: TextStream | None = None  # made at the first token, so that a queued request stays small
+
+    def add(self, token: int, scores: HostScores | None, row: int) -> None:
+        if scores is not None and self._params.logprobs is not None:
+            self.logprobs.append(self._read_scores(token, scores, row, self._params.logprobs))
+        self.token_ids.append(token)
+        self._follow(token, len(self.token_ids))
+
+    def add_prompt_scores(self, scores: HostScores, first_row: int, positions: range) -> None:
+        """Takes the scores of the tokens after `positions`. Those that a recompute brings again are ignored."""
+        known = len(self.prompt_logprobs) - 1
+        for position in range(max(positions.start, known), min(positions.stop, len(self._prompt_ids) - 1)):
+            token, row = self._prompt_ids[position + 1], first_row + position - positions.start
+            self.prompt_logprobs.append(self._read_scores(token, scores, row, self._params.prompt_logprobs or 0))
+
+    @property
+    def needs_prompt_scores(self) -> bool:
+        return self._params.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self._prompt_ids)
+
+    def repair(self) -> None:
+        """Derives everything from `token_ids` again, in case an interrupt cut `add` short."""
+        del self.logprobs[len(self.token_ids) :]
+        self._stream = self.finish_reason = self._stop_reason = None
+        for count, token in enumerate(self.token_ids, 1):
+            self._follow(token, count)
+
+    def output(self) -> CompletionOutput:
+        text = self._stream.text if self._stream else ""
+        if self.finish_reason is None and self._params.stop and not self._params.include_stop_str_in_output:
+            # The end may yet turn out to be the start of a stop string.
+            text = text[: max(0, len(text) + 1 - max(map(len, self._params.stop)))]
+        scored = self._params.logprobs is not None
+        chosen = (entry[token].logprob for entry, token in zip(self.logprobs, self.token_ids, strict=True))
+        return CompletionOutput(
+            index=0,
+            text=text,
+            token_ids=list(self.token_ids),
+            cumulative_logprob=sum(chosen) if scored else None,
+            logprobs=list(self.logprobs) if scored else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
+
+    def _follow(self, token: int, count: int) -> None:
+        """Brings the text and the finish reason up to the `count`th token."""
+        params, is_stop = self._params, token in self._stop_ids
+        if is_stop:
+            self.finish_reason, self._stop_reason = "stop", token if token in self._user_stop_ids else None
+        elif count >= self.max_tokens:
+            self.finish_reason = "length"
+        if self._tokenizer is None:
+            return
+        if self._stream is None:
+            self._stream = TextStream(self._tokenizer, self._prompt_ids, params.skip_special_tokens)
+        stream, searched_len = self._stream, len(self._stream.text)
+        if not is_stop or params.include_stop_str_in_output:
+            stream.add(token)
+        if self.finish_reason:
+            stream.flush()
+        if params.stop and (match := stream.find_stop(params.stop, searched_len)):
+            start, stop = match
+            stream.text = stream.text[: start + len(stop) * params.include_stop_str_in_output]
+            self.finish_reason, self._stop_reason = "stop", stop
+
+    def _read_scores(self, token: int, scores: HostScores, row: int, top: int) -> TokenLogprobs:
+        found = {token: (float(scores.logprobs[row]), int(scores.ranks[row]))}
+        rivals = zip(scores.top_ids[row, :top].tolist(), scores.top_logprobs[row, :top].tolist(), strict=True)
+        found.update((rival, (logprob, rank)) for rank, (rival, logprob) in enumerate(rivals, 1))
+        return {id_: Logprob(logprob, rank, self._spell(id_)) for id_, (logprob, rank) in found.items()}
+
+    def _spell(self, token: int) -> str | None:
+        if self._tokenizer is None:
+            return None
+        # SentencePiece decoders drop the space that opens a text, so the token is read after a copy of itself.
+        once, twice = (self._tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        return " " + once if twice == f"{once} {once}" else once

@@ -1,0 +1,65 @@
+"""The engine for callers with their own loop."""
+
+from collections.abc import Iterable
+
+from .. import checks
+from .core import EngineCore
+from .intake import Intake, Prompt
+from .outputs import RequestOutput
+from .params import SamplingParams
+from .request import Request
+
+
+class LLMEngine:
+    """`LLM.llm_engine`. Its requests share steps with those of `generate`, and neither sees the other's outputs."""
+
+    def __init__(self, core: EngineCore, intake: Intake) -> None:
+        self._core, self._intake = core, intake
+        self._requests: dict[str, Request] = {}  # until `step` has returned their end
+        self._num_returned: dict[Request, int] = {}  # tokens; kept for those that have any
+
+    def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> None:
+        checks.instance("request_id", request_id, str, "a string")
+        if request_id in self._requests:
+            raise ValueError(f"request_id={request_id!r} belongs to an unfinished request")
+        [request] = self._intake.make_requests([request_id], [prompt], [params])
+        try:
+            self._core.add([request])
+            self._requests[request_id] = request
+        except BaseException:
+            self._core.abort([request])
+            raise
+
+    def step(self) -> list[RequestOutput]:
+        """Runs one step, and returns the whole output so far of each request that has new tokens.
+
+        With `async_scheduling`, a step's tokens come with the next call.
+        """
+        self._core.advance()
+        # Found by comparison, so that tokens read during a `generate` or an interrupted step are not missed.
+        changed = [
+            request
+            for request in self._requests.values()
+            if request.completion.token_ids and len(request.completion.token_ids) != self._num_returned.get(request)
+        ]
+        outputs = [request.output() for request in changed]
+        for request in changed:
+            self._num_returned[request] = len(request.completion.token_ids)
+            if request.is_over:
+                self._forget(request)
+        return outputs
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Drops requests, with no further output. Ids that are unknown or finished are ignored."""
+        ids = {request_ids} if isinstance(request_ids, str) else set(request_ids)
+        requests = [self._requests[request_id] for request_id in ids if request_id in self._requests]
+        for request in requests:
+            self._forget(request)
+        self._core.abort(requests)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._requests)
+
+    def _forget(self, request: Request) -> None:
+        del self._requests[request.id]
+        self._num_returned.pop(request, None)

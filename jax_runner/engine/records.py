@@ -1,0 +1,120 @@
+"""Where engine and runner meet: what to run, and what was sampled."""
+
+import dataclasses
+import enum
+import threading
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    page_size: int
+    num_pages: int
+    max_logprobs: int
+
+
+class Sampler(enum.IntEnum):
+    """Sampling programs, cheapest first. Each can do the work of those before it."""
+
+    GREEDY = 0
+    RANDOM = 1  # temperature and min-p
+    FILTERED = 2  # top-k and top-p too
+
+
+class Sampling(NamedTuple):
+    temperature: float  # 0 is greedy
+    min_p: float
+    top_k: int  # 0 is off
+    top_p: float
+    seed: int  # 64 bits
+
+    @property
+    def sampler(self) -> Sampler:
+        if self.temperature == 0:
+            return Sampler.GREEDY
+        return Sampler.FILTERED if self.top_k or self.top_p < 1 else Sampler.RANDOM
+
+
+class Admission(NamedTuple):
+    """Everything that a request brings to a slot when it starts, or starts again."""
+
+    slot: int
+    token_ids: list[int]  # the prompt and any replayed output; its length is `prefill_len`
+    pages: list[int]  # enough for all of token_ids
+    num_computed: int  # tokens found in the prefix cache
+    sampling: Sampling
+
+
+class NewPage(NamedTuple):
+    """A page that a decoding request grows into."""
+
+    row: int
+    entry: int  # in the request's page table
+    page: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScheduledBatch:
+    """One step. It holds no sequence lengths: the device has those."""
+
+    admissions: list[Admission]
+    slots: list[int]  # [rows]
+    query_lens: list[int]  # [rows]
+    new_pages: list[NewPage]  # at most one per row
+    has_prefill: bool
+    num_sampled_rows: int  # no later row gets a token
+    sampler: Sampler
+    wants_logprobs: bool
+    wants_prompt_logprobs: bool
+
+
+class HostScores(NamedTuple):
+    logprobs: np.ndarray  # [rows]
+    ranks: np.ndarray  # [rows]
+    top_ids: np.ndarray  # [rows, max_logprobs]
+    top_logprobs: np.ndarray  # [rows, max_logprobs]
+
+
+class SampledBatch(NamedTuple):
+    token_ids: list[int]  # by row; only those of rows that finished their prefill mean anything
+    scores: HostScores | None  # by row, of token_ids; None unless wanted
+    prompt_scores: HostScores | None  # by scheduled token, of the token that follows it; None unless wanted
+
+
+class LaunchedStep(Protocol):
+    @property
+    def num_input_tokens(self) -> int: ...
+
+    def result(self) -> SampledBatch:
+        """Waits for the device."""
+
+
+class Runner(Protocol):
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Held by whoever is using the runner."""
+
+    @property
+    def num_programs(self) -> int: ...
+
+    @property
+    def is_intact(self) -> bool:
+        """False once the cache's contents are gone; `restore` must come before the next step."""
+
+    def restore(self) -> None:
+        """Makes the runner usable again. The cache's contents mean nothing afterwards."""
+
+    def execute(self, batch: ScheduledBatch) -> LaunchedStep:
+        """Queues a step on the device, without waiting for it or for any earlier one."""
+
+    def warmup(self, progress: bool) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The device side: buckets, request state, the compiled programs and their memory."""

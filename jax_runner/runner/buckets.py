@@ -1,0 +1,106 @@
+"""The padded shapes that get a program each, and the one place that chooses among them."""
+
+import bisect
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+MAX_DEFAULT_PROGRAMS = 24
+_SMALLEST_MIXED = 16  # a smaller step is no faster, and prefills that short are rare
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """A batch with `num_actual_tokens` fits if `num_actual_tokens <= num_attn_tokens <= num_input_tokens`.
+
+    Actual tokens are those that were scheduled, input tokens are the padded rows that dense layers see, and attention
+    tokens are the rows that attention covers.
+    """
+
+    num_input_tokens: int
+    num_reqs: int  # padded, and never above max_num_seqs
+    uniform_query_len: int | None  # every request's tokens in a decode bucket; None in a mixed one
+
+    @property
+    def kind(self) -> Literal["decode", "mixed"]:
+        return "mixed" if self.uniform_query_len is None else "decode"
+
+    @property
+    def num_attn_tokens(self) -> int:
+        return self.num_input_tokens if self.uniform_query_len is None else self.num_reqs * self.uniform_query_len
+
+
+class Mode(enum.Enum):
+    COMPILED = "compiled"  # the whole model is one program
+    EAGER = "eager"  # operation by operation; still padded, since JAX compiles each operation per shape
+
+
+class Dispatch(NamedTuple):
+    bucket: Bucket
+    mode: Mode
+    num_actual_tokens: int
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        *,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        token_buckets: Sequence[int] | None = None,  # None: the default ladder
+        decode_query_len: int = 1,
+        eager: bool = False,
+    ) -> None:
+        self.decode_query_len = decode_query_len
+        self._mode = Mode.EAGER if eager else Mode.COMPILED
+        self._max_num_seqs, self._max_tokens = max_num_seqs, max_num_batched_tokens
+        if token_buckets is None:
+            self._decode, self._mixed = self._default_buckets()
+        else:
+            self._decode, self._mixed = self._buckets_of(token_buckets, smallest_mixed=1)
+        # Sampling has a ladder of its own, so that a long chunk of one request computes one row of logits.
+        self.sampler_rows = sorted({*_powers_of_two(max_num_seqs), max_num_seqs})
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        return self._decode + self._mixed
+
+    def dispatch(self, query_lens: Sequence[int], has_prefill: bool) -> Dispatch:
+        num_tokens, query_len = sum(query_lens), self.decode_query_len
+        if len(query_lens) > self._max_num_seqs or num_tokens > self._max_tokens:
+            raise RuntimeError(f"a batch of {len(query_lens)} requests and {num_tokens} tokens is over the limits")
+        if not has_prefill and all(length == query_len for length in query_lens):
+            bucket = next(bucket for bucket in self._decode if bucket.num_reqs >= len(query_lens))
+        else:
+            bucket = next(bucket for bucket in self._mixed if bucket.num_input_tokens >= num_tokens)
+        return Dispatch(bucket, self._mode, num_tokens)
+
+    def dispatch_dummy(self, bucket: Bucket) -> Dispatch:
+        """A dummy batch is padding alone. A program's work space is fixed, so it needs no made-up requests."""
+        return Dispatch(bucket, self._mode, 0)
+
+    def sampler_rows_for(self, num_rows: int) -> int:
+        return self.sampler_rows[bisect.bisect_left(self.sampler_rows, num_rows)]
+
+    def _buckets_of(self, ladder: Sequence[int], smallest_mixed: int) -> tuple[list[Bucket], list[Bucket]]:
+        rungs = sorted({rung for rung in ladder if rung < self._max_tokens} | {self._max_tokens})
+        decode: list[Bucket] = []
+        for rung in rungs:
+            num_reqs = min(rung // self.decode_query_len, self._max_num_seqs)
+            if num_reqs > (decode[-1].num_reqs if decode else 0):
+                decode.append(Bucket(rung, num_reqs, self.decode_query_len))
+        smallest_mixed = min(smallest_mixed, self._max_tokens)
+        return decode, [Bucket(rung, min(rung, self._max_num_seqs), None) for rung in rungs if rung >= smallest_mixed]
+
+    def _default_buckets(self) -> tuple[list[Bucket], list[Bucket]]:
+        """Powers of two, and as many rungs between them as the programs allow, from the top: most is wasted there."""
+        ladder = _powers_of_two(self._max_tokens)
+        for rung in [rung * 3 // 2 for rung in reversed(ladder) if rung >= 128]:
+            if sum(map(len, self._buckets_of([*ladder, rung], _SMALLEST_MIXED))) <= MAX_DEFAULT_PROGRAMS:
+                ladder.append(rung)
+        return self._buckets_of(ladder, _SMALLEST_MIXED)
+
+
+def _powers_of_two(limit: int) -> list[int]:
+    return [1 << exponent for exponent in range(limit.bit_length())]

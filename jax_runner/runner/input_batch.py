@@ -1,0 +1,85 @@
+"""A step's one upload, and the model's inputs that the device derives from it."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..attention import AttentionMetadata, build_metadata
+from ..engine.records import ScheduledBatch
+from .buckets import Bucket
+from .request_state import RequestState
+
+_NO_ENTRY = np.iinfo(np.int32).max  # out of range, so the write is dropped
+
+
+class InputBatch(NamedTuple):
+    """`num_actual_tokens <= num_attn_tokens <= num_input_tokens`; `Bucket` explains the three."""
+
+    token_ids: jax.Array  # [num_input_tokens] 0 on padding
+    next_token_ids: jax.Array  # [num_attn_tokens] the token after each; it means something only inside a prefill
+    sampling_slots: jax.Array  # [reqs] the slot of each row that has reached its last token; else padding's slot
+    metadata: AttentionMetadata  # over num_attn_tokens
+
+    @property
+    def num_actual_tokens(self) -> jax.Array:
+        """What was scheduled. Of the three counts, only this one is data rather than a shape."""
+        return self.metadata.query_starts[-1]
+
+    @property
+    def num_attn_tokens(self) -> int:
+        return self.metadata.num_tokens
+
+    @property
+    def num_input_tokens(self) -> int:
+        return len(self.token_ids)
+
+
+def pack_step(batch: ScheduledBatch | None, bucket: Bucket, num_slots: int) -> np.ndarray:
+    """[4, reqs] each row's slot, token count, and the table entry and id of its new page. None is a dummy batch.
+
+    The array is new each step, so padding can't inherit anything, and an upload in progress is never overwritten.
+    """
+    upload = np.zeros((4, bucket.num_reqs), np.int32)
+    upload[0], upload[2] = num_slots, _NO_ENTRY
+    if batch is not None:
+        upload[:2, : len(batch.slots)] = batch.slots, batch.query_lens
+        for row, entry, page in batch.new_pages:
+            upload[2:, row] = entry, page
+    return upload
+
+
+@functools.partial(jax.jit, static_argnames=("bucket", "page_size", "decode_query_len"), donate_argnames="state")
+def begin_step(
+    state: RequestState, upload: jax.Array, bucket: Bucket, page_size: int, decode_query_len: int
+) -> tuple[InputBatch, RequestState]:
+    """The step's inputs, and the state as it will be once they are computed."""
+    slots, query_lens, new_entries, new_pages = upload
+    page_table = state.page_table.at[slots, new_entries].set(new_pages, mode="drop")
+    metadata = build_metadata(
+        query_lens=query_lens,
+        num_computed=state.num_computed.at[slots].get(mode="clip"),
+        prompt_lens=state.prefill_lens.at[slots].get(mode="clip"),
+        page_table=page_table,
+        table_rows=slots,
+        num_tokens=bucket.num_attn_tokens,
+        page_size=page_size,
+        decode_query_len=decode_query_len,
+        mixed=bucket.kind == "mixed",
+    )
+    is_real = jnp.arange(bucket.num_attn_tokens) < metadata.query_starts[-1]
+    token_slots = jnp.where(is_real, slots[metadata.token_reqs], state.num_slots)
+
+    def history(offset: int) -> jax.Array:
+        return state.token_ids.at[token_slots, metadata.positions + offset].get(mode="fill", fill_value=0)
+
+    inputs = InputBatch(
+        token_ids=jnp.pad(history(0), (0, bucket.num_input_tokens - bucket.num_attn_tokens)),
+        next_token_ids=history(1),
+        sampling_slots=jnp.where(metadata.seq_lens >= metadata.prompt_lens, slots, state.num_slots),
+        metadata=metadata,
+    )
+    num_computed = state.num_computed.at[slots].set(metadata.seq_lens, mode="drop")
+    return inputs, state._replace(page_table=page_table, num_computed=num_computed)

@@ -1,0 +1,86 @@
+"""The shapes and programs of an engine, settled before anything is allocated."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+
+from ..attention import PagedCache
+from ..engine.records import Limits
+from ..models.config import ModelConfig
+from ..models.weights import abstract_model
+from .buckets import Bucket, Dispatcher
+from .input_batch import pack_step
+from .options import RunnerOptions
+from .programs import ProgramSpec
+from .request_state import RequestState
+
+
+class _Defaults(NamedTuple):
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+_GPU = _Defaults(256, 8192)
+_CPU = _Defaults(128, 512)
+_INTERPRETED = _Defaults(4, 64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    config: ModelConfig
+    limits: Limits
+    dispatcher: Dispatcher
+    spec: ProgramSpec
+    is_shortened: bool = False  # max_model_len was lowered to what the pool holds
+
+    def new_cache(self, device: jax.Device | None = None) -> PagedCache:
+        return PagedCache.zeros(
+            num_layers=self.config.num_layers,
+            num_pages=self.limits.num_pages,
+            num_kv_heads=self.config.num_kv_heads,
+            page_size=self.limits.page_size,
+            head_dim=self.config.head_dim,
+            dtype=self.config.dtype,
+            device=device,
+        )
+
+    def model_arguments(self, bucket: Bucket) -> tuple[Any, ...]:
+        """The shapes of the weights, cache, state and upload that `run_model` takes."""
+        cache, state = jax.eval_shape(lambda: (self.new_cache(), RequestState.zeros(self.limits)))
+        upload = jax.eval_shape(lambda: pack_step(None, bucket, self.limits.max_num_seqs))
+        return jax.tree.leaves(abstract_model(self.config)), cache, state, upload
+
+
+def draft_plan(config: ModelConfig, options: RunnerOptions, backend: str, platform: str) -> Plan:
+    """Everything that doesn't depend on the device's memory. The pool has one page."""
+    max_model_len = options.max_model_len or config.max_positions
+    if max_model_len > config.max_positions:
+        raise ValueError(f"max_model_len={max_model_len} is above this model's {config.max_positions} positions")
+    spec = ProgramSpec(
+        structure=jax.tree.structure(abstract_model(config)),
+        backend=backend,
+        platform=platform,
+        decode_query_len=1,
+        max_logprobs=min(options.max_logprobs, config.vocab_size),
+        eager=options.enforce_eager,
+    )
+    defaults = _INTERPRETED if spec.is_interpreted else _CPU if platform == "cpu" else _GPU
+    default_tokens = max(defaults.max_num_batched_tokens, options.max_num_seqs or 0)
+    max_tokens = options.max_num_batched_tokens or max(options.token_buckets or [default_tokens])
+    limits = Limits(
+        max_model_len=max_model_len,
+        max_num_seqs=options.max_num_seqs or min(defaults.max_num_seqs, max_tokens),
+        max_num_batched_tokens=max_tokens,
+        page_size=options.block_size,
+        num_pages=1,
+        max_logprobs=options.max_logprobs,
+    )
+    dispatcher = Dispatcher(
+        max_num_seqs=limits.max_num_seqs,
+        max_num_batched_tokens=max_tokens,
+        token_buckets=options.token_buckets,
+        decode_query_len=spec.decode_query_len,
+        eager=options.enforce_eager,
+    )
+    return Plan(config, limits, dispatcher, spec)

@@ -1,0 +1,120 @@
+"""The functions that are compiled: the model per bucket, and sampling and scoring per row count.
+
+The model hands its last hidden states over in one shape for all buckets, so the programs number the sum of the two
+ladders rather than their product. The host picks among them; none holds a branch on data.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..attention import PagedCache, paged_attention
+from ..engine.records import Sampler
+from ..models.decoder import Decoder
+from ..sampling.logprobs import Scores, score, score_hidden
+from ..sampling.sample import greedy, sample
+from .buckets import Bucket
+from .input_batch import begin_step
+from .request_state import RequestState, admit
+
+type Weights = list[jax.Array]  # the model's leaves: a flat list is the quickest for JAX to pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProgramSpec:
+    """What the programs depend on, beside their buckets and the shapes of their arguments."""
+
+    structure: Any  # the model's tree definition
+    backend: str
+    platform: str  # "gpu" or "cpu"
+    decode_query_len: int
+    max_logprobs: int
+    eager: bool
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self.platform == "cpu" and self.backend != "xla"
+
+    def model(self, weights: Weights) -> Decoder:
+        return jax.tree.unflatten(self.structure, weights)
+
+    def unrolls(self, bucket: Bucket) -> bool:
+        """A scan compiles faster. But on a GPU it splits the step's CUDA graph, which decode steps would feel, and
+        before JAX 0.12.1 it copies each layer's weights."""
+        on_gpu = self.platform == "gpu"
+        return self.eager or (on_gpu and (bucket.kind == "decode" or jax.__version_info__ < (0, 12, 1)))
+
+
+class LastStates(NamedTuple):
+    hidden: jax.Array  # [max_num_seqs, hidden] by row, at its last token
+    slots: jax.Array  # [max_num_seqs] padding's slot where a row gets no token
+
+
+class AllStates(NamedTuple):
+    hidden: jax.Array  # [num_input_tokens, hidden]
+    next_token_ids: jax.Array  # [num_input_tokens]
+
+
+def run_model(
+    spec: ProgramSpec, bucket: Bucket, weights: Weights, cache: PagedCache, state: RequestState, upload: jax.Array
+) -> tuple[PagedCache, RequestState, LastStates, AllStates | None]:
+    """The last result is None in a decode bucket, which has no prompt to score."""
+    model = spec.model(weights)
+    inputs, state = begin_step(state, upload, bucket, cache.page_size, spec.decode_query_len)
+    metadata, rope, interpret = inputs.metadata, model.config.rope, spec.is_interpreted
+
+    def attend(qkv: jax.Array, cache: PagedCache, layer: jax.Array | int) -> tuple[jax.Array, PagedCache]:
+        return paged_attention(qkv, cache, metadata, layer, rope=rope, backend=spec.backend, interpret=interpret)
+
+    hidden, cache = model.forward(inputs.token_ids, attend, cache, spec.unrolls(bucket))
+    spare_rows = (0, state.num_slots - bucket.num_reqs)
+    last = LastStates(
+        hidden=jnp.take(hidden, jnp.pad(jnp.maximum(metadata.query_starts[1:] - 1, 0), spare_rows), 0, mode="clip"),
+        slots=jnp.pad(inputs.sampling_slots, spare_rows, constant_values=state.num_slots),
+    )
+    return cache, state, last, AllStates(hidden, inputs.next_token_ids) if bucket.kind == "mixed" else None
+
+
+def sample_tokens(
+    spec: ProgramSpec, rows: int, sampler: Sampler, weights: Weights, state: RequestState, last: LastStates
+) -> tuple[RequestState, jax.Array, jax.Array]:
+    """Adds a token to the history of each row that gets one. Returns [rows] tokens and [rows, vocab] logits too."""
+    logits, slots = spec.model(weights).logits(last.hidden[:rows]), last.slots[:rows]
+    positions, settings = jax.tree.map(
+        lambda by_slot: by_slot.at[slots].get(mode="clip"), (state.num_computed, state.sampling)
+    )
+    if sampler is Sampler.GREEDY:
+        tokens = greedy(logits)
+    else:
+        tokens = sample(logits, settings, positions, filtered=sampler is Sampler.FILTERED)
+    return state._replace(token_ids=state.token_ids.at[slots, positions].set(tokens, mode="drop")), tokens, logits
+
+
+def score_tokens(spec: ProgramSpec, rows: int, logits: jax.Array, tokens: jax.Array) -> Scores:
+    return score(logits, tokens, spec.max_logprobs)
+
+
+def score_prompts(spec: ProgramSpec, bucket: Bucket, weights: Weights, states: AllStates) -> Scores:
+    return score_hidden(states.hidden, states.next_token_ids, spec.model(weights).logits, spec.max_logprobs)
+
+
+def admit_requests(spec: ProgramSpec, state: RequestState, upload: jax.Array) -> RequestState:
+    return admit(state, upload)
+
+
+_DONATED: dict[Callable[..., Any], tuple[str, ...]] = {
+    run_model: ("cache", "state"),
+    sample_tokens: ("state",),
+    admit_requests: ("state",),
+}
+
+
+# Engines of the same shape share programs, so building one again in a notebook compiles nothing.
+@functools.lru_cache(maxsize=256)
+def jitted(function: Callable[..., Any], spec: ProgramSpec, *static: Any) -> Any:
+    """One of the functions above, with its leading arguments fixed."""
+    return jax.jit(functools.partial(function, spec, *static), donate_argnames=_DONATED.get(function, ()))

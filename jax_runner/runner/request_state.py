@@ -1,0 +1,108 @@
+"""What the device knows of each running request, by slot, and how a request gets there."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from ..engine.records import Admission, Limits
+from ..sampling.sample import SamplingSettings
+
+# An admission is cut into segments, so that one small program takes prompts of any length.
+_SEGMENT_LEN = 512
+_SEGMENTS_PER_UPLOAD = 16
+_HEADER = np.dtype(
+    [
+        ("slot", np.int32),
+        ("start", np.int32),
+        ("num_computed", np.int32),
+        ("prefill_len", np.int32),
+        ("temperature", np.float32),
+        ("min_p", np.float32),
+        ("top_k", np.int32),
+        ("top_p", np.float32),
+        ("seed", np.uint64),
+    ]
+)
+_HEADER_LEN = _HEADER.itemsize // 4
+
+
+class RequestState(NamedTuple):
+    """A free slot keeps its last request's values. No row of a step points to it."""
+
+    token_ids: jax.Array  # [slots, max_model_len] the prompt, and each token as it is sampled
+    page_table: jax.Array  # [slots, max pages]
+    num_computed: jax.Array  # [slots]
+    prefill_lens: jax.Array  # [slots] the prompt plus any output replayed after a preemption
+    sampling: SamplingSettings  # [slots]
+
+    @classmethod
+    def zeros(cls, limits: Limits, device: Any = None) -> "RequestState":
+        def per_slot(dtype: DTypeLike, *shape: int) -> jax.Array:
+            return jnp.zeros((limits.max_num_seqs, *shape), dtype, device=device)
+
+        return cls(
+            token_ids=per_slot(jnp.int32, limits.max_model_len),
+            page_table=per_slot(jnp.int32, -(-limits.max_model_len // limits.page_size)),
+            num_computed=per_slot(jnp.int32),
+            prefill_lens=per_slot(jnp.int32),
+            sampling=SamplingSettings(
+                temperature=per_slot(jnp.float32),
+                min_p=per_slot(jnp.float32),
+                top_k=per_slot(jnp.int32),
+                top_p=per_slot(jnp.float32),
+                seed=per_slot(jnp.uint32, 2),
+            ),
+        )
+
+    @property
+    def num_slots(self) -> int:
+        """Also the slot of padding: it is out of range, so writes to it are dropped."""
+        return len(self.num_computed)
+
+
+def blank_admissions(limits: Limits) -> np.ndarray:
+    """[segments, header + tokens + pages] an upload that admits nobody."""
+    upload = np.zeros((_SEGMENTS_PER_UPLOAD, _HEADER_LEN + _SEGMENT_LEN + _SEGMENT_LEN // limits.page_size), np.int32)
+    upload[:, 0] = limits.max_num_seqs
+    return upload
+
+
+def pack_admissions(admissions: Sequence[Admission], limits: Limits) -> Iterator[np.ndarray]:
+    segments = [(one, start) for one in admissions for start in range(0, len(one.token_ids), _SEGMENT_LEN)]
+    for first in range(0, len(segments), _SEGMENTS_PER_UPLOAD):
+        upload = blank_admissions(limits)
+        for row, (one, start) in zip(upload, segments[first:], strict=False):
+            tokens = one.token_ids[start : start + _SEGMENT_LEN]
+            pages = one.pages[start // limits.page_size : (start + _SEGMENT_LEN) // limits.page_size]
+            row[:_HEADER_LEN].view(_HEADER)[0] = (one.slot, start, one.num_computed, len(one.token_ids), *one.sampling)
+            row[_HEADER_LEN:][: len(tokens)] = tokens
+            row[_HEADER_LEN + _SEGMENT_LEN :][: len(pages)] = pages
+        yield upload
+
+
+def admit(state: RequestState, upload: jax.Array) -> RequestState:
+    header, tokens, pages = jnp.split(upload, [_HEADER_LEN, _HEADER_LEN + _SEGMENT_LEN], axis=1)
+    slots, starts, num_computed, prefill_lens, temperature, min_p, top_k, top_p = header[:, :-2].T
+    temperature, min_p, top_p = (lax.bitcast_convert_type(bits, jnp.float32) for bits in (temperature, min_p, top_p))
+    sampling = SamplingSettings(temperature, min_p, top_k, top_p, lax.bitcast_convert_type(header[:, -2:], jnp.uint32))
+
+    def set_rows(field: jax.Array, values: jax.Array) -> jax.Array:
+        return field.at[slots].set(values, mode="drop")
+
+    def set_segments(table: jax.Array, values: jax.Array) -> jax.Array:
+        width = values.shape[1]
+        columns = (starts // _SEGMENT_LEN * width)[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
+        return table.at[slots[:, None], columns].set(values, mode="drop")
+
+    return RequestState(
+        token_ids=set_segments(state.token_ids, tokens),
+        page_table=set_segments(state.page_table, pages),
+        num_computed=set_rows(state.num_computed, num_computed),
+        prefill_lens=set_rows(state.prefill_lens, prefill_lens),
+        sampling=jax.tree.map(set_rows, state.sampling, sampling),
+    )

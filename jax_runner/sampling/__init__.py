@@ -1,0 +1,1 @@
+"""Pure functions from logits to tokens and log-probabilities."""

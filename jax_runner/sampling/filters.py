@@ -1,0 +1,51 @@
+"""Exact min-p, top-k and top-p, without sorting. Tokens that tie at a cut-off are all kept."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def apply_min_p(logits: jax.Array, min_p: jax.Array) -> jax.Array:
+    """[rows, vocab] logits and [rows] values. 0 keeps everything."""
+    return _drop_under(logits, logits.max(axis=-1) + jnp.log(min_p))
+
+
+def apply_top_k(logits: jax.Array, top_k: jax.Array) -> jax.Array:
+    """0 keeps everything."""
+    cutoff = _highest_cutoff(logits, lambda kept: kept.sum(axis=-1, dtype=jnp.int32) >= top_k)
+    return _drop_under(logits, jnp.where(top_k > 0, cutoff, -jnp.inf))
+
+
+def apply_top_p(logits: jax.Array, top_p: jax.Array) -> jax.Array:
+    """Keeps the fewest likeliest tokens that have `top_p` of the probability. 1 keeps everything."""
+    peak = logits.max(axis=-1, keepdims=True)
+    weights = jnp.exp(logits - peak)
+    # The likeliest token weighs 1, so the floor keeps it even if top_p has underflowed.
+    wanted = jnp.maximum(top_p * weights.sum(axis=-1), 0.5)
+    cutoff = _highest_cutoff(logits, lambda kept: jnp.where(kept, weights, 0).sum(axis=-1) >= wanted)
+    return _drop_under(logits, jnp.where(top_p < 1, cutoff, -jnp.inf))
+
+
+def _drop_under(logits: jax.Array, cutoff: jax.Array) -> jax.Array:
+    return jnp.where(logits < cutoff[:, None], -jnp.inf, logits)
+
+
+def _highest_cutoff(logits: jax.Array, is_enough: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """[rows] the largest float32 at which `logits >= cutoff` is enough, or NaN, which drops nothing.
+
+    It is found bit by bit, so the loop's length is fixed and a GPU never has to report to the host.
+    """
+
+    def try_bit(step: jax.Array, found: jax.Array) -> jax.Array:
+        trial = found | (jnp.uint32(1 << 31) >> step.astype(jnp.uint32))
+        return jnp.where(is_enough(logits >= _float_at_rank(trial)[:, None]), trial, found)
+
+    return _float_at_rank(lax.fori_loop(0, 32, try_bit, jnp.zeros(len(logits), jnp.uint32)))
+
+
+def _float_at_rank(rank: jax.Array) -> jax.Array:
+    """Numbers all float32 values in increasing order, with NaNs at both ends."""
+    sign = jnp.uint32(1 << 31)
+    return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)

@@ -1,0 +1,51 @@
+"""Chooses one token per row. Every setting is data, so requests with different settings share a program."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .filters import apply_min_p, apply_top_k, apply_top_p
+
+
+class SamplingSettings(NamedTuple):
+    temperature: jax.Array  # [rows] float32; 0 is greedy
+    min_p: jax.Array  # [rows] float32
+    top_k: jax.Array  # [rows] int32; 0 is off
+    top_p: jax.Array  # [rows] float32
+    seed: jax.Array  # [rows, 2] uint32
+
+
+def greedy(logits: jax.Array) -> jax.Array:
+    return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+
+
+def sample(
+    logits: jax.Array,  # [rows, vocab] float32
+    settings: SamplingSettings,
+    positions: jax.Array,  # [rows] where the new token will stand
+    filtered: bool,  # false promises that no row uses top-k or top-p
+) -> jax.Array:
+    """[rows] tokens. The noise depends only on seed and position, so batching and preemption can't change it."""
+    is_greedy = settings.temperature == 0
+    scaled = (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(is_greedy, 1, settings.temperature)[:, None]
+    scaled = apply_min_p(scaled, settings.min_p)
+    if filtered:
+        scaled = apply_top_p(apply_top_k(scaled, settings.top_k), settings.top_p)
+    return jnp.where(is_greedy, greedy(logits), jax.vmap(_draw)(scaled, settings.seed, positions))
+
+
+def _draw(logits: jax.Array, seed: jax.Array, position: jax.Array) -> jax.Array:
+    """Draws a group of tokens and then one of its members: exact, with noise for 2 * sqrt(vocab) values only.
+
+    One uniform draw against cumulative sums would need less still, but rounding in any logit would move every
+    boundary after it, and seeded requests would not repeat across batch sizes.
+    """
+    vocab = len(logits)
+    width = 1 << math.isqrt(vocab).bit_length()
+    groups = jnp.pad(logits, (0, -vocab % width), constant_values=-jnp.inf).reshape(-1, width)
+    key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
+    noise = jax.random.gumbel(key, (len(groups) + width,), jnp.float32)
+    group = greedy(jnp.log(jnp.exp(groups).sum(axis=-1)) + noise[width:])
+    return group * width + greedy(groups[group] + noise[:width])

@@ -1,0 +1,71 @@
+"""Writes the outputs that the tests expect, with transformers in float32.
+
+Run `python -m tests.reference.write` in an environment that has torch; see docs/development.md.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from tests import tiny
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = [
+    "The three primary colours are",
+    "def fibonacci(n):",
+    "東京は日本の",
+    "A lighthouse keeper wrote down the weather every morning: the wind, the clouds and the height of the waves. " * 4,
+]
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+CLEAR_LEAD = 2e-4  # of the best token over the second; a closer race could go either way in float32
+
+
+@torch.no_grad()
+def describe(model, prompt, new_tokens):
+    """Uncached passes over one sequence: with a cache or a batch, transformers picks LongRoPE's factors otherwise."""
+
+    def logprobs(ids):
+        return model(torch.tensor([ids]), use_cache=False).logits[0].double().log_softmax(-1)
+
+    scored = logprobs(prompt)
+    result = {
+        "prompt": prompt,
+        "prompt_logprobs": [round(scored[index, token].item(), 5) for index, token in enumerate(prompt[1:])],
+        "tokens": [],
+        "logprobs": [],
+        "second_logprobs": [],
+    }
+    for _ in range(new_tokens):
+        (best, second), (token, _) = (part.tolist() for part in logprobs(prompt + result["tokens"])[-1].topk(2))
+        assert best - second > CLEAR_LEAD, "a near tie: choose another prompt"
+        result["tokens"].append(token)
+        result["logprobs"].append(round(best, 5))
+        result["second_logprobs"].append(round(second, 5))
+    return result
+
+
+def load(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+
+
+def write(name, results):
+    lines = "".join(json.dumps(result, separators=(",", ":")) + "\n" for result in results)
+    (Path(__file__).parent / f"{name}.jsonl").write_text(lines)
+
+
+def main():
+    for name, config in tiny.CONFIGS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            model = load(tiny.write_checkpoint(Path(folder), config))
+            write(name, [describe(model, prompt, tiny.NEW_TOKENS) for prompt in tiny.prompts()])
+
+    model, tokenizer = load(SMOLLM2), transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    texts = [*TEXTS, tokenizer.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True)]
+    write("smollm2", [{"text": text, **describe(model, tokenizer.encode(text), 24)} for text in texts])
+
+
+if __name__ == "__main__":
+    main()
