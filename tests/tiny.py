@@ -82,7 +82,7 @@ CONFIGS = {
 
 def prompts():
     """Around the edges of pages and of the threshold. All those over 32 tokens start alike."""
-    rng = np.random.RandomState(1)
+    rng = np.random.RandomState(2)
     shared = rng.randint(256, size=32).tolist()
     lengths = [1, 7, 16, THRESHOLD - NEW_TOKENS + 1, 33, THRESHOLD - 1, THRESHOLD, THRESHOLD + 1, 70, 131]
     return [(shared * (length > 32) + rng.randint(256, size=length).tolist())[:length] for length in lengths]

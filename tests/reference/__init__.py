@@ -1,0 +1,11 @@
+"""What transformers generates in float32, one JSON line per prompt, as written by write.py."""
+
+import json
+from pathlib import Path
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def load(name):
+    return [json.loads(line) for line in (Path(__file__).parent / f"{name}.jsonl").read_text().splitlines()]

@@ -11,15 +11,14 @@ import torch
 import transformers
 
 from tests import tiny
+from tests.reference import QUESTION, SMOLLM2
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
     "The three primary colours are",
     "def fibonacci(n):",
     "東京は日本の",
     "A lighthouse keeper wrote down the weather every morning: the wind, the clouds and the height of the waves. " * 4,
 ]
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 CLEAR_LEAD = 2e-4  # of the best token over the second; a closer race could go either way in float32
 
 

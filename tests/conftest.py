@@ -1,0 +1,79 @@
+import os
+
+import pytest
+
+from tests import tiny
+from tests.reference import SMOLLM2
+
+# Test processes share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device(tmp_path_factory):
+    """Starts JAX as the engine would, with a compilation cache that lasts for this run only."""
+    import jax
+
+    from jax_runner.runner.device import open_device
+
+    folder = tmp_path_factory.mktemp("compiled")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    return open_device(0.75)
+
+
+@pytest.fixture(autouse=True)
+def skip_without_gpu(request, device):
+    if request.node.get_closest_marker("gpu") and device.platform != "gpu":
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """The folders of the tiny checkpoints, by name."""
+    root = tmp_path_factory.mktemp("checkpoints")
+    return {name: tiny.write_checkpoint(root / name, config) for name, config in tiny.CONFIGS.items()}
+
+
+@pytest.fixture(scope="session")
+def make_llm(checkpoints):
+    """Builds an engine from a tiny checkpoint's name or a folder. Engines with these defaults share two programs."""
+    from jax_runner import LLM
+
+    def make(model="llama", **options):
+        defaults = {"dtype": "float32", "max_num_seqs": 4, "token_buckets": [32], "use_tqdm_on_load": False}
+        if not options.keys() & {"kv_cache_memory_bytes", "gpu_memory_utilization"}:
+            defaults["num_gpu_blocks_override"] = 64
+        return LLM(checkpoints.get(model, model), **defaults | options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from jax_runner.models.checkpoint import Checkpoint
+
+    try:
+        Checkpoint(SMOLLM2).weight_files()
+    except ValueError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"needs the Hub or a filled cache: {error}")
+    return SMOLLM2
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one whenever JAX compiles a program or loads one from disk."""
+    import jax
+
+    events = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            events.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

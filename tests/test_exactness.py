@@ -1,0 +1,125 @@
+"""The engine gives transformers' results, however the work is scheduled."""
+
+import numpy as np
+import pytest
+
+from tests import reference, tiny
+from tests.helpers import as_prompt, assert_matches, generate, greedy, prompt_scores, require_mosaic
+
+FAMILIES = ["llama", "phi3"]
+SCHEDULES = {
+    "one token a step": {"token_buckets": [1], "max_num_seqs": 1},
+    "chunks of 7": {"token_buckets": [7]},
+    "everything at once": {"token_buckets": [16, 512], "max_num_seqs": 10},
+    "pages of 32": {"block_size": 32},
+    "pages of 64": {"block_size": 64},
+    "pages of 128": {"block_size": 128},
+    "no overlap": {"async_scheduling": False},
+    "no prefix cache": {"enable_prefix_caching": False},
+    "eager": {"enforce_eager": True},
+}
+
+
+@pytest.mark.parametrize("model", tiny.CONFIGS)
+def test_tiny_checkpoints(make_llm, model):
+    assert_matches(make_llm(model), reference.load(model), prompt_logprobs=True)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("model", FAMILIES)
+def test_schedules(make_llm, model, schedule):
+    llm, cases = make_llm(model, **SCHEDULES[schedule]), reference.load(model)
+    assert_matches(llm, cases, prompt_logprobs=True)
+    assert_matches(llm, cases[::-1])
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("prefix_caching", [True, False])
+@pytest.mark.parametrize("model", FAMILIES)
+def test_preemption(make_llm, model, prefix_caching, overlap):
+    llm = make_llm(model, num_gpu_blocks_override=10, enable_prefix_caching=prefix_caching, async_scheduling=overlap)
+    assert_matches(llm, reference.load(model), prompt_logprobs=True)
+    assert llm.stats().num_preemptions > 0
+
+
+@pytest.mark.parametrize("model", FAMILIES)
+def test_prefix_hits_leave_at_least_one_token_to_compute(make_llm, model):
+    llm, cases = make_llm(model), reference.load(model)
+    assert_matches(llm, cases)
+    before = llm.stats().num_cached_tokens
+    hits = [result.num_cached_tokens for result in assert_matches(llm, cases)]
+    assert hits == [(len(case["prompt"]) - 1) // 16 * 16 for case in cases]
+    assert llm.stats().num_cached_tokens - before == sum(hits)
+    assert_matches(llm, cases, prompt_logprobs=True)
+
+
+def test_long_and_short_prompts_share_no_pages(make_llm):
+    llm, by_length = make_llm("phi3"), {len(case["prompt"]): case for case in reference.load("phi3")}
+    short = {**by_length[33], **{key: by_length[33][key][:4] for key in ("tokens", "logprobs", "second_logprobs")}}
+    hits = [assert_matches(llm, [case])[0].num_cached_tokens for case in (short, by_length[70], by_length[131], short)]
+    assert hits == [0, 0, 32, 32]
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize(("new_tokens", "computed"), [(2, 40), (3, 40 + 41), (4, 40 + 41 + 1)])
+def test_a_crossing_sequence_is_recomputed_once_and_only_if_it_goes_on(make_llm, overlap, new_tokens, computed):
+    llm = make_llm("phi3", async_scheduling=overlap)
+    [case] = [case for case in reference.load("phi3") if len(case["prompt"]) == tiny.THRESHOLD - 1]
+    [output] = generate(llm, as_prompt(case), greedy(max_tokens=new_tokens))
+    assert output.token_ids == case["tokens"][:new_tokens]
+    assert llm.stats().num_actual_tokens == computed
+
+
+# The bounds are a few roundings of logits of size 4; a wrong RoPE factor or page moves them by about 1.
+@pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.25), ("float16", 0.03)])
+@pytest.mark.parametrize("backend", ["xla", "mosaic"])
+def test_half_precision(make_llm, device, backend, dtype, bound):
+    if backend == "mosaic":
+        require_mosaic(device)
+    llm = make_llm("phi3-partial", dtype=dtype, attention_backend=backend)
+    cases = [case for case in reference.load("phi3-partial") if len(case["prompt"]) in (7, 39, 41)]
+    results = llm.generate([as_prompt(case) for case in cases], greedy(max_tokens=4, logprobs=0, prompt_logprobs=0))
+    for case, result in zip(cases, results, strict=True):
+        np.testing.assert_allclose(prompt_scores(result), case["prompt_logprobs"], rtol=0, atol=bound)
+        assert_agrees_until_a_near_tie(result.outputs[0], case, bound)
+
+
+def assert_agrees_until_a_near_tie(output, case, bound):
+    for index, (token, entry) in enumerate(zip(output.token_ids, output.logprobs, strict=True)):
+        assert entry[token].logprob == pytest.approx(case["logprobs"][index], abs=bound)
+        if token != case["tokens"][index]:
+            assert case["logprobs"][index] - case["second_logprobs"][index] < bound
+            break
+
+
+def test_smollm2_in_float32(make_llm, smollm2):
+    llm, cases = make_llm(smollm2, token_buckets=[4, 64]), reference.load("smollm2")
+    assert_matches(llm, cases, prompt_logprobs=True)
+    params = greedy(max_tokens=24, ignore_eos=False)
+    results = llm.generate([case["text"] for case in cases[:-1]], params) + llm.chat(reference.QUESTION, params)
+    for case, result in zip(cases, results, strict=True):
+        [output] = result.outputs
+        assert (result.prompt, result.prompt_token_ids) == (case["text"], case["prompt"])
+        assert output.token_ids == case["tokens"][: len(output.token_ids)]
+        assert output.text == llm.get_tokenizer().decode(output.token_ids, skip_special_tokens=True).rstrip("\ufffd")
+    assert "Paris" in results[-1].outputs[0].text
+
+
+def test_smollm2_on_the_mosaic_kernels_agrees_with_xla(make_llm, smollm2, device):
+    require_mosaic(device)
+    case, outputs = reference.load("smollm2")[0], []
+    for backend in ("xla", "mosaic"):
+        llm = make_llm(smollm2, dtype="auto", attention_backend=backend, token_buckets=[1, 8], num_gpu_blocks_override=1)
+        outputs += generate(llm, case["text"], greedy(max_tokens=2, logprobs=0))
+        assert_agrees_until_a_near_tie(outputs[-1], case, 0.25)
+    assert outputs[0].text == outputs[1].text
+    assert outputs[0].cumulative_logprob == pytest.approx(outputs[1].cumulative_logprob, abs=0.25)
+
+
+@pytest.mark.gpu
+def test_a_pool_sized_from_the_gpus_memory(checkpoints):
+    from jax_runner import LLM
+
+    with LLM(checkpoints["llama"], dtype="float32", gpu_memory_utilization=0.1) as llm:
+        assert llm.stats().num_blocks > 10_000
+        assert_matches(llm, reference.load("llama"), prompt_logprobs=True)
