@@ -1,9 +1,13 @@
 import os
 
 import pytest
+from hypothesis import settings
 
 from tests import tiny
 from tests.reference import SMOLLM2
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
 
 # Test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -77,3 +81,8 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def llm(make_llm):
+    return make_llm()

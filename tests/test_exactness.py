@@ -109,7 +109,9 @@ def test_smollm2_on_the_mosaic_kernels_agrees_with_xla(make_llm, smollm2, device
     require_mosaic(device)
     case, outputs = reference.load("smollm2")[0], []
     for backend in ("xla", "mosaic"):
-        llm = make_llm(smollm2, dtype="auto", attention_backend=backend, token_buckets=[1, 8], num_gpu_blocks_override=1)
+        llm = make_llm(
+            smollm2, dtype="auto", attention_backend=backend, token_buckets=[1, 8], num_gpu_blocks_override=1
+        )
         outputs += generate(llm, case["text"], greedy(max_tokens=2, logprobs=0))
         assert_agrees_until_a_near_tie(outputs[-1], case, 0.25)
     assert outputs[0].text == outputs[1].text

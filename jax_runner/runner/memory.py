@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 import jax
+import numpy as np
 
 from ..engine.records import Sampler
 from . import programs
@@ -110,7 +111,7 @@ def _working_bytes(draft: Plan, device: jax.Device) -> int:
     """What the largest programs need beside their arguments, as the compiler reports it, for any size of pool."""
     spec, limits = dataclasses.replace(draft.spec, eager=False), draft.limits
     bucket = draft.dispatcher.dispatch([limits.max_num_batched_tokens], has_prefill=True).bucket
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.device_put(np.int32(0), device).sharding
     total = 0
 
     def measure(program: Any, *arguments: Any) -> Any:

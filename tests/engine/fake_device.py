@@ -1,0 +1,126 @@
+"""A runner in plain Python. Its pages hold tokens rather than keys, and its model hashes what it reads from them."""
+
+import threading
+import types
+import zlib
+
+from jax_runner import SamplingParams
+from jax_runner.engine.core import EngineCore
+from jax_runner.engine.intake import Intake
+from jax_runner.engine.llm_engine import LLMEngine
+from jax_runner.engine.records import Limits, SampledBatch
+from jax_runner.engine.scheduler import Scheduler
+
+VOCAB_SIZE = 12
+EOS = 0
+
+
+def next_token(context):
+    return zlib.crc32(bytes(context)) % VOCAB_SIZE
+
+
+def solo_run(prompt, max_tokens, ignore_eos, max_model_len):
+    tokens = list(prompt)
+    while len(tokens) < min(len(prompt) + max_tokens, max_model_len):
+        tokens.append(next_token(tokens))
+        if tokens[-1] == EOS and not ignore_eos:
+            break
+    return tokens[len(prompt) :]
+
+
+class FakeRunner:
+    num_programs = 0
+    is_intact = True
+
+    def __init__(self, limits, threshold):
+        self.limits, self.threshold, self.lock = limits, threshold or limits.max_model_len, threading.RLock()
+        self.slots, self.cache, self.batches = {}, {}, []
+
+    def execute(self, batch):
+        self.batches.append(batch)
+        assert len(set(batch.slots)) == len(batch.slots) <= self.limits.max_num_seqs
+        assert min(batch.query_lens) > 0 and sum(batch.query_lens) <= self.limits.max_num_batched_tokens
+        for one in batch.admissions:
+            self.slots[one.slot] = types.SimpleNamespace(
+                tokens=list(one.token_ids), pages=list(one.pages), computed=one.num_computed, prefill=len(one.token_ids)
+            )
+        rows = [self.slots[slot] for slot in batch.slots]
+        for row, entry, page in batch.new_pages:
+            assert entry == len(rows[row].pages)
+            rows[row].pages.append(page)
+        assert batch.has_prefill == any(row.computed < row.prefill for row in rows)
+
+        for row, count in zip(rows, batch.query_lens, strict=True):
+            for position in range(row.computed, row.computed + count):
+                self.cache[self.place(row, position)] = row.tokens[position], self.rotation(row, position)
+            row.computed += count
+        sampled = [self.sample(row) for row in rows]
+        assert all(token is None for token in sampled[batch.num_sampled_rows :])
+        return types.SimpleNamespace(num_input_tokens=0, result=lambda: SampledBatch(sampled, None, None))
+
+    def place(self, row, position):
+        page, offset = divmod(position, self.limits.page_size)
+        assert 0 <= row.pages[page] < self.limits.num_pages
+        return row.pages[page], offset
+
+    def rotation(self, row, position):
+        is_long = row.prefill > self.threshold
+        assert position < (self.limits.max_model_len - 1 if is_long else self.threshold)
+        return position, is_long
+
+    def sample(self, row):
+        context, rotations = zip(*(self.cache[self.place(row, at)] for at in range(row.computed)), strict=True)
+        assert list(rotations) == [self.rotation(row, position) for position in range(row.computed)]
+        if row.computed < row.prefill:
+            return None
+        row.tokens.append(next_token(context))
+        return row.tokens[-1]
+
+
+class FakeEngine:
+    def __init__(self, *, pages=16, page_size=4, seqs=4, budget=16, threshold=None, prefix_caching=True, overlap=True):
+        self.limits = Limits(
+            max_model_len=pages * page_size,
+            max_num_seqs=seqs,
+            max_num_batched_tokens=budget,
+            page_size=page_size,
+            num_pages=pages,
+            max_logprobs=0,
+        )
+        self.runner = FakeRunner(self.limits, threshold)
+        self.scheduler = Scheduler(self.limits, prefix_caching, threshold)
+        self.core = EngineCore(self.runner, self.scheduler, overlap)
+        intake = Intake(
+            tokenizer=None,
+            vocab_size=VOCAB_SIZE,
+            eos_ids=frozenset([EOS]),
+            max_model_len=self.limits.max_model_len,
+            max_logprobs=0,
+            seed=0,
+        )
+        self.engine = LLMEngine(self.core, intake)
+        self.expected, self.finished = {}, {}
+
+    def add(self, name, prompt, max_tokens, ignore_eos=True):
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos)
+        self.engine.add_request(name, {"prompt_token_ids": prompt}, params)
+        self.expected[name] = solo_run(prompt, max_tokens, ignore_eos, self.limits.max_model_len)
+
+    def abort(self, name):
+        self.engine.abort_request(name)
+        if name not in self.finished:
+            self.expected.pop(name, None)
+
+    def step(self):
+        self.finished |= {result.request_id: result for result in self.engine.step() if result.finished}
+        held = {page for residence in self.scheduler.running.values() for page in residence.pages}
+        assert len(held) + self.scheduler.pool.num_free == self.limits.num_pages
+
+    def drain(self):
+        """Runs to the end, and compares every request with its solo run."""
+        for _ in range(5000):
+            if not self.engine.has_unfinished_requests():
+                break
+            self.step()
+        assert {name: result.outputs[0].token_ids for name, result in self.finished.items()} == self.expected
+        assert self.scheduler.pool.num_free == self.limits.num_pages

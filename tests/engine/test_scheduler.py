@@ -1,0 +1,128 @@
+import itertools
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jax_runner.engine.page_pool import PagePool
+from tests.engine.fake_device import FakeEngine
+
+engines = st.builds(
+    FakeEngine,
+    pages=st.integers(6, 14),
+    page_size=st.sampled_from([2, 4]),
+    seqs=st.integers(1, 5),
+    budget=st.integers(1, 20),
+    threshold=st.none() | st.integers(3, 14),
+    prefix_caching=st.booleans(),
+    overlap=st.booleans(),
+)
+# Prompts from a few stems, so that prefixes are often shared.
+prompts = st.builds(
+    lambda stem, length, last: [stem] * length + [last], st.integers(1, 2), st.integers(0, 10), st.integers(1, 3)
+)
+events = st.tuples(prompts, st.integers(1, 25), st.booleans(), st.integers(0, 4), st.none() | st.integers(0, 8))
+
+
+@settings(max_examples=400)
+@given(engines, st.lists(events, min_size=3, max_size=10))
+def test_pages_are_conserved_and_results_equal_solo_runs(fake, events):
+    for index, (prompt, max_tokens, ignore_eos, steps, aborted) in enumerate(events):
+        fake.add(str(index), prompt, max_tokens, ignore_eos)
+        for _ in range(steps):
+            fake.step()
+        if aborted is not None:
+            fake.abort(str(aborted))
+    fake.drain()
+
+
+def test_decodes_share_steps_with_prefill_chunks():
+    fake = FakeEngine(budget=8)
+    fake.add("early", [1, 2], 10)
+    fake.step()
+    fake.add("late", [3] * 15, 2)
+    fake.drain()
+    batches = [(batch.query_lens, batch.has_prefill) for batch in fake.runner.batches[:5]]
+    assert batches == [([2], True), ([1, 7], True), ([1, 7], True), ([1, 1], True), ([1, 1], False)]
+
+
+def test_preemption_with_a_token_in_flight_counts_it_once():
+    fake = FakeEngine(pages=4, prefix_caching=False)
+    fake.add("old", [1] * 4, 10)
+    fake.add("new", [2] * 4, 10)
+    fake.drain()
+    assert fake.scheduler.num_preemptions == 1
+    # It came back with the five tokens that were sampled, the last of them in flight when it was preempted.
+    assert [len(one.token_ids) for batch in fake.runner.batches for one in batch.admissions] == [4, 4, 9]
+
+
+def test_an_id_can_be_reused_just_after_an_abort():
+    fake = FakeEngine()
+    fake.add("id", [1, 2, 3], 9)
+    fake.step()
+    with pytest.raises(ValueError, match="'id' belongs to an unfinished request"):
+        fake.add("id", [4], 3)
+    fake.abort("id")
+    fake.add("id", [4], 3)
+    fake.drain()
+
+
+def test_generated_pages_are_cached_too():
+    fake = FakeEngine()
+    fake.add("first", [1, 2, 3], 10)
+    fake.drain()
+    fake.add("second", [1, 2, 3, *fake.expected["first"]], 1)
+    fake.drain()
+    assert fake.finished["second"].num_cached_tokens == 12
+
+
+def test_eviction_takes_blank_pages_then_the_least_recently_used_tails():
+    pool = PagePool(5)
+    for name in (b"a", b"b"):
+        pages = pool.take(2)
+        for index, page in enumerate(pages):
+            pool.remember(page, name * (index + 1))
+        pool.release(pages)
+    pool.release(pool.take(0, pool.find_prefix([b"a", b"aa"])))
+
+    def cached():
+        return [len(pool.find_prefix([name, name * 2])) for name in (b"a", b"b")]
+
+    assert [cached() for _ in range(5) if pool.take(1)] == [[2, 2], [2, 1], [2, 0], [1, 0], [0, 0]]
+    assert pool.take(1) is None
+
+
+def interrupt_at_line(count, function):
+    """Raises KeyboardInterrupt before the `count`th line that `function` runs in the engine. True if it got there."""
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        if not frame.f_globals["__name__"].startswith("jax_runner.engine"):
+            return None
+        if event == "line" and next(lines) == count:
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
+
+
+def test_an_interrupt_at_any_line_loses_nothing():
+    for line in itertools.count():
+        fake = FakeEngine(pages=5, page_size=2, budget=4, threshold=5)
+        for name, prompt in (("a", [1, 1, 2]), ("b", [1, 1, 3, 3]), ("c", [2])):
+            fake.add(name, prompt, 4)
+        was_interrupted = interrupt_at_line(line, lambda fake=fake: [fake.core.advance() for _ in range(12)])
+        fake.drain()
+        if not was_interrupted:
+            break
+    assert line > 1000
+    assert fake.scheduler.num_preemptions > 0

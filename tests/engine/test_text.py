@@ -1,0 +1,103 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from jax_runner import SamplingParams
+from jax_runner.engine.completion import Completion
+from jax_runner.engine.text import TextStream
+from tests import tiny
+
+
+def merging_tokenizer():
+    """Byte-level, with tokens that hold a whole character and part of the next: " \\xf0" and "a\\xe6"."""
+    tokenizer = tiny.byte_tokenizer()
+    merges = [("Ġ", "ð"), ("a", "æ"), ("a", "b"), ("ab", "c")]
+    vocabulary = tokenizer.get_vocab() | {left + right: 258 + index for index, (left, right) in enumerate(merges)}
+    tokenizer.model = models.BPE(vocabulary, merges)
+    return tokenizer
+
+
+def sentencepiece_tokenizer():
+    """Like Llama 2's and Phi-3's: a mark for spaces, and a token per byte for unknown characters."""
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "b", "▁a"]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+BYTES, PIECES = merging_tokenizer(), sentencepiece_tokenizer()
+
+
+def encode(text, tokenizer=BYTES):
+    return tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def whole_characters(tokenizer, ids):
+    """The text of the ids, from their bytes and without the tokenizer's decoder."""
+    if tokenizer is PIECES:
+        data = b"".join(bytes([i]) if i < 256 else PIECES.id_to_token(i).replace("▁", " ").encode() for i in ids)[1:]
+    else:
+        visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        hidden = [byte for byte in range(256) if byte not in visible]
+        data = bytes(ord(c) if ord(c) < 256 else hidden[ord(c) - 256] for i in ids for c in BYTES.id_to_token(i))
+    return data.decode(errors="ignore")
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "pieces"])
+@given(text=st.text("ab é東😀", min_size=1, max_size=14))
+def test_only_new_whole_characters_come_wherever_the_prompt_ends(tokenizer, text):
+    ids = encode(text, tokenizer)
+    for cut in range(1, len(ids)):
+        expected = text.removeprefix(whole_characters(tokenizer, ids[:cut]))
+        stream = TextStream(tokenizer, ids[:cut], skip_special_tokens=True)
+        for token in ids[cut:]:
+            stream.add(token)
+            assert expected.startswith(stream.text)
+        assert stream.text == expected
+
+
+@given(st.lists(st.sampled_from([0x80, 0xE6, 0x9D, 0xB1, 0x41, 256, 258, 259]), max_size=12))
+def test_invalid_bytes_never_raise_or_swallow_later_text(noise):
+    stream = TextStream(PIECES, encode("a", PIECES), skip_special_tokens=True)
+    for token in [*noise, *encode("ab", PIECES)]:
+        stream.add(token)
+    assert stream.text.endswith(" ab")
+
+
+def complete(tokens, max_tokens=99, **settings):
+    completion = Completion(encode("Q:"), SamplingParams(**settings), max_tokens, frozenset([tiny.EOS]), BYTES)
+    for token in tokens:
+        if completion.finish_reason is None:
+            completion.add(token, None, 0)
+    return completion.output()
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "expected"),
+    [
+        ("x</s>y", {}, ("x", 2, "stop", None)),
+        ("x</s>y", {"ignore_eos": True}, ("xy", 3, None, None)),
+        ("x</s>y", {"ignore_eos": True, "skip_special_tokens": False}, ("x</s>y", 3, None, None)),
+        ("x</s>y", {"ignore_eos": True, "stop_token_ids": [tiny.EOS]}, ("x", 2, "stop", tiny.EOS)),
+        ("xyz", {"stop_token_ids": encode("y")}, ("x", 2, "stop", encode("y")[0])),
+        ("xyz", {"max_tokens": 2}, ("xy", 2, "length", None)),
+        ("x</s>", {"max_tokens": 2}, ("x", 2, "stop", None)),
+        ("x 😀", {"max_tokens": 3}, ("x ", 3, "length", None)),
+        ("x😀yz", {"stop": "😀y"}, ("x", 6, "stop", "😀y")),
+        ("x😀yz", {"stop": "😀y", "include_stop_str_in_output": True}, ("x😀y", 6, "stop", "😀y")),
+        ("xyz", {"stop": "yz", "max_tokens": 3}, ("x", 3, "stop", "yz")),
+        ("xabcd", {"stop": ["xabc", "b"]}, ("xa", 2, "stop", "b")),  # one token completes both; b is first
+        ("xyz", {"stop": ":x"}, ("xy", 3, None, None)),  # the prompt's text doesn't count, and z may start a stop
+    ],
+)
+def test_endings(text, settings, expected):
+    output = complete(encode(text), **settings)
+    assert (output.text, len(output.token_ids), output.finish_reason, output.stop_reason) == expected
+
+
+def test_a_decoded_token_keeps_its_space():
+    completion = Completion([257], SamplingParams(), 1, frozenset(), PIECES)
+    assert [completion._spell(token) for token in (257, 259)] == ["a", " a"]

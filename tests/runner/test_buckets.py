@@ -1,0 +1,52 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jax_runner.models.registry import resolve_model
+from jax_runner.runner.buckets import Dispatcher, Mode
+from jax_runner.runner.options import RunnerOptions
+from jax_runner.runner.plan import draft_plan
+from tests import tiny
+
+
+@settings(max_examples=500)
+@given(st.data())
+def test_every_legal_batch_gets_the_smallest_legal_bucket(data):
+    max_seqs, max_tokens = data.draw(st.integers(1, 40)), data.draw(st.integers(1, 700))
+    query_len, has_prefill = data.draw(st.integers(1, 4)), data.draw(st.booleans())
+    dispatcher = Dispatcher(
+        max_num_seqs=max_seqs,
+        max_num_batched_tokens=max_tokens,
+        token_buckets=data.draw(st.none() | st.lists(st.integers(1, max_tokens), min_size=1)),
+        decode_query_len=query_len,
+    )
+    lengths = st.just(query_len) if data.draw(st.booleans()) else st.integers(1, 300 if has_prefill else query_len)
+    query_lens = data.draw(st.lists(lengths, min_size=1, max_size=max_seqs))
+    while sum(query_lens) > max_tokens:
+        query_lens = query_lens[1:] or [max_tokens]
+
+    bucket, _, num_actual_tokens = dispatcher.dispatch(query_lens, has_prefill)
+    assert sum(query_lens) == num_actual_tokens <= bucket.num_attn_tokens <= bucket.num_input_tokens
+    assert len(query_lens) <= bucket.num_reqs
+    assert (bucket.kind == "decode") == (not has_prefill and set(query_lens) == {query_len})
+    fitting = [one for one in dispatcher.buckets if one.kind == bucket.kind and one.num_attn_tokens >= sum(query_lens)]
+    assert bucket == min(fitting, key=lambda one: one.num_input_tokens)
+    assert all(one.num_reqs <= max_seqs and one.num_input_tokens <= max_tokens for one in dispatcher.buckets)
+    assert len(query_lens) <= dispatcher.sampler_rows_for(len(query_lens)) <= max_seqs
+
+
+def test_the_three_counts_can_all_differ():
+    dispatcher = Dispatcher(max_num_seqs=5, max_num_batched_tokens=64, token_buckets=[8, 16], decode_query_len=3)
+    bucket, mode, num_actual_tokens = dispatcher.dispatch([3] * 4, has_prefill=False)
+    assert (num_actual_tokens, bucket.num_attn_tokens, bucket.num_input_tokens, mode) == (12, 15, 16, Mode.COMPILED)
+
+
+def test_a_one_token_chunk_takes_a_mixed_bucket():
+    dispatcher = Dispatcher(max_num_seqs=4, max_num_batched_tokens=64)
+    assert dispatcher.dispatch([1, 1], has_prefill=True).bucket.kind == "mixed"
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_default_configuration_has_at_most_24_model_programs(platform):
+    _, config = resolve_model(tiny.CONFIGS["llama"], "auto", platform == "gpu")
+    assert len(draft_plan(config, RunnerOptions(), "xla", platform).dispatcher.buckets) <= 24

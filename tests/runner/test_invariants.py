@@ -1,0 +1,220 @@
+"""The device side's promises, on the real programs. Those of results are in tests/test_exactness.py."""
+
+import contextlib
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_runner import SamplingParams
+from jax_runner.runner import programs
+from jax_runner.runner.buckets import Bucket
+from jax_runner.runner.input_batch import begin_step, pack_step
+from jax_runner.runner.memory import total_bytes
+from jax_runner.runner.model_runner import ModelRunner
+from tests import reference
+from tests.helpers import as_prompt, assert_matches, generate, greedy
+
+CASES = reference.load("llama")
+
+
+def test_nothing_compiles_after_warmup(make_llm, compilations):
+    jax.clear_caches()
+    llm = make_llm("phi3", token_buckets=[2, 24], max_num_seqs=3, num_gpu_blocks_override=10)
+    llm.warmup()
+    assert len(compilations) > llm.stats().num_programs == 4
+    compilations.clear()
+
+    prompts = [as_prompt(case) for case in CASES]
+    for index, settings in enumerate([{"temperature": 0}, {"min_p": 0.1}, {"top_k": 3, "seed": 1}, {"top_p": 0.5}]):
+        params = SamplingParams(**settings, max_tokens=25, logprobs=index, prompt_logprobs=index or None)
+        for count in (1, 2, 10):
+            generate(llm, prompts[-count:], params)
+    assert llm.stats().num_preemptions > 0
+    assert compilations == []
+
+
+def test_programs_grow_with_the_sum_of_the_ladders(make_llm, compilations):
+    llm = make_llm(token_buckets=[8, 16], max_num_seqs=2, num_gpu_blocks_override=17)
+    jax.clear_caches()
+    compilations.clear()
+    llm.warmup()
+    buckets, mixed_buckets, row_counts = 3, 2, 2
+    assert len(compilations) == 1 + buckets + mixed_buckets + row_counts * (3 + 1)
+
+
+def test_warmup_leaves_running_requests_alone(make_llm):
+    # Its bucket has far more tokens than two requests of 16 could fill.
+    llm = make_llm(token_buckets=[496], max_num_seqs=2, max_model_len=16)
+    llm.llm_engine.add_request("running", as_prompt(CASES[1]), greedy(max_tokens=None))
+    llm.llm_engine.step()
+    llm.warmup()
+    while llm.llm_engine.has_unfinished_requests():
+        results = llm.llm_engine.step()
+    assert results[0].outputs[0].token_ids == CASES[1]["tokens"][: 16 - len(CASES[1]["prompt"])]
+
+
+class Opaque:
+    """A program's output that logs reads, since JAX's transfer guard never fires on a CPU."""
+
+    def __init__(self, array, step, log):
+        self._array, self._step, self._log = array, step, log
+
+    def __array__(self, *arguments, **options):
+        self._log.append(("read", self._step))
+        return np.asarray(self._array)
+
+    def block_until_ready(self):
+        self._log.append(("read", self._step))
+        return self
+
+    def copy_to_host_async(self):
+        self._array.copy_to_host_async()
+
+
+def log_of_launches_and_reads(llm, monkeypatch):
+    log, real_program, real_schedule = [], ModelRunner._program, llm._core._scheduler.schedule
+
+    def schedule():
+        log.append(("schedule", llm._core._num_steps))
+        return real_schedule()
+
+    def program(runner, function, *static):
+        def launch(*arguments):
+            unwrapped = jax.tree.map(lambda leaf: leaf._array if isinstance(leaf, Opaque) else leaf, arguments)
+            log.append((function.__name__, llm._core._num_steps))
+            results = real_program(runner, function, *static)(*unwrapped)
+            return jax.tree.map(lambda leaf: Opaque(leaf, llm._core._num_steps, log), results)
+
+        return launch
+
+    monkeypatch.setattr(ModelRunner, "_program", program)
+    monkeypatch.setattr(llm._core._scheduler, "schedule", schedule)
+    outputs = generate(llm, [as_prompt(case) for case in CASES[:3]])
+    assert [output.token_ids for output in outputs] == [case["tokens"] for case in CASES[:3]]
+    return log
+
+
+def assert_reads_are_one_step_late(log):
+    decode_steps = log[log.index(("schedule", 1)) : log.index(("schedule", 20))]
+    launches = ["schedule", "run_model", "sample_tokens"]
+    assert decode_steps == [e for n in range(1, 20) for e in [*((name, n) for name in launches), ("read", n - 1)]]
+
+
+def test_the_host_reads_only_tokens_and_only_after_launching_the_next_step(llm, monkeypatch):
+    assert_reads_are_one_step_late(log_of_launches_and_reads(llm, monkeypatch))
+
+
+@pytest.mark.parametrize("read", [np.asarray, jax.block_until_ready])
+def test_that_test_fails_when_a_read_is_added(llm, monkeypatch, read):
+    execute = ModelRunner.execute
+
+    def read_lengths_first(runner, batch):
+        read(runner._buffers[1].num_computed)
+        return execute(runner, batch)
+
+    monkeypatch.setattr(ModelRunner, "execute", read_lengths_first)
+    log = log_of_launches_and_reads(llm, monkeypatch)
+    with pytest.raises(AssertionError):
+        assert_reads_are_one_step_late(log)
+
+
+@pytest.mark.gpu
+def test_no_transfer_to_the_device_is_implicit(llm):
+    llm.warmup()
+    with jax.transfer_guard_host_to_device("disallow"):
+        assert_matches(llm, CASES)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_the_cache_stays_where_it_is(make_llm, eager):
+    llm = make_llm(enforce_eager=eager)
+
+    def addresses():
+        cache, state = llm._runner._buffers
+        return [array.unsafe_buffer_pointer() for array in (cache.keys, cache.values, state.token_ids)]
+
+    before = addresses()
+    generate(llm, as_prompt(CASES[4]), greedy(max_tokens=3))
+    assert addresses() == before
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("has_prefill", [False, True])
+def test_work_space_ignores_the_size_of_the_pool_and_of_the_context(make_llm, dtype, has_prefill):
+    plan = make_llm(dtype=dtype)._runner.plan
+    bucket = plan.dispatcher.dispatch([1], has_prefill).bucket
+    temporaries = []
+    for size in (1 << 12, 1 << 17):
+        sized = dataclasses.replace(plan, limits=dataclasses.replace(plan.limits, num_pages=size, max_model_len=size))
+        arguments = sized.model_arguments(bucket)
+        sizes = programs.jitted(programs.run_model, plan.spec, bucket).lower(*arguments).compile().memory_analysis()
+        assert sizes.alias_size_in_bytes == total_bytes(arguments[1:3])
+        temporaries.append(sizes.temp_size_in_bytes)
+    assert temporaries[1] < 1.1 * temporaries[0]
+
+
+def test_prompt_logprobs_never_hold_all_logits(make_llm):
+    plan, tokens = make_llm(hf_overrides={"vocab_size": 50_000}, load_format="dummy")._runner.plan, 4096
+    bucket = Bucket(tokens, 4, None)
+    states = programs.AllStates(jnp.zeros((tokens, 64)), jnp.zeros(tokens, jnp.int32))
+    lowered = programs.jitted(programs.score_prompts, plan.spec, bucket).lower(plan.model_arguments(bucket)[0], states)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < tokens * 50_000 * 4 / 10
+
+
+def test_garbage_in_unused_pages_and_slots_reaches_no_output(llm):
+    def spoil(array):
+        return jnp.full_like(array, jnp.nan if jnp.issubdtype(array.dtype, jnp.floating) else 3)
+
+    llm._runner._buffers = jax.tree.map(spoil, llm._runner._buffers)
+    assert_matches(llm, CASES, prompt_logprobs=True)
+
+
+def test_a_dummy_run_writes_nothing(llm):
+    generate(llm, [as_prompt(case) for case in CASES])
+    before = jax.tree.map(np.array, llm._runner._buffers)
+    llm.warmup()
+    jax.tree.map(np.testing.assert_array_equal, llm._runner._buffers, before)
+
+
+def test_rows_that_a_larger_batch_left_keep_nothing(llm, monkeypatch):
+    seen, run_model = [], ModelRunner._run_model
+
+    def spy(runner, dispatch, batch):
+        state = jax.tree.map(jnp.copy, runner._buffers[1])
+        seen.append(begin_step(state, pack_step(batch, dispatch.bucket, 4), dispatch.bucket, 16, 1)[0])
+        return run_model(runner, dispatch, batch)
+
+    monkeypatch.setattr(ModelRunner, "_run_model", spy)
+    generate(llm, [as_prompt(CASES[1])] * 4, greedy(max_tokens=1))
+    generate(llm, as_prompt(CASES[4]), greedy(max_tokens=2))
+    expected = [([7] * 4, [7] * 4, 4), ([32, 0, 0, 0], [33, 0, 0, 0], 1), ([33, 0, 0, 0],) * 2 + (1,)]
+    expected.append(([34, 0, 0, 0], [33, 0, 0, 0], 0))
+    found = [one.metadata for one in seen]
+    assert [(m.seq_lens.tolist(), m.prompt_lens.tolist(), m.is_prefilling.sum()) for m in found] == expected
+    counts = [(one.num_actual_tokens, one.num_attn_tokens, one.num_input_tokens) for one in seen]
+    assert counts == [(28, 32, 32), (32, 32, 32), (1, 32, 32), (1, 4, 32)]
+    assert (llm.stats().num_actual_tokens, llm.stats().num_input_tokens) == (62, 128)
+
+
+def test_prompts_longer_than_one_upload(make_llm):
+    """More segments than an upload holds, over a context that the reference outputs don't reach."""
+    llm = make_llm(hf_overrides={"max_position_embeddings": 9000}, num_gpu_blocks_override=600)
+    prompt = np.random.default_rng(0).integers(256, size=8500).tolist()
+    llm.llm_engine.add_request("long", {"prompt_token_ids": prompt}, greedy())
+    llm.llm_engine.step()
+    [residence], (_, state) = llm._core._scheduler.running.values(), llm._runner._buffers
+    assert state.token_ids[residence.slot, :8500].tolist() == prompt
+    assert state.page_table[residence.slot, : len(residence.pages)].tolist() == residence.pages
+
+
+def test_strict_and_wide_jax_settings_change_nothing(make_llm):
+    with contextlib.ExitStack() as settings:
+        settings.enter_context(jax.enable_x64(True))
+        settings.enter_context(jax.numpy_rank_promotion("raise"))
+        llm = make_llm()
+        assert_matches(llm, CASES[:4], prompt_logprobs=True)
+        [output] = generate(llm, as_prompt(CASES[0]), greedy(temperature=1, top_k=1, top_p=0.9))
+    assert output.token_ids == CASES[0]["tokens"]

@@ -1,0 +1,116 @@
+"""Sizing the pool. A GPU's allocator is stood in for by a count of JAX's live arrays."""
+
+import gc
+
+import jax
+import pytest
+
+from jax_runner.runner import memory, tenants
+from jax_runner.runner.device import GpuMemory
+from tests import reference
+from tests.helpers import as_prompt, assert_matches, generate, greedy
+
+CASES = reference.load("llama")
+PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # layers, keys and values, heads, tokens, head size, float32
+CARD = 8 << 20
+
+
+def live_bytes():
+    return sum(array.nbytes for array in jax.live_arrays())
+
+
+@pytest.fixture
+def used():
+    """Bytes on the device since the test began. The collector is off, so that a reference cycle shows as a leak."""
+    gc.collect()
+    gc.disable()
+    before = live_bytes()
+    yield lambda: live_bytes() - before
+    gc.enable()
+
+
+@pytest.fixture
+def small_gpu(monkeypatch, used, device):
+    if device.platform == "gpu":
+        pytest.skip("a real GPU's work space doesn't fit the stand-in")
+    for module in (memory, tenants):
+        monkeypatch.setattr(module, "gpu_memory", lambda device: GpuMemory(CARD, int(0.9 * CARD) - used()))
+
+
+def test_the_pool_takes_its_bytes(make_llm):
+    assert make_llm(kv_cache_memory_bytes=40 * PAGE_BYTES + 5).stats().num_blocks == 40
+
+
+def test_a_default_length_is_lowered_with_one_line(make_llm, caplog):
+    llm = make_llm(num_gpu_blocks_override=2)
+    assert caplog.messages == ["max_model_len is lowered from 256 to 32, which the KV cache can hold"]
+    with pytest.raises(ValueError, match=r"prompt 0 has 33 tokens.*max_model_len=32.*KV cache"):
+        generate(llm, as_prompt(CASES[4]))
+    [output] = generate(llm, as_prompt(CASES[2]), greedy(max_tokens=1000))
+    assert (output.token_ids, output.finish_reason) == (CASES[2]["tokens"][:16], "length")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_len": 100, "num_gpu_blocks_override": 6}, "max_model_len=100 can never fit.*6 blocks.*96 tokens"),
+        ({"kv_cache_memory_bytes": 100}, "kv_cache_memory_bytes=100 gives 0 blocks"),
+        ({"num_gpu_blocks_override": 10**9}, "num_gpu_blocks_override=1000000000, the engine needs 7,629"),
+        ({"gpu_memory_utilization": 1e-9}, "gpu_memory_utilization=1e-09, the engine needs"),
+        ({"max_model_len": 257}, "max_model_len=257 is above this model's 256"),
+    ],
+)
+def test_a_given_value_fits_or_is_refused(make_llm, options, message):
+    with pytest.raises(ValueError, match=message):
+        make_llm(**options)
+
+
+def test_a_long_context_model_starts_with_a_modest_pool_on_a_cpu(make_llm, device, monkeypatch):
+    if device.platform != "cpu":
+        pytest.skip("is about the CPU's default")
+    monkeypatch.setattr(memory, "_CPU_POOL_BYTES", 100 * PAGE_BYTES)
+    options = {"hf_overrides": {"max_position_embeddings": 131072}, "num_gpu_blocks_override": None}
+    assert make_llm(**options).stats().num_blocks == 100
+    assert make_llm(**options, max_model_len=3200).stats().num_blocks == 200
+
+
+def test_the_engine_stays_within_its_share_of_a_gpu(make_llm, small_gpu, used):
+    llm = make_llm(gpu_memory_utilization=0.5)
+    assert 0.3 * CARD < used() < 0.5 * CARD
+    assert_matches(llm, CASES)
+    with pytest.raises(ValueError, match=r"gpu_memory_utilization=1 asks for.*XLA_CLIENT_MEM_FRACTION"):
+        make_llm(gpu_memory_utilization=1)
+
+
+def test_building_an_engine_again_takes_the_old_ones_memory_and_loses_nothing(make_llm, small_gpu, used):
+    old = make_llm(num_gpu_blocks_override=None)
+    old.llm_engine.add_request("running", as_prompt(CASES[3]), greedy())
+    for _ in range(5):
+        old.llm_engine.step()
+    new = make_llm(num_gpu_blocks_override=None)
+    assert new.stats().num_blocks > 0.9 * old.stats().num_blocks
+    assert used() < 0.9 * CARD
+    assert_matches(new, CASES)
+
+    while old.llm_engine.has_unfinished_requests():
+        results = old.llm_engine.step()
+    assert results[0].outputs[0].token_ids == CASES[3]["tokens"]
+    assert used() < 0.9 * CARD
+    assert_matches(new, CASES)
+
+
+def test_an_engine_that_moved_its_weights_out_comes_back(llm):
+    llm._runner.move_out(weights_too=True)
+    assert_matches(llm, CASES)
+
+
+@pytest.mark.parametrize("how", ["close", "drop"])
+def test_device_memory_is_freed(make_llm, used, how):
+    llm = make_llm()
+    generate(llm, "text", greedy(logprobs=1, stop_token_ids=range(300)))  # ends with a step in flight
+    assert used() > 64 * PAGE_BYTES
+    if how == "close":
+        llm.close()
+    else:
+        del llm
+    assert used() < 1000  # the programs' constants
