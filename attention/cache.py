@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+
+from .config import AttentionConfig
 
 
 @jax.tree_util.register_dataclass
@@ -18,27 +19,11 @@ class PagedCache:
     num_layers: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def zeros(
-        cls,
-        *,
-        num_layers: int,
-        num_pages: int,
-        num_kv_heads: int,
-        page_size: int,
-        head_dim: int,
-        dtype: DTypeLike,
-        device: Any = None,  # None: JAX's default device
-    ) -> "PagedCache":
-        shape = (num_layers * num_pages, num_kv_heads, page_size, head_dim)
-        return cls(jnp.zeros(shape, dtype, device=device), jnp.zeros(shape, dtype, device=device), num_layers)
-
-    @property
-    def num_kv_heads(self) -> int:
-        return self.keys.shape[1]
-
-    @property
-    def page_size(self) -> int:
-        return self.keys.shape[2]
+    def zeros(cls, config: AttentionConfig, num_pages: int, num_layers: int = 1, device: Any = None) -> "PagedCache":
+        """With no device, JAX's default one."""
+        shape = (num_layers * num_pages, config.num_kv_heads, config.page_size, config.head_dim)
+        keys, values = (jnp.zeros(shape, config.dtype, device=device) for _ in range(2))
+        return cls(keys, values, num_layers)
 
     def first_page(self, layer: jax.Array | int) -> jax.Array:
         """What to add to a page id to find that layer's part of the page."""

@@ -1,11 +1,16 @@
 """What attention needs to know about a ragged batch. Every array lives on the device."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+type Integers = jax.Array | np.ndarray | Sequence[int] | Sequence[Sequence[int]]
 
 NO_SLOT = -1
+MAX_DECODE_QUERY_LEN = 8
 
 
 @jax.tree_util.register_dataclass
@@ -22,6 +27,7 @@ class AttentionMetadata:
     token_reqs: jax.Array  # [tokens] each token's request; 0 on padding
     positions: jax.Array  # [tokens] 0 on padding
     cache_slots: jax.Array  # [tokens] page * page_size + offset; NO_SLOT on padding
+    page_size: int = dataclasses.field(metadata={"static": True})
     # The most tokens that a request has when it is not prefilling.
     decode_query_len: int = dataclasses.field(metadata={"static": True})
     # False promises that no request is prefilling, so the prefill kernel is left out.
@@ -38,19 +44,26 @@ class AttentionMetadata:
 
 def build_metadata(
     *,
-    query_lens: jax.Array,  # [reqs] tokens in this step; 0 marks padding, whose other entries are ignored
-    num_computed: jax.Array,  # [reqs] tokens already in the cache
-    prompt_lens: jax.Array,  # [reqs]
-    page_table: jax.Array,  # [table rows, max pages]
-    table_rows: jax.Array,  # [reqs]
+    query_lens: Integers,  # [reqs] tokens in this step; 0 marks padding, whose other entries are ignored
+    num_computed: Integers,  # [reqs] tokens already in the cache
+    prompt_lens: Integers,  # [reqs]
+    page_table: Integers,  # [table rows, max pages]
+    table_rows: Integers | None = None,  # [reqs]; None: request i has row i
     num_tokens: int,
     page_size: int,
     decode_query_len: int = 1,
     mixed: bool = True,
 ) -> AttentionMetadata:
-    """Derives the metadata of a step that is padded to `num_tokens`."""
+    """Derives the metadata of a step that is padded to `num_tokens`. Lists and NumPy arrays are checked."""
+    if not 1 <= decode_query_len <= MAX_DECODE_QUERY_LEN:
+        raise ValueError(f"decode_query_len must be between 1 and {MAX_DECODE_QUERY_LEN}, not {decode_query_len}")
+    fields = query_lens, num_computed, prompt_lens, page_table, table_rows
+    if not any(isinstance(field, jax.Array) for field in jax.tree.leaves(fields)):
+        _check(*fields, num_tokens, page_size, decode_query_len, mixed)
+    query_lens, page_table = jnp.asarray(query_lens, jnp.int32), jnp.asarray(page_table, jnp.int32)
     num_computed, prompt_lens, table_rows = (
-        jnp.where(query_lens > 0, field, 0) for field in (num_computed, prompt_lens, table_rows)
+        jnp.where(query_lens > 0, jnp.asarray(field, jnp.int32), 0)
+        for field in (num_computed, prompt_lens, range(len(query_lens)) if table_rows is None else table_rows)
     )
     query_starts = jnp.cumulative_sum(query_lens, include_initial=True, dtype=jnp.int32)
     token = jnp.arange(num_tokens, dtype=jnp.int32)
@@ -68,9 +81,41 @@ def build_metadata(
         token_reqs=token_reqs,
         positions=positions,
         cache_slots=jnp.where(is_real, pages * page_size + positions % page_size, NO_SLOT),
+        page_size=page_size,
         decode_query_len=decode_query_len,
         mixed=mixed,
     )
+
+
+def _check(
+    query_lens: Integers,
+    num_computed: Integers,
+    prompt_lens: Integers,
+    page_table: Integers,
+    table_rows: Integers | None,
+    num_tokens: int,
+    page_size: int,
+    decode_query_len: int,
+    mixed: bool,
+) -> None:
+    """Kernels trust their metadata. Values that are still on the host cost nothing to check."""
+    lens, computed, prompts, table = map(np.asarray, (query_lens, num_computed, prompt_lens, page_table))
+    rows = np.arange(lens.size) if table_rows is None else np.asarray(table_rows)
+    if table.ndim != 2 or not lens.size or {field.shape for field in (lens, computed, prompts, rows)} != {(lens.size,)}:
+        raise ValueError("page_table must be a matrix, and the other arrays must have one entry per request")
+    if lens.sum() > num_tokens:
+        raise ValueError(f"query_lens add up to {lens.sum()}, which is above num_tokens={num_tokens}")
+    room, is_prefilling = table.shape[1] * page_size, computed < prompts
+    faults = {
+        "has a negative length": (lens < 0) | (computed < 0),
+        f"has no row among page_table's {len(table)}": (rows < 0) | (rows >= len(table)),
+        f"is longer than the {room} tokens that a row of page_table holds": computed + lens > room,
+        "is prefilling, and mixed=False": is_prefilling & (not mixed),
+        f"is past its prompt, with more than {decode_query_len=} tokens": ~is_prefilling & (lens > decode_query_len),
+    }
+    for fault, is_faulty in faults.items():
+        if (reqs := np.flatnonzero(is_faulty & (lens != 0))).size:
+            raise ValueError(f"request {reqs[0]} {fault}")
 
 
 def owners(starts: jax.Array, index: jax.Array) -> jax.Array:

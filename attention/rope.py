@@ -1,7 +1,9 @@
-"""The description of a rotary embedding that every backend applies."""
+"""The rotary embedding that every backend applies."""
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -9,17 +11,28 @@ import numpy as np
 class Rope:
     """With n frequencies, dimension i rotates with i + n, and the dimensions from 2n on pass through."""
 
-    frequencies: tuple[float, ...]  # radians per position
+    frequencies: tuple[float, ...] = ()  # radians per position
     scale: float = 1.0  # multiplies cos and sin
     # LongRoPE: a sequence takes these exactly when its prompt is longer than long_threshold.
     # Both are None where all sequences rotate alike.
     long_frequencies: tuple[float, ...] | None = None
     long_threshold: int | None = None
 
-    def table(self) -> np.ndarray:
-        """[2, n] the frequencies of short sequences and of long ones."""
-        return np.array([self.frequencies, self.long_frequencies or self.frequencies], np.float32)
+    @property
+    def num_pairs(self) -> int:
+        return len(self.frequencies)
 
     @property
     def longest_short_prompt(self) -> int:
         return np.iinfo(np.int32).max if self.long_threshold is None else self.long_threshold
+
+    def turns(self, positions: jax.Array) -> jax.Array:
+        """[lists, tokens, 2, pairs] cos and sin by the short list, and by the long one if there is one.
+
+        A step computes these once. Each layer's kernel then picks a list per token, from `prompt_lens`.
+        """
+        lists = [self.frequencies or (0.0,)]  # a kernel can't take an empty array
+        if self.long_frequencies is not None:
+            lists.append(self.long_frequencies)
+        angles = positions.astype(jnp.float32)[None, :, None] * np.array(lists, np.float32)[:, None]
+        return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=2) * self.scale

@@ -8,7 +8,7 @@ from . import checks
 type Conversation = Sequence[Mapping[str, Any]]
 
 
-def render_conversations(tokenizer: Any, messages: Any, **template_options: Any) -> list[str]:
+def render_conversations(tokenizer: Any, messages: Any, template_options: Mapping[str, Any]) -> list[str]:
     """`messages` is one conversation or a list of them."""
     from jinja2 import TemplateError
 
@@ -16,6 +16,8 @@ def render_conversations(tokenizer: Any, messages: Any, **template_options: Any)
         raise ValueError("chat needs a tokenizer, and this LLM has none")
     if not (template_options["chat_template"] or tokenizer.chat_template):
         raise ValueError("this tokenizer has no chat template; pass chat_template=..., or use generate")
+    if reserved := template_options.keys() & {"conversation", "messages", "tokenize"}:
+        raise ValueError(f"chat_template_kwargs must not set {', '.join(sorted(reserved))}")
     checks.instance("messages", messages, list | tuple, "a list of messages, or a list of such lists")
     conversations = messages if messages and isinstance(messages[0], list | tuple) else [messages]
     texts = []

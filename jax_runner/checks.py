@@ -46,5 +46,5 @@ def refuse_unbuilt(given: Mapping[str, Any], neutral: Mapping[str, Any]) -> None
     for name, value in given.items():
         if name not in neutral:
             raise TypeError(f"{name} is not an option of jax-runner")
-        if value is not None and value != neutral[name]:
+        if value is not None and (getattr(value, "ndim", 0) > 0 or value != neutral[name]):
             raise ValueError(f"{name}={value!r:.80} is not supported yet; leave it out, or at {neutral[name]!r}")

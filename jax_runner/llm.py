@@ -8,7 +8,7 @@ from typing import Any, Self
 from tqdm.auto import tqdm
 
 from . import checks
-from .attention import choose_backend
+from .attention import select_backend
 from .chat import Conversation, render_conversations
 from .engine.core import EngineCore
 from .engine.intake import Intake, Prompt
@@ -19,6 +19,7 @@ from .engine.request import Request
 from .engine.scheduler import Scheduler
 from .models.checkpoint import Checkpoint
 from .models.generation import eos_ids, sampling_defaults
+from .models.overrides import apply_overrides
 from .models.registry import resolve_model
 from .models.weights import load_model, random_model
 from .runner.compile_cache import persistent_cache
@@ -106,17 +107,18 @@ class LLM:
 
         device = open_device(gpu_memory_utilization or DEFAULT_UTILIZATION)
         checkpoint, is_dummy = Checkpoint(model, revision), load_format == "dummy"
-        raw_config = {**checkpoint.config(), **(hf_overrides or {})}
+        raw_config = apply_overrides(checkpoint.config(), hf_overrides or {})
         family, config = resolve_model(raw_config, dtype, on_gpu=device.platform == "gpu")
-        backend = choose_backend(attention_backend, config.head_dim, config.rope, config.dtype, device)
-        self._generation_config = checkpoint.generation_config()
+        with persistent_cache():
+            attention = select_backend(config.attention(options.block_size), attention_backend, device)
+        self._generation_config = {} if is_dummy else checkpoint.generation_config()
         self._tokenizer = None
         if tokenizer is not None:
             self._tokenizer = Checkpoint(tokenizer).tokenizer()
         elif not skip_tokenizer_init and (checkpoint.has_tokenizer() or not is_dummy):
             self._tokenizer = checkpoint.tokenizer()
 
-        plan = fit_to_memory(draft_plan(config, options, backend, device.platform), options, device)
+        plan = fit_to_memory(draft_plan(config, options, attention, device.platform), options, device)
         self._intake = Intake(
             tokenizer=self._tokenizer,
             vocab_size=config.vocab_size,
@@ -166,7 +168,10 @@ class LLM:
         except BaseException:
             self._core.abort(requests)
             raise
-        return [request.output() for request in requests]
+        with self._core.lock:  # another thread's step may still be finishing one of them
+            if any(request.is_aborted for request in requests):
+                raise RuntimeError("this LLM was closed while it was generating")
+            return [request.output() for request in requests]
 
     def chat(
         self,
@@ -182,15 +187,18 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the chat template."""
-        texts = render_conversations(
-            self._tokenizer,
-            messages,
-            chat_template=chat_template,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            tools=tools,
-            **(chat_template_kwargs or {}),
-        )
+        checks.instance("chat_template", chat_template, str | None, "a string")
+        checks.flag("add_generation_prompt", add_generation_prompt)
+        checks.flag("continue_final_message", continue_final_message)
+        checks.instance("tools", tools, list | tuple | None, "a list")
+        checks.instance("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a dictionary")
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+        }
+        texts = render_conversations(self._tokenizer, messages, options | dict(chat_template_kwargs or {}))
         # A template writes its own special tokens, so the tokenizer must not add another BOS.
         prompts = [
             {"prompt": text, "prompt_token_ids": self._intake.encode(f"conversation {index}", text, False)}

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from ..attention import Rope
-from .rope import build_rope
+from ..attention import AttentionConfig, Rope
+from .rope import build_rope, positive_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,17 @@ class ModelConfig:
     attention_bias: bool = False
     mlp_bias: bool = False
     sliding_window: int | None = None  # None: every layer sees the whole context
+
+    def attention(self, page_size: int) -> AttentionConfig:
+        """With no backend chosen yet."""
+        return AttentionConfig(
+            num_heads=self.num_heads,
+            num_kv_heads=self.num_kv_heads,
+            head_dim=self.head_dim,
+            dtype=self.dtype,
+            page_size=page_size,
+            rope=self.rope,
+        )
 
 
 def decoder_config(hf_config: Any, dtype: str, **differences: Any) -> ModelConfig:
@@ -51,7 +62,7 @@ def decoder_config(hf_config: Any, dtype: str, **differences: Any) -> ModelConfi
         num_kv_heads=kv_heads,
         head_dim=head_dim,
         rope=rope,
-        norm_eps=hf_config.rms_norm_eps,
+        norm_eps=positive_number("rms_norm_eps", hf_config.rms_norm_eps),
         tied_embeddings=hf_config.tie_word_embeddings,
         max_positions=max_positions,
         dtype=dtype,

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from einops import rearrange
 from flax import nnx
 from jax import lax
 
@@ -31,9 +30,9 @@ class Block(nnx.Module):
     def __call__[Cache](
         self, hidden: jax.Array, attend: Attend[Cache], cache: Cache, layer: jax.Array | int
     ) -> tuple[jax.Array, Cache]:
-        qkv = rearrange(self.qkv(self.attention_norm(hidden)), "... (h d) -> ... h d", d=self.head_dim)
+        qkv = self.qkv(self.attention_norm(hidden)).reshape(*hidden.shape[:-1], -1, self.head_dim)
         attended, cache = attend(qkv, cache, layer)
-        hidden += self.out(rearrange(attended, "... h d -> ... (h d)"))
+        hidden += self.out(attended.reshape(*hidden.shape[:-1], -1))
         return hidden + self.mlp(self.mlp_norm(hidden)), cache
 
 

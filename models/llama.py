@@ -9,6 +9,9 @@ LAYER = "model.layers.{layer}"
 
 
 def configure(hf_config: Any, dtype: str) -> ModelConfig:
+    # Other engines follow it and transformers' Llama doesn't, so nothing says how such a checkpoint was trained.
+    if (part := hf_config.rope_parameters.get("partial_rotary_factor")) not in (None, 1):
+        raise ValueError(f"config.json has partial_rotary_factor={part!r}; Llama rotates whole heads")
     return decoder_config(hf_config, dtype, attention_bias=hf_config.attention_bias, mlp_bias=hf_config.mlp_bias)
 
 

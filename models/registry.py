@@ -15,7 +15,7 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
 def resolve_model(raw_config: Mapping[str, Any], dtype: Any, on_gpu: bool) -> tuple[Family, ModelConfig]:
-    family = _find_family(raw_config)
+    family = find_family(raw_config)
     if raw_config.get("quantization_config"):
         raise ValueError("config.json has a quantization_config; quantized checkpoints are not supported")
     fields = {name: value for name, value in copy.deepcopy(dict(raw_config)).items() if name != "model_type"}
@@ -28,8 +28,10 @@ def resolve_model(raw_config: Mapping[str, Any], dtype: Any, on_gpu: bool) -> tu
     return family, family.configure(hf_config, _resolve_dtype(dtype, stored_dtype, on_gpu))
 
 
-def _find_family(raw_config: Mapping[str, Any]) -> Family:
+def find_family(raw_config: Mapping[str, Any]) -> Family:
     architectures, model_type = raw_config.get("architectures"), raw_config.get("model_type")
+    if architectures is not None and not isinstance(architectures, list):
+        raise ValueError(f"config.json has architectures={architectures!r}; it must be a list of names")
     for family in FAMILIES:
         if family.architecture in architectures if architectures else family.model_type == model_type:
             return family

@@ -10,12 +10,26 @@ from ..attention import Rope
 
 type Parameters = Mapping[str, Any]
 
+_POSITIVE = (
+    *("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "factor", "attention_factor"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+)
+
+
+def positive_number(name: str, value: Any) -> float:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"config.json has {name}={value!r}; it must be a positive number")
+    return value
+
 
 def build_rope(parameters: Parameters, head_dim: int, max_positions: int) -> tuple[Rope, int]:
     """The rotary embedding, and the longest context that it is meant for."""
     kind = parameters["rope_type"]
     if kind not in _KINDS:
         raise ValueError(f"RoPE type {kind!r} is not supported; the supported types are {', '.join(_KINDS)}")
+    for name in _POSITIVE:
+        for value in np.ravel([] if parameters.get(name) is None else parameters[name]).tolist():
+            positive_number(name, value)
     rotary_dim = int(head_dim * (parameters.get("partial_rotary_factor") or 1.0))
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise ValueError(f"config.json rotates {rotary_dim} of {head_dim} dimensions; it must be an even part of them")

@@ -31,6 +31,9 @@ class TensorFiles:
                 fault = f"is truncated, inside the tensor {cut}" if cut else "is truncated or is not a safetensors file"
                 raise ValueError(f"{path} {fault}; download it again ({error})") from error
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         stored = self._stored.get(name)
         if stored is None:

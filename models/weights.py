@@ -38,6 +38,12 @@ def load_model(config: ModelConfig, family: Family, files: list[Path], device: j
     pieces = list(_pieces(model, family))
     for piece in pieces:
         tensors.check(piece.name, piece.shape)
+    head, embedding = (f"{family.sources(config)[module][0].name}.weight" for module in ("head", "embedding"))
+    if config.tied_embeddings and head in tensors and not np.array_equal(tensors.read(head), tensors.read(embedding)):
+        raise ValueError(
+            f"config.json ties the embeddings, but {head} differs from {embedding}; "
+            'to use both, pass hf_overrides={"tie_word_embeddings": False}'
+        )
     return _fill(model, pieces, lambda piece: tensors.read(piece.name), device, progress)
 
 

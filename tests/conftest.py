@@ -11,6 +11,8 @@ settings.load_profile("seeded")
 
 # Test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# With fewer threads, interpreted Mosaic kernels would keep to one warpgroup, unlike those that ship.
+os.environ.setdefault("PJRT_NPROC", "4")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,11 +21,13 @@ def device(tmp_path_factory):
     import jax
 
     from jax_runner.runner.device import open_device
+    from tests.races import detect_races
 
     folder = tmp_path_factory.mktemp("compiled")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    detect_races()
     return open_device(0.75)
 
 

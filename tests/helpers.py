@@ -63,10 +63,11 @@ def run_python(*arguments, cwd=ROOT, check=True, **variables):
     return done
 
 
-def require_mosaic(device):
-    from jax_runner.attention import Rope, choose_backend
+def require_backend(name, device):
+    from jax_runner.attention import AttentionConfig
+    from jax_runner.attention.backend import get_backend
+    from jax_runner.attention.selection import compute_capability
 
-    try:
-        choose_backend("mosaic", 64, Rope((1.0,) * 32), "bfloat16", device)
-    except ValueError as error:
-        pytest.skip(str(error))
+    config = AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=64)
+    if objection := get_backend(name).unsupported(config, compute_capability(device)):
+        pytest.skip(f"{name} {objection}")

@@ -4,6 +4,7 @@ import json
 import math
 import signal
 
+import jax
 import numpy as np
 import pytest
 
@@ -180,6 +181,27 @@ def test_a_bad_conversation(llm, messages, error):
         llm.chat(messages)
 
 
+@pytest.mark.parametrize(
+    ("error", "name", "value"),
+    [
+        (TypeError, "chat_template", 5),
+        (TypeError, "add_generation_prompt", "no"),
+        (TypeError, "tools", "hammer"),
+        (TypeError, "chat_template_kwargs", ["a"]),
+        (ValueError, "chat_template_kwargs", {"tokenize": True}),
+    ],
+)
+def test_bad_arguments_of_chat(llm, error, name, value):
+    with pytest.raises(error, match=name):
+        llm.chat([{"role": "user", "content": "Hi"}], **{name: value})
+
+
+@pytest.mark.parametrize("ids", [5, [5]])
+def test_request_ids_are_strings(llm, ids):
+    with pytest.raises(TypeError, match="request_ids"):
+        llm.llm_engine.abort_request(ids)
+
+
 def test_bad_arguments_of_generate(llm):
     with pytest.raises(ValueError, match="1 entries for 2 prompts"):
         llm.generate(["a", "b"], [greedy()])
@@ -203,6 +225,7 @@ BAD_PARAMS = {
         "min_tokens": [1],
         "presence_penalty": [0.5, math.nan],
         "logit_bias": [{1: 1.0}],
+        "allowed_token_ids": [np.arange(3)],
     },
     TypeError: {"temperature": ["1", None], "top_k": [1.5, True], "stop": [[1], 1], "ignore_eos": ["no"], "beams": [2]},
 }
@@ -292,3 +315,25 @@ def test_a_failed_launch_spares_the_requests_of_other_callers(llm, monkeypatch):
     [output] = results[0].outputs
     assert (output.token_ids, output.text) == (CASES[1]["tokens"], expected.text)
     assert output.cumulative_logprob == pytest.approx(sum(CASES[1]["logprobs"]), abs=2e-3)
+
+
+def test_an_error_on_the_device_does_not_outlive_its_call(llm):
+    """It surfaces late, and is handed on to every buffer that was computed from the failed one."""
+
+    @jax.jit
+    def poison(tree):
+        slow = jax.numpy.linalg.matrix_power(jax.numpy.eye(600) * tree[0].keys.max(), 64).sum()
+        return jax.pure_callback(lambda *arguments: fail(), tree, tree, slow)
+
+    llm.warmup(use_tqdm=False)
+    llm._runner._buffers = poison(llm._runner._buffers)
+    with pytest.raises(Exception, match="MemoryError"):
+        generate(llm, "a")
+    assert_matches(llm, CASES)
+
+
+def test_closing_during_a_call_gives_no_partial_result(llm, monkeypatch):
+    advance = llm._core.advance
+    monkeypatch.setattr(llm._core, "advance", lambda: (advance(), llm.close())[0])
+    with pytest.raises(RuntimeError, match="closed while it was generating"):
+        generate(llm, "a")

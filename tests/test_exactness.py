@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from jax_runner.models.checkpoint import Checkpoint
 from tests import reference, tiny
-from tests.helpers import as_prompt, assert_matches, generate, greedy, prompt_scores, require_mosaic
+from tests.helpers import as_prompt, assert_matches, generate, greedy, prompt_scores, require_backend, run_python
 
 FAMILIES = ["llama", "phi3"]
 SCHEDULES = {
@@ -72,10 +73,9 @@ def test_a_crossing_sequence_is_recomputed_once_and_only_if_it_goes_on(make_llm,
 
 # The bounds are a few roundings of logits of size 4; a wrong RoPE factor or page moves them by about 1.
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.25), ("float16", 0.03)])
-@pytest.mark.parametrize("backend", ["xla", "mosaic"])
+@pytest.mark.parametrize("backend", ["xla", "mosaic", "triton"])
 def test_half_precision(make_llm, device, backend, dtype, bound):
-    if backend == "mosaic":
-        require_mosaic(device)
+    require_backend(backend, device)
     llm = make_llm("phi3-partial", dtype=dtype, attention_backend=backend)
     cases = [case for case in reference.load("phi3-partial") if len(case["prompt"]) in (7, 39, 41)]
     results = llm.generate([as_prompt(case) for case in cases], greedy(max_tokens=4, logprobs=0, prompt_logprobs=0))
@@ -105,17 +105,14 @@ def test_smollm2_in_float32(make_llm, smollm2):
     assert "Paris" in results[-1].outputs[0].text
 
 
-def test_smollm2_on_the_mosaic_kernels_agrees_with_xla(make_llm, smollm2, device):
-    require_mosaic(device)
-    case, outputs = reference.load("smollm2")[0], []
-    for backend in ("xla", "mosaic"):
-        llm = make_llm(
-            smollm2, dtype="auto", attention_backend=backend, token_buckets=[1, 8], num_gpu_blocks_override=1
-        )
-        outputs += generate(llm, case["text"], greedy(max_tokens=2, logprobs=0))
-        assert_agrees_until_a_near_tie(outputs[-1], case, 0.25)
-    assert outputs[0].text == outputs[1].text
-    assert outputs[0].cumulative_logprob == pytest.approx(outputs[1].cumulative_logprob, abs=0.25)
+def test_the_command_line_on_the_mosaic_kernels_agrees_with_xla(smollm2, device):
+    require_backend("mosaic", device)
+    case = reference.load("smollm2")[0]
+    command = ["-m", "jax_runner", "generate", "--model", smollm2, "--max-tokens", "2", case["text"]]
+    # As a user runs it: with however many threads the machine has.
+    mosaic, xla = (run_python(*command, "--attention-backend", name, PJRT_NPROC=None) for name in ("mosaic", "xla"))
+    expected = Checkpoint(smollm2).tokenizer().decode(case["tokens"][:2])
+    assert mosaic.stdout == xla.stdout == expected + "\n"
 
 
 @pytest.mark.gpu

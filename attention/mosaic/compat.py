@@ -1,23 +1,35 @@
-"""What differs between JAX 0.11.2 and 0.12.1."""
+"""What differs between JAX 0.11.2 and 0.12.1, and between a GPU and the interpreter."""
 
+import os
 from typing import Any
 
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-type Ref = Any  # a buffer or barrier inside a kernel; Pallas has no one public type for these
+from ..blocks import Ref
 
 # The older interpreter takes no wgmma operands from registers.
 CAN_INTERPRET = jax.__version_info__ >= (0, 12, 1)
+# The tests turn this on. Unless it is told to pass over registers, it takes their reuse by the next block for a race.
+DETECT_RACES = False
 
 
 def interpreter(interpret: bool) -> Any:
     """The `interpret` argument of `plgpu.kernel`."""
-    return plgpu.InterpretGPUParams(detect_races=True) if interpret else None
+    return plgpu.InterpretGPUParams(detect_races=DETECT_RACES) if interpret else None
+
+
+def can_specialise(interpret: bool) -> bool:
+    """Whether a block may have several warpgroups.
+
+    Each interpreted one blocks a thread of XLA's CPU pool while it waits for another, so a small pool deadlocks.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return not interpret or int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores or 1) >= 4
 
 
 def store_untiled(ref: Ref, value: jax.Array) -> None:
-    """Stores registers to untiled shared memory, which has no conflict-free pattern."""
+    """Stores registers to untiled memory, for which there is no conflict-free pattern."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value, optimized=False)
     else:

@@ -40,7 +40,7 @@ ENGINE: Flags = {
     "async_scheduling": ("schedule a step while the one before runs (on)", _SWITCH),
     "enforce_eager": ("run operation by operation (off)", _SWITCH),
     "token_buckets": ("the padded step sizes to compile", _INTEGERS),
-    "attention_backend": ("auto, mosaic or xla; mosaic is interpreted on a CPU", _TEXT),
+    "attention_backend": ("auto, mosaic, triton or xla; mosaic and triton are interpreted on a CPU", _TEXT),
     "seed": ("seeds sampling and dummy weights", _INTEGER),
 }
 

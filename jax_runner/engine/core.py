@@ -13,6 +13,7 @@ from .scheduler import Row, Scheduler
 class EngineCore:
     def __init__(self, runner: Runner, scheduler: Scheduler, overlap: bool) -> None:
         self._runner, self._scheduler, self._overlap = runner, scheduler, overlap
+        self.lock = runner.lock
         self._unfinished: dict[Request, None] = {}  # oldest first
         self._in_flight: tuple[list[Row], LaunchedStep] | None = None
         self._is_consistent = True
@@ -64,7 +65,7 @@ class EngineCore:
             self._runner.warmup(progress)
 
     def close(self) -> None:
-        with self._runner.lock:
+        with self.lock:
             self._runner.close()
             self.abort(list(self._unfinished))
             self._in_flight = None
@@ -102,8 +103,10 @@ class EngineCore:
     def _changing(self, on_device: bool = False) -> Iterator[None]:
         """Ctrl-C can land between any two lines. So nothing is undone: after a change that didn't complete, the
         next one rebuilds all state from the requests' tokens."""
-        with self._runner.lock:
+        with self.lock:
             was_consistent, self._is_consistent = self._is_consistent, False
+            if not was_consistent:
+                self._runner.drop_buffers()  # a step that failed on the device has passed its error on to them
             if on_device and not self._runner.is_intact:
                 self._runner.restore()
                 was_consistent = False

@@ -35,23 +35,27 @@ class LLMEngine:
 
         With `async_scheduling`, a step's tokens come with the next call.
         """
-        self._core.advance()
-        # Found by comparison, so that tokens read during a `generate` or an interrupted step are not missed.
-        changed = [
-            request
-            for request in self._requests.values()
-            if request.completion.token_ids and len(request.completion.token_ids) != self._num_returned.get(request)
-        ]
-        outputs = [request.output() for request in changed]
-        for request in changed:
-            self._num_returned[request] = len(request.completion.token_ids)
-            if request.is_over:
-                self._forget(request)
-        return outputs
+        with self._core.lock:
+            self._core.advance()
+            # Found by comparison, so that tokens read during a `generate` or an interrupted step are not missed.
+            changed = [
+                request
+                for request in self._requests.values()
+                if len(request.completion.token_ids) != self._num_returned.get(request, 0)
+            ]
+            outputs = [request.output() for request in changed]
+            for request in changed:
+                self._num_returned[request] = len(request.completion.token_ids)
+                if request.is_over:
+                    self._forget(request)
+            return outputs
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drops requests, with no further output. Ids that are unknown or finished are ignored."""
+        checks.instance("request_ids", request_ids, Iterable, "a string or a list of strings")
         ids = {request_ids} if isinstance(request_ids, str) else set(request_ids)
+        for request_id in ids:
+            checks.instance("each of request_ids", request_id, str, "a string")
         requests = [self._requests[request_id] for request_id in ids if request_id in self._requests]
         for request in requests:
             self._forget(request)

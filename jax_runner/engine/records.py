@@ -109,6 +109,9 @@ class Runner(Protocol):
     def is_intact(self) -> bool:
         """False once the cache's contents are gone; `restore` must come before the next step."""
 
+    def drop_buffers(self) -> None:
+        """Frees the cache and the requests' state."""
+
     def restore(self) -> None:
         """Makes the runner usable again. The cache's contents mean nothing afterwards."""
 

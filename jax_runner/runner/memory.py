@@ -1,7 +1,9 @@
 """Sizes the KV cache, and fits `max_model_len` to it."""
 
 import dataclasses
+import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,17 +22,19 @@ logger = logging.getLogger("jax_runner")
 _CPU_POOL_BYTES = 1 << 30
 _CPU_POOL_TOKENS = 1 << 16  # for small models, which would otherwise fill a gigabyte for nothing
 _INTERPRETED_POOL_BYTES = 8 << 20  # the interpreter copies the pool on every call
-_USABLE_SHARE = 0.95  # the rest is left for fragmentation and for autotuning
+USABLE_SHARE = 0.95  # the rest is left for fragmentation and for autotuning
 
 
 def fit_to_memory(draft: Plan, options: RunnerOptions, device: jax.Device) -> Plan:
     page_size, wanted_len = draft.limits.page_size, draft.limits.max_model_len
+    if gpu_memory(device) is not None:
+        draft = dataclasses.replace(draft, working_bytes=working_bytes(draft, functools.partial(_compile_on, device)))
     num_pages, source = _count_pages(draft, options, device)
     capacity = num_pages * page_size
     if capacity < (options.max_model_len or 1):
         needs = f"max_model_len={wanted_len}" if options.max_model_len else "a request"
         raise ValueError(
-            f"{needs} can never fit the KV cache: {source} gives {num_pages} blocks of {_page_bytes(draft):,} bytes, "
+            f"{needs} can never fit the KV cache: {source} gives {num_pages} blocks of {page_bytes_of(draft):,} bytes, "
             f"which hold {capacity} tokens"
         )
     limits = dataclasses.replace(draft.limits, num_pages=num_pages, max_model_len=min(capacity, wanted_len))
@@ -48,15 +52,15 @@ def total_bytes(arrays: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 
 
-def _page_bytes(draft: Plan) -> int:
+def page_bytes_of(draft: Plan) -> int:
     return total_bytes(jax.eval_shape(draft.new_cache)) // draft.limits.num_pages
 
 
 def _count_pages(draft: Plan, options: RunnerOptions, device: jax.Device) -> tuple[int, str]:
     """How many pages the pool gets, and what decided that."""
-    page_bytes, on_gpu = _page_bytes(draft), gpu_memory(device) is not None
+    page_bytes, on_gpu = page_bytes_of(draft), gpu_memory(device) is not None
     weights, _, state, _ = draft.model_arguments(draft.dispatcher.buckets[-1])
-    fixed_bytes = total_bytes((weights, state)) + (_working_bytes(draft, device) if on_gpu else 0)
+    fixed_bytes = total_bytes((weights, state)) + draft.working_bytes
 
     given_pages, source = None, ""
     if options.num_gpu_blocks_override is not None:
@@ -87,9 +91,9 @@ def _count_pages(draft: Plan, options: RunnerOptions, device: jax.Device) -> tup
 def _modest_pages(draft: Plan, options: RunnerOptions) -> int:
     """On a CPU, other programs need the memory too. The pool grows past its default only for a length asked for."""
     page_size, pool_bytes = draft.limits.page_size, _CPU_POOL_BYTES
-    if draft.spec.is_interpreted:
+    if draft.spec.attention.interpret:
         pool_bytes = _INTERPRETED_POOL_BYTES
-    pages = min(pool_bytes // _page_bytes(draft), -(-max(_CPU_POOL_TOKENS, draft.limits.max_model_len) // page_size))
+    pages = min(pool_bytes // page_bytes_of(draft), -(-max(_CPU_POOL_TOKENS, draft.limits.max_model_len) // page_size))
     return max(pages, -(-(options.max_model_len or 1) // page_size))
 
 
@@ -98,29 +102,31 @@ def _gpu_share(options: RunnerOptions, device: jax.Device) -> int:
     memory = gpu_memory(device)
     assert memory is not None
     share = int((options.gpu_memory_utilization or DEFAULT_UTILIZATION) * memory.card)
-    free = make_room(device, int(share * _USABLE_SHARE))
-    if options.gpu_memory_utilization is not None and free < int(share * _USABLE_SHARE):
+    free = make_room(device, int(share * USABLE_SHARE))
+    if options.gpu_memory_utilization is not None and free < int(share * USABLE_SHARE):
         raise ValueError(
             f"gpu_memory_utilization={options.gpu_memory_utilization} asks for {_gib(share)}, and JAX has {_gib(free)} "
             f"free; lower it, or raise {FRACTION_VARIABLES[0]} before JAX starts"
         )
-    return int(min(share, free) * _USABLE_SHARE)
+    return int(min(share, free) * USABLE_SHARE)
 
 
-def _working_bytes(draft: Plan, device: jax.Device) -> int:
+def _compile_on(device: jax.Device, program: Any, *arguments: Any) -> Any:
+    sharding = jax.device_put(np.int32(0), device).sharding
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments)
+    with persistent_cache():
+        return program.lower(*shapes).compile()
+
+
+def working_bytes(draft: Plan, compile_program: Callable[..., Any]) -> int:
     """What the largest programs need beside their arguments, as the compiler reports it, for any size of pool."""
     spec, limits = dataclasses.replace(draft.spec, eager=False), draft.limits
     bucket = draft.dispatcher.dispatch([limits.max_num_batched_tokens], has_prefill=True).bucket
-    sharding = jax.device_put(np.int32(0), device).sharding
     total = 0
 
     def measure(program: Any, *arguments: Any) -> Any:
         nonlocal total
-        arguments = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments
-        )
-        with persistent_cache():
-            compiled = program.lower(*arguments).compile()
+        compiled = compile_program(program, *arguments)
         sizes = compiled.memory_analysis()
         # With overlap, two steps' results are alive at once.
         total += sizes.temp_size_in_bytes + 2 * (sizes.output_size_in_bytes - sizes.alias_size_in_bytes)

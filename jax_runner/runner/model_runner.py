@@ -1,5 +1,6 @@
 """Owns an engine's device memory, and launches its steps."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -98,13 +99,18 @@ class ModelRunner:
                 jax.block_until_ready(self._sample(last, rows, sampler, wants_logprobs=True))
                 bar.update()
 
+    def drop_buffers(self) -> None:
+        buffers, self._buffers = self._buffers, None
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.block_until_ready(buffers)  # or the memory would be freed only later
+
     def restore(self) -> None:
         if self._is_closed:
             raise RuntimeError("this LLM is closed")
         self._buffers = None
         weights, *buffers = self.plan.model_arguments(self.dispatcher.buckets[0])
         is_away = isinstance(self._weights[0], np.ndarray)
-        make_room(self.device, total_bytes(buffers) + is_away * total_bytes(weights), self)
+        make_room(self.device, self.plan.working_bytes + total_bytes(buffers) + is_away * total_bytes(weights), self)
         self._weights = jax.device_put(self._weights, self.device)
         with persistent_cache():
             self._buffers = self.plan.new_cache(self.device), RequestState.zeros(self.limits, self.device)
@@ -112,8 +118,7 @@ class ModelRunner:
     def move_out(self, weights_too: bool) -> None:
         if self.lock.acquire(blocking=False):
             try:
-                jax.block_until_ready(self._buffers)  # or the memory would be freed only later
-                self._buffers = None
+                self.drop_buffers()
                 if weights_too:
                     self._weights = [np.array(weight) for weight in self._weights]
             finally:

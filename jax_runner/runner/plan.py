@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..attention import PagedCache
+from ..attention import AttentionConfig, PagedCache
 from ..engine.records import Limits
 from ..models.config import ModelConfig
 from ..models.weights import abstract_model
@@ -32,18 +32,11 @@ class Plan:
     limits: Limits
     dispatcher: Dispatcher
     spec: ProgramSpec
+    working_bytes: int = 0  # what the programs need beside their arguments; counted on a GPU only
     is_shortened: bool = False  # max_model_len was lowered to what the pool holds
 
     def new_cache(self, device: jax.Device | None = None) -> PagedCache:
-        return PagedCache.zeros(
-            num_layers=self.config.num_layers,
-            num_pages=self.limits.num_pages,
-            num_kv_heads=self.config.num_kv_heads,
-            page_size=self.limits.page_size,
-            head_dim=self.config.head_dim,
-            dtype=self.config.dtype,
-            device=device,
-        )
+        return PagedCache.zeros(self.spec.attention, self.limits.num_pages, self.config.num_layers, device)
 
     def model_arguments(self, bucket: Bucket) -> tuple[Any, ...]:
         """The shapes of the weights, cache, state and upload that `run_model` takes."""
@@ -52,20 +45,20 @@ class Plan:
         return jax.tree.leaves(abstract_model(self.config)), cache, state, upload
 
 
-def draft_plan(config: ModelConfig, options: RunnerOptions, backend: str, platform: str) -> Plan:
+def draft_plan(config: ModelConfig, options: RunnerOptions, attention: AttentionConfig, platform: str) -> Plan:
     """Everything that doesn't depend on the device's memory. The pool has one page."""
     max_model_len = options.max_model_len or config.max_positions
     if max_model_len > config.max_positions:
         raise ValueError(f"max_model_len={max_model_len} is above this model's {config.max_positions} positions")
     spec = ProgramSpec(
         structure=jax.tree.structure(abstract_model(config)),
-        backend=backend,
+        attention=attention,
         platform=platform,
         decode_query_len=1,
         max_logprobs=min(options.max_logprobs, config.vocab_size),
         eager=options.enforce_eager,
     )
-    defaults = _INTERPRETED if spec.is_interpreted else _CPU if platform == "cpu" else _GPU
+    defaults = _INTERPRETED if attention.interpret else _CPU if platform == "cpu" else _GPU
     default_tokens = max(defaults.max_num_batched_tokens, options.max_num_seqs or 0)
     max_tokens = options.max_num_batched_tokens or max(options.token_buckets or [default_tokens])
     limits = Limits(

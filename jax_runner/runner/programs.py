@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..attention import PagedCache, paged_attention
+from ..attention import AttentionConfig, PagedCache, paged_attention, plan_attention
 from ..engine.records import Sampler
 from ..models.decoder import Decoder
 from ..sampling.logprobs import Scores, score, score_hidden
@@ -29,15 +29,12 @@ class ProgramSpec:
     """What the programs depend on, beside their buckets and the shapes of their arguments."""
 
     structure: Any  # the model's tree definition
-    backend: str
+    attention: AttentionConfig
     platform: str  # "gpu" or "cpu"
     decode_query_len: int
     max_logprobs: int
     eager: bool
-
-    @property
-    def is_interpreted(self) -> bool:
-        return self.platform == "cpu" and self.backend != "xla"
+    unroll: bool | None = None  # the layers of every bucket, or of none; None: see `unrolls`
 
     def model(self, weights: Weights) -> Decoder:
         return jax.tree.unflatten(self.structure, weights)
@@ -45,6 +42,8 @@ class ProgramSpec:
     def unrolls(self, bucket: Bucket) -> bool:
         """A scan compiles faster. But on a GPU it splits the step's CUDA graph, which decode steps would feel, and
         before JAX 0.12.1 it copies each layer's weights."""
+        if self.unroll is not None:
+            return self.unroll
         on_gpu = self.platform == "gpu"
         return self.eager or (on_gpu and (bucket.kind == "decode" or jax.__version_info__ < (0, 12, 1)))
 
@@ -64,11 +63,12 @@ def run_model(
 ) -> tuple[PagedCache, RequestState, LastStates, AllStates | None]:
     """The last result is None in a decode bucket, which has no prompt to score."""
     model = spec.model(weights)
-    inputs, state = begin_step(state, upload, bucket, cache.page_size, spec.decode_query_len)
-    metadata, rope, interpret = inputs.metadata, model.config.rope, spec.is_interpreted
+    inputs, state = begin_step(state, upload, bucket, spec.attention.page_size, spec.decode_query_len)
+    metadata, plan = inputs.metadata, plan_attention(spec.attention, inputs.metadata)
 
     def attend(qkv: jax.Array, cache: PagedCache, layer: jax.Array | int) -> tuple[jax.Array, PagedCache]:
-        return paged_attention(qkv, cache, metadata, layer, rope=rope, backend=spec.backend, interpret=interpret)
+        attended = paged_attention(spec.attention, qkv, cache, plan, layer)
+        return attended.output, attended.cache
 
     hidden, cache = model.forward(inputs.token_ids, attend, cache, spec.unrolls(bucket))
     spare_rows = (0, state.num_slots - bucket.num_reqs)

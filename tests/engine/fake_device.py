@@ -36,6 +36,9 @@ class FakeRunner:
         self.limits, self.threshold, self.lock = limits, threshold or limits.max_model_len, threading.RLock()
         self.slots, self.cache, self.batches = {}, {}, []
 
+    def drop_buffers(self):
+        self.slots, self.cache = {}, {}
+
     def execute(self, batch):
         self.batches.append(batch)
         assert len(set(batch.slots)) == len(batch.slots) <= self.limits.max_num_seqs

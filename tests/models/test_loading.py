@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from jax_runner import LLM
 from jax_runner.models import weights
+from jax_runner.models.overrides import apply_overrides
 from jax_runner.models.registry import resolve_model
 from jax_runner.models.tensor_files import TensorFiles
 from tests import reference, tiny
@@ -125,7 +126,15 @@ def test_a_missing_file_is_named(make_llm, folder, name, message):
         ({"num_hidden_layers": 0}, "num_hidden_layers=0"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported.*longrope"),
-        ({"rope_scaling": {"rope_type": "linear", "factor": 0.0}}, "linear RoPE"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 0.0}}, "factor=0.0"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": -2.0}}, "factor=-2.0"),
+        ({"rope_scaling": "linear"}, "must be dictionaries"),
+        ({"rope_theta": float("nan")}, "rope_theta=nan"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps=-1.0"),
+        ({"partial_rotary_factor": 0.5}, "Llama rotates whole heads"),
+        ({"architectures": 5}, "architectures=5"),
+        ({"rope_thetta": 10.0}, "'rope_thetta', which is not a field"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs from model.embed_tokens.weight"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
     ],
 )
@@ -151,6 +160,31 @@ def test_spellings_of_a_config_give_the_same_model():
     assert config.rope.frequencies[4] == pytest.approx(500**-0.5 / 2)
 
 
+@pytest.mark.parametrize(
+    "stored", [{"rope_theta": 500.0}, {"rope_parameters": {"rope_theta": 500.0, "rope_type": "default"}}]
+)
+@pytest.mark.parametrize(
+    ("overrides", "frequency"),
+    [
+        ({"rope_theta": 100.0}, 100**-0.5),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, 500**-0.5 / 2),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, 500**-0.5 / 2),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}}, 100**-0.5 / 2),
+        ({"rope_scaling": None}, 500**-0.5),
+    ],
+)
+def test_an_override_holds_whatever_the_spellings(stored, overrides, frequency):
+    config = resolve(apply_overrides(without(LLAMA, "rope_theta") | stored, overrides))
+    assert config.rope.frequencies[4] == pytest.approx(frequency)
+
+
+def test_tied_embeddings_may_be_stored_twice(make_llm, tmp_path):
+    config = tiny.CONFIGS["llama-llama3-tied"]
+    folder, tensors = tiny.write_checkpoint(tmp_path, config), tiny.tensors(config)
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].copy()}, folder / "model.safetensors")
+    assert_matches(make_llm(folder), reference.load("llama-llama3-tied")[:2])
+
+
 def test_phi4_minis_shape():
     factors = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
     sizes = {"hidden_size": 3072, "num_attention_heads": 24, "num_key_value_heads": 8, "rope_scaling": factors}
@@ -169,6 +203,7 @@ def test_auto_dtype():
 
 def test_dummy_weights_need_only_the_config(make_llm, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "generation_config.json").write_text("not read")
     engines = [make_llm(tmp_path, load_format="dummy", seed=seed) for seed in (0, 0, 1)]
     first, same, other = (generate(llm, {"prompt_token_ids": [1, 2]}, greedy(logprobs=0))[0] for llm in engines)
     assert np.isfinite(first.cumulative_logprob)

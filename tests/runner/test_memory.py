@@ -1,12 +1,13 @@
 """Sizing the pool. A GPU's allocator is stood in for by a count of JAX's live arrays."""
 
 import gc
+import types
 
 import jax
 import pytest
 
 from jax_runner.runner import memory, tenants
-from jax_runner.runner.device import GpuMemory
+from jax_runner.runner.device import GpuMemory, gpu_memory
 from tests import reference
 from tests.helpers import as_prompt, assert_matches, generate, greedy
 
@@ -35,6 +36,21 @@ def small_gpu(monkeypatch, used, device):
         pytest.skip("a real GPU's work space doesn't fit the stand-in")
     for module in (memory, tenants):
         monkeypatch.setattr(module, "gpu_memory", lambda device: GpuMemory(CARD, int(0.9 * CARD) - used()))
+
+
+@pytest.mark.parametrize(
+    ("stats", "unclaimed", "free"),
+    [
+        ({"bytes_limit": 60, "pool_bytes": 60, "bytes_in_use": 10}, 19, 50),  # a fixed pool
+        ({"bytes_limit": 80, "pool_bytes": 60, "bytes_in_use": 10}, 19, 69),  # one that may grow
+        ({"bytes_limit": 60, "pool_bytes": 16, "bytes_in_use": 10}, 4, 10),  # beside another process
+        (None, 33, 33),
+    ],
+)
+def test_the_driver_says_how_large_the_card_is(monkeypatch, stats, unclaimed, free):
+    monkeypatch.setattr("jax_runner.runner.device._driver_memory", lambda ordinal: GpuMemory(80, unclaimed))
+    gpu = types.SimpleNamespace(platform="gpu", local_hardware_id=0, memory_stats=lambda: stats)
+    assert gpu_memory(gpu) == (80, free)
 
 
 def test_the_pool_takes_its_bytes(make_llm):

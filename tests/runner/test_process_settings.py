@@ -62,5 +62,6 @@ def test_the_users_cache_settings_hold(tmp_path, monkeypatch, request, settings,
 
 
 def test_a_platform_that_the_user_chose_is_kept():
-    script = "from jax_runner.runner.device import open_device; open_device(0.9)"
-    assert "nonesuch" in run_python("-c", script, check=False, JAX_PLATFORMS="nonesuch").stderr
+    done = run_python("-m", "jax_runner", "generate", "--model", ".", check=False, JAX_PLATFORMS="nonesuch")
+    [line] = done.stderr.splitlines()
+    assert "JAX can't start with JAX_PLATFORMS=nonesuch" in line

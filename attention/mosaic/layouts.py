@@ -1,5 +1,6 @@
-"""Shapes and layouts that the kernels share."""
+"""Layouts of registers and of shared memory that the kernels share."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from .compat import Ref
+from ..blocks import Ref
 
 ROWS = 64  # the height of a wgmma
 MATRIX = plgpu.Layout.WGMMA
@@ -20,19 +21,29 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
+def swizzle_width(head_dim: int) -> int:
+    return math.gcd(head_dim, 64)
+
+
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory that wgmma can read. TMA fills it in whole groups of 8 rows."""
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    width = swizzle_width(shape[-1])
+    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def untiled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory that TMA can fill and drain at any row."""
+    """Shared memory that TMA can fill and drain from any even row: a copy must start at a multiple of 128 bytes."""
     return plgpu.SMEM(shape, dtype, transforms=())
 
 
-def load_untiled(ref: Ref) -> jax.Array:
-    return plgpu.load(ref, layout=MATRIX, optimized=False)
+def load_untiled(ref: Ref, layout: Any = MATRIX) -> jax.Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """A matrix, or one value per row."""
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), MATRIX if len(shape) == 2 else PER_ROW)
 
 
 def indices(shape: tuple[int, ...], axis: int) -> jax.Array:

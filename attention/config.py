@@ -1,0 +1,51 @@
+"""What is fixed about an attention layer when it is compiled."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from .rope import Rope
+from .tiles import Tiles, default_tiles
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: str = "bfloat16"
+    page_size: int = 16
+    rope: Rope = dataclasses.field(default_factory=Rope)
+    sliding_window: int | None = None  # how many tokens a query sees, its own included; None: all before it
+    scale: float | None = None  # of the scores; None: head_dim ** -0.5
+
+    # `select_backend` sets the next four.
+    backend: str = "xla"
+    gpu: str = "h100"  # whose tile sizes to use
+    num_sms: int = 132  # long contexts are split to fill this many
+    interpret: bool = False  # run Pallas kernels in JAX's interpreter, on the CPU
+    tiles: Tiles | None = None  # None: those of `gpu`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", jnp.dtype(self.dtype).name)
+        for name in ("num_heads", "num_kv_heads", "head_dim", "page_size", "sliding_window", "num_sms"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}")
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(f"num_kv_heads={self.num_kv_heads} must divide num_heads={self.num_heads}")
+        if 2 * self.rope.num_pairs > self.head_dim:
+            raise ValueError(f"rope has {self.rope.num_pairs} frequencies, and head_dim={self.head_dim} is too small")
+        if self.scale is not None and not self.scale > 0:
+            raise ValueError(f"scale must be above 0, not {self.scale}")
+
+    @property
+    def group_size(self) -> int:
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def score_scale(self) -> float:
+        return self.scale or self.head_dim**-0.5
+
+    @property
+    def chosen_tiles(self) -> Tiles:
+        return self.tiles or default_tiles(self.backend, self.gpu, self.head_dim)

@@ -1,0 +1,118 @@
+"""Streams a block's context from the pages through a ring of tiles in shared memory.
+
+Barriers, the same for keys and for values. Step s of the block lives in stage s % stages.
+- `ready[stage]` gets one arrival per page copy. Each compute warpgroup waits for it once per step, before its wgmma.
+- A compute warpgroup calls `release` once that wgmma has finished. With a producer, that arrives on `free[stage]`,
+  which the producer waits for before it refills the stage. Without one, the warpgroup refills the stage itself.
+- Both happen only if step s + stages exists, so every arrival is awaited and no copy outlives the block.
+- A tile of values that reaches outside the context arrives on `edge` instead. Whoever fetched it waits there, zeroes
+  the rows outside, commits, and only then makes the arrivals on `ready`.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..blocks import Batch, Block, Ref, TileRange
+from ..config import AttentionConfig
+from ..tiles import Tile
+from .layouts import MATRIX, ROWS, indices, swizzle_width, swizzled
+
+
+class Buffers(NamedTuple):
+    tiles: Ref  # [stages, context tile, head_dim]
+    ready: Ref  # [stages]
+    free: Ref | None  # [stages]; None without a producer
+    edge: Ref | None  # None for keys, whose stray rows are masked out of the scores
+
+
+def ring_scratch(config: AttentionConfig, tile: Tile, consumers: int, has_producer: bool) -> tuple[Buffers, Buffers]:
+    """For keys and for values."""
+    copies = max(1, tile.context // config.page_size)
+    keys = Buffers(
+        tiles=swizzled((tile.stages, tile.context, config.head_dim), config.dtype),
+        ready=plgpu.Barrier(num_arrivals=copies, num_barriers=tile.stages),
+        free=plgpu.Barrier(num_arrivals=consumers, num_barriers=tile.stages) if has_producer else None,
+        edge=None,
+    )
+    return keys, keys._replace(edge=plgpu.Barrier(num_arrivals=copies))
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    pool: Ref  # the keys or the values
+    buffers: Buffers
+    batch: Batch
+    block: Block
+    tiles: TileRange
+    kv_head: jax.Array
+
+    @property
+    def stages(self) -> int:
+        return self.buffers.tiles.shape[0]
+
+    def wait(self, step: jax.Array) -> Ref:
+        """[context tile, head_dim] once it has arrived."""
+        plgpu.barrier_wait(self.buffers.ready.at[self._stage(step)])
+        return self.buffers.tiles.at[self._stage(step)]
+
+    def release(self, step: jax.Array) -> None:
+        @pl.when(self.tiles.start + step + self.stages < self.tiles.end)
+        def make_room() -> None:
+            if self.buffers.free is None:
+                self.fetch(step + self.stages)
+            else:
+                plgpu.barrier_arrive(self.buffers.free.at[self._stage(step)])
+
+    def fetch(self, step: jax.Array) -> None:
+        stage, (_, tile_len, _), block = self._stage(step), self.buffers.tiles.shape, self.block
+        page_size, first_position = self.pool.shape[2], (self.tiles.start + step) * tile_len
+        copy_len, tile, ready = min(page_size, tile_len), self.buffers.tiles.at[stage], self.buffers.ready.at[stage]
+
+        # All look-ups come before any copy or wait, so that their latencies overlap.
+        first_page, pages = self.batch.first_page[0], []
+        for row in range(0, tile_len, copy_len):
+            # Table entries outside the context may be anything, so the nearest page inside stands in for them.
+            inside = jnp.minimum(jnp.maximum(first_position + row, block.context_start), block.context_end - 1)
+            pages.append(first_page + self.batch.page_table[block.table_row, lax.div(inside, jnp.int32(page_size))])
+        offset = 0 if page_size == copy_len else (self.tiles.start + step) % (page_size // tile_len) * tile_len
+
+        def copy(barrier: Ref) -> None:
+            for index, page in enumerate(pages):
+                source = self.pool.at[page, self.kv_head, pl.ds(offset, copy_len)]
+                plgpu.copy_gmem_to_smem(source, tile.at[pl.ds(index * copy_len, copy_len)], barrier)
+
+        if (free := self.buffers.free) is not None:
+            pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(free.at[stage]))
+        if (edge := self.buffers.edge) is None:
+            copy(ready)
+            return
+
+        def copy_and_clear() -> None:
+            copy(edge)
+            plgpu.barrier_wait(edge)
+            _zero_outside(tile, block.context_start - first_position, block.context_end - first_position)
+            for _ in pages:
+                plgpu.barrier_arrive(ready)
+
+        is_edge = (first_position < block.context_start) | (first_position + tile_len > block.context_end)
+        lax.cond(is_edge, copy_and_clear, lambda: copy(ready))
+
+    def _stage(self, step: jax.Array) -> jax.Array:
+        return lax.rem(step, jnp.int32(self.stages))
+
+
+def _zero_outside(tile: Ref, start: jax.Array, end: jax.Array) -> None:
+    """A weight of zero is not enough for those rows: they may hold NaN. In pieces, as a producer has few registers."""
+    (tile_len, head_dim), width = tile.shape, swizzle_width(tile.shape[1])
+    for row in range(0, tile_len, ROWS):
+        rows = indices((ROWS, width), 0) + row
+        for column in range(0, head_dim, width):
+            piece = tile.at[pl.ds(row, ROWS), pl.ds(column, width)]
+            piece[...] = jnp.where((rows >= start) & (rows < end), plgpu.load(piece, layout=MATRIX), 0)
+    plgpu.commit_smem()

@@ -1,0 +1,61 @@
+"""Tile sizes for the Pallas kernels, frozen per GPU.
+
+They follow from each GPU's shared memory and registers, and compile without spills. None has been timed:
+`jax-runner check` tries others.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    rows: int  # the most query rows (tokens times heads) in a block
+    context: int  # keys per step
+    stages: int  # steps in flight
+    warps: int = 4  # Triton only; a Mosaic block has a warpgroup per 64 rows
+
+
+class Tiles(NamedTuple):
+    prefill: Tile
+    decode: Tile
+
+
+class Gpu(NamedTuple):
+    capability: str
+    num_sms: int
+
+
+GPUS = {"a100": Gpu("8.0", 108), "a6000": Gpu("8.6", 84), "h100": Gpu("9.0", 132), "b200": Gpu("10.0", 148)}
+
+# By the largest head size that they take.
+_MOSAIC = {
+    128: Tiles(Tile(128, 128, 2), Tile(128, 64, 2)),  # two decode blocks fit an SM, and hide each other's start
+    256: Tiles(Tile(64, 64, 2), Tile(128, 64, 2)),
+}
+_TRITON_LARGE = {
+    64: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
+    128: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
+    256: Tiles(Tile(64, 32, 2, warps=8), Tile(128, 32, 2)),
+}
+_TRITON_SMALL = {  # for 99 KiB of shared memory
+    64: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
+    128: Tiles(Tile(128, 32, 3, warps=8), Tile(128, 32, 3)),
+    256: Tiles(Tile(64, 32, 2, warps=8), Tile(64, 32, 2)),
+}
+_TILES = {
+    ("mosaic", "h100"): _MOSAIC,
+    ("triton", "a100"): _TRITON_LARGE,
+    ("triton", "a6000"): _TRITON_SMALL,
+    ("triton", "h100"): _TRITON_LARGE,
+    ("triton", "b200"): _TRITON_LARGE,
+}
+
+
+def default_tiles(backend: str, gpu: str, head_dim: int) -> Tiles:
+    return next(tiles for largest, tiles in _TILES[backend, gpu].items() if head_dim <= largest)
+
+
+def closest_gpu(capability: str) -> str:
+    """Whose tiles suit a GPU. The smallest do for one that isn't listed."""
+    return next((name for name, gpu in GPUS.items() if gpu.capability == capability), "a6000")

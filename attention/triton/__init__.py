@@ -1,0 +1,18 @@
+"""The backend for Ampere, Ada and Blackwell GPUs, in Pallas's Triton dialect.
+
+JAX has deprecated that dialect. Nothing outside this folder imports it, so its removal would cost only this backend.
+"""
+
+from ..config import AttentionConfig
+from .attention_kernel import decode, plan_work, prefill
+from .rope_kernel import rope_and_write
+
+__all__ = ["decode", "plan_work", "prefill", "rope_and_write", "unsupported"]
+
+
+def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
+    if capability is not None and float(capability) < 8:
+        return f"needs an Ampere GPU or newer, and this one has compute capability {capability}"
+    if config.head_dim > 256 or config.head_dim % 16:
+        return f"takes head sizes that are multiples of 16 up to 256, not {config.head_dim}"
+    return None

@@ -1,0 +1,171 @@
+"""The prefill, decode and merge kernels.
+
+Prefill and decode are one body with different lists of work. A block's rows are some tokens of one request times the
+heads of a query group, so each key and value is read once for the group. Loads are masked to the context, so no stale
+slot is ever read.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from ..backend import Plan, Rows
+from ..blocks import NO_PEAK, Batch, Block, Ref, largest_divisor, locate, tile_range
+from ..cache import PagedCache
+from ..config import AttentionConfig
+from ..metadata import AttentionMetadata
+from ..tiles import Tile
+from ..work import WHOLE, KernelWork, Merges, max_partials, plan_kernel_work
+from .launch import lanes, launch
+
+_MIN_DOT_SIZE = 16
+_PARTIALS_AT_ONCE = 32
+
+
+def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWork:
+    return plan_kernel_work(config, metadata, _prefill_shape(config, metadata)[0])
+
+
+def prefill(config: AttentionConfig, rows: Rows, cache: PagedCache, plan: Plan, first_page: jax.Array) -> Rows:
+    batch, shape = Batch.of(cache, plan, first_page, plan.work.prefill), _prefill_shape(config, plan.metadata)
+    return _attend(config, config.chosen_tiles.prefill, *shape, batch, rows, None)[0]
+
+
+def decode(config: AttentionConfig, rows: Rows, cache: PagedCache, plan: Plan, first_page: jax.Array) -> Rows:
+    tile, tokens = config.chosen_tiles.decode, plan.metadata.decode_query_len
+    heads = largest_divisor(config.group_size, max(1, tile.rows // tokens))
+    shape = max_partials(config, plan.metadata), tokens, config.num_heads
+    shapes = Rows(jax.ShapeDtypeStruct((*shape, config.head_dim), config.dtype), jax.ShapeDtypeStruct(shape, "float32"))
+    batch = Batch.of(cache, plan, first_page, plan.work.decode)
+    return _merge(config, *_attend(config, tile, tokens, heads, batch, rows, shapes), plan)
+
+
+def _prefill_shape(config: AttentionConfig, metadata: AttentionMetadata) -> tuple[int, int]:
+    """A block's tokens and heads."""
+    rows = config.chosen_tiles.prefill.rows
+    heads = largest_divisor(config.group_size, rows)
+    return min(rows // heads, metadata.num_tokens), heads
+
+
+def _attend(
+    config: AttentionConfig, tile: Tile, tokens: int, heads: int, batch: Batch, rows: Rows, partial_shapes: Rows | None
+) -> tuple[Rows, Rows]:
+    """Returns the rows, and the partial results if there are shapes for them."""
+    head_blocks = config.num_heads // heads
+
+    def kernel(rows: Rows, batch: Batch, partials: Rows | None) -> None:
+        block = locate(config, batch, lax.div(pl.program_id(0), jnp.int32(head_blocks)))
+        first_head = lax.rem(pl.program_id(0), jnp.int32(head_blocks)) * heads
+
+        @pl.when(block.is_active)
+        def attend_block() -> None:
+            row, column = lanes(tokens * heads, _MIN_DOT_SIZE), lanes(config.head_dim)[None]
+            token, head = lax.div(row, jnp.int32(heads)), first_head + lax.rem(row, jnp.int32(heads))
+            is_real = token < block.num_tokens
+            mask = is_real[:, None] & (column < config.head_dim)
+            queries = plt.load(
+                rows.values.at[block.first_token + token[:, None], head[:, None], column], mask=mask, other=0
+            )
+            results, lse = _walk(config, tile, queries, block.first_position + token, batch, block, first_head)
+
+            def store(target: Rows, *index: jax.Array | int, first_token: jax.Array | int) -> None:
+                where = *index, first_token + token[:, None], head[:, None], column
+                plt.store(target.values.at[where], results.astype(config.dtype), mask=mask)
+                if target.lse is not None:
+                    plt.store(target.lse.at[*index, first_token + token, head], lse, mask=is_real)
+
+            pl.when(block.partial == WHOLE)(lambda: store(rows, first_token=block.first_token))
+            if partials is not None:
+                pl.when(block.partial != WHOLE)(lambda: store(partials, block.partial, first_token=0))
+
+    kernel.__name__ = "prefill_kernel" if partial_shapes is None else "decode_kernel"
+    # Many drafts of a large group make a decode block as large as a prefill's.
+    warps = max(tile.warps, 8 if pl.next_power_of_2(tokens * heads) * config.head_dim > 4096 else 0)
+    grid = (len(batch.work.reqs) * head_blocks,)
+    return launch(config, kernel, grid, rows, batch, partial_shapes, warps, tile.stages)
+
+
+def _walk(
+    config: AttentionConfig,
+    tile: Tile,
+    queries: jax.Array,  # [rows, columns]
+    positions: jax.Array,  # [rows]
+    batch: Batch,
+    block: Block,
+    first_head: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """The results and their log-sum-exp. A row that sees nothing gives 0 and -inf."""
+    tile_len = tile.context // 2 if config.dtype == "float32" else tile.context  # the same bytes
+    tiles, scale = tile_range(config, block, tile_len), config.score_scale * math.log2(math.e)
+    kv_head, first_page = lax.div(first_head, jnp.int32(config.group_size)), batch.first_page[0]
+    column, page_size = lanes(config.head_dim)[None], jnp.int32(config.page_size)
+    precision = lax.Precision.HIGHEST if config.dtype == "float32" else None
+
+    def dot(left: jax.Array, right: jax.Array, right_axis: int) -> jax.Array:
+        axes = ((1,), (right_axis,)), ((), ())
+        return lax.dot_general(left, right, axes, precision=precision, preferred_element_type=jnp.float32)
+
+    def add_tile(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        weighted, peak, total = carry
+        key_position = index * tile_len + lanes(tile_len)
+        in_context = (key_position >= block.context_start) & (key_position < block.context_end)
+        entry: Ref = batch.page_table.at[block.table_row, lax.div(key_position, page_size)]
+        page = first_page + plt.load(entry, mask=in_context, other=0)
+        where = page[:, None], kv_head, lax.rem(key_position, page_size)[:, None], column
+        mask = in_context[:, None] & (column < config.head_dim)
+
+        scores = dot(queries, plt.load(batch.keys.at[where], mask=mask, other=0), 1) * scale
+        is_visible = key_position[None] <= positions[:, None]
+        if config.sliding_window is not None:
+            is_visible &= key_position[None] + config.sliding_window > positions[:, None]
+        scores = jnp.where(is_visible, scores, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(axis=1))
+        weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
+        values = plt.load(batch.values.at[where], mask=mask, other=0)
+        weighted = weighted * decay[:, None] + dot(weights.astype(config.dtype), values, 0)
+        return weighted, new_peak, total * decay + weights.sum(axis=1)
+
+    per_row = jnp.zeros(len(queries), jnp.float32)
+    start: tuple[jax.Array, ...] = jnp.zeros(queries.shape, jnp.float32), per_row + NO_PEAK, per_row
+    weighted, peak, total = lax.fori_loop(tiles.start, tiles.end, add_tile, start)
+    return weighted * (1 / jnp.maximum(total, 1e-30))[:, None], peak * math.log(2) + jnp.log(total)
+
+
+def _merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: Plan) -> Rows:
+    """Joins the partial results of each split context. One block takes one head of one request."""
+
+    def merge_kernel(rows: Rows, inputs: tuple[Rows, Merges, Ref], _: None) -> None:
+        partials, merges, query_starts = inputs
+        head, column = pl.program_id(1), lanes(config.head_dim)
+        req, first, count = (field[pl.program_id(0)] for field in merges)
+        start = query_starts[req]
+
+        @pl.loop(0, jnp.where(count > 0, query_starts[req + 1] - start, 0))
+        def merge_token(token: jax.Array) -> None:
+            def add_partials(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+                weighted, peak, total = carry
+                partial = first + index * _PARTIALS_AT_ONCE + lanes(_PARTIALS_AT_ONCE)
+                is_ours = partial < first + count
+                assert partials.lse is not None
+                lse = plt.load(partials.lse.at[partial, token, head], mask=is_ours, other=-jnp.inf)
+                mask = is_ours[:, None] & (column[None] < config.head_dim)
+                values = plt.load(partials.values.at[partial[:, None], token, head, column[None]], mask=mask, other=0)
+                new_peak = jnp.maximum(peak, lse.max())
+                weights, decay = jnp.exp(lse - new_peak), jnp.exp(peak - new_peak)
+                weighted = weighted * decay + (values.astype(jnp.float32) * weights[:, None]).sum(axis=0)
+                return weighted, new_peak, total * decay + weights.sum()
+
+            empty: tuple[jax.Array, ...] = jnp.zeros(len(column), jnp.float32), jnp.float32(NO_PEAK), jnp.float32(0)
+            weighted, peak, total = lax.fori_loop(0, pl.cdiv(count, _PARTIALS_AT_ONCE), add_partials, empty)
+            merged = (weighted / total).astype(config.dtype)
+            plt.store(rows.values.at[start + token, head, column], merged, mask=column < config.head_dim)
+            if rows.lse is not None:
+                rows.lse[start + token, head] = peak + jnp.log(total)
+
+    merges = plan.work.merges
+    inputs = partials, merges, plan.metadata.query_starts
+    return launch(config, merge_kernel, (len(merges.reqs), config.num_heads), rows, inputs)[0]

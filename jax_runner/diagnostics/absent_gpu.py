@@ -1,0 +1,73 @@
+"""Compiles for a GPU that isn't there, with the CUDA plugin and JAX_PLATFORMS=cpu.
+
+A process must keep to one target, since a kernel cached for one can make another pass falsely. Nothing is autotuned,
+so a real GPU may pick other matrix kernels. These programs must never be run, or reach the compilation cache.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+from ..attention.tiles import GPUS
+
+
+class Card(NamedTuple):
+    name: str
+    threads_per_sm: int
+    shared_bytes_per_sm: int
+    l2_bytes: int
+    bytes_per_second: int
+    memory_bytes: int
+
+
+CARDS = {
+    "h100": Card("NVIDIA H100 80GB HBM3", 2048, 233472, 52428800, 3_352_000_000_000, 84942979072),
+    "a100": Card("NVIDIA A100-SXM4-80GB", 2048, 167936, 41943040, 2_039_000_000_000, 85100068864),
+    "a6000": Card("NVIDIA RTX A6000", 1536, 102400, 6291456, 768_000_000_000, 51041271808),
+    "b200": Card("NVIDIA B200", 2048, 233472, 132644864, 7_672_000_000_000, 191502876672),
+}
+
+
+def compile_for(gpu: str, jitted: Any, *arguments: Any, **compiler_options: Any) -> Any:
+    """Only the arguments' shapes are used."""
+    topology = topologies.get_topology_desc(platform="cuda", target_config=_describe(gpu), topology="1x1x1")
+    mesh = topologies.make_mesh(topology, (1,), ("device",))
+    sharding = jax.NamedSharding(mesh, jax.P())
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments)
+    # Pallas takes its target from these two, not from the arguments.
+    with jax.default_device(mesh.devices[0]), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jitted.lower(*shapes).compile(compiler_options)
+
+
+def _describe(gpu: str) -> str:
+    """As XLA's GpuTargetConfigProto, in text."""
+    card, (major, minor) = CARDS[gpu], GPUS[gpu].capability.split(".")
+    features = "feature_extension: ACCELERATED_FEATURES" if int(major) >= 9 else ""
+    fields = {
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} {features} }}",
+        "core_count": GPUS[gpu].num_sms,
+        "threads_per_core_limit": card.threads_per_sm,
+        "shared_memory_per_core": card.shared_bytes_per_sm,
+        "shared_memory_per_block_optin": card.shared_bytes_per_sm - 1024,
+        "l2_cache_size": card.l2_bytes,
+        "memory_bandwidth": card.bytes_per_second,
+        "device_memory_size": card.memory_bytes,
+        "threads_per_block_limit": 1024,
+        "threads_per_warp": 32,
+        "shared_memory_per_block": 49152,
+        "registers_per_core_limit": 65536,
+        "registers_per_block_limit": 65536,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 65535,
+        "block_dim_limit_z": 65535,
+        # These two only steer XLA's cost model.
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 1.98,
+        # Without versions, XLA captures less in command buffers than it would on the card.
+        "driver_version": '"13.0.0"',
+        "runtime_version": '"12.9.1"',
+        "compile_time_toolkit_version": '"12.9.1"',
+    }
+    info = " ".join(f"{name}: {value}" for name, value in fields.items())
+    return f'gpu_device_info {{ {info} }} platform_name: "CUDA" device_description_str: "{card.name}"'

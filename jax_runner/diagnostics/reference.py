@@ -1,0 +1,36 @@
+"""Dense float64 attention in NumPy. It shares no code with any backend."""
+
+import numpy as np
+
+from ..attention import Rope
+from ..attention.samples import Outcome, Sample
+
+
+def dense_attention(sample: Sample) -> Outcome:
+    config, pool, outputs, lses = sample.config, sample.pool.copy(), [], []
+    for req, row in enumerate(sample.rows):
+        if not row.query_len:
+            continue
+        positions = row.computed + np.arange(row.query_len)
+        qkv = sample.qkv[sample.starts[req] : sample.starts[req + 1]]
+        queries, keys, values = np.split(qkv, [config.num_heads, config.num_heads + config.num_kv_heads], axis=1)
+        queries, keys = (sample.rounded(_rotate(x, positions, row.prompt_len, config.rope)) for x in (queries, keys))
+        pool[sample.slots(req, positions)] = np.stack([keys, values], axis=1)
+
+        seen = np.arange(sample.first_seen(row), positions[-1] + 1)
+        keys, values = np.repeat(pool[sample.slots(req, seen)], config.group_size, axis=2).transpose(1, 2, 0, 3)
+        scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * (config.scale or 1 / np.sqrt(config.head_dim))
+        distance = positions[:, None] - seen
+        weights = np.exp(scores) * ((distance >= 0) & (distance < (config.sliding_window or np.inf)))
+        outputs.append((weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1))
+        lses.append(np.log(weights.sum(-1)).T)
+    return Outcome(np.concatenate(outputs), np.concatenate(lses), pool)
+
+
+def _rotate(heads: np.ndarray, positions: np.ndarray, prompt_len: int, rope: Rope) -> np.ndarray:
+    is_long = rope.long_threshold is not None and prompt_len > rope.long_threshold
+    frequencies = np.array(rope.long_frequencies if is_long else rope.frequencies)
+    half = len(frequencies)
+    turn = rope.scale * np.exp(1j * positions[:, None, None] * frequencies)
+    pairs = (heads[..., :half] + 1j * heads[..., half : 2 * half]) * turn
+    return np.concatenate([pairs.real, pairs.imag, heads[..., 2 * half :]], axis=-1)

@@ -1,0 +1,39 @@
+"""Applies `hf_overrides` to a `config.json`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .hf import import_transformers
+from .registry import find_family
+
+_ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")  # transformers takes the first that is set
+_SHARED_BY_ROPE_TYPES = ("rope_theta", "partial_rotary_factor")
+_TRAINED_LEN = "original_max_position_embeddings"
+_OPTIONAL_FIELDS = (*_ROPE_SPELLINGS, *_SHARED_BY_ROPE_TYPES, _TRAINED_LEN, "head_dim", "torch_dtype")
+
+
+def apply_overrides(raw_config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """An override replaces a field however the two spell it. A new RoPE type keeps the checkpoint's `rope_theta`."""
+    if not overrides:
+        return dict(raw_config)
+    merged = _flatten_rope(raw_config, _SHARED_BY_ROPE_TYPES)
+    merged |= _flatten_rope(overrides, (*_SHARED_BY_ROPE_TYPES, _TRAINED_LEN))
+    if "torch_dtype" in overrides and "dtype" not in overrides:
+        merged["dtype"] = overrides["torch_dtype"]
+    defaults = import_transformers().AutoConfig.for_model(find_family(merged).model_type)
+    for name in overrides:
+        if name not in (*raw_config, *_OPTIONAL_FIELDS) and not hasattr(defaults, str(name)):
+            raise ValueError(f"hf_overrides has {name!r}, which is not a field of a {defaults.model_type} config")
+    return merged
+
+
+def _flatten_rope(config: Mapping[str, Any], lifted: tuple[str, ...]) -> dict[str, Any]:
+    """In the spelling of transformers 4, which keeps the `lifted` fields at the top level."""
+    flat = {name: value for name, value in config.items() if name not in _ROPE_SPELLINGS}
+    if config.keys() & set(_ROPE_SPELLINGS):
+        rope: Any = next(filter(None, map(config.get, _ROPE_SPELLINGS)), {})
+        if not isinstance(rope, Mapping):
+            raise ValueError(f"rope_parameters and rope_scaling must be dictionaries, not {rope!r:.80}")
+        flat |= {name: rope[name] for name in lifted if name in rope}
+        flat["rope_scaling"] = {name: value for name, value in rope.items() if name not in lifted} or None
+    return flat

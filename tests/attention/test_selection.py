@@ -1,0 +1,77 @@
+"""A GPU is stood in for by the CPU with a compute capability, whose kernels are interpreted."""
+
+import dataclasses
+import sys
+
+import pytest
+
+from jax_runner.attention import AttentionConfig, Rope, select_backend, selection, triton
+from jax_runner.attention.backend import get_backend
+from jax_runner.diagnostics.suite import long_rope
+
+SHAPE = {"num_heads": 1, "num_kv_heads": 1, "head_dim": 64}
+
+
+@pytest.mark.parametrize(
+    ("capability", "shape", "expected"),
+    [
+        ("9.0", {"head_dim": 128, "rope": Rope((1.0,) * 48)}, "mosaic:h100 triton:h100 xla:h100"),
+        ("9.0", {"head_dim": 80}, "triton:h100 xla:h100"),
+        ("9.0", {"rope": Rope((1.0,) * 10)}, "triton:h100 xla:h100"),
+        ("9.0", {"head_dim": 24}, "xla:h100"),
+        ("9.0", {"dtype": "float32"}, "xla:h100"),
+        ("8.0", {}, "triton:a100 xla:a100"),
+        ("8.9", {}, "triton:a6000 xla:a6000"),
+        ("10.0", {}, "triton:b200 xla:b200"),
+        ("12.0", {}, "triton:a6000 xla:a6000"),
+        ("7.5", {}, "xla:a6000"),
+        (None, {}, "xla:h100"),
+    ],
+)
+def test_candidates_follow_the_gpu_and_the_shape(capability, shape, expected):
+    found = selection.candidates(AttentionConfig(**SHAPE | shape), capability)
+    assert " ".join(f"{config.backend}:{config.gpu}" for config in found) == expected
+
+
+def test_a_named_backend_says_why_it_cannot():
+    with pytest.raises(ValueError, match=r"'mosaic' needs a Hopper GPU, and this one has compute capability 8\.0"):
+        selection.configure(AttentionConfig(**SHAPE), "mosaic", "8.0")
+
+
+@pytest.fixture
+def hopper(monkeypatch, device):
+    """Mosaic really fails to compile here, and Triton runs."""
+    if device.platform != "cpu":
+        pytest.skip("stands in for a GPU")
+    configure = selection.configure
+
+    def interpreting_triton(config, name, capability):
+        return dataclasses.replace(configure(config, name, capability), num_sms=2, interpret=name == "triton")
+
+    monkeypatch.setattr(selection, "compute_capability", lambda device: "9.0")
+    monkeypatch.setattr(selection, "configure", interpreting_triton)
+
+
+def test_auto_passes_over_a_backend_that_does_not_compile(hopper):
+    config = AttentionConfig(**SHAPE, rope=long_rope(32))
+    with pytest.warns(UserWarning, match="the mosaic attention backend failed on cpu") as warnings:
+        assert select_backend(config).backend == "triton"
+    assert len(warnings) == 1
+    with pytest.raises(ValueError, match="attention_backend='mosaic' failed on cpu"):
+        select_backend(config, "mosaic")
+
+
+@pytest.mark.parametrize(("kernel", "scale"), [("prefill", 0.11), ("decode", 0.12)])
+def test_auto_passes_over_a_backend_that_is_wrong(hopper, monkeypatch, kernel, scale):
+    right, config = getattr(triton, kernel), AttentionConfig(**SHAPE, scale=scale)
+    monkeypatch.setattr(triton, kernel, lambda config, *rest: right(dataclasses.replace(config, scale=0.2), *rest))
+    monkeypatch.setattr(get_backend("mosaic"), "unsupported", lambda config, capability: "is left out")
+    with pytest.warns(UserWarning, match=r"the triton attention backend disagrees with XLA on cpu: output\["):
+        assert select_backend(config).backend == "xla"
+    with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
+        select_backend(config, "triton")
+
+
+def test_a_missing_dialect_costs_only_its_backend(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax_runner.attention.triton", None)
+    assert [config.backend for config in selection.candidates(AttentionConfig(**SHAPE), "9.0")] == ["mosaic", "xla"]
