@@ -40,7 +40,7 @@ class Batch(NamedTuple):
             metadata.table_rows,
             metadata.query_starts,
             metadata.seq_lens,
-            metadata.is_prefilling.astype(jnp.int32),
+            plan.work.is_prefilling,
             work,
         )
 

@@ -10,6 +10,7 @@ from .backend import Plan, Rows, get_backend
 from .cache import PagedCache
 from .config import AttentionConfig
 from .metadata import AttentionMetadata
+from .tiles import GPUS
 
 
 class Attended(NamedTuple):
@@ -23,9 +24,10 @@ class Attended(NamedTuple):
 @functools.partial(jax.jit, static_argnames="config")
 def plan_attention(config: AttentionConfig, metadata: AttentionMetadata) -> Plan:
     """Prepares a step, once for all the layers that have this config."""
-    return Plan(
-        metadata, config.rope.turns(metadata.positions), get_backend(config.backend).plan_work(config, metadata)
-    )
+    backend, capability = get_backend(config.backend), None if config.interpret else GPUS[config.gpu].capability
+    if objection := backend.unsupported(config, capability):
+        raise ValueError(f"the {config.backend} backend {objection}")
+    return Plan(metadata, config.rope.turns(metadata.positions), backend.plan_work(config, metadata))
 
 
 def paged_attention(

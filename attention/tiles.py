@@ -31,7 +31,7 @@ GPUS = {"a100": Gpu("8.0", 108), "a6000": Gpu("8.6", 84), "h100": Gpu("9.0", 132
 # By the largest head size that they take.
 _MOSAIC = {
     128: Tiles(Tile(128, 128, 2), Tile(128, 64, 2)),  # two decode blocks fit an SM, and hide each other's start
-    256: Tiles(Tile(64, 64, 2), Tile(128, 64, 2)),
+    256: Tiles(Tile(64, 64, 2), Tile(64, 64, 2)),  # a second compute warpgroup would spill
 }
 _TRITON_LARGE = {
     64: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),

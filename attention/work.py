@@ -47,11 +47,12 @@ class KernelWork(NamedTuple):
     prefill: QueryBlocks | None  # None in a batch without prefills
     decode: ContextSplits
     merges: Merges
+    is_prefilling: jax.Array  # [reqs] the metadata's, as int32: kernels can't load booleans
 
 
 def plan_kernel_work(config: AttentionConfig, metadata: AttentionMetadata, prefill_block_len: int) -> KernelWork:
     blocks = cut_queries(metadata, jnp.diff(metadata.query_starts), prefill_block_len) if metadata.mixed else None
-    return KernelWork(blocks, *split_contexts(config, metadata))
+    return KernelWork(blocks, *split_contexts(config, metadata), metadata.is_prefilling.astype(jnp.int32))
 
 
 def cut_queries(

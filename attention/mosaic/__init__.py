@@ -23,4 +23,7 @@ def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
         return f"rotates dimensions in multiples of 16, not {2 * config.rope.num_pairs}"
     if config.dtype not in ("bfloat16", "float16"):
         return f"takes bfloat16 and float16, not {config.dtype}"
+    for tile in config.tiles or ():
+        if tile.rows not in (64, 128) or tile.context not in (64, 128, 256) or tile.stages < 1:
+            return f"takes tiles of 64 or 128 rows by 64, 128 or 256 keys, in at least one stage, not {tile}"
     return None

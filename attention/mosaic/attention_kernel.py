@@ -1,6 +1,6 @@
 """The prefill and decode kernels. They are one body, with different rows and lists of work.
 
-A prefill block takes a run of one request's tokens, for one head. Two warpgroups compute while a third fetches.
+A prefill block takes a run of one request's tokens, for one head. One or two warpgroups compute, and one fetches.
 A decode block takes a split of one request's context, for all its tokens and a whole query group, so each key and
 value is read once for the group. With one compute warpgroup it fetches for itself, and two blocks fit an SM.
 
@@ -11,6 +11,7 @@ read its queries, and the merge kernel replaces them.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -27,13 +28,12 @@ from ..metadata import AttentionMetadata
 from ..tiles import Tile
 from ..work import WHOLE, KernelWork, plan_kernel_work
 from .compat import can_specialise, interpreter
-from .layouts import ROWS, swizzled, untiled
+from .layouts import ROWS, row_addressable, swizzled
 from .merge_kernel import merge, partial_capacity
-from .ring import Buffers, Ring, ring_scratch
+from .ring import Buffers, Ring, fetch_steps, ring_scratch
 from .softmax import attend
 from .staging import RowShape, Staging
 
-_SHARED_BYTES = 224 * 1024  # of a block's 227 KiB; the rest is for barriers and log-sum-exps
 # Per thread, when three warpgroups share an SM's 65,536.
 _COMPUTE_REGISTERS, _PRODUCER_REGISTERS = 232, 40
 
@@ -78,10 +78,9 @@ def _decode_layout(config: AttentionConfig, metadata: AttentionMetadata) -> Layo
     tokens_if_shared = pl.cdiv(query_len, tile.rows // ROWS if can_specialise(config.interpret) else 1)
     heads = largest_divisor(config.group_size, max(1, ROWS // tokens_if_shared // 2 * 2))
     consumers = pl.cdiv(query_len, ROWS // RowShape(1, heads).rows_per_token)
-    row_bytes = 2 * config.head_dim
-    room = (_SHARED_BYTES - consumers * 2 * ROWS * row_bytes) // (2 * tile.context * row_bytes)
-    tile = dataclasses.replace(tile, stages=min(tile.stages, room))
-    return Layout("decode_kernel", tile, RowShape(pl.cdiv(query_len, consumers), heads), consumers, consumers > 1)
+    # Heads of 256 leave no registers for fetching, and no shared memory for a second block.
+    has_producer = can_specialise(config.interpret) and (consumers > 1 or config.head_dim > 128)
+    return Layout("decode_kernel", tile, RowShape(pl.cdiv(query_len, consumers), heads), consumers, has_producer)
 
 
 def _launch(
@@ -104,8 +103,12 @@ def _launch(
         first_position = block.first_position + skipped
         results, lse = attend(config, queries_smem, first_position, layout.rows.rows_per_token, keys, values)
 
+        # Or the boxes' predicates and addresses would be kept from the load, in registers that the loop needs.
+        num_tokens, first_token = lax.optimization_barrier((num_tokens, block.first_token + skipped))
+        staging = dataclasses.replace(staging, num_tokens=num_tokens)
+
         def store_whole() -> None:
-            staging.store(rows.values, rows.lse, block.first_token + skipped)
+            staging.store(rows.values, rows.lse, first_token)
 
         def store_partial() -> None:
             staging.store(partials[0].at[block.partial], partials[1].at[block.partial], skipped)
@@ -117,39 +120,32 @@ def _launch(
             store_whole()
 
     def kernel(batch: Batch, *partials: Ref, rings: tuple[Buffers, Buffers], own: list[Ref]) -> None:
-        block = locate(config, batch, lax.axis_index("item"))
-        tiles = tile_range(config, block, layout.tile.context)
-        kv_head = lax.div(lax.axis_index("heads") * layout.rows.heads, jnp.int32(config.group_size))
-        keys = Ring(batch.keys, rings[0], batch, block, tiles, kv_head)
-        values = Ring(batch.values, rings[1], batch, block, tiles, kv_head)
-
-        def fetch_steps(count: jax.Array) -> None:
-            @pl.loop(0, count)
-            def fetch(step: jax.Array) -> None:
-                keys.fetch(step)
-                values.fetch(step)
-
         group = lax.axis_index("warpgroup")
-        if not layout.has_producer:
+
+        def act(fetches: bool, computes: bool) -> None:
+            if layout.consumers > 1:
+                # Before anything else: values that two roles shared would have to fit the smaller share, and spill.
+                registers = _COMPUTE_REGISTERS if computes else _PRODUCER_REGISTERS
+                plgpu.set_max_registers(registers, action="increase" if computes else "decrease")
+            block = locate(config, batch, lax.axis_index("item"))
 
             @pl.when(block.is_active)
-            def fetch_and_compute() -> None:
-                fetch_steps(jnp.minimum(tiles.end - tiles.start, layout.tile.stages))
-                compute(group, block, keys, values, list(partials), own)
+            def take_block() -> None:
+                tiles = tile_range(config, block, layout.tile.context)
+                kv_head = lax.div(lax.axis_index("heads") * layout.rows.heads, jnp.int32(config.group_size))
+                keys = Ring(batch.keys, rings[0], batch, block, tiles, kv_head)
+                values = Ring(batch.values, rings[1], batch, block, tiles, kv_head)
+                if fetches:
+                    steps = tiles.end - tiles.start
+                    fetch_steps(keys, values, jnp.minimum(steps, layout.tile.stages) if computes else steps)
+                if computes:
+                    compute(group, block, keys, values, list(partials), own)
 
-            return
-
-        @pl.when(block.is_active & (group < layout.consumers))
-        def consume() -> None:
-            if layout.consumers > 1:
-                plgpu.set_max_registers(_COMPUTE_REGISTERS, action="increase")
-            compute(group, block, keys, values, list(partials), own)
-
-        @pl.when(block.is_active & (group == layout.consumers))
-        def produce() -> None:
-            if layout.consumers > 1:
-                plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-            fetch_steps(tiles.end - tiles.start)
+        if layout.has_producer:
+            consume = functools.partial(act, fetches=False, computes=True)
+            lax.cond(group < layout.consumers, consume, functools.partial(act, fetches=True, computes=False))
+        else:
+            act(fetches=True, computes=True)
 
     tile = (layout.consumers, ROWS, config.head_dim), config.dtype
     loaded = plgpu.Barrier(num_arrivals=layout.rows.num_boxes, num_barriers=layout.consumers)
@@ -163,7 +159,12 @@ def _launch(
         kernel_name=layout.name,
         scratch_types={
             "rings": ring_scratch(config, layout.tile, layout.consumers, layout.has_producer),
-            "own": [untiled(*tile), untiled((layout.consumers, ROWS), jnp.float32), loaded, swizzled(*tile)],
+            "own": [
+                row_addressable(*tile),
+                row_addressable((layout.consumers, ROWS), jnp.float32),
+                loaded,
+                swizzled(*tile),
+            ],
         },
         compiler_params=plgpu.CompilerParams(approx_math=True),
         interpret=interpreter(config.interpret),

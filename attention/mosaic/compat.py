@@ -28,8 +28,8 @@ def can_specialise(interpret: bool) -> bool:
     return not interpret or int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores or 1) >= 4
 
 
-def store_untiled(ref: Ref, value: jax.Array) -> None:
-    """Stores registers to untiled memory, for which there is no conflict-free pattern."""
+def store_any(ref: Ref, value: jax.Array) -> None:
+    """Stores registers to memory that may have no conflict-free pattern."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value, optimized=False)
     else:

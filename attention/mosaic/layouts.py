@@ -32,12 +32,17 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def untiled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory that TMA can fill and drain from any even row: a copy must start at a multiple of 128 bytes."""
+def row_addressable(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory that TMA can fill and drain from any even row: a copy must start at a multiple of 128 bytes.
+
+    JAX infers the layout, and may swizzle it in tiles of under 8 rows. Registers must then be moved in whole rows, from
+    a multiple of 8: a slice that starts inside the pattern is addressed wrongly, and the interpreter can't show that.
+    """
     return plgpu.SMEM(shape, dtype, transforms=())
 
 
-def load_untiled(ref: Ref, layout: Any = MATRIX) -> jax.Array:
+def load_any(ref: Ref, layout: Any = MATRIX) -> jax.Array:
+    """Loads registers from memory that may have no conflict-free pattern."""
     return plgpu.load(ref, layout=layout, optimized=False)
 
 

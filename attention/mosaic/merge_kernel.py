@@ -16,8 +16,8 @@ from ..blocks import NO_PEAK, Ref
 from ..config import AttentionConfig
 from ..metadata import AttentionMetadata
 from ..work import Merges, max_partials, max_splits
-from .compat import interpreter, store_untiled
-from .layouts import PER_ROW, ROWS, across_columns, across_rows, indices, load_untiled, round_up, untiled
+from .compat import interpreter, store_any
+from .layouts import PER_ROW, ROWS, across_columns, across_rows, indices, load_any, round_up, row_addressable
 
 _COLUMNS = 32
 
@@ -38,25 +38,25 @@ def merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: Plan) -> No
             partial = indices(shape, 0) + top
             is_ours = (partial >= first) & (partial < first + count)
             assert partials.lse is not None
-            lse = across_columns(load_untiled(partials.lse.at[pl.ds(top, shape[0]), token, head], PER_ROW), shape)
+            lse = across_columns(load_any(partials.lse.at[pl.ds(top, shape[0]), token, head], PER_ROW), shape)
             lse = jnp.where(is_ours, lse, NO_PEAK)
             peak = lse.max(axis=0)  # the same in every column
             weights = jnp.exp(lse - across_rows(peak, shape))
             total = weights.sum(axis=0)
             for column in range(0, config.head_dim, _COLUMNS):
                 columns = pl.ds(column, _COLUMNS)
-                values = load_untiled(partials.values.at[pl.ds(top, shape[0]), token, head, columns])
+                values = load_any(partials.values.at[pl.ds(top, shape[0]), token, head, columns])
                 merged = jnp.where(is_ours, values.astype(jnp.float32) * weights, 0).sum(axis=0) / total
-                store_untiled(rows.values.at[start + token, head, columns], merged.astype(config.dtype))
+                store_any(rows.values.at[start + token, head, columns], merged.astype(config.dtype))
             if rows.lse is not None:
-                store_untiled(lse_smem, peak + jnp.log(total))
+                store_any(lse_smem, peak + jnp.log(total))
                 rows.lse[start + token, head] = lse_smem[0]
 
     plgpu.kernel(
         merge_kernel,
         grid=(len(plan.work.merges.reqs), config.num_heads),
         grid_names=("item", "head"),
-        scratch_types=[untiled((_COLUMNS,), jnp.float32)],
+        scratch_types=[row_addressable((_COLUMNS,), jnp.float32)],
         interpret=interpreter(config.interpret),
     )(partials, plan.work.merges, plan.metadata.query_starts)
 

@@ -56,10 +56,18 @@ class Ring:
     def stages(self) -> int:
         return self.buffers.tiles.shape[0]
 
-    def wait(self, step: jax.Array) -> Ref:
-        """[context tile, head_dim] once it has arrived."""
-        plgpu.barrier_wait(self.buffers.ready.at[self._stage(step)])
+    def tile(self, step: jax.Array) -> Ref:
+        """[context tile, head_dim] of a step that has been awaited."""
         return self.buffers.tiles.at[self._stage(step)]
+
+    def wait(self, step: jax.Array) -> Ref:
+        plgpu.barrier_wait(self.buffers.ready.at[self._stage(step)])
+        return self.tile(step)
+
+    def wait_for_next(self, step: jax.Array) -> None:
+        @pl.when(self.tiles.start + step + 1 < self.tiles.end)
+        def wait() -> None:
+            self.wait(step + 1)
 
     def release(self, step: jax.Array) -> None:
         @pl.when(self.tiles.start + step + self.stages < self.tiles.end)
@@ -107,12 +115,23 @@ class Ring:
         return lax.rem(step, jnp.int32(self.stages))
 
 
+def fetch_steps(keys: Ring, values: Ring, count: jax.Array) -> None:
+    """Keys run a step ahead, which is the order of their use. Otherwise a ring of one stage would deadlock."""
+
+    @pl.loop(0, count + 1)
+    def fetch(step: jax.Array) -> None:
+        pl.when(step < count)(lambda: keys.fetch(step))
+        pl.when(step > 0)(lambda: values.fetch(step - 1))
+
+
 def _zero_outside(tile: Ref, start: jax.Array, end: jax.Array) -> None:
     """A weight of zero is not enough for those rows: they may hold NaN. In pieces, as a producer has few registers."""
     (tile_len, head_dim), width = tile.shape, swizzle_width(tile.shape[1])
-    for row in range(0, tile_len, ROWS):
-        rows = indices((ROWS, width), 0) + row
-        for column in range(0, head_dim, width):
-            piece = tile.at[pl.ds(row, ROWS), pl.ds(column, width)]
-            piece[...] = jnp.where((rows >= start) & (rows < end), plgpu.load(piece, layout=MATRIX), 0)
+
+    @pl.loop(0, tile_len // ROWS * (head_dim // width))
+    def clear_piece(index: jax.Array) -> None:
+        row, column = lax.div(index, jnp.int32(head_dim // width)) * ROWS, lax.rem(index, jnp.int32(head_dim // width))
+        rows, piece = indices((ROWS, width), 0) + row, tile.at[pl.ds(row, ROWS), pl.ds(column * width, width)]
+        piece[...] = jnp.where((rows >= start) & (rows < end), plgpu.load(piece, layout=MATRIX), 0)
+
     plgpu.commit_smem()

@@ -8,7 +8,6 @@ before the three stores, and the block waits for those before it gives up its sh
 """
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +20,8 @@ from ..blocks import Ref
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..metadata import NO_SLOT
-from .compat import interpreter, store_untiled
-from .layouts import PER_COLUMN, ROWS, across_rows, load_untiled, round_up, untiled
+from .compat import interpreter, store_any
+from .layouts import PER_COLUMN, ROWS, across_rows, load_any, round_up, row_addressable
 
 
 def rope_and_write(
@@ -31,7 +30,6 @@ def rope_and_write(
     heads, kv_heads, head_dim, pairs = config.num_heads, config.num_kv_heads, config.head_dim, config.rope.num_pairs
     first_key_row = round_up(heads, 2)
     rotated_rows = round_up(first_key_row + kv_heads, ROWS)  # the surplus rows are computed and never stored
-    width = math.gcd(pairs, 32)  # JAX 0.11.2 slices shared memory only in widths that divide a row
     keys_ref, values_ref, metadata = jax.new_ref(cache.keys), jax.new_ref(cache.values), plan.metadata
 
     def rope_and_write_kernel(
@@ -54,15 +52,14 @@ def rope_and_write(
         turns, slot = turns_ref.at[is_long.astype(jnp.int32), token], slots_ref[token]
 
         plgpu.barrier_wait(loaded)
-        for column in range(0, pairs, width):
-            cos, sin = (
-                across_rows(load_untiled(turns.at[which, pl.ds(column, width)], PER_COLUMN), (rotated_rows, width))
-                for which in range(2)
-            )
-            halves = qk_smem.at[:, pl.ds(column, width)], qk_smem.at[:, pl.ds(pairs + column, width)]
-            first, second = (load_untiled(ref).astype(jnp.float32) for ref in halves)
-            store_untiled(halves[0], (first * cos - second * sin).astype(qkv.dtype))
-            store_untiled(halves[1], (second * cos + first * sin).astype(qkv.dtype))
+        for row in range(0, rotated_rows if pairs else 0, ROWS):
+            cos, sin = (across_rows(load_any(turns.at[which], PER_COLUMN), (ROWS, pairs)) for which in range(2))
+            piece = qk_smem.at[pl.ds(row, ROWS)]
+            rows = load_any(piece).astype(jnp.float32)  # whole: see `row_addressable`
+            first, second = rows[:, :pairs], rows[:, pairs : 2 * pairs]
+            rest = [rows[:, 2 * pairs :]] if 2 * pairs < head_dim else []
+            rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=1)
+            store_any(piece, rotated.astype(qkv.dtype))
         plgpu.commit_smem()
 
         plgpu.copy_smem_to_gmem(q_smem, queries_ref.at[token])
@@ -81,8 +78,8 @@ def rope_and_write(
         grid=(len(qkv),),
         grid_names=("token",),
         scratch_types=[
-            untiled((rotated_rows, head_dim), qkv.dtype),
-            untiled((kv_heads, head_dim), qkv.dtype),
+            row_addressable((rotated_rows, head_dim), qkv.dtype),
+            row_addressable((kv_heads, head_dim), qkv.dtype),
             plgpu.Barrier(num_arrivals=3),
         ],
         interpret=interpreter(config.interpret),

@@ -1,7 +1,10 @@
 """A compute warpgroup's loop: 64 query rows against a ring of keys and values, with an online softmax.
 
 Each turn issues two wgmmas, this step's scores and then the last step's weighted values, and computes the softmax of
-the first while the second runs. Leaving `run_state` waits for both, and only then are their tiles released.
+the first while the second runs.
+
+Barriers: a turn starts with its keys awaited, and waits for its values. It releases the keys once the first wgmma has
+finished, waits for the next step's after the softmax, and releases the values after `run_state` has awaited the second.
 """
 
 import functools
@@ -18,6 +21,8 @@ from ..blocks import NO_PEAK, Ref
 from ..config import AttentionConfig
 from .layouts import ROWS, across_columns, filled, indices
 from .ring import Ring
+
+_LANE_BITS = 0b110
 
 
 class Softmax(NamedTuple):
@@ -38,47 +43,52 @@ def attend(
     ) -> tuple[Softmax, jax.Array]:
         """Also returns the factor by which earlier weights have shrunk."""
         if masked:
-            # A key's distance from the first query, counted in rows so that no row has to be divided into a token.
-            ahead = (indices(shape, 1) + ((tiles.start + step) * shape[1] - first_position)) * rows_per_token
-            is_visible = ahead <= indices(shape, 0)
+            token, column = lax.div(indices(shape, 0), jnp.int32(rows_per_token)), indices(shape, 1)
+            # Only these bits of a column differ among threads. Moving them to the other side leaves constants to
+            # compare with, where the compiler would otherwise keep a register for each column, and spill.
+            own_column = token + (first_position - (tiles.start + step) * shape[1]) - (column & _LANE_BITS)
+            is_visible = (column & ~_LANE_BITS) <= own_column
             if config.sliding_window is not None:
-                is_visible &= ahead + config.sliding_window * rows_per_token > indices(shape, 0)
+                is_visible &= (column & ~_LANE_BITS) > own_column - config.sliding_window
             scores = jnp.where(is_visible, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
         weights, decay = jnp.exp2(scores * scale - across_columns(new_peak, shape)), jnp.exp2(peak - new_peak)
-        return Softmax(weights.astype(config.dtype), new_peak, total * decay + weights.sum(axis=1)), decay
+        return Softmax(weights, new_peak, total * decay + weights.sum(axis=1)), decay
 
-    def first_scores(accumulator: Ref) -> jax.Array:
-        plgpu.wgmma(accumulator, queries, keys.wait(jnp.int32(0)).transpose((1, 0)))
-        return accumulator[...]
+    def narrowed(softmax: Softmax) -> Softmax:
+        """Never while a wgmma is running: ptxas would see its operand redefined, and serialise them all."""
+        return softmax._replace(weights=softmax.weights.astype(config.dtype))
 
     def turn(step: jax.Array, carry: tuple[jax.Array, Softmax], masked: bool) -> tuple[jax.Array, Softmax]:
         weighted, last = carry
-        key_tile, value_tile = keys.wait(step), values.wait(step - 1)
+        key_tile, value_tile = keys.tile(step), values.wait(step - 1)
 
         def multiply_and_update(refs: tuple[Ref, Ref, Softmax, Ref]) -> None:
             scores_ref, weighted_ref, softmax_refs, decay_ref = refs
             plgpu.wgmma(scores_ref, queries, key_tile.transpose((1, 0)))
-            plgpu.wgmma(weighted_ref, softmax_refs.weights[...], value_tile)
+            plgpu.wgmma(weighted_ref, last.weights, value_tile)
             scores = plgpu.wgmma_accumulator_load(scores_ref, wait_n=1)
-            # The barrier keeps the compiler from moving the softmax past the wait for the second wgmma.
-            softmax, decay_ref[...] = lax.optimization_barrier(
-                update(step, scores, softmax_refs.peak[...], softmax_refs.total[...], masked)
-            )
+            keys.release(step)
+            # Either compiler would wait for the second wgmma before the softmax, and so lose the overlap. The
+            # optimization barrier stops LLVM, and the wait for the next keys, being a loop, stops ptxas.
+            softmax, decay_ref[...] = lax.optimization_barrier(update(step, scores, last.peak, last.total, masked))
+            keys.wait_for_next(step)
             for ref, value in zip(softmax_refs, softmax, strict=True):
                 ref[...] = value
 
-        start = plgpu.ACC.init(filled(shape, 0)), plgpu.ACC.init(weighted), last, last.peak
+        results = last._replace(weights=filled(shape, 0)), last.peak
+        start = plgpu.ACC.init(filled(shape, 0)), plgpu.ACC.init(weighted), *results
         _, weighted, softmax, decay = pl.run_state(multiply_and_update)(start)
-        keys.release(step)
         values.release(step - 1)
-        return weighted * across_columns(decay, weighted.shape), softmax
+        return weighted * across_columns(decay, weighted.shape), narrowed(softmax)
 
-    scores = pl.run_scoped(first_scores, plgpu.ACC(shape, jnp.float32))
+    key_tile = keys.wait(jnp.int32(0)).transpose((1, 0))
+    scores = pl.run_state(lambda ref: plgpu.wgmma(ref, queries, key_tile))(plgpu.ACC.init(filled(shape, 0)))
     keys.release(jnp.int32(0))
     softmax, _ = update(jnp.int32(0), scores, filled((ROWS,), NO_PEAK), filled((ROWS,), 0), masked=True)
+    keys.wait_for_next(jnp.int32(0))
 
-    carry = filled((ROWS, config.head_dim), 0), softmax
+    carry = filled((ROWS, config.head_dim), 0), narrowed(softmax)
     one, clear_start, clear_end, end = (jnp.maximum(tile - tiles.start, 1) for tile in tiles)
     if config.sliding_window is not None:
         carry = lax.fori_loop(one, clear_start, functools.partial(turn, masked=True), carry)

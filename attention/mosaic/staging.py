@@ -1,7 +1,7 @@
-"""Moves a ragged run of query rows between global memory and a warpgroup's untiled staging tile.
+"""Moves a ragged run of query rows between global memory and a warpgroup's staging tile.
 
-TMA fills swizzled memory only in aligned groups of 8 rows, and its boxes have fixed sizes. So rows pass through
-untiled memory in a few predicated boxes. Nothing is padded in global memory, and no neighbour's row is touched.
+TMA fills the memory that wgmma reads only in aligned groups of 8 rows, and its boxes have fixed sizes. So rows pass
+through another tile in a few predicated boxes. Nothing is padded in global memory, and no neighbour's row is touched.
 
 Barriers: each possible box arrives on `loaded` once, by its copy or else by hand, and the warpgroup waits there before
 it reads. `commit_smem` orders results before their stores, which are awaited.
@@ -18,8 +18,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..blocks import Ref
-from .compat import store_untiled
-from .layouts import load_untiled, round_up
+from .compat import store_any
+from .layouts import load_any, round_up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Staging:
             copy = functools.partial(plgpu.copy_gmem_to_smem, in_global, in_shared, self.loaded)
             lax.cond(is_used, copy, lambda: plgpu.barrier_arrive(self.loaded))
         plgpu.barrier_wait(self.loaded)
-        return load_untiled(self.tile)
+        return load_any(self.tile)
 
     def put(self, results: jax.Array, lse: jax.Array | None) -> None:
-        store_untiled(self.tile, results.astype(self.tile.dtype))
+        store_any(self.tile, results.astype(self.tile.dtype))
         if lse is not None:
-            store_untiled(self.lse, lse)
+            store_any(self.lse, lse)
         plgpu.commit_smem()
 
     def store(self, target: Ref, lse_target: Ref | None, first_token: jax.Array | int) -> None:

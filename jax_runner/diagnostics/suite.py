@@ -66,7 +66,7 @@ CASES = {
     "drafts": _case(_DRAFTS, 32, num_heads=5),
     "drafts of a group of 16": _case(_DRAFTS, 16, num_heads=16, head_dim=128),
     "drafts of a group of 1, beside a prefill": _case([*_DRAFTS, Row(3, 7, 20)], 32, num_heads=1),
-    "drafts of head size 256": _case(_DRAFTS, 16, num_heads=11, head_dim=256, page_size=32),
+    "drafts of head size 256": _case(_DRAFTS, 16, num_heads=10, head_dim=256, page_size=32),
     "a group larger than a tile": _case([decoding(20), PADDING], 2, num_heads=142),
     "head size 96": _case([*_BRIEF, decoding(70, 3)], 32, head_dim=96),
     "head size 128, partly rotated": _case(

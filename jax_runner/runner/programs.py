@@ -106,6 +106,8 @@ def admit_requests(spec: ProgramSpec, state: RequestState, upload: jax.Array) ->
     return admit(state, upload)
 
 
+# With the cache filling the card, XLA would recompute values in every layer to save memory that it can't save.
+_GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 _DONATED: dict[Callable[..., Any], tuple[str, ...]] = {
     run_model: ("cache", "state"),
     sample_tokens: ("state",),
@@ -117,4 +119,8 @@ _DONATED: dict[Callable[..., Any], tuple[str, ...]] = {
 @functools.lru_cache(maxsize=256)
 def jitted(function: Callable[..., Any], spec: ProgramSpec, *static: Any) -> Any:
     """One of the functions above, with its leading arguments fixed."""
-    return jax.jit(functools.partial(function, spec, *static), donate_argnames=_DONATED.get(function, ()))
+    return jax.jit(
+        functools.partial(function, spec, *static),
+        donate_argnames=_DONATED.get(function, ()),
+        compiler_options=_GPU_OPTIONS if spec.platform == "gpu" else None,
+    )

@@ -57,7 +57,7 @@ rows = st.one_of(
 @given(st.lists(rows, min_size=12, max_size=12), st.sampled_from([None, 700]), st.sampled_from([3, 132]))
 def test_every_token_and_position_is_covered_once(rows, window, num_sms):
     config, metadata, work = work_of(rows, 3600, sliding_window=window, num_sms=num_sms)
-    (blocks, splits, merges), partials = work, []
+    (blocks, splits, merges, _), partials = work, []
     for req, row in enumerate(rows):
         if row.query_len and row.is_prefilling:
             ours = zip(blocks.offsets[blocks.reqs == req], blocks.counts[blocks.reqs == req], strict=True)
