@@ -7,8 +7,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 PINS := pyproject.toml constraints.txt
 ON_LINUX := $(filter Linux,$(shell uname -s))
 HAS_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: run test lint
+.PHONY: run test test-oldest lint
 
 run: .venv/.core $(if $(HAS_DRIVER),.venv/.cuda)
 	$(BIN)/jax-runner generate --model "$(MODEL)" --chat -- "$$PROMPT"
@@ -16,6 +17,10 @@ run: .venv/.core $(if $(HAS_DRIVER),.venv/.cuda)
 # The CUDA plugin compiles for GPUs even where there is none.
 test: .venv/.dev $(if $(ON_LINUX),.venv/.cuda)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# Mosaic and XLA differ between versions both ways, so the oldest supported JAX compiles the programs too.
+test-oldest: .venv/.oldest
+	.venv/oldest/bin/python -m pytest --numprocesses 2 --dist worksteal -m oldest $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -38,4 +43,12 @@ $(BIN)/python:
 .venv/.cuda: .venv/.core
 	@echo "Installing JAX's CUDA plugin (about 5 GB)"
 	$(INSTALL) ".[cuda12]"
+	@touch $@
+
+# It takes all other packages from .venv, which saves a second copy of CUDA.
+.venv/.oldest: constraints-oldest.txt .venv/.dev .venv/.cuda
+	@echo "Installing the oldest supported JAX into .venv/oldest"
+	$(BIN)/python -m venv --clear .venv/oldest
+	.venv/oldest/bin/python -m pip install --quiet --no-deps --requirement constraints-oldest.txt
+	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(.venv/oldest/bin/python -c '$(SITE_PACKAGES)')/newest.pth"
 	@touch $@

@@ -3,6 +3,10 @@
 from typing import Any, NamedTuple
 
 import jax
+
+# Pallas would import this while it lowers its first kernel. That changes the key of every jit cache, so all that had
+# been compiled until then would be compiled again.
+import jax.experimental.pallas.fuser
 import jax.numpy as jnp
 from jax import lax
 

@@ -39,12 +39,12 @@ def candidates(config: AttentionConfig, capability: str | None) -> list[Attentio
     """What "auto" would try on a GPU of this compute capability, or on a CPU for None. The last is always XLA."""
     # Without tensor cores, a float32 kernel has nothing on XLA's products.
     names = BACKENDS if capability is not None and config.dtype != "float32" else ("xla",)
-    return [configure(config, name, capability) for name in names if not _objection(config, name, capability)]
+    return [configure(config, name, capability) for name in names if not objection_to(config, name, capability)]
 
 
 def configure(config: AttentionConfig, name: str, capability: str | None) -> AttentionConfig:
     """The config with this backend, untried."""
-    if objection := _objection(config, name, capability):
+    if objection := objection_to(config, name, capability):
         raise ValueError(f"attention_backend={name!r} {objection}; use 'auto' or 'xla'")
     if capability is None:
         return dataclasses.replace(config, backend=name, num_sms=_INTERPRETED_SMS, interpret=name != "xla")
@@ -58,7 +58,7 @@ def compute_capability(device: jax.Device) -> str | None:
     return capability if device.platform == "gpu" and capability[:1].isdigit() else None
 
 
-def _objection(config: AttentionConfig, name: str, capability: str | None) -> str | None:
+def objection_to(config: AttentionConfig, name: str, capability: str | None) -> str | None:
     try:
         return get_backend(name).unsupported(config, capability)
     except ImportError as error:

@@ -34,8 +34,12 @@ _MOSAIC = {
     256: Tiles(Tile(64, 64, 2), Tile(64, 64, 2)),  # a second compute warpgroup would spill
 }
 _TRITON_LARGE = {
-    64: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
     128: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
+    256: Tiles(Tile(64, 32, 3, warps=8), Tile(128, 32, 2)),
+}
+_TRITON_A100 = {  # its products take all operands from registers
+    64: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
+    128: Tiles(Tile(128, 32, 4, warps=8), Tile(128, 32, 4)),
     256: Tiles(Tile(64, 32, 2, warps=8), Tile(128, 32, 2)),
 }
 _TRITON_SMALL = {  # for 99 KiB of shared memory
@@ -45,7 +49,7 @@ _TRITON_SMALL = {  # for 99 KiB of shared memory
 }
 _TILES = {
     ("mosaic", "h100"): _MOSAIC,
-    ("triton", "a100"): _TRITON_LARGE,
+    ("triton", "a100"): _TRITON_A100,
     ("triton", "a6000"): _TRITON_SMALL,
     ("triton", "h100"): _TRITON_LARGE,
     ("triton", "b200"): _TRITON_LARGE,

@@ -41,6 +41,7 @@ ENGINE: Flags = {
     "enforce_eager": ("run operation by operation (off)", _SWITCH),
     "token_buckets": ("the padded step sizes to compile", _INTEGERS),
     "attention_backend": ("auto, mosaic, triton or xla; mosaic and triton are interpreted on a CPU", _TEXT),
+    "max_logprobs": ("the most log-probabilities that a request may ask for", _INTEGER),
     "seed": ("seeds sampling and dummy weights", _INTEGER),
 }
 

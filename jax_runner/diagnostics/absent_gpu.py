@@ -1,32 +1,16 @@
-"""Compiles for a GPU that isn't there, with the CUDA plugin and JAX_PLATFORMS=cpu.
+"""Compiles for a GPU that isn't there, with the CUDA plugin and the variables in `cards.COMPILING_ONLY`.
 
 A process must keep to one target, since a kernel cached for one can make another pass falsely. Nothing is autotuned,
 so a real GPU may pick other matrix kernels. These programs must never be run, or reach the compilation cache.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.experimental import topologies
 
 from ..attention.tiles import GPUS
-
-
-class Card(NamedTuple):
-    name: str
-    threads_per_sm: int
-    shared_bytes_per_sm: int
-    l2_bytes: int
-    bytes_per_second: int
-    memory_bytes: int
-
-
-CARDS = {
-    "h100": Card("NVIDIA H100 80GB HBM3", 2048, 233472, 52428800, 3_352_000_000_000, 84942979072),
-    "a100": Card("NVIDIA A100-SXM4-80GB", 2048, 167936, 41943040, 2_039_000_000_000, 85100068864),
-    "a6000": Card("NVIDIA RTX A6000", 1536, 102400, 6291456, 768_000_000_000, 51041271808),
-    "b200": Card("NVIDIA B200", 2048, 233472, 132644864, 7_672_000_000_000, 191502876672),
-}
+from .cards import CARDS
 
 
 def compile_for(gpu: str, jitted: Any, *arguments: Any, **compiler_options: Any) -> Any:

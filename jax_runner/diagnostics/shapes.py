@@ -28,7 +28,9 @@ def _llama3(stretch: float) -> dict[str, Any]:
 
 SHAPES = {
     "tiny": _llama(128, 256, 2, 2, 1, vocab_size=256, max_position_embeddings=256),
-    "SmolLM2-135M": _llama(576, 1536, 30, 9, 3, vocab_size=49152, max_position_embeddings=8192, tie_word_embeddings=True),
+    "SmolLM2-135M": _llama(
+        576, 1536, 30, 9, 3, vocab_size=49152, max_position_embeddings=8192, tie_word_embeddings=True
+    ),
     "Llama-3.2-1B": _llama(2048, 8192, 16, 32, 8, **_llama3(32.0), tie_word_embeddings=True),
     "Llama-3.1-8B": _llama(4096, 14336, 32, 32, 8, **_llama3(8.0)),
 }

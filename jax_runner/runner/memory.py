@@ -26,10 +26,14 @@ USABLE_SHARE = 0.95  # the rest is left for fragmentation and for autotuning
 
 
 def fit_to_memory(draft: Plan, options: RunnerOptions, device: jax.Device) -> Plan:
-    page_size, wanted_len = draft.limits.page_size, draft.limits.max_model_len
     if gpu_memory(device) is not None:
         draft = dataclasses.replace(draft, working_bytes=working_bytes(draft, functools.partial(_compile_on, device)))
-    num_pages, source = _count_pages(draft, options, device)
+    return fit_to_pool(draft, options, *_count_pages(draft, options, device))
+
+
+def fit_to_pool(draft: Plan, options: RunnerOptions, num_pages: int, source: str) -> Plan:
+    """`source` says what decided the number of pages."""
+    page_size, wanted_len = draft.limits.page_size, draft.limits.max_model_len
     capacity = num_pages * page_size
     if capacity < (options.max_model_len or 1):
         needs = f"max_model_len={wanted_len}" if options.max_model_len else "a request"
@@ -56,20 +60,22 @@ def page_bytes_of(draft: Plan) -> int:
     return total_bytes(jax.eval_shape(draft.new_cache)) // draft.limits.num_pages
 
 
+def pages_given(draft: Plan, options: RunnerOptions) -> tuple[int | None, str]:
+    """The pool's size, if the user gave one, and the option that did."""
+    if (pages := options.num_gpu_blocks_override) is not None:
+        return pages, f"num_gpu_blocks_override={pages}"
+    if (size := options.kv_cache_memory_bytes) is not None:
+        return size // page_bytes_of(draft), f"kv_cache_memory_bytes={size}"
+    return None, ""
+
+
 def _count_pages(draft: Plan, options: RunnerOptions, device: jax.Device) -> tuple[int, str]:
     """How many pages the pool gets, and what decided that."""
     page_bytes, on_gpu = page_bytes_of(draft), gpu_memory(device) is not None
     weights, _, state, _ = draft.model_arguments(draft.dispatcher.buckets[-1])
     fixed_bytes = total_bytes((weights, state)) + draft.working_bytes
 
-    given_pages, source = None, ""
-    if options.num_gpu_blocks_override is not None:
-        given_pages = options.num_gpu_blocks_override
-        source = f"num_gpu_blocks_override={given_pages}"
-    elif options.kv_cache_memory_bytes is not None:
-        given_pages = options.kv_cache_memory_bytes // page_bytes
-        source = f"kv_cache_memory_bytes={options.kv_cache_memory_bytes}"
-
+    given_pages, source = pages_given(draft, options)
     utilization = options.gpu_memory_utilization or DEFAULT_UTILIZATION
     if given_pages is not None:
         needed = fixed_bytes + given_pages * page_bytes
@@ -120,7 +126,7 @@ def _compile_on(device: jax.Device, program: Any, *arguments: Any) -> Any:
 
 def working_bytes(draft: Plan, compile_program: Callable[..., Any]) -> int:
     """What the largest programs need beside their arguments, as the compiler reports it, for any size of pool."""
-    spec, limits = dataclasses.replace(draft.spec, eager=False), draft.limits
+    spec, limits = draft.spec, draft.limits
     bucket = draft.dispatcher.dispatch([limits.max_num_batched_tokens], has_prefill=True).bucket
     total = 0
 

@@ -99,6 +99,10 @@ class ModelRunner:
                 jax.block_until_ready(self._sample(last, rows, sampler, wants_logprobs=True))
                 bar.update()
 
+    def use_spec(self, spec: programs.ProgramSpec) -> None:
+        """Compiles later steps another way, on the same weights and cache."""
+        self.plan, self._programs = dataclasses.replace(self.plan, spec=spec), {}
+
     def drop_buffers(self) -> None:
         buffers, self._buffers = self._buffers, None
         with contextlib.suppress(jax.errors.JaxRuntimeError):

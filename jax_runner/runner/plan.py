@@ -56,7 +56,7 @@ def draft_plan(config: ModelConfig, options: RunnerOptions, attention: Attention
         platform=platform,
         decode_query_len=1,
         max_logprobs=min(options.max_logprobs, config.vocab_size),
-        eager=options.enforce_eager,
+        unroll=options.enforce_eager or platform == "gpu",
     )
     defaults = _INTERPRETED if attention.interpret else _CPU if platform == "cpu" else _GPU
     default_tokens = max(defaults.max_num_batched_tokens, options.max_num_seqs or 0)

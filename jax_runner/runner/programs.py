@@ -33,19 +33,24 @@ class ProgramSpec:
     platform: str  # "gpu" or "cpu"
     decode_query_len: int
     max_logprobs: int
-    eager: bool
-    unroll: bool | None = None  # the layers of every bucket, or of none; None: see `unrolls`
+    # A scan compiles faster, and on a CPU runs faster too. On a GPU it would split the step's CUDA graph.
+    unroll: bool
+    uses_cublas: bool = True  # on a GPU; False leaves the products to XLA's autotuner
 
     def model(self, weights: Weights) -> Decoder:
         return jax.tree.unflatten(self.structure, weights)
 
-    def unrolls(self, bucket: Bucket) -> bool:
-        """A scan compiles faster. But on a GPU it splits the step's CUDA graph, which decode steps would feel, and
-        before JAX 0.12.1 it copies each layer's weights."""
-        if self.unroll is not None:
-            return self.unroll
-        on_gpu = self.platform == "gpu"
-        return self.eager or (on_gpu and (bucket.kind == "decode" or jax.__version_info__ < (0, 12, 1)))
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        if self.platform != "gpu":
+            return {}
+        # With the cache filling the card, XLA would recompute values in every layer to save memory that it can't save.
+        options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+        if self.uses_cublas:
+            # XLA's own products have a layer's offset in the stack built in, so it would compile and tune every one.
+            # The second option lets cuBLAS read a layer where it lies.
+            options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_dynamic_slice_fusion": True}
+        return options
 
 
 class LastStates(NamedTuple):
@@ -70,7 +75,7 @@ def run_model(
         attended = paged_attention(spec.attention, qkv, cache, plan, layer)
         return attended.output, attended.cache
 
-    hidden, cache = model.forward(inputs.token_ids, attend, cache, spec.unrolls(bucket))
+    hidden, cache = model.forward(inputs.token_ids, attend, cache, spec.unroll)
     spare_rows = (0, state.num_slots - bucket.num_reqs)
     last = LastStates(
         hidden=jnp.take(hidden, jnp.pad(jnp.maximum(metadata.query_starts[1:] - 1, 0), spare_rows), 0, mode="clip"),
@@ -106,8 +111,6 @@ def admit_requests(spec: ProgramSpec, state: RequestState, upload: jax.Array) ->
     return admit(state, upload)
 
 
-# With the cache filling the card, XLA would recompute values in every layer to save memory that it can't save.
-_GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 _DONATED: dict[Callable[..., Any], tuple[str, ...]] = {
     run_model: ("cache", "state"),
     sample_tokens: ("state",),
@@ -122,5 +125,5 @@ def jitted(function: Callable[..., Any], spec: ProgramSpec, *static: Any) -> Any
     return jax.jit(
         functools.partial(function, spec, *static),
         donate_argnames=_DONATED.get(function, ()),
-        compiler_options=_GPU_OPTIONS if spec.platform == "gpu" else None,
+        compiler_options=spec.compiler_options,
     )

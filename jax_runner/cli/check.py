@@ -1,0 +1,45 @@
+"""Test the kernels and the engine on this machine's GPU, and measure their speed."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..diagnostics.check import PARTS, run_check
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It takes under 8 minutes and needs no network. On a CPU it runs the same code at tiny sizes."
+    parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the JSON (standard output)")
+    parser.add_argument("--json", action="store_true", help="print the JSON even with --output")
+    parser.add_argument("--parts", type=_parts, default=PARTS, metavar="NAME,...", help=f"of {', '.join(PARTS)} (all)")
+
+
+def run(parsed: argparse.Namespace) -> None:
+    if parsed.output:
+        try:
+            parsed.output.open("a").close()  # now, rather than after minutes of work
+        except OSError as error:
+            raise ValueError(f"--output {parsed.output} can't be written: {error.strerror}") from error
+    report = run_check(parsed.parts, _show)
+    text = json.dumps(report, indent=2)
+    if parsed.output:
+        parsed.output.write_text(text + "\n")
+    if parsed.json or not parsed.output:
+        print(text)
+    print(report["label"], file=sys.stderr)
+    if failed := [name for name, part in report["parts"].items() if not part["ok"]]:
+        raise ValueError(f"these parts failed: {', '.join(failed)}")
+
+
+def _parts(text: str) -> list[str]:
+    if unknown := set(text.split(",")) - set(PARTS):
+        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(PARTS)}")
+    return text.split(",")
+
+
+def _show(part: str, result: dict[str, Any]) -> None:
+    figures = [f"{name}={value:.4g}" for name, value in result.items() if isinstance(value, float)]
+    outcome = f"FAILED: {result['error']}" if result.get("error") else " ".join(figures) or "ok"
+    print(f"{part}: {result['name']}: {outcome}", file=sys.stderr)

@@ -1,0 +1,72 @@
+"""Compile a model for a GPU that you don't have, and see how it would fit."""
+
+import argparse
+import json
+import re
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..diagnostics.cards import CARDS, COMPILING_ONLY
+from ..diagnostics.isolated import isolated
+from . import flags
+from .tables import table
+
+_NOT_COMPILED = {"tokenizer", "load_format", "enable_prefix_caching", "async_scheduling", "enforce_eager", "seed"}
+_FLAGS = {name: flag for name, flag in flags.ENGINE.items() if name not in _NOT_COMPILED}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It needs the model's config.json and JAX's CUDA plugin, but no weights and no GPU."
+    parser.add_argument("--gpu", required=True, choices=CARDS)
+    parser.add_argument("--buckets", type=_buckets, metavar="KIND:N,...", help="such as decode:32,mixed:2048 (all)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    flags.add_flags(parser, "engine", _FLAGS)
+
+
+def run(parsed: argparse.Namespace) -> None:
+    arguments = parsed.gpu, flags.given(parsed, _FLAGS), parsed.buckets
+    results = isolated("jax_runner.diagnostics.inspection:inspect", *arguments, variables=COMPILING_ONLY)
+    report = next(results)
+    report["buckets"] = list(tqdm(results, "Compiling", report.pop("num_buckets"), unit=" buckets", disable=None))
+    print(json.dumps(report, indent=2) if parsed.json else _as_text(report))
+
+
+def _buckets(text: str) -> list[tuple[str, int]]:
+    found = [re.fullmatch(r"\s*(decode|mixed):([1-9]\d*)\s*", part) for part in text.split(",")]
+    if not all(found):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like decode:32,mixed:2048")
+    return [(match[1], int(match[2])) for match in found if match]
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    gib = {name.removesuffix("_bytes"): f"{size / 2**30:,.1f}" for name, size in report.items() if "_bytes" in name}
+    verdict = f"It fits, with cache for {report['cache_tokens']:,} tokens and max_model_len={report['max_model_len']}."
+    columns = "bucket", "attn", "reqs", "compile s", "temp MiB", "launches", "a layer", "graphs", "registers", "spilled"
+    rows = [
+        (
+            f"{bucket['kind']}:{bucket['num_input_tokens']}",
+            bucket["num_attn_tokens"],
+            bucket["num_reqs"],
+            f"{bucket['compile_seconds']:.1f}",
+            f"{bucket['temp_bytes'] / 2**20:,.1f}",
+            *(bucket[name] for name in ("launches", "launches_per_layer", "command_buffers", "registers")),
+            f"{bucket['spill_bytes']} B",
+        )
+        for bucket in report["buckets"]
+    ]
+    return "\n".join(
+        [
+            f"{report['model']} in {report['dtype']} on {report['card']}, with {report['backend']} attention",
+            verdict if report["fits"] else f"It does not fit: {report['objection']}.",
+            "Of {memory} GiB, weights take {weight}, state and work space {working}, and the cache {cache}.".format(
+                **gib
+            ),
+            f"A decode step takes at least {report['decode_floor_ms']:.2f} ms to read the weights, and "
+            f"{report['decode_floor_ms_per_1000_cached_tokens']:.3f} ms more per 1,000 cached tokens in its batch.",
+            "",
+            table([columns, *rows]),
+            "",
+            "Compiled, not run. Graphs are XLA's command buffers, which run as CUDA graphs.",
+        ]
+    )

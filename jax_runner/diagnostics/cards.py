@@ -1,0 +1,24 @@
+"""The GPUs that programs can be compiled for without having one."""
+
+from typing import NamedTuple
+
+
+class Card(NamedTuple):
+    name: str
+    threads_per_sm: int
+    shared_bytes_per_sm: int
+    l2_bytes: int
+    bytes_per_second: int
+    memory_bytes: int
+
+
+CARDS = {
+    "h100": Card("NVIDIA H100 80GB HBM3", 2048, 233472, 52428800, 3_352_000_000_000, 84942979072),
+    "a100": Card("NVIDIA A100-SXM4-80GB", 2048, 167936, 41943040, 2_039_000_000_000, 85100068864),
+    "a6000": Card("NVIDIA RTX A6000", 1536, 102400, 6291456, 768_000_000_000, 51041271808),
+    "b200": Card("NVIDIA B200", 2048, 233472, 132644864, 7_672_000_000_000, 191502876672),
+}
+
+
+# The environment of a process that does so.
+COMPILING_ONLY = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false", "MOSAIC_GPU_DUMP_PTXAS": "1"}

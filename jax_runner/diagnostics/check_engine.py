@@ -1,0 +1,136 @@
+"""Runs the whole engine on random weights."""
+
+import dataclasses
+import json
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..attention.selection import configure
+from ..engine.outputs import RequestOutput
+from ..engine.params import SamplingParams
+from ..llm import LLM
+from .check import Result
+from .inspection import decode_step_bytes
+from .measuring import attempt, capability, share
+from .shapes import SHAPES
+
+# Of a log-probability, between two ways of rounding in bfloat16. Random weights spread them about 0.6 either way.
+_TOLERANCE = 0.15
+
+
+class Sizes(NamedTuple):
+    models: tuple[str, ...]
+    batch: int
+    prompt_len: int
+    steps: int
+
+
+def _sizes() -> Sizes:
+    return Sizes(("Llama-3.2-1B", "Llama-3.1-8B"), 32, 128, 128) if capability() else Sizes(("tiny",), 2, 8, 4)
+
+
+def time_models(card: Result) -> Iterator[Result]:
+    for model in _sizes().models:
+        yield attempt(model, _time_model, model, card)
+
+
+def try_layers(_: Result) -> Iterator[Result]:
+    """Times the ways to compile a stack of layers, and checks what each generates against plain XLA."""
+    sizes, generated = _sizes(), {}
+    with _engine(sizes.models[0], batch=1) as llm:
+        default = llm._runner.plan.spec
+
+        def run(name: str, changes: dict[str, Any]) -> Result:
+            llm._runner.use_spec(dataclasses.replace(default, **changes))
+            start = time.perf_counter()
+            [generated[name]] = _generate(llm, 1, 4, logprobs=0)
+            return {"first_call_s": time.perf_counter() - start, "step_ms": 1e3 * _step_seconds(llm, 1)}
+
+        def verify(result: RequestOutput) -> Result:
+            llm._runner.use_spec(plain)
+            [output], prompt = result.outputs, result.prompt_token_ids
+            params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0)
+            [scored] = llm.generate({"prompt_token_ids": prompt + output.token_ids}, params, use_tqdm=False)
+            steps = zip(
+                output.token_ids, output.logprobs or (), (scored.prompt_logprobs or [])[len(prompt) :], strict=True
+            )
+            gap = float(np.max([abs(ours[id].logprob - (theirs or {})[id].logprob) for id, ours, theirs in steps]))
+            return {"logprob_gap": gap} if gap < _TOLERANCE else {"error": f"log-probabilities differ by {gap:.3g}"}
+
+        attention = configure(default.attention, "xla", capability())
+        plain = dataclasses.replace(default, attention=attention, unroll=False, uses_cublas=False)
+        variants: dict[str, dict[str, Any]] = {
+            "unrolled": {"unroll": True},
+            "scanned": {"unroll": False},
+            "scanned, with XLA's products": {"unroll": False, "uses_cublas": False},
+        }
+        for name, changes in variants.items():
+            yield attempt(name, run, name, changes) | {"is_default": dataclasses.replace(default, **changes) == default}
+            if name in generated:
+                yield attempt(f"{name}, against plain XLA", verify, generated[name])
+
+
+def _time_model(model: str, card: Result) -> Result:
+    sizes = _sizes()
+    with _engine(model, sizes.batch) as llm:
+        [result] = _generate(llm, 1, 2, logprobs=0)
+        if not np.isfinite(result.outputs[0].cumulative_logprob or 0):
+            return {"error": "its log-probabilities are not finite"}
+        alone, batched = _step_seconds(llm, 1), _step_seconds(llm, sizes.batch)
+        plan = llm._runner.plan
+        return {
+            "backend": plan.spec.attention.backend,
+            "step_ms_at_batch_1": 1e3 * alone,
+            "share_of_floor": share(decode_step_bytes(plan.config) / alone / 1e9, card, "copy_gb_per_s"),
+            f"step_ms_at_batch_{sizes.batch}": 1e3 * batched,
+            "prefill_tokens_per_s": sizes.batch * sizes.prompt_len / _seconds(llm, sizes.batch, 1),
+        }
+
+
+def _engine(model: str, batch: int) -> LLM:
+    """With few buckets, since compiling takes most of the time."""
+    sizes = _sizes()
+    length = sizes.prompt_len + sizes.steps + 16
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(SHAPES[model]))
+        return LLM(
+            folder,
+            load_format="dummy",
+            max_model_len=length,
+            max_num_seqs=batch,
+            token_buckets=[1, batch, batch * (sizes.prompt_len + 8)],
+            num_gpu_blocks_override=batch * -(-length // 16),
+            enable_prefix_caching=False,
+            use_tqdm_on_load=False,
+        )
+
+
+def _generate(llm: LLM, batch: int, tokens: int, logprobs: int | None = None) -> list[RequestOutput]:
+    ids = np.random.default_rng(0).integers(256, size=(batch, _sizes().prompt_len))
+    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=logprobs)
+    return llm.generate([{"prompt_token_ids": row} for row in ids], params, use_tqdm=False)
+
+
+def _seconds(llm: LLM, batch: int, tokens: int) -> float:
+    start = time.perf_counter()
+    _generate(llm, batch, tokens)
+    return time.perf_counter() - start
+
+
+def _step_seconds(llm: LLM, batch: int) -> float:
+    """Of a decode step, host work included."""
+    steps, engine = _sizes().steps, llm.llm_engine
+    _generate(llm, batch, 4)  # compiles
+    params = SamplingParams(temperature=0, max_tokens=steps + 8, ignore_eos=True)
+    for index in range(batch):
+        engine.add_request(str(index), {"prompt_token_ids": [index] * _sizes().prompt_len}, params)
+    ends = []
+    while engine.has_unfinished_requests():
+        engine.step()
+        ends.append(time.perf_counter())
+    return (ends[4 + steps] - ends[4]) / steps

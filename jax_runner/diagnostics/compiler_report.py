@@ -1,0 +1,151 @@
+"""Reads what the compilers say of a program: memory, launches, command buffers, registers and spills."""
+
+import contextlib
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .absent_gpu import compile_for
+
+_OUR_KERNEL = re.compile(r"\b(rope_and_write|prefill|decode|merge)_kernel")
+_THUNK = re.compile(r"^( *)\d+: (k\w+)(.*)", re.MULTILINE)
+_CONTAINERS = ("kCommandBuffer", "kDynamicSliceFusion", "kSequential", "kWhile", "kConditional")
+
+
+class Kernel(NamedTuple):
+    name: str
+    registers: int  # per thread, at launch
+    spill_bytes: int
+    is_serialised: bool  # ptxas made its wgmmas wait for each other
+
+
+class Report(NamedTuple):
+    compile_seconds: float
+    temp_bytes: int
+    aliased_bytes: int
+    launches: int  # those in a loop count once
+    launches_per_layer: int
+    command_buffers: int
+    launches_outside_command_buffers: int
+    loops_and_branches: int
+    kernels: list[Kernel]  # those of the Pallas backends, or else all of XLA's
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {
+            "registers": max((kernel.registers for kernel in self.kernels), default=0),
+            "spill_bytes": sum(kernel.spill_bytes for kernel in self.kernels),
+            "kernels": [kernel._asdict() for kernel in self.kernels],
+        }
+
+
+# Mosaic compiles a kernel once per process, and says nothing when a later program has it too.
+_mosaic_kernels: dict[str, Kernel] = {}
+
+
+def compile_noting_kernels(gpu: str, jitted: Any, *arguments: Any, **compiler_options: Any) -> Any:
+    """`compile_for`, for a process that will ask for reports."""
+    with tempfile.NamedTemporaryFile("r") as printed:
+        with _printing_to(Path(printed.name)):
+            compiled = compile_for(gpu, jitted, *arguments, **compiler_options)
+        new = {kernel.name: kernel for kernel in read_ptxas(printed.read())}
+    _mosaic_kernels.update({digest: new[name] for name, digest in _mosaic_calls(compiled).items() if name in new})
+    return compiled
+
+
+def report_on(gpu: str, jitted: Any, *arguments: Any, num_layers: int = 1) -> Report:
+    with tempfile.TemporaryDirectory() as name:
+        dumps = {"xla_dump_to": name, "xla_dump_hlo_as_proto": True, "xla_dump_emitter_re": "^(llvm|ptx)$"}
+        start = time.perf_counter()
+        compiled = compile_noting_kernels(gpu, jitted, *arguments, xla_gpu_dump_llvmir=True, **dumps)
+        seconds = time.perf_counter() - start
+        [sequence] = Path(name).glob("*thunk_sequence_after_thunk_passes.txt")
+        thunks = _THUNK.findall(sequence.read_text())
+        kernels = [_mosaic_kernels[digest] for digest in _mosaic_calls(compiled).values()] or _assemble(Path(name))
+
+    launches = outside = 0
+    attention: list[int] = []  # how many launches come before each step of attention
+    enclosing: list[tuple[int, str]] = []
+    for indent, kind, details in thunks:
+        enclosing = [(depth, outer) for depth, outer in enclosing if depth < len(indent)]
+        if kind in ("kCustomCall", "kWhile") or _OUR_KERNEL.search(details):
+            attention.append(launches)
+        if kind in _CONTAINERS:
+            enclosing.append((len(indent), kind))
+        else:
+            launches += 1
+            outside += all(outer != "kCommandBuffer" for _, outer in enclosing)
+    layer_starts = attention[:: max(1, len(attention) // num_layers)]
+    kinds, sizes = [kind for _, kind, _ in thunks], compiled.memory_analysis()
+    return Report(
+        compile_seconds=seconds,
+        temp_bytes=sizes.temp_size_in_bytes,
+        aliased_bytes=sizes.alias_size_in_bytes,
+        launches=launches,
+        # The first layer would include what the step prepares for all of them.
+        launches_per_layer=layer_starts[-1] - layer_starts[-2] if len(layer_starts) > 1 else launches,
+        command_buffers=kinds.count("kCommandBuffer"),
+        launches_outside_command_buffers=outside,
+        loops_and_branches=kinds.count("kWhile") + kinds.count("kConditional"),
+        kernels=kernels,
+    )
+
+
+def read_ptxas(log: str) -> list[Kernel]:
+    """From the output of `ptxas -v`."""
+    entries = re.findall(r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", log, re.DOTALL)
+    return [
+        Kernel(
+            name=name.removesuffix("_mosaic_gpu_kernel"),
+            registers=int(registers),
+            spill_bytes=int(spills),
+            is_serialised=bool(re.search(rf"are serialized.*'{name}'", log)),
+        )
+        for name, spills, registers in entries
+    ]
+
+
+def _mosaic_calls(compiled: Any) -> dict[str, str]:
+    """Each kernel's hash, by name."""
+    return dict(re.findall(r'op_name="[^"]*/(\w+_kernel)/[^\n]*?kernel_hash = "(.*?)", ', compiled.as_text()))
+
+
+def _assemble(folder: Path) -> list[Kernel]:
+    """XLA keeps ptxas's report to itself, so the PTX is assembled again."""
+    sources = {path: path.read_text() for path in sorted(folder.glob("*.ptx"))}
+    ours = [path for path, text in sources.items() if _OUR_KERNEL.search(text)]
+    kernels: dict[str, Kernel] = {}
+    for path in ours or sources:
+        [target] = re.findall(r"^\.target (\w+)", sources[path], re.MULTILINE)
+        command = [_find_ptxas(), "-v", "-arch", target, "-o", os.devnull, str(path)]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        kernels |= {kernel.name: kernel for kernel in read_ptxas(log)}
+    return list(kernels.values())
+
+
+def _find_ptxas() -> str:
+    in_wheels = [str(found) for folder in sys.path for found in sorted(Path(folder).glob("nvidia/*/bin/ptxas"))]
+    if found := next(iter(in_wheels), None) or shutil.which("ptxas"):
+        return found
+    raise ValueError("ptxas was not found; install jax-runner[cuda12], or put the CUDA toolkit on PATH")
+
+
+@contextlib.contextmanager
+def _printing_to(path: Path) -> Iterator[None]:
+    """Redirects the standard output of C code."""
+    original = os.dup(1)
+    try:
+        with path.open("w") as file:
+            os.dup2(file.fileno(), 1)
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,0 +1,45 @@
+"""The kernels compile for GPUs that aren't here. A kernel can interpret correctly and still not compile."""
+
+import pytest
+
+from jax_runner.diagnostics.suite import CASES
+from tests.compiling import SERVED, for_absent_gpu, needs_plugin, served_kernels, suite_kernels
+
+pytestmark = needs_plugin
+KERNELS = {"rope_and_write_kernel", "prefill_kernel", "decode_kernel", "merge_kernel"}
+
+
+def faults(reports):
+    return [
+        (report["name"], kernel)
+        for report in reports
+        for kernel in report["kernels"]
+        if kernel["spill_bytes"] or kernel["is_serialised"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "backend"),
+    [
+        pytest.param("h100", "mosaic", marks=pytest.mark.oldest),
+        pytest.param("a100", "triton", marks=pytest.mark.oldest),
+        ("a6000", "triton"),
+        ("b200", "triton"),
+    ],
+)
+def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, backend):
+    reports = for_absent_gpu(served_kernels, gpu, backend, list(SERVED))
+    assert [report["name"] for report in reports] == list(SERVED)
+    assert not faults(reports)
+    for report in reports:
+        assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
+        assert report["aliased_bytes"] == report["cache_bytes"]
+        assert report["temp_bytes"] < report["cache_bytes"] / 64
+
+
+@pytest.mark.parametrize("part", range(2))
+def test_mosaic_compiles_for_every_case_of_the_suite(part):
+    names = list(CASES)[part::2]
+    reports = for_absent_gpu(suite_kernels, "h100", "mosaic", names)
+    assert [len(report["kernels"]) >= 3 for report in reports] == [True] * len(names)
+    assert not faults(reports)

@@ -1,0 +1,88 @@
+"""Generators that compile for an absent GPU. `for_absent_gpu` runs each in a process of its own."""
+
+import dataclasses
+import functools
+
+import jax
+import pytest
+
+from jax_runner.attention import AttentionConfig, PagedCache, build_metadata, paged_attention, plan_attention
+from jax_runner.attention.selection import configure
+from jax_runner.attention.tiles import GPUS
+from jax_runner.diagnostics.absent_gpu import compile_for
+from jax_runner.diagnostics.cards import COMPILING_ONLY
+from jax_runner.diagnostics.compiler_report import report_on
+from jax_runner.diagnostics.inspection import plan_for
+from jax_runner.diagnostics.isolated import isolated
+from jax_runner.diagnostics.shapes import SHAPES
+from jax_runner.diagnostics.suite import CASES, HUGE_POOL, long_rope
+from jax_runner.engine.records import Sampler
+from jax_runner.models.registry import resolve_model
+from jax_runner.runner import programs
+from jax_runner.runner.device import has_cuda_plugin
+from jax_runner.runner.options import RunnerOptions
+
+needs_plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="needs JAX's CUDA plugin: the cuda12 or cuda13 extra")
+
+# At a server's sizes: the config's fields, and the tokens of a decoding request.
+SERVED = {
+    "SmolLM2": ({"num_heads": 9, "num_kv_heads": 3, "head_dim": 64}, 1),
+    "Phi-3.5": ({"num_heads": 32, "num_kv_heads": 32, "head_dim": 96, "page_size": 32, "dtype": "float16"}, 3),
+    "Llama-8B": ({"num_heads": 32, "num_kv_heads": 8, "head_dim": 128}, 1),
+    "8 drafts of 16": ({"num_heads": 128, "num_kv_heads": 8, "head_dim": 128, "sliding_window": 4096}, 8),
+    "Gemma": ({"num_heads": 8, "num_kv_heads": 4, "head_dim": 256, "page_size": 128, "sliding_window": 1024}, 8),
+}
+
+
+def for_absent_gpu(generator, *arguments):
+    return list(isolated(f"{__name__}:{generator.__name__}", *arguments, variables=COMPILING_ONLY))
+
+
+def attention_layer(config, return_lse):
+    def attend(qkv, cache, metadata):
+        return paged_attention(config, qkv, cache, plan_attention(config, metadata), 1, return_lse=return_lse)
+
+    return jax.jit(attend, donate_argnames="cache")
+
+
+def served_kernels(gpu, backend, names):
+    """With a pool whose second layer starts past element 2^31."""
+    for name in names:
+        shape, query_len = SERVED[name]
+        config = AttentionConfig(**shape, rope=long_rope(shape["head_dim"] // 2))
+        config = configure(config, backend, GPUS[gpu].capability)
+        pages = HUGE_POOL // (config.num_kv_heads * config.page_size * config.head_dim) + 1
+        cache = jax.eval_shape(functools.partial(PagedCache.zeros, config, pages, num_layers=2))
+        per_request, table = jax.ShapeDtypeStruct((256,), "int32"), jax.ShapeDtypeStruct((256, 2048), "int32")
+        build = functools.partial(
+            build_metadata, num_tokens=4096, page_size=config.page_size, decode_query_len=query_len
+        )
+        fields = dict.fromkeys(["query_lens", "num_computed", "prompt_lens"], per_request)
+        metadata = jax.eval_shape(build, page_table=table, **fields)
+        qkv = jax.ShapeDtypeStruct((4096, config.num_heads + 2 * config.num_kv_heads, config.head_dim), config.dtype)
+        report = report_on(gpu, attention_layer(config, return_lse=False), qkv, cache, metadata)
+        yield {"name": name, "cache_bytes": 2 * 2 * cache.keys.size, **report.as_json()}
+
+
+def suite_kernels(gpu, backend, names):
+    for name in names:
+        config = CASES[name].config_for(backend, GPUS[gpu].capability)
+        yield {"name": name, **report_on(gpu, attention_layer(config, True), *CASES[name].sample().inputs()).as_json()}
+
+
+def sampling_programs():
+    """Yields the HLO of those that follow a model program."""
+    plan = plan_for("h100", resolve_model(SHAPES["tiny"], "auto", on_gpu=True)[1], RunnerOptions())
+    bucket = plan.dispatcher.dispatch([512], has_prefill=True).bucket
+    weights, cache, state, upload = plan.model_arguments(bucket)
+    traced = dataclasses.replace(plan.spec, attention=configure(plan.spec.attention, "xla", None))
+    *_, last, states = jax.eval_shape(
+        functools.partial(programs.run_model, traced, bucket), weights, cache, state, upload
+    )
+    sampler = compile_for(
+        "h100", programs.jitted(programs.sample_tokens, plan.spec, 32, Sampler.FILTERED), weights, state, last
+    )
+    _, tokens, logits = sampler.out_info
+    yield sampler.as_text()
+    yield compile_for("h100", programs.jitted(programs.score_tokens, plan.spec, 32), logits, tokens).as_text()
+    yield compile_for("h100", programs.jitted(programs.score_prompts, plan.spec, bucket), weights, states).as_text()

@@ -1,0 +1,105 @@
+import json
+
+import pytest
+
+from jax_runner.cli import main
+from jax_runner.diagnostics import inspection
+from jax_runner.diagnostics.compiler_report import Kernel, read_ptxas
+from jax_runner.diagnostics.shapes import SHAPES
+from tests.compiling import for_absent_gpu, needs_plugin, sampling_programs
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def inspect(tmp_path, capsys):
+    def run(model, *flags, status=0):
+        (tmp_path / "config.json").write_text(json.dumps(SHAPES[model]))
+        assert main(["inspect", "--model", str(tmp_path), *flags]) == status
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
+
+    return run
+
+
+@needs_plugin
+@pytest.mark.oldest
+def test_llama_8b_on_an_h100(inspect):
+    report = json.loads(inspect("Llama-3.1-8B", "--gpu", "h100", "--buckets", "decode:32,mixed:8192", "--json"))
+    assert (report["fits"], report["weight_bytes"], report["max_model_len"]) == (True, 2 * 8_030_261_248, 131072)
+    assert report["cache_bytes"] == report["cache_tokens"] * 32 * 2 * 8 * 128 * 2
+    used = sum(report[name] for name in ("weight_bytes", "working_bytes", "cache_bytes"))
+    assert 0.85 < used / report["memory_bytes"] < 0.9
+    assert report["decode_floor_ms"] == pytest.approx(2 * (8_030_261_248 - 128256 * 4096) / 3.352e9)
+
+    decode, mixed = report["buckets"]
+    assert [(one["kind"], one["num_input_tokens"]) for one in (decode, mixed)] == [("decode", 32), ("mixed", 8192)]
+    # Four products, and three kernels of attention, are the least that a layer could have.
+    assert 7 <= decode["launches_per_layer"] <= 13
+    assert decode["launches"] // 32 == decode["launches_per_layer"]
+    # A copy of one layer's MLP would take 224 MiB.
+    assert decode["temp_bytes"] < 64 * MIB and mixed["temp_bytes"] < 1536 * MIB
+    for bucket in (decode, mixed):
+        assert (bucket["backend"], bucket["command_buffers"], bucket["spill_bytes"]) == ("mosaic", 1, 0)
+        assert bucket["launches_outside_command_buffers"] == bucket["loops_and_branches"] == 0
+        assert bucket["aliased_bytes"] > bucket["cache_bytes"] == report["cache_bytes"]
+
+
+@needs_plugin
+def test_smollm2_on_an_h100(inspect):
+    flags = "--gpu", "h100", "--buckets", "decode:30,mixed:32", "--max-num-batched-tokens", "512", "--json"
+    decode, mixed = json.loads(inspect("SmolLM2-135M", *flags))["buckets"]
+    assert decode["num_input_tokens"] == 32
+    assert (len(decode["kernels"]), len(mixed["kernels"])) == (3, 4)
+    for bucket in (decode, mixed):
+        assert bucket["backend"] == "mosaic"
+        assert bucket["temp_bytes"] < 64 * MIB < bucket["cache_bytes"] < bucket["aliased_bytes"]
+
+
+@needs_plugin
+def test_a_model_that_does_not_fit_still_compiles(inspect):
+    flags = "--gpu", "a6000", "--token-buckets", "8", "--gpu-memory-utilization", "0.00001"
+    text = inspect("tiny", *flags, "--attention-backend", "xla")
+    assert "It does not fit: it needs" in text
+    assert [line.split()[0] for line in text.splitlines()[5:8]] == ["bucket", "decode:8", "mixed:8"]
+
+
+@needs_plugin
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--gpu", "a100", "--attention-backend", "mosaic"], "needs a Hopper GPU"),
+        (["--gpu", "h100", "--buckets", "decode:999"], "the largest is decode:256"),
+    ],
+)
+def test_an_error_is_one_line(inspect, flags, message):
+    [line] = inspect("tiny", *flags, status=1).splitlines()
+    assert message in line
+
+
+def test_without_the_plugin_it_names_the_extra(monkeypatch):
+    monkeypatch.setattr(inspection, "has_cuda_plugin", lambda: False)
+    with pytest.raises(ValueError, match=r"jax-runner\[cuda12\]"):
+        next(inspection.inspect("h100", {}, None))
+
+
+@needs_plugin
+def test_sampling_reads_nothing_back_from_the_gpu():
+    lines = "".join(for_absent_gpu(sampling_programs)).splitlines()
+    assert sum(line.startswith("HloModule") for line in lines) == 3
+    assert not [line for line in lines if " conditional(" in line]
+    assert all("known_trip_count" in line for line in lines if " while(" in line)
+
+
+def test_spills_and_serialised_wgmmas_are_read():
+    log = """\
+ptxas info    : (C7513) Potential Performance Loss: wgmma.mma_async instructions are serialized due to non wgmma \
+instructions defining input registers of a wgmma in the function 'slow_mosaic_gpu_kernel'
+ptxas info    : Compiling entry function 'slow_mosaic_gpu_kernel' for 'sm_90a'
+    32 bytes stack frame, 24 bytes spill stores, 52 bytes spill loads
+ptxas info    : Used 168 registers, used 16 barriers, 24 bytes cumulative stack size, 1 bytes smem
+ptxas info    : Compiling entry function 'fine' for 'sm_90a'
+    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
+ptxas info    : Used 40 registers, used 2 barriers, 1 bytes smem
+"""
+    assert read_ptxas(log) == [Kernel("slow", 168, 24, True), Kernel("fine", 40, 0, False)]
