@@ -103,7 +103,7 @@ def _engine(model: str, batch: int) -> LLM:
             load_format="dummy",
             max_model_len=length,
             max_num_seqs=batch,
-            token_buckets=[1, batch, batch * (sizes.prompt_len + 8)],
+            token_buckets=[8, max(batch, 8), batch * (sizes.prompt_len + 8)],
             num_gpu_blocks_override=batch * -(-length // 16),
             enable_prefix_caching=False,
             use_tqdm_on_load=False,

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 MAX_DEFAULT_PROGRAMS = 24
 _SMALLEST_MIXED = 16  # a smaller step is no faster, and prefills that short are rare
+_MIDDLE_RUNGS = (384, 192, 768, 1536)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +52,15 @@ class Dispatcher:
         token_buckets: Sequence[int] | None = None,  # None: the default ladder
         decode_query_len: int = 1,
         eager: bool = False,
+        smallest_default: int = 1,
+        step_overhead: int = 0,  # what a step costs before its first token, in tokens
     ) -> None:
         self.decode_query_len = decode_query_len
         self._mode = Mode.EAGER if eager else Mode.COMPILED
         self._max_num_seqs, self._max_tokens = max_num_seqs, max_num_batched_tokens
+        self._step_overhead = step_overhead
         if token_buckets is None:
-            self._decode, self._mixed = self._default_buckets()
+            self._decode, self._mixed = self._default_buckets(smallest_default)
         else:
             self._decode, self._mixed = self._buckets_of(token_buckets, smallest_mixed=1)
         # Sampling has a ladder of its own, so that a long chunk of one request computes one row of logits.
@@ -80,6 +84,17 @@ class Dispatcher:
         """A dummy batch is padding alone. A program's work space is fixed, so it needs no made-up requests."""
         return Dispatch(bucket, self._mode, 0)
 
+    def tokens_to_take(self, num_decodes: int, num_prefill_tokens: int) -> int:
+        """Ends a step on the edge of a mixed bucket, if the padding that this saves is worth another step."""
+        edges, wanted = [bucket.num_input_tokens for bucket in self._mixed], num_decodes + num_prefill_tokens
+        above = bisect.bisect_left(edges, wanted)
+        if 0 < above < len(edges) and edges[above] > wanted and (edge := edges[above - 1]) > num_decodes:
+            rest = wanted - edge + num_decodes
+            padding_later = edges[bisect.bisect_left(edges, rest)] - rest
+            if edges[above] - wanted > padding_later + self._step_overhead:
+                return edge
+        return self._max_tokens
+
     def sampler_rows_for(self, num_rows: int) -> int:
         return self.sampler_rows[bisect.bisect_left(self.sampler_rows, num_rows)]
 
@@ -93,10 +108,10 @@ class Dispatcher:
         smallest_mixed = min(smallest_mixed, self._max_tokens)
         return decode, [Bucket(rung, min(rung, self._max_num_seqs), None) for rung in rungs if rung >= smallest_mixed]
 
-    def _default_buckets(self) -> tuple[list[Bucket], list[Bucket]]:
-        """Powers of two, and as many rungs between them as the programs allow, from the top: most is wasted there."""
-        ladder = _powers_of_two(self._max_tokens)
-        for rung in [rung * 3 // 2 for rung in reversed(ladder) if rung >= 128]:
+    def _default_buckets(self, smallest: int) -> tuple[list[Bucket], list[Bucket]]:
+        """Powers of two, and some rungs between. Under those a step is cheap, and above them `tokens_to_take` is."""
+        ladder = [rung for rung in _powers_of_two(self._max_tokens) if rung >= smallest]
+        for rung in _MIDDLE_RUNGS:
             if sum(map(len, self._buckets_of([*ladder, rung], _SMALLEST_MIXED))) <= MAX_DEFAULT_PROGRAMS:
                 ladder.append(rung)
         return self._buckets_of(ladder, _SMALLEST_MIXED)

@@ -19,11 +19,13 @@ from .request_state import RequestState
 class _Defaults(NamedTuple):
     max_num_seqs: int
     max_num_batched_tokens: int
+    smallest_bucket: int
+    step_overhead: int  # about how many tokens can be computed in the time that the weights take to read
 
 
-_GPU = _Defaults(256, 8192)
-_CPU = _Defaults(128, 512)
-_INTERPRETED = _Defaults(4, 64)
+_GPU = _Defaults(256, 8192, 8, 256)  # XLA would pad a smaller bucket's products, at two more launches each
+_CPU = _Defaults(128, 512, 1, 32)
+_INTERPRETED = _Defaults(4, 64, 1, 32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,5 +77,7 @@ def draft_plan(config: ModelConfig, options: RunnerOptions, attention: Attention
         token_buckets=options.token_buckets,
         decode_query_len=spec.decode_query_len,
         eager=options.enforce_eager,
+        smallest_default=defaults.smallest_bucket,
+        step_overhead=defaults.step_overhead,
     )
     return Plan(config, limits, dispatcher, spec)

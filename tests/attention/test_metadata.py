@@ -3,6 +3,7 @@ import pytest
 
 from jax_runner.attention import AttentionConfig, PagedCache, Rope, build_metadata, paged_attention, plan_attention
 from jax_runner.diagnostics.suite import CASES
+from tests.helpers import ROOT
 
 SHAPE = {"num_heads": 4, "num_kv_heads": 2, "head_dim": 64}
 BATCH = {
@@ -75,3 +76,10 @@ def test_a_bad_call_keeps_the_cache(shape, dtype, layer, message):
     with pytest.raises(ValueError, match=message):
         paged_attention(config, jnp.zeros(shape, dtype), cache, plan, layer)
     assert not cache.keys.is_deleted()
+
+
+def test_the_example_in_the_docs(capsys):
+    example = (ROOT / "docs" / "attention.md").read_text().split("```")[1].removeprefix("python")
+    exec(example, {})
+    assert f"# {capsys.readouterr().out.strip()};" in example
+    assert len(example.strip().splitlines()) <= 10

@@ -19,6 +19,7 @@ def test_every_legal_batch_gets_the_smallest_legal_bucket(data):
         max_num_batched_tokens=max_tokens,
         token_buckets=data.draw(st.none() | st.lists(st.integers(1, max_tokens), min_size=1)),
         decode_query_len=query_len,
+        smallest_default=data.draw(st.sampled_from([1, 8])),
     )
     lengths = st.just(query_len) if data.draw(st.booleans()) else st.integers(1, 300 if has_prefill else query_len)
     query_lens = data.draw(st.lists(lengths, min_size=1, max_size=max_seqs))
@@ -49,4 +50,4 @@ def test_a_one_token_chunk_takes_a_mixed_bucket():
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_a_default_configuration_has_at_most_24_model_programs(platform):
     _, config = resolve_model(tiny.CONFIGS["llama"], "auto", platform == "gpu")
-    assert len(draft_plan(config, RunnerOptions(), "xla", platform).dispatcher.buckets) <= 24
+    assert len(draft_plan(config, RunnerOptions(), config.attention(16), platform).dispatcher.buckets) <= 24
