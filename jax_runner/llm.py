@@ -135,7 +135,9 @@ class LLM:
             else:
                 decoder = load_model(config, family, files, device, use_tqdm_on_load)
         self._runner = ModelRunner(plan, decoder, device)
-        scheduler = Scheduler(plan.limits, enable_prefix_caching, config.rope.long_threshold)
+        scheduler = Scheduler(
+            plan.limits, enable_prefix_caching, config.rope.long_threshold, plan.dispatcher.tokens_to_take
+        )
         self._core = EngineCore(self._runner, scheduler, overlap=async_scheduling)
         self._request_ids = map(str, itertools.count())
         self.llm_engine = LLMEngine(self._core, self._intake)
@@ -168,10 +170,9 @@ class LLM:
         except BaseException:
             self._core.abort(requests)
             raise
-        with self._core.lock:  # another thread's step may still be finishing one of them
-            if any(request.is_aborted for request in requests):
-                raise RuntimeError("this LLM was closed while it was generating")
-            return [request.output() for request in requests]
+        if any(request.is_aborted for request in requests):
+            raise RuntimeError("this LLM was closed while it was generating")
+        return self._core.outputs(requests)
 
     def chat(
         self,

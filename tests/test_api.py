@@ -4,7 +4,6 @@ import json
 import math
 import signal
 
-import jax
 import numpy as np
 import pytest
 
@@ -317,18 +316,17 @@ def test_a_failed_launch_spares_the_requests_of_other_callers(llm, monkeypatch):
     assert output.cumulative_logprob == pytest.approx(sum(CASES[1]["logprobs"]), abs=2e-3)
 
 
-def test_an_error_on_the_device_does_not_outlive_its_call(llm):
-    """It surfaces late, and is handed on to every buffer that was computed from the failed one."""
+def test_an_error_on_the_device_does_not_outlive_its_call(llm, monkeypatch):
+    """It surfaces when results are read, and by then has spoilt every buffer that the failed step handed on."""
 
-    @jax.jit
-    def poison(tree):
-        slow = jax.numpy.linalg.matrix_power(jax.numpy.eye(600) * tree[0].keys.max(), 64).sum()
-        return jax.pure_callback(lambda *arguments: fail(), tree, tree, slow)
+    def spoil(step):
+        llm._runner._buffers[0].keys.delete()
+        fail()
 
-    llm.warmup(use_tqdm=False)
-    llm._runner._buffers = poison(llm._runner._buffers)
-    with pytest.raises(Exception, match="MemoryError"):
-        generate(llm, "a")
+    with monkeypatch.context() as patch:
+        patch.setattr(LaunchedStep, "result", spoil)
+        with pytest.raises(MemoryError):
+            generate(llm, "a")
     assert_matches(llm, CASES)
 
 

@@ -17,9 +17,9 @@ def json_object(text: str) -> Any:
 
 
 _TEXT: dict[str, Any] = {}
-_INTEGER = {"type": int, "metavar": "N"}
+INTEGER = {"type": int, "metavar": "N"}
 _INTEGERS = {"type": integers, "metavar": "N,N,..."}
-_NUMBER = {"type": float, "metavar": "X"}
+NUMBER = {"type": float, "metavar": "X"}
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 
 ENGINE: Flags = {
@@ -29,28 +29,28 @@ ENGINE: Flags = {
     "dtype": ("auto, bfloat16, float16 or float32", _TEXT),
     "hf_overrides": ("fields that replace those of config.json", {"type": json_object, "metavar": "JSON"}),
     "load_format": ("auto, or dummy for random weights", _TEXT),
-    "max_model_len": ("the longest prompt plus output", _INTEGER),
-    "max_num_seqs": ("the most requests in a step", _INTEGER),
-    "max_num_batched_tokens": ("the most tokens in a step", _INTEGER),
-    "block_size": ("tokens per cache page: 16, 32, 64 or 128", _INTEGER),
-    "gpu_memory_utilization": ("the share of the GPU's memory to take", _NUMBER),
-    "kv_cache_memory_bytes": ("the cache's size in bytes", _INTEGER),
-    "num_gpu_blocks_override": ("the cache's size in pages", _INTEGER),
+    "max_model_len": ("the longest prompt plus output", INTEGER),
+    "max_num_seqs": ("the most requests in a step", INTEGER),
+    "max_num_batched_tokens": ("the most tokens in a step", INTEGER),
+    "block_size": ("tokens per cache page: 16, 32, 64 or 128", INTEGER),
+    "gpu_memory_utilization": ("the share of the GPU's memory to take", NUMBER),
+    "kv_cache_memory_bytes": ("the cache's size in bytes", INTEGER),
+    "num_gpu_blocks_override": ("the cache's size in pages", INTEGER),
     "enable_prefix_caching": ("reuse the pages of shared prefixes (on)", _SWITCH),
     "async_scheduling": ("schedule a step while the one before runs (on)", _SWITCH),
     "enforce_eager": ("run operation by operation (off)", _SWITCH),
     "token_buckets": ("the padded step sizes to compile", _INTEGERS),
     "attention_backend": ("auto, mosaic, triton or xla; mosaic and triton are interpreted on a CPU", _TEXT),
-    "max_logprobs": ("the most log-probabilities that a request may ask for", _INTEGER),
-    "seed": ("seeds sampling and dummy weights", _INTEGER),
+    "max_logprobs": ("the most log-probabilities that a request may ask for", INTEGER),
+    "seed": ("seeds sampling and dummy weights", INTEGER),
 }
 
 SAMPLING: Flags = {
-    "temperature": ("0 is greedy", _NUMBER),
-    "top_p": ("keep the likeliest tokens that make up this probability", _NUMBER),
-    "top_k": ("keep this many tokens", _INTEGER),
-    "min_p": ("keep tokens at least this fraction as likely as the best", _NUMBER),
-    "max_tokens": ("the most tokens to generate", _INTEGER),
+    "temperature": ("0 is greedy", NUMBER),
+    "top_p": ("keep the likeliest tokens that make up this probability", NUMBER),
+    "top_k": ("keep this many tokens", INTEGER),
+    "min_p": ("keep tokens at least this fraction as likely as the best", NUMBER),
+    "max_tokens": ("the most tokens to generate", INTEGER),
     "stop": ("a string that ends the output; may be repeated", {"action": "append"}),
     "stop_token_ids": ("tokens that end the output", _INTEGERS),
     "include_stop_str_in_output": ("keep the stop string in the text (off)", _SWITCH),

@@ -26,13 +26,16 @@ class Completion:
         self._prompt_ids, self._params, self._tokenizer = prompt_ids, params, tokenizer
         self._user_stop_ids = frozenset(params.stop_token_ids or ())
         self._stop_ids = self._user_stop_ids if params.ignore_eos else self._user_stop_ids | eos_ids
-        self._stream: TextStream | None = None  # made at the first token, so that a queued request stays small
+        self._stream: TextStream | None = None  # made when it is needed, so that a queued request stays small
+        self._num_spelled = 0  # tokens that the stream has had
 
     def add(self, token: int, scores: HostScores | None, row: int) -> None:
         if scores is not None and self._params.logprobs is not None:
             self.logprobs.append(self._read_scores(token, scores, row, self._params.logprobs))
         self.token_ids.append(token)
-        self._follow(token, len(self.token_ids))
+        # Text is far cheaper to make in one piece, so it waits for the end or for a caller, unless it may stop us.
+        if token in self._stop_ids or len(self.token_ids) >= self.max_tokens or self._params.stop:
+            self._follow(len(self.token_ids))
 
     def add_prompt_scores(self, scores: HostScores, first_row: int, positions: range) -> None:
         """Takes the scores of the tokens after `positions`. Those that a recompute brings again are ignored."""
@@ -49,10 +52,16 @@ class Completion:
         """Derives everything from `token_ids` again, in case an interrupt cut `add` short."""
         del self.logprobs[len(self.token_ids) :]
         self._stream = self.finish_reason = self._stop_reason = None
-        for count, token in enumerate(self.token_ids, 1):
-            self._follow(token, count)
+        self._num_spelled = 0
+        if self._params.stop:
+            for count in range(1, len(self.token_ids) + 1):
+                self._follow(count)
+        elif self.token_ids:
+            self._follow(len(self.token_ids))
 
     def output(self) -> CompletionOutput:
+        if self._num_spelled < len(self.token_ids):
+            self._follow(len(self.token_ids))
         text = self._stream.text if self._stream else ""
         if self.finish_reason is None and self._params.stop and not self._params.include_stop_str_in_output:
             # The end may yet turn out to be the start of a stop string.
@@ -69,9 +78,10 @@ class Completion:
             stop_reason=self._stop_reason,
         )
 
-    def _follow(self, token: int, count: int) -> None:
+    def _follow(self, count: int) -> None:
         """Brings the text and the finish reason up to the `count`th token."""
-        params, is_stop = self._params, token in self._stop_ids
+        params, token = self._params, self.token_ids[count - 1]
+        is_stop = token in self._stop_ids
         if is_stop:
             self.finish_reason, self._stop_reason = "stop", token if token in self._user_stop_ids else None
         elif count >= self.max_tokens:
@@ -81,8 +91,8 @@ class Completion:
         if self._stream is None:
             self._stream = TextStream(self._tokenizer, self._prompt_ids, params.skip_special_tokens)
         stream, searched_len = self._stream, len(self._stream.text)
-        if not is_stop or params.include_stop_str_in_output:
-            stream.add(token)
+        stream.add(self.token_ids[self._num_spelled : count - (is_stop and not params.include_stop_str_in_output)])
+        self._num_spelled = count
         if self.finish_reason:
             stream.flush()
         if params.stop and (match := stream.find_stop(params.stop, searched_len)):

@@ -2,18 +2,26 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from .outputs import Stats
+from .outputs import RequestOutput, Stats
 from .page_pool import PagePool
 from .records import LaunchedStep, Runner
 from .request import Request
 from .scheduler import Row, Scheduler
 
 
+class StepRecord(NamedTuple):
+    has_prefill: bool
+    num_actual_tokens: int
+    num_input_tokens: int
+
+
 class EngineCore:
     def __init__(self, runner: Runner, scheduler: Scheduler, overlap: bool) -> None:
         self._runner, self._scheduler, self._overlap = runner, scheduler, overlap
         self.lock = runner.lock
+        self.step_log: list[StepRecord] | None = None  # None: none is kept
         self._unfinished: dict[Request, None] = {}  # oldest first
         self._in_flight: tuple[list[Row], LaunchedStep] | None = None
         self._is_consistent = True
@@ -39,6 +47,10 @@ class EngineCore:
             if self._overlap:
                 ready, self._in_flight = self._in_flight, ready
             return self._read(*ready) if ready else []
+
+    def outputs(self, requests: Iterable[Request]) -> list[RequestOutput]:
+        with self._changing():  # it brings their text up to date
+            return [request.output() for request in requests]
 
     def reset_prefix_cache(self) -> bool:
         with self._changing():
@@ -75,24 +87,28 @@ class EngineCore:
         if step is None:
             return None
         launched = self._runner.execute(step.batch)
+        record = StepRecord(step.batch.has_prefill, sum(step.batch.query_lens), launched.num_input_tokens)
         self._num_steps += 1
-        self._num_actual_tokens += sum(step.batch.query_lens)
-        self._num_input_tokens += launched.num_input_tokens
+        self._num_actual_tokens += record.num_actual_tokens
+        self._num_input_tokens += record.num_input_tokens
+        if self.step_log is not None:
+            self.step_log.append(record)
         return step.rows, launched
 
     def _read(self, rows: list[Row], launched: LaunchedStep) -> list[Request]:
-        sampled, extended, first_token = launched.result(), [], 0
-        for index, (request, positions, samples) in enumerate(rows):
-            if not request.is_over:
-                if sampled.prompt_scores is not None and request.completion.needs_prompt_scores:
-                    request.completion.add_prompt_scores(sampled.prompt_scores, first_token, positions)
-                if samples:
+        (token_ids, scores, prompt_scores), extended, first_token = launched.result(), [], 0
+        for index, (request, _, num_tokens, start, sampler) in enumerate(rows):
+            completion = request.completion
+            if completion.finish_reason is None and not request.is_aborted:
+                if prompt_scores is not None and start is not None and completion.needs_prompt_scores:
+                    completion.add_prompt_scores(prompt_scores, first_token, range(start, start + num_tokens))
+                if sampler is not None:
                     request.num_in_flight -= 1
-                    request.completion.add(sampled.token_ids[index], sampled.scores, index)
+                    completion.add(token_ids[index], scores, index)
                     extended.append(request)
-                    if request.is_over:
+                    if completion.finish_reason is not None:
                         self._retire(request)
-            first_token += len(positions)
+            first_token += num_tokens
         return extended
 
     def _retire(self, request: Request) -> None:

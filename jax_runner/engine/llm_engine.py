@@ -43,7 +43,7 @@ class LLMEngine:
                 for request in self._requests.values()
                 if len(request.completion.token_ids) != self._num_returned.get(request, 0)
             ]
-            outputs = [request.output() for request in changed]
+            outputs = self._core.outputs(changed)
             for request in changed:
                 self._num_returned[request] = len(request.completion.token_ids)
                 if request.is_over:

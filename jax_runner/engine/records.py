@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -63,8 +64,8 @@ class ScheduledBatch:
     """One step. It holds no sequence lengths: the device has those."""
 
     admissions: list[Admission]
-    slots: list[int]  # [rows]
-    query_lens: list[int]  # [rows]
+    slots: Sequence[int]  # [rows]
+    query_lens: Sequence[int]  # [rows]
     new_pages: list[NewPage]  # at most one per row
     has_prefill: bool
     num_sampled_rows: int  # no later row gets a token

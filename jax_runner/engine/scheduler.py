@@ -1,8 +1,9 @@
 """Decides what each step computes. It counts tokens without knowing them, so it can run a step ahead of the device."""
 
 import dataclasses
+import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from .page_pool import PagePool, page_key
@@ -14,8 +15,10 @@ class Row(NamedTuple):
     """A request's part in a step."""
 
     request: Request
-    positions: range
-    samples: bool
+    slot: int
+    num_tokens: int
+    prefill_start: int | None  # the position of its first token; None if it is decoding
+    sampler: Sampler | None  # None if it gets no token yet
 
 
 class Step(NamedTuple):
@@ -27,20 +30,26 @@ class Step(NamedTuple):
 class Residence:
     """What a running request holds, from its admission until it ends or is sent back to wait."""
 
-    slot: int
+    decoding: Row  # the same in every step, and so made once
     pages: list[int]
     prefill_len: int
     num_computed: int  # including steps that are still in flight
+    leaves_at: int  # the `num_computed` at which its last token is in flight, or it must turn long
     num_offered_pages: int  # how many of `pages` the prefix cache has been told of
     last_key: bytes  # the key of the last of those
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, prefix_caching: bool, long_threshold: int | None) -> None:
-        """`long_threshold` is LongRoPE's, or None for a model without it."""
+    def __init__(
+        self,
+        limits: Limits,
+        prefix_caching: bool,
+        long_threshold: int | None,  # LongRoPE's; None for a model without it
+        tokens_to_take: Callable[[int, int], int],  # a step's budget, given its decodes and the prefill on offer
+    ) -> None:
         self.num_preemptions = 0
         self.num_cached_tokens = 0
-        self._limits, self._prefix_caching = limits, prefix_caching
+        self._limits, self._prefix_caching, self._tokens_to_take = limits, prefix_caching, tokens_to_take
         self._longest_short = limits.max_model_len if long_threshold is None else long_threshold
         self.restart([])
 
@@ -62,26 +71,33 @@ class Scheduler:
         rows: list[Row] = []
         new_pages: list[NewPage] = []
         admissions: list[Admission] = []
-        budget, preemptions_before = self._limits.max_num_batched_tokens, self.num_preemptions
+        budget, page_size, preemptions_before = self._budget(), self._limits.page_size, self.num_preemptions
 
+        # This runs for every token, so a plain decode makes no call and no object.
         for request, residence in list(self.running.items()):
             if budget == 0 or request not in self.running:
                 break
-            if residence.num_computed == len(residence.pages) * self._limits.page_size:
-                if not self._grow(request):
+            if residence.num_computed < residence.prefill_len:
+                rows.append(self._prefill(request, residence, budget))
+                budget -= rows[-1].num_tokens
+                continue
+            if residence.num_computed == len(residence.pages) * page_size:
+                if not self._grow(request, residence):
                     break
                 new_pages.append(NewPage(len(rows), len(residence.pages) - 1, residence.pages[-1]))
-            rows.append(self._advance(request, residence, budget))
-            budget -= len(rows[-1].positions)
+            residence.num_computed += 1
+            request.num_in_flight += 1
+            rows.append(residence.decoding)
+            budget -= 1
 
         # Admitting right after a preemption would only cause the next one.
         while budget and self.num_preemptions == preemptions_before and (admitted := self._admit()):
             request, admission = admitted
             admissions.append(admission)
-            rows.append(self._advance(request, self.running[request], budget))
-            budget -= len(rows[-1].positions)
+            rows.append(self._prefill(request, self.running[request], budget))
+            budget -= rows[-1].num_tokens
 
-        return Step(self._describe(rows, admissions, new_pages), rows) if rows else None
+        return Step(_describe(rows, admissions, new_pages), rows) if rows else None
 
     def remove(self, request: Request) -> None:
         """Frees what a request that is over still holds."""
@@ -91,22 +107,34 @@ class Scheduler:
 
     def _vacate(self) -> None:
         """Takes out the requests whose last token is in flight, and those that must turn long."""
-        for request, residence in reversed(list(self.running.items())):
+        leaving = [request for request, held in self.running.items() if held.num_computed >= held.leaves_at]
+        for request in reversed(leaving):
             if len(request.completion.token_ids) + request.num_in_flight >= request.completion.max_tokens:
                 self._release(request)
-            elif residence.prefill_len <= self._longest_short <= residence.num_computed:
-                # All its cached keys were rotated by the short factors, so it is computed again.
+            else:  # all its cached keys were rotated by the short factors, so it is computed again
                 self._requeue(request)
 
-    def _grow(self, request: Request) -> bool:
+    def _budget(self) -> int:
+        """Prefix hits and a full pool can make the step smaller than this expects, which costs only padding."""
+        newest = next(reversed(self.running.values()), None)  # no other can be in the middle of its prefill
+        on_offer = 0 if newest is None else max(0, newest.prefill_len - newest.num_computed)
+        num_decodes = len(self.running) - (on_offer > 0)
+        for request in itertools.islice(self.waiting, len(self._free_slots)):
+            if on_offer >= self._limits.max_num_batched_tokens:
+                break
+            on_offer += request.num_known_tokens
+        return self._tokens_to_take(num_decodes, on_offer)
+
+    def _grow(self, request: Request, residence: Residence) -> bool:
         """Finds one more page, preempting the newest requests for it. False if that came to this request itself."""
+        self._offer_pages(request, residence)
         while (pages := self.pool.take(1)) is None:
             newest = next(reversed(self.running))
             self._requeue(newest)
             self.num_preemptions += 1
             if newest is request:
                 return False
-        self.running[request].pages += pages
+        residence.pages += pages
         return True
 
     def _admit(self) -> tuple[Request, Admission] | None:
@@ -128,20 +156,25 @@ class Scheduler:
         num_computed, slot = len(prefix) * page_size, self._free_slots.pop()
         last_key = self.pool.key_of(prefix[-1]) if prefix else root
         del self.waiting[request]
-        self.running[request] = Residence(slot, pages, prefill_len, num_computed, len(prefix), last_key)
+        leaves_at = len(request.prompt_ids) + request.completion.max_tokens - 1
+        if prefill_len <= self._longest_short:
+            leaves_at = min(leaves_at, self._longest_short)
+        decoding = Row(request, slot, 1, None, request.sampling.sampler)
+        self.running[request] = Residence(decoding, pages, prefill_len, num_computed, leaves_at, len(prefix), last_key)
         if request.num_cached_tokens is None:
             request.num_cached_tokens = num_computed
             self.num_cached_tokens += num_computed
         return request, Admission(slot, request.token_ids(0, prefill_len), list(pages), num_computed, request.sampling)
 
-    def _advance(self, request: Request, residence: Residence, budget: int) -> Row:
+    def _prefill(self, request: Request, residence: Residence, budget: int) -> Row:
         start = residence.num_computed
-        residence.num_computed += min(max(residence.prefill_len - start, 1), budget)
-        samples = residence.num_computed >= residence.prefill_len
+        residence.num_computed = min(residence.prefill_len, start + budget)
+        samples = residence.num_computed == residence.prefill_len
         request.num_in_flight += samples
         # Each layer writes the whole step's keys before it reads any, so this very step may share these pages.
         self._offer_pages(request, residence)
-        return Row(request, range(start, residence.num_computed), samples)
+        slot, sampler = residence.decoding.slot, residence.decoding.sampler if samples else None
+        return Row(request, slot, residence.num_computed - start, start, sampler)
 
     def _offer_pages(self, request: Request, residence: Residence) -> None:
         """Tells the prefix cache of the pages that are full, and whose tokens the host knows."""
@@ -168,19 +201,21 @@ class Scheduler:
         residence = self.running.pop(request)
         self._offer_pages(request, residence)
         self.pool.release(residence.pages)
-        self._free_slots.append(residence.slot)
+        self._free_slots.append(residence.decoding.slot)
 
-    def _describe(self, rows: list[Row], admissions: list[Admission], new_pages: list[NewPage]) -> ScheduledBatch:
-        prefilling = [row.request for row in rows if row.positions.start < self.running[row.request].prefill_len]
-        sampled = [row.request for row in rows if row.samples]
-        return ScheduledBatch(
-            admissions=admissions,
-            slots=[self.running[row.request].slot for row in rows],
-            query_lens=[len(row.positions) for row in rows],
-            new_pages=new_pages,
-            has_prefill=bool(prefilling),
-            num_sampled_rows=next((len(rows) - back for back, row in enumerate(reversed(rows)) if row.samples), 0),
-            sampler=max((request.sampling.sampler for request in sampled), default=Sampler.GREEDY),
-            wants_logprobs=any(request.params.logprobs is not None for request in sampled),
-            wants_prompt_logprobs=any(request.completion.needs_prompt_scores for request in prefilling),
-        )
+
+def _describe(rows: list[Row], admissions: list[Admission], new_pages: list[NewPage]) -> ScheduledBatch:
+    requests, slots, query_lens, _, samplers = zip(*rows, strict=True)
+    prefilling = [row.request for row in rows if row.prefill_start is not None]
+    num_sampled = len(rows) - (samplers[-1] is None)  # only the last row can have run out of budget
+    return ScheduledBatch(
+        admissions=admissions,
+        slots=slots,
+        query_lens=query_lens,
+        new_pages=new_pages,
+        has_prefill=bool(prefilling),
+        num_sampled_rows=num_sampled,
+        sampler=max(set(samplers[:num_sampled]), default=Sampler.GREEDY),
+        wants_logprobs=any(request.params.logprobs is not None for request in requests[:num_sampled]),
+        wants_prompt_logprobs=any(request.completion.needs_prompt_scores for request in prefilling),
+    )

@@ -22,11 +22,14 @@ class TextStream:
         # A token's spacing depends on what precedes it, so the stream first reads the prompt's end. If that stops
         # inside a character, the stream holds some of the prompt's text back, and will give it with the next piece.
         context = self._context(prompt_ids)
-        given = sum(len(self._step(token)) for token in context)
+        given = sum(len(self._step([token])) for token in context)
         self._owed_to_prompt = max(0, len(self._decode(context).rstrip(_BROKEN)) - given)
 
-    def add(self, token: int) -> None:
-        self._append(self._step(token))
+    def add(self, token_ids: list[int]) -> None:
+        """The text is the same however tokens are grouped: one broken character could spoil a group's whole ones."""
+        at_once = len(token_ids) > 1 and _BROKEN not in self._decode(self._given + self._held + token_ids)
+        for group in [token_ids] if at_once else ([token] for token in token_ids):
+            self._append(self._step(group))
 
     def flush(self) -> None:
         """Adds the whole characters that are held back behind a partial one."""
@@ -44,14 +47,14 @@ class TextStream:
             self.text += piece[self._owed_to_prompt :]
             self._owed_to_prompt = 0
 
-    def _step(self, token: int) -> str:
-        self._held.append(token)
+    def _step(self, token_ids: list[int]) -> str:
+        self._held += token_ids
         try:
-            piece = self._stream.step(self._tokenizer, token)
+            piece = self._stream.step(self._tokenizer, token_ids)
         except Exception:  # tokenizers raises the bare class
             # With byte fallback, an invalid byte spoils the bytes before it, which were already given as text.
             piece = self._decode(self._held)
-            self._stream = DecodeStream([token], self._skip_special_tokens)
+            self._stream = DecodeStream(token_ids, self._skip_special_tokens)
         if piece:
             self._given, self._held = self._held, []
         return piece or ""

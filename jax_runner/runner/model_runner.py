@@ -105,7 +105,7 @@ class ModelRunner:
 
     def drop_buffers(self) -> None:
         buffers, self._buffers = self._buffers, None
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
+        with contextlib.suppress(RuntimeError):
             jax.block_until_ready(buffers)  # or the memory would be freed only later
 
     def restore(self) -> None:

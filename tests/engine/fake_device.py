@@ -10,6 +10,7 @@ from jax_runner.engine.intake import Intake
 from jax_runner.engine.llm_engine import LLMEngine
 from jax_runner.engine.records import Limits, SampledBatch
 from jax_runner.engine.scheduler import Scheduler
+from jax_runner.runner.buckets import Dispatcher
 
 VOCAB_SIZE = 12
 EOS = 0
@@ -81,7 +82,18 @@ class FakeRunner:
 
 
 class FakeEngine:
-    def __init__(self, *, pages=16, page_size=4, seqs=4, budget=16, threshold=None, prefix_caching=True, overlap=True):
+    def __init__(
+        self,
+        *,
+        pages=16,
+        page_size=4,
+        seqs=4,
+        budget=16,
+        threshold=None,
+        prefix_caching=True,
+        overlap=True,
+        buckets=None,
+    ):
         self.limits = Limits(
             max_model_len=pages * page_size,
             max_num_seqs=seqs,
@@ -91,7 +103,8 @@ class FakeEngine:
             max_logprobs=0,
         )
         self.runner = FakeRunner(self.limits, threshold)
-        self.scheduler = Scheduler(self.limits, prefix_caching, threshold)
+        dispatcher = Dispatcher(max_num_seqs=seqs, max_num_batched_tokens=budget, token_buckets=buckets or [budget])
+        self.scheduler = Scheduler(self.limits, prefix_caching, threshold, dispatcher.tokens_to_take)
         self.core = EngineCore(self.runner, self.scheduler, overlap)
         intake = Intake(
             tokenizer=None,

@@ -17,6 +17,7 @@ engines = st.builds(
     threshold=st.none() | st.integers(3, 14),
     prefix_caching=st.booleans(),
     overlap=st.booleans(),
+    buckets=st.sampled_from([None, [1, 2, 4, 8, 16]]),
 )
 # Prompts from a few stems, so that prefixes are often shared.
 prompts = st.builds(
@@ -44,7 +45,17 @@ def test_decodes_share_steps_with_prefill_chunks():
     fake.add("late", [3] * 15, 2)
     fake.drain()
     batches = [(batch.query_lens, batch.has_prefill) for batch in fake.runner.batches[:5]]
-    assert batches == [([2], True), ([1, 7], True), ([1, 7], True), ([1, 1], True), ([1, 1], False)]
+    assert batches == [((2,), True), ((1, 7), True), ((1, 7), True), ((1, 1), True), ((1, 1), False)]
+
+
+@pytest.mark.parametrize(("length", "steps"), [(34, [(1, 31), (1, 3)]), (63, [(1, 63), (1, 1)])])
+def test_a_chunk_ends_on_a_buckets_edge_if_that_saves_padding(length, steps):
+    fake = FakeEngine(pages=32, budget=64, buckets=[4, 32, 64])
+    fake.add("early", [1, 2], 10)
+    fake.step()
+    fake.add("late", [3] * length, 2)
+    fake.drain()
+    assert [batch.query_lens for batch in fake.runner.batches[1:3]] == steps
 
 
 def test_preemption_with_a_token_in_flight_counts_it_once():

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
@@ -54,7 +54,7 @@ def test_only_new_whole_characters_come_wherever_the_prompt_ends(tokenizer, text
         expected = text.removeprefix(whole_characters(tokenizer, ids[:cut]))
         stream = TextStream(tokenizer, ids[:cut], skip_special_tokens=True)
         for token in ids[cut:]:
-            stream.add(token)
+            stream.add([token])
             assert expected.startswith(stream.text)
         assert stream.text == expected
 
@@ -63,12 +63,29 @@ def test_only_new_whole_characters_come_wherever_the_prompt_ends(tokenizer, text
 def test_invalid_bytes_never_raise_or_swallow_later_text(noise):
     stream = TextStream(PIECES, encode("a", PIECES), skip_special_tokens=True)
     for token in [*noise, *encode("ab", PIECES)]:
-        stream.add(token)
+        stream.add([token])
     assert stream.text.endswith(" ab")
 
 
-def complete(tokens, max_tokens=99, **settings):
-    completion = Completion(encode("Q:"), SamplingParams(**settings), max_tokens, frozenset([tiny.EOS]), BYTES)
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "pieces"])
+@settings(max_examples=300)
+@given(st.text("ab é東😀", min_size=2, max_size=14), st.data())
+def test_text_does_not_depend_on_how_often_it_is_read(tokenizer, text, data):
+    ids = encode(text, tokenizer)
+    start, end, read_at = (data.draw(st.integers(1, len(ids))) for _ in range(3))
+    outputs = []
+    for reads in (range(99), [read_at], []):
+        completion = Completion(ids[:start], SamplingParams(), max(end - start, 1), frozenset(), tokenizer)
+        for count, token in enumerate(ids[start:end]):
+            completion.add(token, None, 0)
+            if count in reads:
+                completion.output()
+        outputs.append(completion.output())
+    assert outputs[0] == outputs[1] == outputs[2]
+
+
+def complete(tokens, max_tokens=99, **params):
+    completion = Completion(encode("Q:"), SamplingParams(**params), max_tokens, frozenset([tiny.EOS]), BYTES)
     for token in tokens:
         if completion.finish_reason is None:
             completion.add(token, None, 0)
@@ -76,7 +93,7 @@ def complete(tokens, max_tokens=99, **settings):
 
 
 @pytest.mark.parametrize(
-    ("text", "settings", "expected"),
+    ("text", "params", "expected"),
     [
         ("x</s>y", {}, ("x", 2, "stop", None)),
         ("x</s>y", {"ignore_eos": True}, ("xy", 3, None, None)),
@@ -93,8 +110,8 @@ def complete(tokens, max_tokens=99, **settings):
         ("xyz", {"stop": ":x"}, ("xy", 3, None, None)),  # the prompt's text doesn't count, and z may start a stop
     ],
 )
-def test_endings(text, settings, expected):
-    output = complete(encode(text), **settings)
+def test_endings(text, params, expected):
+    output = complete(encode(text), **params)
     assert (output.text, len(output.token_ids), output.finish_reason, output.stop_reason) == expected
 
 

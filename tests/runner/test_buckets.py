@@ -51,3 +51,10 @@ def test_a_one_token_chunk_takes_a_mixed_bucket():
 def test_a_default_configuration_has_at_most_24_model_programs(platform):
     _, config = resolve_model(tiny.CONFIGS["llama"], "auto", platform == "gpu")
     assert len(draft_plan(config, RunnerOptions(), config.attention(16), platform).dispatcher.buckets) <= 24
+
+
+def test_a_step_is_cut_only_if_the_padding_outweighs_another_step():
+    dispatcher = Dispatcher(max_num_seqs=256, max_num_batched_tokens=8192, step_overhead=256)
+    assert dispatcher.tokens_to_take(10, 4100) == 4096
+    for num_decodes, num_prefill_tokens in [(10, 4000), (10, 260), (0, 4096), (200, 0), (10, 99999)]:
+        assert dispatcher.tokens_to_take(num_decodes, num_prefill_tokens) == 8192

@@ -1,0 +1,80 @@
+"""Measure throughput, latency, padding, host time and memory on seeded workloads."""
+
+import argparse
+import dataclasses
+import json
+from typing import Any
+
+from ..diagnostics.workloads import WORKLOADS
+from ..engine.params import SamplingParams
+from . import flags
+from .tables import table
+
+_SIZES: flags.Flags = {
+    "num_requests": ("how many requests", flags.INTEGER),
+    "input_len": ("a prompt's tokens; the most, where lengths are mixed", flags.INTEGER),
+    "output_len": ("an output's tokens; the most, where lengths are mixed", flags.INTEGER),
+    "request_rate": ("requests a second, in place of all at once", flags.NUMBER),
+}
+_SAMPLING = {name: flags.SAMPLING[name] for name in ("temperature", "top_p", "top_k", "min_p")}
+_ROWS = {
+    "num_requests": ("Requests", "{:,}"),
+    "num_input_tokens": ("Input tokens", "{:,}"),
+    "num_cached_tokens": ("  from the prefix cache", "{:,}"),
+    "num_output_tokens": ("Output tokens", "{:,}"),
+    "seconds": ("Time, s", "{:.2f}"),
+    "output_tokens_per_s": ("Output tokens a second", "{:,.0f}"),
+    "total_tokens_per_s": ("All tokens a second", "{:,.0f}"),
+    "first_token_ms_median": ("First token, median ms", "{:,.1f}"),
+    "first_token_ms_p99": ("  p99", "{:,.1f}"),
+    "inter_token_ms_median": ("Between tokens, median ms", "{:,.1f}"),
+    "inter_token_ms_p99": ("  p99", "{:,.1f}"),
+    "padding_share": ("Padding", "{:.1%}"),
+    "prefill_padding_share": ("  in steps with prefill", "{:.1%}"),
+    "host_ms_per_step": ("Host time a step, ms", "{:.2f}"),
+    "peak_host_bytes": ("Peak host memory, GB", "{:.2f}"),
+    "peak_device_bytes": ("Peak GPU memory, GB", "{:.2f}"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Each workload runs twice, and the first run, which compiles, is not counted. It is greedy by default."
+    )
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="may be repeated (all)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    flags.add_flags(parser, "sizes, in place of the workloads' own", _SIZES)
+    flags.add_flags(parser, "engine", flags.ENGINE)
+    flags.add_flags(parser, "sampling", _SAMPLING)
+
+
+def run(parsed: argparse.Namespace) -> None:
+    sizes, sampling = flags.given(parsed, _SIZES), flags.given(parsed, _SAMPLING) or {"temperature": 0}
+    workloads = {name: dataclasses.replace(WORKLOADS[name], **sizes) for name in parsed.workload or WORKLOADS}
+    SamplingParams(**sampling)  # before the slow part, so that a bad flag is reported at once
+
+    from ..diagnostics.bench import measure
+    from ..llm import LLM
+
+    results, seed = {}, getattr(parsed, "seed", 0)
+    with LLM(**flags.given(parsed, flags.ENGINE)) as llm:
+        plan, device = llm._runner.plan, llm._runner.device
+        for name, workload in workloads.items():
+            if workload.request_rate:
+                llm.warmup(use_tqdm=False)  # which buckets it needs depends on timing
+            for round_index in range(2):
+                llm.reset_prefix_cache()
+                results[name] = measure(llm, workload.jobs(plan.config.vocab_size, seed, round_index), sampling)
+    setting = {"model": parsed.model, "dtype": plan.config.dtype, "device": device.device_kind}
+    setting["backend"] = plan.spec.attention.backend
+    if parsed.json:
+        print(json.dumps({**setting, "workloads": results}, indent=2))
+    else:
+        print("{model} in {dtype} on {device}, with {backend} attention\n".format(**setting))
+        print(table([["", *results], *(_row(figure, results) for figure in _ROWS)]))
+
+
+def _row(figure: str, results: dict[str, dict[str, Any]]) -> list[str]:
+    (label, form), unit = _ROWS[figure], 1e9 if figure.endswith("_bytes") else None
+    values = [result[figure] for result in results.values()]
+    return [label, *("-" if value is None else form.format(value / unit if unit else value) for value in values)]

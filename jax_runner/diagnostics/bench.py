@@ -1,0 +1,88 @@
+"""Measures an engine on a workload, through the same loop as `generate`."""
+
+import collections
+import resource
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..engine.core import StepRecord
+from ..engine.params import SamplingParams
+from ..engine.request import Request
+from ..llm import LLM
+from .workloads import Job
+
+
+def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str, Any]:
+    """Jobs must be in order of arrival. A figure is None where the run has nothing to measure it on."""
+    core, cached_before = llm._core, llm.stats().num_cached_tokens
+    params = [SamplingParams(**sampling, max_tokens=job.output_len, ignore_eos=True) for job in jobs]
+    prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
+    requests = llm._intake.make_requests([str(index) for index in range(len(jobs))], prompts, params)
+    for job, request in zip(jobs, requests, strict=True):
+        if request.completion.max_tokens < job.output_len:
+            needed, limit = len(job.prompt) + job.output_len, llm._runner.limits.max_model_len
+            raise ValueError(f"the workload has a request of {needed} tokens, and max_model_len is {limit}")
+
+    future = collections.deque(zip(jobs, requests, strict=True))
+    reads: list[tuple[float, list[Request]]] = []
+    steps: list[StepRecord] = []
+    core.step_log, tokens_due, host_seconds, start = steps, 0, 0.0, time.perf_counter()
+    try:
+        while future or tokens_due:
+            if not tokens_due:
+                time.sleep(max(0.0, start + future[0][0].arrival_s - time.perf_counter()))
+            while future and future[0][0].arrival_s <= time.perf_counter() - start:
+                job, request = future.popleft()
+                core.add([request])
+                tokens_due += job.output_len
+            # The thread's own clock stands still while it waits for the device.
+            host_seconds -= time.thread_time()
+            extended = core.advance()
+            host_seconds += time.thread_time()
+            reads.append((time.perf_counter() - start, extended))
+            tokens_due -= len(extended)
+        core.outputs(requests)
+        seconds = time.perf_counter() - start
+    finally:
+        core.step_log = None
+        core.abort(requests)
+
+    times = collections.defaultdict(list)
+    for moment, extended in reads:
+        for request in extended:
+            times[request].append(moment)
+    waits = [times[request][0] - job.arrival_s for job, request in zip(jobs, requests, strict=True)]
+    gaps = np.concatenate([np.diff(moments) for moments in times.values()])
+    num_input, num_output = sum(len(job.prompt) for job in jobs), sum(map(len, times.values()))
+    return {
+        "num_requests": len(jobs),
+        "num_input_tokens": num_input,
+        "num_cached_tokens": llm.stats().num_cached_tokens - cached_before,
+        "num_output_tokens": num_output,
+        "num_steps": len(steps),
+        "seconds": seconds,
+        "output_tokens_per_s": num_output / seconds,
+        "total_tokens_per_s": (num_input + num_output) / seconds,
+        "first_token_ms_median": _percentile_ms(waits, 50),
+        "first_token_ms_p99": _percentile_ms(waits, 99),
+        "inter_token_ms_median": _percentile_ms(gaps, 50),
+        "inter_token_ms_p99": _percentile_ms(gaps, 99),
+        "padding_share": _padding_share(steps),
+        "prefill_padding_share": _padding_share([step for step in steps if step.has_prefill]),
+        "host_ms_per_step": 1e3 * host_seconds / len(steps),
+        "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        * (1 if sys.platform == "darwin" else 1024),
+        "peak_device_bytes": (llm._runner.device.memory_stats() or {}).get("peak_bytes_in_use"),
+    }
+
+
+def _percentile_ms(seconds: Any, rank: int) -> float | None:
+    return 1e3 * float(np.percentile(seconds, rank)) if len(seconds) else None
+
+
+def _padding_share(steps: Sequence[StepRecord]) -> float:
+    return 1 - sum(step.num_actual_tokens for step in steps) / sum(step.num_input_tokens for step in steps)
