@@ -1,5 +1,6 @@
 """What a backend provides."""
 
+import dataclasses
 import importlib
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -12,9 +13,12 @@ from .metadata import AttentionMetadata
 BACKENDS = ("mosaic", "triton", "xla")  # in order of preference
 
 
-class Plan(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
     """What the layers of one step share."""
 
+    config: AttentionConfig = dataclasses.field(metadata={"static": True})
     metadata: AttentionMetadata
     turns: jax.Array  # see Rope.turns
     work: Any  # the backend's own

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 
 from .rope import Rope
-from .tiles import Tiles, default_tiles
+from .tiles import GPUS, Tiles, default_tiles
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,9 @@ class AttentionConfig:
         for name in ("num_heads", "num_kv_heads", "head_dim", "page_size", "sliding_window", "num_sms"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}")
+        for name, allowed in (("dtype", ("bfloat16", "float16", "float32")), ("gpu", tuple(GPUS))):
+            if (value := getattr(self, name)) not in allowed:
+                raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
         if self.num_heads % self.num_kv_heads:
             raise ValueError(f"num_kv_heads={self.num_kv_heads} must divide num_heads={self.num_heads}")
         if 2 * self.rope.num_pairs > self.head_dim:

@@ -27,7 +27,7 @@ def plan_attention(config: AttentionConfig, metadata: AttentionMetadata) -> Plan
     backend, capability = get_backend(config.backend), None if config.interpret else GPUS[config.gpu].capability
     if objection := backend.unsupported(config, capability):
         raise ValueError(f"the {config.backend} backend {objection}")
-    return Plan(metadata, config.rope.turns(metadata.positions), backend.plan_work(config, metadata))
+    return Plan(config, metadata, config.rope.turns(metadata.positions), backend.plan_work(config, metadata))
 
 
 def paged_attention(
@@ -40,6 +40,8 @@ def paged_attention(
     return_lse: bool = False,
 ) -> Attended:
     """Adds a step's tokens to the cache, and returns their causal attention. Padding writes nothing."""
+    if not isinstance(plan, Plan) or plan.config != config:
+        raise ValueError("plan must come from plan_attention, with the same config")
     _check_shapes(config, qkv, cache, plan.metadata)
     if not isinstance(layer, jax.Array) and not 0 <= layer < cache.num_layers:
         raise ValueError(f"layer must be between 0 and {cache.num_layers - 1}, not {layer}")

@@ -57,10 +57,11 @@ def build_metadata(
     """Derives the metadata of a step that is padded to `num_tokens`. Lists and NumPy arrays are checked."""
     if not 1 <= decode_query_len <= MAX_DECODE_QUERY_LEN:
         raise ValueError(f"decode_query_len must be between 1 and {MAX_DECODE_QUERY_LEN}, not {decode_query_len}")
-    fields = query_lens, num_computed, prompt_lens, page_table, table_rows
-    if not any(isinstance(field, jax.Array) for field in jax.tree.leaves(fields)):
-        _check(*fields, num_tokens, page_size, decode_query_len, mixed)
-    query_lens, page_table = jnp.asarray(query_lens, jnp.int32), jnp.asarray(page_table, jnp.int32)
+    page_table = jnp.asarray(page_table, jnp.int32)
+    lengths = query_lens, num_computed, prompt_lens, table_rows
+    if not any(isinstance(field, jax.Array) for field in jax.tree.leaves(lengths)):
+        _check(*lengths, page_table, num_tokens, page_size, decode_query_len, mixed)
+    query_lens = jnp.asarray(query_lens, jnp.int32)
     num_computed, prompt_lens, table_rows = (
         jnp.where(query_lens > 0, jnp.asarray(field, jnp.int32), 0)
         for field in (num_computed, prompt_lens, range(len(query_lens)) if table_rows is None else table_rows)
@@ -91,15 +92,15 @@ def _check(
     query_lens: Integers,
     num_computed: Integers,
     prompt_lens: Integers,
-    page_table: Integers,
     table_rows: Integers | None,
+    table: jax.Array,
     num_tokens: int,
     page_size: int,
     decode_query_len: int,
     mixed: bool,
 ) -> None:
     """Kernels trust their metadata. Values that are still on the host cost nothing to check."""
-    lens, computed, prompts, table = map(np.asarray, (query_lens, num_computed, prompt_lens, page_table))
+    lens, computed, prompts = map(np.asarray, (query_lens, num_computed, prompt_lens))
     rows = np.arange(lens.size) if table_rows is None else np.asarray(table_rows)
     if table.ndim != 2 or not lens.size or {field.shape for field in (lens, computed, prompts, rows)} != {(lens.size,)}:
         raise ValueError("page_table must be a matrix, and the other arrays must have one entry per request")

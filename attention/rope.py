@@ -18,6 +18,15 @@ class Rope:
     long_frequencies: tuple[float, ...] | None = None
     long_threshold: int | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("frequencies", "long_frequencies"):
+            if (values := getattr(self, name)) is not None:
+                object.__setattr__(self, name, tuple(map(float, values)))  # a config must be hashable
+        if (self.long_frequencies is None) != (self.long_threshold is None):
+            raise ValueError("long_frequencies and long_threshold must be given together")
+        if self.long_frequencies is not None and not 0 < len(self.long_frequencies) == self.num_pairs:
+            raise ValueError(f"there are {self.num_pairs} frequencies and {len(self.long_frequencies)} long ones")
+
     @property
     def num_pairs(self) -> int:
         return len(self.frequencies)

@@ -75,7 +75,13 @@ def _trial(config: AttentionConfig, device: jax.Device) -> str | None:
     rows = [decoding(700), Row(20, 1, long_prompt), PADDING, Row(300, 150, 450), decoding(33)]
     sample = Sample(config, rows, num_tokens=160)
     with jax.default_device(device):
-        expected = sample.run(dataclasses.replace(config, backend="xla"), return_lse=False)
+        try:
+            expected = sample.run(dataclasses.replace(config, backend="xla"), return_lse=False)
+        except jax.errors.JaxRuntimeError as error:
+            raise RuntimeError(
+                f"{device.device_kind} can't run XLA's attention. A fault in a kernel does that for the rest of a "
+                f"process; if one was just warned of, start again with attention_backend={config.backend!r}"
+            ) from error
         try:
             found = sample.run(config, return_lse=False)
         except Exception as error:  # tracing, lowering, ptxas and the driver each raise their own

@@ -35,6 +35,7 @@ def test_every_flag_is_an_argument():
         (["--top-p", "nan"], "top_p"),
         (["--block-size", "x"], "--block-size"),
         (["--hf-overrides", '{"hidden_size": "wide"}'], "hidden_size"),
+        (["--hf-overrides", "[1]"], "not a JSON object"),
         (["--tensor-parallel-size", "2"], "--tensor-parallel-size"),
     ],
 )

@@ -42,4 +42,6 @@ def _parts(text: str) -> list[str]:
 def _show(part: str, result: dict[str, Any]) -> None:
     figures = [f"{name}={value:.4g}" for name, value in result.items() if isinstance(value, float)]
     outcome = f"FAILED: {result['error']}" if result.get("error") else " ".join(figures) or "ok"
+    if "skipped" in result:
+        outcome = f"skipped: {result['skipped']}"
     print(f"{part}: {result['name']}: {outcome}", file=sys.stderr)

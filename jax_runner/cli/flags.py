@@ -13,7 +13,9 @@ def integers(text: str) -> list[int]:
 
 
 def json_object(text: str) -> Any:
-    return json.loads(text)
+    if not isinstance(found := json.loads(text), dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+    return found
 
 
 _TEXT: dict[str, Any] = {}

@@ -10,30 +10,32 @@ from .isolated import Failure, isolated
 
 type Result = dict[str, Any]  # has a "name", and an "error" if it failed
 
-# In order, with the second of the run by which each must end. One that is early leaves its time to the next.
+# In order, with their shares of the time. One that is early leaves its time to the others.
 _PARTS = {
-    "backends": ("check_kernels:compare", 140),
-    "pool": ("check_kernels:compare_in_a_large_pool", 170),
-    "card": ("check_card:measure", 185),
-    "kernels": ("check_kernels:time_backends", 245),
-    "engine": ("check_engine:time_models", 360),
-    "layers": ("check_engine:try_layers", 420),
-    "tiles": ("check_kernels:try_tiles", 475),
+    "backends": ("check_kernels:compare", 14),
+    "pool": ("check_kernels:compare_in_a_large_pool", 3),
+    "card": ("check_card:measure", 1),
+    "kernels": ("check_kernels:time_backends", 6),
+    "engine": ("check_engine:time_models", 14),
+    "layers": ("check_engine:try_layers", 4),
+    "tiles": ("check_kernels:try_tiles", 5),
 }
 PARTS = tuple(_PARTS)
 _SHARING_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-_START_SECONDS = 60
+_START_SECONDS, _ALL_SECONDS = 60, 470
 
 
 def run_check(parts: Collection[str], show: Callable[[str, Result], None]) -> dict[str, Any]:
     start = time.monotonic()
     [machine] = isolated(f"{__package__}.check_card:identify", variables=_SHARING_THE_GPU, seconds=_START_SECONDS)
     on_gpu = machine["platform"] == "gpu"
+    chosen = [part for part in PARTS if part in parts]
     card: Result = {}
 
     def collect(part: str, argument: Any) -> list[Result]:
-        (function, deadline), results = _PARTS[part], []
-        function, seconds = f"{__package__}.{function}", max(1, start + deadline - time.monotonic()) if on_gpu else None
+        shares = [_PARTS[later][1] for later in chosen[chosen.index(part) :]]
+        seconds = (start + _ALL_SECONDS - time.monotonic()) * shares[0] / sum(shares) if on_gpu else None
+        function, results = f"{__package__}.{_PARTS[part][0]}", []
         try:
             for result in isolated(function, argument, variables=_SHARING_THE_GPU, seconds=seconds):
                 results.append(result)
@@ -44,7 +46,7 @@ def run_check(parts: Collection[str], show: Callable[[str, Result], None]) -> di
         return results
 
     reports = {}
-    for part in (part for part in PARTS if part in parts):
+    for part in chosen:
         if part == "backends":  # untimed, and mostly compiling, so they run side by side
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 by_backend = pool.map(lambda backend: collect("backends", backend), machine["backends"])

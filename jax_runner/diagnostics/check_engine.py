@@ -4,6 +4,7 @@ import dataclasses
 import json
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from ..engine.params import SamplingParams
 from ..llm import LLM
 from .check import Result
 from .inspection import decode_step_bytes
+from .isolated import describe
 from .measuring import attempt, capability, share
 from .shapes import SHAPES
 
@@ -36,60 +38,62 @@ def _sizes() -> Sizes:
 
 def time_models(card: Result) -> Iterator[Result]:
     for model in _sizes().models:
-        yield attempt(model, _time_model, model, card)
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                llm = _engine(model, _sizes().batch)
+        except Exception as error:  # a card may be too small for one model only
+            yield {"name": model, "error": describe(error)}
+            continue
+        with llm:
+            for warning in caught:
+                if "attention backend" in str(warning.message):
+                    yield {"name": f"{model}, choice of backend", "error": str(warning.message)}
+            yield attempt(model, _time_model, llm, card)
+            yield attempt(f"{model}, against plain XLA", _verify, llm)
 
 
 def try_layers(_: Result) -> Iterator[Result]:
-    """Times the ways to compile a stack of layers, and checks what each generates against plain XLA."""
-    sizes, generated = _sizes(), {}
-    with _engine(sizes.models[0], batch=1) as llm:
+    """Times the ways to compile a stack of layers."""
+    variants: dict[str, dict[str, Any]] = {
+        "unrolled": {"unroll": True},
+        "scanned": {"unroll": False},
+        "scanned, with XLA's products": {"unroll": False, "uses_cublas": False},
+    }
+    with _engine(_sizes().models[0], batch=1) as llm:
         default = llm._runner.plan.spec
-
-        def run(name: str, changes: dict[str, Any]) -> Result:
-            llm._runner.use_spec(dataclasses.replace(default, **changes))
-            start = time.perf_counter()
-            [generated[name]] = _generate(llm, 1, 4, logprobs=0)
-            return {"first_call_s": time.perf_counter() - start, "step_ms": 1e3 * _step_seconds(llm, 1)}
-
-        def verify(result: RequestOutput) -> Result:
-            llm._runner.use_spec(plain)
-            [output], prompt = result.outputs, result.prompt_token_ids
-            params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0)
-            [scored] = llm.generate({"prompt_token_ids": prompt + output.token_ids}, params, use_tqdm=False)
-            steps = zip(
-                output.token_ids, output.logprobs or (), (scored.prompt_logprobs or [])[len(prompt) :], strict=True
-            )
-            gap = float(np.max([abs(ours[id].logprob - (theirs or {})[id].logprob) for id, ours, theirs in steps]))
-            return {"logprob_gap": gap} if gap < _TOLERANCE else {"error": f"log-probabilities differ by {gap:.3g}"}
-
-        attention = configure(default.attention, "xla", capability())
-        plain = dataclasses.replace(default, attention=attention, unroll=False, uses_cublas=False)
-        variants: dict[str, dict[str, Any]] = {
-            "unrolled": {"unroll": True},
-            "scanned": {"unroll": False},
-            "scanned, with XLA's products": {"unroll": False, "uses_cublas": False},
-        }
         for name, changes in variants.items():
-            yield attempt(name, run, name, changes) | {"is_default": dataclasses.replace(default, **changes) == default}
-            if name in generated:
-                yield attempt(f"{name}, against plain XLA", verify, generated[name])
+            spec = dataclasses.replace(default, **changes)
+            llm._runner.use_spec(spec)
+            result = attempt(name, lambda: {"step_ms": 1e3 * _step_seconds(llm, 1)} | _verify(llm))
+            yield result | {"is_default": spec == default}
 
 
-def _time_model(model: str, card: Result) -> Result:
-    sizes = _sizes()
-    with _engine(model, sizes.batch) as llm:
-        [result] = _generate(llm, 1, 2, logprobs=0)
-        if not np.isfinite(result.outputs[0].cumulative_logprob or 0):
-            return {"error": "its log-probabilities are not finite"}
-        alone, batched = _step_seconds(llm, 1), _step_seconds(llm, sizes.batch)
-        plan = llm._runner.plan
-        return {
-            "backend": plan.spec.attention.backend,
-            "step_ms_at_batch_1": 1e3 * alone,
-            "share_of_floor": share(decode_step_bytes(plan.config) / alone / 1e9, card, "copy_gb_per_s"),
-            f"step_ms_at_batch_{sizes.batch}": 1e3 * batched,
-            "prefill_tokens_per_s": sizes.batch * sizes.prompt_len / _seconds(llm, sizes.batch, 1),
-        }
+def _time_model(llm: LLM, card: Result) -> Result:
+    sizes, plan = _sizes(), llm._runner.plan
+    alone, batched = _step_seconds(llm, 1), _step_seconds(llm, sizes.batch)
+    start = time.perf_counter()
+    _generate(llm, sizes.batch, 1)
+    return {
+        "prefill_tokens_per_s": sizes.batch * sizes.prompt_len / (time.perf_counter() - start),
+        "backend": plan.spec.attention.backend,
+        "step_ms_at_batch_1": 1e3 * alone,
+        "share_of_floor": share(decode_step_bytes(plan.config) / alone / 1e9, card, "copy_gb_per_s"),
+        f"step_ms_at_batch_{sizes.batch}": 1e3 * batched,
+    }
+
+
+def _verify(llm: LLM) -> Result:
+    """Scores what the engine generates again, without its kernels, its unrolling or cuBLAS's reads from the stack."""
+    [result], spec = _generate(llm, 1, 4, logprobs=0), llm._runner.plan.spec
+    [output], prompt = result.outputs, result.prompt_token_ids
+    attention = configure(spec.attention, "xla", capability())
+    llm._runner.use_spec(dataclasses.replace(spec, attention=attention, unroll=False, uses_cublas=False))
+    params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0)
+    [scored] = llm.generate({"prompt_token_ids": prompt + output.token_ids}, params, use_tqdm=False)
+    steps = zip(output.token_ids, output.logprobs or (), (scored.prompt_logprobs or [])[len(prompt) :], strict=True)
+    gap = float(np.max([abs(ours[token].logprob - (theirs or {})[token].logprob) for token, ours, theirs in steps]))
+    return {"logprob_gap": gap} if gap < _TOLERANCE else {"error": f"log-probabilities differ by {gap:.3g}"}
 
 
 def _engine(model: str, batch: int) -> LLM:
@@ -114,12 +118,6 @@ def _generate(llm: LLM, batch: int, tokens: int, logprobs: int | None = None) ->
     ids = np.random.default_rng(0).integers(256, size=(batch, _sizes().prompt_len))
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=logprobs)
     return llm.generate([{"prompt_token_ids": row} for row in ids], params, use_tqdm=False)
-
-
-def _seconds(llm: LLM, batch: int, tokens: int) -> float:
-    start = time.perf_counter()
-    _generate(llm, batch, tokens)
-    return time.perf_counter() - start
 
 
 def _step_seconds(llm: LLM, batch: int) -> float:

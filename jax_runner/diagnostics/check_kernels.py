@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..attention import AttentionConfig, PagedCache, build_metadata, plan_attention
+from ..attention import AttentionConfig, PagedCache, build_metadata, plan_attention, select_backend
 from ..attention.backend import BACKENDS, Plan, Rows, get_backend
 from ..attention.samples import TOLERANCES, disagreement
 from ..attention.selection import configure, objection_to
@@ -64,17 +64,27 @@ def time_backends(card: Result) -> Iterator[Result]:
 
 
 def try_tiles(card: Result) -> Iterator[Result]:
-    """For the backend that "auto" would take. A tile that this GPU has no room for is not a failure."""
-    for config in _timed_configs()[:1]:
-        for workload in _workloads()[:2]:
-            expected, default = _attend(config, workload)(), getattr(config.chosen_tiles, workload.kernel)
-            others = [tile for tile in _OTHER_TILES[config.backend, workload.kernel] if tile != default]
-            for tile in [default, *others[: None if capability() else 1]]:
-                tiled = dataclasses.replace(config, tiles=Tiles(tile, tile))
-                result = attempt(f"{config.backend}, {workload}, {tile}", _time_kernel, tiled, workload, card, expected)
-                if "ms" not in result and "shared" in result["error"].lower():
-                    result["skipped"] = result.pop("error")
-                yield result | {"is_default": tile == default}
+    """For the backend that "auto" takes. Another tile that this GPU has no room for is not a failure."""
+    config = select_backend(_shape(), "auto" if capability() else "triton")
+    for workload in _workloads()[: 0 if config.backend == "xla" else 2]:
+        one_layer, default = workload._replace(num_layers=1), getattr(config.chosen_tiles, workload.kernel)
+        others = [tile for tile in _OTHER_TILES[config.backend, workload.kernel] if tile != default]
+        expected = _attend(config, one_layer)()
+        for tile in [default, *others[: None if capability() else 1]]:
+            tiled = dataclasses.replace(config, tiles=Tiles(tile, tile))
+            result = attempt(f"{config.backend}, {workload}, {tile}", _time_kernel, tiled, workload, card)
+            if "ms" in result:
+                result |= attempt(result["name"], _compare_tiles, tiled, one_layer, expected)
+            elif tile != default and "shared" in result["error"].lower():
+                result["skipped"] = result.pop("error")
+            yield result | {"is_default": tile == default}
+
+
+def _compare_tiles(config: AttentionConfig, workload: Workload, expected: jax.Array) -> Result:
+    """Row by row, since a long context averages its values to nearly nothing."""
+    errors = jnp.abs(_attend(config, workload)().astype(jnp.float32) - expected).max(axis=-1)
+    agrees = (errors <= TOLERANCES[config.dtype] * jnp.abs(expected).max(axis=-1)).all()
+    return {} if agrees else {"error": "its results differ from the default tile's"}
 
 
 def _compare(backend: str, case: Case, least_elements: int) -> Result:
@@ -129,14 +139,8 @@ def _run_layers(config: AttentionConfig, kernel: str, queries: jax.Array, cache:
     return rows.values
 
 
-def _time_kernel(config: AttentionConfig, workload: Workload, card: Result, expected: Any = None) -> Result:
-    attend = _attend(config, workload)
-    result = _rates(seconds_per_call(attend), workload, card)
-    if expected is not None:
-        found, expected = attend().astype(jnp.float32), expected.astype(jnp.float32)
-        if not jnp.abs(found - expected).max() <= TOLERANCES[config.dtype] * jnp.abs(expected).max():
-            result["error"] = "its results differ from the default tile's"
-    return result
+def _time_kernel(config: AttentionConfig, workload: Workload, card: Result) -> Result:
+    return _rates(seconds_per_call(_attend(config, workload)), workload, card)
 
 
 def _time_dense(implementation: Literal["cudnn", "xla"], workload: Workload, card: Result) -> Result:

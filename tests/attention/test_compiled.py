@@ -23,6 +23,7 @@ def faults(reports):
     [
         pytest.param("h100", "mosaic", marks=pytest.mark.oldest),
         pytest.param("a100", "triton", marks=pytest.mark.oldest),
+        ("h100", "triton"),
         ("a6000", "triton"),
         ("b200", "triton"),
     ],

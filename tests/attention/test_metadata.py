@@ -1,4 +1,5 @@
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, PagedCache, Rope, build_metadata, paged_attention, plan_attention
@@ -32,7 +33,7 @@ def test_several_draft_tokens_are_not_prefill():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"num_tokens": 3}, "add up to 4"),
+        ({"num_tokens": 3, "page_table": np.zeros((2, 2))}, "add up to 4"),
         ({"prompt_lens": [3]}, "one entry per request"),
         ({"query_lens": [3, -1]}, "request 1 has a negative length"),
         ({"table_rows": [0, 2]}, "request 1 has no row"),
@@ -54,6 +55,8 @@ def test_a_bad_batch_is_refused(change, message):
         ({"sliding_window": 0}, "sliding_window must be at least 1"),
         ({"rope": Rope((1.0,) * 33)}, "33 frequencies"),
         ({"scale": 0.0}, "scale"),
+        ({"dtype": "int8"}, "dtype"),
+        ({"gpu": "h200"}, "gpu"),
     ],
 )
 def test_a_bad_config_is_refused(change, message):
@@ -76,6 +79,20 @@ def test_a_bad_call_keeps_the_cache(shape, dtype, layer, message):
     with pytest.raises(ValueError, match=message):
         paged_attention(config, jnp.zeros(shape, dtype), cache, plan, layer)
     assert not cache.keys.is_deleted()
+
+
+def test_rope_takes_arrays_and_refuses_half_a_longrope():
+    assert {Rope(np.ones(2)), Rope([1, 1])} == {Rope((1.0, 1.0))}
+    for bad in ({"long_threshold": 5}, {"long_frequencies": [1]}, {"long_frequencies": [1, 2], "long_threshold": 5}):
+        with pytest.raises(ValueError, match="long"):
+            Rope([1], **bad)
+
+
+def test_a_plan_serves_its_own_config_only():
+    config, other = AttentionConfig(**SHAPE), AttentionConfig(**SHAPE, sliding_window=2)
+    qkv, plan = jnp.zeros((4, 8, 64), "bfloat16"), plan_attention(other, build_metadata(**BATCH))
+    with pytest.raises(ValueError, match="same config"):
+        paged_attention(config, qkv, PagedCache.zeros(config, num_pages=3), plan)
 
 
 def test_the_example_in_the_docs(capsys):

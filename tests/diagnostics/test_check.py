@@ -1,6 +1,5 @@
 import json
 import os
-import time
 
 import pytest
 
@@ -22,18 +21,13 @@ def test_on_a_cpu_it_runs_every_part_and_says_so(tmp_path, monkeypatch):
     assert decode["gb_per_s"] == pytest.approx(2 * 64 * 128 * 2 * 2 / decode["ms"] / 1e6)
     assert decode["share_of_copy"] == pytest.approx(decode["gb_per_s"] / results["copy"]["copy_gb_per_s"])
     assert results["tiny"]["step_ms_at_batch_1"] > 0
-    assert "logprob_gap" in results["unrolled, against plain XLA"]
+    assert "logprob_gap" in results["unrolled"].keys() & results["tiny, against plain XLA"].keys()
     assert len(report["parts"]["tiles"]["results"]) == 4
 
 
 def aborts(_):
     yield {"name": "before"}
     os.abort()
-
-
-def hangs():
-    yield 1
-    time.sleep(600)
 
 
 def test_a_crash_in_one_part_does_not_stop_the_others(monkeypatch, capsys):
@@ -51,9 +45,13 @@ def test_a_crash_in_one_part_does_not_stop_the_others(monkeypatch, capsys):
     assert printed.err.splitlines()[-1] == "jax-runner: error: these parts failed: pool"
 
 
-def test_a_hang_is_stopped():
-    with pytest.raises(Failure, match="stopped after 1 s"):
-        list(isolated(f"{__name__}:hangs", variables={}, seconds=1))
+def test_a_hang_is_stopped_and_keeps_its_results(tmp_path, monkeypatch):
+    (tmp_path / "hanging.py").write_text("import time\ndef hang():\n    yield 1\n    time.sleep(600)")
+    monkeypatch.syspath_prepend(tmp_path)
+    results = isolated("hanging:hang", variables={}, seconds=5)
+    assert next(results) == 1
+    with pytest.raises(Failure, match="stopped after 5 s"):
+        next(results)
 
 
 def test_a_wrong_result_is_reported(monkeypatch):
