@@ -18,8 +18,8 @@ from .metadata import NO_SLOT, AttentionMetadata
 from .work import QueryBlocks, cut_queries, window_start
 
 _CONTEXT_TILE = 64
-_PREFILL_BLOCK_LEN = 64
-_PREFILL_BLOCKS_AT_ONCE = 2
+_PREFILL_BLOCK_LEN = 32
+_PREFILL_BLOCKS_AT_ONCE = 8
 _DECODE_BLOCKS_AT_ONCE = 32
 _MASKED = -1e30  # finite, so that a row with nothing to see yet gets no NaN from inf - inf
 
@@ -39,8 +39,10 @@ def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> Work:
         return jax.tree.map(lambda field: jnp.pad(field, (0, -len(field) % at_once)).reshape(-1, at_once), blocks)
 
     mask, reqs = metadata.is_prefilling, metadata.num_reqs
+    block_len = _prefill_block_len(metadata)
+    at_once = min(_PREFILL_BLOCKS_AT_ONCE, -(-metadata.num_tokens // block_len))
     return Work(
-        in_rounds(mask, _prefill_block_len(metadata), _PREFILL_BLOCKS_AT_ONCE, None) if metadata.mixed else None,
+        in_rounds(mask, block_len, at_once, None) if metadata.mixed else None,
         in_rounds(~mask, metadata.decode_query_len, min(_DECODE_BLOCKS_AT_ONCE, reqs), reqs),
     )
 

@@ -7,6 +7,8 @@ from .params import SamplingParams
 from .records import HostScores
 from .text import TextStream
 
+_NO_IDS: frozenset[int] = frozenset()
+
 
 class Completion:
     def __init__(
@@ -24,9 +26,10 @@ class Completion:
         self.max_tokens = max_tokens
         self._stop_reason: int | str | None = None
         self._prompt_ids, self._params, self._tokenizer = prompt_ids, params, tokenizer
-        self._user_stop_ids = frozenset(params.stop_token_ids or ())
-        self._stop_ids = self._user_stop_ids if params.ignore_eos else self._user_stop_ids | eos_ids
-        self._stream: TextStream | None = None  # made when it is needed, so that a queued request stays small
+        self._stop_ids = _NO_IDS if params.ignore_eos else eos_ids  # shared, so that a queued request stays small
+        if params.stop_token_ids:
+            self._stop_ids = self._stop_ids.union(params.stop_token_ids)
+        self._stream: TextStream | None = None  # made when it is first needed
         self._num_spelled = 0  # tokens that the stream has had
 
     def add(self, token: int, scores: HostScores | None, row: int) -> None:
@@ -83,7 +86,7 @@ class Completion:
         params, token = self._params, self.token_ids[count - 1]
         is_stop = token in self._stop_ids
         if is_stop:
-            self.finish_reason, self._stop_reason = "stop", token if token in self._user_stop_ids else None
+            self.finish_reason, self._stop_reason = "stop", token if token in (params.stop_token_ids or ()) else None
         elif count >= self.max_tokens:
             self.finish_reason = "length"
         if self._tokenizer is None:

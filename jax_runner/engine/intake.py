@@ -36,8 +36,9 @@ class Intake:
 
     def make_requests(self, ids: Sequence[str], prompts: Sequence[Prompt], params: Sequence[Any]) -> list[Request]:
         """Makes all or none, so a refused call doesn't even use up seeds."""
+        clones = {key: self._read_params(one) for key, one in {id(one): one for one in params}.items()}
         checked = [
-            (*self._read_prompt(f"prompt {index}", prompt), self._read_params(one))
+            (*self._read_prompt(f"prompt {index}", prompt), clones[id(one)])
             for index, (prompt, one) in enumerate(zip(prompts, params, strict=True))
         ]
         return [self._make(request_id, *parts) for request_id, parts in zip(ids, checked, strict=True)]

@@ -45,6 +45,13 @@ class PagePool:
             self._users[page] += 1
         return pages
 
+    def take_one(self) -> int | None:
+        if not self._free:
+            return None
+        page = self._evict()
+        self._users[page] = 1
+        return page
+
     def remember(self, page: int, key: bytes) -> None:
         if key not in self._page_by_key:
             self._page_by_key[key], self._key_by_page[page] = page, key

@@ -59,8 +59,7 @@ class NewPage(NamedTuple):
     page: int
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ScheduledBatch:
+class ScheduledBatch(NamedTuple):
     """One step. It holds no sequence lengths: the device has those."""
 
     admissions: list[Admission]

@@ -58,6 +58,7 @@ class Scheduler:
         self.pool = PagePool(self._limits.num_pages)
         self.waiting = OrderedDict.fromkeys(requests)  # a queue that can drop any member at once
         self.running: dict[Request, Residence] = {}  # oldest first
+        self._last: Step | None = None  # most steps decode the same rows as the one before
         self._free_slots = list(reversed(range(self._limits.max_num_seqs)))
         for request in self.waiting:
             request.num_in_flight = 0
@@ -97,7 +98,13 @@ class Scheduler:
             rows.append(self._prefill(request, self.running[request], budget))
             budget -= rows[-1].num_tokens
 
-        return Step(_describe(rows, admissions, new_pages), rows) if rows else None
+        if not rows:
+            return None
+        if self._last is not None and rows == self._last.rows and not self._last.batch.has_prefill:
+            self._last = Step(self._last.batch._replace(new_pages=new_pages), rows)
+        else:
+            self._last = Step(_describe(rows, admissions, new_pages), rows)
+        return self._last
 
     def remove(self, request: Request) -> None:
         """Frees what a request that is over still holds."""
@@ -128,13 +135,13 @@ class Scheduler:
     def _grow(self, request: Request, residence: Residence) -> bool:
         """Finds one more page, preempting the newest requests for it. False if that came to this request itself."""
         self._offer_pages(request, residence)
-        while (pages := self.pool.take(1)) is None:
+        while (page := self.pool.take_one()) is None:
             newest = next(reversed(self.running))
             self._requeue(newest)
             self.num_preemptions += 1
             if newest is request:
                 return False
-        residence.pages += pages
+        residence.pages.append(page)
         return True
 
     def _admit(self) -> tuple[Request, Admission] | None:
@@ -198,7 +205,7 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         # A step in flight may still use the slot and pages, but the device finishes it before their next user's.
-        residence = self.running.pop(request)
+        residence, self._last = self.running.pop(request), None
         self._offer_pages(request, residence)
         self.pool.release(residence.pages)
         self._free_slots.append(residence.decoding.slot)

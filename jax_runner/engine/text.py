@@ -8,6 +8,7 @@ from tokenizers.decoders import DecodeStream
 _BROKEN = "\ufffd"  # what the bytes of a partial character decode to
 _CONTEXT_TOKENS = 8
 _MAX_CHARACTER_BYTES = 4
+_GROUP_TOKENS = 16
 
 
 class TextStream:
@@ -22,14 +23,18 @@ class TextStream:
         # A token's spacing depends on what precedes it, so the stream first reads the prompt's end. If that stops
         # inside a character, the stream holds some of the prompt's text back, and will give it with the next piece.
         context = self._context(prompt_ids)
-        given = sum(len(self._step([token])) for token in context)
-        self._owed_to_prompt = max(0, len(self._decode(context).rstrip(_BROKEN)) - given)
+        seen = self._decode(context)
+        groups = [[token] for token in context] if _BROKEN in seen else [list(context)]
+        self._owed_to_prompt = max(0, len(seen.rstrip(_BROKEN)) - sum(len(self._step(group)) for group in groups))
 
     def add(self, token_ids: list[int]) -> None:
         """The text is the same however tokens are grouped: one broken character could spoil a group's whole ones."""
-        at_once = len(token_ids) > 1 and _BROKEN not in self._decode(self._given + self._held + token_ids)
-        for group in [token_ids] if at_once else ([token] for token in token_ids):
-            self._append(self._step(group))
+        if len(token_ids) > 1 and _BROKEN in self._decode(self._given + self._held + token_ids):
+            size = _GROUP_TOKENS if len(token_ids) > _GROUP_TOKENS else 1
+            for start in range(0, len(token_ids), size):
+                self.add(token_ids[start : start + size])
+        elif token_ids:
+            self._append(self._step(token_ids))
 
     def flush(self) -> None:
         """Adds the whole characters that are held back behind a partial one."""

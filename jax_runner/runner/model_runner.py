@@ -137,12 +137,14 @@ class ModelRunner:
         self._buffers = cache, self._program(programs.admit_requests)(state, jax.device_put(upload, self.device))
 
     def _run_model(self, dispatch: Dispatch, batch: ScheduledBatch | None) -> tuple[LastStates, AllStates | None]:
-        upload = jax.device_put(pack_step(batch, dispatch.bucket, self.limits.max_num_seqs), self.device)
+        upload = pack_step(batch, dispatch.bucket, self.limits.max_num_seqs)
         if dispatch.mode is Mode.EAGER:
             run: Callable[..., Any] = functools.partial(programs.run_model, self.plan.spec, dispatch.bucket)
         else:
             run = self._program(programs.run_model, dispatch.bucket)
-        cache, state, last, states = run(self._weights, *self._take_buffers(), upload)
+        # The launch uploads it, in a fraction of the time that `device_put` takes.
+        with jax.transfer_guard_host_to_device("allow"):
+            cache, state, last, states = run(self._weights, *self._take_buffers(), upload)
         self._buffers = cache, state
         return last, states
 

@@ -43,7 +43,7 @@ class ProgramSpec:
     @property
     def compiler_options(self) -> dict[str, Any]:
         if self.platform != "gpu":
-            return {}
+            return {"xla_cpu_prefer_vector_width": 512}
         # With the cache filling the card, XLA would recompute values in every layer to save memory that it can't save.
         options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
         if self.uses_cublas:

@@ -6,15 +6,29 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+_CPU_ROWS_AT_ONCE = 4  # so that all passes over them run from the cache
+
 
 def apply_min_p(logits: jax.Array, min_p: jax.Array) -> jax.Array:
     """[rows, vocab] logits and [rows] values. 0 keeps everything."""
     return _drop_under(logits, logits.max(axis=-1) + jnp.log(min_p))
 
 
+def apply_top_k_and_top_p(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
+    def filter_row(row: tuple[jax.Array, ...]) -> jax.Array:
+        logits, top_k, top_p = (field[None] for field in row)
+        return apply_top_p(apply_top_k(logits, top_k), top_p)[0]
+
+    return lax.platform_dependent(
+        cpu=lambda: lax.map(filter_row, (logits, top_k, top_p), batch_size=min(_CPU_ROWS_AT_ONCE, len(logits))),
+        default=lambda: apply_top_p(apply_top_k(logits, top_k), top_p),
+    )
+
+
 def apply_top_k(logits: jax.Array, top_k: jax.Array) -> jax.Array:
     """0 keeps everything."""
-    cutoff = _highest_cutoff(logits, lambda kept: kept.sum(axis=-1, dtype=jnp.int32) >= top_k)
+    # A CPU sums floats faster than integers, and they are exact up to 2^24.
+    cutoff = _highest_cutoff(logits, lambda kept: kept.astype(jnp.float32).sum(axis=-1) >= top_k)
     return _drop_under(logits, jnp.where(top_k > 0, cutoff, -jnp.inf))
 
 

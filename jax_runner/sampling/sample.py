@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .filters import apply_min_p, apply_top_k, apply_top_p
+from .filters import apply_min_p, apply_top_k_and_top_p
 
 
 class SamplingSettings(NamedTuple):
@@ -18,7 +18,10 @@ class SamplingSettings(NamedTuple):
 
 
 def greedy(logits: jax.Array) -> jax.Array:
-    return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+    """[rows] the first likeliest token. It is sought group first, as a CPU finds a maximum far faster than its place."""
+    groups = _in_groups(logits)
+    group = _place_of_max(groups.max(axis=-1))
+    return group * groups.shape[-1] + _place_of_max(groups[jnp.arange(len(groups)), group])
 
 
 def sample(
@@ -32,7 +35,7 @@ def sample(
     scaled = (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(is_greedy, 1, settings.temperature)[:, None]
     scaled = apply_min_p(scaled, settings.min_p)
     if filtered:
-        scaled = apply_top_p(apply_top_k(scaled, settings.top_k), settings.top_p)
+        scaled = apply_top_k_and_top_p(scaled, settings.top_k, settings.top_p)
     return jnp.where(is_greedy, greedy(logits), jax.vmap(_draw)(scaled, settings.seed, positions))
 
 
@@ -42,10 +45,20 @@ def _draw(logits: jax.Array, seed: jax.Array, position: jax.Array) -> jax.Array:
     One uniform draw against cumulative sums would need less still, but rounding in any logit would move every
     boundary after it, and seeded requests would not repeat across batch sizes.
     """
-    vocab = len(logits)
-    width = 1 << math.isqrt(vocab).bit_length()
-    groups = jnp.pad(logits, (0, -vocab % width), constant_values=-jnp.inf).reshape(-1, width)
+    groups = _in_groups(logits[None])[0]
+    width = groups.shape[1]
     key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
     noise = jax.random.gumbel(key, (len(groups) + width,), jnp.float32)
-    group = greedy(jnp.log(jnp.exp(groups).sum(axis=-1)) + noise[width:])
-    return group * width + greedy(groups[group] + noise[:width])
+    group = _place_of_max(jnp.log(jnp.exp(groups).sum(axis=-1)) + noise[width:])
+    return group * width + _place_of_max(groups[group] + noise[:width])
+
+
+def _in_groups(logits: jax.Array) -> jax.Array:
+    """[rows, groups, width], both near the vocabulary's square root."""
+    rows, vocab = logits.shape
+    width = 1 << math.isqrt(vocab).bit_length()
+    return jnp.pad(logits, ((0, 0), (0, -vocab % width)), constant_values=-jnp.inf).reshape(rows, -1, width)
+
+
+def _place_of_max(values: jax.Array) -> jax.Array:
+    return jnp.argmax(values, axis=-1).astype(jnp.int32)

@@ -122,7 +122,7 @@ def test_that_test_fails_when_a_read_is_added(llm, monkeypatch, read):
 
 
 @pytest.mark.gpu
-def test_no_transfer_to_the_device_is_implicit(llm):
+def test_it_runs_under_a_users_transfer_guard(llm):
     llm.warmup()
     with jax.transfer_guard_host_to_device("disallow"):
         assert_matches(llm, CASES)

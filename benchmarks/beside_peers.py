@@ -1,0 +1,104 @@
+"""Times jax-runner and its peers on the same work, in turns, each in a process of its own.
+
+    .venv/bin/python benchmarks/beside_peers.py --torch-python ENV/bin/python \\
+        --llama-cpp BUILD/bin/llama-batched-bench --gguf MODEL.gguf --vllm-python ENV/bin/python
+
+Give the peers that you have. Loading and a first run, which compiles, are not counted.
+"""
+
+import argparse
+import dataclasses
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from jax_runner.cli.tables import table
+from jax_runner.diagnostics.workloads import WORKLOADS, Workload
+from jax_runner.models.checkpoint import Checkpoint
+
+CASES = {
+    **{f"batch-{size}": dataclasses.replace(WORKLOADS["fixed"], num_requests=size) for size in (1, 8, 32)},
+    "mixed": WORKLOADS["mixed"],
+}
+_COMPILING = ("jax-runner", "vllm")
+
+
+class Worker:
+    def __init__(self, python: str, name: str, options: argparse.Namespace) -> None:
+        command = [python, "-P", str(Path(__file__).with_name("engines.py")), name, json.dumps(vars(options))]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def run(self, jobs: list[tuple[list[int], int]]) -> dict[str, float] | None:
+        """None once it has failed."""
+        assert self.process.stdin and self.process.stdout
+        try:
+            print(json.dumps(jobs), file=self.process.stdin, flush=True)
+        except BrokenPipeError:
+            return None
+        return json.loads(self.process.stdout.readline() or "null")
+
+
+def race(workers: dict[str, Worker], workload: Workload, vocab_size: int, rounds: int) -> list[list[Any]]:
+    """A row for each engine."""
+    entrants = {name: worker for name, worker in workers.items() if name != "llama.cpp" or not workload.is_mixed}
+    figures: dict[str, list[Any]] = {name: [] for name in entrants}
+    for round_index in range(1 + rounds):
+        jobs = [(job.prompt, job.output_len) for job in workload.jobs(vocab_size, 0, round_index)]
+        for name, worker in entrants.items():
+            if round_index:
+                figures[name].append(worker.run(jobs))
+            else:
+                worker.run(jobs if name in _COMPILING else [(jobs[0][0], 2)])
+    rows = []
+    for name, runs in figures.items():
+        if None in runs or None in figures["jax-runner"]:
+            rows.append([name, "failed", "", ""])
+            continue
+        seconds = [run["seconds"] for run in runs]
+        # Within each round, since a machine's speed drifts.
+        ratios = [theirs / ours["seconds"] for theirs, ours in zip(seconds, figures["jax-runner"], strict=True)]
+        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        rows.append([name, f"{statistics.median(seconds):.2f}", spread, f"{runs[-1]['peak_bytes'] / 1e9:.2f}"])
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--torch-python", help="a Python with torch, transformers, accelerate and psutil")
+    parser.add_argument("--vllm-python", help="a Python with vLLM")
+    parser.add_argument("--llama-cpp", help="a llama-batched-bench that was built for this machine")
+    parser.add_argument("--gguf", help="the same weights in the same type, for llama.cpp")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--case", action="append", choices=CASES, help="may be repeated (all)")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    if bool(options.llama_cpp) != bool(options.gguf):
+        parser.error("--llama-cpp and --gguf go together")
+
+    pythons = {
+        "jax-runner": sys.executable,
+        "llama.cpp": options.llama_cpp and sys.executable,
+        "transformers": options.torch_python,
+        "transformers-continuous": options.torch_python,
+        "vllm": options.vllm_python,
+    }
+    vocab_size, workers = Checkpoint(options.model).config()["vocab_size"], {}
+    try:
+        for name, python in pythons.items():
+            if python:
+                workers[name] = Worker(python, name, options)
+                workers[name].run([([1], 1)])  # one loads at a time
+        for case in options.case or CASES:
+            rows = race(workers, CASES[case], vocab_size, options.rounds)
+            print(table([[case, "median s", "jax-runner's speed", "peak GB so far"], *rows]) + "\n", flush=True)
+    finally:
+        for worker in workers.values():
+            worker.process.kill()
+
+
+if __name__ == "__main__":
+    main()

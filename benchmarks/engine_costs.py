@@ -1,0 +1,186 @@
+"""Measures the costs around the model: host time, filters, start-up, and growth with the pool and with the queue.
+
+    .venv/bin/python benchmarks/engine_costs.py [host filters start sizes queue]
+
+Where two things are compared, they take turns, and the figures are medians.
+"""
+
+import argparse
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_runner import LLM, SamplingParams
+from jax_runner.runner.device import open_device
+from jax_runner.runner.input_batch import pack_step
+from jax_runner.sampling.filters import apply_top_k_and_top_p
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def engine(**options: Any) -> LLM:
+    return LLM(MODEL, use_tqdm_on_load=False, enable_prefix_caching=True, **options)
+
+
+def small_engine(**options: Any) -> LLM:
+    """The real tokenizer, and little to compute."""
+    sizes = {"hidden_size": 72, "intermediate_size": 64, "head_dim": 8, "num_hidden_layers": 2}
+    return engine(load_format="dummy", hf_overrides=sizes, **options)
+
+
+def prompts(count: int, length: int, seed: int) -> list[dict[str, Any]]:
+    ids = np.random.default_rng(seed).integers(500, 20_000, (count, length))
+    return [{"prompt_token_ids": row} for row in ids.tolist()]
+
+
+def greedy(max_tokens: int) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+
+
+def in_turns(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """Seconds, after a round that compiles."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(1 + rounds):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def host() -> None:
+    """From the first decode step to the returned text, on the calling thread's own clock, which skips its waits.
+
+    On a CPU, the model's steps empty the caches that the host works from. So it is timed again with launches that
+    hand back recorded tokens, as if the device were elsewhere. That leaves JAX's dispatch out.
+    """
+    for requests in (256, 1024):
+        real, replayed = host_ms_per_step(requests, steps=128)
+        print(f"host time a decode step, {requests} requests: {real:.2f} ms; replayed {replayed:.2f} ms")
+
+
+def host_ms_per_step(requests: int, steps: int) -> list[float]:
+    options = {"max_num_seqs": requests, "token_buckets": [requests, 4 * requests], "max_model_len": 256}
+    with small_engine(**options, num_gpu_blocks_override=requests * 10) as llm:
+        execute, starts, recorded, figures = llm._runner.execute, [], [], []
+
+        def launch(batch: Any) -> Any:
+            starts.append(time.thread_time())
+            recorded.append(execute(batch))
+            return recorded[-1]
+
+        def replay(batch: Any) -> Any:
+            starts.append(time.thread_time())
+            pack_step(batch, llm._runner.dispatcher.dispatch(batch.query_lens, batch.has_prefill).bucket, requests)
+            return recorded[len(starts) % (1 + steps)]
+
+        for way in (launch, replay):
+            llm._runner.execute, rounds = way, []
+            for seed in range(4):
+                llm.generate(prompts(requests, 4, seed), greedy(1 + steps), use_tqdm=False)
+                rounds.append((time.thread_time() - starts[-steps]) / steps * 1e3)
+            figures.append(statistics.median(rounds[1:]))
+    return figures
+
+
+def filters() -> None:
+    def by_sorting(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
+        ranked = jnp.where(jnp.arange(logits.shape[1]) < top_k[:, None], -jnp.sort(-logits), -jnp.inf)
+        shares = jax.nn.softmax(ranked)
+        cutoff = jnp.where(jnp.cumsum(shares, axis=1) - shares < top_p[:, None], ranked, jnp.inf).min(axis=1)
+        return jnp.where(logits < cutoff[:, None], -jnp.inf, logits)
+
+    arguments = 3 * jax.random.normal(jax.random.key(0), (32, 150_000)), jnp.full(32, 50), jnp.full(32, 0.9)
+    ours, theirs = jax.jit(apply_top_k_and_top_p), jax.jit(by_sorting)
+    if not jnp.array_equal(ours(*arguments), theirs(*arguments)):
+        raise SystemExit("the two filters disagree")
+    calls = {
+        "ours": lambda: ours(*arguments).block_until_ready(),
+        "sort": lambda: theirs(*arguments).block_until_ready(),
+    }
+    ours_s, sort_s = in_turns(calls, 9).values()
+    print(f"top-k and top-p, 32 x 150k: {ours_s * 1e3:.1f} ms, sorting {sort_s * 1e3:.1f} ms, {sort_s / ours_s:.1f}x")
+
+
+def start() -> None:
+    command = [sys.executable, "-m", "jax_runner", "generate", "--model", MODEL, "--max-tokens", "1", "Hello there"]
+    cold, warm = [], []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            variables = {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+            for times in (cold, warm):
+                begun = time.perf_counter()
+                subprocess.run(command, env=os.environ | variables, check=True, capture_output=True)
+                times.append(time.perf_counter() - begun)
+    print(f"process start to first token: {statistics.median(cold):.1f} s cold, {statistics.median(warm):.1f} s warm")
+
+
+def sizes() -> None:
+    engines = {
+        "base": engine(num_gpu_blocks_override=512, max_model_len=800),
+        "pool": engine(num_gpu_blocks_override=5120, max_model_len=800),
+        "max_model_len": engine(num_gpu_blocks_override=512, max_model_len=8000),
+    }
+    for llm in engines.values():
+        for index, prompt in enumerate(prompts(16, 128, 0)):
+            llm.llm_engine.add_request(str(index), prompt, greedy(200))
+        for _ in range(8):
+            llm.llm_engine.step()
+
+    def step(llm: LLM) -> None:
+        llm.llm_engine.step()
+        jax.block_until_ready(llm._runner._buffers)  # or it would run on during the next engine's turn
+
+    times = in_turns({name: lambda llm=llm: step(llm) for name, llm in engines.items()}, 100)
+    for name in ("pool", "max_model_len"):
+        print(f"a step with {name} ten times larger: {times[name] / times['base']:.3f} of {times['base'] * 1e3:.1f} ms")
+
+
+def queue() -> None:
+    with small_engine(max_model_len=64, token_buckets=[128, 512], max_num_seqs=128) as llm:
+        seeds = iter(range(99))
+
+        def run(count: int) -> Any:
+            return llm.generate(prompts(count, 16, next(seeds)), greedy(4), use_tqdm=False)
+
+        few, many = in_turns({str(count): lambda count=count: run(count) for count in (1_000, 10_000)}, 3).values()
+        print(f"time a request with 10,000 queued: {many / 10 / few:.3f} of {few:.2f} ms with 1,000")
+        tracemalloc.start()
+        for count in (1_000, 10_000):
+            tracemalloc.reset_peak()
+            outputs = run(count)
+            held, peak = tracemalloc.get_traced_memory()
+            del outputs
+            gc.collect()
+            left = tracemalloc.get_traced_memory()[0]
+            print(
+                f"{count} requests: {peak / 1e6:.1f} MB at the peak, {held / 1e6:.1f} with outputs, {left / 1e6:.1f} after"
+            )
+        tracemalloc.stop()
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (host, filters, start, sizes, queue)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="part", help=f"of {', '.join(parts)} (all)")
+    names = parser.parse_args().parts or list(parts)
+    if unknown := set(names) - set(parts):
+        parser.error(f"there is no part {min(unknown)!r}")
+    print("on", open_device(0.5).device_kind)
+    for name in names:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

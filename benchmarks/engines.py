@@ -1,0 +1,147 @@
+"""One engine in a process of its own, for beside_peers.py. It answers each line of jobs with a line of figures.
+
+It runs in the engine's environment, so it imports nothing else. All are greedy, ignore EOS, reuse no prefix and, but
+for llama.cpp, return text.
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+Jobs = list[tuple[list[int], int]]  # each prompt, and how many tokens to add
+# Returns how many tokens each job got, or for an engine that times itself, its seconds.
+Generate = Callable[[Jobs], list[int] | float]
+
+
+def offline_api(module: Any, options: dict[str, Any]) -> Generate:
+    # On a GPU, all the engines are loaded at once.
+    llm = module.LLM(options["model"], dtype=options["dtype"], enable_prefix_caching=False, gpu_memory_utilization=0.3)
+
+    def generate(jobs: Jobs) -> list[int]:
+        params = [module.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for _, count in jobs]
+        results = llm.generate([{"prompt_token_ids": prompt} for prompt, _ in jobs], params, use_tqdm=False)
+        return [len(result.outputs[0].token_ids) for result in results]
+
+    return generate
+
+
+def jax_runner(options: dict[str, Any]) -> Generate:
+    import jax_runner
+
+    return offline_api(jax_runner, options)
+
+
+def vllm(options: dict[str, Any]) -> Generate:
+    import vllm
+
+    return offline_api(vllm, options)
+
+
+def load_transformers(options: dict[str, Any]) -> tuple[Any, Any]:
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(options["model"], dtype=options["dtype"])
+    model.generation_config.eos_token_id = None
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options["model"], padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer
+
+
+def transformers_generate(options: dict[str, Any]) -> Generate:
+    """One padded batch, which runs until its longest output ends."""
+    model, tokenizer = load_transformers(options)
+
+    def generate(jobs: Jobs) -> list[int]:
+        inputs = tokenizer.pad({"input_ids": [prompt for prompt, _ in jobs]}, return_tensors="pt").to(model.device)
+        rows = model.generate(**inputs, max_new_tokens=max(count for _, count in jobs), do_sample=False).tolist()
+        outputs = [row[inputs["input_ids"].shape[1] :][:count] for row, (_, count) in zip(rows, jobs, strict=True)]
+        tokenizer.batch_decode(outputs)
+        return list(map(len, outputs))
+
+    return generate
+
+
+def transformers_continuous(options: dict[str, Any]) -> Generate:
+    import transformers
+
+    model, tokenizer = load_transformers(options)
+    settings = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
+    # Its own defaults take most of the machine's memory.
+    limits = transformers.ContinuousBatchingConfig(
+        page_size=32, num_blocks=1024, max_batch_tokens=512, allow_block_sharing=False
+    )
+
+    def generate(jobs: Jobs) -> list[int]:
+        with model.continuous_batching_context_manager(
+            settings, continuous_batching_config=limits, persistent_manager=True
+        ) as manager:
+            ids, outputs = [manager.add_request(prompt, max_new_tokens=count) for prompt, count in jobs], {}
+            while len(outputs) < len(ids):
+                if (result := manager.get_result(timeout=1)) is not None and result.is_finished():
+                    outputs[result.request_id] = result.generated_tokens
+                elif not manager.is_running():
+                    raise SystemExit("its generation thread has stopped")
+        tokenizer.batch_decode(list(outputs.values()))
+        return [len(outputs[request_id]) for request_id in ids]
+
+    return generate
+
+
+def llama_cpp(options: dict[str, Any]) -> Generate:
+    """llama-batched-bench draws its own tokens, and times the model alone: no loading, sampling or text."""
+
+    def generate(jobs: Jobs) -> float:
+        [(prompt_len, count)] = {(len(prompt), count) for prompt, count in jobs}
+        context, threads = len(jobs) * (prompt_len + count), len(os.sched_getaffinity(0))
+        flags = {
+            "-m": options["gguf"],
+            "-c": context,
+            "-t": threads,
+            "-npp": prompt_len,
+            "-ntg": count,
+            "-npl": len(jobs),
+        }
+        command = [
+            options["llama_cpp"],
+            "--output-format",
+            "jsonl",
+            *(str(part) for flag in flags.items() for part in flag),
+        ]
+        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return json.loads(printed[printed.index("{") :])["t"]
+
+    return generate
+
+
+ENGINES = {
+    "jax-runner": jax_runner,
+    "transformers": transformers_generate,
+    "transformers-continuous": transformers_continuous,
+    "llama.cpp": llama_cpp,
+    "vllm": vllm,
+}
+
+
+def serve(name: str, options: str) -> None:
+    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
+        os.dup2(2, 1)  # engines print
+        generate = ENGINES[name](json.loads(options))
+        for line in sys.stdin:
+            jobs, start = json.loads(line), time.perf_counter()
+            result = generate(jobs)
+            seconds = result if isinstance(result, float) else time.perf_counter() - start
+            if isinstance(result, list) and result != [count for _, count in jobs]:
+                raise SystemExit(f"{name} did not generate the tokens that were asked for")
+            usage = resource.getrusage(resource.RUSAGE_CHILDREN if name == "llama.cpp" else resource.RUSAGE_SELF)
+            peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            print(json.dumps({"seconds": seconds, "peak_bytes": peak}), file=answers)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])
