@@ -164,9 +164,7 @@ def queue() -> None:
             del outputs
             gc.collect()
             left = tracemalloc.get_traced_memory()[0]
-            print(
-                f"{count} requests: {peak / 1e6:.1f} MB at the peak, {held / 1e6:.1f} with outputs, {left / 1e6:.1f} after"
-            )
+            print(f"{count} requests: peak {peak / 1e6:.1f} MB, {held / 1e6:.1f} with outputs, {left / 1e6:.1f} after")
         tracemalloc.stop()
 
 

@@ -98,7 +98,7 @@ def llama_cpp(options: dict[str, Any]) -> Generate:
 
     def generate(jobs: Jobs) -> float:
         [(prompt_len, count)] = {(len(prompt), count) for prompt, count in jobs}
-        context, threads = len(jobs) * (prompt_len + count), len(os.sched_getaffinity(0))
+        context, threads = max(512, len(jobs) * (prompt_len + count)), len(os.sched_getaffinity(0))
         flags = {
             "-m": options["gguf"],
             "-c": context,

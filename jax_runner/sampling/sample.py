@@ -18,7 +18,7 @@ class SamplingSettings(NamedTuple):
 
 
 def greedy(logits: jax.Array) -> jax.Array:
-    """[rows] the first likeliest token. It is sought group first, as a CPU finds a maximum far faster than its place."""
+    """[rows] the likeliest tokens. A group is found first: a CPU finds a maximum far faster than its place."""
     groups = _in_groups(logits)
     group = _place_of_max(groups.max(axis=-1))
     return group * groups.shape[-1] + _place_of_max(groups[jnp.arange(len(groups)), group])
