@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jax_runner import SamplingParams
+from jax_runner.engine.records import Sampler
 from jax_runner.runner import programs
 from jax_runner.runner.buckets import Bucket
 from jax_runner.runner.input_batch import begin_step, pack_step
@@ -119,6 +120,28 @@ def test_that_test_fails_when_a_read_is_added(llm, monkeypatch, read):
     log = log_of_launches_and_reads(llm, monkeypatch)
     with pytest.raises(AssertionError):
         assert_reads_are_one_step_late(log)
+
+
+def test_a_plain_decode_step_is_one_upload_two_programs_and_one_download(llm, monkeypatch):
+    for index in range(3):
+        llm.llm_engine.add_request(str(index), as_prompt(CASES[index]), greedy())
+    llm.llm_engine.step()
+    log, real_program = [], ModelRunner._program
+
+    def program(runner, function, *static):
+        def launch(*arguments):
+            log.extend("upload" for leaf in jax.tree.leaves(arguments) if not isinstance(leaf, jax.Array))
+            log.append((function.__name__, *static[1:]))
+            return real_program(runner, function, *static)(*arguments)
+
+        return launch
+
+    monkeypatch.setattr(ModelRunner, "_program", program)
+    monkeypatch.setattr(jax, "device_put", lambda *arguments: log.append("upload"))
+    monkeypatch.setattr(type(jnp.zeros(1)), "copy_to_host_async", lambda array: log.append("download"))
+    for _ in range(17):  # each request grows into a new page on the way
+        llm.llm_engine.step()
+    assert log == ["upload", ("run_model",), ("sample_tokens", Sampler.GREEDY), "download"] * 17
 
 
 @pytest.mark.gpu

@@ -7,9 +7,10 @@ import pytest
 from scipy import stats
 
 from jax_runner import SamplingParams
-from jax_runner.sampling.filters import apply_min_p, apply_top_k, apply_top_p
+from jax_runner.sampling.filters import apply_min_p, apply_top_k, apply_top_k_and_top_p, apply_top_p
 from jax_runner.sampling.logprobs import score_hidden
 from jax_runner.sampling.sample import SamplingSettings, sample
+from jax_runner.sampling.sample import greedy as greedy_tokens
 from tests import reference
 from tests.helpers import as_prompt, generate, greedy
 
@@ -41,6 +42,20 @@ def test_filters_keep_exactly_the_right_tokens(apply, name, values, offset):
     logits = np.random.default_rng(0).normal(offset, 2, (len(values), 1000)).astype(np.float32)
     expected = [distribution(row, **{name: value}) > 0 for row, value in zip(logits, values, strict=True)]
     np.testing.assert_array_equal(apply(jnp.asarray(logits), jnp.asarray(values)), np.where(expected, logits, -np.inf))
+
+
+def test_each_row_is_filtered_by_its_own_settings():
+    top_k, top_p = [0, 3, 40, 40, 0, 1], [0.5, 1.0, 0.9, 0.2, 1.0, 0.7]
+    logits = np.random.default_rng(0).normal(0, 2, (6, 1000)).astype(np.float32)
+    expected = [distribution(row, top_k=k, top_p=p) > 0 for row, k, p in zip(logits, top_k, top_p, strict=True)]
+    found = apply_top_k_and_top_p(*map(jnp.asarray, (logits, top_k, top_p)))
+    np.testing.assert_array_equal(np.isfinite(found), expected)
+
+
+@pytest.mark.parametrize("vocab", [1, 255, 256, 1001])
+def test_greedy_takes_the_first_of_the_likeliest(vocab):
+    logits = np.random.default_rng(0).integers(-90, -10, (50, vocab)).astype(np.float32)
+    np.testing.assert_array_equal(greedy_tokens(jnp.asarray(logits)), logits.argmax(axis=1))
 
 
 def test_top_k_with_ties_and_with_too_few_tokens_left():
