@@ -3,7 +3,7 @@
     .venv/bin/python benchmarks/beside_peers.py --torch-python ENV/bin/python \\
         --llama-cpp BUILD/bin/llama-batched-bench --gguf MODEL.gguf --vllm-python ENV/bin/python
 
-Give the peers that you have. Loading and a first run, which compiles, are not counted.
+Give the peers that you have. Loading and a first round of each case are not counted.
 """
 
 import argparse
@@ -23,7 +23,6 @@ CASES = {
     **{f"batch-{size}": dataclasses.replace(WORKLOADS["fixed"], num_requests=size) for size in (1, 8, 32)},
     "mixed": WORKLOADS["mixed"],
 }
-_COMPILING = ("jax-runner", "vllm")
 
 
 class Worker:
@@ -48,10 +47,8 @@ def race(workers: dict[str, Worker], workload: Workload, vocab_size: int, rounds
     for round_index in range(1 + rounds):
         jobs = [(job.prompt, job.output_len) for job in workload.jobs(vocab_size, 0, round_index)]
         for name, worker in entrants.items():
-            if round_index:
-                figures[name].append(worker.run(jobs))
-            else:
-                worker.run(jobs if name in _COMPILING else [(jobs[0][0], 2)])
+            figures[name].append(worker.run(jobs))
+    figures = {name: runs[1:] for name, runs in figures.items()}
     rows = []
     for name, runs in figures.items():
         if None in runs or None in figures["jax-runner"]:
@@ -76,6 +73,8 @@ def main() -> None:
     parser.add_argument("--case", action="append", choices=CASES, help="may be repeated (all)")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
     if bool(options.llama_cpp) != bool(options.gguf):
         parser.error("--llama-cpp and --gguf go together")
 
@@ -91,13 +90,13 @@ def main() -> None:
         for name, python in pythons.items():
             if python:
                 workers[name] = Worker(python, name, options)
-                workers[name].run([([1], 1)])  # one loads at a time
+                workers[name].run([([1], 2)])  # one loads at a time
         for case in options.case or CASES:
             rows = race(workers, CASES[case], vocab_size, options.rounds)
-            print(table([[case, "median s", "jax-runner's speed", "peak GB so far"], *rows]) + "\n", flush=True)
+            print(table([[case, "median s", "jax-runner's speed", "peak host GB so far"], *rows]) + "\n", flush=True)
     finally:
         for worker in workers.values():
-            worker.process.kill()
+            worker.process.communicate()
 
 
 if __name__ == "__main__":

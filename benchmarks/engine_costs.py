@@ -6,6 +6,7 @@ Where two things are compared, they take turns, and the figures are medians.
 """
 
 import argparse
+import functools
 import gc
 import os
 import statistics
@@ -44,8 +45,8 @@ def prompts(count: int, length: int, seed: int) -> list[dict[str, Any]]:
     return [{"prompt_token_ids": row} for row in ids.tolist()]
 
 
-def greedy(max_tokens: int) -> SamplingParams:
-    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+def greedy(max_tokens: int, stop: str | None = None) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, stop=stop)
 
 
 def in_turns(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
@@ -65,12 +66,12 @@ def host() -> None:
     On a CPU, the model's steps empty the caches that the host works from. So it is timed again with launches that
     hand back recorded tokens, as if the device were elsewhere. That leaves JAX's dispatch out.
     """
-    for requests in (256, 1024):
-        real, replayed = host_ms_per_step(requests, steps=128)
-        print(f"host time a decode step, {requests} requests: {real:.2f} ms; replayed {replayed:.2f} ms")
+    for requests, stop in ((256, None), (1024, None), (256, "never written")):
+        real, replayed = host_ms_per_step(requests, stop, steps=128)
+        print(f"host time a decode step, {requests} requests, {stop=}: {real:.2f} ms; replayed {replayed:.2f} ms")
 
 
-def host_ms_per_step(requests: int, steps: int) -> list[float]:
+def host_ms_per_step(requests: int, stop: str | None, steps: int) -> list[float]:
     options = {"max_num_seqs": requests, "token_buckets": [requests, 4 * requests], "max_model_len": 256}
     with small_engine(**options, num_gpu_blocks_override=requests * 10) as llm:
         execute, starts, recorded, figures = llm._runner.execute, [], [], []
@@ -88,7 +89,7 @@ def host_ms_per_step(requests: int, steps: int) -> list[float]:
         for way in (launch, replay):
             llm._runner.execute, rounds = way, []
             for seed in range(4):
-                llm.generate(prompts(requests, 4, seed), greedy(1 + steps), use_tqdm=False)
+                llm.generate(prompts(requests, 4, seed), greedy(1 + steps, stop), use_tqdm=False)
                 rounds.append((time.thread_time() - starts[-steps]) / steps * 1e3)
             figures.append(statistics.median(rounds[1:]))
     return figures
@@ -154,8 +155,15 @@ def queue() -> None:
         def run(count: int) -> Any:
             return llm.generate(prompts(count, 16, next(seeds)), greedy(4), use_tqdm=False)
 
-        few, many = in_turns({str(count): lambda count=count: run(count) for count in (1_000, 10_000)}, 3).values()
-        print(f"time a request with 10,000 queued: {many / 10 / few:.3f} of {few:.2f} ms with 1,000")
+        def run_own_loop(count: int) -> None:
+            for index, prompt in enumerate(prompts(count, 16, next(seeds))):
+                llm.llm_engine.add_request(str(index), prompt, greedy(4))
+            while llm.llm_engine.has_unfinished_requests():
+                llm.llm_engine.step()
+
+        for name, way in (("generate", run), ("llm_engine", run_own_loop)):
+            few, many = in_turns({str(count): functools.partial(way, count) for count in (1_000, 10_000)}, 3).values()
+            print(f"time a request in {name} with 10,000 queued: {many / 10 / few:.3f} of {few:.2f} ms with 1,000")
         tracemalloc.start()
         for count in (1_000, 10_000):
             tracemalloc.reset_peak()

@@ -72,9 +72,10 @@ def transformers_continuous(options: dict[str, Any]) -> Generate:
 
     model, tokenizer = load_transformers(options)
     settings = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
-    # Its own defaults take most of the machine's memory.
+    # Its own defaults take most of the device's memory. The steps are as large as jax-runner's.
+    pages, tokens = (1024, 512) if model.device.type == "cpu" else (4096, 8192)
     limits = transformers.ContinuousBatchingConfig(
-        page_size=32, num_blocks=1024, max_batch_tokens=512, allow_block_sharing=False
+        page_size=32, num_blocks=pages, max_batch_tokens=tokens, allow_block_sharing=False
     )
 
     def generate(jobs: Jobs) -> list[int]:
@@ -104,7 +105,7 @@ def llama_cpp(options: dict[str, Any]) -> Generate:
             "-c": context,
             "-t": threads,
             "-npp": prompt_len,
-            "-ntg": count,
+            "-ntg": count - 1,  # the first token comes with the prompt
             "-npl": len(jobs),
         }
         command = [

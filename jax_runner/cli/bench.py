@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 from typing import Any
 
 from ..diagnostics.workloads import WORKLOADS
@@ -32,8 +33,8 @@ _ROWS = {
     "padding_share": ("Padding", "{:.1%}"),
     "prefill_padding_share": ("  in steps with prefill", "{:.1%}"),
     "host_ms_per_step": ("Host time a step, ms", "{:.2f}"),
-    "peak_host_bytes": ("Peak host memory, GB", "{:.2f}"),
-    "peak_device_bytes": ("Peak GPU memory, GB", "{:.2f}"),
+    "peak_host_bytes": ("Peak host memory so far, GB", "{:.2f}"),
+    "peak_device_bytes": ("Peak GPU memory so far, GB", "{:.2f}"),
 }
 
 
@@ -49,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    sizes, sampling = flags.given(parsed, _SIZES), flags.given(parsed, _SAMPLING) or {"temperature": 0}
+    sizes, sampling = flags.given(parsed, _SIZES), flags.given(parsed, _SAMPLING)
+    sampling.setdefault("temperature", 1.0 if sampling else 0.0)
     workloads = {name: dataclasses.replace(WORKLOADS[name], **sizes) for name in parsed.workload or WORKLOADS}
     SamplingParams(**sampling)  # before the slow part, so that a bad flag is reported at once
 
@@ -60,17 +62,20 @@ def run(parsed: argparse.Namespace) -> None:
     with LLM(**flags.given(parsed, flags.ENGINE)) as llm:
         plan, device = llm._runner.plan, llm._runner.device
         for name, workload in workloads.items():
+            if (needed := workload.input_len + workload.output_len) > plan.limits.max_model_len:
+                raise ValueError(f"{name} needs {needed} tokens, and max_model_len is {plan.limits.max_model_len}")
+        for name, workload in workloads.items():
             if workload.request_rate:
                 llm.warmup(use_tqdm=False)  # which buckets it needs depends on timing
             for round_index in range(2):
                 llm.reset_prefix_cache()
                 results[name] = measure(llm, workload.jobs(plan.config.vocab_size, seed, round_index), sampling)
     setting = {"model": parsed.model, "dtype": plan.config.dtype, "device": device.device_kind}
-    setting["backend"] = plan.spec.attention.backend
+    setting |= {"backend": plan.spec.attention.backend, "cores": os.cpu_count(), "seed": seed, "sampling": sampling}
     if parsed.json:
         print(json.dumps({**setting, "workloads": results}, indent=2))
     else:
-        print("{model} in {dtype} on {device}, with {backend} attention\n".format(**setting))
+        print("{model} in {dtype} on {device}, with {backend} attention and {sampling}\n".format(**setting))
         print(table([["", *results], *(_row(figure, results) for figure in _ROWS)]))
 
 

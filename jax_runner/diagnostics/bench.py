@@ -17,15 +17,11 @@ from .workloads import Job
 
 
 def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str, Any]:
-    """Jobs must be in order of arrival. A figure is None where the run has nothing to measure it on."""
+    """Jobs must fit `max_model_len`, and be in order of arrival. A figure that the run can't give is None."""
     core, cached_before = llm._core, llm.stats().num_cached_tokens
     params = [SamplingParams(**sampling, max_tokens=job.output_len, ignore_eos=True) for job in jobs]
     prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
     requests = llm._intake.make_requests([str(index) for index in range(len(jobs))], prompts, params)
-    for job, request in zip(jobs, requests, strict=True):
-        if request.completion.max_tokens < job.output_len:
-            needed, limit = len(job.prompt) + job.output_len, llm._runner.limits.max_model_len
-            raise ValueError(f"the workload has a request of {needed} tokens, and max_model_len is {limit}")
 
     future = collections.deque(zip(jobs, requests, strict=True))
     reads: list[tuple[float, list[Request]]] = []

@@ -28,7 +28,7 @@ class Workload:
         for name in ("num_requests", "input_len", "output_len"):
             checks.integer(name, getattr(self, name), 1)
         if self.request_rate is not None:
-            checks.number("request_rate", self.request_rate, 0, 1e9, above_low=True)
+            checks.number("request_rate", self.request_rate, 1e-3, 1e9)
 
     def jobs(self, vocab_size: int, seed: int, round_index: int = 0) -> list[Job]:
         """Each round has the same lengths and times, and other tokens, so that none finds an earlier one cached."""

@@ -1,5 +1,6 @@
 """The engine for callers with their own loop."""
 
+from collections import OrderedDict
 from collections.abc import Iterable
 
 from .. import checks
@@ -16,7 +17,8 @@ class LLMEngine:
     def __init__(self, core: EngineCore, intake: Intake) -> None:
         self._core, self._intake = core, intake
         self._requests: dict[str, Request] = {}  # until `step` has returned their end
-        self._num_returned: dict[Request, int] = {}  # tokens; kept for those that have any
+        self._queued: OrderedDict[Request, None] = OrderedDict()  # never yet admitted, so `step` needn't look at them
+        self._num_returned: dict[Request, int] = {}  # tokens, of all the others
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> None:
         checks.instance("request_id", request_id, str, "a string")
@@ -24,9 +26,11 @@ class LLMEngine:
             raise ValueError(f"request_id={request_id!r} belongs to an unfinished request")
         [request] = self._intake.make_requests([request_id], [prompt], [params])
         try:
-            self._core.add([request])
-            self._requests[request_id] = request
+            with self._core.lock:
+                self._core.add([request])
+                self._requests[request_id], self._queued[request] = request, None
         except BaseException:
+            self._forget(request)
             self._core.abort([request])
             raise
 
@@ -37,11 +41,12 @@ class LLMEngine:
         """
         with self._core.lock:
             self._core.advance()
+            while (first := next(iter(self._queued), None)) and first.num_cached_tokens is not None:
+                self._num_returned.setdefault(first, 0)
+                del self._queued[first]
             # Found by comparison, so that tokens read during a `generate` or an interrupted step are not missed.
             changed = [
-                request
-                for request in self._requests.values()
-                if len(request.completion.token_ids) != self._num_returned.get(request, 0)
+                request for request, count in self._num_returned.items() if len(request.completion.token_ids) != count
             ]
             outputs = self._core.outputs(changed)
             for request in changed:
@@ -56,14 +61,16 @@ class LLMEngine:
         ids = {request_ids} if isinstance(request_ids, str) else set(request_ids)
         for request_id in ids:
             checks.instance("each of request_ids", request_id, str, "a string")
-        requests = [self._requests[request_id] for request_id in ids if request_id in self._requests]
-        for request in requests:
-            self._forget(request)
-        self._core.abort(requests)
+        with self._core.lock:
+            requests = [self._requests[request_id] for request_id in ids if request_id in self._requests]
+            for request in requests:
+                self._forget(request)
+            self._core.abort(requests)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
 
     def _forget(self, request: Request) -> None:
-        del self._requests[request.id]
+        self._requests.pop(request.id, None)
+        self._queued.pop(request, None)
         self._num_returned.pop(request, None)

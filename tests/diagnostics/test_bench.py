@@ -66,7 +66,11 @@ def test_the_table_has_a_dash_for_what_was_not_measured(command, capsys):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--num-requests", "0"], "num_requests"), (["--input-len", "250"], "314 tokens, and max_model_len is 256")],
+    [
+        (["--num-requests", "0"], "num_requests"),
+        (["--request-rate", "1e-12"], "request_rate"),
+        (["--input-len", "250"], "314 tokens, and max_model_len is 256"),
+    ],
 )
 def test_a_workload_that_cannot_run_is_refused(command, capsys, flags, message):
     assert main([*command, "--workload", "fixed", *flags]) == 1
