@@ -229,8 +229,8 @@ def test_prompts_longer_than_one_upload(make_llm):
     llm.llm_engine.add_request("long", {"prompt_token_ids": prompt}, greedy())
     llm.llm_engine.step()
     [residence], (_, state) = llm._core._scheduler.running.values(), llm._runner._buffers
-    assert state.token_ids[residence.slot, :8500].tolist() == prompt
-    assert state.page_table[residence.slot, : len(residence.pages)].tolist() == residence.pages
+    assert state.token_ids[residence.decoding.slot, :8500].tolist() == prompt
+    assert state.page_table[residence.decoding.slot, : len(residence.pages)].tolist() == residence.pages
 
 
 def test_strict_and_wide_jax_settings_change_nothing(make_llm):
