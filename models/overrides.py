@@ -9,7 +9,10 @@ from .registry import find_family
 _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")  # transformers takes the first that is set
 _SHARED_BY_ROPE_TYPES = ("rope_theta", "partial_rotary_factor")
 _TRAINED_LEN = "original_max_position_embeddings"
-_OPTIONAL_FIELDS = (*_ROPE_SPELLINGS, *_SHARED_BY_ROPE_TYPES, _TRAINED_LEN, "head_dim", "torch_dtype")
+_OPTIONAL_FIELDS = (
+    *(*_ROPE_SPELLINGS, *_SHARED_BY_ROPE_TYPES, _TRAINED_LEN),
+    *("head_dim", "torch_dtype", "quantization_config"),
+)
 
 
 def apply_overrides(raw_config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -107,7 +107,7 @@ def test_smollm2_in_float32(make_llm, smollm2):
 
 def test_the_command_line_on_the_mosaic_kernels_agrees_with_xla(smollm2, device):
     require_backend("mosaic", device)
-    case = reference.load("smollm2")[0]
+    case = reference.load("smollm2")[1]  # its first two tokens lead by more than bfloat16 can move them
     command = ["-m", "jax_runner", "generate", "--model", smollm2, "--max-tokens", "2", case["text"]]
     # As a user runs it: with however many threads the machine has.
     mosaic, xla = (run_python(*command, "--attention-backend", name, PJRT_NPROC=None) for name in ("mosaic", "xla"))
