@@ -61,7 +61,7 @@ def cut_queries(
     """`query_lens` is 0 for a request to leave out. With no `max_blocks`, there is room for any batch."""
     if max_blocks is None:
         max_blocks = metadata.num_reqs + max(0, metadata.num_tokens - metadata.num_reqs) // block_len
-    reqs, index = _spread(-(-query_lens // block_len), max_blocks)
+    reqs, index = spread(-(-query_lens // block_len), max_blocks)
     offsets = index * block_len
     counts = jnp.clip(query_lens[reqs] - offsets, 0, block_len)
     context_lens = jnp.where(counts > 0, metadata.seq_lens[reqs] - query_lens[reqs] + offsets + counts, 0)
@@ -88,7 +88,7 @@ def split_contexts(config: AttentionConfig, metadata: AttentionMetadata) -> tupl
     share = jnp.maximum(-(-tiles.sum(dtype=jnp.int32) // wanted), _MIN_TILES_PER_SPLIT)
     counts = jnp.where(query_lens > 0, jnp.maximum(-(-tiles // share), 1), 0)
 
-    reqs, index = _spread(counts, metadata.num_reqs + wanted)
+    reqs, index = spread(counts, metadata.num_reqs + wanted)
     is_split = counts > 1
     partial_counts = jnp.where(is_split, counts, 0)
     first_partials = jnp.cumsum(partial_counts, dtype=jnp.int32) - partial_counts
@@ -98,7 +98,7 @@ def split_contexts(config: AttentionConfig, metadata: AttentionMetadata) -> tupl
         return jnp.where(index < counts[reqs], jnp.maximum(tiles_before * tile, starts[reqs]), ends[reqs])
 
     partials = jnp.where(is_split[reqs], first_partials[reqs] + index, WHOLE)
-    merged, rank = _spread(is_split.astype(jnp.int32), min(metadata.num_reqs, wanted))
+    merged, rank = spread(is_split.astype(jnp.int32), min(metadata.num_reqs, wanted))
     return (
         ContextSplits(reqs, boundary(index), boundary(index + 1), partials),
         Merges(merged, first_partials[merged], jnp.where(rank == 0, partial_counts[merged], 0)),
@@ -112,7 +112,7 @@ def window_start(config: AttentionConfig, position: jax.Array) -> jax.Array:
     return jnp.maximum(position - (config.sliding_window - 1), 0)
 
 
-def _spread(counts: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
+def spread(counts: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
     """[length] each item's request and its index there. Past the end, the index is at least that request's count."""
     starts = jnp.cumulative_sum(counts, include_initial=True, dtype=jnp.int32)
     items = jnp.arange(length, dtype=jnp.int32)

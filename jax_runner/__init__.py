@@ -1,5 +1,6 @@
 """An LLM inference engine in JAX for NVIDIA GPUs."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from .engine.outputs import CompletionOutput, Logprob, RequestOutput
@@ -7,16 +8,16 @@ from .engine.params import SamplingParams
 
 if TYPE_CHECKING:
     from .llm import LLM
+    from .models.registry import register_model
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "register_model"]
+_DEFERRED = {"LLM": ".llm", "register_model": ".models.registry"}
 
 
 def __getattr__(name: str) -> Any:
     # Deferred, so that `--help` doesn't wait for JAX, and `jax_runner.attention` doesn't import the models.
-    if name == "LLM":
-        from .llm import LLM
-
-        return LLM
+    if name in _DEFERRED:
+        return getattr(importlib.import_module(_DEFERRED[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

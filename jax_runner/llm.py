@@ -1,6 +1,7 @@
 """The `LLM` class, which puts a checkpoint, a runner and an engine together."""
 
 import itertools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -21,13 +22,16 @@ from .models.checkpoint import Checkpoint
 from .models.generation import eos_ids, sampling_defaults
 from .models.overrides import apply_overrides
 from .models.registry import resolve_model
-from .models.weights import load_model, random_model
+from .models.weights import abstract_model, load_model, random_model
+from .runner.cache_groups import CacheGroups
 from .runner.compile_cache import persistent_cache
 from .runner.device import open_device
 from .runner.memory import fit_to_memory
 from .runner.model_runner import ModelRunner
 from .runner.options import DEFAULT_UTILIZATION, RunnerOptions
 from .runner.plan import draft_plan
+
+logger = logging.getLogger("jax_runner")
 
 type Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -109,8 +113,12 @@ class LLM:
         checkpoint, is_dummy = Checkpoint(model, revision), load_format == "dummy"
         raw_config = apply_overrides(checkpoint.config(), hf_overrides or {})
         family, config = resolve_model(raw_config, dtype, on_gpu=device.platform == "gpu")
+        shapes = abstract_model(config, family)
         with persistent_cache():
-            attention = select_backend(config.attention(options.block_size), attention_backend, device)
+            groups = CacheGroups.of(config, options.block_size, lambda one: select_backend(one, attention_backend, device))
+        if enable_prefix_caching and groups.is_recurrent:
+            logger.warning("prefix caching is off, because this model's recurrent state is not kept by prefix")
+            enable_prefix_caching = False
         self._generation_config = {} if is_dummy else checkpoint.generation_config()
         self._tokenizer = None
         if tokenizer is not None:
@@ -118,7 +126,7 @@ class LLM:
         elif not skip_tokenizer_init and (checkpoint.has_tokenizer() or not is_dummy):
             self._tokenizer = checkpoint.tokenizer()
 
-        plan = fit_to_memory(draft_plan(config, options, attention, device.platform), options, device)
+        plan = fit_to_memory(draft_plan(shapes, options, groups, device.platform), options, device)
         self._intake = Intake(
             tokenizer=self._tokenizer,
             vocab_size=config.vocab_size,
@@ -131,12 +139,12 @@ class LLM:
         files = [] if is_dummy else checkpoint.weight_files()
         with persistent_cache():
             if is_dummy:
-                decoder = random_model(config, family, seed, device, use_tqdm_on_load)
+                decoder = random_model(shapes, family, seed, device, use_tqdm_on_load)
             else:
-                decoder = load_model(config, family, files, device, use_tqdm_on_load)
+                decoder = load_model(shapes, family, files, device, use_tqdm_on_load)
         self._runner = ModelRunner(plan, decoder, device)
         scheduler = Scheduler(
-            plan.limits, enable_prefix_caching, config.rope.long_threshold, plan.dispatcher.tokens_to_take
+            plan.limits, enable_prefix_caching, config.long_threshold, plan.dispatcher.tokens_to_take
         )
         self._core = EngineCore(self._runner, scheduler, overlap=async_scheduling)
         self._request_ids = map(str, itertools.count())

@@ -1,7 +1,9 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import json
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,11 @@ _SMALL_FILES = (
     "added_tokens.json",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
 )
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_GGUF_ADVICE = "GGUF is not supported, so use the safetensors checkpoint that it was made from"
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class Checkpoint:
@@ -35,14 +41,16 @@ class Checkpoint:
             if revision is not None:
                 raise ValueError(f"revision={revision!r} applies to Hub names, and {self.name!r} is a folder")
             self.folder = path
+        elif path.suffix == ".gguf":
+            raise ValueError(f"{self.name!r} can't be loaded; {_GGUF_ADVICE}")
         elif path.exists() or path.is_absolute() or self.name.startswith((".", "~")) or self.name.count("/") > 1:
             raise ValueError(f"{self.name!r} is not a folder; give a checkpoint's folder or its name on the Hub")
         else:
-            self.folder = self._download(_SMALL_FILES, revision)
+            self.folder = self._download((*_SMALL_FILES, _NAMED_TEMPLATES), revision)
 
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
-            raise ValueError(f"{self.name!r} has no config.json, so it is not a transformers checkpoint")
+            raise ValueError(f"{self.name!r} has no config.json, so it is not a transformers checkpoint{self._advice()}")
         return self._read_json("config.json")
 
     def generation_config(self) -> dict[str, Any]:
@@ -56,10 +64,22 @@ class Checkpoint:
         if not self.has_tokenizer():
             raise ValueError(f"{self.name!r} has no tokenizer; {advice}")
         transformers = import_transformers()
-        try:
-            return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except Exception as error:  # tokenizers raises the bare class
-            raise ValueError(f"the tokenizer of {self.name!r} can't be loaded ({error}); {advice}") from error
+        # transformers trips over byte-order marks, so it gets clean copies. It gets no file that could hold code.
+        with tempfile.TemporaryDirectory() as clean:
+            for name in (*_SMALL_FILES, *self._named_templates()):
+                if name not in (_INDEX, "generation_config.json") and (self.folder / name).is_file():
+                    copy = Path(clean, name)
+                    copy.parent.mkdir(exist_ok=True)
+                    copy.write_bytes(self._read(name) if name == "tokenizer.model" else self._read_text(name).encode())
+            try:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+            except Exception as error:  # tokenizers raises the bare class
+                reason = str(error).replace(clean, str(self.folder))
+                raise ValueError(f"the tokenizer of {self.name!r} can't be loaded ({reason}); {advice}") from error
+        tokenizer.name_or_path = self.name
+        if not tokenizer.chat_template and (self.folder / "chat_template.json").is_file():
+            tokenizer.chat_template = self._read_json("chat_template.json").get("chat_template")
+        return tokenizer
 
     def weight_files(self) -> list[Path]:
         """Where there is an index, it decides: other safetensors files may hold the same weights again."""
@@ -73,13 +93,56 @@ class Checkpoint:
             self._download(names, revision=self.folder.name)  # a snapshot's folder is named after its commit
         for name in names:
             if not (self.folder / name).is_file():
-                raise ValueError(f"{self.name!r} has no {name}; weights must be in safetensors files")
+                raise ValueError(f"{self.name!r} has no {name}{self._advice() or '; weights must be safetensors'}")
+            self._read(name, len(_LFS_POINTER))
         return [self.folder / name for name in names]
 
-    def _read_json(self, name: str) -> dict[str, Any]:
+    def _advice(self) -> str:
+        """What to do about weights in a format that is never loaded."""
+        names = [path.name for path in self.folder.iterdir()] if self.folder.is_dir() else []
+        if self._on_hub:
+            from huggingface_hub import list_repo_files
+
+            with contextlib.suppress(Exception):  # it only improves a message
+                names = list_repo_files(self.name, revision=self.folder.name)
+        suffixes = {Path(name).suffix for name in names if name != "training_args.bin"}
+        if ".safetensors" in suffixes:
+            return ""
+        if ".gguf" in suffixes:
+            return f"; {_GGUF_ADVICE}"
+        if suffixes & {".bin", ".pt", ".pth"}:
+            return (
+                "; its weights are pickles (.bin or .pth), which can run code and are never loaded. If you trust them, "
+                "load them with transformers and call save_pretrained, which writes safetensors"
+            )
+        return ""
+
+    def _named_templates(self) -> list[str]:
+        return [str(path.relative_to(self.folder)) for path in self.folder.glob(_NAMED_TEMPLATES)]
+
+    def _read(self, name: str, size: int = -1) -> bytes:
+        path = self.folder / name
         try:
-            content = json.loads((self.folder / name).read_bytes())
-        except (OSError, ValueError) as error:
+            with path.open("rb") as file:
+                content = file.read(size)
+        except OSError as error:
+            raise ValueError(f"{path} can't be read: {error}") from error
+        if content.startswith(_LFS_POINTER):
+            raise ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
+        return content
+
+    def _read_text(self, name: str) -> str:
+        content = self._read(name)
+        try:
+            return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{self.folder / name} is not UTF-8: {error}") from error
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        text = self._read_text(name)
+        try:
+            content = json.loads(text, object_hook=_tagged_float)
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{self.folder / name} can't be read as JSON: {error}") from error
         if not isinstance(content, dict):
             raise ValueError(f"{self.folder / name} must hold a JSON object, not a {type(content).__name__}")
@@ -101,3 +164,8 @@ class Checkpoint:
                 f"{self.name!r} is not a folder, is not whole in the Hub cache, and could not be downloaded; "
                 f"check the name and the network ({type(error).__name__}: {str(error).partition('\n')[0]})"
             ) from error
+
+
+def _tagged_float(found: dict[str, Any]) -> Any:
+    """transformers 5 writes infinity as {"__float__": "Infinity"}."""
+    return float(str(found["__float__"])) if found.keys() == {"__float__"} else found

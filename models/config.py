@@ -1,70 +1,73 @@
 """The shape of a decoder, whatever family it comes from."""
 
 import dataclasses
-from typing import Any
+import functools
+from typing import Literal
 
-from ..attention import AttentionConfig, Rope
-from .rope import build_rope, positive_number
+from ..attention import AttentionConfig
+from ..attention.recurrent import RecurrentConfig
+
+type LayerConfig = AttentionConfig | RecurrentConfig
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    rope: Rope
-    norm_eps: float
-    tied_embeddings: bool
-    max_positions: int
+    max_positions: int | None  # None: nothing in the model limits the context
     dtype: str
-    attention_bias: bool = False
+    layers: tuple[LayerConfig, ...]  # the engine sets the page size and the backend
+
+    # Only the built-in decoder reads the rest.
+    intermediate_size: int | None = None  # None: layers have no MLP
+    activation: str = "silu"
+    gated_mlp: bool = True
+    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
+    norm_eps: float = 1e-6
+    qk_norm: bool = False  # each head's queries and keys are normalised before RoPE
+    output_norms: bool = False  # so is what a layer adds to the residual stream
+    qkv_bias: bool = False
+    out_bias: bool = False
     mlp_bias: bool = False
-    sliding_window: int | None = None  # None: every layer sees the whole context
+    tied_embeddings: bool = False
+    learned_positions: bool = False
+    float32_residual: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what a layer adds
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap); None: they stay
 
-    def attention(self, page_size: int) -> AttentionConfig:
-        """With no backend chosen yet."""
-        return AttentionConfig(
-            num_heads=self.num_heads,
-            num_kv_heads=self.num_kv_heads,
-            head_dim=self.head_dim,
-            dtype=self.dtype,
-            page_size=page_size,
-            rope=self.rope,
-        )
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", tuple(self.layers))  # a config must be hashable
+        if not self.layers or not all(isinstance(layer, AttentionConfig | RecurrentConfig) for layer in self.layers):
+            raise ValueError("layers must hold an AttentionConfig for each layer, and at least one")
+        if any(group.dtype != self.dtype for group in self.groups):
+            raise ValueError(f"each layer must have the model's dtype, {self.dtype!r}")
+        attending = [group for group in self.groups if isinstance(group, AttentionConfig)]
+        if len({(group.num_kv_heads, group.head_dim) for group in attending}) > 1:
+            raise ValueError("all attention layers share one pool, so they need the same num_kv_heads and head_dim")
+        if len({group.rope.long_threshold for group in attending} - {None}) > 1:
+            raise ValueError("all layers with LongRoPE need the same long_threshold")
 
+    @functools.cached_property
+    def groups(self) -> tuple[LayerConfig, ...]:
+        """The different kinds of layer. Those of a kind share a stack of weights, and a cache group."""
+        return tuple(dict.fromkeys(self.layers))
 
-def decoder_config(hf_config: Any, dtype: str, **differences: Any) -> ModelConfig:
-    """Reads the fields that Llama-like families share from a transformers config."""
+    @functools.cached_property
+    def members(self) -> tuple[tuple[int, ...], ...]:
+        """Each group's layers."""
+        return tuple(tuple(at for at, layer in enumerate(self.layers) if layer == group) for group in self.groups)
 
-    def size(name: str) -> int:
-        value = getattr(hf_config, name)
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"config.json has {name}={value!r}; it must be a positive integer")
-        return value
+    def place_of(self, layer: int) -> tuple[int, int]:
+        """A layer's group, and its index there."""
+        if not 0 <= layer < len(self.layers):
+            raise ValueError(f"layer must be between 0 and {len(self.layers) - 1}, not {layer}")
+        group = self.groups.index(self.layers[layer])
+        return group, self.members[group].index(layer)
 
-    heads, kv_heads = size("num_attention_heads"), size("num_key_value_heads")
-    if heads % kv_heads:
-        raise ValueError(f"config.json has num_key_value_heads={kv_heads}; it must divide num_attention_heads={heads}")
-    if hf_config.hidden_act not in ("silu", "swish"):
-        raise ValueError(f"config.json has hidden_act={hf_config.hidden_act!r}; only 'silu' is supported")
-    head_dim = size("hidden_size") // heads if getattr(hf_config, "head_dim", None) is None else size("head_dim")
-    rope, max_positions = build_rope(hf_config.rope_parameters, head_dim, size("max_position_embeddings"))
-    return ModelConfig(
-        vocab_size=size("vocab_size"),
-        hidden_size=size("hidden_size"),
-        intermediate_size=size("intermediate_size"),
-        num_layers=size("num_hidden_layers"),
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
-        rope=rope,
-        norm_eps=positive_number("rms_norm_eps", hf_config.rms_norm_eps),
-        tied_embeddings=hf_config.tie_word_embeddings,
-        max_positions=max_positions,
-        dtype=dtype,
-        **differences,
-    )
+    @property
+    def long_threshold(self) -> int | None:
+        """LongRoPE's; None for a model without it."""
+        found = (group.rope.long_threshold for group in self.groups if isinstance(group, AttentionConfig))
+        return next(filter(None, found), None)

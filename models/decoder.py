@@ -1,67 +1,76 @@
-"""The pre-norm transformer decoder that Llama and Phi-3 share."""
+"""The pre-norm decoder that all built-in families share."""
 
-import operator
-from collections.abc import Callable
+import itertools
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
-from .config import ModelConfig
-from .layers import GatedMLP, Linear, RMSNorm, wide_product
-
-# (qkv [tokens, heads + 2 * kv_heads, head_dim], cache, layer) -> ([tokens, heads, head_dim], cache)
-type Attend[Cache] = Callable[[jax.Array, Cache, jax.Array | int], tuple[jax.Array, Cache]]
-type Carry[Cache] = tuple[jax.Array, Cache, jax.Array]  # hidden states, cache, layer
+from ..attention import AttentionConfig
+from .config import LayerConfig, ModelConfig
+from .context import Context
+from .layers import MLP, Attention, Linear, Norm, Stack, wide_product
+from .mamba import Mamba
 
 
 class Block(nnx.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        size, head_dim, dtype, stack = config.hidden_size, config.head_dim, config.dtype, (config.num_layers,)
-        all_heads = config.num_heads + 2 * config.num_kv_heads
-        self.head_dim = head_dim
-        self.attention_norm = RMSNorm(size, config.norm_eps, dtype, stack)
-        self.qkv = Linear(size, all_heads * head_dim, dtype, stack, config.attention_bias)
-        self.out = Linear(config.num_heads * head_dim, size, dtype, stack, config.attention_bias)
-        self.mlp_norm = RMSNorm(size, config.norm_eps, dtype, stack)
-        self.mlp = GatedMLP(size, config.intermediate_size, dtype, stack, config.mlp_bias)
+    def __init__(self, shape: LayerConfig, config: ModelConfig, stack: Stack) -> None:
+        def norm(is_wanted: bool) -> Norm | None:
+            return Norm(config.hidden_size, config, stack) if is_wanted else None
 
-    def __call__[Cache](
-        self, hidden: jax.Array, attend: Attend[Cache], cache: Cache, layer: jax.Array | int
-    ) -> tuple[jax.Array, Cache]:
-        qkv = self.qkv(self.attention_norm(hidden)).reshape(*hidden.shape[:-1], -1, self.head_dim)
-        attended, cache = attend(qkv, cache, layer)
-        hidden += self.out(attended.reshape(*hidden.shape[:-1], -1))
-        return hidden + self.mlp(self.mlp_norm(hidden)), cache
+        inner_size, self.residual_scale = config.intermediate_size, config.residual_scale
+        self.mixer_norm = Norm(config.hidden_size, config, stack)
+        self.attention = Attention(shape, config, stack) if isinstance(shape, AttentionConfig) else None
+        self.mamba = None if isinstance(shape, AttentionConfig) else Mamba(shape, config, stack)
+        self.mixer_output_norm = norm(config.output_norms)
+        self.mlp_norm = norm(inner_size is not None)
+        self.mlp = None if inner_size is None else MLP(inner_size, config, stack)
+        self.mlp_output_norm = norm(inner_size is not None and config.output_norms)
+
+    def __call__(self, hidden: jax.Array, context: Context, layer: int) -> jax.Array:
+        mixer = self.attention or self.mamba
+        assert mixer is not None
+        hidden = self._add(hidden, mixer(self.mixer_norm(hidden), context, layer), self.mixer_output_norm)
+        if self.mlp is None or self.mlp_norm is None:
+            return hidden
+        return self._add(hidden, self.mlp(self.mlp_norm(hidden)), self.mlp_output_norm)
+
+    def _add(self, hidden: jax.Array, update: jax.Array, norm: Norm | None) -> jax.Array:
+        return hidden + _scaled(update if norm is None else norm(update), self.residual_scale)
 
 
 class Decoder(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
+        size, dtype = config.hidden_size, config.dtype
         self.config = config
-        self.embedding = Linear(config.hidden_size, config.vocab_size, config.dtype)
-        self.blocks = Block(config)
-        self.norm = RMSNorm(config.hidden_size, config.norm_eps, config.dtype)
-        self.head = None if config.tied_embeddings else Linear(config.hidden_size, config.vocab_size, config.dtype)
+        self.embedding = Linear(size, config.vocab_size, dtype)
+        self.positions = Linear(size, config.max_positions or 0, dtype) if config.learned_positions else None
+        stacks = zip(config.groups, config.members, strict=True)
+        self.blocks = nnx.List([Block(shape, config, (len(layers),)) for shape, layers in stacks])
+        self.norm = Norm(size, config)
+        self.head = None if config.tied_embeddings else Linear(size, config.vocab_size, dtype)
 
-    def forward[Cache](
-        self, token_ids: jax.Array, attend: Attend[Cache], cache: Cache, unroll: bool
-    ) -> tuple[jax.Array, Cache]:
-        """The final hidden states, [tokens, hidden], and the cache as `attend` left it."""
+    def forward(self, token_ids: jax.Array, context: Context) -> jax.Array:
+        """From [tokens] to the final hidden states, [tokens, hidden]."""
+        config, layer = self.config, 0
         hidden = jnp.take(self.embedding.weight[...], token_ids, axis=0, mode="clip")
-        if unroll:
-            for layer in range(self.config.num_layers):
-                block = jax.tree.map(operator.itemgetter(layer), self.blocks)
-                hidden, cache = block(hidden, attend, cache, layer)
-        else:
-
-            def run_block(carry: Carry[Cache], block: Block) -> tuple[Carry[Cache], None]:
-                hidden, cache, layer = carry
-                return (*block(hidden, attend, cache, layer), layer + 1), None
-
-            (hidden, cache, _), _ = lax.scan(run_block, (hidden, cache, jnp.int32(0)), self.blocks)
-        return self.norm(hidden), cache
+        hidden *= config.embedding_scale  # rounded to the model's type first, as Gemma was trained
+        if self.positions is not None:
+            hidden += jnp.take(self.positions.weight[...], context.positions, axis=0, mode="clip")
+        if config.float32_residual:
+            hidden = hidden.astype(jnp.float32)
+        for shape, run in itertools.groupby(config.layers):
+            count = len(list(run))
+            hidden = context.repeat(self.blocks[config.groups.index(shape)], layer, count, hidden)
+            layer += count
+        return self.norm(hidden)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[..., vocab] in float32."""
-        return wide_product(hidden, (self.embedding if self.head is None else self.head).weight[...])
+        head, cap = self.embedding if self.head is None else self.head, self.config.logit_cap
+        logits = _scaled(wide_product(hidden, head.weight[...]), self.config.logit_scale)
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+def _scaled(values: jax.Array, scale: float) -> jax.Array:
+    return values if scale == 1 else (values.astype(jnp.float32) * scale).astype(values.dtype)

@@ -1,8 +1,12 @@
 """The layers that decoders are made of.
 
-`stack` is the leading shape of a layer's weights. A decoder holds one block whose weights are stacked over its depth,
-and calls it one slice at a time, so a program takes a dozen arrays rather than hundreds.
+`stack` is the leading shape of a layer's weights. A decoder holds one block per kind of layer, whose weights are
+stacked, and calls it one slice at a time, so a program takes a dozen arrays rather than hundreds.
 """
+
+import functools
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +14,19 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
+from ..attention import AttentionConfig
+from .config import ModelConfig
+from .context import Context
+
 type Stack = tuple[int, ...]
+
+# By their names in transformers.
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    **dict.fromkeys(("silu", "swish"), jax.nn.silu),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), functools.partial(jax.nn.gelu, approximate=True)),
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+}
 
 
 def wide_product(inputs: jax.Array, weight: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -40,22 +56,53 @@ class Linear(nnx.Module):
         return outputs if self.bias is None else outputs + jnp.broadcast_to(self.bias[...], outputs.shape)
 
 
-class RMSNorm(nnx.Module):
-    def __init__(self, size: int, eps: float, dtype: str, stack: Stack = ()) -> None:
-        self.weight = nnx.Param(jnp.ones((*stack, size), dtype))
-        self.eps = eps
+class Norm(nnx.Module):
+    def __init__(self, size: int, config: ModelConfig, stack: Stack = ()) -> None:
+        self.kind, self.eps = config.norm, config.norm_eps
+        self.weight = nnx.Param(jnp.full((*stack, size), self.kind != "rms_plus_one", config.dtype))
+        self.bias = nnx.Param(jnp.zeros((*stack, size), config.dtype)) if self.kind == "layer" else None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        wide = inputs.astype(jnp.float32)
-        normalised = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return normalised.astype(inputs.dtype) * jnp.broadcast_to(self.weight[...], inputs.shape)
+        """Each kind rounds where transformers does."""
+        wide, weight = inputs.astype(jnp.float32), jnp.broadcast_to(self.weight[...], inputs.shape)
+        if self.bias is not None:
+            centred = unit_rms(wide - wide.mean(axis=-1, keepdims=True), self.eps)
+            return (centred * weight + jnp.broadcast_to(self.bias[...], inputs.shape)).astype(weight.dtype)
+        if self.kind == "rms_plus_one":
+            return (unit_rms(wide, self.eps) * (1 + weight.astype(jnp.float32))).astype(weight.dtype)
+        return unit_rms(wide, self.eps).astype(weight.dtype) * weight
 
 
-class GatedMLP(nnx.Module):
-    def __init__(self, size: int, intermediate_size: int, dtype: str, stack: Stack = (), bias: bool = False) -> None:
-        self.gate_up = Linear(size, 2 * intermediate_size, dtype, stack, bias)
-        self.down = Linear(intermediate_size, size, dtype, stack, bias)
+def unit_rms(values: jax.Array, eps: float) -> jax.Array:
+    return values * lax.rsqrt(jnp.mean(values * values, axis=-1, keepdims=True) + eps)
+
+
+class MLP(nnx.Module):
+    def __init__(self, inner_size: int, config: ModelConfig, stack: Stack = ()) -> None:
+        size, dtype, bias = config.hidden_size, config.dtype, config.mlp_bias
+        self.activation, self.is_gated = config.activation, config.gated_mlp
+        self.up = Linear(size, (1 + self.is_gated) * inner_size, dtype, stack, bias)  # the gate's rows come first
+        self.down = Linear(inner_size, size, dtype, stack, bias)
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        gate, up = jnp.split(self.gate_up(inputs).astype(jnp.float32), 2, axis=-1)
-        return self.down((jax.nn.silu(gate) * up).astype(inputs.dtype))
+        first, *gated = jnp.split(self.up(inputs).astype(jnp.float32), 1 + self.is_gated, axis=-1)
+        return self.down(math.prod(gated, start=ACTIVATIONS[self.activation](first)).astype(inputs.dtype))
+
+
+class Attention(nnx.Module):
+    def __init__(self, shape: AttentionConfig, config: ModelConfig, stack: Stack = ()) -> None:
+        size, head_dim, dtype = config.hidden_size, shape.head_dim, config.dtype
+        self.num_heads, self.num_kv_heads, self.head_dim = shape.num_heads, shape.num_kv_heads, head_dim
+        self.qkv = Linear(size, (shape.num_heads + 2 * shape.num_kv_heads) * head_dim, dtype, stack, config.qkv_bias)
+        self.q_norm = Norm(head_dim, config, stack) if config.qk_norm else None
+        self.k_norm = Norm(head_dim, config, stack) if config.qk_norm else None
+        self.out = Linear(shape.num_heads * head_dim, size, dtype, stack, config.out_bias)
+
+    def __call__(self, inputs: jax.Array, context: Context, layer: int) -> jax.Array:
+        qkv = self.qkv(inputs).reshape(len(inputs), -1, self.head_dim)
+        if self.q_norm is not None and self.k_norm is not None:
+            # Choosing by head is one kernel on a GPU, where splitting and joining would be three.
+            head = jnp.arange(qkv.shape[1])[None, :, None]
+            normalised = jnp.where(head < self.num_heads, self.q_norm(qkv), self.k_norm(qkv))
+            qkv = jnp.where(head < self.num_heads + self.num_kv_heads, normalised, qkv)
+        return self.out(context.attend(qkv, layer).reshape(len(inputs), -1))

@@ -1,42 +1,66 @@
 """From a `config.json` to a family and its model's shape."""
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from . import llama, phi3
+from . import fields
 from .config import ModelConfig
+from .families import BUILT_IN
 from .family import Family
 from .hf import import_transformers
 
-FAMILIES = (llama.FAMILY, phi3.FAMILY)
 DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+_families = {family.architecture: family for family in BUILT_IN}
+
+
+def register_model(family: Family) -> None:
+    """Lets `LLM` load the family's checkpoints in this process. It replaces any family of the same architecture."""
+    if not isinstance(family, Family):
+        raise TypeError(f"register_model takes a jax_runner.models.Family, not {family!r:.80}")
+    _families[family.architecture] = family
 
 
 def resolve_model(raw_config: Mapping[str, Any], dtype: Any, on_gpu: bool) -> tuple[Family, ModelConfig]:
     family = find_family(raw_config)
-    if raw_config.get("quantization_config"):
-        raise ValueError("config.json has a quantization_config; quantized checkpoints are not supported")
-    fields = {name: value for name, value in copy.deepcopy(dict(raw_config)).items() if name != "model_type"}
+    if quantization := raw_config.get("quantization_config"):
+        method = quantization.get("quant_method", "") if isinstance(quantization, Mapping) else ""
+        raise ValueError(f"config.json has a quantization_config {method!r}; quantized checkpoints are not supported")
+    stored_dtype = raw_config.get("dtype") or raw_config.get("torch_dtype")
+    return family, family.configure(read_config(family, raw_config), _resolve_dtype(dtype, stored_dtype, on_gpu))
+
+
+def read_config(family: Family, raw_config: Mapping[str, Any]) -> Any:
+    """transformers' object, which settles defaults and the spellings of its different versions."""
+    for name in ("num_hidden_layers", "n_layer"):  # it makes lists of this length
+        if name in raw_config:
+            fields.checked_size(name, raw_config[name], fields.MAX_LAYERS)
+    transformers = import_transformers()
+    given = {name: value for name, value in copy.deepcopy(dict(raw_config)).items() if name != "model_type"}
     try:
-        # This settles defaults and the spellings of different transformers versions.
-        hf_config = import_transformers().AutoConfig.for_model(family.model_type, **fields)
+        if family.model_type in transformers.CONFIG_MAPPING:
+            return transformers.AutoConfig.for_model(family.model_type, **given)
+        return transformers.PreTrainedConfig(**given)
     except Exception as error:  # its validators raise many unrelated types
         raise ValueError(f"config.json is not a valid {family.model_type} config: {error}") from error
-    stored_dtype = raw_config.get("dtype") or raw_config.get("torch_dtype")
-    return family, family.configure(hf_config, _resolve_dtype(dtype, stored_dtype, on_gpu))
 
 
 def find_family(raw_config: Mapping[str, Any]) -> Family:
     architectures, model_type = raw_config.get("architectures"), raw_config.get("model_type")
     if architectures is not None and not isinstance(architectures, list):
         raise ValueError(f"config.json has architectures={architectures!r}; it must be a list of names")
-    for family in FAMILIES:
-        if family.architecture in architectures if architectures else family.model_type == model_type:
+    for family in _families.values():
+        # A checkpoint that was saved from the base model is named after that.
+        names = (family.architecture, re.sub("(ForCausalLM|LMHeadModel)$", "Model", family.architecture))
+        if any(name in architectures for name in names) if architectures else family.model_type == model_type:
             return family
-    supported = ", ".join(family.architecture for family in FAMILIES)
-    raise ValueError(f"the architecture {architectures or model_type} is not supported; these are: {supported}")
+    raise ValueError(
+        f"the architecture {architectures or model_type} is not supported; these are: {', '.join(_families)}. "
+        "register_model adds others"
+    )
 
 
 def _resolve_dtype(dtype: Any, stored_dtype: str | None, on_gpu: bool) -> str:

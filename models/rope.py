@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..attention import Rope
+from .fields import MAX_POSITIONS, positive_number
 
 type Parameters = Mapping[str, Any]
 
@@ -14,12 +15,6 @@ _POSITIVE = (
     *("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "factor", "attention_factor"),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
 )
-
-
-def positive_number(name: str, value: Any) -> float:
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ValueError(f"config.json has {name}={value!r}; it must be a positive number")
-    return value
 
 
 def build_rope(parameters: Parameters, head_dim: int, max_positions: int) -> tuple[Rope, int]:
@@ -42,7 +37,7 @@ def build_rope(parameters: Parameters, head_dim: int, max_positions: int) -> tup
     # Configs that add these two kinds often leave max_position_embeddings at the length before stretching.
     if kind in ("linear", "yarn") and parameters["factor"]:
         stretched = parameters.get("original_max_position_embeddings", max_positions) * parameters["factor"]
-        max_positions = max(max_positions, int(stretched))
+        max_positions = max(max_positions, int(min(stretched, MAX_POSITIONS)))
     return rope, max_positions
 
 

@@ -1,6 +1,7 @@
 """Reads single tensors from a set of safetensors files."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,20 +13,25 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 class _Stored(NamedTuple):
+    name: str
     file: Path
     shape: tuple[int, ...]
     dtype: str
 
 
 class TensorFiles:
-    def __init__(self, files: list[Path]) -> None:
+    """Tensors go by their names without the base model's prefix."""
+
+    def __init__(self, files: list[Path], prefixes: Sequence[str]) -> None:
         self._stored: dict[str, _Stored] = {}
         for path in files:
             try:
                 with safe_open(path, "numpy") as file:
                     for name in file.offset_keys():
                         tensor = file.get_slice(name)
-                        self._stored[name] = _Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
+                        stored = _Stored(name, path, tuple(tensor.get_shape()), tensor.get_dtype())
+                        if (other := self._stored.setdefault(bare_name(name, prefixes), stored)).name != name:
+                            raise ValueError(f"the checkpoint has both {other.name} and {name}; remove one")
             except (SafetensorError, OSError) as error:
                 cut = _first_cut_tensor(path)
                 fault = f"is truncated, inside the tensor {cut}" if cut else "is truncated or is not a safetensors file"
@@ -34,19 +40,34 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def stored_name(self, name: str) -> str:
+        """For a tensor that is missing, the name that its neighbours suggest."""
+        if name in self._stored:
+            return self._stored[name].name
+        module = name.partition(".")[0] + "."
+        prefixes = (stored.name.removesuffix(bare) for bare, stored in self._stored.items() if bare.startswith(module))
+        return next(prefixes, "") + name
+
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         stored = self._stored.get(name)
         if stored is None:
-            raise ValueError(f"the checkpoint has no tensor {name}")
-        if stored.shape != shape:
-            raise ValueError(f"the tensor {name} has shape {stored.shape}, and config.json implies {shape}")
+            raise ValueError(f"the checkpoint has no tensor {self.stored_name(name)}")
         if stored.dtype not in _FLOAT_TYPES:
-            raise ValueError(f"the tensor {name} has type {stored.dtype}; supported are {', '.join(_FLOAT_TYPES)}")
+            raise ValueError(
+                f"the tensor {stored.name} has type {stored.dtype}; quantized weights are not supported, "
+                f"only {', '.join(_FLOAT_TYPES)}"
+            )
+        if stored.shape != shape:
+            raise ValueError(f"the tensor {stored.name} has shape {stored.shape}, and config.json implies {shape}")
 
     def read(self, name: str) -> np.ndarray:
         # Closing the file each time keeps its mapped pages from adding up to the whole checkpoint.
         with safe_open(self._stored[name].file, "numpy") as file:
-            return file.get_tensor(name)
+            return file.get_tensor(self._stored[name].name)
+
+
+def bare_name(name: str, prefixes: Sequence[str]) -> str:
+    return min((name.removeprefix(prefix) for prefix in prefixes), key=len, default=name)
 
 
 def _first_cut_tensor(path: Path) -> str | None:

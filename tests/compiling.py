@@ -19,6 +19,8 @@ from jax_runner.diagnostics.suite import CASES, HUGE_POOL, long_rope
 from jax_runner.engine.records import Sampler
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner import programs
+from jax_runner.models.weights import abstract_model
+from jax_runner.runner.cache_groups import CacheGroups
 from jax_runner.runner.device import has_cuda_plugin
 from jax_runner.runner.options import RunnerOptions
 
@@ -72,10 +74,11 @@ def suite_kernels(gpu, backend, names):
 
 def sampling_programs():
     """Yields the HLO of those that follow a model program."""
-    plan = plan_for("h100", resolve_model(SHAPES["tiny"], "auto", on_gpu=True)[1], RunnerOptions())
+    family, config = resolve_model(SHAPES["tiny"], "auto", on_gpu=True)
+    plan = plan_for("h100", abstract_model(config, family), RunnerOptions())
     bucket = plan.dispatcher.dispatch([512], has_prefill=True).bucket
     weights, cache, state, upload = plan.model_arguments(bucket)
-    traced = dataclasses.replace(plan.spec, attention=configure(plan.spec.attention, "xla", None))
+    traced = dataclasses.replace(plan.spec, groups=CacheGroups.of(config, 16, lambda layer: layer))
     *_, last, states = jax.eval_shape(
         functools.partial(programs.run_model, traced, bucket), weights, cache, state, upload
     )

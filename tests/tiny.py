@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 VOCAB_SIZE = 300
 BOS, EOS = 256, 257
 THRESHOLD = 40  # LongRoPE's; not on a page's edge
+WINDOW = 21
 NEW_TOKENS = 20
 
 _BASE = {
@@ -40,6 +41,11 @@ def _longrope(pairs):
     }
 
 
+def _family(name, model_type, **fields):
+    return {**_BASE, "architectures": [f"{name}ForCausalLM"], "model_type": model_type, **fields}
+
+
+_MULTIPLIERS = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.4, "logits_scaling": 0.7}
 _STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
 CONFIGS = {
     "llama": _LLAMA,
@@ -77,7 +83,50 @@ CONFIGS = {
         "num_key_value_heads": 1,
         "partial_rotary_factor": 0.75,
     },
+    "qwen2": _family("Qwen2", "qwen2", use_sliding_window=True, sliding_window=WINDOW, max_window_layers=1),
+    "qwen3": _family("Qwen3", "qwen3", head_dim=24, tie_word_embeddings=True),
+    "mistral": _family("Mistral", "mistral", sliding_window=WINDOW),
+    # Its sliding layers fill two page tables, and stand on both sides of a full one.
+    "gemma3": _family(
+        "Gemma3",
+        "gemma3_text",
+        num_hidden_layers=6,
+        layer_types=["sliding_attention"] * 3 + ["full_attention", "sliding_attention", "full_attention"],
+        sliding_window=WINDOW,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=64,
+        query_pre_attn_scalar=24,
+        rope_local_base_freq=50.0,
+        rope_scaling={"rope_type": "linear", "factor": 2.0},
+        final_logit_softcapping=6.0,
+    ),
+    "gpt2": {
+        "architectures": ["GPT2LMHeadModel"],
+        "model_type": "gpt2",
+        **{"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256, "vocab_size": VOCAB_SIZE},
+        **{"bos_token_id": BOS, "eos_token_id": EOS},
+    },
+    "mamba2": {
+        "architectures": ["Mamba2ForCausalLM"],
+        "model_type": "mamba2",
+        **{"hidden_size": 64, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 16, "state_size": 12, "n_groups": 2},
+        **{"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "time_step_limit": [0.02, 0.8]},
+    },
+    "granite-hybrid": _family(
+        "GraniteMoeHybrid",
+        "granitemoehybrid",
+        num_hidden_layers=4,
+        layer_types=["mamba", "mamba", "attention", "mamba"],
+        position_embedding_type="nope",
+        num_local_experts=0,
+        shared_intermediate_size=80,
+        **{"mamba_n_heads": 8, "mamba_d_state": 12, "mamba_d_conv": 3, "mamba_proj_bias": True},
+        **_MULTIPLIERS,
+    ),
 }
+# docs/models.md adds these from outside the package.
+OUTSIDE_CONFIGS = {"granite": _family("Granite", "granite", **_MULTIPLIERS), "olmo": _family("Olmo", "olmo")}
 
 
 def prompts():
@@ -88,35 +137,83 @@ def prompts():
     return [(shared * (length > 32) + rng.randint(256, size=length).tolist())[:length] for length in lengths]
 
 
-def tensors(config):
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
+def _attention_layer(config):
+    """The shapes of its modules' weights."""
+    hidden, kind = config["hidden_size"], config["model_type"]
     head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
     query, kv = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
-    if config["model_type"] == "phi3":
-        projections = {"self_attn.qkv_proj": (query + 2 * kv, hidden), "mlp.gate_up_proj": (2 * inner, hidden)}
-    else:
-        projections = {f"self_attn.{name}_proj": (rows, hidden) for name, rows in (("q", query), ("k", kv), ("v", kv))}
-        projections |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden)}
-    projections |= {"self_attn.o_proj": (hidden, query), "mlp.down_proj": (hidden, inner)}
+    rows = {"qkv": query + 2 * kv} if kind == "phi3" else {"q": query, "k": kv, "v": kv}
+    shapes = {f"self_attn.{name}_proj": (rows[name], hidden) for name in rows} | {"self_attn.o_proj": (hidden, query)}
+    return shapes | {f"self_attn.{name}_norm": (head_dim,) for name in "qk" if kind in ("qwen3", "gemma3_text")}
 
-    shapes = {"model.embed_tokens.weight": (VOCAB_SIZE, hidden), "model.norm.weight": (hidden,)}
+
+def _mlp(config):
+    hidden, inner = config["hidden_size"], config.get("shared_intermediate_size", config["intermediate_size"])
+    if config["model_type"] == "granitemoehybrid":
+        return {"shared_mlp.input_linear": (2 * inner, hidden), "shared_mlp.output_linear": (hidden, inner)}
+    rows = {"gate_up": 2 * inner} if config["model_type"] == "phi3" else {"gate": inner, "up": inner}
+    return {f"mlp.{name}_proj": (rows[name], hidden) for name in rows} | {"mlp.down_proj": (hidden, inner)}
+
+
+def _mamba_tensors(name, groups, taps, bias):
+    channels = 128 + 2 * groups * 12
+    modules = {"in_proj": (128 + channels + 8, 64), "conv1d": (channels, 1, taps), "norm": (128,), "out_proj": (64, 128)}
+    biased = ["conv1d", *["in_proj", "out_proj"] * bias]
+    shapes = {f"{name}.{part}": (8,) for part in ("A_log", "D", "dt_bias")}
+    shapes |= {f"{name}.{module}.weight": shape for module, shape in modules.items()}
+    return shapes | {f"{name}.{module}.bias": modules[module][:1] for module in biased}
+
+
+def _gpt2_shapes():
+    layer = {"attn.c_attn": (64, 192), "attn.c_proj": (64, 64), "mlp.c_fc": (64, 256), "mlp.c_proj": (256, 64)}
+    layer |= {"ln_1": (64,), "ln_2": (64,)}
+    modules = {f"h.{index}.{name}": shape for index in range(2) for name, shape in layer.items()} | {"ln_f": (64,)}
+    shapes = {f"{name}.weight": shape for name, shape in modules.items()}
+    shapes |= {f"{name}.bias": shape[-1:] for name, shape in modules.items()}
+    shapes |= {"wte.weight": (VOCAB_SIZE, 64), "wpe.weight": (256, 64)}
+    return {f"transformer.{name}": shape for name, shape in shapes.items()}
+
+
+def _mamba2_shapes():
+    shapes = {"lm_head.weight": (VOCAB_SIZE, 64), "backbone.embeddings.weight": (VOCAB_SIZE, 64)}
+    for layer in ("backbone.layers.0", "backbone.layers.1"):
+        shapes |= {f"{layer}.norm.weight": (64,)} | _mamba_tensors(f"{layer}.mixer", groups=2, taps=4, bias=False)
+    return shapes | {"backbone.norm_f.weight": (64,)}
+
+
+def _shapes(config):
+    kind = config["model_type"]
+    if kind in ("gpt2", "mamba2"):
+        return _gpt2_shapes() if kind == "gpt2" else _mamba2_shapes()
+    hidden, norms = config["hidden_size"], ["input", "post_attention"] * (kind != "olmo")
+    norms += ["pre_feedforward", "post_feedforward"] * (kind == "gemma3_text")
+    shapes = {"model.embed_tokens.weight": (VOCAB_SIZE, hidden)} | ({"model.norm.weight": (hidden,)} if norms else {})
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (VOCAB_SIZE, hidden)
     for layer in range(config["num_hidden_layers"]):
-        for name in ("input_layernorm", "post_attention_layernorm"):
-            shapes[f"model.layers.{layer}.{name}.weight"] = (hidden,)
-        for name, shape in projections.items():
+        modules = _mlp(config) | {f"{name}_layernorm": (hidden,) for name in norms}
+        if kind == "granitemoehybrid" and config["layer_types"][layer] == "mamba":
+            shapes |= _mamba_tensors(f"model.layers.{layer}.mamba", groups=1, taps=3, bias=True)
+        else:
+            modules |= _attention_layer(config)
+        for name, shape in modules.items():
             shapes[f"model.layers.{layer}.{name}.weight"] = shape
-            if config.get("attention_bias"):
+            if len(shape) == 2 and (config.get("attention_bias") or (kind == "qwen2" and name.endswith(("q_proj", "k_proj", "v_proj")))):
                 shapes[f"model.layers.{layer}.{name}.bias"] = shape[:1]
+    return shapes
 
+
+def tensors(config):
     def draw(name, shape):
         # RandomState's stream is frozen, unlike Generator's. Weights this large make attention sharp, so that a
         # wrong position or page changes the output.
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-        return ("norm" in name) + noise * 1.5 / np.sqrt(shape[-1])
+        if name.endswith("A_log"):  # some heads forget at once, and some remember the whole of the longest prompt
+            return np.linspace(-5, 1, shape[0]) + noise / 10
+        is_scale = ("norm" in name or ".ln_" in name) and name.endswith("weight") and "gemma" not in config["model_type"]
+        return is_scale + noise * 1.5 / np.sqrt(shape[-1])
 
-    return {name: draw(name, shape).astype(np.float32) for name, shape in shapes.items()}
+    return {name: draw(name, shape).astype(np.float32) for name, shape in _shapes(config).items()}
 
 
 def byte_tokenizer():

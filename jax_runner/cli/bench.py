@@ -71,7 +71,7 @@ def run(parsed: argparse.Namespace) -> None:
                 llm.reset_prefix_cache()
                 results[name] = measure(llm, workload.jobs(plan.config.vocab_size, seed, round_index), sampling)
     setting = {"model": parsed.model, "dtype": plan.config.dtype, "device": device.device_kind}
-    setting |= {"backend": plan.spec.attention.backend, "cores": os.cpu_count(), "seed": seed, "sampling": sampling}
+    setting |= {"backend": plan.spec.groups.backend, "cores": os.cpu_count(), "seed": seed, "sampling": sampling}
     if parsed.json:
         print(json.dumps({**setting, "workloads": results}, indent=2))
     else:

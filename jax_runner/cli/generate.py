@@ -32,7 +32,7 @@ def run(parsed: argparse.Namespace) -> None:
     prompts = [*parsed.prompts, *parsed.prompt]
     with LLM(**flags.given(parsed, flags.ENGINE)) as llm:
         if "max_tokens" not in sampling:
-            params.max_tokens = _MAX_INTERPRETED_TOKENS if llm._runner.plan.spec.attention.interpret else _MAX_TOKENS
+            params.max_tokens = _MAX_INTERPRETED_TOKENS if llm._runner.plan.spec.groups.is_interpreted else _MAX_TOKENS
         if not prompts:
             prompts = [_EXAMPLE_PROMPT]
             print(f"No prompt was given, so continuing {_EXAMPLE_PROMPT!r}", file=sys.stderr)

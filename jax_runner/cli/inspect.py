@@ -41,7 +41,14 @@ def _buckets(text: str) -> list[tuple[str, int]]:
 
 def _as_text(report: dict[str, Any]) -> str:
     gib = {name.removesuffix("_bytes"): f"{size / 2**30:,.1f}" for name, size in report.items() if "_bytes" in name}
-    verdict = f"It fits, with cache for {report['cache_tokens']:,} tokens and max_model_len={report['max_model_len']}."
+    holds, costs = [], []
+    if per_token := report["decode_floor_ms_per_1000_cached_tokens"]:
+        holds.append(f"cache for {report['cache_tokens']:,} tokens")
+        costs.append(f"{per_token:.3f} ms more per 1,000 cached tokens that it sees")
+    if per_request := report["decode_floor_ms_per_request"]:
+        holds.append(f"recurrent state for {report['max_num_seqs']} requests")
+        costs.append(f"{per_request:.3f} ms more per request for its state")
+    verdict = f"It fits, with {', '.join(holds)} and max_model_len={report['max_model_len']}."
     columns = "bucket", "attn", "reqs", "compile s", "temp MiB", "launches", "a layer", "graphs", "registers", "spilled"
     rows = [
         (
@@ -57,13 +64,13 @@ def _as_text(report: dict[str, Any]) -> str:
     ]
     return "\n".join(
         [
-            f"{report['model']} in {report['dtype']} on {report['card']}, with {report['backend']} attention",
+            f"{report['model']} in {report['dtype']} on {report['card']}, attention backend {report['backend']}",
             verdict if report["fits"] else f"It does not fit: {report['objection']}.",
             "Of {memory} GiB, weights take {weight}, state and work space {working}, and the cache {cache}.".format(
                 **gib
             ),
             f"A decode step takes at least {report['decode_floor_ms']:.2f} ms to read the weights, and "
-            f"{report['decode_floor_ms_per_1000_cached_tokens']:.3f} ms more per 1,000 cached tokens in its batch.",
+            f"{' and '.join(costs)}.",
             "",
             table([columns, *rows]),
             "",

@@ -15,6 +15,7 @@ from ..attention.selection import configure
 from ..engine.outputs import RequestOutput
 from ..engine.params import SamplingParams
 from ..llm import LLM
+from ..runner.cache_groups import CacheGroups
 from .check import Result
 from .inspection import decode_step_bytes
 from .isolated import describe
@@ -76,9 +77,9 @@ def _time_model(llm: LLM, card: Result) -> Result:
     _generate(llm, sizes.batch, 1)
     return {
         "prefill_tokens_per_s": sizes.batch * sizes.prompt_len / (time.perf_counter() - start),
-        "backend": plan.spec.attention.backend,
+        "backend": plan.spec.groups.backend,
         "step_ms_at_batch_1": 1e3 * alone,
-        "share_of_floor": share(decode_step_bytes(plan.config) / alone / 1e9, card, "copy_gb_per_s"),
+        "share_of_floor": share(decode_step_bytes(plan.shapes) / alone / 1e9, card, "copy_gb_per_s"),
         f"step_ms_at_batch_{sizes.batch}": 1e3 * batched,
     }
 
@@ -87,8 +88,8 @@ def _verify(llm: LLM) -> Result:
     """Scores what the engine generates again, without its kernels, its unrolling or cuBLAS's reads from the stack."""
     [result], spec = _generate(llm, 1, 4, logprobs=0), llm._runner.plan.spec
     [output], prompt = result.outputs, result.prompt_token_ids
-    attention = configure(spec.attention, "xla", capability())
-    llm._runner.use_spec(dataclasses.replace(spec, attention=attention, unroll=False, uses_cublas=False))
+    groups = CacheGroups.of(llm._runner.plan.config, spec.page_size, lambda one: configure(one, "xla", capability()))
+    llm._runner.use_spec(dataclasses.replace(spec, groups=groups, unroll=False, uses_cublas=False))
     params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0)
     [scored] = llm.generate({"prompt_token_ids": prompt + output.token_ids}, params, use_tqdm=False)
     steps = zip(output.token_ids, output.logprobs or (), (scored.prompt_logprobs or [])[len(prompt) :], strict=True)

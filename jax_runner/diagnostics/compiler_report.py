@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,7 +60,8 @@ def compile_noting_kernels(gpu: str, jitted: Any, *arguments: Any, **compiler_op
     return compiled
 
 
-def report_on(gpu: str, jitted: Any, *arguments: Any, num_layers: int = 1) -> Report:
+def report_on(gpu: str, jitted: Any, *arguments: Any, layers: Sequence[Any] = ()) -> Report:
+    """`layers` are the configs of a model's layers. Where they differ or don't attend, launches per layer are a mean."""
     with tempfile.TemporaryDirectory() as name:
         dumps = {"xla_dump_to": name, "xla_dump_hlo_as_proto": True, "xla_dump_emitter_re": "^(llvm|ptx)$"}
         start = time.perf_counter()
@@ -82,15 +83,18 @@ def report_on(gpu: str, jitted: Any, *arguments: Any, num_layers: int = 1) -> Re
         else:
             launches += 1
             outside += all(outer != "kCommandBuffer" for _, outer in enclosing)
-    layer_starts = attention[:: max(1, len(attention) // num_layers)]
+    per_layer = launches // max(1, len(layers))
+    if len(set(layers)) == 1 and len(attention) >= len(layers) > 1:
+        # The first layer would include what the step prepares for all of them.
+        *_, before_last, last = attention[:: len(attention) // len(layers)]
+        per_layer = last - before_last
     kinds, sizes = [kind for _, kind, _ in thunks], compiled.memory_analysis()
     return Report(
         compile_seconds=seconds,
         temp_bytes=sizes.temp_size_in_bytes,
         aliased_bytes=sizes.alias_size_in_bytes,
         launches=launches,
-        # The first layer would include what the step prepares for all of them.
-        launches_per_layer=layer_starts[-1] - layer_starts[-2] if len(layer_starts) > 1 else launches,
+        launches_per_layer=per_layer,
         command_buffers=kinds.count("kCommandBuffer"),
         launches_outside_command_buffers=outside,
         loops_and_branches=kinds.count("kWhile") + kinds.count("kConditional"),

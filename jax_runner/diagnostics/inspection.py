@@ -7,17 +7,18 @@ from typing import Any
 
 import jax
 
+from ..attention import AttentionConfig
 from ..attention.selection import candidates, configure
 from ..attention.tiles import GPUS
 from ..models.checkpoint import Checkpoint
-from ..models.config import ModelConfig
 from ..models.overrides import apply_overrides
 from ..models.registry import resolve_model
 from ..models.weights import abstract_model
 from ..runner import programs
 from ..runner.buckets import Bucket
+from ..runner.cache_groups import CacheGroups
 from ..runner.device import has_cuda_plugin
-from ..runner.memory import USABLE_SHARE, fit_to_pool, page_bytes_of, pages_given, total_bytes, working_bytes
+from ..runner.memory import USABLE_SHARE, fit_to_pool, fit_slots, block_bytes_of, blocks_given, state_bytes_of, total_bytes, working_bytes
 from ..runner.options import DEFAULT_UTILIZATION, RunnerOptions
 from ..runner.plan import Plan, draft_plan
 from .cards import CARDS
@@ -31,22 +32,24 @@ def inspect(gpu: str, arguments: dict[str, Any], wanted: Sequence[tuple[str, int
     model, revision = arguments.pop("model"), arguments.pop("revision", None)
     dtype, overrides = arguments.pop("dtype", "auto"), arguments.pop("hf_overrides", {})
     options = RunnerOptions(**arguments)
-    _, config = resolve_model(apply_overrides(Checkpoint(model, revision).config(), overrides), dtype, on_gpu=True)
-    draft = plan_for(gpu, config, options)
+    raw_config = apply_overrides(Checkpoint(model, revision).config(), overrides)
+    family, config = resolve_model(raw_config, dtype, on_gpu=True)
+    draft = plan_for(gpu, abstract_model(config, family), options)
     buckets = draft.dispatcher.buckets if wanted is None else [_find_bucket(draft, *one) for one in wanted]
     work_space = working_bytes(draft, functools.partial(compile_noting_kernels, gpu))
     plan, fit = _fit(gpu, dataclasses.replace(draft, working_bytes=work_space), options)
-    step_bytes, bandwidth = decode_step_bytes(config), CARDS[gpu].bytes_per_second
+    step_bytes, bandwidth = decode_step_bytes(plan.shapes), CARDS[gpu].bytes_per_second
     yield {
         "model": model,
         "gpu": gpu,
         "card": CARDS[gpu].name,
         "jax": jax.__version__,
         "dtype": config.dtype,
-        "backend": plan.spec.attention.backend,
+        "backend": plan.spec.groups.backend,
         **fit,
         "decode_floor_ms": 1e3 * step_bytes / bandwidth,
-        "decode_floor_ms_per_1000_cached_tokens": 1e6 * page_bytes_of(plan) / plan.limits.page_size / bandwidth,
+        "decode_floor_ms_per_1000_cached_tokens": 1e6 * block_bytes_of(plan) / plan.limits.page_size / bandwidth,
+        "decode_floor_ms_per_request": 2e3 * state_bytes_of(plan) / plan.limits.max_num_seqs / bandwidth,
         "num_buckets": len(buckets),
     }
     for bucket in buckets:
@@ -56,23 +59,27 @@ def inspect(gpu: str, arguments: dict[str, Any], wanted: Sequence[tuple[str, int
             "num_input_tokens": bucket.num_input_tokens,
             "num_attn_tokens": bucket.num_attn_tokens,
             "num_reqs": bucket.num_reqs,
-            "backend": plan.spec.attention.backend,
+            "backend": plan.spec.groups.backend,
             "cache_bytes": total_bytes(shapes[1]),
-            **report_on(gpu, program, *shapes, num_layers=config.num_layers).as_json(),
+            **report_on(gpu, program, *shapes, layers=config.layers).as_json(),
         }
 
 
-def plan_for(gpu: str, config: ModelConfig, options: RunnerOptions) -> Plan:
+def plan_for(gpu: str, shapes: Any, options: RunnerOptions) -> Plan:
     """A draft, with the backend that would be tried first."""
-    shape, name, capability = config.attention(options.block_size), options.attention_backend, GPUS[gpu].capability
-    attention = candidates(shape, capability)[0] if name == "auto" else configure(shape, name, capability)
-    return draft_plan(config, options, attention, "gpu")
+    name, capability = options.attention_backend, GPUS[gpu].capability
+
+    def first_choice(layer: AttentionConfig) -> AttentionConfig:
+        return candidates(layer, capability)[0] if name == "auto" else configure(layer, name, capability)
+
+    draft = draft_plan(shapes, options, CacheGroups.of(shapes.config, options.block_size, first_choice), "gpu")
+    share = CARDS[gpu].memory_bytes * (options.gpu_memory_utilization or DEFAULT_UTILIZATION) * USABLE_SHARE
+    return fit_slots(draft, options, int(share) - total_bytes(shapes))
 
 
-def decode_step_bytes(config: ModelConfig) -> int:
-    """The weights that a step must read: all but an embedding table that isn't also the output head."""
-    model = abstract_model(config)
-    return total_bytes(model) - (0 if config.tied_embeddings else total_bytes(model.embedding))
+def decode_step_bytes(model: Any) -> int:
+    """The weights that a step must read: all but the tables in which it only looks up rows."""
+    return total_bytes(model) - total_bytes((model.positions, None if model.head is None else model.embedding))
 
 
 def _find_bucket(plan: Plan, kind: str, num_tokens: int) -> Bucket:
@@ -85,16 +92,16 @@ def _find_bucket(plan: Plan, kind: str, num_tokens: int) -> Bucket:
 
 def _fit(gpu: str, draft: Plan, options: RunnerOptions) -> tuple[Plan, dict[str, Any]]:
     """As the engine would on an empty card. A model that doesn't fit keeps the draft's pool, and still compiles."""
-    weights, _, state, _ = draft.model_arguments(draft.dispatcher.buckets[0])
-    utilization, (given, source) = options.gpu_memory_utilization or DEFAULT_UTILIZATION, pages_given(draft, options)
+    weights, cache, state, _ = draft.model_arguments(draft.dispatcher.buckets[0])
+    utilization, (given, source) = options.gpu_memory_utilization or DEFAULT_UTILIZATION, blocks_given(draft, options)
     budget = int(CARDS[gpu].memory_bytes * utilization * (USABLE_SHARE if given is None else 1))
-    spare = budget - total_bytes((weights, state)) - draft.working_bytes
-    num_pages, plan, objection = max(0, spare // page_bytes_of(draft)) if given is None else given, draft, None
-    if (shortfall := max(num_pages, 1) * page_bytes_of(draft) - spare) > 0:
+    spare, block_bytes = budget - total_bytes((weights, cache.states, state)) - draft.working_bytes, block_bytes_of(draft)
+    num_blocks, plan, objection = max(0, spare // max(1, block_bytes)) if given is None else given, draft, None
+    if (shortfall := max(num_blocks, 1) * block_bytes - spare) > 0:
         objection = f"it needs {shortfall / 2**30:,.2f} GiB more than gpu_memory_utilization={utilization} gives"
     else:
         try:
-            plan = fit_to_pool(draft, options, num_pages, source or f"gpu_memory_utilization={utilization}")
+            plan = fit_to_pool(draft, options, num_blocks, source or f"gpu_memory_utilization={utilization}")
         except ValueError as error:
             objection = str(error)
     return plan, {
@@ -103,7 +110,9 @@ def _fit(gpu: str, draft: Plan, options: RunnerOptions) -> tuple[Plan, dict[str,
         "memory_bytes": CARDS[gpu].memory_bytes,
         "weight_bytes": total_bytes(weights),
         "working_bytes": total_bytes(state) + draft.working_bytes,
-        "cache_bytes": 0 if objection else num_pages * page_bytes_of(draft),
-        "cache_tokens": 0 if objection else num_pages * plan.limits.page_size,
+        "cache_bytes": 0 if objection else total_bytes(jax.eval_shape(plan.new_cache)),
+        "cache_tokens": 0 if objection else plan.limits.num_blocks * plan.limits.page_size,
+        "recurrent_state_bytes": total_bytes(cache.states),
+        "max_num_seqs": plan.limits.max_num_seqs,
         "max_model_len": plan.limits.max_model_len,
     }

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .outputs import RequestOutput, Stats
-from .page_pool import PagePool
 from .records import LaunchedStep, Runner
 from .request import Request
 from .scheduler import Row, Scheduler
@@ -56,7 +55,7 @@ class EngineCore:
         with self._changing():
             if self._scheduler.running:
                 return False
-            self._scheduler.pool = PagePool(self._runner.limits.num_pages)
+            self._scheduler.reset_prefix_cache()
             return True
 
     def stats(self) -> Stats:
@@ -68,8 +67,8 @@ class EngineCore:
                 num_actual_tokens=self._num_actual_tokens,
                 num_input_tokens=self._num_input_tokens,
                 num_cached_tokens=self._scheduler.num_cached_tokens,
-                num_blocks=self._runner.limits.num_pages,
-                num_free_blocks=self._scheduler.pool.num_free,
+                num_blocks=self._runner.limits.num_blocks,
+                num_free_blocks=self._scheduler.tables.pool.num_free // max(1, len(self._runner.limits.windows)),
             )
 
     def warmup(self, progress: bool) -> None:

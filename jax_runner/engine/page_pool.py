@@ -3,7 +3,9 @@
 import array
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+
+type Key = tuple[int, bytes]  # a page table, and a `page_key`
 
 
 def page_key(parent_key: bytes, token_ids: Sequence[int]) -> bytes:
@@ -15,44 +17,34 @@ class PagePool:
     def __init__(self, num_pages: int) -> None:
         self._users = [0] * num_pages
         self._free = OrderedDict.fromkeys(range(num_pages))  # in the order of reuse
-        self._page_by_key: dict[bytes, int] = {}
-        self._key_by_page: dict[int, bytes] = {}
+        self._page_by_key: dict[Key, int] = {}
+        self._key_by_page: dict[int, Key] = {}
 
     @property
     def num_free(self) -> int:
         return len(self._free)
 
-    def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest cached run of keys."""
-        pages = []
-        for key in keys:
-            if (page := self._page_by_key.get(key)) is None:
-                break
-            pages.append(page)
-        return pages
+    def find(self, key: Key) -> int | None:
+        return self._page_by_key.get(key)
 
-    def key_of(self, page: int) -> bytes:
-        return self._key_by_page[page]
-
-    def take(self, count: int, prefix: Sequence[int] = ()) -> list[int] | None:
-        """The prefix's pages and `count` blank ones; or None, with nothing changed, if there are too few."""
-        if count + sum(page in self._free for page in prefix) > len(self._free):
-            return None
-        for page in prefix:
+    def claim(self, cached: Sequence[int], num_spare: int) -> bool:
+        """Becomes a user of these pages, unless that would leave fewer than `num_spare` free."""
+        if num_spare + sum(page in self._free for page in cached) > len(self._free):
+            return False
+        for page in cached:
             self._free.pop(page, None)
-        pages = [*prefix, *(self._evict() for _ in range(count))]
-        for page in pages:
             self._users[page] += 1
-        return pages
+        return True
 
-    def take_one(self) -> int | None:
-        if not self._free:
-            return None
-        page = self._evict()
+    def take(self) -> int:
+        """A blank page, or else the cached one that has been unused the longest."""
+        page, _ = self._free.popitem(last=False)
+        if (key := self._key_by_page.pop(page, None)) is not None:
+            del self._page_by_key[key]
         self._users[page] = 1
         return page
 
-    def remember(self, page: int, key: bytes) -> None:
+    def remember(self, page: int, key: Key) -> None:
         if key not in self._page_by_key:
             self._page_by_key[key], self._key_by_page[page] = page, key
 
@@ -64,9 +56,3 @@ class PagePool:
                 self._free[page] = None
                 if page not in self._key_by_page:
                     self._free.move_to_end(page, last=False)
-
-    def _evict(self) -> int:
-        page, _ = self._free.popitem(last=False)
-        if (key := self._key_by_page.pop(page, None)) is not None:
-            del self._page_by_key[key]
-        return page

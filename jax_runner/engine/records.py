@@ -15,8 +15,20 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     page_size: int
-    num_pages: int
+    num_blocks: int  # a block is a page for each table, and so holds page_size tokens of every attention layer
     max_logprobs: int
+    # Each page table's sliding window, or None for one that keeps the whole context. All draw on one pool.
+    windows: tuple[int | None, ...] = (None,)
+    max_num_prefills: int | None = None  # rows in a step; None: as many as there are requests
+
+    @property
+    def num_pages(self) -> int:
+        return self.num_blocks * len(self.windows)
+
+    def pages_needed(self, length: int) -> int:
+        """The fewest with which a request can reach this length."""
+        whole = -(-length // self.page_size)
+        return sum(min(whole, -(-(window - 1) // self.page_size) + 1) if window else whole for window in self.windows)
 
 
 class Sampler(enum.IntEnum):
@@ -46,16 +58,17 @@ class Admission(NamedTuple):
 
     slot: int
     token_ids: list[int]  # the prompt and any replayed output; its length is `prefill_len`
-    pages: list[int]  # enough for all of token_ids
+    pages: list[list[int]]  # by table: enough for all of token_ids, but only the cached ones where a window slides
     num_computed: int  # tokens found in the prefix cache
     sampling: Sampling
 
 
 class NewPage(NamedTuple):
-    """A page that a decoding request grows into."""
+    """A page that a request grows into."""
 
-    row: int
-    entry: int  # in the request's page table
+    table: int
+    slot: int
+    entry: int
     page: int
 
 
@@ -65,7 +78,7 @@ class ScheduledBatch(NamedTuple):
     admissions: list[Admission]
     slots: Sequence[int]  # [rows]
     query_lens: Sequence[int]  # [rows]
-    new_pages: list[NewPage]  # at most one per row
+    new_pages: list[NewPage]  # no more than this step's tokens reach into
     has_prefill: bool
     num_sampled_rows: int  # no later row gets a token
     sampler: Sampler

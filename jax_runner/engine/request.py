@@ -19,6 +19,7 @@ class Request:
     num_cached_tokens: int | None = None  # None until it is first admitted
     num_in_flight: int = 0  # tokens sampled on the device that the host hasn't read
     is_aborted: bool = False
+    page_keys: list[bytes] = dataclasses.field(default_factory=list)  # a root, then those worked out so far
 
     @property
     def is_over(self) -> bool:

@@ -3,10 +3,10 @@
 import dataclasses
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .page_pool import PagePool, page_key
+from .page_tables import Holding, PageTables
 from .records import Admission, Limits, NewPage, Sampler, ScheduledBatch
 from .request import Request
 
@@ -31,12 +31,10 @@ class Residence:
     """What a running request holds, from its admission until it ends or is sent back to wait."""
 
     decoding: Row  # the same in every step, and so made once
-    pages: list[int]
+    holding: Holding
     prefill_len: int
     num_computed: int  # including steps that are still in flight
     leaves_at: int  # the `num_computed` at which its last token is in flight, or it must turn long
-    num_offered_pages: int  # how many of `pages` the prefix cache has been told of
-    last_key: bytes  # the key of the last of those
 
 
 class Scheduler:
@@ -55,13 +53,18 @@ class Scheduler:
 
     def restart(self, requests: Iterable[Request]) -> None:
         """Forgets all that the device holds. These requests wait to be computed again."""
-        self.pool = PagePool(self._limits.num_pages)
+        self.tables = PageTables(self._limits, self._prefix_caching)
         self.waiting = OrderedDict.fromkeys(requests)  # a queue that can drop any member at once
         self.running: dict[Request, Residence] = {}  # oldest first
         self._last: Step | None = None  # most steps decode the same rows as the one before
+        self._prefilled: list[Request] = []  # in the last step
         self._free_slots = list(reversed(range(self._limits.max_num_seqs)))
         for request in self.waiting:
             request.num_in_flight = 0
+
+    def reset_prefix_cache(self) -> None:
+        """Only while nothing is running."""
+        self.tables = PageTables(self._limits, self._prefix_caching)
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -69,23 +72,24 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run until the step in flight is read."""
         self._vacate()
+        for request in self._prefilled:
+            if residence := self.running.get(request):
+                self.tables.trim(residence.holding, residence.num_computed)
+        self._prefilled = []
         rows: list[Row] = []
         new_pages: list[NewPage] = []
         admissions: list[Admission] = []
-        budget, page_size, preemptions_before = self._budget(), self._limits.page_size, self.num_preemptions
+        budget, preemptions_before = self._budget(), self.num_preemptions
 
         # This runs for every token, so a plain decode makes no call and no object.
         for request, residence in list(self.running.items()):
             if budget == 0 or request not in self.running:
                 break
             if residence.num_computed < residence.prefill_len:
-                rows.append(self._prefill(request, residence, budget))
-                budget -= rows[-1].num_tokens
+                budget = self._prefill(request, budget, rows, new_pages)
                 continue
-            if residence.num_computed == len(residence.pages) * page_size:
-                if not self._grow(request, residence):
-                    break
-                new_pages.append(NewPage(len(rows), len(residence.pages) - 1, residence.pages[-1]))
+            if residence.num_computed == residence.holding.capacity and not self._grow(request, residence, new_pages):
+                break
             residence.num_computed += 1
             request.num_in_flight += 1
             rows.append(residence.decoding)
@@ -95,8 +99,7 @@ class Scheduler:
         while budget and self.num_preemptions == preemptions_before and (admitted := self._admit()):
             request, admission = admitted
             admissions.append(admission)
-            rows.append(self._prefill(request, self.running[request], budget))
-            budget -= rows[-1].num_tokens
+            budget = self._prefill(request, budget, rows, new_pages)
 
         if not rows:
             return None
@@ -111,6 +114,7 @@ class Scheduler:
         if request in self.running:
             self._release(request)
         self.waiting.pop(request, None)
+        request.page_keys = []
 
     def _vacate(self) -> None:
         """Takes out the requests whose last token is in flight, and those that must turn long."""
@@ -132,21 +136,22 @@ class Scheduler:
             on_offer += request.num_known_tokens
         return self._tokens_to_take(num_decodes, on_offer)
 
-    def _grow(self, request: Request, residence: Residence) -> bool:
-        """Finds one more page, preempting the newest requests for it. False if that came to this request itself."""
-        self._offer_pages(request, residence)
-        while (page := self.pool.take_one()) is None:
+    def _grow(self, request: Request, residence: Residence, new_pages: list[NewPage]) -> bool:
+        """Adds a page to each table, preempting the newest requests for it. False if that came to this one itself."""
+        self.tables.offer(request, residence.holding, residence.num_computed)
+        self.tables.trim(residence.holding, residence.num_computed)
+        while not self.tables.can_grow(residence.holding):
             newest = next(reversed(self.running))
             self._requeue(newest)
             self.num_preemptions += 1
             if newest is request:
                 return False
-        residence.pages.append(page)
+        self.tables.extend(residence.holding, residence.decoding.slot, residence.num_computed + 1, new_pages)
         return True
 
     def _admit(self) -> tuple[Request, Admission] | None:
-        """Starts the first waiting request, if there is a slot and there are pages for its whole prefill."""
-        request, page_size = next(iter(self.waiting), None), self._limits.page_size
+        """Starts the first waiting request, if there is a slot and there are pages for its prefill."""
+        request = next(iter(self.waiting), None)
         if request is None or request.num_in_flight or not self._free_slots:
             return None
         prefill_len = request.num_known_tokens
@@ -155,48 +160,36 @@ class Scheduler:
         if request.completion.needs_prompt_scores:
             reusable = len(request.completion.prompt_logprobs) - 1
         root = b"long" if prefill_len > self._longest_short else b"short"
-        prefix = self.pool.find_prefix(self._page_keys(request, root, 0, reusable // page_size))
-        pages = self.pool.take(-(-prefill_len // page_size) - len(prefix), prefix)
-        if pages is None:
+        if (admitted := self.tables.admit(request, prefill_len, reusable, root)) is None:
             return None
 
-        num_computed, slot = len(prefix) * page_size, self._free_slots.pop()
-        last_key = self.pool.key_of(prefix[-1]) if prefix else root
+        (holding, num_computed), slot = admitted, self._free_slots.pop()
         del self.waiting[request]
         leaves_at = len(request.prompt_ids) + request.completion.max_tokens - 1
         if prefill_len <= self._longest_short:
             leaves_at = min(leaves_at, self._longest_short)
         decoding = Row(request, slot, 1, None, request.sampling.sampler)
-        self.running[request] = Residence(decoding, pages, prefill_len, num_computed, leaves_at, len(prefix), last_key)
+        self.running[request] = Residence(decoding, holding, prefill_len, num_computed, leaves_at)
         if request.num_cached_tokens is None:
             request.num_cached_tokens = num_computed
             self.num_cached_tokens += num_computed
-        return request, Admission(slot, request.token_ids(0, prefill_len), list(pages), num_computed, request.sampling)
+        pages = [list(table) for table in holding.tables]
+        return request, Admission(slot, request.token_ids(0, prefill_len), pages, num_computed, request.sampling)
 
-    def _prefill(self, request: Request, residence: Residence, budget: int) -> Row:
-        start = residence.num_computed
-        residence.num_computed = min(residence.prefill_len, start + budget)
-        samples = residence.num_computed == residence.prefill_len
-        request.num_in_flight += samples
-        # Each layer writes the whole step's keys before it reads any, so this very step may share these pages.
-        self._offer_pages(request, residence)
-        slot, sampler = residence.decoding.slot, residence.decoding.sampler if samples else None
-        return Row(request, slot, residence.num_computed - start, start, sampler)
-
-    def _offer_pages(self, request: Request, residence: Residence) -> None:
-        """Tells the prefix cache of the pages that are full, and whose tokens the host knows."""
-        full = min(residence.num_computed, request.num_known_tokens) // self._limits.page_size
-        if full > residence.num_offered_pages:
-            for key in self._page_keys(request, residence.last_key, residence.num_offered_pages, full):
-                self.pool.remember(residence.pages[residence.num_offered_pages], key)
-                residence.num_offered_pages += 1
-                residence.last_key = key
-
-    def _page_keys(self, request: Request, key: bytes, first: int, stop: int) -> Iterator[bytes]:
-        size = self._limits.page_size
-        for index in range(first, stop if self._prefix_caching else 0):
-            key = page_key(key, request.token_ids(index * size, (index + 1) * size))
-            yield key
+    def _prefill(self, request: Request, budget: int, rows: list[Row], new_pages: list[NewPage]) -> int:
+        """Adds as long a chunk as budget and pages allow. Returns the budget that is left for later requests."""
+        residence = self.running[request]
+        start, slot, holding = residence.num_computed, residence.decoding.slot, residence.holding
+        residence.num_computed = end = min(residence.prefill_len, start + budget, self.tables.reach_of_chunk(holding))
+        samples = end == residence.prefill_len
+        if end > start:
+            self.tables.extend(holding, slot, end, new_pages)
+            # Each layer writes the whole step's keys before it reads any, so this very step may share these pages.
+            self.tables.offer(request, holding, end)
+            request.num_in_flight += samples
+            rows.append(Row(request, slot, end - start, start, residence.decoding.sampler if samples else None))
+            self._prefilled.append(request)
+        return budget - (end - start) if samples and len(self._prefilled) != self._limits.max_num_prefills else 0
 
     def _requeue(self, request: Request) -> None:
         self._release(request)
@@ -206,15 +199,15 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         # A step in flight may still use the slot and pages, but the device finishes it before their next user's.
         residence, self._last = self.running.pop(request), None
-        self._offer_pages(request, residence)
-        self.pool.release(residence.pages)
+        self.tables.offer(request, residence.holding, residence.num_computed)
+        self.tables.release(residence.holding)
         self._free_slots.append(residence.decoding.slot)
 
 
 def _describe(rows: list[Row], admissions: list[Admission], new_pages: list[NewPage]) -> ScheduledBatch:
     requests, slots, query_lens, _, samplers = zip(*rows, strict=True)
     prefilling = [row.request for row in rows if row.prefill_start is not None]
-    num_sampled = len(rows) - (samplers[-1] is None)  # only the last row can have run out of budget
+    num_sampled = len(rows) - (samplers[-1] is None)  # only the last row can be short of its prefill's end
     return ScheduledBatch(
         admissions=admissions,
         slots=slots,

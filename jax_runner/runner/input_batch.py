@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..attention import AttentionMetadata, build_metadata
-from ..engine.records import ScheduledBatch
+from ..engine.records import Limits, ScheduledBatch
 from .buckets import Bucket
 from .request_state import RequestState
 
@@ -19,6 +19,7 @@ class InputBatch(NamedTuple):
     """`num_actual_tokens <= num_attn_tokens <= num_input_tokens`; `Bucket` explains the three."""
 
     token_ids: jax.Array  # [num_input_tokens] 0 on padding
+    positions: jax.Array  # [num_input_tokens] 0 on padding
     next_token_ids: jax.Array  # [num_attn_tokens] the token after each; it means something only inside a prefill
     sampling_slots: jax.Array  # [reqs] the slot of each row that has reached its last token; else padding's slot
     metadata: AttentionMetadata  # over num_attn_tokens
@@ -37,17 +38,21 @@ class InputBatch(NamedTuple):
         return len(self.token_ids)
 
 
-def pack_step(batch: ScheduledBatch | None, bucket: Bucket, num_slots: int) -> np.ndarray:
-    """[4, reqs] each row's slot, token count, and the table entry and id of its new page. None is a dummy batch.
+def pack_step(batch: ScheduledBatch | None, bucket: Bucket, limits: Limits) -> np.ndarray:
+    """Each row's slot; each row's token count; and the table row, entry and id of each new page. None is a dummy batch.
 
     The array is new each step, so padding can't inherit anything, and an upload in progress is never overwritten.
     """
-    upload = np.zeros((4, bucket.num_reqs), np.int32)
-    upload[0], upload[2] = num_slots, _NO_ENTRY
+    reqs, num_slots = bucket.num_reqs, limits.max_num_seqs
+    chunk_pages = bucket.num_input_tokens // limits.page_size if bucket.kind == "mixed" else 0
+    most_pages = sum(reqs + (chunk_pages if window else 0) for window in limits.windows)
+    upload = np.zeros(2 * reqs + 3 * most_pages, np.int32)
+    upload[:reqs], upload[2 * reqs :] = num_slots, _NO_ENTRY
     if batch is not None:
-        upload[:2, : len(batch.slots)] = batch.slots, batch.query_lens
-        for row, entry, page in batch.new_pages:
-            upload[2:, row] = entry, page
+        upload[: len(batch.slots)], upload[reqs : reqs + len(batch.slots)] = batch.slots, batch.query_lens
+        if batch.new_pages:
+            flat = [n for table, slot, entry, page in batch.new_pages for n in (table * num_slots + slot, entry, page)]
+            upload[2 * reqs : 2 * reqs + len(flat)] = flat
     return upload
 
 
@@ -56,8 +61,9 @@ def begin_step(
     state: RequestState, upload: jax.Array, bucket: Bucket, page_size: int, decode_query_len: int
 ) -> tuple[InputBatch, RequestState]:
     """The step's inputs, and the state as it will be once they are computed."""
-    slots, query_lens, new_entries, new_pages = upload
-    page_table = state.page_table.at[slots, new_entries].set(new_pages, mode="drop")
+    slots, query_lens, new_pages = jnp.split(upload, [bucket.num_reqs, 2 * bucket.num_reqs])
+    table_rows, entries, pages = new_pages.reshape(-1, 3).T
+    page_table = state.page_table.at[table_rows, entries].set(pages, mode="drop")
     metadata = build_metadata(
         query_lens=query_lens,
         num_computed=state.num_computed.at[slots].get(mode="clip"),
@@ -75,8 +81,10 @@ def begin_step(
     def history(offset: int) -> jax.Array:
         return state.token_ids.at[token_slots, metadata.positions + offset].get(mode="fill", fill_value=0)
 
+    spare_rows = (0, bucket.num_input_tokens - bucket.num_attn_tokens)
     inputs = InputBatch(
-        token_ids=jnp.pad(history(0), (0, bucket.num_input_tokens - bucket.num_attn_tokens)),
+        token_ids=jnp.pad(history(0), spare_rows),
+        positions=jnp.pad(metadata.positions, spare_rows),
         next_token_ids=history(1),
         sampling_slots=jnp.where(metadata.seq_lens >= metadata.prompt_lens, slots, state.num_slots),
         metadata=metadata,

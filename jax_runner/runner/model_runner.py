@@ -11,12 +11,11 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..attention import PagedCache
 from ..engine.records import HostScores, SampledBatch, Sampler, ScheduledBatch
-from ..models.decoder import Decoder
 from ..sampling.logprobs import Scores
 from . import programs
 from .buckets import Bucket, Dispatch, Mode
+from .cache_groups import Cache
 from .compile_cache import persistent_cache
 from .input_batch import pack_step
 from .memory import total_bytes
@@ -44,14 +43,14 @@ class LaunchedStep:
 
 
 class ModelRunner:
-    def __init__(self, plan: Plan, model: Decoder, device: jax.Device) -> None:
+    def __init__(self, plan: Plan, model: Any, device: jax.Device) -> None:
         self.limits, self.dispatcher, self.device = plan.limits, plan.dispatcher, device
         self.lock = threading.RLock()
         self.plan = plan
         self._weights: list[Any] = jax.tree.leaves(model)  # NumPy arrays while moved out
         self._programs: dict[tuple[Any, ...], Callable[..., Any]] = {}
         # None while a launch has taken them: if it never returns, they count as lost.
-        self._buffers: tuple[PagedCache, RequestState] | None = None
+        self._buffers: tuple[Cache, RequestState] | None = None
         self._is_closed = False
         self.restore()
         tenants.add(self)
@@ -137,7 +136,7 @@ class ModelRunner:
         self._buffers = cache, self._program(programs.admit_requests)(state, jax.device_put(upload, self.device))
 
     def _run_model(self, dispatch: Dispatch, batch: ScheduledBatch | None) -> tuple[LastStates, AllStates | None]:
-        upload = pack_step(batch, dispatch.bucket, self.limits.max_num_seqs)
+        upload = pack_step(batch, dispatch.bucket, self.limits)
         if dispatch.mode is Mode.EAGER:
             run: Callable[..., Any] = functools.partial(programs.run_model, self.plan.spec, dispatch.bucket)
         else:
@@ -156,7 +155,7 @@ class ModelRunner:
         self._buffers = cache, state
         return tokens, self._program(programs.score_tokens, rows)(logits, tokens) if wants_logprobs else None
 
-    def _take_buffers(self) -> tuple[PagedCache, RequestState]:
+    def _take_buffers(self) -> tuple[Cache, RequestState]:
         buffers, self._buffers = self._buffers, None
         assert buffers is not None, "restore() must follow a failed launch"
         return buffers

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from .. import checks
+from ..attention.backend import BACKENDS
 
 PAGE_SIZES = (16, 32, 64, 128)
 DEFAULT_UTILIZATION = 0.9
@@ -37,6 +38,7 @@ class RunnerOptions:
         checks.one_of("block_size", self.block_size, PAGE_SIZES)
         checks.flag("enforce_eager", self.enforce_eager)
         checks.instance("attention_backend", self.attention_backend, str, "a string")
+        checks.one_of("attention_backend", self.attention_backend, ("auto", *BACKENDS))
         if self.gpu_memory_utilization is not None:
             checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         if self.token_buckets is not None:

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..attention import AttentionConfig, PagedCache
 from ..engine.records import Limits
 from ..models.config import ModelConfig
-from ..models.weights import abstract_model
+from ..models.fields import MAX_POSITIONS
 from .buckets import Bucket, Dispatcher
+from .cache_groups import MAX_RECURRENT_PREFILLS, Cache, CacheGroups
 from .input_batch import pack_step
 from .options import RunnerOptions
 from .programs import ProgramSpec
@@ -26,50 +26,62 @@ class _Defaults(NamedTuple):
 _GPU = _Defaults(256, 8192, 8, 256)  # XLA would pad a smaller bucket's products, at two more launches each
 _CPU = _Defaults(128, 512, 1, 32)
 _INTERPRETED = _Defaults(4, 64, 1, 32)
+_UNLIMITED_MODELS_LEN = 1 << 15
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    config: ModelConfig
+    shapes: Any  # the model, with shapes in place of weights
     limits: Limits
     dispatcher: Dispatcher
     spec: ProgramSpec
     working_bytes: int = 0  # what the programs need beside their arguments; counted on a GPU only
     is_shortened: bool = False  # max_model_len was lowered to what the pool holds
 
-    def new_cache(self, device: jax.Device | None = None) -> PagedCache:
-        return PagedCache.zeros(self.spec.attention, self.limits.num_pages, self.config.num_layers, device)
+    @property
+    def config(self) -> ModelConfig:
+        return self.shapes.config
+
+    def new_cache(self, device: jax.Device | None = None) -> Cache:
+        return self.spec.groups.new_cache(self.limits.num_pages, self.limits.max_num_seqs, device)
 
     def model_arguments(self, bucket: Bucket) -> tuple[Any, ...]:
         """The shapes of the weights, cache, state and upload that `run_model` takes."""
         cache, state = jax.eval_shape(lambda: (self.new_cache(), RequestState.zeros(self.limits)))
-        upload = jax.eval_shape(lambda: pack_step(None, bucket, self.limits.max_num_seqs))
-        return jax.tree.leaves(abstract_model(self.config)), cache, state, upload
+        upload = jax.eval_shape(lambda: pack_step(None, bucket, self.limits))
+        return jax.tree.leaves(self.shapes), cache, state, upload
 
 
-def draft_plan(config: ModelConfig, options: RunnerOptions, attention: AttentionConfig, platform: str) -> Plan:
-    """Everything that doesn't depend on the device's memory. The pool has one page."""
-    max_model_len = options.max_model_len or config.max_positions
-    if max_model_len > config.max_positions:
-        raise ValueError(f"max_model_len={max_model_len} is above this model's {config.max_positions} positions")
+def draft_plan(shapes: Any, options: RunnerOptions, groups: CacheGroups, platform: str, most_seqs: int = 0) -> Plan:
+    """Everything that doesn't depend on the device's memory. The pool has one block.
+
+    `most_seqs`, unless it is 0, lowers the default of `max_num_seqs`.
+    """
+    config = shapes.config
+    max_model_len = options.max_model_len or config.max_positions or _UNLIMITED_MODELS_LEN
+    if max_model_len > (most := config.max_positions or MAX_POSITIONS):
+        raise ValueError(f"max_model_len={max_model_len} is above this model's {most} positions")
     spec = ProgramSpec(
-        structure=jax.tree.structure(abstract_model(config)),
-        attention=attention,
+        structure=jax.tree.structure(shapes),
+        groups=groups,
+        page_size=options.block_size,
         platform=platform,
         decode_query_len=1,
         max_logprobs=min(options.max_logprobs, config.vocab_size),
         unroll=options.enforce_eager or platform == "gpu",
     )
-    defaults = _INTERPRETED if attention.interpret else _CPU if platform == "cpu" else _GPU
+    defaults = _INTERPRETED if groups.is_interpreted else _CPU if platform == "cpu" else _GPU
     default_tokens = max(defaults.max_num_batched_tokens, options.max_num_seqs or 0)
     max_tokens = options.max_num_batched_tokens or max(options.token_buckets or [default_tokens])
     limits = Limits(
         max_model_len=max_model_len,
-        max_num_seqs=options.max_num_seqs or min(defaults.max_num_seqs, max_tokens),
+        max_num_seqs=options.max_num_seqs or min(defaults.max_num_seqs, max_tokens, most_seqs or max_tokens),
         max_num_batched_tokens=max_tokens,
         page_size=options.block_size,
-        num_pages=1,
+        num_blocks=1 if groups.windows else 0,
         max_logprobs=options.max_logprobs,
+        windows=groups.windows,
+        max_num_prefills=MAX_RECURRENT_PREFILLS if groups.is_recurrent else None,
     )
     dispatcher = Dispatcher(
         max_num_seqs=limits.max_num_seqs,
@@ -80,4 +92,4 @@ def draft_plan(config: ModelConfig, options: RunnerOptions, attention: Attention
         smallest_default=defaults.smallest_bucket,
         step_overhead=defaults.step_overhead,
     )
-    return Plan(config, limits, dispatcher, spec)
+    return Plan(shapes, limits, dispatcher, spec)

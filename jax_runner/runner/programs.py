@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..attention import AttentionConfig, PagedCache, paged_attention, plan_attention
 from ..engine.records import Sampler
-from ..models.decoder import Decoder
 from ..sampling.logprobs import Scores, score, score_hidden
 from ..sampling.sample import greedy, sample
 from .buckets import Bucket
+from .cache_groups import Cache, CachedContext, CacheGroups
 from .input_batch import begin_step
 from .request_state import RequestState, admit
 
@@ -29,7 +28,8 @@ class ProgramSpec:
     """What the programs depend on, beside their buckets and the shapes of their arguments."""
 
     structure: Any  # the model's tree definition
-    attention: AttentionConfig
+    groups: CacheGroups
+    page_size: int
     platform: str  # "gpu" or "cpu"
     decode_query_len: int
     max_logprobs: int
@@ -37,7 +37,7 @@ class ProgramSpec:
     unroll: bool
     uses_cublas: bool = True  # on a GPU; False leaves the products to XLA's autotuner
 
-    def model(self, weights: Weights) -> Decoder:
+    def model(self, weights: Weights) -> Any:
         return jax.tree.unflatten(self.structure, weights)
 
     @property
@@ -64,24 +64,20 @@ class AllStates(NamedTuple):
 
 
 def run_model(
-    spec: ProgramSpec, bucket: Bucket, weights: Weights, cache: PagedCache, state: RequestState, upload: jax.Array
-) -> tuple[PagedCache, RequestState, LastStates, AllStates | None]:
+    spec: ProgramSpec, bucket: Bucket, weights: Weights, cache: Cache, state: RequestState, upload: jax.Array
+) -> tuple[Cache, RequestState, LastStates, AllStates | None]:
     """The last result is None in a decode bucket, which has no prompt to score."""
     model = spec.model(weights)
-    inputs, state = begin_step(state, upload, bucket, spec.attention.page_size, spec.decode_query_len)
-    metadata, plan = inputs.metadata, plan_attention(spec.attention, inputs.metadata)
-
-    def attend(qkv: jax.Array, cache: PagedCache, layer: jax.Array | int) -> tuple[jax.Array, PagedCache]:
-        attended = paged_attention(spec.attention, qkv, cache, plan, layer)
-        return attended.output, attended.cache
-
-    hidden, cache = model.forward(inputs.token_ids, attend, cache, spec.unroll)
+    inputs, state = begin_step(state, upload, bucket, spec.page_size, spec.decode_query_len)
+    metadata = inputs.metadata
+    context = CachedContext(model.config, spec.groups, cache, metadata, inputs.positions, state.num_slots, spec.unroll)
+    hidden = model.forward(inputs.token_ids, context)
     spare_rows = (0, state.num_slots - bucket.num_reqs)
     last = LastStates(
         hidden=jnp.take(hidden, jnp.pad(jnp.maximum(metadata.query_starts[1:] - 1, 0), spare_rows), 0, mode="clip"),
         slots=jnp.pad(inputs.sampling_slots, spare_rows, constant_values=state.num_slots),
     )
-    return cache, state, last, AllStates(hidden, inputs.next_token_ids) if bucket.kind == "mixed" else None
+    return context.cache, state, last, AllStates(hidden, inputs.next_token_ids) if bucket.kind == "mixed" else None
 
 
 def sample_tokens(

@@ -35,7 +35,7 @@ class RequestState(NamedTuple):
     """A free slot keeps its last request's values. No row of a step points to it."""
 
     token_ids: jax.Array  # [slots, max_model_len] the prompt, and each token as it is sampled
-    page_table: jax.Array  # [slots, max pages]
+    page_table: jax.Array  # [tables * slots, max pages]
     num_computed: jax.Array  # [slots]
     prefill_lens: jax.Array  # [slots] the prompt plus any output replayed after a preemption
     sampling: SamplingSettings  # [slots]
@@ -45,9 +45,10 @@ class RequestState(NamedTuple):
         def per_slot(dtype: DTypeLike, *shape: int) -> jax.Array:
             return jnp.zeros((limits.max_num_seqs, *shape), dtype, device=device)
 
+        table_shape = _num_tables(limits) * limits.max_num_seqs, -(-limits.max_model_len // limits.page_size)
         return cls(
             token_ids=per_slot(jnp.int32, limits.max_model_len),
-            page_table=per_slot(jnp.int32, -(-limits.max_model_len // limits.page_size)),
+            page_table=jnp.zeros(table_shape, jnp.int32, device=device),
             num_computed=per_slot(jnp.int32),
             prefill_lens=per_slot(jnp.int32),
             sampling=SamplingSettings(
@@ -65,9 +66,15 @@ class RequestState(NamedTuple):
         return len(self.num_computed)
 
 
+def _num_tables(limits: Limits) -> int:
+    """The metadata needs a table even where no layer reads it."""
+    return max(1, len(limits.windows))
+
+
 def blank_admissions(limits: Limits) -> np.ndarray:
-    """[segments, header + tokens + pages] an upload that admits nobody."""
-    upload = np.zeros((_SEGMENTS_PER_UPLOAD, _HEADER_LEN + _SEGMENT_LEN + _SEGMENT_LEN // limits.page_size), np.int32)
+    """[segments, header + tokens + each table's pages] an upload that admits nobody."""
+    num_pages = _num_tables(limits) * _SEGMENT_LEN // limits.page_size
+    upload = np.zeros((_SEGMENTS_PER_UPLOAD, _HEADER_LEN + _SEGMENT_LEN + num_pages), np.int32)
     upload[:, 0] = limits.max_num_seqs
     return upload
 
@@ -78,10 +85,12 @@ def pack_admissions(admissions: Sequence[Admission], limits: Limits) -> Iterator
         upload = blank_admissions(limits)
         for row, (one, start) in zip(upload, segments[first:], strict=False):
             tokens = one.token_ids[start : start + _SEGMENT_LEN]
-            pages = one.pages[start // limits.page_size : (start + _SEGMENT_LEN) // limits.page_size]
             row[:_HEADER_LEN].view(_HEADER)[0] = (one.slot, start, one.num_computed, len(one.token_ids), *one.sampling)
             row[_HEADER_LEN:][: len(tokens)] = tokens
-            row[_HEADER_LEN + _SEGMENT_LEN :][: len(pages)] = pages
+            by_table = row[_HEADER_LEN + _SEGMENT_LEN :].reshape(-1, _SEGMENT_LEN // limits.page_size)
+            for entries, table in zip(by_table, one.pages, strict=False):
+                pages = table[start // limits.page_size : (start + _SEGMENT_LEN) // limits.page_size]
+                entries[: len(pages)] = pages
         yield upload
 
 
@@ -94,10 +103,12 @@ def admit(state: RequestState, upload: jax.Array) -> RequestState:
     def set_rows(field: jax.Array, values: jax.Array) -> jax.Array:
         return field.at[slots].set(values, mode="drop")
 
-    def set_segments(table: jax.Array, values: jax.Array) -> jax.Array:
-        width = values.shape[1]
+    def set_segments(tables: jax.Array, values: jax.Array) -> jax.Array:
+        by_table = tables.reshape(-1, state.num_slots, tables.shape[1])
+        values = values.reshape(len(slots), len(by_table), -1).swapaxes(0, 1)
+        width = values.shape[2]
         columns = (starts // _SEGMENT_LEN * width)[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
-        return table.at[slots[:, None], columns].set(values, mode="drop")
+        return by_table.at[:, slots[:, None], columns].set(values, mode="drop").reshape(tables.shape)
 
     return RequestState(
         token_ids=set_segments(state.token_ids, tokens),

@@ -1,5 +1,7 @@
-"""A runner in plain Python. Its pages hold tokens rather than keys, and its model hashes what it reads from them."""
+"""A runner in plain Python. Its pages hold whole contexts rather than keys, and it checks all that it reads."""
 
+import dataclasses
+import itertools
 import threading
 import types
 import zlib
@@ -46,38 +48,44 @@ class FakeRunner:
         assert min(batch.query_lens) > 0 and sum(batch.query_lens) <= self.limits.max_num_batched_tokens
         for one in batch.admissions:
             self.slots[one.slot] = types.SimpleNamespace(
-                tokens=list(one.token_ids), pages=list(one.pages), computed=one.num_computed, prefill=len(one.token_ids)
+                tokens=list(one.token_ids), pages=one.pages, computed=one.num_computed, prefill=len(one.token_ids)
             )
         rows = [self.slots[slot] for slot in batch.slots]
-        for row, entry, page in batch.new_pages:
-            assert entry == len(rows[row].pages)
-            rows[row].pages.append(page)
-        assert batch.has_prefill == any(row.computed < row.prefill for row in rows)
+        for table, slot, entry, page in batch.new_pages:
+            assert slot in batch.slots and entry == len(self.slots[slot].pages[table])
+            self.slots[slot].pages[table].append(page)
+        num_prefills = sum(row.computed < row.prefill for row in rows)
+        assert batch.has_prefill == (num_prefills > 0)
+        assert num_prefills <= (self.limits.max_num_prefills or len(rows))
 
         for row, count in zip(rows, batch.query_lens, strict=True):
-            for position in range(row.computed, row.computed + count):
-                self.cache[self.place(row, position)] = row.tokens[position], self.rotation(row, position)
+            for table, position in itertools.product(range(len(row.pages)), range(row.computed, row.computed + count)):
+                self.cache[self.place(row, table, position)] = self.key(row, table, position)
+        # As on the device, all writes come before any read.
+        for row, count in zip(rows, batch.query_lens, strict=True):
+            for table, window in enumerate(self.limits.windows):
+                for position in range(max(0, row.computed - window + 1) if window else 0, row.computed + count):
+                    assert self.cache[self.place(row, table, position)] == self.key(row, table, position)
             row.computed += count
         sampled = [self.sample(row) for row in rows]
         assert all(token is None for token in sampled[batch.num_sampled_rows :])
         return types.SimpleNamespace(num_input_tokens=0, result=lambda: SampledBatch(sampled, None, None))
 
-    def place(self, row, position):
-        page, offset = divmod(position, self.limits.page_size)
-        assert 0 <= row.pages[page] < self.limits.num_pages
-        return row.pages[page], offset
+    def place(self, row, table, position):
+        entry, offset = divmod(position, self.limits.page_size)
+        assert 0 <= row.pages[table][entry] < self.limits.num_pages
+        return row.pages[table][entry], offset
 
-    def rotation(self, row, position):
+    def key(self, row, table, position):
+        """All that a real key depends on."""
         is_long = row.prefill > self.threshold
         assert position < (self.limits.max_model_len - 1 if is_long else self.threshold)
-        return position, is_long
+        return table, bytes(row.tokens[: position + 1]), is_long
 
     def sample(self, row):
-        context, rotations = zip(*(self.cache[self.place(row, at)] for at in range(row.computed)), strict=True)
-        assert list(rotations) == [self.rotation(row, position) for position in range(row.computed)]
         if row.computed < row.prefill:
             return None
-        row.tokens.append(next_token(context))
+        row.tokens.append(next_token(row.tokens))
         return row.tokens[-1]
 
 
@@ -93,15 +101,21 @@ class FakeEngine:
         prefix_caching=True,
         overlap=True,
         buckets=None,
+        windows=(None,),
+        prefills=None,
     ):
         self.limits = Limits(
-            max_model_len=pages * page_size,
+            max_model_len=1,
             max_num_seqs=seqs,
             max_num_batched_tokens=budget,
             page_size=page_size,
-            num_pages=pages,
+            num_blocks=pages,
             max_logprobs=0,
+            windows=windows,
+            max_num_prefills=prefills,
         )
+        longest = max(n for n in range(300) if self.limits.pages_needed(n) <= self.limits.num_pages)
+        self.limits = dataclasses.replace(self.limits, max_model_len=longest)
         self.runner = FakeRunner(self.limits, threshold)
         dispatcher = Dispatcher(max_num_seqs=seqs, max_num_batched_tokens=budget, token_buckets=buckets or [budget])
         self.scheduler = Scheduler(self.limits, prefix_caching, threshold, dispatcher.tokens_to_take)
@@ -129,8 +143,9 @@ class FakeEngine:
 
     def step(self):
         self.finished |= {result.request_id: result for result in self.engine.step() if result.finished}
-        held = {page for residence in self.scheduler.running.values() for page in residence.pages}
-        assert len(held) + self.scheduler.pool.num_free == self.limits.num_pages
+        holdings = [residence.holding for residence in self.scheduler.running.values()]
+        held = {page for one in holdings for pages, at in zip(one.tables, one.firsts, strict=True) for page in pages[at:]}
+        assert len(held) + self.scheduler.tables.pool.num_free == self.limits.num_pages
 
     def drain(self):
         """Runs to the end, and compares every request with its solo run."""
@@ -139,4 +154,4 @@ class FakeEngine:
                 break
             self.step()
         assert {name: result.outputs[0].token_ids for name, result in self.finished.items()} == self.expected
-        assert self.scheduler.pool.num_free == self.limits.num_pages
+        assert self.scheduler.tables.pool.num_free == self.limits.num_pages

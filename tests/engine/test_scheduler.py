@@ -18,6 +18,8 @@ engines = st.builds(
     prefix_caching=st.booleans(),
     overlap=st.booleans(),
     buckets=st.sampled_from([None, [1, 2, 4, 8, 16]]),
+    windows=st.lists(st.none() | st.integers(1, 9), max_size=3).map(tuple),
+    prefills=st.none() | st.integers(1, 2),
 )
 # Prompts from a few stems, so that prefixes are often shared.
 prompts = st.builds(
@@ -26,7 +28,7 @@ prompts = st.builds(
 events = st.tuples(prompts, st.integers(1, 25), st.booleans(), st.integers(0, 4), st.none() | st.integers(0, 8))
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(engines, st.lists(events, min_size=3, max_size=10))
 def test_pages_are_conserved_and_results_equal_solo_runs(fake, events):
     for index, (prompt, max_tokens, ignore_eos, steps, aborted) in enumerate(events):
@@ -89,19 +91,43 @@ def test_generated_pages_are_cached_too():
 
 
 def test_eviction_takes_blank_pages_then_the_least_recently_used_tails():
-    pool = PagePool(5)
-    for name in (b"a", b"b"):
-        pages = pool.take(2)
-        for index, page in enumerate(pages):
-            pool.remember(page, name * (index + 1))
+    pool, keys = PagePool(5), {name: [(0, name), (0, name * 2)] for name in (b"a", b"b")}
+    for name in keys:
+        pages = [pool.take(), pool.take()]
+        for page, key in zip(pages, keys[name], strict=True):
+            pool.remember(page, key)
         pool.release(pages)
-    pool.release(pool.take(0, pool.find_prefix([b"a", b"aa"])))
+    assert pool.claim(pages := [pool.find(key) for key in keys[b"a"]], num_spare=3)
+    pool.release(pages)
 
-    def cached():
-        return [len(pool.find_prefix([name, name * 2])) for name in (b"a", b"b")]
+    def cached_after_taking_one():
+        pool.take()
+        return [sum(pool.find(key) is not None for key in keys[name]) for name in keys]
 
-    assert [cached() for _ in range(5) if pool.take(1)] == [[2, 2], [2, 1], [2, 0], [1, 0], [0, 0]]
-    assert pool.take(1) is None
+    assert [cached_after_taking_one() for _ in range(5)] == [[2, 2], [2, 1], [2, 0], [1, 0], [0, 0]]
+    assert not pool.claim([], num_spare=1)
+
+
+@pytest.mark.parametrize(("prompt_len", "new_tokens"), [(100, 2), (2, 100), (50, 50)])
+def test_a_request_of_ten_windows_holds_one_window_and_one_chunk(prompt_len, new_tokens):
+    fake = FakeEngine(pages=64, budget=8, windows=(10, None))
+    fake.add("long", [1] * prompt_len, new_tokens)
+    while fake.engine.has_unfinished_requests():
+        fake.step()
+        for residence in fake.scheduler.running.values():
+            seen = range(residence.num_computed - fake.runner.batches[-1].query_lens[0] - 9, residence.num_computed)
+            sliding = residence.holding.tables[0][residence.holding.firsts[0] :]
+            # A decode gives a page back only when it takes the next.
+            assert len(sliding) <= max(len({position // 4 for position in seen}), 4)
+    fake.drain()
+
+
+def test_a_prefix_hit_needs_only_the_last_window_of_a_sliding_table():
+    fake = FakeEngine(pages=4, budget=4, windows=(5,))
+    for name, prompt in {"first": [1] * 41, "same": [1] * 41, "start": [1] * 9}.items():
+        fake.add(name, prompt, 1)
+        fake.drain()
+    assert [result.num_cached_tokens for result in fake.finished.values()] == [0, 40, 0]
 
 
 def interrupt_at_line(count, function):

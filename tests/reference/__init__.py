@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = {"gpt2-124m": "openai-community/gpt2", "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 

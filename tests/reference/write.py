@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests import tiny
-from tests.reference import QUESTION, SMOLLM2
+from tests.reference import LARGER, QUESTION, SMOLLM2
 
 TEXTS = [
     "The three primary colours are",
@@ -47,7 +47,10 @@ def describe(model, prompt, new_tokens):
 
 
 def load(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+    assert not report["missing_keys"] and not report["unexpected_keys"], report
+    return model
 
 
 def write(name, results):
@@ -56,7 +59,7 @@ def write(name, results):
 
 
 def main():
-    for name, config in tiny.CONFIGS.items():
+    for name, config in (tiny.CONFIGS | tiny.OUTSIDE_CONFIGS).items():
         with tempfile.TemporaryDirectory() as folder:
             model = load(tiny.write_checkpoint(Path(folder), config))
             write(name, [describe(model, prompt, tiny.NEW_TOKENS) for prompt in tiny.prompts()])
@@ -64,6 +67,9 @@ def main():
     model, tokenizer = load(SMOLLM2), transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     texts = [*TEXTS, tokenizer.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True)]
     write("smollm2", [{"text": text, **describe(model, tokenizer.encode(text), 24)} for text in texts])
+    for name, hub_name in LARGER.items():
+        model, tokenizer = load(hub_name), transformers.AutoTokenizer.from_pretrained(hub_name)
+        write(name, [{"text": text, **describe(model, tokenizer.encode(text), 16)} for text in TEXTS])
 
 
 if __name__ == "__main__":

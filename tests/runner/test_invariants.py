@@ -151,13 +151,13 @@ def test_it_runs_under_a_users_transfer_guard(llm):
         assert_matches(llm, CASES)
 
 
-@pytest.mark.parametrize("eager", [False, True])
-def test_the_cache_stays_where_it_is(make_llm, eager):
-    llm = make_llm(enforce_eager=eager)
+@pytest.mark.parametrize(("model", "eager"), [("llama", False), ("llama", True), ("granite-hybrid", False)])
+def test_the_cache_stays_where_it_is(make_llm, model, eager):
+    llm = make_llm(model, enforce_eager=eager)
 
     def addresses():
         cache, state = llm._runner._buffers
-        return [array.unsafe_buffer_pointer() for array in (cache.keys, cache.values, state.token_ids)]
+        return [array.unsafe_buffer_pointer() for array in (*jax.tree.leaves(cache), state.token_ids)]
 
     before = addresses()
     generate(llm, as_prompt(CASES[4]), greedy(max_tokens=3))
@@ -171,7 +171,7 @@ def test_work_space_ignores_the_size_of_the_pool_and_of_the_context(make_llm, dt
     bucket = plan.dispatcher.dispatch([1], has_prefill).bucket
     temporaries = []
     for size in (1 << 12, 1 << 17):
-        sized = dataclasses.replace(plan, limits=dataclasses.replace(plan.limits, num_pages=size, max_model_len=size))
+        sized = dataclasses.replace(plan, limits=dataclasses.replace(plan.limits, num_blocks=size, max_model_len=size))
         arguments = sized.model_arguments(bucket)
         sizes = programs.jitted(programs.run_model, plan.spec, bucket).lower(*arguments).compile().memory_analysis()
         assert sizes.alias_size_in_bytes == total_bytes(arguments[1:3])
@@ -187,18 +187,23 @@ def test_prompt_logprobs_never_hold_all_logits(make_llm):
     assert lowered.compile().memory_analysis().temp_size_in_bytes < tokens * 50_000 * 4 / 10
 
 
-def test_garbage_in_unused_pages_and_slots_reaches_no_output(llm):
+@pytest.mark.parametrize("model", ["llama", "gemma3", "granite-hybrid"])
+def test_garbage_in_unused_pages_and_slots_reaches_no_output(make_llm, model):
     def spoil(array):
         return jnp.full_like(array, jnp.nan if jnp.issubdtype(array.dtype, jnp.floating) else 3)
 
+    llm = make_llm(model)
     llm._runner._buffers = jax.tree.map(spoil, llm._runner._buffers)
-    assert_matches(llm, CASES, prompt_logprobs=True)
+    assert_matches(llm, reference.load(model), prompt_logprobs=True)
 
 
-def test_a_dummy_run_writes_nothing(llm):
+@pytest.mark.parametrize("model", ["llama", "granite-hybrid"])
+def test_a_dummy_run_writes_nothing(make_llm, model):
+    llm = make_llm(model)
     generate(llm, [as_prompt(case) for case in CASES])
     before = jax.tree.map(np.array, llm._runner._buffers)
-    llm.warmup()
+    for bucket in llm._runner.dispatcher.buckets:
+        llm._runner.dummy_run(bucket)
     jax.tree.map(np.testing.assert_array_equal, llm._runner._buffers, before)
 
 
@@ -207,7 +212,7 @@ def test_rows_that_a_larger_batch_left_keep_nothing(llm, monkeypatch):
 
     def spy(runner, dispatch, batch):
         state = jax.tree.map(jnp.copy, runner._buffers[1])
-        seen.append(begin_step(state, pack_step(batch, dispatch.bucket, 4), dispatch.bucket, 16, 1)[0])
+        seen.append(begin_step(state, pack_step(batch, dispatch.bucket, runner.limits), dispatch.bucket, 16, 1)[0])
         return run_model(runner, dispatch, batch)
 
     monkeypatch.setattr(ModelRunner, "_run_model", spy)
@@ -230,7 +235,8 @@ def test_prompts_longer_than_one_upload(make_llm):
     llm.llm_engine.step()
     [residence], (_, state) = llm._core._scheduler.running.values(), llm._runner._buffers
     assert state.token_ids[residence.decoding.slot, :8500].tolist() == prompt
-    assert state.page_table[residence.decoding.slot, : len(residence.pages)].tolist() == residence.pages
+    [pages] = residence.holding.tables
+    assert state.page_table[residence.decoding.slot, : len(pages)].tolist() == pages
 
 
 def test_strict_and_wide_jax_settings_change_nothing(make_llm):

@@ -1,0 +1,90 @@
+"""Llama 2 and 3, and the models that share their architecture, such as SmolLM2. Most other families start from here."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ...attention import AttentionConfig
+from .. import fields
+from ..config import ModelConfig
+from ..family import Family, Source, Sources
+from ..rope import build_rope
+
+LAYER = "layers.{layer}"
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def llama_config(
+    hf_config: Any, dtype: str, *, attention_scale: float | None = None, partial_rotary: bool = False, **differences: Any
+) -> ModelConfig:
+    """Reads the fields that Llama-like families share. `differences` are fields of `ModelConfig`."""
+    window = getattr(hf_config, "sliding_window", None)
+    types = fields.layer_types(hf_config, (FULL, SLIDING), FULL if window is None else SLIDING)
+    kinds, lengths = {}, []
+    for name in dict.fromkeys(types):
+        parameters = hf_config.rope_parameters.get(name, hf_config.rope_parameters)
+        kinds[name], length = rotary_attention(hf_config, dtype, parameters, attention_scale, partial_rotary)
+        lengths.append(length)
+    if SLIDING in kinds and fields.size(hf_config, "sliding_window", 1 << 62) < max(lengths):
+        kinds[SLIDING] = dataclasses.replace(kinds[SLIDING], sliding_window=window)
+    if "activation" not in differences:
+        differences["activation"] = fields.activation(hf_config, "hidden_act")
+    shared: dict[str, Any] = {
+        "vocab_size": fields.size(hf_config, "vocab_size"),
+        "hidden_size": fields.size(hf_config, "hidden_size"),
+        "intermediate_size": fields.size(hf_config, "intermediate_size"),
+        "layers": tuple(kinds[name] for name in types),
+        "norm_eps": fields.positive_number("rms_norm_eps", getattr(hf_config, "rms_norm_eps", ModelConfig.norm_eps)),
+        "tied_embeddings": hf_config.tie_word_embeddings,
+        "max_positions": max(lengths),
+    }
+    return ModelConfig(dtype=dtype, **shared | differences)
+
+
+def rotary_attention(
+    hf_config: Any, dtype: str, parameters: Mapping[str, Any] | None, scale: float | None, partial_rotary: bool = False
+) -> tuple[AttentionConfig, int]:
+    """A layer, with no RoPE for None, and the longest context that it is meant for."""
+    heads = fields.size(hf_config, "num_attention_heads", fields.MAX_HEADS)
+    kv_heads = fields.divisor(hf_config, "num_key_value_heads", "num_attention_heads")
+    if (head_dim := getattr(hf_config, "head_dim", None)) is None:
+        head_dim = fields.size(hf_config, "hidden_size") // heads
+    head_dim = fields.checked_size("head_dim", head_dim, fields.MAX_HEAD_DIM)
+    layer = AttentionConfig(num_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim, dtype=dtype, scale=scale)
+    length = fields.size(hf_config, "max_position_embeddings", fields.MAX_POSITIONS)
+    if parameters is None:
+        return layer, length
+    # Other engines follow it and transformers doesn't, so nothing says how such a checkpoint was trained.
+    if not partial_rotary and (part := parameters.get("partial_rotary_factor")) not in (None, 1):
+        raise ValueError(f"config.json has partial_rotary_factor={part!r}; {hf_config.model_type} rotates whole heads")
+    rope, length = build_rope(parameters, head_dim, length)
+    return dataclasses.replace(layer, rope=rope), length
+
+
+def llama_sources(config: ModelConfig) -> Sources:
+    projections = []
+    for layer in config.groups:
+        if isinstance(layer, AttentionConfig):
+            heads = {"q": layer.num_heads, "k": layer.num_kv_heads, "v": layer.num_kv_heads}
+            projections = [Source(f"{LAYER}.self_attn.{name}_proj", heads[name] * layer.head_dim) for name in heads]
+    return {
+        "embedding": [Source("embed_tokens")],
+        "blocks.mixer_norm": [Source(f"{LAYER}.input_layernorm")],
+        "blocks.attention.qkv": projections,
+        "blocks.attention.q_norm": [Source(f"{LAYER}.self_attn.q_norm")],
+        "blocks.attention.k_norm": [Source(f"{LAYER}.self_attn.k_norm")],
+        "blocks.attention.out": [Source(f"{LAYER}.self_attn.o_proj")],
+        "blocks.mlp_norm": [Source(f"{LAYER}.post_attention_layernorm")],
+        "blocks.mlp.up": [Source(f"{LAYER}.mlp.{name}_proj", config.intermediate_size) for name in ("gate", "up")],
+        "blocks.mlp.down": [Source(f"{LAYER}.mlp.down_proj")],
+        "head": [Source("lm_head")],
+    }
+
+
+def configure(hf_config: Any, dtype: str) -> ModelConfig:
+    hf_config.sliding_window = hf_config.layer_types = None  # some configs have them, and transformers ignores them
+    bias = hf_config.attention_bias
+    return llama_config(hf_config, dtype, qkv_bias=bias, out_bias=bias, mlp_bias=hf_config.mlp_bias)
+
+
+FAMILY = Family(architecture="LlamaForCausalLM", model_type="llama", configure=configure, sources=llama_sources)

@@ -1,0 +1,116 @@
+"""What differs by family: refusals, spellings, and families from outside the package."""
+
+import json
+import re
+
+import pytest
+from safetensors.numpy import save_file
+
+from jax_runner import register_model
+from jax_runner.models import Family, llama_config, llama_sources, registry
+from jax_runner.models.overrides import apply_overrides
+from tests import reference, tiny
+from tests.helpers import ROOT, assert_matches
+
+GEMMA = tiny.CONFIGS["gemma3"]
+
+
+def resolve(config, dtype="auto", **overrides):
+    return registry.resolve_model(apply_overrides(config, overrides), dtype, on_gpu=False)[1]
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_families", dict(registry._families))
+
+
+@pytest.mark.parametrize(("index", "name"), enumerate(tiny.OUTSIDE_CONFIGS))
+def test_the_manuals_examples(make_llm, own_registry, tmp_path, index, name):
+    folder = tiny.write_checkpoint(tmp_path, tiny.OUTSIDE_CONFIGS[name])
+    with pytest.raises(ValueError, match="register_model adds others"):
+        make_llm(folder)
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)[index]
+    assert len(example.splitlines()) < 60
+    exec(example, {"__name__": "example"})
+    assert_matches(make_llm(folder), reference.load(name), prompt_logprobs=True)
+
+
+def test_a_family_that_transformers_does_not_know(make_llm, own_registry, tmp_path):
+    register_model(Family(architecture="Novel", model_type="novel", configure=llama_config, sources=llama_sources))
+    folder = tiny.write_checkpoint(tmp_path, tiny.CONFIGS["llama"])
+    config = tiny.CONFIGS["llama"] | {"architectures": ["Novel"], "model_type": "novel", "hidden_act": "silu"}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_matches(make_llm(folder), reference.load("llama")[:3])
+    with pytest.raises(TypeError, match=r"takes a jax_runner\.models\.Family"):
+        register_model("Novel")
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "message"),
+    [
+        ("granite-hybrid", {"num_local_experts": 4}, "num_local_experts=4; a mixture of experts"),
+        ("granite-hybrid", {"position_embedding_type": "alibi"}, "'alibi'"),
+        ("granite-hybrid", {"mamba_n_groups": 3}, "mamba_n_groups=3; it must divide"),
+        ("qwen3", {"architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM.* is not supported"),
+        ("qwen2", {"quantization_config": {"quant_method": "awq"}}, "'awq'; quantized"),
+        ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ("qwen2", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported"),
+        ("mistral", {"sliding_window": 0}, "sliding_window=0"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50.0"),
+        ("gemma3", {"use_bidirectional_attention": True}, "isn't causal"),
+        ("gemma3", {"torch_dtype": "float16"}, "overflow in float16"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"add_cross_attention": True}, "cross-attention"),
+        ("mamba2", {"time_step_limit": [1.0, 0.5]}, "time_step_limit"),
+    ],
+)
+def test_a_variant_that_is_not_supported_is_refused_by_name(model, fields, message):
+    with pytest.raises(ValueError, match=message):
+        resolve(tiny.CONFIGS[model] | fields)
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen2", "gemma3", "gpt2", "mamba2", "granite-hybrid"])
+def test_absurd_sizes_are_refused_before_anything_is_allocated(make_llm, tmp_path, monkeypatch, model):
+    monkeypatch.setattr("jax_runner.models.weights._fill", None)
+    config = tiny.CONFIGS[model]
+    harmless = ("_token_id", "window", "_multiplier", "_scalar")
+    for name in [name for name in config if type(config[name]) is int and not re.search("|".join(harmless), name)]:
+        (tmp_path / "config.json").write_text(json.dumps(config | {name: 2**40}))
+        with pytest.raises(ValueError, match=r"config\.json"):
+            make_llm(tmp_path, load_format="dummy")
+
+
+def test_a_model_larger_than_the_machine_is_refused_with_the_numbers(make_llm):
+    with pytest.raises(ValueError, match=r"the weights take 8,192\.\d+ GiB"):
+        make_llm(hf_overrides={"hidden_size": 2**16, "vocab_size": 2**24, "head_dim": 16})
+
+
+@pytest.mark.parametrize("model", tiny.CONFIGS)
+def test_a_config_that_transformers_5_wrote_gives_the_same_model(tmp_path, model):
+    from jax_runner.models.checkpoint import Checkpoint
+
+    config = {name: value for name, value in tiny.CONFIGS[model].items() if name != "time_step_limit"}
+    registry.read_config(registry.find_family(config), config).save_pretrained(tmp_path)
+    assert resolve(Checkpoint(tmp_path).config()) == resolve(config)
+
+
+def test_overrides_of_gemmas_rope_hold_in_both_spellings():
+    rewritten = registry.read_config(registry.find_family(GEMMA), GEMMA).to_dict()
+    for change in ({"rope_theta": 100.0}, {"rope_local_base_freq": 9.0}, {"rope_scaling": None}, {"vocab_size": 9}):
+        assert resolve(rewritten, **change) == resolve(GEMMA, **change) == resolve(GEMMA | change) != resolve(GEMMA)
+
+
+def test_a_window_that_never_slides_is_no_window():
+    assert [layer.sliding_window for layer in resolve(tiny.CONFIGS["phi3"]).layers] == [None, None]
+    assert [layer.sliding_window for layer in resolve(tiny.CONFIGS["phi3"], sliding_window=100).layers] == [100, 100]
+    assert resolve(tiny.CONFIGS["llama"] | {"sliding_window": 8}) == resolve(tiny.CONFIGS["llama"])
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_the_text_model_of_a_multimodal_gemma(make_llm, tmp_path, prefix):
+    folder = tiny.write_checkpoint(tmp_path, GEMMA)
+    outer = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "vision_config": {}}
+    (folder / "config.json").write_text(json.dumps(outer | {"text_config": GEMMA}))
+    tensors = {re.sub(r"^model\.", prefix, name): tensor for name, tensor in tiny.tensors(GEMMA).items()}
+    save_file(tensors | {"vision_tower.weight": tensors["lm_head.weight"].copy()}, folder / "model.safetensors")
+    assert_matches(make_llm(folder), reference.load("gemma3")[:3])

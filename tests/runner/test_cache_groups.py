@@ -1,0 +1,66 @@
+"""Sliding windows and recurrent state in the whole engine."""
+
+import pytest
+
+from jax_runner.attention import AttentionConfig
+from jax_runner.runner import memory
+from jax_runner.runner.cache_groups import CacheGroups
+from tests import reference, tiny
+from tests.helpers import as_prompt, assert_matches, generate, greedy
+
+SLOT_BYTES = 3 * 4 * (8 * 16 * 12 + 2 * (128 + 24))  # of granite-hybrid: layers, float32, SSM and convolution
+BLOCK_BYTES = 2 * 2 * 16 * 16 * 4
+
+
+@pytest.mark.parametrize(("sliding", "full", "depth", "tables"), [(22, 4, 4, 7), (52, 10, 10, 7), (13, 12, 3, 9)])
+def test_groups_are_cut_into_few_tables_with_little_waste(sliding, full, depth, tables):
+    layers = [AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=8, sliding_window=size) for size in (4, None)]
+    groups = CacheGroups(tuple(layers), (sliding, full))
+    assert (groups.depth, len(groups.windows)) == (depth, tables)
+
+
+@pytest.mark.parametrize(("model", "sliding", "full"), [("mistral", 1, 0), ("gemma3", 2, 1)])
+def test_a_request_of_ten_windows_holds_one_window_and_one_chunk(make_llm, model, sliding, full):
+    llm, [case] = make_llm(model), reference.load(model)[-1:]
+    llm.llm_engine.add_request("long", as_prompt(case), greedy(max_tokens=10 * tiny.WINDOW - len(case["prompt"])))
+    pool = llm._core._scheduler.tables.pool
+    while llm.llm_engine.has_unfinished_requests():
+        results = llm.llm_engine.step()
+        whole = -(-max(llm.stats().num_actual_tokens, len(case["prompt"])) // 16)
+        assert llm._runner.limits.num_pages - pool.num_free <= sliding * 4 + full * whole  # 20 + 32 tokens
+    assert results[0].outputs[0].token_ids[:20] == case["tokens"]
+
+
+def test_a_pool_of_one_window_serves_any_length(make_llm, caplog):
+    assert_matches(make_llm("mistral", num_gpu_blocks_override=3, max_model_len=256), reference.load("mistral")[-3:])
+    make_llm("gemma3", num_gpu_blocks_override=4)
+    assert caplog.messages == ["max_model_len is lowered from 256 to 96, which the KV cache can hold"]
+
+
+@pytest.mark.parametrize("model", ["mamba2", "granite-hybrid"])
+def test_prefix_caching_is_off_for_recurrent_state_with_one_line(make_llm, caplog, model):
+    llm, cases = make_llm(model), reference.load(model)[-2:]
+    assert [result.num_cached_tokens for _ in range(2) for result in assert_matches(llm, cases)] == [0] * 4
+    make_llm(model, enable_prefix_caching=False)
+    [line] = caplog.messages
+    assert "prefix caching is off" in line
+
+
+def test_more_short_prompts_than_a_step_can_start(make_llm):
+    llm, [case] = make_llm("mamba2", max_num_seqs=32), reference.load("mamba2")[:1]
+    outputs = generate(llm, [as_prompt(case)] * 32, greedy(max_tokens=3))
+    assert [output.token_ids for output in outputs] == [case["tokens"][:3]] * 32
+
+
+def test_state_and_pages_share_the_memory_budget(make_llm, monkeypatch, device):
+    def sizes(**options):
+        limits = make_llm("granite-hybrid", **options)._runner.limits
+        return limits.max_num_seqs, limits.num_blocks
+
+    assert sizes(kv_cache_memory_bytes=4 * SLOT_BYTES + 20 * BLOCK_BYTES + 5) == (4, 20)
+    assert sizes(kv_cache_memory_bytes=6 * SLOT_BYTES, max_num_seqs=None) == (3, 3 * SLOT_BYTES // BLOCK_BYTES)
+    with pytest.raises(ValueError, match=f"less than the {4 * SLOT_BYTES:,} bytes of recurrent state for max_num_seqs=4"):
+        sizes(kv_cache_memory_bytes=3 * SLOT_BYTES)
+    if device.platform == "cpu":
+        monkeypatch.setattr(memory, "_CPU_POOL_BYTES", 10 * SLOT_BYTES)
+        assert sizes(max_num_seqs=None, num_gpu_blocks_override=None) == (5, 5 * SLOT_BYTES // BLOCK_BYTES)
