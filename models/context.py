@@ -48,7 +48,7 @@ class Context(abc.ABC):
         """
         group, start = self.config.place_of(first_layer)
 
-        def run(carry: tuple[jax.Array, Any, Any], block: Callable[..., jax.Array] | None) -> tuple[Any, None]:
+        def run(carry: Any, block: Callable[..., jax.Array] | None) -> tuple[Any, None]:
             hidden, self.cache, self._turn = carry
             if block is None:
                 block = jax.tree.map(operator.itemgetter(start + self._turn), stack)

@@ -1,5 +1,7 @@
 """The engine gives transformers' results, however the work is scheduled."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,8 @@ from jax_runner.models.checkpoint import Checkpoint
 from tests import reference, tiny
 from tests.helpers import as_prompt, assert_matches, generate, greedy, prompt_scores, require_backend, run_python
 
-FAMILIES = ["llama", "phi3"]
+PAGED = ["llama", "phi3", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"]
+FAMILIES = [*PAGED, "mamba2", "granite-hybrid"]
 SCHEDULES = {
     "one token a step": {"token_buckets": [1], "max_num_seqs": 1},
     "chunks of 7": {"token_buckets": [7]},
@@ -36,14 +39,15 @@ def test_schedules(make_llm, model, schedule):
 
 @pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("prefix_caching", [True, False])
-@pytest.mark.parametrize("model", FAMILIES)
+@pytest.mark.parametrize("model", [*PAGED, "granite-hybrid"])
 def test_preemption(make_llm, model, prefix_caching, overlap):
-    llm = make_llm(model, num_gpu_blocks_override=10, enable_prefix_caching=prefix_caching, async_scheduling=overlap)
+    blocks = {"mistral": 5, "gemma3": 6, "qwen2": 7}.get(model, 10)  # windows need fewer
+    llm = make_llm(model, num_gpu_blocks_override=blocks, enable_prefix_caching=prefix_caching, async_scheduling=overlap)
     assert_matches(llm, reference.load(model), prompt_logprobs=True)
     assert llm.stats().num_preemptions > 0
 
 
-@pytest.mark.parametrize("model", FAMILIES)
+@pytest.mark.parametrize("model", PAGED)
 def test_prefix_hits_leave_at_least_one_token_to_compute(make_llm, model):
     llm, cases = make_llm(model), reference.load(model)
     assert_matches(llm, cases)
@@ -103,6 +107,16 @@ def test_smollm2_in_float32(make_llm, smollm2):
         assert output.token_ids == case["tokens"][: len(output.token_ids)]
         assert output.text == llm.get_tokenizer().decode(output.token_ids, skip_special_tokens=True).rstrip("\ufffd")
     assert "Paris" in results[-1].outputs[0].text
+
+
+@pytest.mark.skipif(not os.environ.get("LARGER_MODELS"), reason="downloads 1.3 GB; set LARGER_MODELS=1")
+@pytest.mark.parametrize("name", reference.LARGER)
+def test_larger_checkpoints_in_float32(make_llm, name):
+    cases = reference.load(name)
+    for schedule in ({"token_buckets": [4, 64]}, {"token_buckets": [1], "max_num_seqs": 1}):
+        llm = make_llm(reference.LARGER[name], **schedule)
+        assert_matches(llm, cases, prompt_logprobs=True)
+    assert [llm.get_tokenizer().encode(case["text"]) for case in cases] == [case["prompt"] for case in cases]
 
 
 def test_the_command_line_on_the_mosaic_kernels_agrees_with_xla(smollm2, device):
