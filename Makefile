@@ -9,7 +9,7 @@ ON_LINUX := $(filter Linux,$(shell uname -s))
 HAS_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: run test test-oldest lint
+.PHONY: run test test-slow test-oldest lint
 
 run: .venv/.core $(if $(HAS_DRIVER),.venv/.cuda)
 	$(BIN)/jax-runner generate --model "$(MODEL)" --chat -- "$$PROMPT"
@@ -17,6 +17,9 @@ run: .venv/.core $(if $(HAS_DRIVER),.venv/.cuda)
 # The CUDA plugin compiles for GPUs even where there is none.
 test: .venv/.dev $(if $(ON_LINUX),.venv/.cuda)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-slow:
+	$(MAKE) test ARGS="-m slow $(ARGS)"
 
 # Mosaic and XLA differ between versions both ways, so the oldest supported JAX compiles the programs too.
 test-oldest: .venv/.oldest

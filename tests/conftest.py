@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -23,12 +24,19 @@ def device(tmp_path_factory):
     from jax_runner.runner.device import open_device
     from tests.races import detect_races
 
-    folder = tmp_path_factory.mktemp("compiled")
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
     detect_races()
-    return open_device(0.75)
+    # Compiling takes most of the tests' time, and this halves it. Child processes compile as a user's would.
+    with pytest.MonkeyPatch.context() as patch:
+        if not shutil.which("nvidia-smi"):
+            patch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0", prepend=" ")
+        device = open_device(0.75)
+        jax.jit(abs)(1)  # XLA reads its flags once
+    return device
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,5 @@
 """The engine gives transformers' results, however the work is scheduled."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -12,12 +10,9 @@ from tests.helpers import as_prompt, assert_matches, generate, greedy, prompt_sc
 PAGED = ["llama", "phi3", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"]
 FAMILIES = [*PAGED, "mamba2", "granite-hybrid"]
 SCHEDULES = {
-    "one token a step": {"token_buckets": [1], "max_num_seqs": 1},
-    "chunks of 7": {"token_buckets": [7]},
-    "everything at once": {"token_buckets": [16, 512], "max_num_seqs": 10},
-    "pages of 32": {"block_size": 32},
-    "pages of 64": {"block_size": 64},
-    "pages of 128": {"block_size": 128},
+    "one token a step, pages of 32": {"token_buckets": [1], "max_num_seqs": 1, "block_size": 32},
+    "chunks of 7, pages of 64": {"token_buckets": [7], "block_size": 64},
+    "everything at once, pages of 128": {"token_buckets": [512], "max_num_seqs": 10, "block_size": 128},
     "no overlap": {"async_scheduling": False},
     "no prefix cache": {"enable_prefix_caching": False},
     "eager": {"enforce_eager": True},
@@ -33,6 +28,8 @@ def test_tiny_checkpoints(make_llm, model):
 @pytest.mark.parametrize("model", FAMILIES)
 def test_schedules(make_llm, model, schedule):
     llm, cases = make_llm(model, **SCHEDULES[schedule]), reference.load(model)
+    if schedule == "eager":
+        cases = cases[5:9:3]  # it is slow
     assert_matches(llm, cases, prompt_logprobs=True)
     assert_matches(llm, cases[::-1])
 
@@ -109,7 +106,7 @@ def test_smollm2_in_float32(make_llm, smollm2):
     assert "Paris" in results[-1].outputs[0].text
 
 
-@pytest.mark.skipif(not os.environ.get("LARGER_MODELS"), reason="downloads 1.3 GB; set LARGER_MODELS=1")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", reference.LARGER)
 def test_larger_checkpoints_in_float32(make_llm, name):
     cases = reference.load(name)

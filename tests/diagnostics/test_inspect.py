@@ -9,6 +9,7 @@ from jax_runner.diagnostics.shapes import SHAPES
 from tests.compiling import for_absent_gpu, needs_plugin, sampling_programs
 
 MIB = 1 << 20
+slow = pytest.mark.slow
 
 
 @pytest.fixture
@@ -54,6 +55,28 @@ def test_smollm2_on_an_h100(inspect):
     for bucket in (decode, mixed):
         assert bucket["backend"] == "mosaic"
         assert bucket["temp_bytes"] < 64 * MIB < bucket["cache_bytes"] < bucket["aliased_bytes"]
+
+
+@needs_plugin
+@pytest.mark.parametrize(
+    ("model", "weights", "backend"),
+    [
+        pytest.param("Qwen2.5-7B", 7_615_616_512, "mosaic", marks=slow),
+        pytest.param("Qwen3-8B", 8_190_735_360, "mosaic", marks=slow),
+        pytest.param("Mistral-7B-v0.1", 7_241_732_096, "mosaic", marks=slow),
+        ("Gemma-3-1B", 999_885_952, "mosaic"),
+        pytest.param("GPT-2", 124_439_808, "mosaic", marks=slow),
+        pytest.param("Mamba-2-130M", 128_989_632, "none", marks=slow),
+        pytest.param("Granite-4.0-H-Micro", 3_191_396_096, "mosaic", marks=slow),
+    ],
+)
+def test_each_family_on_an_h100(inspect, model, weights, backend):
+    flags = "--gpu", "h100", "--buckets", "decode:32,mixed:512", "--max-num-batched-tokens", "512", "--json"
+    report = json.loads(inspect(model, *flags))
+    assert report["fits"] and report["weight_bytes"] == pytest.approx(2 * weights, rel=1e-4)
+    for bucket in report["buckets"]:
+        assert (bucket["backend"], bucket["spill_bytes"], bucket["loops_and_branches"]) == (backend, 0, 0)
+        assert bucket["aliased_bytes"] > bucket["cache_bytes"] == report["cache_bytes"] > 4 * bucket["temp_bytes"]
 
 
 @needs_plugin
