@@ -45,3 +45,11 @@ class Rope:
             lists.append(self.long_frequencies)
         angles = positions.astype(jnp.float32)[None, :, None] * np.array(lists, np.float32)[:, None]
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=2) * self.scale
+
+
+def rotate(rope: Rope, heads: jax.Array, turns: jax.Array, prompt_lens: jax.Array) -> jax.Array:
+    """[tokens, heads, head_dim], by the list that each token's prompt length selects."""
+    is_long = prompt_lens > rope.longest_short_prompt
+    cos, sin = jnp.split(jnp.where(is_long[:, None, None], turns[-1], turns[0]), 2, axis=1)
+    first, second, rest = jnp.split(heads.astype(jnp.float32), [rope.num_pairs, 2 * rope.num_pairs], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(heads.dtype)

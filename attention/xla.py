@@ -15,6 +15,7 @@ from .backend import Plan, Rows
 from .cache import PagedCache
 from .config import AttentionConfig
 from .metadata import NO_SLOT, AttentionMetadata
+from .rope import rotate
 from .work import QueryBlocks, cut_queries, window_start
 
 _CONTEXT_TILE = 64
@@ -50,11 +51,8 @@ def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> Work:
 def rope_and_write(
     config: AttentionConfig, qkv: jax.Array, cache: PagedCache, plan: Plan, first_page: jax.Array
 ) -> tuple[jax.Array, PagedCache]:
-    metadata, kv_heads, pairs = plan.metadata, config.num_kv_heads, config.rope.num_pairs
-    is_long = metadata.prompt_lens[metadata.token_reqs] > config.rope.longest_short_prompt
-    cos, sin = jnp.split(jnp.where(is_long[:, None, None], plan.turns[-1], plan.turns[0]), 2, axis=1)
-    first, second, rest = jnp.split(qkv[:, :-kv_heads].astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
-    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(qkv.dtype)
+    metadata, kv_heads = plan.metadata, config.num_kv_heads
+    rotated = rotate(config.rope, qkv[:, :-kv_heads], plan.turns, metadata.prompt_lens[metadata.token_reqs])
 
     slots = metadata.cache_slots[:, None]
     pages = jnp.where(slots == NO_SLOT, len(cache.keys), first_page + slots // config.page_size)

@@ -4,12 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import checks
+from .engine.intake import Intake
 
 type Conversation = Sequence[Mapping[str, Any]]
 
 
-def render_conversations(tokenizer: Any, messages: Any, template_options: Mapping[str, Any]) -> list[str]:
-    """`messages` is one conversation or a list of them."""
+FOR_AN_ANSWER = {"chat_template": None, "add_generation_prompt": True}
+
+
+def chat_prompts(
+    tokenizer: Any, intake: Intake, messages: Any, template_options: Mapping[str, Any], own_name: str | None = None
+) -> list[dict[str, Any]]:
+    """`messages` is one conversation or a list of them. Errors call it by `own_name`, or else by its index."""
     from jinja2 import TemplateError
 
     if tokenizer is None:
@@ -20,18 +26,20 @@ def render_conversations(tokenizer: Any, messages: Any, template_options: Mappin
         raise ValueError(f"chat_template_kwargs must not set {', '.join(sorted(reserved))}")
     checks.instance("messages", messages, list | tuple, "a list of messages, or a list of such lists")
     conversations = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-    texts = []
+    prompts = []
     for index, conversation in enumerate(conversations):
-        name = f"conversation {index}"
+        name = own_name or f"conversation {index}"
         checks.instance(name, conversation, list | tuple, "a list of messages")
         if not conversation:
             raise ValueError(f"{name} is empty; it needs at least one message")
         plain = [_plain(f"message {number} of {name}", message) for number, message in enumerate(conversation)]
         try:
-            texts.append(tokenizer.apply_chat_template(plain, tokenize=False, **template_options))
+            text = tokenizer.apply_chat_template(plain, tokenize=False, **template_options)
         except TemplateError as error:
             raise ValueError(f"the chat template refuses {name}: {error}") from error
-    return texts
+        # A template writes its own special tokens, so the tokenizer must not add another BOS.
+        prompts.append({"prompt": text, "prompt_token_ids": intake.encode(name, text, add_special_tokens=False)})
+    return prompts
 
 
 def _plain(name: str, message: Any) -> dict[str, Any]:

@@ -6,7 +6,13 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 
+def _plain(value: Any) -> Any:
+    """A NumPy or JAX scalar as Python's."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not low <= int(value) <= high:
@@ -20,6 +26,7 @@ def optional_integer(name: str, value: Any, low: float = -math.inf, high: float 
 
 
 def number(name: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
+    value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not low <= float(value) <= high or (above_low and value == low):

@@ -1,28 +1,33 @@
 """The `LLM` class, which puts a checkpoint, a runner and an engine together."""
 
+import contextlib
+import dataclasses
 import itertools
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
-from tqdm.auto import tqdm
+import jax
+import numpy as np
 
-from . import checks
+from . import checks, sources
 from .attention import select_backend
-from .chat import Conversation, render_conversations
+from .chat import Conversation, chat_prompts
+from .engine import calls
 from .engine.core import EngineCore
-from .engine.intake import Intake, Prompt
+from .engine.intake import Intake, Prompt, as_prompt_list
 from .engine.llm_engine import LLMEngine
-from .engine.outputs import RequestOutput, Stats
+from .engine.outputs import RequestOutput, Stats, StepRecord
 from .engine.params import SamplingParams
-from .engine.request import Request
+from .engine.readouts import HiddenStates, LogprobArray, Readout
+from .engine.request import RequestGroup, requests_of
 from .engine.scheduler import Scheduler
-from .models.checkpoint import Checkpoint
-from .models.generation import eos_ids, sampling_defaults
-from .models.overrides import apply_overrides
-from .models.registry import resolve_model
-from .models.weights import abstract_model, load_model, random_model
+from .models import Model
+from .models.decoder import Decoder
+from .models.generation import sampling_defaults
+from .models.updates import compile_updates, read_updates
 from .runner.cache_groups import CacheGroups
 from .runner.compile_cache import persistent_cache
 from .runner.device import open_device
@@ -30,9 +35,11 @@ from .runner.memory import fit_to_memory
 from .runner.model_runner import ModelRunner
 from .runner.options import DEFAULT_UTILIZATION, RunnerOptions
 from .runner.plan import draft_plan
+from .runner.weight_store import WeightStore
 
 logger = logging.getLogger("jax_runner")
 
+type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 
 # vLLM's options that aren't built, with the value at which each asks for nothing.
@@ -45,7 +52,6 @@ _UNBUILT = {
     "enable_lora": False,
     "max_loras": 1,
     "max_lora_rank": 16,
-    "logprobs_mode": "raw_logprobs",
     "quantization": None,
     "kv_cache_dtype": "auto",
     "enable_chunked_prefill": True,
@@ -58,9 +64,9 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | Model,
         *,
-        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer: Any = None,
         revision: str | None = None,
         dtype: Any = "auto",
         skip_tokenizer_init: bool = False,
@@ -80,12 +86,14 @@ class LLM:
         attention_backend: str = "auto",
         seed: int | None = 0,
         max_logprobs: int = 20,
+        logprobs_mode: str = "raw_logprobs",
         use_tqdm_on_load: bool = True,
         **unbuilt: Any,
     ) -> None:
         checks.refuse_unbuilt(unbuilt, _UNBUILT)
-        checks.instance("model", model, str | os.PathLike, "a Hub name or a folder")
-        checks.instance("tokenizer", tokenizer, str | os.PathLike | None, "a Hub name or a folder")
+        checks.instance("model", model, str | os.PathLike | Model, "a Hub name, a folder or a jax_runner.models.Model")
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            checks.instance("tokenizer", tokenizer, str | os.PathLike | None, "a Hub name, a folder or a fast tokenizer")
         checks.instance("revision", revision, str | None, "a string")
         checks.instance("hf_overrides", hf_overrides, Mapping | None, "a dictionary")
         checks.one_of("load_format", load_format, ("auto", "safetensors", "dummy"))
@@ -107,80 +115,68 @@ class LLM:
             token_buckets=token_buckets,
             attention_backend=attention_backend,
             max_logprobs=max_logprobs,
+            logprobs_mode=logprobs_mode,
         )
 
         device = open_device(gpu_memory_utilization or DEFAULT_UTILIZATION)
-        checkpoint, is_dummy = Checkpoint(model, revision), load_format == "dummy"
-        raw_config = apply_overrides(checkpoint.config(), hf_overrides or {})
-        family, config = resolve_model(raw_config, dtype, on_gpu=device.platform == "gpu")
-        shapes = abstract_model(config, family)
+        if isinstance(model, Model):
+            if revision is not None or hf_overrides or load_format != "auto":
+                raise ValueError("revision, hf_overrides and load_format apply to checkpoints, not to a model in memory")
+            source = sources.from_memory(model, dtype=dtype, tokenizer=tokenizer, device=device)
+        else:
+            source = sources.from_checkpoint(
+                model,
+                revision=revision,
+                overrides=hf_overrides or {},
+                dtype=dtype,
+                tokenizer=tokenizer,
+                skip_tokenizer=skip_tokenizer_init,
+                dummy_seed=seed if load_format == "dummy" else None,
+                device=device,
+                progress=use_tqdm_on_load,
+            )
+        self._family, self._tokenizer, self._generation_config = source.family, source.tokenizer, source.generation_config
+        config, in_memory = source.shapes.config, isinstance(model, Model)
         with persistent_cache():
             groups = CacheGroups.of(config, options.block_size, lambda one: select_backend(one, attention_backend, device))
         if enable_prefix_caching and groups.is_recurrent:
             logger.warning("prefix caching is off, because this model's recurrent state is not kept by prefix")
-            enable_prefix_caching = False
-        self._generation_config = {} if is_dummy else checkpoint.generation_config()
-        self._tokenizer = None
-        if tokenizer is not None:
-            self._tokenizer = Checkpoint(tokenizer).tokenizer()
-        elif not skip_tokenizer_init and (checkpoint.has_tokenizer() or not is_dummy):
-            self._tokenizer = checkpoint.tokenizer()
-
-        plan = fit_to_memory(draft_plan(shapes, options, groups, device.platform), options, device)
+        draft = draft_plan(source.shapes, options, groups, device.platform)
+        plan = fit_to_memory(dataclasses.replace(draft, is_loaded=source.is_loaded), options, device)
         self._intake = Intake(
             tokenizer=self._tokenizer,
             vocab_size=config.vocab_size,
-            eos_ids=eos_ids(raw_config, self._generation_config, self._tokenizer),
+            eos_ids=source.eos_ids,
             max_model_len=plan.limits.max_model_len,
             max_logprobs=plan.limits.max_logprobs,
             seed=seed,
             length_note=", which is all that the KV cache can hold" if plan.is_shortened else "",
         )
-        files = [] if is_dummy else checkpoint.weight_files()
         with persistent_cache():
-            if is_dummy:
-                decoder = random_model(shapes, family, seed, device, use_tqdm_on_load)
-            else:
-                decoder = load_model(shapes, family, files, device, use_tqdm_on_load)
-        self._runner = ModelRunner(plan, decoder, device)
-        scheduler = Scheduler(
-            plan.limits, enable_prefix_caching, config.long_threshold, plan.dispatcher.tokens_to_take
-        )
-        self._core = EngineCore(self._runner, scheduler, overlap=async_scheduling)
+            self._runner = ModelRunner(plan, WeightStore(source.load(), device, is_shared=in_memory), device)
+        scheduler = Scheduler(plan.limits, enable_prefix_caching, config.long_threshold, plan.dispatcher.tokens_to_take)
+        self._core = EngineCore(self._runner, scheduler, async_scheduling, jax.profiler.TraceAnnotation)
         self._request_ids = map(str, itertools.count())
+        self._profile_folder: Path | None = None
         self.llm_engine = LLMEngine(self._core, self._intake)
 
     def generate(
-        self,
-        prompts: Prompt | Sequence[Prompt],
-        sampling_params: Params = None,
-        *,
-        use_tqdm: bool = True,
-        lora_request: None = None,
+        self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True, lora_request: None = None
     ) -> list[RequestOutput]:
         """Completes one prompt or a list of them, and returns the results in the same order.
 
-        A prompt is a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`. The parameters are one object, or one
-        per prompt; with none, the checkpoint's `generation_config.json` supplies them.
+        A prompt is a string, ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. The parameters are one object, or
+        one per prompt; with none, the checkpoint's `generation_config.json` supplies them.
         """
-        checks.refuse_unbuilt({"lora_request": lora_request}, {"lora_request": None})
-        prompt_list: Sequence[Any] = prompts if isinstance(prompts, list | tuple) else [prompts]
-        if sampling_params is None:
-            sampling_params = self.get_default_sampling_params()
-        params = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompt_list)
-        if len(params) != len(prompt_list):
-            raise ValueError(f"sampling_params has {len(params)} entries for {len(prompt_list)} prompts; give one each")
-        ids = [next(self._request_ids) for _ in prompt_list]
-        requests = self._intake.make_requests(ids, prompt_list, params)
-        try:
-            self._core.add(requests)
-            self._run_until_over(requests, use_tqdm)
-        except BaseException:
-            self._core.abort(requests)
-            raise
-        if any(request.is_aborted for request in requests):
-            raise RuntimeError("this LLM was closed while it was generating")
-        return self._core.outputs(requests)
+        groups = self._make_groups(prompts, sampling_params, lora_request)
+        calls.run(self._core, requests_of(groups), "Generating" if use_tqdm else None)
+        return self._core.outputs(groups)
+
+    def stream(
+        self, prompts: Prompts, sampling_params: Params = None, *, lora_request: None = None
+    ) -> Generator[RequestOutput, None, None]:
+        """`generate`, as an iterator of what each step adds. Closing it aborts its requests."""
+        return calls.follow(self._core, self._make_groups(prompts, sampling_params, lora_request), deltas=True)
 
     def chat(
         self,
@@ -207,17 +203,85 @@ class LLM:
             "continue_final_message": continue_final_message,
             "tools": tools,
         }
-        texts = render_conversations(self._tokenizer, messages, options | dict(chat_template_kwargs or {}))
-        # A template writes its own special tokens, so the tokenizer must not add another BOS.
-        prompts = [
-            {"prompt": text, "prompt_token_ids": self._intake.encode(f"conversation {index}", text, False)}
-            for index, text in enumerate(texts)
-        ]
+        prompts = chat_prompts(self._tokenizer, self._intake, messages, options | dict(chat_template_kwargs or {}))
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+
+    def logprobs(self, prompts: Prompts, *, use_tqdm: bool = False) -> list[np.ndarray]:
+        """For each prompt of n tokens, [n - 1] in float32: each token's log-probability, given those before it."""
+        return self._read_out(prompts, LogprobArray, use_tqdm)
+
+    def hidden_states(
+        self, prompts: Prompts, layers: Sequence[int] = (-1,), *, use_tqdm: bool = False
+    ) -> list[np.ndarray]:
+        """For each prompt, [layers, tokens, hidden] in float32. 0 is the embedding, and -1 follows the final norm."""
+        plan = self._runner.plan
+        depth = len(plan.config.layers)
+        checks.instance("layers", layers, list | tuple | range, "a list of integers")
+        wanted = tuple(checks.integer("each of layers", layer, -depth - 1, depth) % (depth + 1) for layer in layers)
+        if not wanted:
+            raise ValueError("layers must name at least one layer")
+        if min(wanted) < depth and not isinstance(plan.shapes, Decoder):
+            raise ValueError(f"layers={layers!r} is not supported: your own architecture gives only its last, -1")
+        return self._read_out(prompts, lambda length: HiddenStates(length, wanted, plan.config.hidden_size), use_tqdm)
+
+    @property
+    def model(self) -> Model:
+        """The Flax NNX model, on the engine's own arrays. Changes to it reach the engine through `update_weights`."""
+        with self._core.lock:
+            self._runner.check_open()
+            return self._runner.weights.model()
+
+    def update_weights(self, weights: Any) -> None:
+        """Takes NNX state of `model`, or a mapping of checkpoint names to arrays, whole or in part.
+
+        It empties the prefix cache, and unfinished requests go on under the new weights. A bad update changes nothing.
+        """
+        updates = read_updates(weights, self._runner.plan.shapes, self._family)
+        with self._core.lock:
+            self._runner.check_open()
+            self._runner.weights.check_update(updates)
+            with self._core.forgetting():
+                self._runner.weights.update(updates)
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the cache until `wake_up`. The weights stay where they are."""
+        checks.refuse_unbuilt({"level": level}, {"level": 1})
+        self._runner.check_open()
+        self._core.sleep()
+
+    def wake_up(self) -> None:
+        self._core.wake_up()
 
     def warmup(self, *, use_tqdm: bool = True) -> None:
         """Compiles every program that this configuration can use. Without it, each compiles at its first use."""
         self._core.warmup(use_tqdm)
+        with persistent_cache():
+            compile_updates(self._runner.plan.shapes, self._family, self._runner.device)
+
+    def log_steps(self) -> contextlib.AbstractContextManager[list[StepRecord]]:
+        """`with llm.log_steps() as steps:` fills a list with a record of each step."""
+        return self._core.logging_steps()
+
+    def start_profile(self, folder: str | os.PathLike[str] = "jax-runner-profile") -> None:
+        """Starts a JAX trace, in which the host's phases are named."""
+        checks.instance("folder", folder, str | os.PathLike, "a path")
+        path = Path(folder).expanduser().absolute()
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ValueError(f"folder={str(folder)!r} can't hold a profile: {error}") from error
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # it would multiply the host's time
+        jax.profiler.start_trace(path, create_perfetto_trace=True, profiler_options=options)
+        self._profile_folder = path
+
+    def stop_profile(self) -> Path:
+        """Writes the trace, for XProf or Perfetto, and returns its folder."""
+        if (folder := self._profile_folder) is None:
+            raise RuntimeError("no profile is running; call start_profile() first")
+        self._profile_folder = None
+        jax.profiler.stop_trace()
+        return folder
 
     def stats(self) -> Stats:
         return self._core.stats()
@@ -247,16 +311,24 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run_until_over(self, requests: list[Request], progress: bool) -> None:
-        unfinished, num_tokens = set(requests), 0
-        with tqdm(desc="Generating", total=len(requests), unit=" prompts", miniters=0, disable=not progress) as bar:
-            for awaited in requests:
-                while not awaited.is_over:
-                    extended = self._core.advance()
-                    if progress:
-                        ours = unfinished.intersection(extended)
-                        num_tokens += len(ours)
-                        ended = {request for request in ours if request.is_over}
-                        unfinished -= ended
-                        bar.set_postfix_str(f"{num_tokens} tokens", refresh=False)
-                        bar.update(len(ended))
+    def __repr__(self) -> str:
+        config, limits = self._runner.plan.config, self._runner.limits
+        name = config.architecture or type(self._runner.plan.shapes).__name__
+        return f"LLM({name}, {config.dtype}, max_model_len={limits.max_model_len}, on {self._runner.device.device_kind})"
+
+    def _make_groups(
+        self, prompts: Prompts, sampling_params: Params, lora_request: None = None, names: Sequence[str] | None = None
+    ) -> list[RequestGroup]:
+        checks.refuse_unbuilt({"lora_request": lora_request}, {"lora_request": None})
+        prompt_list = as_prompt_list(prompts)
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        params = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompt_list)
+        if len(params) != len(prompt_list):
+            raise ValueError(f"sampling_params has {len(params)} entries for {len(prompt_list)} prompts; give one each")
+        return self._intake.make_groups([next(self._request_ids) for _ in prompt_list], prompt_list, params, names)
+
+    def _read_out(self, prompts: Prompts, make_readout: Callable[[int], Readout], progress: bool) -> list[np.ndarray]:
+        requests = self._intake.make_readers(as_prompt_list(prompts), make_readout)
+        calls.run(self._core, requests, "Reading" if progress else None)
+        return [request.readout.values for request in requests if isinstance(request.readout, LogprobArray | HiddenStates)]

@@ -4,5 +4,6 @@ from .config import ModelConfig
 from .context import Context
 from .families.llama import llama_config, llama_sources
 from .family import Family, Source
+from .model import Model
 
-__all__ = ["Context", "Family", "ModelConfig", "Source", "llama_config", "llama_sources"]
+__all__ = ["Context", "Family", "Model", "ModelConfig", "Source", "llama_config", "llama_sources"]

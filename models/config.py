@@ -17,6 +17,7 @@ class ModelConfig:
     max_positions: int | None  # None: nothing in the model limits the context
     dtype: str
     layers: tuple[LayerConfig, ...]  # the engine sets the page size and the backend
+    architecture: str | None = None  # of the family that names its tensors; None: it came from no checkpoint
 
     # Only the built-in decoder reads the rest.
     intermediate_size: int | None = None  # None: layers have no MLP

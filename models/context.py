@@ -23,6 +23,8 @@ class Context(abc.ABC):
         self.config = config
         self.positions = positions  # [tokens]
         self.cache = cache  # a tree of arrays, replaced as layers write to it
+        self.taps: tuple[int, ...] = ()  # layers whose inputs `repeat` keeps
+        self.tapped: dict[int, jax.Array] = {}
         self._unroll = unroll
         self._turn: jax.Array | int = 0  # of the loop in `repeat`
 
@@ -49,19 +51,21 @@ class Context(abc.ABC):
         group, start = self.config.place_of(first_layer)
 
         def run(carry: Any, block: Callable[..., jax.Array] | None) -> tuple[Any, None]:
-            hidden, self.cache, self._turn = carry
+            hidden, self.cache, tapped, self._turn = carry
+            tapped = {at: jnp.where(at == first_layer + self._turn, hidden, kept) for at, kept in tapped.items()}
             if block is None:
                 block = jax.tree.map(operator.itemgetter(start + self._turn), stack)
-            return (block(hidden, self, first_layer), self.cache, self._turn + 1), None
+            return (block(hidden, self, first_layer), self.cache, tapped, self._turn + 1), None
 
-        carry: Any = hidden, self.cache, 0
+        carry: Any = hidden, self.cache, {at: hidden for at in self.taps if 0 <= at - first_layer < count}, 0
         if self._unroll or count == 1:
             for _ in range(count):
                 carry, _ = run(carry, None)
         else:
             is_whole = count == len(self.config.members[group])  # a slice of the stack would be a copy
-            carry, _ = lax.scan(run, (*carry[:2], jnp.int32(0)), stack if is_whole else None, length=count)
-        (hidden, self.cache, _), self._turn = carry, 0
+            carry, _ = lax.scan(run, (*carry[:-1], jnp.int32(0)), stack if is_whole else None, length=count)
+        (hidden, self.cache, tapped, _), self._turn = carry, 0
+        self.tapped |= tapped
         return hidden
 
     def _place_of(self, layer: int) -> tuple[int, Any]:

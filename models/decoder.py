@@ -11,6 +11,7 @@ from .config import LayerConfig, ModelConfig
 from .context import Context
 from .layers import MLP, Attention, Linear, Norm, Stack, wide_product
 from .mamba import Mamba
+from .model import Model
 
 
 class Block(nnx.Module):
@@ -39,7 +40,7 @@ class Block(nnx.Module):
         return hidden + _scaled(update if norm is None else norm(update), self.residual_scale)
 
 
-class Decoder(nnx.Module):
+class Decoder(Model):
     def __init__(self, config: ModelConfig) -> None:
         size, dtype = config.hidden_size, config.dtype
         self.config = config
@@ -51,7 +52,6 @@ class Decoder(nnx.Module):
         self.head = None if config.tied_embeddings else Linear(size, config.vocab_size, dtype)
 
     def forward(self, token_ids: jax.Array, context: Context) -> jax.Array:
-        """From [tokens] to the final hidden states, [tokens, hidden]."""
         config, layer = self.config, 0
         hidden = jnp.take(self.embedding.weight[...], token_ids, axis=0, mode="clip")
         hidden *= config.embedding_scale  # rounded to the model's type first, as Gemma was trained
@@ -66,7 +66,6 @@ class Decoder(nnx.Module):
         return self.norm(hidden)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        """[..., vocab] in float32."""
         head, cap = self.embedding if self.head is None else self.head, self.config.logit_cap
         logits = _scaled(wide_product(hidden, head.weight[...]), self.config.logit_scale)
         return logits if cap is None else cap * jnp.tanh(logits / cap)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .config import ModelConfig
 from .decoder import Decoder
+from .model import Model
 
 
 class Source(NamedTuple):
@@ -28,4 +29,4 @@ class Family:
     configure: Callable[[Any, str], ModelConfig]  # from a transformers config and a dtype
     sources: Callable[[ModelConfig], Sources] = lambda config: {}
     prefixes: tuple[str, ...] = ("model.",)  # any of which may stand before a tensor's name, or none
-    build: Callable[[ModelConfig], Any] = Decoder  # it is only traced, so its initial weights cost nothing
+    build: Callable[[ModelConfig], Model] = Decoder  # it is only traced, so its initial weights cost nothing

@@ -1,6 +1,7 @@
 """From a `config.json` to a family and its model's shape."""
 
 import copy
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +31,12 @@ def resolve_model(raw_config: Mapping[str, Any], dtype: Any, on_gpu: bool) -> tu
         method = quantization.get("quant_method", "") if isinstance(quantization, Mapping) else ""
         raise ValueError(f"config.json has a quantization_config {method!r}; quantized checkpoints are not supported")
     stored_dtype = raw_config.get("dtype") or raw_config.get("torch_dtype")
-    return family, family.configure(read_config(family, raw_config), _resolve_dtype(dtype, stored_dtype, on_gpu))
+    config = family.configure(read_config(family, raw_config), resolve_dtype(dtype, stored_dtype, on_gpu))
+    return family, dataclasses.replace(config, architecture=family.architecture)
+
+
+def family_of(config: ModelConfig) -> Family | None:
+    return _families.get(config.architecture or "")
 
 
 def read_config(family: Family, raw_config: Mapping[str, Any]) -> Any:
@@ -63,7 +69,7 @@ def find_family(raw_config: Mapping[str, Any]) -> Family:
     )
 
 
-def _resolve_dtype(dtype: Any, stored_dtype: str | None, on_gpu: bool) -> str:
+def resolve_dtype(dtype: Any, stored_dtype: str | None, on_gpu: bool) -> str:
     name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
     if name == "auto":
         if stored_dtype in ("bfloat16", "float16"):

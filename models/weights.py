@@ -30,9 +30,9 @@ class Piece(NamedTuple):
     start: tuple[int, ...]
 
 
-def abstract_model(config: ModelConfig, family: Family) -> Any:
-    """The model with shapes in place of weights."""
-    return nnx.eval_shape(lambda: family.build(config))
+def abstract_model(config: ModelConfig, family: Family | None) -> Any:
+    """The model with shapes in place of weights: the built-in decoder, if there is no family."""
+    return nnx.eval_shape(lambda: (Decoder if family is None else family.build)(config))
 
 
 def load_model(shapes: Any, family: Family, files: list[Path], device: jax.Device, progress: bool) -> Any:
@@ -91,6 +91,11 @@ def place(weight: jax.Array, tensor: np.ndarray | jax.Array, piece: Piece, devic
     """Writes the tensor into the weight, which is donated."""
     tensor, start = jax.device_put((tensor, np.array(piece.start, np.int32)), device)
     return _place(weight, tensor, start, piece.transposed)
+
+
+def compile_place(weight: jax.ShapeDtypeStruct, tensor: jax.ShapeDtypeStruct, piece: Piece) -> None:
+    start = jax.ShapeDtypeStruct((weight.ndim,), np.int32, sharding=weight.sharding)
+    _place.lower(weight, tensor, start, piece.transposed).compile()
 
 
 def _fill(

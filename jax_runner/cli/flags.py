@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from ..engine.params import SamplingParams
+
 type Flags = Mapping[str, tuple[str, Mapping[str, Any]]]  # by argument name: its help, and how argparse reads it
 
 
@@ -44,21 +46,44 @@ ENGINE: Flags = {
     "token_buckets": ("the padded step sizes to compile", _INTEGERS),
     "attention_backend": ("auto, mosaic, triton or xla; mosaic and triton are interpreted on a CPU", _TEXT),
     "max_logprobs": ("the most log-probabilities that a request may ask for", INTEGER),
+    "logprobs_mode": ("raw_logprobs, or processed_logprobs for those that are sampled from", _TEXT),
     "seed": ("seeds sampling and dummy weights", INTEGER),
 }
 
 SAMPLING: Flags = {
+    "n": ("completions of each prompt", INTEGER),
     "temperature": ("0 is greedy", NUMBER),
     "top_p": ("keep the likeliest tokens that make up this probability", NUMBER),
     "top_k": ("keep this many tokens", INTEGER),
     "min_p": ("keep tokens at least this fraction as likely as the best", NUMBER),
     "max_tokens": ("the most tokens to generate", INTEGER),
+    "min_tokens": ("the fewest tokens before a stop", INTEGER),
+    "presence_penalty": ("taken from the logits of tokens in the output", NUMBER),
+    "frequency_penalty": ("the same, times their count", NUMBER),
+    "repetition_penalty": ("scales down the logits of tokens in the prompt or the output", NUMBER),
+    "logit_bias": ("added to logits, by token id", {"type": json_object, "metavar": "JSON"}),
+    "allowed_token_ids": ("the only tokens to sample", _INTEGERS),
+    "bad_words": ("a word that must not be generated; may be repeated", {"action": "append"}),
+    "logprobs": ("in JSON results: the chosen token's log-probability, and those of the N likeliest", INTEGER),
+    "prompt_logprobs": ("the same, for the prompt", INTEGER),
     "stop": ("a string that ends the output; may be repeated", {"action": "append"}),
     "stop_token_ids": ("tokens that end the output", _INTEGERS),
     "include_stop_str_in_output": ("keep the stop string in the text (off)", _SWITCH),
     "ignore_eos": ("go on past the end-of-sequence token (off)", _SWITCH),
     "skip_special_tokens": ("leave special tokens out of the text (on)", _SWITCH),
 }
+
+
+_RANDOMISING = {"n", "temperature", "top_p", "top_k", "min_p", "seed"}
+GREEDY_BY_DEFAULT = "It is greedy unless one of --temperature, --top-p, --top-k, --min-p, --n and --seed is given."
+
+
+def sampling_params(parsed: argparse.Namespace, own: Mapping[str, Any], max_tokens: int) -> SamplingParams:
+    """From the flags, with a request's `own` settings over them."""
+    settings = given(parsed, SAMPLING) | dict(own)
+    is_random = _RANDOMISING & {*vars(parsed), *own} - ({"n"} if settings.get("n") == 1 else set())
+    fewest = settings["min_tokens"] if isinstance(settings.get("min_tokens"), int) else 0
+    return SamplingParams(**{"temperature": float(bool(is_random)), "max_tokens": max(max_tokens, fewest)} | settings)
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None:

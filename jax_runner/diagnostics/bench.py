@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.core import StepRecord
+from ..engine.outputs import StepRecord
 from ..engine.params import SamplingParams
-from ..engine.request import Request
+from ..engine.request import Request, requests_of
 from ..llm import LLM
 from .workloads import Job
 
@@ -21,13 +21,13 @@ def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str
     core, cached_before = llm._core, llm.stats().num_cached_tokens
     params = [SamplingParams(**sampling, max_tokens=job.output_len, ignore_eos=True) for job in jobs]
     prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
-    requests = llm._intake.make_requests([str(index) for index in range(len(jobs))], prompts, params)
+    groups = llm._make_groups(prompts, params)
+    requests = requests_of(groups)
 
     future = collections.deque(zip(jobs, requests, strict=True))
     reads: list[tuple[float, list[Request]]] = []
-    steps: list[StepRecord] = []
-    core.step_log, tokens_due, host_seconds, start = steps, 0, 0.0, time.perf_counter()
-    try:
+    tokens_due, host_seconds, start = 0, 0.0, time.perf_counter()
+    with llm.log_steps() as steps:
         while future or tokens_due:
             if not tokens_due:
                 time.sleep(max(0.0, start + future[0][0].arrival_s - time.perf_counter()))
@@ -41,11 +41,8 @@ def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str
             host_seconds += time.thread_time()
             reads.append((time.perf_counter() - start, extended))
             tokens_due -= len(extended)
-        core.outputs(requests)
+        core.outputs(groups)
         seconds = time.perf_counter() - start
-    finally:
-        core.step_log = None
-        core.abort(requests)
 
     times = collections.defaultdict(list)
     for moment, extended in reads:
@@ -68,7 +65,7 @@ def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str
         "inter_token_ms_median": _percentile_ms(gaps, 50),
         "inter_token_ms_p99": _percentile_ms(gaps, 99),
         "padding_share": _padding_share(steps),
-        "prefill_padding_share": _padding_share([step for step in steps if step.has_prefill]),
+        "prefill_padding_share": _padding_share([step for step in steps if step.num_prefill_rows]),
         "host_ms_per_step": 1e3 * host_seconds / len(steps),
         "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         * (1 if sys.platform == "darwin" else 1024),

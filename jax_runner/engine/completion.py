@@ -2,8 +2,9 @@
 
 from tokenizers import Tokenizer
 
-from .outputs import CompletionOutput, Logprob, TokenLogprobs
+from .outputs import CompletionOutput, TokenLogprobs
 from .params import SamplingParams
+from .readouts import read_logprobs
 from .records import HostScores
 from .text import TextStream
 
@@ -21,7 +22,7 @@ class Completion:
     ) -> None:
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
-        self.prompt_logprobs: list[TokenLogprobs | None] = [None]
+        self._cumulative_logprob = 0.0
         self.finish_reason: str | None = None
         self.max_tokens = max_tokens
         self._stop_reason: int | str | None = None
@@ -34,26 +35,18 @@ class Completion:
 
     def add(self, token: int, scores: HostScores | None, row: int) -> None:
         if scores is not None and self._params.logprobs is not None:
-            self.logprobs.append(self._read_scores(token, scores, row, self._params.logprobs))
+            self.logprobs.append(read_logprobs(token, scores, row, self._params.logprobs, self._tokenizer))
+            self._cumulative_logprob += self.logprobs[-1][token].logprob
         self.token_ids.append(token)
         # Text is far cheaper to make in one piece, so it waits for the end or for a caller, unless it may stop us.
         if token in self._stop_ids or len(self.token_ids) >= self.max_tokens or self._params.stop:
             self._follow(len(self.token_ids))
 
-    def add_prompt_scores(self, scores: HostScores, first_row: int, positions: range) -> None:
-        """Takes the scores of the tokens after `positions`. Those that a recompute brings again are ignored."""
-        known = len(self.prompt_logprobs) - 1
-        for position in range(max(positions.start, known), min(positions.stop, len(self._prompt_ids) - 1)):
-            token, row = self._prompt_ids[position + 1], first_row + position - positions.start
-            self.prompt_logprobs.append(self._read_scores(token, scores, row, self._params.prompt_logprobs or 0))
-
-    @property
-    def needs_prompt_scores(self) -> bool:
-        return self._params.prompt_logprobs is not None and len(self.prompt_logprobs) < len(self._prompt_ids)
-
     def repair(self) -> None:
         """Derives everything from `token_ids` again, in case an interrupt cut `add` short."""
         del self.logprobs[len(self.token_ids) :]
+        chosen = (entry[token].logprob for entry, token in zip(self.logprobs, self.token_ids, strict=False))
+        self._cumulative_logprob = sum(chosen)
         self._stream = self.finish_reason = self._stop_reason = None
         self._num_spelled = 0
         if self._params.stop:
@@ -62,7 +55,7 @@ class Completion:
         elif self.token_ids:
             self._follow(len(self.token_ids))
 
-    def output(self) -> CompletionOutput:
+    def output(self, index: int = 0, skipped_tokens: int = 0, skipped_text: int = 0) -> CompletionOutput:
         if self._num_spelled < len(self.token_ids):
             self._follow(len(self.token_ids))
         text = self._stream.text if self._stream else ""
@@ -70,13 +63,12 @@ class Completion:
             # The end may yet turn out to be the start of a stop string.
             text = text[: max(0, len(text) + 1 - max(map(len, self._params.stop)))]
         scored = self._params.logprobs is not None
-        chosen = (entry[token].logprob for entry, token in zip(self.logprobs, self.token_ids, strict=True))
         return CompletionOutput(
-            index=0,
-            text=text,
-            token_ids=list(self.token_ids),
-            cumulative_logprob=sum(chosen) if scored else None,
-            logprobs=list(self.logprobs) if scored else None,
+            index=index,
+            text=text[skipped_text:],
+            token_ids=self.token_ids[skipped_tokens:],
+            cumulative_logprob=self._cumulative_logprob if scored else None,
+            logprobs=self.logprobs[skipped_tokens:] if scored else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )
@@ -98,20 +90,7 @@ class Completion:
         self._num_spelled = count
         if self.finish_reason:
             stream.flush()
-        if params.stop and (match := stream.find_stop(params.stop, searched_len)):
+        if params.stop and count > params.min_tokens and (match := stream.find_stop(params.stop, searched_len)):
             start, stop = match
             stream.text = stream.text[: start + len(stop) * params.include_stop_str_in_output]
             self.finish_reason, self._stop_reason = "stop", stop
-
-    def _read_scores(self, token: int, scores: HostScores, row: int, top: int) -> TokenLogprobs:
-        found = {token: (float(scores.logprobs[row]), int(scores.ranks[row]))}
-        rivals = zip(scores.top_ids[row, :top].tolist(), scores.top_logprobs[row, :top].tolist(), strict=True)
-        found.update((rival, (logprob, rank)) for rank, (rival, logprob) in enumerate(rivals, 1))
-        return {id_: Logprob(logprob, rank, self._spell(id_)) for id_, (logprob, rank) in found.items()}
-
-    def _spell(self, token: int) -> str | None:
-        if self._tokenizer is None:
-            return None
-        # SentencePiece decoders drop the space that opens a text, so the token is read after a copy of itself.
-        once, twice = (self._tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
-        return " " + once if twice == f"{once} {once}" else once

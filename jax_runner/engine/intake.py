@@ -1,21 +1,27 @@
 """Checks a caller's prompt and parameters, and makes a request of them."""
 
+import functools
+import numbers
+import os
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .. import checks
 from .completion import Completion
 from .params import SamplingParams
-from .records import Sampling
-from .request import Request
+from .readouts import PromptLogprobs, Readout
+from .records import Adjustments, Sampling, TokenRules
+from .request import Request, RequestGroup
+from .token_rules import token_rules
 
-type Prompt = str | Mapping[str, Any]
+type Prompt = str | Mapping[str, Any] | Sequence[int] | ArrayLike
 
-_FORMS = 'a string, {"prompt": text} or {"prompt_token_ids": ids}'
-_GREEDY_UNDER = 1e-5
+_FORMS = 'a string, a list or array of ids, {"prompt": text} or {"prompt_token_ids": ids}'
+_GREEDY = Sampling(temperature=0.0, min_p=0.0, top_k=0, top_p=1.0, seed=0)
 
 
 class Intake:
@@ -34,29 +40,52 @@ class Intake:
         self._max_model_len, self._max_logprobs, self._length_note = max_model_len, max_logprobs, length_note
         self._seeds = random.Random(seed)
 
-    def make_requests(self, ids: Sequence[str], prompts: Sequence[Prompt], params: Sequence[Any]) -> list[Request]:
-        """Makes all or none, so a refused call doesn't even use up seeds."""
-        clones = {key: self._read_params(one) for key, one in {id(one): one for one in params}.items()}
+    def make_groups(
+        self, ids: Sequence[str], prompts: Sequence[Any], params: Sequence[Any], names: Sequence[str] | None = None
+    ) -> list[RequestGroup]:
+        """Makes all or none, so a refused call doesn't even use up seeds. Errors call a prompt by its name or index."""
+        settings = {key: self._read_params(one) for key, one in {id(one): one for one in params}.items()}
         checked = [
-            (*self._read_prompt(f"prompt {index}", prompt), clones[id(one)])
+            (*self._read_prompt(names[index] if names else f"prompt {index}", prompt, room=1), *settings[id(one)])
             for index, (prompt, one) in enumerate(zip(prompts, params, strict=True))
         ]
         return [self._make(request_id, *parts) for request_id, parts in zip(ids, checked, strict=True)]
 
-    def _make(self, request_id: str, text: str | None, prompt_ids: list[int], params: SamplingParams) -> Request:
+    def make_readers(self, prompts: Sequence[Any], make_readout: Callable[[int], Readout]) -> list[Request]:
+        """Requests that only read their prompts, which may therefore fill the context."""
+        params, requests = SamplingParams(temperature=0, max_tokens=1), []
+        for index, prompt in enumerate(prompts):
+            _, ids = self._read_prompt(f"prompt {index}", prompt, room=0)
+            completion = Completion(ids, params, 1, self._eos_ids, None)
+            requests.append(Request("", ids, params, _GREEDY, completion, readout=make_readout(len(ids))))
+        return requests
+
+    def _make(
+        self, request_id: str, text: str | None, prompt_ids: list[int], params: SamplingParams, rules: TokenRules | None
+    ) -> RequestGroup:
         room = self._max_model_len - len(prompt_ids)
         decoder = self._tokenizer.backend_tokenizer if self._tokenizer is not None and params.detokenize else None
-        completion = Completion(prompt_ids, params, min(params.max_tokens or room, room), self._eos_ids, decoder)
-        sampling = Sampling(
-            temperature=0.0 if params.temperature < _GREEDY_UNDER else params.temperature,
-            min_p=params.min_p,
-            top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
-            top_p=params.top_p,
-            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
-        )
-        return Request(request_id, text, prompt_ids, params, sampling, completion)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
+        penalties, adjustments = (params.presence_penalty, params.frequency_penalty, params.repetition_penalty), None
+        if rules is not None or penalties != (0, 0, 1):
+            adjustments = Adjustments(*penalties, len(prompt_ids), min(params.min_tokens, room), rules is not None)
+        family_key, requests = os.urandom(16) if params.n > 1 else b"", []
+        for index in range(params.n):
+            sampling = _GREEDY
+            if not params.is_greedy:
+                sampling = Sampling(params.temperature, params.min_p, top_k, params.top_p, (seed + index) % 2**64)
+            completion = Completion(prompt_ids, params, min(params.max_tokens or room, room), self._eos_ids, decoder)
+            requests.append(
+                Request(request_id, prompt_ids, params, sampling, completion, adjustments, rules, family_key=family_key)
+            )
+        if params.prompt_logprobs is not None:
+            requests[0].readout = PromptLogprobs(prompt_ids, params.prompt_logprobs, decoder)
+        return RequestGroup(text, requests)
 
-    def _read_prompt(self, name: str, prompt: Prompt) -> tuple[str | None, list[int]]:
+    def _read_prompt(self, name: str, prompt: Any, room: int) -> tuple[str | None, list[int]]:
+        if _is_ids(prompt):
+            prompt = {"prompt_token_ids": prompt}
         checks.instance(name, prompt, str | Mapping, _FORMS)
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not fields or fields.keys() - {"prompt", "prompt_token_ids"}:
@@ -71,9 +100,10 @@ class Intake:
 
         if not ids:
             raise ValueError(f"{name} is empty; it needs at least one token")
-        if len(ids) >= self._max_model_len:
+        if len(ids) + room > self._max_model_len:
+            verb = "leave room for an answer" if room else "fit"
             raise ValueError(
-                f"{name} has {len(ids)} tokens, and at most {self._max_model_len - 1} leave room for an answer "
+                f"{name} has {len(ids)} tokens, and at most {self._max_model_len - room} {verb} "
                 f"within max_model_len={self._max_model_len}{self._length_note}"
             )
         self._check_vocabulary(name, ids)
@@ -88,21 +118,41 @@ class Intake:
             raise ValueError(f"{name} is not valid Unicode: {error}") from error
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False) if text else []
 
-    def _read_params(self, params: SamplingParams) -> SamplingParams:
+    def _read_params(self, params: SamplingParams) -> tuple[SamplingParams, TokenRules | None]:
         checks.instance("sampling_params", params, SamplingParams, "a SamplingParams")
         params = params.clone()
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name) or 0) > self._max_logprobs:
                 raise ValueError(f"{name} must be at most max_logprobs={self._max_logprobs}, not {count}")
-        if params.stop and self._tokenizer is None:
-            raise ValueError(f"stop={params.stop!r} needs a tokenizer; use stop_token_ids")
-        self._check_vocabulary("stop_token_ids", params.stop_token_ids or ())
-        return params
+        for name, instead in (("stop", "stop_token_ids"), ("bad_words", "logit_bias")):
+            if getattr(params, name) and self._tokenizer is None:
+                raise ValueError(f"{name}={getattr(params, name)!r} needs a tokenizer; use {instead}")
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self._check_vocabulary(name, list(getattr(params, name) or ()))
+        encode = functools.partial(self.encode, "one of bad_words", add_special_tokens=False)
+        return params, token_rules(params, self._eos_ids, self._vocab_size, encode)
 
     def _check_vocabulary(self, name: str, ids: Sequence[int]) -> None:
         if ids and (min(ids) < 0 or max(ids) >= self._vocab_size):
             outside = next(token for token in ids if not 0 <= token < self._vocab_size)
             raise ValueError(f"{name} has the id {outside}; the vocabulary's ids are 0 to {self._vocab_size - 1}")
+
+
+def as_prompt_list(prompts: Any) -> Sequence[Any]:
+    """From one prompt, a list of them, or a matrix with one in each row."""
+    if hasattr(prompts, "__array__"):
+        prompts = np.asarray(prompts).tolist()
+    return prompts if isinstance(prompts, list | tuple) and not (prompts and _is_number(prompts[0])) else [prompts]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Number) or (getattr(value, "shape", None) == () and not isinstance(value, str))
+
+
+def _is_ids(prompt: Any) -> bool:
+    if isinstance(prompt, list | tuple | range):
+        return not prompt or _is_number(prompt[0])
+    return getattr(prompt, "ndim", 0) > 0
 
 
 def _read_ids(name: str, ids: Any) -> list[int]:

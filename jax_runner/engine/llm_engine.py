@@ -1,6 +1,5 @@
 """The engine for callers with their own loop."""
 
-from collections import OrderedDict
 from collections.abc import Iterable
 
 from .. import checks
@@ -8,7 +7,7 @@ from .core import EngineCore
 from .intake import Intake, Prompt
 from .outputs import RequestOutput
 from .params import SamplingParams
-from .request import Request
+from .request import RequestGroup, requests_of
 
 
 class LLMEngine:
@@ -16,23 +15,24 @@ class LLMEngine:
 
     def __init__(self, core: EngineCore, intake: Intake) -> None:
         self._core, self._intake = core, intake
-        self._requests: dict[str, Request] = {}  # until `step` has returned their end
-        self._queued: OrderedDict[Request, None] = OrderedDict()  # never yet admitted, so `step` needn't look at them
-        self._num_returned: dict[Request, int] = {}  # tokens, of all the others
+        self._groups: dict[str, RequestGroup] = {}  # until `step` has returned their end
+        self._inbox: dict[str, None] = {}  # it also gets the tokens that other callers' steps read
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> None:
         checks.instance("request_id", request_id, str, "a string")
-        if request_id in self._requests:
-            raise ValueError(f"request_id={request_id!r} belongs to an unfinished request")
-        [request] = self._intake.make_requests([request_id], [prompt], [params])
-        try:
-            with self._core.lock:
-                self._core.add([request])
-                self._requests[request_id], self._queued[request] = request, None
-        except BaseException:
-            self._forget(request)
-            self._core.abort([request])
-            raise
+        with self._core.lock:
+            if request_id in self._groups:
+                raise ValueError(f"request_id={request_id!r} belongs to an unfinished request")
+            [group] = self._intake.make_groups([request_id], [prompt], [params])
+            for request in group.requests:
+                request.inbox = self._inbox
+            try:
+                self._groups[request_id] = group
+                self._core.add(group.requests)
+            except BaseException:
+                self._groups.pop(request_id, None)
+                self._core.abort(group.requests)
+                raise
 
     def step(self) -> list[RequestOutput]:
         """Runs one step, and returns the whole output so far of each request that has new tokens.
@@ -41,18 +41,11 @@ class LLMEngine:
         """
         with self._core.lock:
             self._core.advance()
-            while (first := next(iter(self._queued), None)) and first.num_cached_tokens is not None:
-                self._num_returned.setdefault(first, 0)
-                del self._queued[first]
-            # Found by comparison, so that tokens read during a `generate` or an interrupted step are not missed.
-            changed = [
-                request for request, count in self._num_returned.items() if len(request.completion.token_ids) != count
-            ]
-            outputs = self._core.outputs(changed)
-            for request in changed:
-                self._num_returned[request] = len(request.completion.token_ids)
-                if request.is_over:
-                    self._forget(request)
+            outputs = self._core.outputs([self._groups[name] for name in self._inbox if name in self._groups])
+            for output in outputs:
+                if output.finished:
+                    del self._groups[output.request_id]
+            self._inbox.clear()
             return outputs
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
@@ -62,15 +55,11 @@ class LLMEngine:
         for request_id in ids:
             checks.instance("each of request_ids", request_id, str, "a string")
         with self._core.lock:
-            requests = [self._requests[request_id] for request_id in ids if request_id in self._requests]
-            for request in requests:
-                self._forget(request)
-            self._core.abort(requests)
+            known = [request_id for request_id in ids if request_id in self._groups]
+            self._core.abort(requests_of(self._groups[request_id] for request_id in known))
+            for request_id in known:
+                self._inbox.pop(request_id, None)
+                del self._groups[request_id]
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._requests)
-
-    def _forget(self, request: Request) -> None:
-        self._requests.pop(request.id, None)
-        self._queued.pop(request, None)
-        self._num_returned.pop(request, None)
+        return bool(self._groups)

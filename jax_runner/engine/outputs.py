@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from . import display
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Logprob:
@@ -23,6 +25,16 @@ class CompletionOutput:
     finish_reason: str | None  # "stop" or "length"; None while the request runs
     stop_reason: int | str | None  # the caller's stop token or string that ended it; None for any other end
 
+    def __repr__(self) -> str:
+        content = f"text={display.short(self.text)}" if self.text else f"token_ids={display.short(self.token_ids)}"
+        return f"CompletionOutput({content}, {len(self.token_ids)} tokens, finish_reason={self.finish_reason!r})"
+
+    def _repr_html_(self) -> str:
+        return display.table([self._row()])
+
+    def _row(self) -> tuple[str, object]:
+        return f"Output {self.index}: {len(self.token_ids)} tokens, {self.finish_reason or 'running'}", self.text or self.token_ids
+
 
 @dataclasses.dataclass(kw_only=True)
 class RequestOutput:
@@ -33,6 +45,15 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int  # prompt tokens that came from the prefix cache
+
+    def __repr__(self) -> str:
+        shown = [repr(output) for output in self.outputs[:2]] + [f"{len(self.outputs) - 2} more"] * (len(self.outputs) > 2)
+        prompt = display.short(self.prompt_token_ids if self.prompt is None else self.prompt)
+        return f"RequestOutput(request_id={display.short(self.request_id)}, prompt={prompt}, outputs=[{', '.join(shown)}])"
+
+    def _repr_html_(self) -> str:
+        prompt = f"Prompt: {len(self.prompt_token_ids)} tokens", self.prompt or self.prompt_token_ids
+        return display.table([prompt, *(output._row() for output in self.outputs)])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,3 +70,22 @@ class Stats:
     num_free_blocks: int  # evictable ones count as free
     num_draft_tokens: int = 0  # nothing drafts yet
     num_accepted_tokens: int = 0
+
+    def __repr__(self) -> str:
+        counts = {name: count for name, count in dataclasses.asdict(self).items() if count or "blocks" in name}
+        return f"Stats({', '.join(f'{name}={count}' for name, count in counts.items())})"
+
+    def _repr_html_(self) -> str:
+        return display.table((name, f"{count:,}") for name, count in dataclasses.asdict(self).items())
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepRecord:
+    time: float  # of its launch, by `time.perf_counter`
+    kind: str  # "decode" or "mixed"; with num_input_tokens, this names the bucket
+    num_actual_tokens: int  # scheduled
+    num_attn_tokens: int  # rows that attention covers
+    num_input_tokens: int  # rows that dense layers see
+    num_prefill_rows: int
+    num_decode_rows: int
+    num_preemptions: int  # since the step before

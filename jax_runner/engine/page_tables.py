@@ -23,7 +23,7 @@ class PageTables:
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
         self.pool = PagePool(limits.num_pages)
         self._limits, self._size, self._windows = limits, limits.page_size, limits.windows
-        self._prefix_caching = prefix_caching and bool(limits.windows)
+        self._prefix_caching = prefix_caching
         self.num_sliding = sum(window is not None for window in limits.windows)
 
     def admit(self, request: Request, length: int, reusable: int, root: bytes) -> tuple[Holding, int] | None:
@@ -31,9 +31,11 @@ class PageTables:
 
         Only requests with the same `root` share pages.
         """
+        if not self._prefix_caching:
+            root += request.family_key
         if request.page_keys[:1] != [root]:
             request.page_keys = [root]
-        tables = self._find_prefix(request, reusable // self._size if self._prefix_caching else 0)
+        tables = self._find_prefix(request, reusable // self._size if self._shares(request) else 0)
         num_cached, whole = len(tables[0]) if tables else 0, -(-length // self._size)
         firsts = [self._first_needed(window, num_cached * self._size) for window in self._windows]
         cached = [page for pages, first in zip(tables, firsts, strict=True) for page in pages[first:]]
@@ -77,7 +79,7 @@ class PageTables:
 
     def offer(self, request: Request, holding: Holding, num_computed: int) -> None:
         """Tells the prefix cache of the pages that are full, and whose tokens the host knows."""
-        full = min(num_computed, request.num_known_tokens) // self._size if self._prefix_caching else 0
+        full = min(num_computed, request.num_known_tokens) // self._size if self._shares(request) else 0
         for entry in range(holding.num_offered, full):
             key = self._key(request, entry)
             for table, pages in enumerate(holding.tables):
@@ -90,6 +92,9 @@ class PageTables:
         entries = range(min(holding.firsts, default=0), max(map(len, holding.tables), default=0))
         held = list(zip(holding.tables, holding.firsts, strict=True))
         self.pool.release([pages[at] for at in entries for pages, first in held if first <= at < len(pages)])
+
+    def _shares(self, request: Request) -> bool:
+        return not self._limits.is_recurrent and (self._prefix_caching or bool(request.family_key))
 
     def _find_prefix(self, request: Request, most: int) -> list[list[int]]:
         """By table, the pages of the longest prefix that is cached as far back as each table's window reaches."""

@@ -1,29 +1,25 @@
 """How one request samples and when it stops."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import checks
 
-_UNBUILT = {
-    "n": 1,
-    "min_tokens": 0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "repetition_penalty": 1.0,
-    "logit_bias": {},
-    "allowed_token_ids": None,
-    "bad_words": [],
-    "structured_outputs": None,
-}
+_MAX_PENALTY = 2
+_REPETITION_RANGE = (1e-6, 1e6)  # so that logits stay finite
+_MAX_BIAS = 100
+_GREEDY_UNDER = 1e-5
+_MAX_N = 16384
 _MAX_TEMPERATURE = 1e30  # finite in float32
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
 class SamplingParams:
-    """Names, defaults and meanings are vLLM's. The order is temperature, min-p, top-k, top-p."""
+    """Names, defaults and meanings are vLLM's. The order is bias, penalties, temperature, min-p, top-k, top-p."""
 
+    n: int = 1  # completions of the prompt
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0, -1 and anything above the vocabulary's size are off
@@ -38,20 +34,17 @@ class SamplingParams:
     prompt_logprobs: int | None = None  # the same, for the prompt's tokens
     detokenize: bool = True
     skip_special_tokens: bool = True
-
-    # Not supported yet: any value but the default is refused.
-    n: int = 1
     min_tokens: int = 0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
-    structured_outputs: Any = None
+    presence_penalty: float = 0.0  # of tokens in the output
+    frequency_penalty: float = 0.0  # of tokens in the output, by their count
+    repetition_penalty: float = 1.0  # of tokens in the prompt or the output
+    logit_bias: Mapping[int, float] | None = None  # None: none
+    allowed_token_ids: Sequence[int] | None = None  # None: all
+    bad_words: Sequence[str] | None = None  # None: none
+    structured_outputs: Any = None  # not supported yet
 
     def __post_init__(self) -> None:
-        checks.refuse_unbuilt({name: getattr(self, name) for name in _UNBUILT}, _UNBUILT)
+        checks.refuse_unbuilt({"structured_outputs": self.structured_outputs}, {"structured_outputs": None})
         self.temperature = checks.number("temperature", self.temperature, 0, _MAX_TEMPERATURE)
         self.top_p = checks.number("top_p", self.top_p, 0, 1, above_low=True)
         self.top_k = checks.integer("top_k", self.top_k, -1)
@@ -65,24 +58,72 @@ class SamplingParams:
         for name in ("include_stop_str_in_output", "ignore_eos", "detokenize", "skip_special_tokens"):
             checks.flag(name, getattr(self, name))
 
-        stops = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
-        for stop in stops:
-            checks.instance("stop", stop, str, "a string or a list of strings")
-        if "" in stops:
-            raise ValueError("stop must not hold an empty string")
-        if stops and not self.detokenize:
-            raise ValueError(f"stop={stops!r} needs detokenize=True")
-        self.stop = stops
-        stop_ids = _as_list("stop_token_ids", self.stop_token_ids)
-        self.stop_token_ids = [checks.integer("each of stop_token_ids", token, 0) for token in stop_ids]
+        self.n = checks.integer("n", self.n, 1, _MAX_N)
+        if self.n > 1 and self.is_greedy:
+            raise ValueError(f"n={self.n} would give the same completion each time; use a temperature above 0")
+        self._check_stops()
+        self._check_adjustments()
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_UNDER
 
     def clone(self) -> "SamplingParams":
         """A copy, checked again, since fields may have been set after construction."""
         return dataclasses.replace(self)
 
+    def __repr__(self) -> str:
+        plain, names = SamplingParams(), [field.name for field in dataclasses.fields(self)]
+        changed = (f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) != getattr(plain, name))
+        return f"SamplingParams({', '.join(changed)})"
+
+    def _check_stops(self) -> None:
+        self.stop = _strings("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
+        if self.stop and not self.detokenize:
+            raise ValueError(f"stop={self.stop!r} needs detokenize=True")
+        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
+        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens={self.min_tokens} must be at most max_tokens={self.max_tokens}")
+
+    def _check_adjustments(self) -> None:
+        for name in ("presence_penalty", "frequency_penalty"):
+            setattr(self, name, checks.number(name, getattr(self, name), -_MAX_PENALTY, _MAX_PENALTY))
+        self.repetition_penalty = checks.number("repetition_penalty", self.repetition_penalty, *_REPETITION_RANGE)
+        if self.logit_bias is not None:
+            checks.instance("logit_bias", self.logit_bias, Mapping, "a dictionary from token ids to numbers")
+            self.logit_bias = dict(map(_read_bias, self.logit_bias.items()))
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise ValueError("allowed_token_ids must hold at least one id; None allows all")
+        self.bad_words = _strings("bad_words", self.bad_words)
+
+
+def _read_bias(item: tuple[Any, Any]) -> tuple[int, float]:
+    token, bias = item
+    if isinstance(token, str) and token.isdecimal():  # as JSON has it
+        token = int(token)
+    bias = checks.number(f"logit_bias[{token!r}]", bias, -math.inf, math.inf)
+    return checks.integer("each key of logit_bias", token, 0), min(max(bias, -_MAX_BIAS), _MAX_BIAS)
+
+
+def _token_ids(name: str, values: Any) -> list[int]:
+    return [checks.integer(f"each of {name}", token, 0) for token in _as_list(name, values)]
+
+
+def _strings(name: str, values: Any) -> list[str]:
+    strings = _as_list(name, values)
+    for string in strings:
+        checks.instance(f"each of {name}", string, str, "a string")
+    if "" in strings:
+        raise ValueError(f"{name} must not hold an empty string")
+    return strings
+
 
 def _as_list(name: str, values: Any) -> list[Any]:
     if values is None:
         return []
+    values = values.tolist() if hasattr(values, "__array__") else values
     checks.instance(name, values, list | tuple | set | frozenset | range, "a list")
     return list(values)

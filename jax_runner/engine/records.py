@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +19,7 @@ class Limits:
     max_logprobs: int
     # Each page table's sliding window, or None for one that keeps the whole context. All draw on one pool.
     windows: tuple[int | None, ...] = (None,)
+    is_recurrent: bool = False  # some layers keep state by slot, so pages alone are no prefix
     max_num_prefills: int | None = None  # rows in a step; None: as many as there are requests
 
     @property
@@ -53,6 +54,27 @@ class Sampling(NamedTuple):
         return Sampler.FILTERED if self.top_k or self.top_p < 1 else Sampler.RANDOM
 
 
+class Adjustments(NamedTuple):
+    """What changes a request's logits before it samples."""
+
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    prompt_len: int  # the user's own, whatever has been replayed since
+    min_tokens: int
+    has_rules: bool
+
+
+MAX_BAD_WORD_TOKENS = 1024
+
+
+class TokenRules(NamedTuple):
+    bias: Mapping[int, float]  # minus infinity bans a token
+    allowed: Sequence[int] | None  # None: all
+    stop_ids: Sequence[int]  # banned until `min_tokens`
+    bad_words: Sequence[Sequence[int]]  # those of several tokens; together at most MAX_BAD_WORD_TOKENS
+
+
 class Admission(NamedTuple):
     """Everything that a request brings to a slot when it starts, or starts again."""
 
@@ -61,6 +83,8 @@ class Admission(NamedTuple):
     pages: list[list[int]]  # by table: enough for all of token_ids, but only the cached ones where a window slides
     num_computed: int  # tokens found in the prefix cache
     sampling: Sampling
+    adjustments: Adjustments | None  # None: the logits stay as they are
+    rules: TokenRules | None  # None unless `adjustments.has_rules`
 
 
 class NewPage(NamedTuple):
@@ -82,8 +106,10 @@ class ScheduledBatch(NamedTuple):
     has_prefill: bool
     num_sampled_rows: int  # no later row gets a token
     sampler: Sampler
+    is_adjusted: bool  # some row has adjustments
     wants_logprobs: bool
     wants_prompt_logprobs: bool
+    hidden_layers: tuple[int, ...]  # whose input states are wanted, in order; one past the last is the final norm's
 
 
 class HostScores(NamedTuple):
@@ -97,9 +123,13 @@ class SampledBatch(NamedTuple):
     token_ids: list[int]  # by row; only those of rows that finished their prefill mean anything
     scores: HostScores | None  # by row, of token_ids; None unless wanted
     prompt_scores: HostScores | None  # by scheduled token, of the token that follows it; None unless wanted
+    hidden_states: Mapping[int, np.ndarray]  # [scheduled tokens, hidden] for each of `hidden_layers`
 
 
 class LaunchedStep(Protocol):
+    @property
+    def num_attn_tokens(self) -> int: ...
+
     @property
     def num_input_tokens(self) -> int: ...
 
@@ -121,6 +151,9 @@ class Runner(Protocol):
     @property
     def is_intact(self) -> bool:
         """False once the cache's contents are gone; `restore` must come before the next step."""
+
+    def check_weights(self) -> None:
+        """Raises RuntimeError if they are gone."""
 
     def drop_buffers(self) -> None:
         """Frees the cache and the requests' state."""

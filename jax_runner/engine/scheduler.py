@@ -155,10 +155,8 @@ class Scheduler:
         if request is None or request.num_in_flight or not self._free_slots:
             return None
         prefill_len = request.num_known_tokens
-        # The last token is always computed, for its logits; and so is every token whose score is still wanted.
-        reusable = prefill_len - 1
-        if request.completion.needs_prompt_scores:
-            reusable = len(request.completion.prompt_logprobs) - 1
+        # The last token is always computed, for its logits; and so is every token that is still to be read out.
+        reusable = readout.num_known if (readout := request.pending_readout) else prefill_len - 1
         root = b"long" if prefill_len > self._longest_short else b"short"
         if (admitted := self.tables.admit(request, prefill_len, reusable, root)) is None:
             return None
@@ -174,7 +172,8 @@ class Scheduler:
             request.num_cached_tokens = num_computed
             self.num_cached_tokens += num_computed
         pages = [list(table) for table in holding.tables]
-        return request, Admission(slot, request.token_ids(0, prefill_len), pages, num_computed, request.sampling)
+        token_ids, settings = request.token_ids(0, prefill_len), (request.sampling, request.adjustments, request.rules)
+        return request, Admission(slot, token_ids, pages, num_computed, *settings)
 
     def _prefill(self, request: Request, budget: int, rows: list[Row], new_pages: list[NewPage]) -> int:
         """Adds as long a chunk as budget and pages allow. Returns the budget that is left for later requests."""
@@ -207,6 +206,7 @@ class Scheduler:
 def _describe(rows: list[Row], admissions: list[Admission], new_pages: list[NewPage]) -> ScheduledBatch:
     requests, slots, query_lens, _, samplers = zip(*rows, strict=True)
     prefilling = [row.request for row in rows if row.prefill_start is not None]
+    readouts = [readout for request in prefilling if (readout := request.pending_readout)]
     num_sampled = len(rows) - (samplers[-1] is None)  # only the last row can be short of its prefill's end
     return ScheduledBatch(
         admissions=admissions,
@@ -216,6 +216,8 @@ def _describe(rows: list[Row], admissions: list[Admission], new_pages: list[NewP
         has_prefill=bool(prefilling),
         num_sampled_rows=num_sampled,
         sampler=max(set(samplers[:num_sampled]), default=Sampler.GREEDY),
+        is_adjusted=any(request.adjustments is not None for request in requests[:num_sampled]),
         wants_logprobs=any(request.params.logprobs is not None for request in requests[:num_sampled]),
-        wants_prompt_logprobs=any(request.completion.needs_prompt_scores for request in prefilling),
+        wants_prompt_logprobs=any(not readout.layers for readout in readouts),
+        hidden_layers=tuple(sorted({layer for readout in readouts for layer in readout.layers})),
     )

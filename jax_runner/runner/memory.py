@@ -31,7 +31,7 @@ USABLE_SHARE = 0.95  # the rest is left for fragmentation and for autotuning
 def fit_to_memory(draft: Plan, options: RunnerOptions, device: jax.Device) -> Plan:
     on_gpu = gpu_memory(device) is not None
     if draft.spec.groups.is_recurrent:
-        draft = fit_slots(draft, options, _gpu_share(options, device) - total_bytes(draft.shapes) if on_gpu else _CPU_POOL_BYTES)
+        draft = fit_slots(draft, options, _gpu_share(draft, options, device) - total_bytes(draft.shapes) if on_gpu else _CPU_POOL_BYTES)
     _count_blocks(draft, options, device)  # so that nothing is compiled for a model that can never fit
     if on_gpu:
         draft = dataclasses.replace(draft, working_bytes=working_bytes(draft, functools.partial(_compile_on, device)))
@@ -44,7 +44,8 @@ def fit_slots(draft: Plan, options: RunnerOptions, spare_bytes: int) -> Plan:
         return draft
     share = _STATE_SHARE if draft.limits.windows or options.kv_cache_memory_bytes is None else 1
     most_seqs = max(1, int((options.kv_cache_memory_bytes or spare_bytes) * share) // slot_bytes)
-    return draft_plan(draft.shapes, options, draft.spec.groups, draft.spec.platform, most_seqs)
+    fitted = draft_plan(draft.shapes, options, draft.spec.groups, draft.spec.platform, most_seqs)
+    return dataclasses.replace(draft, limits=fitted.limits, dispatcher=fitted.dispatcher)
 
 
 def fit_to_pool(draft: Plan, options: RunnerOptions, num_blocks: int, source: str) -> Plan:
@@ -103,10 +104,10 @@ def _count_blocks(draft: Plan, options: RunnerOptions, device: jax.Device) -> tu
     utilization = options.gpu_memory_utilization or DEFAULT_UTILIZATION
     if given_blocks is not None:
         needed = fixed_bytes + given_blocks * block_bytes
-        available = make_room(device, needed) if on_gpu else host_memory()
+        available = _make_room(draft, device, needed) if on_gpu else host_memory()
     else:
         needed, source = fixed_bytes + block_bytes, f"gpu_memory_utilization={utilization}"
-        available = _gpu_share(options, device) if on_gpu else int(utilization * host_memory())
+        available = _gpu_share(draft, options, device) if on_gpu else int(utilization * host_memory())
     if needed > available:
         raise ValueError(
             f"with {source}, the engine needs {_gib(needed)} and has {_gib(available)}: the weights take "
@@ -128,18 +129,24 @@ def _modest_blocks(draft: Plan, options: RunnerOptions) -> int:
     return max(blocks, -(-limits.pages_needed(options.max_model_len or 1) // len(limits.windows)))
 
 
-def _gpu_share(options: RunnerOptions, device: jax.Device) -> int:
+def _gpu_share(draft: Plan, options: RunnerOptions, device: jax.Device) -> int:
     """The bytes that the whole engine may take."""
     memory = gpu_memory(device)
     assert memory is not None
     share = int((options.gpu_memory_utilization or DEFAULT_UTILIZATION) * memory.card)
-    free = make_room(device, int(share * USABLE_SHARE))
+    free = _make_room(draft, device, int(share * USABLE_SHARE))
     if options.gpu_memory_utilization is not None and free < int(share * USABLE_SHARE):
         raise ValueError(
             f"gpu_memory_utilization={options.gpu_memory_utilization} asks for {_gib(share)}, and JAX has {_gib(free)} "
             f"free; lower it, or raise {FRACTION_VARIABLES[0]} before JAX starts"
         )
     return int(min(share, free) * USABLE_SHARE)
+
+
+def _make_room(draft: Plan, device: jax.Device, wanted: int) -> int:
+    """As `make_room`, but weights that are there already count as room for themselves."""
+    loaded = total_bytes(draft.shapes) * draft.is_loaded
+    return loaded + make_room(device, wanted - loaded)
 
 
 def _compile_on(device: jax.Device, program: Any, *arguments: Any) -> Any:
@@ -153,7 +160,8 @@ def working_bytes(draft: Plan, compile_program: Callable[..., Any]) -> int:
     """What the largest programs need beside their arguments, as the compiler reports it, for any size of pool."""
     spec, limits = draft.spec, draft.limits
     bucket = draft.dispatcher.dispatch([limits.max_num_batched_tokens], has_prefill=True).bucket
-    total = 0
+    rules = jax.eval_shape(draft.new_rules)  # they are made when they are first needed
+    total = total_bytes(rules)
 
     def measure(program: Any, *arguments: Any) -> Any:
         nonlocal total
@@ -165,8 +173,8 @@ def working_bytes(draft: Plan, compile_program: Callable[..., Any]) -> int:
 
     weights, *others = draft.model_arguments(bucket)
     _, state, last, states = measure(programs.jitted(programs.run_model, spec, bucket), weights, *others)
-    sampler = programs.jitted(programs.sample_tokens, spec, limits.max_num_seqs, Sampler.FILTERED)
-    _, tokens, logits = measure(sampler, weights, state, last)
+    sampler = programs.jitted(programs.sample_adjusted_tokens, spec, limits.max_num_seqs, Sampler.FILTERED)
+    _, tokens, logits = measure(sampler, weights, state, last, rules)
     measure(programs.jitted(programs.score_tokens, spec, limits.max_num_seqs), logits, tokens)
     measure(programs.jitted(programs.score_prompts, spec, bucket), weights, states)
     return total

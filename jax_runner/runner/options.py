@@ -25,6 +25,7 @@ class RunnerOptions:
     token_buckets: Sequence[int] | None = None
     attention_backend: str = "auto"
     max_logprobs: int = 20
+    logprobs_mode: str = "raw_logprobs"
 
     def __post_init__(self) -> None:
         def settle(name: str, value: object) -> None:
@@ -36,6 +37,7 @@ class RunnerOptions:
         settle("max_logprobs", checks.integer("max_logprobs", self.max_logprobs, 0))
         settle("block_size", checks.integer("block_size", self.block_size))
         checks.one_of("block_size", self.block_size, PAGE_SIZES)
+        checks.one_of("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
         checks.flag("enforce_eager", self.enforce_eager)
         checks.instance("attention_backend", self.attention_backend, str, "a string")
         checks.one_of("attention_backend", self.attention_backend, ("auto", *BACKENDS))

@@ -8,12 +8,14 @@ import jax
 from ..engine.records import Limits
 from ..models.config import ModelConfig
 from ..models.fields import MAX_POSITIONS
+from ..sampling.adjust import RuleTables
 from .buckets import Bucket, Dispatcher
 from .cache_groups import MAX_RECURRENT_PREFILLS, Cache, CacheGroups
 from .input_batch import pack_step
 from .options import RunnerOptions
 from .programs import ProgramSpec
 from .request_state import RequestState
+from .rule_tables import blank_rules
 
 
 class _Defaults(NamedTuple):
@@ -36,6 +38,7 @@ class Plan:
     dispatcher: Dispatcher
     spec: ProgramSpec
     working_bytes: int = 0  # what the programs need beside their arguments; counted on a GPU only
+    is_loaded: bool = False  # the weights were on the device before the engine was
     is_shortened: bool = False  # max_model_len was lowered to what the pool holds
 
     @property
@@ -44,6 +47,9 @@ class Plan:
 
     def new_cache(self, device: jax.Device | None = None) -> Cache:
         return self.spec.groups.new_cache(self.limits.num_pages, self.limits.max_num_seqs, device)
+
+    def new_rules(self, device: jax.Device | None = None) -> RuleTables:
+        return blank_rules(self.limits.max_num_seqs, self.config.vocab_size, device)
 
     def model_arguments(self, bucket: Bucket) -> tuple[Any, ...]:
         """The shapes of the weights, cache, state and upload that `run_model` takes."""
@@ -68,6 +74,7 @@ def draft_plan(shapes: Any, options: RunnerOptions, groups: CacheGroups, platfor
         platform=platform,
         decode_query_len=1,
         max_logprobs=min(options.max_logprobs, config.vocab_size),
+        processed_logprobs=options.logprobs_mode == "processed_logprobs",
         unroll=options.enforce_eager or platform == "gpu",
     )
     defaults = _INTERPRETED if groups.is_interpreted else _CPU if platform == "cpu" else _GPU
@@ -81,6 +88,7 @@ def draft_plan(shapes: Any, options: RunnerOptions, groups: CacheGroups, platfor
         num_blocks=1 if groups.windows else 0,
         max_logprobs=options.max_logprobs,
         windows=groups.windows,
+        is_recurrent=groups.is_recurrent,
         max_num_prefills=MAX_RECURRENT_PREFILLS if groups.is_recurrent else None,
     )
     dispatcher = Dispatcher(

@@ -13,12 +13,14 @@ import jax
 import jax.numpy as jnp
 
 from ..engine.records import Sampler
+from ..sampling.adjust import RuleTables, adjust
 from ..sampling.logprobs import Scores, score, score_hidden
 from ..sampling.sample import greedy, sample
 from .buckets import Bucket
 from .cache_groups import Cache, CachedContext, CacheGroups
 from .input_batch import begin_step
 from .request_state import RequestState, admit
+from .rule_tables import set_rules
 
 type Weights = list[jax.Array]  # the model's leaves: a flat list is the quickest for JAX to pass
 
@@ -33,6 +35,7 @@ class ProgramSpec:
     platform: str  # "gpu" or "cpu"
     decode_query_len: int
     max_logprobs: int
+    processed_logprobs: bool
     # A scan compiles faster, and on a CPU runs faster too. On a GPU it would split the step's CUDA graph.
     unroll: bool
     uses_cublas: bool = True  # on a GPU; False leaves the products to XLA's autotuner
@@ -61,38 +64,60 @@ class LastStates(NamedTuple):
 class AllStates(NamedTuple):
     hidden: jax.Array  # [num_input_tokens, hidden]
     next_token_ids: jax.Array  # [num_input_tokens]
+    tapped: dict[int, jax.Array] | None = None  # [num_input_tokens, hidden] by layer, its input; None: no taps
 
 
 def run_model(
-    spec: ProgramSpec, bucket: Bucket, weights: Weights, cache: Cache, state: RequestState, upload: jax.Array
+    spec: ProgramSpec, bucket: Bucket, weights: Weights, cache: Cache, state: RequestState, upload: jax.Array, taps: tuple[int, ...] = (),
 ) -> tuple[Cache, RequestState, LastStates, AllStates | None]:
     """The last result is None in a decode bucket, which has no prompt to score."""
     model = spec.model(weights)
     inputs, state = begin_step(state, upload, bucket, spec.page_size, spec.decode_query_len)
     metadata = inputs.metadata
     context = CachedContext(model.config, spec.groups, cache, metadata, inputs.positions, state.num_slots, spec.unroll)
+    context.taps = taps
     hidden = model.forward(inputs.token_ids, context)
     spare_rows = (0, state.num_slots - bucket.num_reqs)
     last = LastStates(
         hidden=jnp.take(hidden, jnp.pad(jnp.maximum(metadata.query_starts[1:] - 1, 0), spare_rows), 0, mode="clip"),
         slots=jnp.pad(inputs.sampling_slots, spare_rows, constant_values=state.num_slots),
     )
-    return context.cache, state, last, AllStates(hidden, inputs.next_token_ids) if bucket.kind == "mixed" else None
+    states = AllStates(hidden, inputs.next_token_ids, context.tapped or None) if bucket.kind == "mixed" else None
+    return context.cache, state, last, states
+
+
+def run_tapped_model(
+    spec: ProgramSpec, bucket: Bucket, taps: tuple[int, ...], weights: Weights, cache: Cache, state: RequestState, upload: jax.Array
+) -> tuple[Cache, RequestState, LastStates, AllStates | None]:
+    """A program of its own for each choice of layers, so that no other step pays for keeping their states."""
+    return run_model(spec, bucket, weights, cache, state, upload, taps)
 
 
 def sample_tokens(
-    spec: ProgramSpec, rows: int, sampler: Sampler, weights: Weights, state: RequestState, last: LastStates
+    spec: ProgramSpec, rows: int, sampler: Sampler, weights: Weights, state: RequestState, last: LastStates,
+    rules: RuleTables | None = None,  # by slot; None promises that no row has adjustments
 ) -> tuple[RequestState, jax.Array, jax.Array]:
-    """Adds a token to the history of each row that gets one. Returns [rows] tokens and [rows, vocab] logits too."""
+    """Adds a token to the history of each row that gets one. Returns [rows] tokens and [rows, vocab] logits to score."""
     logits, slots = spec.model(weights).logits(last.hidden[:rows]), last.slots[:rows]
     positions, settings = jax.tree.map(
         lambda by_slot: by_slot.at[slots].get(mode="clip"), (state.num_computed, state.sampling)
     )
+    processed = logits
+    if rules is not None:
+        rules, history = jax.tree.map(lambda by_slot: by_slot.at[slots].get(mode="clip"), (rules, state.token_ids))
+        processed = adjust(logits, state.adjustments_of(slots), rules, history, positions)
     if sampler is Sampler.GREEDY:
-        tokens = greedy(logits)
+        tokens = greedy(processed)
     else:
-        tokens = sample(logits, settings, positions, filtered=sampler is Sampler.FILTERED)
-    return state._replace(token_ids=state.token_ids.at[slots, positions].set(tokens, mode="drop")), tokens, logits
+        tokens, processed = sample(processed, settings, positions, filtered=sampler is Sampler.FILTERED)
+    state = state._replace(token_ids=state.token_ids.at[slots, positions].set(tokens, mode="drop"))
+    return state, tokens, processed if spec.processed_logprobs else logits
+
+
+def sample_adjusted_tokens(
+    spec: ProgramSpec, rows: int, sampler: Sampler, weights: Weights, state: RequestState, last: LastStates, rules: RuleTables
+) -> tuple[RequestState, jax.Array, jax.Array]:
+    return sample_tokens(spec, rows, sampler, weights, state, last, rules)
 
 
 def score_tokens(spec: ProgramSpec, rows: int, logits: jax.Array, tokens: jax.Array) -> Scores:
@@ -107,8 +132,15 @@ def admit_requests(spec: ProgramSpec, state: RequestState, upload: jax.Array) ->
     return admit(state, upload)
 
 
+def admit_rules(spec: ProgramSpec, tables: RuleTables, slot: jax.Array, rows: tuple[jax.Array, ...]) -> RuleTables:
+    return set_rules(tables, slot, rows)
+
+
 _DONATED: dict[Callable[..., Any], tuple[str, ...]] = {
     run_model: ("cache", "state"),
+    run_tapped_model: ("cache", "state"),
+    admit_rules: ("tables",),
+    sample_adjusted_tokens: ("state",),
     sample_tokens: ("state",),
     admit_requests: ("state",),
 }

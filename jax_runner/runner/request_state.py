@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from ..engine.records import Admission, Limits
+from ..engine.records import Adjustments, Admission, Limits
+from ..sampling.adjust import AdjustmentSettings
 from ..sampling.sample import SamplingSettings
 
 # An admission is cut into segments, so that one small program takes prompts of any length.
@@ -26,9 +27,14 @@ _HEADER = np.dtype(
         ("top_k", np.int32),
         ("top_p", np.float32),
         ("seed", np.uint64),
+        ("penalties", np.float32, 3),
+        ("prompt_len", np.int32),
+        ("min_tokens", np.int32),
+        ("has_rules", np.int32),
     ]
 )
 _HEADER_LEN = _HEADER.itemsize // 4
+_UNADJUSTED = Adjustments(0.0, 0.0, 1.0, 0, 0, False)
 
 
 class RequestState(NamedTuple):
@@ -39,6 +45,7 @@ class RequestState(NamedTuple):
     num_computed: jax.Array  # [slots]
     prefill_lens: jax.Array  # [slots] the prompt plus any output replayed after a preemption
     sampling: SamplingSettings  # [slots]
+    adjustments: jax.Array  # [slots, fields] as uploaded: every array adds to a launch's time, and few steps need these
 
     @classmethod
     def zeros(cls, limits: Limits, device: Any = None) -> "RequestState":
@@ -58,7 +65,13 @@ class RequestState(NamedTuple):
                 top_p=per_slot(jnp.float32),
                 seed=per_slot(jnp.uint32, 2),
             ),
+            adjustments=per_slot(jnp.int32, len(_UNADJUSTED)),
         )
+
+    def adjustments_of(self, slots: jax.Array) -> AdjustmentSettings:
+        *penalties, prompt_len, min_tokens, has_rules = self.adjustments.at[slots].get(mode="clip").T
+        presence, frequency, repetition = (lax.bitcast_convert_type(bits, jnp.float32) for bits in penalties)
+        return AdjustmentSettings(presence, frequency, repetition, prompt_len, min_tokens, has_rules != 0)
 
     @property
     def num_slots(self) -> int:
@@ -85,7 +98,8 @@ def pack_admissions(admissions: Sequence[Admission], limits: Limits) -> Iterator
         upload = blank_admissions(limits)
         for row, (one, start) in zip(upload, segments[first:], strict=False):
             tokens = one.token_ids[start : start + _SEGMENT_LEN]
-            row[:_HEADER_LEN].view(_HEADER)[0] = (one.slot, start, one.num_computed, len(one.token_ids), *one.sampling)
+            place, adjustments = (one.slot, start, one.num_computed, len(one.token_ids)), one.adjustments or _UNADJUSTED
+            row[:_HEADER_LEN].view(_HEADER)[0] = (*place, *one.sampling, adjustments[:3], *adjustments[3:])
             row[_HEADER_LEN:][: len(tokens)] = tokens
             by_table = row[_HEADER_LEN + _SEGMENT_LEN :].reshape(-1, _SEGMENT_LEN // limits.page_size)
             for entries, table in zip(by_table, one.pages, strict=False):
@@ -96,6 +110,7 @@ def pack_admissions(admissions: Sequence[Admission], limits: Limits) -> Iterator
 
 def admit(state: RequestState, upload: jax.Array) -> RequestState:
     header, tokens, pages = jnp.split(upload, [_HEADER_LEN, _HEADER_LEN + _SEGMENT_LEN], axis=1)
+    header, adjustments = jnp.split(header, [_HEADER_LEN - len(_UNADJUSTED)], axis=1)
     slots, starts, num_computed, prefill_lens, temperature, min_p, top_k, top_p = header[:, :-2].T
     temperature, min_p, top_p = (lax.bitcast_convert_type(bits, jnp.float32) for bits in (temperature, min_p, top_p))
     sampling = SamplingSettings(temperature, min_p, top_k, top_p, lax.bitcast_convert_type(header[:, -2:], jnp.uint32))
@@ -116,4 +131,5 @@ def admit(state: RequestState, upload: jax.Array) -> RequestState:
         num_computed=set_rows(state.num_computed, num_computed),
         prefill_lens=set_rows(state.prefill_lens, prefill_lens),
         sampling=jax.tree.map(set_rows, state.sampling, sampling),
+        adjustments=set_rows(state.adjustments, adjustments),
     )

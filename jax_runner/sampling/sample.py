@@ -29,14 +29,17 @@ def sample(
     settings: SamplingSettings,
     positions: jax.Array,  # [rows] where the new token will stand
     filtered: bool,  # false promises that no row uses top-k or top-p
-) -> jax.Array:
-    """[rows] tokens. The noise depends only on seed and position, so batching and preemption can't change it."""
+) -> tuple[jax.Array, jax.Array]:
+    """[rows] tokens, and the logits that they were drawn from.
+
+    The noise depends only on seed and position, so batching and preemption can't change it.
+    """
     is_greedy = settings.temperature == 0
     scaled = (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(is_greedy, 1, settings.temperature)[:, None]
     scaled = apply_min_p(scaled, settings.min_p)
     if filtered:
         scaled = apply_top_k_and_top_p(scaled, settings.top_k, settings.top_p)
-    return jnp.where(is_greedy, greedy(logits), jax.vmap(_draw)(scaled, settings.seed, positions))
+    return jnp.where(is_greedy, greedy(logits), jax.vmap(_draw)(scaled, settings.seed, positions)), scaled
 
 
 def _draw(logits: jax.Array, seed: jax.Array, position: jax.Array) -> jax.Array:

@@ -1,0 +1,66 @@
+"""Talk with a model. Its answers are shown as they come."""
+
+import argparse
+import contextlib
+import sys
+from typing import TYPE_CHECKING
+
+from ..engine.params import SamplingParams
+from . import flags
+
+if TYPE_CHECKING:
+    from ..llm import LLM
+
+_MAX_TOKENS = 1024
+_FLAGS = {name: flag for name, flag in flags.SAMPLING.items() if name not in ("n", "logprobs", "prompt_logprobs")}
+_HELP = "Ctrl-C stops an answer, /reset forgets the conversation, and /quit or Ctrl-D leaves."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"{_HELP} {flags.GREEDY_BY_DEFAULT}"
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    flags.add_flags(parser, "engine", flags.ENGINE)
+    flags.add_flags(parser, "sampling", _FLAGS)
+
+
+def run(parsed: argparse.Namespace) -> None:
+    params, is_terminal = flags.sampling_params(parsed, {}, _MAX_TOKENS), sys.stdin.isatty()
+
+    from ..llm import LLM
+
+    opening = [] if parsed.system is None else [{"role": "system", "content": parsed.system}]
+    with LLM(**flags.given(parsed, flags.ENGINE)) as llm:
+        if not llm.get_tokenizer().chat_template:
+            raise ValueError("this model has no chat template; use `jax-runner generate`")
+        if is_terminal:
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 - gives `input` editing and history
+            print(_HELP, file=sys.stderr)
+        conversation = opening
+        with contextlib.suppress(EOFError):
+            while (line := input("> " * is_terminal).strip().removeprefix("\ufeff")) not in ("/quit", "/exit"):
+                if line == "/reset":
+                    conversation = opening
+                elif line:
+                    asked = [*conversation, {"role": "user", "content": line}]
+                    try:
+                        conversation = [*asked, {"role": "assistant", "content": _answer(llm, asked, params, is_terminal)}]
+                    except ValueError as error:
+                        if not is_terminal:
+                            raise
+                        print(f"{error}; /reset starts again", file=sys.stderr)
+
+
+def _answer(llm: "LLM", conversation: list[dict[str, str]], params: SamplingParams, is_terminal: bool) -> str:
+    from ..chat import FOR_AN_ANSWER, chat_prompts
+    from ..engine.calls import follow
+
+    name, answer = "the conversation", ""
+    prompts = chat_prompts(llm.get_tokenizer(), llm._intake, conversation, FOR_AN_ANSWER, name)
+    stream = follow(llm._core, llm._make_groups(prompts, params, names=[name]), deltas=True)
+    with contextlib.suppress(*[KeyboardInterrupt] * is_terminal), contextlib.closing(stream):
+        for delta in stream:
+            answer += delta.outputs[0].text
+            print(delta.outputs[0].text, end="", flush=True)
+    print(flush=True)
+    return answer

@@ -1,0 +1,109 @@
+"""Matches new weights to a model's, by NNX path or by checkpoint name, without reading their values."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+
+from .family import Family
+from .tensor_files import bare_name
+from .weights import Piece, compile_place, pieces_of, tied_head
+
+
+class Update(NamedTuple):
+    leaf: int
+    tensor: Any  # a JAX or NumPy array
+    piece: Piece | None  # None: it is the whole weight
+
+
+def weight_paths(model: Any) -> list[str]:
+    return [name for name, _ in _by_name(model)]
+
+
+def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Update]:
+    """Raises if any name, shape or type is wrong. `family` is None for a model that no checkpoint names."""
+    if not isinstance(weights, Mapping | nnx.Module):
+        raise TypeError(f"weights must be NNX state, or a mapping of checkpoint names to arrays, not {weights!r:.80}")
+    leaves, given = jax.tree.leaves(shapes), _by_name(weights)
+    by_path = {path: leaf for leaf, path in enumerate(weight_paths(shapes))}
+    pieces, prefixes = {}, family.prefixes if family else ()
+    is_flat = isinstance(weights, Mapping) and not any(isinstance(value, Mapping) for value in weights.values())
+    if family is not None and is_flat:
+        pieces = {piece.name: piece for piece in pieces_of(shapes, family)}
+        if head := tied_head(shapes, family):
+            pieces[head] = embedding = next(piece for piece in pieces.values() if piece.path == "embedding.weight")
+            if any(bare_name(name, prefixes) == embedding.name for name, _ in given):
+                given = [(name, tensor) for name, tensor in given if bare_name(name, prefixes) != head]
+
+    updates: dict[tuple[int, Piece | None], Update] = {}
+    for name, tensor in given:
+        piece = pieces.get(bare_name(name, prefixes))
+        if piece is None and name not in by_path:
+            raise ValueError(f"weights has {name!r}, which this model has not; its names are like {next(iter(pieces or by_path))!r}")
+        leaf = by_path[name] if piece is None else piece.leaf
+        _check_tensor(name, tensor, leaves[leaf].shape if piece is None else piece.shape, leaves[leaf].dtype)
+        if piece is not None and _is_whole(piece, leaves[leaf]):
+            piece = None
+        if (leaf, piece) in updates:
+            raise ValueError(f"weights has {name!r} twice, under different names")
+        updates[leaf, piece] = Update(leaf, tensor, piece)
+    return sorted(updates.values(), key=lambda update: update.piece is not None)
+
+
+def convert(tensor: Any, dtype: Any, device: jax.Device) -> jax.Array:
+    """The tensor's own memory, if it is on the device and of this type."""
+    array = jax.device_put(tensor, device, may_alias=isinstance(tensor, jax.Array))  # NumPy's could yet be changed
+    return array if array.dtype == dtype and not array.weak_type else _cast(array, dtype)
+
+
+def compile_updates(shapes: Any, family: Family | None, device: jax.Device) -> None:
+    """The small programs that convert and place weights which come in their own type or in float32."""
+    on_device = functools.partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device))
+    leaves = [on_device(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(shapes)]
+    for leaf in leaves:
+        if leaf.dtype != jnp.float32:
+            _cast.lower(on_device(leaf.shape, jnp.float32), leaf.dtype).compile()
+    for piece in {(one.leaf, one.shape): one for one in (pieces_of(shapes, family) if family else ())}.values():
+        if not _is_whole(piece, leaf := leaves[piece.leaf]):
+            for dtype in {leaf.dtype, np.dtype(np.float32)}:
+                compile_place(leaf, on_device(piece.shape, dtype), piece)
+
+
+def _by_name(tree: Any) -> list[tuple[str, Any]]:
+    """Anything but a container of weights is a leaf, so that a list or None is refused by its name."""
+    if isinstance(tree, nnx.Module):
+        found = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, nnx.Variable))
+        tree = {jax.tree_util.keystr(keys, simple=True, separator="."): leaf for keys, leaf in found}
+    named = []
+    for key, value in tree.items():
+        name = ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
+        if isinstance(value, Mapping):
+            named += [(f"{name}.{inner}", leaf) for inner, leaf in _by_name(value)]
+        else:
+            named.append((name, value.get_raw_value() if isinstance(value, nnx.Variable) else value))
+    return named
+
+
+def _check_tensor(name: str, tensor: Any, shape: tuple[int, ...], dtype: Any) -> None:
+    if not isinstance(tensor, jax.Array | np.ndarray) or isinstance(tensor, jax.core.Tracer):
+        raise TypeError(f"weights[{name!r}] must be a JAX or NumPy array, outside any jit, not {type(tensor).__name__}")
+    if tensor.shape != shape:
+        raise ValueError(f"weights[{name!r}] has shape {tensor.shape}, and the model needs {shape}")
+    if tensor.dtype != dtype and not jnp.issubdtype(tensor.dtype, jnp.floating):
+        raise TypeError(f"weights[{name!r}] has type {tensor.dtype}; it must be a floating-point type")
+    if isinstance(tensor, jax.Array) and tensor.is_deleted():
+        raise ValueError(f"weights[{name!r}] was donated to a jitted function or deleted; give its successor")
+
+
+def _is_whole(piece: Piece, leaf: Any) -> bool:
+    return piece.shape == leaf.shape and not piece.transposed
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _cast(array: jax.Array, dtype: Any) -> jax.Array:
+    return lax.convert_element_type(array, dtype)
