@@ -4,6 +4,7 @@ import json
 import math
 import signal
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -21,13 +22,16 @@ HELLO = [{"role": "user", "content": "Hi"}]
 def test_the_forms_of_a_prompt(llm):
     ids = llm.get_tokenizer().encode("Hi")
     prompts = ["Hi", {"prompt": "Hi"}, {"prompt_token_ids": ids}, {"prompt_token_ids": np.array(ids)}]
+    prompts += [ids, np.array(ids, np.uint16), jnp.array(ids), list(jnp.array(ids))]
     results = llm.generate(prompts, greedy())
-    assert [result.prompt for result in results] == ["Hi", "Hi", None, None]
-    assert len({result.request_id for result in results}) == 4
+    assert [result.prompt for result in results] == ["Hi", "Hi"] + [None] * 6
+    assert len({result.request_id for result in results}) == 8
     for result in results:
         assert (result.prompt_token_ids, result.finished, result.prompt_logprobs) == (ids, True, None)
         assert result.outputs == results[0].outputs
     assert llm.generate([]) == []
+    assert generate(llm, ids) == generate(llm, jnp.array(ids)) == results[0].outputs
+    assert generate(llm, jnp.array([ids, ids])) == results[0].outputs * 2
 
 
 def test_text_and_stop_strings(llm):
@@ -63,8 +67,8 @@ def test_the_generation_config_supplies_defaults(make_llm, tmp_path):
     llm = make_llm(folder)
     assert llm.get_default_sampling_params() == SamplingParams(top_k=1, max_tokens=3)
     assert llm.generate(as_prompt(CASES[1]))[0].outputs[0].token_ids == CASES[1]["tokens"][:3]
-    (folder / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
-    with pytest.raises(ValueError, match=r"generation_config\.json.*repetition_penalty=1\.1"):
+    (folder / "generation_config.json").write_text('{"repetition_penalty": -1.1}')
+    with pytest.raises(ValueError, match=r"generation_config\.json.*repetition_penalty.*-1\.1"):
         make_llm(folder).generate("a")
 
 
@@ -154,7 +158,14 @@ def test_a_closed_engine_says_so(llm):
         ({"prompt_token_ids": "12"}, {}, TypeError, "prompt 1 must be a list"),
         ({"text": "a"}, {}, ValueError, "prompt 1 has the keys"),
         ({"prompt": None}, {}, TypeError, "prompt 1 must be a string"),
-        ([1, 2], {}, TypeError, "prompt 1 must be a string"),
+        (["a"], {}, TypeError, "prompt 1 must be a string"),
+        (np.zeros(2), {}, TypeError, "prompt 1 must be an integer"),
+        (np.zeros((2, 2), int), {}, TypeError, "prompt 1 must be an integer"),
+        ("a", {"logit_bias": {300: 1}}, ValueError, "logit_bias has the id 300"),
+        ("a", {"allowed_token_ids": [300]}, ValueError, "allowed_token_ids has the id 300"),
+        ("a", {"allowed_token_ids": [tiny.EOS], "min_tokens": 1}, ValueError, "leave no token"),
+        ("a", {"bad_words": ["x" * 600]}, ValueError, "bad_words has 1201 tokens.*1024"),
+        ("a", {"n": 2}, ValueError, "n=2 would give the same"),
         ("\ud800", {}, ValueError, "prompt 1 is not valid Unicode"),
         ("a", {"logprobs": 21}, ValueError, "logprobs must be at most max_logprobs=20, not 21"),
         ("a", {"stop_token_ids": [300]}, ValueError, "stop_token_ids has the id 300"),
@@ -220,13 +231,17 @@ BAD_PARAMS = {
         "seed": [2**64],
         "logprobs": [-1],
         "stop": ["", ["a", ""]],
-        "n": [2],
-        "min_tokens": [1],
-        "presence_penalty": [0.5, math.nan],
-        "logit_bias": [{1: 1.0}],
-        "allowed_token_ids": [np.arange(3)],
+        "n": [0],
+        "min_tokens": [-1, 17],
+        "presence_penalty": [2.5, math.nan],
+        "frequency_penalty": [-2.5],
+        "repetition_penalty": [0, math.inf],
+        "logit_bias": [{1: math.nan}, {-1: 1.0}],
+        "allowed_token_ids": [[], [-1]],
+        "bad_words": [[""]],
+        "structured_outputs": [{"regex": "a"}],
     },
-    TypeError: {"temperature": ["1", None], "top_k": [1.5, True], "stop": [[1], 1], "ignore_eos": ["no"], "beams": [2]},
+    TypeError: {"temperature": ["1", None], "top_k": [1.5, True], "stop": [[1], 1], "ignore_eos": ["no"], "beams": [2], "bad_words": ["word"], "logit_bias": [[1], {"a": 1}]},
 }
 BAD_OPTIONS = {
     ValueError: {
@@ -240,7 +255,7 @@ BAD_OPTIONS = {
         "revision": ["main"],
         "tensor_parallel_size": [2],
         "enable_lora": [True],
-        "logprobs_mode": ["processed_logprobs"],
+        "logprobs_mode": ["raw_logits"],
         "trust_remote_code": [True],
     },
     TypeError: {"max_model_len": ["long"], "hf_overrides": ["{}"], "enforce_eager": ["no"], "swap_space": [4]},
@@ -278,7 +293,7 @@ def fail():
 @pytest.mark.parametrize(("disrupt", "error"), [(ctrl_c, KeyboardInterrupt), (fail, MemoryError)])
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(ModelRunner, "_admit"), (ModelRunner, "_take_buffers"), (LaunchedStep, "result"), (Completion, "_read_scores")],
+    [(ModelRunner, "_admit"), (ModelRunner, "_take_buffers"), (LaunchedStep, "result"), (Completion, "add")],
 )
 def test_after_a_failure_the_call_is_gone_and_the_next_is_right(llm, monkeypatch, owner, method, disrupt, error):
     real, calls = getattr(owner, method), []
@@ -320,7 +335,7 @@ def test_an_error_on_the_device_does_not_outlive_its_call(llm, monkeypatch):
     """It surfaces when results are read, and by then has spoilt every buffer that the failed step handed on."""
 
     def spoil(step):
-        llm._runner._buffers[0].keys.delete()
+        llm._runner._buffers[0].pages.keys.delete()
         fail()
 
     with monkeypatch.context() as patch:

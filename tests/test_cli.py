@@ -1,4 +1,7 @@
+import codecs
 import inspect
+import io
+import json
 import shutil
 import subprocess
 import zipfile
@@ -7,6 +10,7 @@ import pytest
 
 from jax_runner import LLM, SamplingParams
 from jax_runner.cli import flags, main
+from jax_runner.engine.core import EngineCore
 from tests.helpers import ROOT, generate, greedy, run_python
 
 SMALL = ["--dtype", "float32", "--max-num-seqs", "4", "--token-buckets", "32", "--num-gpu-blocks-override", "64"]
@@ -22,6 +26,61 @@ def test_it_prints_what_the_library_generates(command, llm, capsys):
     assert capsys.readouterr().out == "\n\n".join(output.text for output in generate(llm, ["one", "two"])) + "\n"
     assert main([*command, "--chat", "Hi"]) == 0
     assert capsys.readouterr().out == llm.chat([{"role": "user", "content": "Hi"}], greedy())[0].outputs[0].text + "\n"
+
+
+def records(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_text_file_reads_the_same_however_it_was_saved(command, llm, tmp_path, capsys, encoding):
+    prompts = ["one", " 東京\u2028x", "[three]"]
+    text = "\n".join(prompts) if encoding == "utf-8" else "\r\n" + "\r\n \r\n".join(prompts) + "\r\n\r\n"
+    (tmp_path / "prompts").write_bytes(text.encode(encoding))
+    assert main([*command, "--input", str(tmp_path / "prompts")]) == 0
+    found = [(one["prompt"], one["text"]) for one in records(capsys.readouterr().out)]
+    assert found == [(prompt, output.text) for prompt, output in zip(prompts, generate(llm, prompts), strict=True)]
+
+
+def test_json_lines_are_written_as_they_finish(command, llm, tmp_path, monkeypatch):
+    hello = [{"role": "user", "content": "Hi"}]
+    lines = ["one", {"prompt_token_ids": [5, 6], "max_tokens": 2, "id": "a"}, {"messages": hello}, hello]
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(codecs.BOM_UTF8 + "\r\n\r\n".join(map(json.dumps, lines)).encode())
+    advance, written = EngineCore.advance, set()
+    monkeypatch.setattr(EngineCore, "advance", lambda core: written.add(target.read_text().count("\n")) or advance(core))
+    assert main([*command, "--input", str(source), "--output", str(target)]) == 0
+    short, *others = records(target.read_text())
+    assert (short["line"], short["extra"], len(short["outputs"][0]["token_ids"])) == (3, {"id": "a"}, 2)
+    answer = llm.chat(hello, greedy())[0].outputs[0].text
+    assert {one["line"]: one["text"] for one in others} == {1: generate(llm, "one")[0].text, 5: answer, 7: answer}
+    assert {0, 1} <= written
+    assert main([*command, "--input", str(source), "--output", str(target)]) == 1
+    assert len(records(target.read_text())) == 4
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(b'{"prompt": "cut', b"5", b'{"text": "a"}', b'""', b'"\xff"', b'{"prompt": 5}', b"[999]"),
+        *(b'{"prompt": "a", "top_p": 2}', b'{"prompt": "a", "logprobs": 99}', b'{"messages": [{"role": "user"}]}'),
+    ],
+)
+def test_a_bad_line_is_named_before_work_starts(command, tmp_path, capsys, monkeypatch, line):
+    monkeypatch.setattr(EngineCore, "advance", None)
+    (tmp_path / "in.jsonl").write_bytes(b'"fine"\n\n' + line)
+    assert main([*command, "--input", str(tmp_path / "in.jsonl")]) == 1
+    assert f"line 3 of {tmp_path}" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_chat_keeps_the_conversation(command, llm, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n\nMore\n/reset\nHi\n"))
+    assert main(["chat", *command[1:], "--system", "Be"]) == 0
+    conversation = [{"role": "system", "content": "Be"}]
+    for line in ("Hi", "More"):
+        conversation.append({"role": "user", "content": line})
+        conversation.append({"role": "assistant", "content": llm.chat(conversation, greedy())[0].outputs[0].text})
+    assert capsys.readouterr().out == "".join(conversation[turn]["content"] + "\n" for turn in (2, 4, 2))
 
 
 def test_every_flag_is_an_argument():

@@ -39,6 +39,9 @@ class FakeRunner:
         self.limits, self.threshold, self.lock = limits, threshold or limits.max_model_len, threading.RLock()
         self.slots, self.cache, self.batches = {}, {}, []
 
+    def check_weights(self):
+        pass
+
     def drop_buffers(self):
         self.slots, self.cache = {}, {}
 
@@ -69,7 +72,7 @@ class FakeRunner:
             row.computed += count
         sampled = [self.sample(row) for row in rows]
         assert all(token is None for token in sampled[batch.num_sampled_rows :])
-        return types.SimpleNamespace(num_input_tokens=0, result=lambda: SampledBatch(sampled, None, None))
+        return types.SimpleNamespace(num_input_tokens=0, result=lambda: SampledBatch(sampled, None, None, {}))
 
     def place(self, row, table, position):
         entry, offset = divmod(position, self.limits.page_size)
@@ -131,8 +134,8 @@ class FakeEngine:
         self.engine = LLMEngine(self.core, intake)
         self.expected, self.finished = {}, {}
 
-    def add(self, name, prompt, max_tokens, ignore_eos=True):
-        params = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos)
+    def add(self, name, prompt, max_tokens, ignore_eos=True, n=1):
+        params = SamplingParams(n=n, max_tokens=max_tokens, ignore_eos=ignore_eos)
         self.engine.add_request(name, {"prompt_token_ids": prompt}, params)
         self.expected[name] = solo_run(prompt, max_tokens, ignore_eos, self.limits.max_model_len)
 
@@ -153,5 +156,7 @@ class FakeEngine:
             if not self.engine.has_unfinished_requests():
                 break
             self.step()
-        assert {name: result.outputs[0].token_ids for name, result in self.finished.items()} == self.expected
+        assert self.finished.keys() == self.expected.keys()
+        for name, result in self.finished.items():
+            assert [output.token_ids for output in result.outputs] == [self.expected[name]] * len(result.outputs)
         assert self.scheduler.tables.pool.num_free == self.limits.num_pages

@@ -32,7 +32,7 @@ events = st.tuples(prompts, st.integers(1, 25), st.booleans(), st.integers(0, 4)
 @given(engines, st.lists(events, min_size=3, max_size=10))
 def test_pages_are_conserved_and_results_equal_solo_runs(fake, events):
     for index, (prompt, max_tokens, ignore_eos, steps, aborted) in enumerate(events):
-        fake.add(str(index), prompt, max_tokens, ignore_eos)
+        fake.add(str(index), prompt, max_tokens, ignore_eos, n=1 + (index % 3 == 2))
         for _ in range(steps):
             fake.step()
         if aborted is not None:

@@ -5,6 +5,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from jax_runner import SamplingParams
 from jax_runner.engine.completion import Completion
+from jax_runner.engine.readouts import spell
+from jax_runner.engine.request import Request, RequestGroup
 from jax_runner.engine.text import TextStream
 from tests import tiny
 
@@ -84,6 +86,24 @@ def test_text_does_not_depend_on_how_often_it_is_read(tokenizer, text, data):
     assert outputs[0] == outputs[1] == outputs[2]
 
 
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "pieces"])
+@settings(max_examples=300)
+@given(st.text("ab 東😀", min_size=1, max_size=12), st.lists(st.text("ab東😀", min_size=1, max_size=3), max_size=2), st.booleans())
+def test_deltas_add_up_and_never_show_part_of_a_stop_string(tokenizer, text, stops, include):
+    prompt, ids = encode("Q:", tokenizer), encode("Q:" + text, tokenizer)
+    params, tokens = SamplingParams(stop=stops, include_stop_str_in_output=include), ids[len(prompt) :]
+    completion = Completion(prompt, params, len(tokens), frozenset(), tokenizer)
+    group, deltas = RequestGroup(None, [Request("id", prompt, params, None, completion)]), []
+    while completion.finish_reason is None:
+        completion.add(tokens[len(deltas)], None, 0)
+        deltas += group.delta().outputs
+    ends = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
+    expected = text[: min(ends)[not include]] if ends else text
+    assert "".join(delta.text for delta in deltas) == completion.output().text == expected
+    assert [delta.token_ids for delta in deltas] == [[token] for token in completion.token_ids]
+    assert not group.delta().outputs
+
+
 def complete(tokens, max_tokens=99, **params):
     completion = Completion(encode("Q:"), SamplingParams(**params), max_tokens, frozenset([tiny.EOS]), BYTES)
     for token in tokens:
@@ -107,6 +127,7 @@ def complete(tokens, max_tokens=99, **params):
         ("x😀yz", {"stop": "😀y", "include_stop_str_in_output": True}, ("x😀y", 6, "stop", "😀y")),
         ("xyz", {"stop": "yz", "max_tokens": 3}, ("x", 3, "stop", "yz")),
         ("xabcd", {"stop": ["xabc", "b"]}, ("xa", 2, "stop", "b")),  # one token completes both; b is first
+        ("xyxyz", {"stop": "y", "min_tokens": 2}, ("xyx", 4, "stop", "y")),
         ("xyz", {"stop": ":x"}, ("xy", 3, None, None)),  # the prompt's text doesn't count, and z may start a stop
     ],
 )
@@ -116,5 +137,4 @@ def test_endings(text, params, expected):
 
 
 def test_a_decoded_token_keeps_its_space():
-    completion = Completion([257], SamplingParams(), 1, frozenset(), PIECES)
-    assert [completion._spell(token) for token in (257, 259)] == ["a", " a"]
+    assert [spell(token, PIECES) for token in (257, 259)] == ["a", " a"]

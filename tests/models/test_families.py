@@ -32,7 +32,9 @@ def test_the_manuals_examples(make_llm, own_registry, tmp_path, index, name):
     example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)[index]
     assert len(example.splitlines()) < 60
     exec(example, {"__name__": "example"})
-    assert_matches(make_llm(folder), reference.load(name), prompt_logprobs=True)
+    model, cases = make_llm(folder).model, reference.load(name)
+    assert_matches(make_llm(model), cases, prompt_logprobs=True)
+    assert model([cases[4]["prompt"]])[0, -1].argmax() == cases[4]["tokens"][0]
 
 
 def test_a_family_that_transformers_does_not_know(make_llm, own_registry, tmp_path):

@@ -5,8 +5,15 @@ from pathlib import Path
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = {"gpt2-124m": "openai-community/gpt2", "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+# Of the last prompt but one, and of all layers: a few positions and dimensions.
+HIDDEN_STATES = ("llama", "phi3", "gemma3", "gpt2", "mamba2", "granite-hybrid")
+HIDDEN_SAMPLE = slice(None), slice(None, None, 23), slice(None, None, 21)
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def load(name):
     return [json.loads(line) for line in (Path(__file__).parent / f"{name}.jsonl").read_text().splitlines()]
+
+
+def load_hidden_states(name):
+    return next(line["states"] for line in load("hidden-states") if line["model"] == name)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests import tiny
-from tests.reference import LARGER, QUESTION, SMOLLM2
+from tests.reference import HIDDEN_SAMPLE, HIDDEN_STATES, LARGER, QUESTION, SMOLLM2
 
 TEXTS = [
     "The three primary colours are",
@@ -59,10 +59,16 @@ def write(name, results):
 
 
 def main():
+    hidden_states = []
     for name, config in (tiny.CONFIGS | tiny.OUTSIDE_CONFIGS).items():
         with tempfile.TemporaryDirectory() as folder:
             model = load(tiny.write_checkpoint(Path(folder), config))
             write(name, [describe(model, prompt, tiny.NEW_TOKENS) for prompt in tiny.prompts()])
+            if name in HIDDEN_STATES:
+                states = model(torch.tensor(tiny.prompts()[-2:-1]), output_hidden_states=True).hidden_states
+                sample = torch.cat(states)[HIDDEN_SAMPLE].double().round(decimals=5)
+                hidden_states.append({"model": name, "states": sample.tolist()})
+    write("hidden-states", hidden_states)
 
     model, tokenizer = load(SMOLLM2), transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     texts = [*TEXTS, tokenizer.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True)]

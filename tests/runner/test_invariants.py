@@ -29,10 +29,15 @@ def test_nothing_compiles_after_warmup(make_llm, compilations):
     compilations.clear()
 
     prompts = [as_prompt(case) for case in CASES]
-    for index, settings in enumerate([{"temperature": 0}, {"min_p": 0.1}, {"top_k": 3, "seed": 1}, {"top_p": 0.5}]):
+    for index, settings in enumerate([{"temperature": 0}, {"min_p": 0.1}, {"top_k": 3, "seed": 1}, {"top_p": 0.5}, {"min_tokens": 2, "n": 2}, {"temperature": 0, "presence_penalty": 1}]):
         params = SamplingParams(**settings, max_tokens=25, logprobs=index, prompt_logprobs=index or None)
         for count in (1, 2, 10):
             generate(llm, prompts[-count:], params)
+    llm.sleep()
+    llm.wake_up()
+    llm.logprobs(prompts)
+    llm.hidden_states(prompts)
+    generate(llm, prompts[0], greedy(bad_words=["no"]))
     assert llm.stats().num_preemptions > 0
     assert compilations == []
 
@@ -43,7 +48,8 @@ def test_programs_grow_with_the_sum_of_the_ladders(make_llm, compilations):
     compilations.clear()
     llm.warmup()
     buckets, mixed_buckets, row_counts = 3, 2, 2
-    assert len(compilations) == 1 + buckets + mixed_buckets + row_counts * (3 + 1)
+    programs = [name for name in compilations if "_place" not in name and "broadcast" not in name and "convert" not in name]
+    assert len(programs) == 2 + buckets + mixed_buckets + row_counts * (2 * 3 + 1)
 
 
 def test_warmup_leaves_running_requests_alone(make_llm):

@@ -120,6 +120,18 @@ def test_an_engine_that_moved_its_weights_out_comes_back(llm):
     assert_matches(llm, CASES)
 
 
+def test_twenty_engines_leave_nothing_behind(make_llm, used):
+    kept = []
+    for index in range(20):
+        llm = make_llm()  # as a cell that is run again does
+        llm.update_weights(llm.model)
+        next(llm.stream("text", greedy(min_tokens=1)))
+        if index % 2:
+            llm.close()
+            kept.append(llm)
+    assert used() < 1000
+
+
 @pytest.mark.parametrize("how", ["close", "drop"])
 def test_device_memory_is_freed(make_llm, used, how):
     llm = make_llm()
