@@ -9,7 +9,7 @@ ON_LINUX := $(filter Linux,$(shell uname -s))
 HAS_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: run test test-slow test-oldest lint
+.PHONY: run test test-slow test-oldest notebooks lint
 
 run: .venv/.core $(if $(HAS_DRIVER),.venv/.cuda)
 	$(BIN)/jax-runner generate --model "$(MODEL)" --chat -- "$$PROMPT"
@@ -24,6 +24,10 @@ test-slow:
 # Mosaic and XLA differ between versions both ways, so the oldest supported JAX compiles the programs too.
 test-oldest: .venv/.oldest
 	.venv/oldest/bin/python -m pytest --numprocesses 2 --dist worksteal -m oldest $(ARGS)
+
+# ARGS=--inplace saves the outputs.
+notebooks: .venv/.notebooks
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --timeout 180 $(ARGS) notebooks/*.ipynb
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -41,6 +45,11 @@ $(BIN)/python:
 .venv/.dev: .venv/.core
 	@echo "Installing the development tools"
 	$(INSTALL) ".[dev]"
+	@touch $@
+
+.venv/.notebooks: .venv/.core
+	@echo "Installing Jupyter and what the notebooks use"
+	$(INSTALL) ".[notebooks]"
 	@touch $@
 
 .venv/.cuda: .venv/.core
