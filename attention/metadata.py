@@ -44,7 +44,9 @@ class AttentionMetadata:
     def with_table_rows(self, table_rows: jax.Array) -> "AttentionMetadata":
         """The same step, for layers whose pages are in other rows of the table."""
         pages = self.page_table[table_rows[self.token_reqs], self.positions // self.page_size]
-        slots = jnp.where(self.cache_slots == NO_SLOT, NO_SLOT, pages * self.page_size + self.positions % self.page_size)
+        slots = jnp.where(
+            self.cache_slots == NO_SLOT, NO_SLOT, pages * self.page_size + self.positions % self.page_size
+        )
         return dataclasses.replace(self, table_rows=table_rows, cache_slots=slots)
 
 

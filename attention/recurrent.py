@@ -51,7 +51,7 @@ class RecurrentState(NamedTuple):
 
 
 class ScanInputs(NamedTuple):
-    """In float32. Each token does `state = exp(log_decay) * state + outer(values, keys)`, and gives `state @ queries`."""
+    """In float32. A token does `state = exp(log_decay) * state + outer(values, keys)`, and gives `state @ queries`."""
 
     values: jax.Array  # [tokens, heads, head_dim] x times the time step
     log_decay: jax.Array  # [tokens, heads] A times the time step
@@ -141,7 +141,9 @@ def _scan_chunks(
     grouped = (len(reqs), config.num_groups, -1)
     values = values.swapaxes(1, 2).reshape(*grouped, length, config.head_dim)
     decayed = jnp.cumsum(log_decay, axis=1).swapaxes(1, 2).reshape(*grouped, length)  # since the chunk's start
-    spans = jnp.where(jnp.tri(length, dtype=bool)[None, None, None], decayed[..., None] - decayed[..., None, :], -jnp.inf)
+    spans = jnp.where(
+        jnp.tri(length, dtype=bool)[None, None, None], decayed[..., None] - decayed[..., None, :], -jnp.inf
+    )
     weights = einsum("ctgn,csgn->cgts", queries, keys)[:, :, None] * jnp.exp(spans)
     added = einsum("cghsd,csgn->cghdn", values * jnp.exp(decayed[..., -1:] - decayed)[..., None], keys)
 

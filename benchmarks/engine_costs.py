@@ -83,7 +83,9 @@ def host_ms_per_step(requests: int, stop: str | None, steps: int) -> list[float]
 
         def replay(batch: Any) -> Any:
             starts.append(time.thread_time())
-            pack_step(batch, llm._runner.dispatcher.dispatch(batch.query_lens, batch.has_prefill).bucket, llm._runner.limits)
+            pack_step(
+                batch, llm._runner.dispatcher.dispatch(batch.query_lens, batch.has_prefill).bucket, llm._runner.limits
+            )
             return recorded[len(starts) % (1 + steps)]
 
         for way in (launch, replay):

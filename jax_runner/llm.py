@@ -93,7 +93,9 @@ class LLM:
         checks.refuse_unbuilt(unbuilt, _UNBUILT)
         checks.instance("model", model, str | os.PathLike | Model, "a Hub name, a folder or a jax_runner.models.Model")
         if not hasattr(tokenizer, "backend_tokenizer"):
-            checks.instance("tokenizer", tokenizer, str | os.PathLike | None, "a Hub name, a folder or a fast tokenizer")
+            checks.instance(
+                "tokenizer", tokenizer, str | os.PathLike | None, "a Hub name, a folder or a fast tokenizer"
+            )
         checks.instance("revision", revision, str | None, "a string")
         checks.instance("hf_overrides", hf_overrides, Mapping | None, "a dictionary")
         checks.one_of("load_format", load_format, ("auto", "safetensors", "dummy"))
@@ -121,7 +123,9 @@ class LLM:
         device = open_device(gpu_memory_utilization or DEFAULT_UTILIZATION)
         if isinstance(model, Model):
             if revision is not None or hf_overrides or load_format != "auto":
-                raise ValueError("revision, hf_overrides and load_format apply to checkpoints, not to a model in memory")
+                raise ValueError(
+                    "revision, hf_overrides and load_format apply to checkpoints, not to a model in memory"
+                )
             source = sources.from_memory(model, dtype=dtype, tokenizer=tokenizer, device=device)
         else:
             source = sources.from_checkpoint(
@@ -135,10 +139,16 @@ class LLM:
                 device=device,
                 progress=use_tqdm_on_load,
             )
-        self._family, self._tokenizer, self._generation_config = source.family, source.tokenizer, source.generation_config
+        self._family, self._tokenizer, self._generation_config = (
+            source.family,
+            source.tokenizer,
+            source.generation_config,
+        )
         config, in_memory = source.shapes.config, isinstance(model, Model)
         with persistent_cache():
-            groups = CacheGroups.of(config, options.block_size, lambda one: select_backend(one, attention_backend, device))
+            groups = CacheGroups.of(
+                config, options.block_size, lambda one: select_backend(one, attention_backend, device)
+            )
         if enable_prefix_caching and groups.is_recurrent:
             logger.warning("prefix caching is off, because this model's recurrent state is not kept by prefix")
         draft = draft_plan(source.shapes, options, groups, device.platform)
@@ -314,7 +324,9 @@ class LLM:
     def __repr__(self) -> str:
         config, limits = self._runner.plan.config, self._runner.limits
         name = config.architecture or type(self._runner.plan.shapes).__name__
-        return f"LLM({name}, {config.dtype}, max_model_len={limits.max_model_len}, on {self._runner.device.device_kind})"
+        return (
+            f"LLM({name}, {config.dtype}, max_model_len={limits.max_model_len}, on {self._runner.device.device_kind})"
+        )
 
     def _make_groups(
         self, prompts: Prompts, sampling_params: Params, lora_request: None = None, names: Sequence[str] | None = None
@@ -331,4 +343,6 @@ class LLM:
     def _read_out(self, prompts: Prompts, make_readout: Callable[[int], Readout], progress: bool) -> list[np.ndarray]:
         requests = self._intake.make_readers(as_prompt_list(prompts), make_readout)
         calls.run(self._core, requests, "Reading" if progress else None)
-        return [request.readout.values for request in requests if isinstance(request.readout, LogprobArray | HiddenStates)]
+        return [
+            request.readout.values for request in requests if isinstance(request.readout, LogprobArray | HiddenStates)
+        ]

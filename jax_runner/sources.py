@@ -91,5 +91,11 @@ def from_memory(model: Model, *, dtype: Any, tokenizer: Any, device: jax.Device)
         for leaf, tensor, _ in updates
     )
     return ModelSource(
-        shapes=shapes, family=family, tokenizer=tokenizer, generation_config=generation_config, eos_ids=ends, load=load, is_loaded=is_loaded
+        shapes=shapes,
+        family=family,
+        tokenizer=tokenizer,
+        generation_config=generation_config,
+        eos_ids=ends,
+        load=load,
+        is_loaded=is_loaded,
     )

@@ -50,7 +50,9 @@ class Checkpoint:
 
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
-            raise ValueError(f"{self.name!r} has no config.json, so it is not a transformers checkpoint{self._advice()}")
+            raise ValueError(
+                f"{self.name!r} has no config.json, so it is not a transformers checkpoint{self._advice()}"
+            )
         return self._read_json("config.json")
 
     def generation_config(self) -> dict[str, Any]:

@@ -49,9 +49,18 @@ def read_config(family: Family, raw_config: Mapping[str, Any]) -> Any:
     try:
         if family.model_type in transformers.CONFIG_MAPPING:
             return transformers.AutoConfig.for_model(family.model_type, **given)
-        return transformers.PreTrainedConfig(**given)
+        config = transformers.PreTrainedConfig(**{"tie_word_embeddings": False} | given)
+        config.rope_parameters = _rope(raw_config)
+        return config
     except Exception as error:  # its validators raise many unrelated types
         raise ValueError(f"config.json is not a valid {family.model_type} config: {error}") from error
+
+
+def _rope(given: Mapping[str, Any]) -> dict[str, Any]:
+    """In transformers 5's spelling, which it derives only for the families that it knows."""
+    scaling = given.get("rope_scaling") or given.get("rope_parameters") or {}
+    older = {name: given[name] for name in ("rope_theta", "partial_rotary_factor") if name in given}
+    return {"rope_type": scaling.get("type", "default"), "rope_theta": 10_000.0, **older, **scaling}
 
 
 def find_family(raw_config: Mapping[str, Any]) -> Family:

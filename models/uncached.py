@@ -48,4 +48,11 @@ class UncachedContext(Context):
     def _as_new_prompts(self) -> AttentionMetadata:
         rows, length = self._shape
         lengths = [length] * rows
-        return build_metadata(query_lens=lengths, num_computed=[0] * rows, prompt_lens=lengths, page_table=[[0]] * rows, num_tokens=rows * length, page_size=length)
+        return build_metadata(
+            query_lens=lengths,
+            num_computed=[0] * rows,
+            prompt_lens=lengths,
+            page_table=[[0]] * rows,
+            num_tokens=rows * length,
+            page_size=length,
+        )

@@ -44,7 +44,9 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
     for name, tensor in given:
         piece = pieces.get(bare_name(name, prefixes))
         if piece is None and name not in by_path:
-            raise ValueError(f"weights has {name!r}, which this model has not; its names are like {next(iter(pieces or by_path))!r}")
+            raise ValueError(
+                f"weights has {name!r}, which this model has not; its names are like {next(iter(pieces or by_path))!r}"
+            )
         leaf = by_path[name] if piece is None else piece.leaf
         _check_tensor(name, tensor, leaves[leaf].shape if piece is None else piece.shape, leaves[leaf].dtype)
         if piece is not None and _is_whole(piece, leaves[leaf]):

@@ -68,7 +68,9 @@ def tied_head(model: Any, family: Family) -> str | None:
 
 def pieces_of(model: Any, family: Family) -> Iterator[Piece]:
     sources = family.sources(model.config)
-    for leaf, (keys, weight) in enumerate(jax.tree.leaves_with_path(model, lambda node: isinstance(node, nnx.Variable))):
+    for leaf, (keys, weight) in enumerate(
+        jax.tree.leaves_with_path(model, lambda node: isinstance(node, nnx.Variable))
+    ):
         path = jax.tree_util.keystr(keys, simple=True, separator=".")
         *modules, kind = path.split(".")
         places: list[tuple[tuple[int, ...], int | None]] = [((), None)]  # an index into the stack, and its layer

@@ -18,8 +18,8 @@ from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.diagnostics.suite import CASES, HUGE_POOL, long_rope
 from jax_runner.engine.records import Sampler
 from jax_runner.models.registry import resolve_model
-from jax_runner.runner import programs
 from jax_runner.models.weights import abstract_model
+from jax_runner.runner import programs
 from jax_runner.runner.cache_groups import CacheGroups
 from jax_runner.runner.device import has_cuda_plugin
 from jax_runner.runner.options import RunnerOptions

@@ -241,7 +241,15 @@ BAD_PARAMS = {
         "bad_words": [[""]],
         "structured_outputs": [{"regex": "a"}],
     },
-    TypeError: {"temperature": ["1", None], "top_k": [1.5, True], "stop": [[1], 1], "ignore_eos": ["no"], "beams": [2], "bad_words": ["word"], "logit_bias": [[1], {"a": 1}]},
+    TypeError: {
+        "temperature": ["1", None],
+        "top_k": [1.5, True],
+        "stop": [[1], 1],
+        "ignore_eos": ["no"],
+        "beams": [2],
+        "bad_words": ["word"],
+        "logit_bias": [[1], {"a": 1}],
+    },
 }
 BAD_OPTIONS = {
     ValueError: {

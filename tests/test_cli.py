@@ -48,7 +48,9 @@ def test_json_lines_are_written_as_they_finish(command, llm, tmp_path, monkeypat
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(codecs.BOM_UTF8 + "\r\n\r\n".join(map(json.dumps, lines)).encode())
     advance, written = EngineCore.advance, set()
-    monkeypatch.setattr(EngineCore, "advance", lambda core: written.add(target.read_text().count("\n")) or advance(core))
+    monkeypatch.setattr(
+        EngineCore, "advance", lambda core: written.add(target.read_text().count("\n")) or advance(core)
+    )
     assert main([*command, "--input", str(source), "--output", str(target)]) == 0
     short, *others = records(target.read_text())
     assert (short["line"], short["extra"], len(short["outputs"][0]["token_ids"])) == (3, {"id": "a"}, 2)

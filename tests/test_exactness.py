@@ -39,7 +39,9 @@ def test_schedules(make_llm, model, schedule):
 @pytest.mark.parametrize("model", [*PAGED, "granite-hybrid"])
 def test_preemption(make_llm, model, prefix_caching, overlap):
     blocks = {"mistral": 5, "gemma3": 6, "qwen2": 7}.get(model, 10)  # windows need fewer
-    llm = make_llm(model, num_gpu_blocks_override=blocks, enable_prefix_caching=prefix_caching, async_scheduling=overlap)
+    llm = make_llm(
+        model, num_gpu_blocks_override=blocks, enable_prefix_caching=prefix_caching, async_scheduling=overlap
+    )
     assert_matches(llm, reference.load(model), prompt_logprobs=True)
     assert llm.stats().num_preemptions > 0
 

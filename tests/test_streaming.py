@@ -18,7 +18,9 @@ def test_deltas_add_up_to_the_results(llm):
     for request_id, result in zip("012", llm.generate(prompts, params), strict=True):
         own = [delta for delta in deltas if delta.request_id == request_id]
         assert [delta.finished for delta in own] == [False] * (len(own) - 1) + [True]
-        assert [len(delta.prompt_logprobs or ()) for delta in own] == [len(result.prompt_token_ids)] + [0] * (len(own) - 1)
+        assert [len(delta.prompt_logprobs or ()) for delta in own] == [len(result.prompt_token_ids)] + [0] * (
+            len(own) - 1
+        )
         for output in result.outputs:
             parts = [part for delta in own for part in delta.outputs if part.index == output.index]
             assert "".join(part.text for part in parts) == output.text

@@ -45,7 +45,12 @@ def _family(name, model_type, **fields):
     return {**_BASE, "architectures": [f"{name}ForCausalLM"], "model_type": model_type, **fields}
 
 
-_MULTIPLIERS = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.4, "logits_scaling": 0.7}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 0.7,
+}
 _STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
 CONFIGS = {
     "llama": _LLAMA,
@@ -104,14 +109,14 @@ CONFIGS = {
     "gpt2": {
         "architectures": ["GPT2LMHeadModel"],
         "model_type": "gpt2",
-        **{"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256, "vocab_size": VOCAB_SIZE},
-        **{"bos_token_id": BOS, "eos_token_id": EOS},
+        "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256, "vocab_size": VOCAB_SIZE,
+        "bos_token_id": BOS, "eos_token_id": EOS,
     },
     "mamba2": {
         "architectures": ["Mamba2ForCausalLM"],
         "model_type": "mamba2",
-        **{"hidden_size": 64, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 16, "state_size": 12, "n_groups": 2},
-        **{"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "time_step_limit": [0.02, 0.8]},
+        "hidden_size": 64, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 16, "state_size": 12, "n_groups": 2,
+        "vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "time_step_limit": [0.02, 0.8],
     },
     "granite-hybrid": _family(
         "GraniteMoeHybrid",
@@ -121,7 +126,7 @@ CONFIGS = {
         position_embedding_type="nope",
         num_local_experts=0,
         shared_intermediate_size=80,
-        **{"mamba_n_heads": 8, "mamba_d_state": 12, "mamba_d_conv": 3, "mamba_proj_bias": True},
+        mamba_n_heads=8, mamba_d_state=12, mamba_d_conv=3, mamba_proj_bias=True,
         **_MULTIPLIERS,
     ),
 }
@@ -157,7 +162,12 @@ def _mlp(config):
 
 def _mamba_tensors(name, groups, taps, bias):
     channels = 128 + 2 * groups * 12
-    modules = {"in_proj": (128 + channels + 8, 64), "conv1d": (channels, 1, taps), "norm": (128,), "out_proj": (64, 128)}
+    modules = {
+        "in_proj": (128 + channels + 8, 64),
+        "conv1d": (channels, 1, taps),
+        "norm": (128,),
+        "out_proj": (64, 128),
+    }
     biased = ["conv1d", *["in_proj", "out_proj"] * bias]
     shapes = {f"{name}.{part}": (8,) for part in ("A_log", "D", "dt_bias")}
     shapes |= {f"{name}.{module}.weight": shape for module, shape in modules.items()}
@@ -198,7 +208,9 @@ def _shapes(config):
             modules |= _attention_layer(config)
         for name, shape in modules.items():
             shapes[f"model.layers.{layer}.{name}.weight"] = shape
-            if len(shape) == 2 and (config.get("attention_bias") or (kind == "qwen2" and name.endswith(("q_proj", "k_proj", "v_proj")))):
+            if len(shape) == 2 and (
+                config.get("attention_bias") or (kind == "qwen2" and name.endswith(("q_proj", "k_proj", "v_proj")))
+            ):
                 shapes[f"model.layers.{layer}.{name}.bias"] = shape[:1]
     return shapes
 
@@ -210,7 +222,9 @@ def tensors(config):
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
         if name.endswith("A_log"):  # some heads forget at once, and some remember the whole of the longest prompt
             return np.linspace(-5, 1, shape[0]) + noise / 10
-        is_scale = ("norm" in name or ".ln_" in name) and name.endswith("weight") and "gemma" not in config["model_type"]
+        is_scale = (
+            ("norm" in name or ".ln_" in name) and name.endswith("weight") and "gemma" not in config["model_type"]
+        )
         return is_scale + noise * 1.5 / np.sqrt(shape[-1])
 
     return {name: draw(name, shape).astype(np.float32) for name, shape in _shapes(config).items()}

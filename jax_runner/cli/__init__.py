@@ -18,7 +18,13 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="jax-runner", description="An LLM inference engine in JAX.", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in {"generate": generate, "chat": chat, "inspect": inspect, "check": check, "bench": bench}.items():
+    for name, module in {
+        "generate": generate,
+        "chat": chat,
+        "inspect": inspect,
+        "check": check,
+        "bench": bench,
+    }.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -44,7 +44,10 @@ def run(parsed: argparse.Namespace) -> None:
                 elif line:
                     asked = [*conversation, {"role": "user", "content": line}]
                     try:
-                        conversation = [*asked, {"role": "assistant", "content": _answer(llm, asked, params, is_terminal)}]
+                        conversation = [
+                            *asked,
+                            {"role": "assistant", "content": _answer(llm, asked, params, is_terminal)},
+                        ]
                     except ValueError as error:
                         if not is_terminal:
                             raise

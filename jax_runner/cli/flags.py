@@ -83,7 +83,8 @@ def sampling_params(parsed: argparse.Namespace, own: Mapping[str, Any], max_toke
     settings = given(parsed, SAMPLING) | dict(own)
     is_random = _RANDOMISING & {*vars(parsed), *own} - ({"n"} if settings.get("n") == 1 else set())
     fewest = settings["min_tokens"] if isinstance(settings.get("min_tokens"), int) else 0
-    return SamplingParams(**{"temperature": float(bool(is_random)), "max_tokens": max(max_tokens, fewest)} | settings)
+    defaults: dict[str, Any] = {"temperature": float(bool(is_random)), "max_tokens": max(max_tokens, fewest)}
+    return SamplingParams(**defaults | settings)
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None:

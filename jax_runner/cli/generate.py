@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from ..engine.outputs import RequestOutput
-from ..engine.params import SamplingParams
 from . import flags
 from .prompt_files import Entry, read_prompts
 
@@ -28,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", action="append", default=[], help="one more prompt; may be repeated")
     parser.add_argument("--chat", action="store_true", help="send each text as a user's message")
     files = parser.add_argument_group("files", "Each result is written as a line of JSON as soon as it is finished.")
-    files.add_argument("--input", metavar="FILE", help="prompts or conversations, one on each line; - is standard input")
+    files.add_argument(
+        "--input", metavar="FILE", help="prompts or conversations, one on each line; - is standard input"
+    )
     files.add_argument("--input-format", choices=("text", "jsonl"), help="default: by its name and its first line")
     files.add_argument("--output", metavar="FILE", help="a new file for the results (standard output)")
     flags.add_flags(parser, "engine", flags.ENGINE)

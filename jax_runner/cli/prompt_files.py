@@ -22,7 +22,7 @@ class Entry(NamedTuple):
 
 
 def read_prompts(name: str, form: str | None) -> list[Entry]:
-    """`name` is "-" for standard input. With no `form`, a .jsonl or .json file, or one that starts like one, is JSON."""
+    """`name` is "-" for standard input. With no `form`, a .jsonl or .json file, or text that starts so, is JSON."""
     try:
         content = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
         text = content.decode(json.detect_encoding(content), "strict")
@@ -58,7 +58,9 @@ def _read_json(name: str, number: int, line: str) -> Entry:
         raise ValueError(f"{name} is {line.strip():.40}; it must be a string, an object or a list of messages")
     prompt, messages = {key: fields[key] for key in _PROMPT_KEYS if fields.get(key) is not None}, fields.get("messages")
     if bool(prompt) == (messages is not None):
-        raise ValueError(f'{name} has the keys {list(fields)}; it needs either "messages", or "prompt" or "prompt_token_ids"')
+        raise ValueError(
+            f'{name} has the keys {list(fields)}; it needs either "messages", or "prompt" or "prompt_token_ids"'
+        )
     sampling = {key: fields[key] for key in fields if key in _SAMPLING_KEYS}
     extras = {key: fields[key] for key in fields if key not in (*_SAMPLING_KEYS, *_PROMPT_KEYS, "messages")}
     return Entry(number, prompt or None, messages, sampling, extras)

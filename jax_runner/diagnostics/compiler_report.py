@@ -61,7 +61,7 @@ def compile_noting_kernels(gpu: str, jitted: Any, *arguments: Any, **compiler_op
 
 
 def report_on(gpu: str, jitted: Any, *arguments: Any, layers: Sequence[Any] = ()) -> Report:
-    """`layers` are the configs of a model's layers. Where they differ or don't attend, launches per layer are a mean."""
+    """`layers` are a model's layers' configs. Where they differ or don't attend, launches per layer are a mean."""
     with tempfile.TemporaryDirectory() as name:
         dumps = {"xla_dump_to": name, "xla_dump_hlo_as_proto": True, "xla_dump_emitter_re": "^(llvm|ptx)$"}
         start = time.perf_counter()

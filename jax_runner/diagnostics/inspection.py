@@ -18,7 +18,16 @@ from ..runner import programs
 from ..runner.buckets import Bucket
 from ..runner.cache_groups import CacheGroups
 from ..runner.device import has_cuda_plugin
-from ..runner.memory import USABLE_SHARE, fit_to_pool, fit_slots, block_bytes_of, blocks_given, state_bytes_of, total_bytes, working_bytes
+from ..runner.memory import (
+    USABLE_SHARE,
+    block_bytes_of,
+    blocks_given,
+    fit_slots,
+    fit_to_pool,
+    state_bytes_of,
+    total_bytes,
+    working_bytes,
+)
 from ..runner.options import DEFAULT_UTILIZATION, RunnerOptions
 from ..runner.plan import Plan, draft_plan
 from .cards import CARDS
@@ -95,7 +104,10 @@ def _fit(gpu: str, draft: Plan, options: RunnerOptions) -> tuple[Plan, dict[str,
     weights, cache, state, _ = draft.model_arguments(draft.dispatcher.buckets[0])
     utilization, (given, source) = options.gpu_memory_utilization or DEFAULT_UTILIZATION, blocks_given(draft, options)
     budget = int(CARDS[gpu].memory_bytes * utilization * (USABLE_SHARE if given is None else 1))
-    spare, block_bytes = budget - total_bytes((weights, cache.states, state)) - draft.working_bytes, block_bytes_of(draft)
+    spare, block_bytes = (
+        budget - total_bytes((weights, cache.states, state)) - draft.working_bytes,
+        block_bytes_of(draft),
+    )
     num_blocks, plan, objection = max(0, spare // max(1, block_bytes)) if given is None else given, draft, None
     if (shortfall := max(num_blocks, 1) * block_bytes - spare) > 0:
         objection = f"it needs {shortfall / 2**30:,.2f} GiB more than gpu_memory_utilization={utilization} gives"

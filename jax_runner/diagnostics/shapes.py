@@ -43,14 +43,19 @@ SHAPES = {
     "GPT-2": {"architectures": ["GPT2LMHeadModel"]},
     "Mamba-2-130M": {
         "architectures": ["Mamba2ForCausalLM"],
-        **{"hidden_size": 768, "num_hidden_layers": 24, "num_heads": 24, "n_groups": 1, "vocab_size": 50288},
+        "hidden_size": 768, "num_hidden_layers": 24, "num_heads": 24, "n_groups": 1, "vocab_size": 50288,
         "tie_word_embeddings": True,
     },
     "Granite-4.0-H-Micro": {
         **_llama(2048, 8192, 40, 32, 8, architectures=["GraniteMoeHybridForCausalLM"], vocab_size=100352),
-        **{"shared_intermediate_size": 8192, "num_local_experts": 0, "mamba_n_heads": 64, "mamba_d_state": 128},
-        **{"max_position_embeddings": 131072, "position_embedding_type": "nope", "tie_word_embeddings": True},
-        **{"embedding_multiplier": 12, "residual_multiplier": 0.22, "attention_multiplier": 1 / 64, "logits_scaling": 8},
+        "shared_intermediate_size": 8192, "num_local_experts": 0, "mamba_n_heads": 64, "mamba_d_state": 128,
+        "max_position_embeddings": 131072, "position_embedding_type": "nope", "tie_word_embeddings": True,
+
+            "embedding_multiplier": 12,
+            "residual_multiplier": 0.22,
+            "attention_multiplier": 1 / 64,
+            "logits_scaling": 8
+        ,
         "layer_types": ["attention" if layer % 10 == 5 else "mamba" for layer in range(40)],
     },
 }

@@ -12,7 +12,13 @@ from .scheduler import Row, Scheduler, Step
 
 
 class EngineCore:
-    def __init__(self, runner: Runner, scheduler: Scheduler, overlap: bool, name_phase: Callable[[str], Any] = contextlib.nullcontext) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        overlap: bool,
+        name_phase: Callable[[str], Any] = contextlib.nullcontext,
+    ) -> None:
         self._runner, self._scheduler, self._overlap = runner, scheduler, overlap
         self.lock = runner.lock
         self.step_logs: list[list[StepRecord]] = []

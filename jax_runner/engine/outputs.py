@@ -33,7 +33,10 @@ class CompletionOutput:
         return display.table([self._row()])
 
     def _row(self) -> tuple[str, object]:
-        return f"Output {self.index}: {len(self.token_ids)} tokens, {self.finish_reason or 'running'}", self.text or self.token_ids
+        return (
+            f"Output {self.index}: {len(self.token_ids)} tokens, {self.finish_reason or 'running'}",
+            self.text or self.token_ids,
+        )
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -47,9 +50,13 @@ class RequestOutput:
     num_cached_tokens: int  # prompt tokens that came from the prefix cache
 
     def __repr__(self) -> str:
-        shown = [repr(output) for output in self.outputs[:2]] + [f"{len(self.outputs) - 2} more"] * (len(self.outputs) > 2)
+        shown = [repr(output) for output in self.outputs[:2]] + [f"{len(self.outputs) - 2} more"] * (
+            len(self.outputs) > 2
+        )
         prompt = display.short(self.prompt_token_ids if self.prompt is None else self.prompt)
-        return f"RequestOutput(request_id={display.short(self.request_id)}, prompt={prompt}, outputs=[{', '.join(shown)}])"
+        return (
+            f"RequestOutput(request_id={display.short(self.request_id)}, prompt={prompt}, outputs=[{', '.join(shown)}])"
+        )
 
     def _repr_html_(self) -> str:
         prompt = f"Prompt: {len(self.prompt_token_ids)} tokens", self.prompt or self.prompt_token_ids

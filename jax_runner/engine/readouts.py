@@ -38,7 +38,9 @@ class Readout(abc.ABC):
         """Positions that a recompute brings again are ignored: LongRoPE may have changed their factors."""
         start, stop = max(chunk.start, self.num_known), min(chunk.stop, self._num_wanted)
         if start < stop:
-            self._store(sampled, slice(first_row + start - chunk.start, first_row + stop - chunk.start), slice(start, stop))
+            self._store(
+                sampled, slice(first_row + start - chunk.start, first_row + stop - chunk.start), slice(start, stop)
+            )
             self.num_known = stop
 
     @abc.abstractmethod

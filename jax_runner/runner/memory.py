@@ -31,7 +31,11 @@ USABLE_SHARE = 0.95  # the rest is left for fragmentation and for autotuning
 def fit_to_memory(draft: Plan, options: RunnerOptions, device: jax.Device) -> Plan:
     on_gpu = gpu_memory(device) is not None
     if draft.spec.groups.is_recurrent:
-        draft = fit_slots(draft, options, _gpu_share(draft, options, device) - total_bytes(draft.shapes) if on_gpu else _CPU_POOL_BYTES)
+        draft = fit_slots(
+            draft,
+            options,
+            _gpu_share(draft, options, device) - total_bytes(draft.shapes) if on_gpu else _CPU_POOL_BYTES,
+        )
     _count_blocks(draft, options, device)  # so that nothing is compiled for a model that can never fit
     if on_gpu:
         draft = dataclasses.replace(draft, working_bytes=working_bytes(draft, functools.partial(_compile_on, device)))
@@ -125,7 +129,9 @@ def _modest_blocks(draft: Plan, options: RunnerOptions) -> int:
     limits, pool_bytes = draft.limits, _CPU_POOL_BYTES - min(state_bytes_of(draft), int(_CPU_POOL_BYTES * _STATE_SHARE))
     if draft.spec.groups.is_interpreted:
         pool_bytes = _INTERPRETED_POOL_BYTES
-    blocks = min(pool_bytes // block_bytes_of(draft), -(-max(_CPU_POOL_TOKENS, limits.max_model_len) // limits.page_size))
+    blocks = min(
+        pool_bytes // block_bytes_of(draft), -(-max(_CPU_POOL_TOKENS, limits.max_model_len) // limits.page_size)
+    )
     return max(blocks, -(-limits.pages_needed(options.max_model_len or 1) // len(limits.windows)))
 
 

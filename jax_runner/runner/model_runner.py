@@ -173,7 +173,9 @@ class ModelRunner:
         # Every mixed program hands over the final states.
         taps = tuple(layer for layer in batch.hidden_layers if layer < len(self.plan.config.layers)) if batch else ()
         if dispatch.mode is Mode.EAGER:
-            run: Callable[..., Any] = functools.partial(programs.run_tapped_model, self.plan.spec, dispatch.bucket, taps)
+            run: Callable[..., Any] = functools.partial(
+                programs.run_tapped_model, self.plan.spec, dispatch.bucket, taps
+            )
         elif taps:
             run = self._program(programs.run_tapped_model, dispatch.bucket, taps)
         else:
@@ -192,7 +194,9 @@ class ModelRunner:
             program = self._program(programs.sample_adjusted_tokens, rows, sampler)
             state, tokens, logits = program(self.weights.leaves, state, last, self._rule_tables())
         else:
-            state, tokens, logits = self._program(programs.sample_tokens, rows, sampler)(self.weights.leaves, state, last)
+            state, tokens, logits = self._program(programs.sample_tokens, rows, sampler)(
+                self.weights.leaves, state, last
+            )
         self._buffers = cache, state
         return tokens, self._program(programs.score_tokens, rows)(logits, tokens) if wants_logprobs else None
 

@@ -68,7 +68,13 @@ class AllStates(NamedTuple):
 
 
 def run_model(
-    spec: ProgramSpec, bucket: Bucket, weights: Weights, cache: Cache, state: RequestState, upload: jax.Array, taps: tuple[int, ...] = (),
+    spec: ProgramSpec,
+    bucket: Bucket,
+    weights: Weights,
+    cache: Cache,
+    state: RequestState,
+    upload: jax.Array,
+    taps: tuple[int, ...] = (),
 ) -> tuple[Cache, RequestState, LastStates, AllStates | None]:
     """The last result is None in a decode bucket, which has no prompt to score."""
     model = spec.model(weights)
@@ -87,17 +93,28 @@ def run_model(
 
 
 def run_tapped_model(
-    spec: ProgramSpec, bucket: Bucket, taps: tuple[int, ...], weights: Weights, cache: Cache, state: RequestState, upload: jax.Array
+    spec: ProgramSpec,
+    bucket: Bucket,
+    taps: tuple[int, ...],
+    weights: Weights,
+    cache: Cache,
+    state: RequestState,
+    upload: jax.Array,
 ) -> tuple[Cache, RequestState, LastStates, AllStates | None]:
     """A program of its own for each choice of layers, so that no other step pays for keeping their states."""
     return run_model(spec, bucket, weights, cache, state, upload, taps)
 
 
 def sample_tokens(
-    spec: ProgramSpec, rows: int, sampler: Sampler, weights: Weights, state: RequestState, last: LastStates,
+    spec: ProgramSpec,
+    rows: int,
+    sampler: Sampler,
+    weights: Weights,
+    state: RequestState,
+    last: LastStates,
     rules: RuleTables | None = None,  # by slot; None promises that no row has adjustments
 ) -> tuple[RequestState, jax.Array, jax.Array]:
-    """Adds a token to the history of each row that gets one. Returns [rows] tokens and [rows, vocab] logits to score."""
+    """Adds a token to the history of each row that gets one. Returns [rows] tokens, [rows, vocab] logits to score."""
     logits, slots = spec.model(weights).logits(last.hidden[:rows]), last.slots[:rows]
     positions, settings = jax.tree.map(
         lambda by_slot: by_slot.at[slots].get(mode="clip"), (state.num_computed, state.sampling)
@@ -115,7 +132,13 @@ def sample_tokens(
 
 
 def sample_adjusted_tokens(
-    spec: ProgramSpec, rows: int, sampler: Sampler, weights: Weights, state: RequestState, last: LastStates, rules: RuleTables
+    spec: ProgramSpec,
+    rows: int,
+    sampler: Sampler,
+    weights: Weights,
+    state: RequestState,
+    last: LastStates,
+    rules: RuleTables,
 ) -> tuple[RequestState, jax.Array, jax.Array]:
     return sample_tokens(spec, rows, sampler, weights, state, last, rules)
 

@@ -37,8 +37,8 @@ class WeightStore:
     def check(self) -> None:
         if lost := [self._paths[leaf] for leaf in self._shared if self.leaves[leaf].is_deleted()]:
             raise RuntimeError(
-                f"{len(lost)} of this LLM's weights, such as {min(lost)}, were donated to a jitted function or deleted; "
-                "give it their successors with update_weights"
+                f"{len(lost)} of this LLM's weights, such as {min(lost)}, were donated to a jitted function or "
+                "deleted; give it their successors with update_weights"
             )
 
     def check_update(self, updates: Sequence[Update]) -> None:

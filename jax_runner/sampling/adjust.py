@@ -46,7 +46,9 @@ def _apply_rules(
     differs = (rules.tokens_after > 0) & ((found != rules.word_tokens) | (positions < settings.prompt_len[:, None]))
     differences = jnp.cumulative_sum(differs.astype(jnp.int32), axis=1, include_initial=True)
     starts = jnp.arange(differs.shape[1])[None] - rules.tokens_before
-    is_due = (rules.tokens_after == 0) & (differences[:, 1:] == jnp.take_along_axis(differences, starts, 1, mode="clip"))
+    is_due = (rules.tokens_after == 0) & (
+        differences[:, 1:] == jnp.take_along_axis(differences, starts, 1, mode="clip")
+    )
     banned = jnp.where(is_due, rules.word_tokens, logits.shape[1])
     without_words = ruled.at[jnp.arange(len(logits))[:, None], banned].set(-jnp.inf, mode="drop")
     # Something must be sampled, so bad words give way where they would leave nothing.
@@ -60,5 +62,7 @@ def _penalise(logits: jax.Array, settings: AdjustmentSettings, history: jax.Arra
     where = jnp.arange(rows)[:, None], part, jnp.where(positions < lengths[:, None], history, vocab)
     in_prompt, in_output = jnp.unstack(jnp.zeros((rows, 2, vocab), jnp.float32).at[where].add(1, mode="drop"), axis=1)
     presence, frequency, repetition = (penalty[:, None] for penalty in settings[:3])
-    logits = jnp.where(in_prompt + in_output > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
+    logits = jnp.where(
+        in_prompt + in_output > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits
+    )
     return logits - frequency * in_output - presence * (in_output > 0)

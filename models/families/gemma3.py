@@ -29,6 +29,7 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
         dtype,
         attention_scale=fields.number(hf_config, "query_pre_attn_scalar") ** -0.5,
         activation=fields.activation(hf_config, "hidden_activation"),
+        max_positions=fields.size(hf_config, "max_position_embeddings", fields.MAX_POSITIONS),  # already stretched
         norm="rms_plus_one",
         qk_norm=True,
         output_norms=True,

@@ -8,7 +8,9 @@ from ..family import Family, Source, Sources
 from .llama import FULL, LAYER, llama_sources, rotary_attention
 from .mamba2 import recurrent_layer, recurrent_sources
 
-_FIELDS = tuple(f"mamba_{name}" for name in ("n_heads", "d_head", "d_state", "n_groups", "d_conv", "conv_bias", "proj_bias"))
+_FIELDS = tuple(
+    f"mamba_{name}" for name in ("n_heads", "d_head", "d_state", "n_groups", "d_conv", "conv_bias", "proj_bias")
+)
 
 
 def configure(hf_config: Any, dtype: str) -> ModelConfig:

@@ -15,7 +15,12 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 def llama_config(
-    hf_config: Any, dtype: str, *, attention_scale: float | None = None, partial_rotary: bool = False, **differences: Any
+    hf_config: Any,
+    dtype: str,
+    *,
+    attention_scale: float | None = None,
+    partial_rotary: bool = False,
+    **differences: Any,
 ) -> ModelConfig:
     """Reads the fields that Llama-like families share. `differences` are fields of `ModelConfig`."""
     window = getattr(hf_config, "sliding_window", None)

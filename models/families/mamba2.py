@@ -15,7 +15,11 @@ def recurrent_layer(hf_config: Any, dtype: str, names: tuple[str, ...]) -> Recur
     """`names` are the config's own for what Mamba-2's calls `_FIELDS`."""
     heads, head_dim, state_size, groups, conv_len, conv_bias, bias = names
     limits = tuple(getattr(hf_config, "time_step_limit", None) or (0.0, math.inf))
-    if len(limits) != 2 or not all(isinstance(limit, int | float) for limit in limits) or not 0 <= limits[0] <= limits[1]:
+    if (
+        len(limits) != 2
+        or not all(isinstance(limit, int | float) for limit in limits)
+        or not 0 <= limits[0] <= limits[1]
+    ):
         raise ValueError(f"config.json has time_step_limit={limits!r}; it must be two numbers in order, from 0 up")
     if fields.size(hf_config, conv_len, _MAX_CONV_LEN) == 1:
         raise ValueError(f"config.json has {conv_len}=1; it must be at least 2")

@@ -36,7 +36,13 @@ def step(rows, seed=0, spoiled_tokens=slice(0)):
 @pytest.mark.parametrize("name", BATCHES)
 def test_it_equals_the_recurrence(name):
     (inputs, signal, taps), (conv, convolved, new_conv), (ssm, scanned, new_ssm) = step(BATCHES[name])
-    conv, ssm, convolved, scanned, token = conv.astype(float), ssm.astype(float), np.array(convolved), np.array(scanned), 0
+    conv, ssm, convolved, scanned, token = (
+        conv.astype(float),
+        ssm.astype(float),
+        np.array(convolved),
+        np.array(scanned),
+        0,
+    )
     for slot, count, computed, _ in BATCHES[name]:
         for position in range(computed, computed + count):
             history, state = conv[SLOTS + slot], ssm[SLOTS + slot]

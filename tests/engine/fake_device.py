@@ -147,7 +147,9 @@ class FakeEngine:
     def step(self):
         self.finished |= {result.request_id: result for result in self.engine.step() if result.finished}
         holdings = [residence.holding for residence in self.scheduler.running.values()]
-        held = {page for one in holdings for pages, at in zip(one.tables, one.firsts, strict=True) for page in pages[at:]}
+        held = {
+            page for one in holdings for pages, at in zip(one.tables, one.firsts, strict=True) for page in pages[at:]
+        }
         assert len(held) + self.scheduler.tables.pool.num_free == self.limits.num_pages
 
     def drain(self):

@@ -97,7 +97,8 @@ def test_eviction_takes_blank_pages_then_the_least_recently_used_tails():
         for page, key in zip(pages, keys[name], strict=True):
             pool.remember(page, key)
         pool.release(pages)
-    assert pool.claim(pages := [pool.find(key) for key in keys[b"a"]], num_spare=3)
+    pages = [pool.find(key) for key in keys[b"a"]]
+    assert pool.claim(pages, num_spare=3)
     pool.release(pages)
 
     def cached_after_taking_one():

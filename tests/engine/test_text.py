@@ -88,7 +88,11 @@ def test_text_does_not_depend_on_how_often_it_is_read(tokenizer, text, data):
 
 @pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "pieces"])
 @settings(max_examples=300)
-@given(st.text("ab 東😀", min_size=1, max_size=12), st.lists(st.text("ab東😀", min_size=1, max_size=3), max_size=2), st.booleans())
+@given(
+    st.text("ab 東😀", min_size=1, max_size=12),
+    st.lists(st.text("ab東😀", min_size=1, max_size=3), max_size=2),
+    st.booleans(),
+)
 def test_deltas_add_up_and_never_show_part_of_a_stop_string(tokenizer, text, stops, include):
     prompt, ids = encode("Q:", tokenizer), encode("Q:" + text, tokenizer)
     params, tokens = SamplingParams(stop=stops, include_stop_str_in_output=include), ids[len(prompt) :]

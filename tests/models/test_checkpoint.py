@@ -78,7 +78,10 @@ def test_a_home_path_and_symlinks(make_llm, llm, folder, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("pytorch_model.bin", "pickles.*never loaded.*save_pretrained"), ("model-Q4.gguf", "GGUF is not supported, so use")],
+    [
+        ("pytorch_model.bin", "pickles.*never loaded.*save_pretrained"),
+        ("model-Q4.gguf", "GGUF is not supported, so use"),
+    ],
 )
 def test_weights_in_another_format(make_llm, folder, name, message):
     (folder / "model.safetensors").rename(folder / name)
@@ -103,7 +106,10 @@ def test_a_git_lfs_pointer(make_llm, folder, name):
 
 def test_a_checkpoints_own_code_is_never_run(make_llm, llm, folder):
     (folder / "custom.py").write_text("raise SystemExit('it ran')")
-    classes = {"config.json": {"AutoConfig": "custom.A"}, "tokenizer_config.json": {"AutoTokenizer": ["custom.B", None]}}
+    classes = {
+        "config.json": {"AutoConfig": "custom.A"},
+        "tokenizer_config.json": {"AutoTokenizer": ["custom.B", None]},
+    }
     for name, auto_map in classes.items():
         (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {"auto_map": auto_map}))
     assert chat(make_llm(folder)) == chat(llm)
@@ -116,7 +122,10 @@ def mock_hub(folder, downloads):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             path, status, headers = self.path.partition("?")[0], 200, {"X-Repo-Commit": COMMIT}
-            files = [{"type": "file", "path": one.name, "size": one.stat().st_size, "oid": f"{index:040}"} for index, one in enumerate(sorted(folder.iterdir()))]
+            files = [
+                {"type": "file", "path": one.name, "size": one.stat().st_size, "oid": f"{index:040}"}
+                for index, one in enumerate(sorted(folder.iterdir()))
+            ]
             if "/tree/" in path:
                 body = json.dumps(files).encode()
             elif path.startswith("/api/"):

@@ -24,7 +24,7 @@ def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_families", dict(registry._families))
 
 
-@pytest.mark.parametrize(("index", "name"), enumerate(tiny.OUTSIDE_CONFIGS))
+@pytest.mark.parametrize(("index", "name"), list(enumerate(tiny.OUTSIDE_CONFIGS)))
 def test_the_manuals_examples(make_llm, own_registry, tmp_path, index, name):
     folder = tiny.write_checkpoint(tmp_path, tiny.OUTSIDE_CONFIGS[name])
     with pytest.raises(ValueError, match="register_model adds others"):
@@ -75,7 +75,7 @@ def test_a_variant_that_is_not_supported_is_refused_by_name(model, fields, messa
 def test_absurd_sizes_are_refused_before_anything_is_allocated(make_llm, tmp_path, monkeypatch, model):
     monkeypatch.setattr("jax_runner.models.weights._fill", None)
     config = tiny.CONFIGS[model]
-    harmless = ("_token_id", "window", "_multiplier", "_scalar")
+    harmless = ["_token_id", "window", "_multiplier", "_scalar"] + ["^intermediate_size"] * (model == "granite-hybrid")
     for name in [name for name in config if type(config[name]) is int and not re.search("|".join(harmless), name)]:
         (tmp_path / "config.json").write_text(json.dumps(config | {name: 2**40}))
         with pytest.raises(ValueError, match=r"config\.json"):

@@ -53,9 +53,13 @@ def test_any_stored_type_loads_as_any_other(folder, device, stored, dtype):
     tensors = {name: tensor.astype(stored) for name, tensor in tiny.tensors(LLAMA).items()}
     save_file(tensors, folder / "model.safetensors")
     family, config = resolve_model(LLAMA, dtype, on_gpu=False)
-    model = weights.load_model(weights.abstract_model(config, family), family, [folder / "model.safetensors"], device, progress=False)
+    model = weights.load_model(
+        weights.abstract_model(config, family), family, [folder / "model.safetensors"], device, progress=False
+    )
     assert {leaf.dtype.name for leaf in jax.tree.leaves(model)} == {dtype}
-    np.testing.assert_array_equal(model.blocks[0].attention.qkv.weight[1, 64:96], tensors[KEYS].astype(np.float32).astype(dtype))
+    np.testing.assert_array_equal(
+        model.blocks[0].attention.qkv.weight[1, 64:96], tensors[KEYS].astype(np.float32).astype(dtype)
+    )
 
 
 def test_loading_holds_one_tensor_beside_the_weights(folder, device, monkeypatch):
@@ -67,7 +71,9 @@ def test_loading_holds_one_tensor_beside_the_weights(folder, device, monkeypatch
 
     monkeypatch.setattr(TensorFiles, "read", spy)
     family, config = resolve_model(LLAMA, "float32", on_gpu=False)
-    weights.load_model(weights.abstract_model(config, family), family, [folder / "model.safetensors"], device, progress=False)
+    weights.load_model(
+        weights.abstract_model(config, family), family, [folder / "model.safetensors"], device, progress=False
+    )
     sizes = [tensor.nbytes for tensor in tiny.tensors(LLAMA).values()]
     assert len(peaks) == len(sizes)
     assert max(peaks) < sum(sizes) + max(sizes) + 100
@@ -183,7 +189,11 @@ def test_phi4_minis_shape():
     sizes = {"hidden_size": 3072, "num_attention_heads": 24, "num_key_value_heads": 8, "rope_scaling": factors}
     lengths = {"max_position_embeddings": 131072, "original_max_position_embeddings": 4096}
     config = resolve(tiny.CONFIGS["phi3-partial"] | sizes | lengths)
-    assert (config.layers[0].head_dim, len(config.layers[0].rope.long_frequencies), config.layers[0].rope.long_threshold) == (128, 48, 4096)
+    assert (
+        config.layers[0].head_dim,
+        len(config.layers[0].rope.long_frequencies),
+        config.layers[0].rope.long_threshold,
+    ) == (128, 48, 4096)
     assert config.layers[0].rope.scale == pytest.approx(1.190238)
 
 

@@ -3,10 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_runner.models.registry import resolve_model
-from jax_runner.runner.buckets import Dispatcher, Mode
-from jax_runner.runner.options import RunnerOptions
 from jax_runner.models.weights import abstract_model
+from jax_runner.runner.buckets import Dispatcher, Mode
 from jax_runner.runner.cache_groups import CacheGroups
+from jax_runner.runner.options import RunnerOptions
 from jax_runner.runner.plan import draft_plan
 from tests import tiny
 

@@ -59,7 +59,9 @@ def test_state_and_pages_share_the_memory_budget(make_llm, monkeypatch, device):
 
     assert sizes(kv_cache_memory_bytes=4 * SLOT_BYTES + 20 * BLOCK_BYTES + 5) == (4, 20)
     assert sizes(kv_cache_memory_bytes=6 * SLOT_BYTES, max_num_seqs=None) == (3, 3 * SLOT_BYTES // BLOCK_BYTES)
-    with pytest.raises(ValueError, match=f"less than the {4 * SLOT_BYTES:,} bytes of recurrent state for max_num_seqs=4"):
+    with pytest.raises(
+        ValueError, match=f"less than the {4 * SLOT_BYTES:,} bytes of recurrent state for max_num_seqs=4"
+    ):
         sizes(kv_cache_memory_bytes=3 * SLOT_BYTES)
     if device.platform == "cpu":
         monkeypatch.setattr(memory, "_CPU_POOL_BYTES", 10 * SLOT_BYTES)

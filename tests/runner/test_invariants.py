@@ -29,7 +29,16 @@ def test_nothing_compiles_after_warmup(make_llm, compilations):
     compilations.clear()
 
     prompts = [as_prompt(case) for case in CASES]
-    for index, settings in enumerate([{"temperature": 0}, {"min_p": 0.1}, {"top_k": 3, "seed": 1}, {"top_p": 0.5}, {"min_tokens": 2, "n": 2}, {"temperature": 0, "presence_penalty": 1}]):
+    for index, settings in enumerate(
+        [
+            {"temperature": 0},
+            {"min_p": 0.1},
+            {"top_k": 3, "seed": 1},
+            {"top_p": 0.5},
+            {"min_tokens": 2, "n": 2},
+            {"temperature": 0, "presence_penalty": 1},
+        ]
+    ):
         params = SamplingParams(**settings, max_tokens=25, logprobs=index, prompt_logprobs=index or None)
         for count in (1, 2, 10):
             generate(llm, prompts[-count:], params)
@@ -48,7 +57,9 @@ def test_programs_grow_with_the_sum_of_the_ladders(make_llm, compilations):
     compilations.clear()
     llm.warmup()
     buckets, mixed_buckets, row_counts = 3, 2, 2
-    programs = [name for name in compilations if "_place" not in name and "broadcast" not in name and "convert" not in name]
+    programs = [
+        name for name in compilations if "_place" not in name and "broadcast" not in name and "convert" not in name
+    ]
     assert len(programs) == 2 + buckets + mixed_buckets + row_counts * (2 * 3 + 1)
 
 

@@ -82,7 +82,9 @@ def test_frequencies(chosen, varying):
     count = jnp.arange(draws)
     seeds = jnp.stack([count * (varying == "seed"), count * 0], axis=1).astype(jnp.uint32)
     settings = SamplingSettings(**{name: jnp.full(draws, value) for name, value in values.items()}, seed=seeds)
-    tokens, _ = jax.jit(sample, static_argnums=3)(np.tile(logits, (draws, 1)), settings, count * (varying != "seed"), True)
+    tokens, _ = jax.jit(sample, static_argnums=3)(
+        np.tile(logits, (draws, 1)), settings, count * (varying != "seed"), True
+    )
     found, expected = np.bincount(tokens, minlength=37), draws * distribution(logits, **chosen)
     assert not found[expected == 0].any()
     assert stats.chisquare(found[expected > 0], expected[expected > 0]).pvalue > 1e-3
