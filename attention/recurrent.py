@@ -30,6 +30,7 @@ class RecurrentConfig:
     conv_bias: bool = True
     projection_bias: bool = False
     time_step_limits: tuple[float, float] = (0.0, math.inf)
+    shards_per_group: int = 1  # devices among which one group's heads are split
 
     @property
     def conv_channels(self) -> int:

@@ -76,16 +76,14 @@ def host_ms_per_step(requests: int, stop: str | None, steps: int) -> list[float]
     with small_engine(**options, num_gpu_blocks_override=requests * 10) as llm:
         execute, starts, recorded, figures = llm._runner.execute, [], [], []
 
-        def launch(batch: Any) -> Any:
+        def launch(batches: Any, masks: None) -> Any:
             starts.append(time.thread_time())
-            recorded.append(execute(batch))
+            recorded.append(execute(batches))
             return recorded[-1]
 
-        def replay(batch: Any) -> Any:
+        def replay(batches: Any, masks: None) -> Any:
             starts.append(time.thread_time())
-            pack_step(
-                batch, llm._runner.dispatcher.dispatch(batch.query_lens, batch.has_prefill).bucket, llm._runner.limits
-            )
+            pack_step(batches[0], llm._runner.dispatcher.dispatch_together(batches).bucket, llm._runner.limits)
             return recorded[len(starts) % (1 + steps)]
 
         for way in (launch, replay):

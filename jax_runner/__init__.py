@@ -4,13 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .engine.outputs import CompletionOutput, Logprob, RequestOutput
-from .engine.params import SamplingParams
+from .engine.params import LoRARequest, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from .llm import LLM
     from .models.registry import register_model
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "register_model"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "LoRARequest",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "register_model",
+]
 _DEFERRED = {"LLM": ".llm", "register_model": ".models.registry"}
 
 

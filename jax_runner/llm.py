@@ -1,9 +1,7 @@
-"""The `LLM` class, which puts a checkpoint, a runner and an engine together."""
+"""The `LLM` class."""
 
 import contextlib
-import dataclasses
 import itertools
-import logging
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
@@ -12,46 +10,32 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from . import checks, sources
-from .attention import select_backend
+from . import assembly, checks, sources
 from .chat import Conversation, chat_prompts
 from .engine import calls
-from .engine.core import EngineCore
-from .engine.intake import Intake, Prompt, as_prompt_list
+from .engine.intake import Prompt, as_prompt_list
 from .engine.llm_engine import LLMEngine
 from .engine.outputs import RequestOutput, Stats, StepRecord
-from .engine.params import SamplingParams
+from .engine.params import LoRARequest, SamplingParams
 from .engine.readouts import HiddenStates, LogprobArray, Readout
 from .engine.request import RequestGroup, requests_of
-from .engine.scheduler import Scheduler
 from .models import Model
 from .models.decoder import Decoder
 from .models.generation import sampling_defaults
-from .models.updates import compile_updates, read_updates
-from .runner.cache_groups import CacheGroups
+from .models.updates import read_updates
+from .models.weights import pieces_of
 from .runner.compile_cache import persistent_cache
 from .runner.device import open_device
-from .runner.memory import fit_to_memory
-from .runner.model_runner import ModelRunner
 from .runner.options import DEFAULT_UTILIZATION, RunnerOptions
-from .runner.plan import draft_plan
-from .runner.weight_store import WeightStore
-
-logger = logging.getLogger("jax_runner")
+from .runner.placement import own_settings, place
 
 type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
 # vLLM's options that aren't built, with the value at which each asks for nothing.
 _UNBUILT = {
-    "tensor_parallel_size": 1,
-    "data_parallel_size": 1,
-    "decode_context_parallel_size": 1,
     "pipeline_parallel_size": 1,
-    "speculative_config": None,
-    "enable_lora": False,
-    "max_loras": 1,
-    "max_lora_rank": 16,
     "quantization": None,
     "kv_cache_dtype": "auto",
     "enable_chunked_prefill": True,
@@ -87,6 +71,13 @@ class LLM:
         seed: int | None = 0,
         max_logprobs: int = 20,
         logprobs_mode: str = "raw_logprobs",
+        speculative_config: Mapping[str, Any] | None = None,
+        enable_lora: bool = False,
+        max_loras: int = 1,
+        max_lora_rank: int = 16,
+        tensor_parallel_size: int = 1,
+        data_parallel_size: int = 1,
+        decode_context_parallel_size: int = 1,
         use_tqdm_on_load: bool = True,
         **unbuilt: Any,
     ) -> None:
@@ -118,15 +109,24 @@ class LLM:
             attention_backend=attention_backend,
             max_logprobs=max_logprobs,
             logprobs_mode=logprobs_mode,
+            speculative_config=speculative_config,
+            enable_lora=enable_lora,
+            max_loras=max_loras,
+            max_lora_rank=max_lora_rank,
+            tensor_parallel_size=tensor_parallel_size,
+            data_parallel_size=data_parallel_size,
+            decode_context_parallel_size=decode_context_parallel_size,
         )
 
         device = open_device(gpu_memory_utilization or DEFAULT_UTILIZATION)
+        placement, dummy_seed = place(device, options), seed if load_format == "dummy" else None
+        loading: dict[str, Any] = {"dummy_seed": dummy_seed, "device": device, "progress": use_tqdm_on_load}
         if isinstance(model, Model):
             if revision is not None or hf_overrides or load_format != "auto":
                 raise ValueError(
                     "revision, hf_overrides and load_format apply to checkpoints, not to a model in memory"
                 )
-            source = sources.from_memory(model, dtype=dtype, tokenizer=tokenizer, device=device)
+            source = sources.from_memory(model, dtype=dtype, tokenizer=tokenizer)
         else:
             source = sources.from_checkpoint(
                 model,
@@ -135,43 +135,20 @@ class LLM:
                 dtype=dtype,
                 tokenizer=tokenizer,
                 skip_tokenizer=skip_tokenizer_init,
-                dummy_seed=seed if load_format == "dummy" else None,
-                device=device,
-                progress=use_tqdm_on_load,
+                **loading,
             )
-        self._family, self._tokenizer, self._generation_config = (
-            source.family,
-            source.tokenizer,
-            source.generation_config,
-        )
-        config, in_memory = source.shapes.config, isinstance(model, Model)
-        with persistent_cache():
-            groups = CacheGroups.of(
-                config, options.block_size, lambda one: select_backend(one, attention_backend, device)
-            )
-        if enable_prefix_caching and groups.is_recurrent:
-            logger.warning("prefix caching is off, because this model's recurrent state is not kept by prefix")
-        draft = draft_plan(source.shapes, options, groups, device.platform)
-        plan = fit_to_memory(dataclasses.replace(draft, is_loaded=source.is_loaded), options, device)
-        self._intake = Intake(
-            tokenizer=self._tokenizer,
-            vocab_size=config.vocab_size,
-            eos_ids=source.eos_ids,
-            max_model_len=plan.limits.max_model_len,
-            max_logprobs=plan.limits.max_logprobs,
-            seed=seed,
-            length_note=", which is all that the KV cache can hold" if plan.is_shortened else "",
-        )
-        with persistent_cache():
-            self._runner = ModelRunner(plan, WeightStore(source.load(), device, is_shared=in_memory), device)
-        scheduler = Scheduler(plan.limits, enable_prefix_caching, config.long_threshold, plan.dispatcher.tokens_to_take)
-        self._core = EngineCore(self._runner, scheduler, async_scheduling, jax.profiler.TraceAnnotation)
+        self._family, self._tokenizer = source.family, source.tokenizer
+        self._generation_config = source.generation_config
+        draft = sources.for_drafts(options.speculation, source, **loading)
+        self._runner = assembly.start_runner(source, draft, options, placement)
+        self._core = assembly.start_core(self._runner, enable_prefix_caching, async_scheduling)
+        self._intake = assembly.start_intake(source, self._runner.plan, options, seed)
         self._request_ids = map(str, itertools.count())
         self._profile_folder: Path | None = None
         self.llm_engine = LLMEngine(self._core, self._intake)
 
     def generate(
-        self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True, lora_request: None = None
+        self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True, lora_request: Loras = None
     ) -> list[RequestOutput]:
         """Completes one prompt or a list of them, and returns the results in the same order.
 
@@ -183,7 +160,7 @@ class LLM:
         return self._core.outputs(groups)
 
     def stream(
-        self, prompts: Prompts, sampling_params: Params = None, *, lora_request: None = None
+        self, prompts: Prompts, sampling_params: Params = None, *, lora_request: Loras = None
     ) -> Generator[RequestOutput, None, None]:
         """`generate`, as an iterator of what each step adds. Closing it aborts its requests."""
         return calls.follow(self._core, self._make_groups(prompts, sampling_params, lora_request), deltas=True)
@@ -194,7 +171,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Loras = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -216,12 +193,12 @@ class LLM:
         prompts = chat_prompts(self._tokenizer, self._intake, messages, options | dict(chat_template_kwargs or {}))
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
-    def logprobs(self, prompts: Prompts, *, use_tqdm: bool = False) -> list[np.ndarray]:
+    def logprobs(self, prompts: Prompts, *, use_tqdm: bool = False, lora_request: Loras = None) -> list[np.ndarray]:
         """For each prompt of n tokens, [n - 1] in float32: each token's log-probability, given those before it."""
-        return self._read_out(prompts, LogprobArray, use_tqdm)
+        return self._read_out(prompts, LogprobArray, use_tqdm, lora_request)
 
     def hidden_states(
-        self, prompts: Prompts, layers: Sequence[int] = (-1,), *, use_tqdm: bool = False
+        self, prompts: Prompts, layers: Sequence[int] = (-1,), *, use_tqdm: bool = False, lora_request: Loras = None
     ) -> list[np.ndarray]:
         """For each prompt, [layers, tokens, hidden] in float32. 0 is the embedding, and -1 follows the final norm."""
         plan = self._runner.plan
@@ -232,12 +209,14 @@ class LLM:
             raise ValueError("layers must name at least one layer")
         if min(wanted) < depth and not isinstance(plan.shapes, Decoder):
             raise ValueError(f"layers={layers!r} is not supported: your own architecture gives only its last, -1")
-        return self._read_out(prompts, lambda length: HiddenStates(length, wanted, plan.config.hidden_size), use_tqdm)
+        return self._read_out(
+            prompts, lambda length: HiddenStates(length, wanted, plan.config.hidden_size), use_tqdm, lora_request
+        )
 
     @property
     def model(self) -> Model:
         """The Flax NNX model, on the engine's own arrays. Changes to it reach the engine through `update_weights`."""
-        with self._core.lock:
+        with self._core.lock, own_settings():
             self._runner.check_open()
             return self._runner.weights.model()
 
@@ -250,7 +229,7 @@ class LLM:
         with self._core.lock:
             self._runner.check_open()
             self._runner.weights.check_update(updates)
-            with self._core.forgetting():
+            with self._core.forgetting(), own_settings():
                 self._runner.weights.update(updates)
 
     def sleep(self, level: int = 1) -> None:
@@ -265,8 +244,9 @@ class LLM:
     def warmup(self, *, use_tqdm: bool = True) -> None:
         """Compiles every program that this configuration can use. Without it, each compiles at its first use."""
         self._core.warmup(use_tqdm)
-        with persistent_cache():
-            compile_updates(self._runner.plan.shapes, self._family, self._runner.device)
+        pieces = () if self._family is None else pieces_of(self._runner.plan.shapes, self._family)
+        with persistent_cache(), own_settings():
+            self._runner.weights.layout.compile_updates(pieces)
 
     def log_steps(self) -> contextlib.AbstractContextManager[list[StepRecord]]:
         """`with llm.log_steps() as steps:` fills a list with a record of each step."""
@@ -329,19 +309,21 @@ class LLM:
         )
 
     def _make_groups(
-        self, prompts: Prompts, sampling_params: Params, lora_request: None = None, names: Sequence[str] | None = None
+        self, prompts: Prompts, sampling_params: Params, lora_request: Loras = None, names: Sequence[str] | None = None
     ) -> list[RequestGroup]:
-        checks.refuse_unbuilt({"lora_request": lora_request}, {"lora_request": None})
         prompt_list = as_prompt_list(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         params = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompt_list)
         if len(params) != len(prompt_list):
             raise ValueError(f"sampling_params has {len(params)} entries for {len(prompt_list)} prompts; give one each")
-        return self._intake.make_groups([next(self._request_ids) for _ in prompt_list], prompt_list, params, names)
+        ids = [next(self._request_ids) for _ in prompt_list]
+        return self._intake.make_groups(ids, prompt_list, params, names, lora_request)
 
-    def _read_out(self, prompts: Prompts, make_readout: Callable[[int], Readout], progress: bool) -> list[np.ndarray]:
-        requests = self._intake.make_readers(as_prompt_list(prompts), make_readout)
+    def _read_out(
+        self, prompts: Prompts, make_readout: Callable[[int], Readout], progress: bool, loras: Loras
+    ) -> list[np.ndarray]:
+        requests = self._intake.make_readers(as_prompt_list(prompts), make_readout, loras)
         calls.run(self._core, requests, "Reading" if progress else None)
         return [
             request.readout.values for request in requests if isinstance(request.readout, LogprobArray | HiddenStates)

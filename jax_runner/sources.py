@@ -12,10 +12,12 @@ from .models import Family, Model, ModelConfig
 from .models.checkpoint import Checkpoint
 from .models.decoder import Decoder
 from .models.generation import eos_ids
+from .models.layout import Layout
 from .models.overrides import apply_overrides
 from .models.registry import family_of, resolve_dtype, resolve_model
-from .models.updates import convert, read_updates
-from .models.weights import abstract_model, load_model, random_model
+from .models.updates import read_updates
+from .models.weights import abstract_model, load_weights, random_weights
+from .runner.options import Speculation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,8 +27,9 @@ class ModelSource:
     tokenizer: Any  # None: ids only
     generation_config: Mapping[str, Any]
     eos_ids: frozenset[int]
-    load: Callable[[], Model]  # the slow part, left until all else is known to fit
-    is_loaded: bool = False  # `load` will allocate nothing
+    load: Callable[[Layout], list[jax.Array]]  # the slow part, left until all else is known to fit
+    is_in_memory: bool = False  # so its weights may be the caller's own
+    is_loaded: Callable[[Layout], bool] = lambda layout: False  # `load` will allocate nothing
 
 
 def from_checkpoint(
@@ -40,6 +43,7 @@ def from_checkpoint(
     dummy_seed: int | None,  # None: the real weights
     device: jax.Device,
     progress: bool,
+    needs_tokenizer: bool = True,  # or it takes one only if there is one
 ) -> ModelSource:
     checkpoint, is_dummy = Checkpoint(name, revision), dummy_seed is not None
     raw_config = apply_overrides(checkpoint.config(), overrides)
@@ -47,13 +51,15 @@ def from_checkpoint(
     shapes, generation_config = abstract_model(config, family), {} if is_dummy else checkpoint.generation_config()
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = Checkpoint(tokenizer).tokenizer()
-    elif tokenizer is None and not skip_tokenizer and (checkpoint.has_tokenizer() or not is_dummy):
+    elif (
+        tokenizer is None and not skip_tokenizer and (checkpoint.has_tokenizer() or (needs_tokenizer and not is_dummy))
+    ):
         tokenizer = checkpoint.tokenizer()
 
-    def load() -> Model:
+    def load(layout: Layout) -> list[jax.Array]:
         if dummy_seed is not None:
-            return random_model(shapes, family, dummy_seed, device, progress)
-        return load_model(shapes, family, checkpoint.weight_files(), device, progress)
+            return random_weights(layout, family, dummy_seed, progress)
+        return load_weights(layout, family, checkpoint.weight_files(), progress)
 
     ends = eos_ids(raw_config, generation_config, tokenizer)
     return ModelSource(
@@ -61,7 +67,7 @@ def from_checkpoint(
     )
 
 
-def from_memory(model: Model, *, dtype: Any, tokenizer: Any, device: jax.Device) -> ModelSource:
+def from_memory(model: Model, *, dtype: Any, tokenizer: Any) -> ModelSource:
     """A tokenizer's checkpoint also supplies the EOS ids and the sampling defaults."""
     checks.instance("the model's config", getattr(model, "config", None), ModelConfig, "a ModelConfig")
     config, family = model.config, family_of(model.config)
@@ -72,7 +78,7 @@ def from_memory(model: Model, *, dtype: Any, tokenizer: Any, device: jax.Device)
         shapes = abstract_model(dataclasses.replace(config, dtype=wanted, layers=layers), None)
     elif wanted != config.dtype:
         raise ValueError(f"dtype={dtype!r} differs from the model's, {config.dtype!r}; build it in the type to run")
-    updates, (leaves, structure) = read_updates(model, shapes, None), jax.tree.flatten(shapes)
+    updates = sorted(read_updates(model, shapes, None), key=lambda update: update.leaf)
 
     raw_config: Mapping[str, Any] = {}
     generation_config: Mapping[str, Any] = {}
@@ -81,21 +87,53 @@ def from_memory(model: Model, *, dtype: Any, tokenizer: Any, device: jax.Device)
         tokenizer, generation_config = checkpoint.tokenizer(), checkpoint.generation_config()
         raw_config = checkpoint.config() if (checkpoint.folder / "config.json").is_file() else {}
 
-    def load() -> Model:
-        weights = {leaf: convert(tensor, leaves[leaf].dtype, device) for leaf, tensor, _ in updates}
-        return jax.tree.unflatten(structure, [weights[leaf] for leaf in range(len(leaves))])
-
-    ends = eos_ids(raw_config, generation_config, tokenizer)
-    is_loaded = all(
-        isinstance(tensor, jax.Array) and tensor.devices() == {device} and tensor.dtype == leaves[leaf].dtype
-        for leaf, tensor, _ in updates
-    )
     return ModelSource(
         shapes=shapes,
         family=family,
         tokenizer=tokenizer,
         generation_config=generation_config,
-        eos_ids=ends,
-        load=load,
-        is_loaded=is_loaded,
+        eos_ids=eos_ids(raw_config, generation_config, tokenizer),
+        load=lambda layout: [layout.stored(leaf, tensor) for leaf, tensor, _ in updates],
+        is_in_memory=True,
+        is_loaded=lambda layout: all(layout.holds(leaf, tensor) for leaf, tensor, _ in updates),
     )
+
+
+def for_drafts(
+    speculation: Speculation, target: ModelSource, *, dummy_seed: int | None, device: jax.Device, progress: bool
+) -> ModelSource | None:
+    """None without a draft model. It runs in the target's type."""
+    model, dtype = speculation.model, target.shapes.config.dtype
+    if model is None:
+        return None
+    checks.instance("speculative_config's model", model, str | os.PathLike | Model, "a Hub name, a folder or a Model")
+    if isinstance(model, Model):
+        source = from_memory(model, dtype=dtype, tokenizer=None)
+    else:
+        source = from_checkpoint(
+            model,
+            revision=speculation.revision,
+            overrides={},
+            dtype=dtype,
+            tokenizer=None,
+            skip_tokenizer=target.tokenizer is None,
+            dummy_seed=dummy_seed,
+            device=device,
+            progress=progress,
+            needs_tokenizer=False,
+        )
+    check_vocabularies(source.shapes.config, target.shapes.config)
+    if source.tokenizer is not None:
+        ours, theirs = target.tokenizer.get_vocab(), source.tokenizer.get_vocab()
+        spelled = {index: token for token, index in ours.items()}
+        if differing := [(index, token) for token, index in theirs.items() if spelled.get(index, token) != token]:
+            index, token = min(differing)
+            raise ValueError(
+                f"the draft model has another vocabulary: its id {index} is {token!r}, not {spelled[index]!r}"
+            )
+    return source
+
+
+def check_vocabularies(draft: ModelConfig, target: ModelConfig) -> None:
+    if draft.vocab_size != target.vocab_size:
+        raise ValueError(f"the draft model has another vocabulary: {draft.vocab_size} tokens, not {target.vocab_size}")

@@ -33,7 +33,10 @@ _LFS_POINTER = b"version https://git-lfs"
 class Checkpoint:
     """Opening one fetches its small files. The weights are fetched only when they are asked for."""
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, name: str | os.PathLike[str], revision: str | None = None, small_files: Sequence[str] = ()
+    ) -> None:
+        """`small_files` replace those of a model."""
         self.name = os.fspath(name)
         path = Path(os.path.expanduser(self.name))
         self._on_hub = not (self.name and path.is_dir())
@@ -46,17 +49,17 @@ class Checkpoint:
         elif path.exists() or path.is_absolute() or self.name.startswith((".", "~")) or self.name.count("/") > 1:
             raise ValueError(f"{self.name!r} is not a folder; give a checkpoint's folder or its name on the Hub")
         else:
-            self.folder = self._download((*_SMALL_FILES, _NAMED_TEMPLATES), revision)
+            self.folder = self._download(small_files or (*_SMALL_FILES, _NAMED_TEMPLATES), revision)
 
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
             raise ValueError(
                 f"{self.name!r} has no config.json, so it is not a transformers checkpoint{self._advice()}"
             )
-        return self._read_json("config.json")
+        return self.read_json("config.json")
 
     def generation_config(self) -> dict[str, Any]:
-        return self._read_json("generation_config.json") if (self.folder / "generation_config.json").is_file() else {}
+        return self.read_json("generation_config.json") if (self.folder / "generation_config.json").is_file() else {}
 
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).is_file() for name in _VOCABULARIES)
@@ -80,14 +83,14 @@ class Checkpoint:
                 raise ValueError(f"the tokenizer of {self.name!r} can't be loaded ({reason}); {advice}") from error
         tokenizer.name_or_path = self.name
         if not tokenizer.chat_template and (self.folder / "chat_template.json").is_file():
-            tokenizer.chat_template = self._read_json("chat_template.json").get("chat_template")
+            tokenizer.chat_template = self.read_json("chat_template.json").get("chat_template")
         return tokenizer
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, single: str = _WEIGHTS) -> list[Path]:
         """Where there is an index, it decides: other safetensors files may hold the same weights again."""
-        names = [_WEIGHTS]
-        if (self.folder / _INDEX).is_file():
-            weight_map = self._read_json(_INDEX).get("weight_map")
+        names = [single]
+        if single == _WEIGHTS and (self.folder / _INDEX).is_file():
+            weight_map = self.read_json(_INDEX).get("weight_map")
             if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
                 raise ValueError(f"{self.folder / _INDEX} has no weight_map from tensor names to files")
             names = sorted(set(weight_map.values()))
@@ -140,7 +143,7 @@ class Checkpoint:
         except UnicodeDecodeError as error:
             raise ValueError(f"{self.folder / name} is not UTF-8: {error}") from error
 
-    def _read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
         text = self._read_text(name)
         try:
             content = json.loads(text, object_hook=_tagged_float)

@@ -9,6 +9,9 @@ from ..attention.recurrent import RecurrentConfig
 
 type LayerConfig = AttentionConfig | RecurrentConfig
 
+# The mesh's axes that a model is split over. Devices that differ only in the second hold the same KV heads.
+SHARD_AXES = ("tensor", "context")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -37,6 +40,7 @@ class ModelConfig:
     residual_scale: float = 1.0  # of what a layer adds
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap); None: they stay
+    num_shards: int = 1  # above 1, the heads and the MLP's size are those of one device; see shards.py
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", tuple(self.layers))  # a config must be hashable

@@ -23,6 +23,7 @@ class Context(abc.ABC):
         self.config = config
         self.positions = positions  # [tokens]
         self.cache = cache  # a tree of arrays, replaced as layers write to it
+        self.token_adapters: jax.Array | None = None  # [tokens, adapter slots] bool; None: there are no adapters
         self.taps: tuple[int, ...] = ()  # layers whose inputs `repeat` keeps
         self.tapped: dict[int, jax.Array] = {}
         self._unroll = unroll

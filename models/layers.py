@@ -7,6 +7,7 @@ stacked, and calls it one slice at a time, so a program takes a dozen arrays rat
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from ..attention import AttentionConfig
-from .config import ModelConfig
+from .config import SHARD_AXES, ModelConfig
 from .context import Context
 
 type Stack = tuple[int, ...]
@@ -45,14 +46,35 @@ def _product(inputs: jax.Array, weight: jax.Array) -> jax.Array:
     )
 
 
+class LowRank(NamedTuple):
+    """The adapters of all slots, side by side, so that two plain products serve any mix of them."""
+
+    shrink: jax.Array  # [slots * width, in]
+    expand: jax.Array  # [out, slots * width] scaled; a fused weight's parts each have their own columns
+
+    def __call__(self, inputs: jax.Array, token_adapters: jax.Array) -> jax.Array:
+        """`token_adapters` is [tokens, slots], and true at most once in a row."""
+        is_own = jnp.repeat(token_adapters, len(self.shrink) // token_adapters.shape[1], axis=1)
+        return _product(jnp.where(is_own, _product(inputs, self.shrink), 0), self.expand)
+
+
 class Linear(nnx.Module):
-    def __init__(self, in_size: int, out_size: int, dtype: str, stack: Stack = (), bias: bool = False) -> None:
+    adapters: LowRank | None = None  # the engine sets it inside a step's program
+
+    def __init__(
+        self, in_size: int, out_size: int, dtype: str, stack: Stack = (), bias: bool = False, in_shards: int = 1
+    ) -> None:
         # [out, in] is how checkpoints store it, and is twice as fast as [in, out] for few tokens on a CPU.
         self.weight = nnx.Param(jnp.zeros((*stack, out_size, in_size), dtype))
         self.bias = nnx.Param(jnp.zeros((*stack, out_size), dtype)) if bias else None
+        self.in_shards = in_shards  # devices that each have a part of the inputs
 
-    def __call__(self, inputs: jax.Array) -> jax.Array:
+    def __call__(self, inputs: jax.Array, token_adapters: jax.Array | None = None) -> jax.Array:
         outputs = _product(inputs, self.weight[...])
+        if self.adapters is not None and token_adapters is not None:
+            outputs += self.adapters(inputs, token_adapters)
+        if self.in_shards > 1:
+            outputs = lax.psum(outputs, SHARD_AXES)
         return outputs if self.bias is None else outputs + jnp.broadcast_to(self.bias[...], outputs.shape)
 
 
@@ -82,11 +104,13 @@ class MLP(nnx.Module):
         size, dtype, bias = config.hidden_size, config.dtype, config.mlp_bias
         self.activation, self.is_gated = config.activation, config.gated_mlp
         self.up = Linear(size, (1 + self.is_gated) * inner_size, dtype, stack, bias)  # the gate's rows come first
-        self.down = Linear(inner_size, size, dtype, stack, bias)
+        self.down = Linear(inner_size, size, dtype, stack, bias, config.num_shards)
 
-    def __call__(self, inputs: jax.Array) -> jax.Array:
-        first, *gated = jnp.split(self.up(inputs).astype(jnp.float32), 1 + self.is_gated, axis=-1)
-        return self.down(math.prod(gated, start=ACTIVATIONS[self.activation](first)).astype(inputs.dtype))
+    def __call__(self, inputs: jax.Array, context: Context) -> jax.Array:
+        raised = self.up(inputs, context.token_adapters)
+        first, *gated = jnp.split(raised.astype(jnp.float32), 1 + self.is_gated, axis=-1)
+        activated = math.prod(gated, start=ACTIVATIONS[self.activation](first))
+        return self.down(activated.astype(inputs.dtype), context.token_adapters)
 
 
 class Attention(nnx.Module):
@@ -96,13 +120,13 @@ class Attention(nnx.Module):
         self.qkv = Linear(size, (shape.num_heads + 2 * shape.num_kv_heads) * head_dim, dtype, stack, config.qkv_bias)
         self.q_norm = Norm(head_dim, config, stack) if config.qk_norm else None
         self.k_norm = Norm(head_dim, config, stack) if config.qk_norm else None
-        self.out = Linear(shape.num_heads * head_dim, size, dtype, stack, config.out_bias)
+        self.out = Linear(shape.num_heads * head_dim, size, dtype, stack, config.out_bias, config.num_shards)
 
     def __call__(self, inputs: jax.Array, context: Context, layer: int) -> jax.Array:
-        qkv = self.qkv(inputs).reshape(len(inputs), -1, self.head_dim)
+        qkv = self.qkv(inputs, context.token_adapters).reshape(len(inputs), -1, self.head_dim)
         if self.q_norm is not None and self.k_norm is not None:
             # Choosing by head is one kernel on a GPU, where splitting and joining would be three.
             head = jnp.arange(qkv.shape[1])[None, :, None]
             normalised = jnp.where(head < self.num_heads, self.q_norm(qkv), self.k_norm(qkv))
             qkv = jnp.where(head < self.num_heads + self.num_kv_heads, normalised, qkv)
-        return self.out(context.attend(qkv, layer).reshape(len(inputs), -1))
+        return self.out(context.attend(qkv, layer).reshape(len(inputs), -1), context.token_adapters)

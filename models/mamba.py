@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 from ..attention.recurrent import RecurrentConfig, ScanInputs
-from .config import ModelConfig
+from .config import SHARD_AXES, ModelConfig
 from .context import Context
-from .layers import ACTIVATIONS, Linear, Stack, unit_rms
+from .layers import ACTIVATIONS, Linear, Stack
 
 
 class Convolution(nnx.Module):
@@ -22,12 +23,16 @@ class Convolution(nnx.Module):
 
 class GatedNorm(nnx.Module):
     def __init__(self, shape: RecurrentConfig, eps: float, stack: Stack) -> None:
-        self.num_groups, self.eps = shape.num_groups, eps
+        self.num_groups, self.shards_per_group, self.eps = shape.num_groups, shape.shards_per_group, eps
         self.weight = nnx.Param(jnp.ones((*stack, shape.num_heads * shape.head_dim), shape.dtype))
 
     def __call__(self, inputs: jax.Array, gate: jax.Array) -> jax.Array:
         groups = (inputs * jax.nn.silu(gate.astype(jnp.float32))).reshape(len(inputs), self.num_groups, -1)
-        return unit_rms(groups, self.eps).reshape(inputs.shape).astype(gate.dtype) * self.weight[None]
+        squares = jnp.mean(groups * groups, axis=-1, keepdims=True)
+        if self.shards_per_group > 1:
+            by_group = lax.all_gather(squares, SHARD_AXES).reshape(-1, self.shards_per_group, *squares.shape)
+            squares = by_group.mean(axis=1)[lax.axis_index(SHARD_AXES) // self.shards_per_group]
+        return (groups * lax.rsqrt(squares + self.eps)).reshape(inputs.shape).astype(gate.dtype) * self.weight[None]
 
 
 class Mamba(nnx.Module):
@@ -41,7 +46,7 @@ class Mamba(nnx.Module):
         self.dt_bias = nnx.Param(jnp.zeros((*stack, heads), jnp.float32))
         self.D = nnx.Param(jnp.ones((*stack, heads), config.dtype))
         self.norm = GatedNorm(shape, config.norm_eps, stack)
-        self.out_proj = Linear(inner, size, config.dtype, stack, shape.projection_bias)
+        self.out_proj = Linear(inner, size, config.dtype, stack, shape.projection_bias, config.num_shards)
 
     def __call__(self, inputs: jax.Array, context: Context, layer: int) -> jax.Array:
         shape, tokens = self.shape, len(inputs)

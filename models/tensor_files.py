@@ -1,7 +1,7 @@
 """Reads single tensors from a set of safetensors files."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +40,9 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
     def stored_name(self, name: str) -> str:
         """For a tensor that is missing, the name that its neighbours suggest."""
         if name in self._stored:
@@ -48,7 +51,7 @@ class TensorFiles:
         prefixes = (stored.name.removesuffix(bare) for bare, stored in self._stored.items() if bare.startswith(module))
         return next(prefixes, "") + name
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
+    def check(self, name: str, shape: tuple[int, ...], implied_by: str = "config.json") -> None:
         stored = self._stored.get(name)
         if stored is None:
             raise ValueError(f"the checkpoint has no tensor {self.stored_name(name)}")
@@ -58,7 +61,7 @@ class TensorFiles:
                 f"only {', '.join(_FLOAT_TYPES)}"
             )
         if stored.shape != shape:
-            raise ValueError(f"the tensor {stored.name} has shape {stored.shape}, and config.json implies {shape}")
+            raise ValueError(f"the tensor {stored.name} has shape {stored.shape}, and {implied_by} implies {shape}")
 
     def read(self, name: str) -> np.ndarray:
         # Closing the file each time keeps its mapped pages from adding up to the whole checkpoint.

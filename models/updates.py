@@ -1,6 +1,5 @@
 """Matches new weights to a model's, by NNX path or by checkpoint name, without reading their values."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 
 from .family import Family
+from .layout import Piece
 from .tensor_files import bare_name
-from .weights import Piece, compile_place, pieces_of, tied_head
+from .weights import pieces_of, tied_head
 
 
 class Update(NamedTuple):
@@ -49,31 +48,12 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
             )
         leaf = by_path[name] if piece is None else piece.leaf
         _check_tensor(name, tensor, leaves[leaf].shape if piece is None else piece.shape, leaves[leaf].dtype)
-        if piece is not None and _is_whole(piece, leaves[leaf]):
+        if piece is not None and piece.fills(leaves[leaf]):
             piece = None
         if (leaf, piece) in updates:
             raise ValueError(f"weights has {name!r} twice, under different names")
         updates[leaf, piece] = Update(leaf, tensor, piece)
     return sorted(updates.values(), key=lambda update: update.piece is not None)
-
-
-def convert(tensor: Any, dtype: Any, device: jax.Device) -> jax.Array:
-    """The tensor's own memory, if it is on the device and of this type."""
-    array = jax.device_put(tensor, device, may_alias=isinstance(tensor, jax.Array))  # NumPy's could yet be changed
-    return array if array.dtype == dtype and not array.weak_type else _cast(array, dtype)
-
-
-def compile_updates(shapes: Any, family: Family | None, device: jax.Device) -> None:
-    """The small programs that convert and place weights which come in their own type or in float32."""
-    on_device = functools.partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device))
-    leaves = [on_device(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(shapes)]
-    for leaf in leaves:
-        if leaf.dtype != jnp.float32:
-            _cast.lower(on_device(leaf.shape, jnp.float32), leaf.dtype).compile()
-    for piece in {(one.leaf, one.shape): one for one in (pieces_of(shapes, family) if family else ())}.values():
-        if not _is_whole(piece, leaf := leaves[piece.leaf]):
-            for dtype in {leaf.dtype, np.dtype(np.float32)}:
-                compile_place(leaf, on_device(piece.shape, dtype), piece)
 
 
 def _by_name(tree: Any) -> list[tuple[str, Any]]:
@@ -100,12 +80,3 @@ def _check_tensor(name: str, tensor: Any, shape: tuple[int, ...], dtype: Any) ->
         raise TypeError(f"weights[{name!r}] has type {tensor.dtype}; it must be a floating-point type")
     if isinstance(tensor, jax.Array) and tensor.is_deleted():
         raise ValueError(f"weights[{name!r}] was donated to a jitted function or deleted; give its successor")
-
-
-def _is_whole(piece: Piece, leaf: Any) -> bool:
-    return piece.shape == leaf.shape and not piece.transposed
-
-
-@functools.partial(jax.jit, static_argnames="dtype")
-def _cast(array: jax.Array, dtype: Any) -> jax.Array:
-    return lax.convert_element_type(array, dtype)

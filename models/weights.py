@@ -4,30 +4,19 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 from tqdm.auto import tqdm
 
 from .config import ModelConfig
 from .decoder import Decoder
 from .family import Family, Source
+from .layout import Layout, Piece, Tensor
 from .tensor_files import TensorFiles
-
-
-class Piece(NamedTuple):
-    """A checkpoint tensor, and its place in one of the model's weights."""
-
-    name: str  # without the base model's prefix
-    shape: tuple[int, ...]  # as it is stored
-    transposed: bool
-    path: str  # of the weight in the model
-    leaf: int  # the weight's index among the model's leaves
-    start: tuple[int, ...]
 
 
 def abstract_model(config: ModelConfig, family: Family | None) -> Any:
@@ -35,7 +24,8 @@ def abstract_model(config: ModelConfig, family: Family | None) -> Any:
     return nnx.eval_shape(lambda: (Decoder if family is None else family.build)(config))
 
 
-def load_model(shapes: Any, family: Family, files: list[Path], device: jax.Device, progress: bool) -> Any:
+def load_weights(layout: Layout, family: Family, files: list[Path], progress: bool) -> list[jax.Array]:
+    shapes = layout.shapes
     tensors, pieces = TensorFiles(files, family.prefixes), list(pieces_of(shapes, family))
     for piece in pieces:
         tensors.check(piece.name, piece.shape)
@@ -46,17 +36,17 @@ def load_model(shapes: Any, family: Family, files: list[Path], device: jax.Devic
                 f"config.json ties the embeddings, but {head} differs from {tensors.stored_name(embedding)}; "
                 'to use both, pass hf_overrides={"tie_word_embeddings": False}'
             )
-    return _fill(shapes, pieces, lambda piece: tensors.read(piece.name), device, progress)
+    return _fill(layout, pieces, lambda piece: tensors.read(piece.name), progress)
 
 
-def random_model(shapes: Any, family: Family, seed: int, device: jax.Device, progress: bool) -> Any:
-    seeds = np.random.default_rng(seed % 2**64)
+def random_weights(layout: Layout, family: Family, seed: int, progress: bool) -> list[jax.Array]:
+    shapes, device, seeds = layout.shapes, layout.device, np.random.default_rng(seed % 2**64)
 
     def draw(piece: Piece) -> jax.Array:
         mean = float(piece.path.endswith(("norm.weight", "norm.scale")) and shapes.config.norm != "rms_plus_one")
         return _random_tensor(jax.device_put(seeds.integers(2**31, dtype=np.int32), device), piece.shape, mean)
 
-    return _fill(shapes, list(pieces_of(shapes, family)), draw, device, progress)
+    return _fill(layout, list(pieces_of(shapes, family)), draw, progress)
 
 
 def tied_head(model: Any, family: Family) -> str | None:
@@ -89,35 +79,14 @@ def pieces_of(model: Any, family: Family) -> Iterator[Piece]:
                 raise ValueError(f"the sources of {module} give {row} rows, and its {kind} has shape {whole}")
 
 
-def place(weight: jax.Array, tensor: np.ndarray | jax.Array, piece: Piece, device: jax.Device) -> jax.Array:
-    """Writes the tensor into the weight, which is donated."""
-    tensor, start = jax.device_put((tensor, np.array(piece.start, np.int32)), device)
-    return _place(weight, tensor, start, piece.transposed)
-
-
-def compile_place(weight: jax.ShapeDtypeStruct, tensor: jax.ShapeDtypeStruct, piece: Piece) -> None:
-    start = jax.ShapeDtypeStruct((weight.ndim,), np.int32, sharding=weight.sharding)
-    _place.lower(weight, tensor, start, piece.transposed).compile()
-
-
-def _fill(
-    model: Any, pieces: list[Piece], read: Callable[[Piece], np.ndarray | jax.Array], device: jax.Device, progress: bool
-) -> Any:
-    shapes, structure = jax.tree.flatten(model)
-    weights = [jnp.zeros(shape.shape, shape.dtype, device=device) for shape in shapes]
-    total = sum(shape.size for shape in shapes)
+def _fill(layout: Layout, pieces: list[Piece], read: Callable[[Piece], Tensor], progress: bool) -> list[jax.Array]:
+    weights, total = list(map(layout.zeros, range(len(layout.leaves)))), sum(leaf.size for leaf in layout.leaves)
     with tqdm(desc="Loading", total=total, unit=" weights", unit_scale=True, disable=not progress) as bar:
         for piece in pieces:
             # Waiting keeps tensors from piling up in the device's queue.
-            weights[piece.leaf] = place(weights[piece.leaf], read(piece), piece, device).block_until_ready()
+            weights[piece.leaf] = layout.place(weights[piece.leaf], read(piece), piece).block_until_ready()
             bar.update(math.prod(piece.shape))
-    return jax.tree.unflatten(structure, weights)
-
-
-@functools.partial(jax.jit, static_argnames="transposed", donate_argnames="weight")
-def _place(weight: jax.Array, tensor: jax.Array, start: jax.Array, transposed: bool) -> jax.Array:
-    tensor = (tensor.T if transposed else tensor).astype(weight.dtype)
-    return lax.dynamic_update_slice(weight, lax.broadcast_to_rank(tensor, weight.ndim), [*start])
+    return weights
 
 
 @functools.partial(jax.jit, static_argnames="shape")

@@ -21,6 +21,7 @@ from jax_runner.models.registry import resolve_model
 from jax_runner.models.weights import abstract_model
 from jax_runner.runner import programs
 from jax_runner.runner.cache_groups import CacheGroups
+from jax_runner.runner.compiling import jitted
 from jax_runner.runner.device import has_cuda_plugin
 from jax_runner.runner.options import RunnerOptions
 
@@ -82,10 +83,8 @@ def sampling_programs():
     *_, last, states = jax.eval_shape(
         functools.partial(programs.run_model, traced, bucket), weights, cache, state, upload
     )
-    sampler = compile_for(
-        "h100", programs.jitted(programs.sample_tokens, plan.spec, 32, Sampler.FILTERED), weights, state, last
-    )
+    sampler = compile_for("h100", jitted(programs.sample_tokens, plan.spec, 32, Sampler.FILTERED), weights, state, last)
     _, tokens, logits = sampler.out_info
     yield sampler.as_text()
-    yield compile_for("h100", programs.jitted(programs.score_tokens, plan.spec, 32), logits, tokens).as_text()
-    yield compile_for("h100", programs.jitted(programs.score_prompts, plan.spec, bucket), weights, states).as_text()
+    yield compile_for("h100", jitted(programs.score_tokens, plan.spec, 32), logits, tokens).as_text()
+    yield compile_for("h100", jitted(programs.score_prompts, plan.spec, bucket), weights, states).as_text()

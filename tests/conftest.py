@@ -27,6 +27,7 @@ def device(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+    jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
     detect_races()
@@ -50,6 +51,15 @@ def checkpoints(tmp_path_factory):
     """The folders of the tiny checkpoints, by name."""
     root = tmp_path_factory.mktemp("checkpoints")
     return {name: tiny.write_checkpoint(root / name, config) for name, config in tiny.CONFIGS.items()}
+
+
+@pytest.fixture(scope="session")
+def adapters(tmp_path_factory):
+    """Requests for the tiny adapters, by name."""
+    from jax_runner import LoRARequest
+
+    root = tmp_path_factory.mktemp("adapters")
+    return {name: LoRARequest(name, 1, tiny.write_adapter(root / name, name)) for name in tiny.ADAPTERS}
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jax_runner import SamplingParams
-from tests import tiny
+from tests import reference, tiny
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = 2e-3
@@ -26,10 +26,10 @@ def generate(llm, prompts, params=None):
     return [result.outputs[0] for result in llm.generate(prompts, params or greedy(), use_tqdm=False)]
 
 
-def assert_matches(llm, cases, prompt_logprobs=False):
+def assert_matches(llm, cases, prompt_logprobs=False, loras=None):
     """Generates for all the reference cases at once, compares, and returns the results."""
     params = greedy(max_tokens=len(cases[0]["tokens"]), logprobs=2, prompt_logprobs=0 if prompt_logprobs else None)
-    results = llm.generate([as_prompt(case) for case in cases], params, use_tqdm=False)
+    results = llm.generate([as_prompt(case) for case in cases], params, use_tqdm=False, lora_request=loras)
     for case, result in zip(cases, results, strict=True):
         [output] = result.outputs
         assert output.token_ids == case["tokens"]
@@ -71,3 +71,12 @@ def require_backend(name, device):
     config = AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=64)
     if objection := get_backend(name).unsupported(config, compute_capability(device)):
         pytest.skip(f"{name} {objection}")
+
+
+def assert_adapters_match(llm, adapters, names):
+    """Runs the same prompts under each in one batch. A name that is no adapter's stands for the base model."""
+    by_name = [reference.load(name) if name in adapters else reference.load(name)[2::2] for name in names]
+    cases = [case for alike in zip(*by_name, strict=True) for case in alike]
+    loras = [adapters.get(name) for name in names] * len(by_name[0])
+    assert_matches(llm, cases, prompt_logprobs=True, loras=loras)
+    return assert_matches(llm, cases, loras=loras)

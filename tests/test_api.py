@@ -217,7 +217,7 @@ def test_bad_arguments_of_generate(llm):
         llm.generate(["a", "b"], [greedy()])
     with pytest.raises(TypeError, match="sampling_params"):
         llm.generate("a", {"temperature": 0})
-    with pytest.raises(ValueError, match="lora_request"):
+    with pytest.raises(TypeError, match="lora_request"):
         llm.generate("a", lora_request="adapter")
 
 
@@ -239,7 +239,7 @@ BAD_PARAMS = {
         "logit_bias": [{1: math.nan}, {-1: 1.0}],
         "allowed_token_ids": [[], [-1]],
         "bad_words": [[""]],
-        "structured_outputs": [{"regex": "a"}],
+        "structured_outputs": ["a", {"regex": 1}],
     },
     TypeError: {
         "temperature": ["1", None],
@@ -261,8 +261,10 @@ BAD_OPTIONS = {
         "attention_backend": ["flash", "mosaic"],
         "load_format": ["pt"],
         "revision": ["main"],
-        "tensor_parallel_size": [2],
-        "enable_lora": [True],
+        "tensor_parallel_size": [0, 99],
+        "pipeline_parallel_size": [2],
+        "speculative_config": ["ngram", {}],
+        "enable_lora": [1],
         "logprobs_mode": ["raw_logits"],
         "trust_remote_code": [True],
     },

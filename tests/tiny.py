@@ -109,14 +109,27 @@ CONFIGS = {
     "gpt2": {
         "architectures": ["GPT2LMHeadModel"],
         "model_type": "gpt2",
-        "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256, "vocab_size": VOCAB_SIZE,
-        "bos_token_id": BOS, "eos_token_id": EOS,
+        "n_embd": 64,
+        "n_head": 4,
+        "n_layer": 2,
+        "n_positions": 256,
+        "vocab_size": VOCAB_SIZE,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
     },
     "mamba2": {
         "architectures": ["Mamba2ForCausalLM"],
         "model_type": "mamba2",
-        "hidden_size": 64, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 16, "state_size": 12, "n_groups": 2,
-        "vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "time_step_limit": [0.02, 0.8],
+        "hidden_size": 64,
+        "num_hidden_layers": 2,
+        "num_heads": 8,
+        "head_dim": 16,
+        "state_size": 12,
+        "n_groups": 2,
+        "vocab_size": VOCAB_SIZE,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "time_step_limit": [0.02, 0.8],
     },
     "granite-hybrid": _family(
         "GraniteMoeHybrid",
@@ -126,7 +139,10 @@ CONFIGS = {
         position_embedding_type="nope",
         num_local_experts=0,
         shared_intermediate_size=80,
-        mamba_n_heads=8, mamba_d_state=12, mamba_d_conv=3, mamba_proj_bias=True,
+        mamba_n_heads=8,
+        mamba_d_state=12,
+        mamba_d_conv=3,
+        mamba_proj_bias=True,
         **_MULTIPLIERS,
     ),
 }
@@ -254,4 +270,40 @@ def write_checkpoint(folder, config):
         "chat_template": template + "{% if add_generation_prompt %}assistant:{% endif %}",
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
+    return folder
+
+
+_ALL_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+# By name: the base model, and PEFT's config.
+ADAPTERS = {
+    "lora-qv": ("llama", {"r": 4, "lora_alpha": 2, "target_modules": ["q_proj", "v_proj"]}),
+    "lora-all": ("llama", {"r": 16, "lora_alpha": 2, "use_rslora": True, "target_modules": _ALL_PROJECTIONS}),
+    "lora-patterns": (
+        "llama",
+        {"r": 3, "lora_alpha": 1, "target_modules": ["k_proj", "o_proj", "up_proj"]}
+        | {"rank_pattern": {"up_proj": 7}, "alpha_pattern": {"layers.1.self_attn.o_proj": 3}},
+    ),
+    "lora-phi3": ("phi3", {"r": 5, "lora_alpha": 2, "target_modules": ["qkv_proj", "gate_up_proj", "down_proj"]}),
+    "lora-gpt2": ("gpt2", {"r": 2, "lora_alpha": 1, "fan_in_fan_out": True, "target_modules": ["c_attn", "c_proj"]}),
+}
+
+
+def adapter_tensors(name):
+    (model, config), found = ADAPTERS[name], {}
+    for weight, shape in _shapes(CONFIGS[model]).items():
+        module, kind = weight.split(".")[-2:]
+        if module in config["target_modules"] and kind == "weight":
+            rank = config.get("rank_pattern", {}).get(module, config["r"])
+            rows, columns = shape[::-1] if model == "gpt2" else shape
+            for half, size in (("A", (rank, columns)), ("B", (rows, rank))):
+                stored = f"base_model.model.{weight.removesuffix('weight')}lora_{half}.weight"
+                noise = np.random.RandomState(zlib.crc32((name + stored).encode())).standard_normal(size)
+                found[stored] = (noise / np.sqrt(size[1])).astype(np.float32)
+    return found
+
+
+def write_adapter(folder, name, tensors=None, **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", **ADAPTERS[name][1], **changes}))
+    save_file(tensors or adapter_tensors(name), folder / "adapter_model.safetensors", {"format": "pt"})
     return folder

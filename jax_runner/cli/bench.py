@@ -32,6 +32,7 @@ _ROWS = {
     "inter_token_ms_p99": ("  p99", "{:,.1f}"),
     "padding_share": ("Padding", "{:.1%}"),
     "prefill_padding_share": ("  in steps with prefill", "{:.1%}"),
+    "acceptance": ("Drafts accepted", "{:.1%}"),
     "host_ms_per_step": ("Host time a step, ms", "{:.2f}"),
     "peak_host_bytes": ("Peak host memory so far, GB", "{:.2f}"),
     "peak_device_bytes": ("Peak GPU memory so far, GB", "{:.2f}"),

@@ -5,7 +5,7 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING
 
-from ..engine.params import SamplingParams
+from ..engine.params import LoRARequest, SamplingParams
 from . import flags
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ _HELP = "Ctrl-C stops an answer, /reset forgets the conversation, and /quit or C
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"{_HELP} {flags.GREEDY_BY_DEFAULT}"
     parser.add_argument("--system", metavar="TEXT", help="a system message")
+    flags.add_lora(parser)
     flags.add_flags(parser, "engine", flags.ENGINE)
     flags.add_flags(parser, "sampling", _FLAGS)
 
@@ -29,7 +30,8 @@ def run(parsed: argparse.Namespace) -> None:
     from ..llm import LLM
 
     opening = [] if parsed.system is None else [{"role": "system", "content": parsed.system}]
-    with LLM(**flags.given(parsed, flags.ENGINE)) as llm:
+    arguments, lora = flags.with_lora(parsed)
+    with LLM(**arguments) as llm:
         if not llm.get_tokenizer().chat_template:
             raise ValueError("this model has no chat template; use `jax-runner generate`")
         if is_terminal:
@@ -44,23 +46,23 @@ def run(parsed: argparse.Namespace) -> None:
                 elif line:
                     asked = [*conversation, {"role": "user", "content": line}]
                     try:
-                        conversation = [
-                            *asked,
-                            {"role": "assistant", "content": _answer(llm, asked, params, is_terminal)},
-                        ]
+                        answer = _answer(llm, asked, params, lora, is_terminal)
+                        conversation = [*asked, {"role": "assistant", "content": answer}]
                     except ValueError as error:
                         if not is_terminal:
                             raise
                         print(f"{error}; /reset starts again", file=sys.stderr)
 
 
-def _answer(llm: "LLM", conversation: list[dict[str, str]], params: SamplingParams, is_terminal: bool) -> str:
+def _answer(
+    llm: "LLM", conversation: list[dict[str, str]], params: SamplingParams, lora: LoRARequest | None, is_terminal: bool
+) -> str:
     from ..chat import FOR_AN_ANSWER, chat_prompts
     from ..engine.calls import follow
 
     name, answer = "the conversation", ""
     prompts = chat_prompts(llm.get_tokenizer(), llm._intake, conversation, FOR_AN_ANSWER, name)
-    stream = follow(llm._core, llm._make_groups(prompts, params, names=[name]), deltas=True)
+    stream = follow(llm._core, llm._make_groups(prompts, params, lora, names=[name]), deltas=True)
     with contextlib.suppress(*[KeyboardInterrupt] * is_terminal), contextlib.closing(stream):
         for delta in stream:
             answer += delta.outputs[0].text

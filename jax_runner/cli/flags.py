@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ..engine.params import SamplingParams
+from ..engine.params import LoRARequest, SamplingParams
 
 type Flags = Mapping[str, tuple[str, Mapping[str, Any]]]  # by argument name: its help, and how argparse reads it
 
@@ -24,6 +24,7 @@ _TEXT: dict[str, Any] = {}
 INTEGER = {"type": int, "metavar": "N"}
 _INTEGERS = {"type": integers, "metavar": "N,N,..."}
 NUMBER = {"type": float, "metavar": "X"}
+_OBJECT = {"type": json_object, "metavar": "JSON"}
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 
 ENGINE: Flags = {
@@ -31,7 +32,7 @@ ENGINE: Flags = {
     "tokenizer": ("a Hub name or a folder, if not the model's", _TEXT),
     "revision": ("a branch, tag or commit on the Hub", _TEXT),
     "dtype": ("auto, bfloat16, float16 or float32", _TEXT),
-    "hf_overrides": ("fields that replace those of config.json", {"type": json_object, "metavar": "JSON"}),
+    "hf_overrides": ("fields that replace those of config.json", _OBJECT),
     "load_format": ("auto, or dummy for random weights", _TEXT),
     "max_model_len": ("the longest prompt plus output", INTEGER),
     "max_num_seqs": ("the most requests in a step", INTEGER),
@@ -47,6 +48,13 @@ ENGINE: Flags = {
     "attention_backend": ("auto, mosaic, triton or xla; mosaic and triton are interpreted on a CPU", _TEXT),
     "max_logprobs": ("the most log-probabilities that a request may ask for", INTEGER),
     "logprobs_mode": ("raw_logprobs, or processed_logprobs for those that are sampled from", _TEXT),
+    "speculative_config": ('drafts, such as {"method": "ngram", "num_speculative_tokens": 3}', _OBJECT),
+    "enable_lora": ("make room for adapters (off)", _SWITCH),
+    "max_loras": ("adapters in a step", INTEGER),
+    "max_lora_rank": ("the highest rank of an adapter", INTEGER),
+    "tensor_parallel_size": ("devices that the model is split over", INTEGER),
+    "data_parallel_size": ("replicas, each with its own devices", INTEGER),
+    "decode_context_parallel_size": ("devices that share a sequence's cache", INTEGER),
     "seed": ("seeds sampling and dummy weights", INTEGER),
 }
 
@@ -61,7 +69,7 @@ SAMPLING: Flags = {
     "presence_penalty": ("taken from the logits of tokens in the output", NUMBER),
     "frequency_penalty": ("the same, times their count", NUMBER),
     "repetition_penalty": ("scales down the logits of tokens in the prompt or the output", NUMBER),
-    "logit_bias": ("added to logits, by token id", {"type": json_object, "metavar": "JSON"}),
+    "logit_bias": ("added to logits, by token id", _OBJECT),
     "allowed_token_ids": ("the only tokens to sample", _INTEGERS),
     "bad_words": ("a word that must not be generated; may be repeated", {"action": "append"}),
     "logprobs": ("in JSON results: the chosen token's log-probability, and those of the N likeliest", INTEGER),
@@ -71,6 +79,7 @@ SAMPLING: Flags = {
     "include_stop_str_in_output": ("keep the stop string in the text (off)", _SWITCH),
     "ignore_eos": ("go on past the end-of-sequence token (off)", _SWITCH),
     "skip_special_tokens": ("leave special tokens out of the text (on)", _SWITCH),
+    "structured_outputs": ('one of json, regex, choice and grammar, such as {"choice": ["yes", "no"]}', _OBJECT),
 }
 
 
@@ -85,6 +94,17 @@ def sampling_params(parsed: argparse.Namespace, own: Mapping[str, Any], max_toke
     fewest = settings["min_tokens"] if isinstance(settings.get("min_tokens"), int) else 0
     defaults: dict[str, Any] = {"temperature": float(bool(is_random)), "max_tokens": max(max_tokens, fewest)}
     return SamplingParams(**defaults | settings)
+
+
+def add_lora(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--lora", metavar="ADAPTER", help="a PEFT adapter's folder or Hub name; implies --enable-lora")
+
+
+def with_lora(parsed: argparse.Namespace) -> tuple[dict[str, Any], LoRARequest | None]:
+    """The engine's arguments, and the adapter."""
+    if parsed.lora is None:
+        return given(parsed, ENGINE), None
+    return {"enable_lora": True} | given(parsed, ENGINE), LoRARequest("--lora", 1, parsed.lora)
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None:

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompts", nargs="*", metavar="prompt", help=f"default: {_EXAMPLE_PROMPT!r}")
     parser.add_argument("--prompt", action="append", default=[], help="one more prompt; may be repeated")
     parser.add_argument("--chat", action="store_true", help="send each text as a user's message")
+    flags.add_lora(parser)
     files = parser.add_argument_group("files", "Each result is written as a line of JSON as soon as it is finished.")
     files.add_argument(
         "--input", metavar="FILE", help="prompts or conversations, one on each line; - is standard input"
@@ -62,14 +63,15 @@ def run(parsed: argparse.Namespace) -> None:
     from ..engine.calls import follow
     from ..llm import LLM
 
-    with LLM(**flags.given(parsed, flags.ENGINE)) as llm:
+    arguments, lora = flags.with_lora(parsed)
+    with LLM(**arguments) as llm:
         max_tokens = _MAX_INTERPRETED_TOKENS if llm._runner.plan.spec.groups.is_interpreted else _MAX_TOKENS
         plain, groups = flags.sampling_params(parsed, {}, max_tokens), []
-        llm._make_groups([[0]], dataclasses.replace(plain, seed=0))  # so that no line is blamed for a flag
+        llm._make_groups([[0]], dataclasses.replace(plain, seed=0), lora)  # so that no line is blamed for a flag
         for name, entry in zip(names, entries, strict=True):
             params = flags.sampling_params(parsed, entry.sampling, max_tokens) if entry.sampling else plain
             with _blaming(name):
-                groups += llm._make_groups([_as_prompt(llm, name, entry, parsed.chat)], params, names=[name])
+                groups += llm._make_groups([_as_prompt(llm, name, entry, parsed.chat)], params, lora, names=[name])
         by_id = {group.id: entry for group, entry in zip(groups, entries, strict=True)}
         results = tqdm(follow(llm._core, groups, deltas=False), "Generating", len(groups), unit=" prompts")
         if texts and path is None:

@@ -64,16 +64,23 @@ def _as_text(report: dict[str, Any]) -> str:
     ]
     return "\n".join(
         [
-            f"{report['model']} in {report['dtype']} on {report['card']}, attention backend {report['backend']}",
+            f"{report['model']} in {report['dtype']} on {report['num_gpus']} x {report['card']}, "
+            f"attention backend {report['backend']}",
             verdict if report["fits"] else f"It does not fit: {report['objection']}.",
-            "Of {memory} GiB, weights take {weight}, state and work space {working}, and the cache {cache}.".format(
-                **gib
-            ),
+            f"Of a GPU's {gib['memory']} GiB, weights take {gib['weight']}, state and work space {gib['working']}, "
+            f"and the cache {gib['cache']}.",
             f"A decode step takes at least {report['decode_floor_ms']:.2f} ms to read the weights, and "
             f"{' and '.join(costs)}.",
             "",
             table([columns, *rows]),
+            *(_collectives(bucket) for bucket in report["buckets"] if bucket["collectives"]),
             "",
             "Compiled, not run. Graphs are XLA's command buffers, which run as CUDA graphs.",
         ]
     )
+
+
+def _collectives(bucket: dict[str, Any]) -> str:
+    counts = ", ".join(f"{count} {kind}" for kind, count in bucket["collectives"].items())
+    largest = bucket["largest_collective_bytes"] / 2**20
+    return f"{bucket['kind']}:{bucket['num_input_tokens']} has {counts}; the largest moves {largest:,.2f} MiB"

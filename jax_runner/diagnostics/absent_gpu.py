@@ -4,6 +4,7 @@ A process must keep to one target, since a kernel cached for one can make anothe
 so a real GPU may pick other matrix kernels. These programs must never be run, or reach the compilation cache.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -13,15 +14,23 @@ from ..attention.tiles import GPUS
 from .cards import CARDS
 
 
+@functools.cache
+def absent_devices(gpu: str, count: int) -> list[Any]:
+    return topologies.get_topology_desc(platform="cuda", target_config=_describe(gpu), topology=f"1x1x{count}").devices
+
+
 def compile_for(gpu: str, jitted: Any, *arguments: Any, **compiler_options: Any) -> Any:
-    """Only the arguments' shapes are used."""
-    topology = topologies.get_topology_desc(platform="cuda", target_config=_describe(gpu), topology="1x1x1")
-    mesh = topologies.make_mesh(topology, (1,), ("device",))
-    sharding = jax.NamedSharding(mesh, jax.P())
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments)
+    """Only the arguments' shapes are used, and their shardings if they lie on a mesh of `absent_devices`."""
+    mesh: Any = getattr(getattr(jax.tree.leaves(arguments)[0], "sharding", None), "mesh", None)
+    if mesh is None or mesh.size == 1:
+        mesh = jax.sharding.Mesh(absent_devices(gpu, 1), ("device",))
+        sharding = jax.NamedSharding(mesh, jax.P())
+        arguments = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments
+        )
     # Pallas takes its target from these two, not from the arguments.
-    with jax.default_device(mesh.devices[0]), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jitted.lower(*shapes).compile(compiler_options)
+    with jax.default_device(mesh.devices.flat[0]), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jitted.lower(*arguments).compile(compiler_options)
 
 
 def _describe(gpu: str) -> str:

@@ -18,7 +18,7 @@ from .workloads import Job
 
 def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str, Any]:
     """Jobs must fit `max_model_len`, and be in order of arrival. A figure that the run can't give is None."""
-    core, cached_before = llm._core, llm.stats().num_cached_tokens
+    core, before = llm._core, llm.stats()
     params = [SamplingParams(**sampling, max_tokens=job.output_len, ignore_eos=True) for job in jobs]
     prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
     groups = llm._make_groups(prompts, params)
@@ -51,12 +51,20 @@ def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str
     waits = [times[request][0] - job.arrival_s for job, request in zip(jobs, requests, strict=True)]
     gaps = np.concatenate([np.diff(moments) for moments in times.values()])
     num_input, num_output = sum(len(job.prompt) for job in jobs), sum(map(len, times.values()))
+    num_steps, num_drafts = (
+        llm.stats().num_steps - before.num_steps,
+        llm.stats().num_draft_tokens - before.num_draft_tokens,
+    )
     return {
         "num_requests": len(jobs),
         "num_input_tokens": num_input,
-        "num_cached_tokens": llm.stats().num_cached_tokens - cached_before,
+        "num_cached_tokens": llm.stats().num_cached_tokens - before.num_cached_tokens,
         "num_output_tokens": num_output,
-        "num_steps": len(steps),
+        "num_steps": num_steps,
+        "num_draft_tokens": num_drafts,
+        "acceptance": (llm.stats().num_accepted_tokens - before.num_accepted_tokens) / num_drafts
+        if num_drafts
+        else None,
         "seconds": seconds,
         "output_tokens_per_s": num_output / seconds,
         "total_tokens_per_s": (num_input + num_output) / seconds,
@@ -65,8 +73,8 @@ def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str
         "inter_token_ms_median": _percentile_ms(gaps, 50),
         "inter_token_ms_p99": _percentile_ms(gaps, 99),
         "padding_share": _padding_share(steps),
-        "prefill_padding_share": _padding_share([step for step in steps if step.num_prefill_rows]),
-        "host_ms_per_step": 1e3 * host_seconds / len(steps),
+        "prefill_padding_share": _padding_share([step for step in steps if step.kind == "mixed"]),
+        "host_ms_per_step": 1e3 * host_seconds / num_steps,
         "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         * (1 if sys.platform == "darwin" else 1024),
         "peak_device_bytes": (llm._runner.device.memory_stats() or {}).get("peak_bytes_in_use"),

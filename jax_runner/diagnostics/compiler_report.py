@@ -1,7 +1,9 @@
 """Reads what the compilers say of a program: memory, launches, command buffers, registers and spills."""
 
+import collections
 import contextlib
 import ctypes
+import math
 import os
 import re
 import shutil
@@ -17,6 +19,10 @@ from .absent_gpu import compile_for
 
 _OUR_KERNEL = re.compile(r"\b(rope_and_write|prefill|decode|merge)_kernel")
 _THUNK = re.compile(r"^( *)\d+: (k\w+)(.*)", re.MULTILINE)
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute|collective-broadcast)(?:-start)?\("
+)
+_ARRAY = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
 _CONTAINERS = ("kCommandBuffer", "kDynamicSliceFusion", "kSequential", "kWhile", "kConditional")
 
 
@@ -36,6 +42,8 @@ class Report(NamedTuple):
     command_buffers: int
     launches_outside_command_buffers: int
     loops_and_branches: int
+    collectives: dict[str, int]  # by kind
+    largest_collective_bytes: int  # of one array
     kernels: list[Kernel]  # those of the Pallas backends, or else all of XLA's
 
     def as_json(self) -> dict[str, Any]:
@@ -89,6 +97,8 @@ def report_on(gpu: str, jitted: Any, *arguments: Any, layers: Sequence[Any] = ()
         *_, before_last, last = attention[:: len(attention) // len(layers)]
         per_layer = last - before_last
     kinds, sizes = [kind for _, kind, _ in thunks], compiled.memory_analysis()
+    collectives = _COLLECTIVE.findall(compiled.as_text())
+    exchanged = _ARRAY.findall(" ".join(shapes for shapes, _ in collectives))
     return Report(
         compile_seconds=seconds,
         temp_bytes=sizes.temp_size_in_bytes,
@@ -98,6 +108,10 @@ def report_on(gpu: str, jitted: Any, *arguments: Any, layers: Sequence[Any] = ()
         command_buffers=kinds.count("kCommandBuffer"),
         launches_outside_command_buffers=outside,
         loops_and_branches=kinds.count("kWhile") + kinds.count("kConditional"),
+        collectives=dict(collections.Counter(kind for _, kind in collectives)),
+        largest_collective_bytes=max(
+            (int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", shape))) for bits, shape in exchanged), default=0
+        ),
         kernels=kernels,
     )
 

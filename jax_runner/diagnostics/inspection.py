@@ -1,7 +1,6 @@
 """Compiles an engine's programs for an absent GPU, and says how it would fit."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,13 +9,14 @@ import jax
 from ..attention import AttentionConfig
 from ..attention.selection import candidates, configure
 from ..attention.tiles import GPUS
+from ..models import Family
 from ..models.checkpoint import Checkpoint
 from ..models.overrides import apply_overrides
 from ..models.registry import resolve_model
 from ..models.weights import abstract_model
-from ..runner import programs
+from ..runner import drafter, programs
 from ..runner.buckets import Bucket
-from ..runner.cache_groups import CacheGroups
+from ..runner.compiling import jitted, lay_out
 from ..runner.device import has_cuda_plugin
 from ..runner.memory import (
     USABLE_SHARE,
@@ -24,12 +24,16 @@ from ..runner.memory import (
     blocks_given,
     fit_slots,
     fit_to_pool,
+    fixed_bytes_of,
     state_bytes_of,
     total_bytes,
     working_bytes,
 )
 from ..runner.options import DEFAULT_UTILIZATION, RunnerOptions
-from ..runner.plan import Plan, draft_plan
+from ..runner.placement import make_mesh
+from ..runner.plan import Plan, sketch_plan
+from ..sources import check_vocabularies
+from .absent_gpu import absent_devices
 from .cards import CARDS
 from .compiler_report import compile_noting_kernels, report_on
 
@@ -43,11 +47,25 @@ def inspect(gpu: str, arguments: dict[str, Any], wanted: Sequence[tuple[str, int
     options = RunnerOptions(**arguments)
     raw_config = apply_overrides(Checkpoint(model, revision).config(), overrides)
     family, config = resolve_model(raw_config, dtype, on_gpu=True)
-    draft = plan_for(gpu, abstract_model(config, family), options)
-    buckets = draft.dispatcher.buckets if wanted is None else [_find_bucket(draft, *one) for one in wanted]
-    work_space = working_bytes(draft, functools.partial(compile_noting_kernels, gpu))
-    plan, fit = _fit(gpu, dataclasses.replace(draft, working_bytes=work_space), options)
-    step_bytes, bandwidth = decode_step_bytes(plan.shapes), CARDS[gpu].bytes_per_second
+    sketch = plan_for(gpu, abstract_model(config, family), options, family)
+    buckets = sketch.dispatcher.buckets if wanted is None else [_find_bucket(sketch, *one) for one in wanted]
+    others = []
+
+    def compile_program(program: Any, *shapes: Any) -> Any:
+        compiled = compile_noting_kernels(gpu, program, *shapes)
+        sizes = compiled.memory_analysis()
+        others.append(
+            {
+                "name": program.__name__,
+                "temp_bytes": sizes.temp_size_in_bytes,
+                "aliased_bytes": sizes.alias_size_in_bytes,
+            }
+        )
+        return compiled
+
+    work_space = working_bytes(sketch, compile_program)
+    plan, fit = _fit(gpu, dataclasses.replace(sketch, working_bytes=work_space), options)
+    step_bytes, bandwidth = decode_step_bytes(plan.shards.local), CARDS[gpu].bytes_per_second
     yield {
         "model": model,
         "gpu": gpu,
@@ -55,35 +73,53 @@ def inspect(gpu: str, arguments: dict[str, Any], wanted: Sequence[tuple[str, int
         "jax": jax.__version__,
         "dtype": config.dtype,
         "backend": plan.spec.groups.backend,
+        "num_gpus": options.num_devices,
         **fit,
+        "largest_programs": others,
         "decode_floor_ms": 1e3 * step_bytes / bandwidth,
         "decode_floor_ms_per_1000_cached_tokens": 1e6 * block_bytes_of(plan) / plan.limits.page_size / bandwidth,
         "decode_floor_ms_per_request": 2e3 * state_bytes_of(plan) / plan.limits.max_num_seqs / bandwidth,
         "num_buckets": len(buckets),
     }
     for bucket in buckets:
-        program, shapes = programs.jitted(programs.run_model, plan.spec, bucket), plan.model_arguments(bucket)
+        weights, *shapes = plan.model_arguments(bucket)
+        proposal = None
+        if plan.limits.num_drafts and bucket.kind == "decode":
+            proposal = _report(gpu, plan, drafter.propose, bucket, plan.draft_weights, *shapes)
         yield {
             "kind": bucket.kind,
             "num_input_tokens": bucket.num_input_tokens,
             "num_attn_tokens": bucket.num_attn_tokens,
             "num_reqs": bucket.num_reqs,
             "backend": plan.spec.groups.backend,
-            "cache_bytes": total_bytes(shapes[1]),
-            **report_on(gpu, program, *shapes, layers=config.layers).as_json(),
+            "cache_bytes": total_bytes(plan.cache),
+            **_report(gpu, plan, programs.run_model, bucket, weights, *shapes, layers=config.layers),
+            "proposer": proposal,
         }
 
 
-def plan_for(gpu: str, shapes: Any, options: RunnerOptions) -> Plan:
-    """A draft, with the backend that would be tried first."""
+def _report(gpu: str, plan: Plan, function: Any, bucket: Bucket, *shapes: Any, layers: Sequence[Any] = ()) -> Any:
+    arguments = lay_out(function, plan.spec, (bucket,), *shapes)
+    return report_on(gpu, jitted(function, plan.spec, bucket), *arguments, layers=layers).as_json()
+
+
+def plan_for(gpu: str, shapes: Any, options: RunnerOptions, family: Family | None = None) -> Plan:
+    """A sketch, with the backend that would be tried first."""
     name, capability = options.attention_backend, GPUS[gpu].capability
 
     def first_choice(layer: AttentionConfig) -> AttentionConfig:
         return candidates(layer, capability)[0] if name == "auto" else configure(layer, name, capability)
 
-    draft = draft_plan(shapes, options, CacheGroups.of(shapes.config, options.block_size, first_choice), "gpu")
+    draft_shapes = None
+    if (speculation := options.speculation).model is not None:
+        raw_config = apply_overrides(Checkpoint(speculation.model, speculation.revision).config(), {})
+        draft_family, config = resolve_model(raw_config, shapes.config.dtype, on_gpu=True)
+        check_vocabularies(config, shapes.config)
+        draft_shapes = abstract_model(config, draft_family)
+    mesh = make_mesh(absent_devices(gpu, options.num_devices), options) if options.num_devices > 1 else None
+    sketch = sketch_plan(shapes, options, first_choice, "gpu", family=family, draft_shapes=draft_shapes, mesh=mesh)
     share = CARDS[gpu].memory_bytes * (options.gpu_memory_utilization or DEFAULT_UTILIZATION) * USABLE_SHARE
-    return fit_slots(draft, options, int(share) - total_bytes(shapes))
+    return fit_slots(sketch, options, int(share) - total_bytes(sketch.weights))
 
 
 def decode_step_bytes(model: Any) -> int:
@@ -99,32 +135,31 @@ def _find_bucket(plan: Plan, kind: str, num_tokens: int) -> Bucket:
     return next(bucket for bucket in buckets if bucket.num_input_tokens >= num_tokens)
 
 
-def _fit(gpu: str, draft: Plan, options: RunnerOptions) -> tuple[Plan, dict[str, Any]]:
-    """As the engine would on an empty card. A model that doesn't fit keeps the draft's pool, and still compiles."""
-    weights, cache, state, _ = draft.model_arguments(draft.dispatcher.buckets[0])
-    utilization, (given, source) = options.gpu_memory_utilization or DEFAULT_UTILIZATION, blocks_given(draft, options)
+def _fit(gpu: str, sketch: Plan, options: RunnerOptions) -> tuple[Plan, dict[str, Any]]:
+    """As the engine would on an empty card. A model that doesn't fit keeps the sketch's pool, and still compiles."""
+    utilization, (given, source) = options.gpu_memory_utilization or DEFAULT_UTILIZATION, blocks_given(sketch, options)
     budget = int(CARDS[gpu].memory_bytes * utilization * (USABLE_SHARE if given is None else 1))
     spare, block_bytes = (
-        budget - total_bytes((weights, cache.states, state)) - draft.working_bytes,
-        block_bytes_of(draft),
+        budget - fixed_bytes_of(sketch),
+        block_bytes_of(sketch),
     )
-    num_blocks, plan, objection = max(0, spare // max(1, block_bytes)) if given is None else given, draft, None
+    num_blocks, plan, objection = max(0, spare // max(1, block_bytes)) if given is None else given, sketch, None
     if (shortfall := max(num_blocks, 1) * block_bytes - spare) > 0:
         objection = f"it needs {shortfall / 2**30:,.2f} GiB more than gpu_memory_utilization={utilization} gives"
     else:
         try:
-            plan = fit_to_pool(draft, options, num_blocks, source or f"gpu_memory_utilization={utilization}")
+            plan = fit_to_pool(sketch, options, num_blocks, source or f"gpu_memory_utilization={utilization}")
         except ValueError as error:
             objection = str(error)
     return plan, {
         "fits": objection is None,
         "objection": objection,
         "memory_bytes": CARDS[gpu].memory_bytes,
-        "weight_bytes": total_bytes(weights),
-        "working_bytes": total_bytes(state) + draft.working_bytes,
-        "cache_bytes": 0 if objection else total_bytes(jax.eval_shape(plan.new_cache)),
+        "weight_bytes": total_bytes((sketch.weights, sketch.draft_weights)),
+        "working_bytes": total_bytes(sketch.state) + sketch.working_bytes,
+        "cache_bytes": 0 if objection else total_bytes(plan.cache),
         "cache_tokens": 0 if objection else plan.limits.num_blocks * plan.limits.page_size,
-        "recurrent_state_bytes": total_bytes(cache.states),
+        "recurrent_state_bytes": total_bytes(sketch.cache.states),
         "max_num_seqs": plan.limits.max_num_seqs,
         "max_model_len": plan.limits.max_model_len,
     }

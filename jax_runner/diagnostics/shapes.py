@@ -33,6 +33,7 @@ SHAPES = {
     ),
     "Llama-3.2-1B": _llama(2048, 8192, 16, 32, 8, **_llama3(32.0), tie_word_embeddings=True),
     "Llama-3.1-8B": _llama(4096, 14336, 32, 32, 8, **_llama3(8.0)),
+    "Llama-3.1-70B": _llama(8192, 28672, 80, 64, 8, **_llama3(8.0)),
     "Qwen2.5-7B": _llama(3584, 18944, 28, 28, 4, architectures=["Qwen2ForCausalLM"], vocab_size=152064, rope_theta=1e6),
     "Qwen3-8B": _llama(4096, 12288, 36, 32, 8, architectures=["Qwen3ForCausalLM"], max_position_embeddings=40960),
     "Mistral-7B-v0.1": _llama(
@@ -43,19 +44,26 @@ SHAPES = {
     "GPT-2": {"architectures": ["GPT2LMHeadModel"]},
     "Mamba-2-130M": {
         "architectures": ["Mamba2ForCausalLM"],
-        "hidden_size": 768, "num_hidden_layers": 24, "num_heads": 24, "n_groups": 1, "vocab_size": 50288,
+        "hidden_size": 768,
+        "num_hidden_layers": 24,
+        "num_heads": 24,
+        "n_groups": 1,
+        "vocab_size": 50288,
         "tie_word_embeddings": True,
     },
     "Granite-4.0-H-Micro": {
         **_llama(2048, 8192, 40, 32, 8, architectures=["GraniteMoeHybridForCausalLM"], vocab_size=100352),
-        "shared_intermediate_size": 8192, "num_local_experts": 0, "mamba_n_heads": 64, "mamba_d_state": 128,
-        "max_position_embeddings": 131072, "position_embedding_type": "nope", "tie_word_embeddings": True,
-
-            "embedding_multiplier": 12,
-            "residual_multiplier": 0.22,
-            "attention_multiplier": 1 / 64,
-            "logits_scaling": 8
-        ,
+        "shared_intermediate_size": 8192,
+        "num_local_experts": 0,
+        "mamba_n_heads": 64,
+        "mamba_d_state": 128,
+        "max_position_embeddings": 131072,
+        "position_embedding_type": "nope",
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 12,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 1 / 64,
+        "logits_scaling": 8,
         "layer_types": ["attention" if layer % 10 == 5 else "mamba" for layer in range(40)],
     },
 }

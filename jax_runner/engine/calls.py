@@ -19,7 +19,7 @@ def run(core: EngineCore, requests: Sequence[Request], label: str | None) -> Non
                 while not awaited.is_over:
                     extended = core.advance()
                     if label is not None:
-                        ours = unfinished.intersection(extended)
+                        ours = [request for request in extended if request in unfinished]
                         num_tokens += len(ours)
                         ended = {request for request in ours if request.is_over}
                         unfinished -= ended

@@ -2,6 +2,7 @@
 
 from tokenizers import Tokenizer
 
+from .grammars import Constraint
 from .outputs import CompletionOutput, TokenLogprobs
 from .params import SamplingParams
 from .readouts import read_logprobs
@@ -19,7 +20,9 @@ class Completion:
         max_tokens: int,
         eos_ids: frozenset[int],
         tokenizer: Tokenizer | None,  # None: no text
+        constraint: Constraint | None = None,  # None: any token may come
     ) -> None:
+        self.constraint = constraint
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self._cumulative_logprob = 0.0
@@ -34,6 +37,9 @@ class Completion:
         self._num_spelled = 0  # tokens that the stream has had
 
     def add(self, token: int, scores: HostScores | None, row: int) -> None:
+        if self.constraint is not None and not self.constraint.accept(token):
+            self.check_constraint()
+            return
         if scores is not None and self._params.logprobs is not None:
             self.logprobs.append(read_logprobs(token, scores, row, self._params.logprobs, self._tokenizer))
             self._cumulative_logprob += self.logprobs[-1][token].logprob
@@ -41,6 +47,11 @@ class Completion:
         # Text is far cheaper to make in one piece, so it waits for the end or for a caller, unless it may stop us.
         if token in self._stop_ids or len(self.token_ids) >= self.max_tokens or self._params.stop:
             self._follow(len(self.token_ids))
+
+    def check_constraint(self) -> None:
+        """Ends it if its grammar has failed."""
+        if self.constraint is not None and self.constraint.error is not None:
+            self.finish_reason, self._stop_reason = "error", self.constraint.error
 
     def repair(self) -> None:
         """Derives everything from `token_ids` again, in case an interrupt cut `add` short."""
@@ -54,6 +65,9 @@ class Completion:
                 self._follow(count)
         elif self.token_ids:
             self._follow(len(self.token_ids))
+        if self.constraint is not None:
+            self.constraint.replay(self.token_ids)
+            self.check_constraint()
 
     def output(self, index: int = 0, skipped_tokens: int = 0, skipped_text: int = 0) -> CompletionOutput:
         if self._num_spelled < len(self.token_ids):
@@ -81,6 +95,8 @@ class Completion:
             self.finish_reason, self._stop_reason = "stop", token if token in (params.stop_token_ids or ()) else None
         elif count >= self.max_tokens:
             self.finish_reason = "length"
+        if self.finish_reason and self.constraint is not None:
+            self.constraint.release()
         if self._tokenizer is None:
             return
         if self._stream is None:

@@ -1,41 +1,48 @@
 """The loop that joins scheduler and runner."""
 
 import contextlib
-import time
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from .lockstep import Lockstep
 from .outputs import RequestOutput, Stats, StepRecord
-from .records import LaunchedStep, Runner
+from .records import ABSENT, LaunchedStep, Runner, SampledBatch
+from .replicas import Replicas
 from .request import Request, RequestGroup
-from .scheduler import Row, Scheduler, Step
+from .scheduler import Row, Step
+from .tally import Tally
 
 
 class EngineCore:
     def __init__(
         self,
         runner: Runner,
-        scheduler: Scheduler,
+        replicas: Replicas,
         overlap: bool,
-        name_phase: Callable[[str], Any] = contextlib.nullcontext,
+        name_phase: Callable[[str], Any] = contextlib.nullcontext,  # for a profiler
+        lockstep: Lockstep | None = None,  # None: there is one process
     ) -> None:
-        self._runner, self._scheduler, self._overlap = runner, scheduler, overlap
+        self._runner, self._replicas, self._overlap = runner, replicas, overlap
+        self._name_phase, self._lockstep = name_phase, lockstep
         self.lock = runner.lock
-        self.step_logs: list[list[StepRecord]] = []
         self.is_asleep = False
-        self._name_phase = name_phase  # for a profiler
+        self._tally = Tally(runner, replicas.schedulers)
         self._aborted: list[Request] = []  # and not yet retired
         self._is_changing = False
         self._unfinished: dict[Request, None] = {}  # oldest first
-        self._in_flight: tuple[list[Row], LaunchedStep] | None = None
+        self._in_flight: tuple[list[Step], LaunchedStep] | None = None
         self._is_consistent = True
-        self._num_steps = self._num_actual_tokens = self._num_input_tokens = self._num_logged_preemptions = 0
 
-    def add(self, requests: Iterable[Request]) -> None:
+    def add(self, requests: Sequence[Request]) -> None:
         with self._changing(on_device=True):
+            if self._lockstep is not None:
+                self._lockstep.note(requests)
             for request in requests:
                 self._unfinished[request] = None
-                self._scheduler.add(request)
+                self._replicas.add(request)
 
     def abort(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -48,13 +55,15 @@ class EngineCore:
                     pass
 
     def advance(self) -> list[Request]:
-        """Launches a step and reads one: with overlap, the one before. Returns the requests that got a token."""
+        """Launches a step and reads one: with overlap, the one before. Returns a request for each token that it got."""
         with self._changing(on_device=True):
-            ready = self._launch()
-            if self._overlap:
-                ready, self._in_flight = self._in_flight, ready
-            with self._name_phase("jax_runner.read"):
-                return self._read(*ready) if ready else []
+            extended: list[Request] = []
+            launched = self._launch(extended)
+            self._read_in_flight(extended)
+            self._in_flight = launched
+            if not self._overlap:
+                self._read_in_flight(extended)
+            return extended
 
     def outputs(self, groups: Iterable[RequestGroup], deltas: bool = False) -> list[RequestOutput]:
         with self._changing():  # it brings their text up to date
@@ -62,23 +71,11 @@ class EngineCore:
 
     def reset_prefix_cache(self) -> bool:
         with self._changing():
-            if self._scheduler.running:
-                return False
-            self._scheduler.reset_prefix_cache()
-            return True
+            return self._replicas.reset_prefix_cache()
 
     def stats(self) -> Stats:
         with self._changing():
-            return Stats(
-                num_steps=self._num_steps,
-                num_programs=self._runner.num_programs,
-                num_preemptions=self._scheduler.num_preemptions,
-                num_actual_tokens=self._num_actual_tokens,
-                num_input_tokens=self._num_input_tokens,
-                num_cached_tokens=self._scheduler.num_cached_tokens,
-                num_blocks=self._runner.limits.num_blocks,
-                num_free_blocks=self._scheduler.tables.pool.num_free // max(1, len(self._runner.limits.windows)),
-            )
+            return self._tally.stats()
 
     def warmup(self, progress: bool) -> None:
         with self._changing(on_device=True):
@@ -95,12 +92,12 @@ class EngineCore:
     def logging_steps(self) -> Iterator[list[StepRecord]]:
         log: list[StepRecord] = []
         with self.lock:
-            self.step_logs.append(log)
+            self._tally.logs.append(log)
         try:
             yield log
         finally:
             with self.lock:
-                self.step_logs = [other for other in self.step_logs if other is not log]
+                self._tally.logs = [other for other in self._tally.logs if other is not log]
 
     def sleep(self) -> None:
         with self.forgetting():
@@ -119,56 +116,87 @@ class EngineCore:
             self.abort(list(self._unfinished))
             self._in_flight = None
 
-    def _launch(self) -> tuple[list[Row], LaunchedStep] | None:
+    def _launch(self, extended: list[Request]) -> tuple[list[Step], LaunchedStep] | None:
         with self._name_phase("jax_runner.schedule"):
-            step = self._scheduler.schedule()
-        if step is None:
+            steps = self._replicas.schedule()
+        if steps is None:
             return None
+        batches = [step.batch for step in steps]
+        if self._lockstep is not None:
+            self._lockstep.agree(batches)
+        masks = functools.partial(self._masks, steps, extended) if any(one.is_constrained for one in batches) else None
         with self._name_phase("jax_runner.launch"):
-            launched = self._runner.execute(step.batch)
-        self._num_steps += 1
-        self._num_actual_tokens += sum(step.batch.query_lens)
-        self._num_input_tokens += launched.num_input_tokens
-        for log in self.step_logs:
-            log.append(self._describe(step, launched))
-        self._num_logged_preemptions = self._scheduler.num_preemptions
-        return step.rows, launched
+            launched = self._runner.execute(batches, masks)
+        self._tally.count_step(batches, launched)
+        return steps, launched
 
-    def _describe(self, step: Step, launched: LaunchedStep) -> StepRecord:
-        num_prefills = sum(row.prefill_start is not None for row in step.rows)
-        return StepRecord(
-            time=time.perf_counter(),
-            kind="mixed" if num_prefills else "decode",
-            num_actual_tokens=sum(step.batch.query_lens),
-            num_attn_tokens=launched.num_attn_tokens,
-            num_input_tokens=launched.num_input_tokens,
-            num_prefill_rows=num_prefills,
-            num_decode_rows=len(step.rows) - num_prefills,
-            num_preemptions=self._scheduler.num_preemptions - self._num_logged_preemptions,
+    def _masks(
+        self, steps: list[Step], extended: list[Request], drafts: Sequence[np.ndarray | None]
+    ) -> list[dict[int, bytes]]:
+        """A grammar needs the last step's token, so that step is read early, while the model is running this one."""
+        self._read_in_flight(extended)
+        masks: list[dict[int, bytes]] = [{} for _ in steps]
+        with self._name_phase("jax_runner.grammar"):
+            for (batch, rows), proposed, found in zip(steps, drafts, masks, strict=True):
+                for index, (request, *_) in enumerate(rows[: batch.num_sampled_rows]):
+                    if (constraint := request.completion.constraint) is None or request.is_over:
+                        continue
+                    own = [] if proposed is None or index >= batch.num_decode_rows else proposed[index].tolist()
+                    allowed = constraint.masks([draft for draft in own if draft != ABSENT])
+                    found.update(enumerate(allowed, index * self._runner.limits.decode_query_len))
+                    if not allowed:
+                        request.announce()
+                        request.completion.check_constraint()
+                        self._retire(request)
+        return masks
+
+    def _read_in_flight(self, extended: list[Request]) -> None:
+        if self._in_flight is not None:
+            (steps, launched), self._in_flight = self._in_flight, None
+            with self._name_phase("jax_runner.wait"):
+                results = launched.result()
+            with self._name_phase("jax_runner.read"):
+                for step, sampled in zip(steps, results, strict=True):
+                    self._read(step.rows, sampled, extended)
+
+    def _read(self, rows: list[Row], sampled: SampledBatch, extended: list[Request]) -> None:
+        token_ids, scores, span, first_token = (
+            sampled.token_ids,
+            sampled.scores,
+            self._runner.limits.decode_query_len,
+            0,
         )
-
-    def _read(self, rows: list[Row], launched: LaunchedStep) -> list[Request]:
-        with self._name_phase("jax_runner.wait"):
-            sampled = launched.result()
-        token_ids, scores, extended, first_token = sampled.token_ids, sampled.scores, [], 0
-        for index, (request, _, num_tokens, start, sampler) in enumerate(rows):
+        for index, row in enumerate(rows):
+            (request, _, num_tokens, start, sampler), place, num_kept = row, index * span, 1
             completion = request.completion
+            if span > 1 and start is None:
+                num_tokens, num_kept = self._settle(row, token_ids[place : place + span])
             if completion.finish_reason is None and not request.is_aborted:
                 if start is not None and request.readout is not None:
                     request.readout.take(sampled, first_token, range(start, start + num_tokens))
                 if sampler is not None:
                     request.num_in_flight -= 1
-                    if request.inbox is not None:  # first, so that an interrupt can't hide a token
-                        request.inbox[request.id] = None
-                    completion.add(token_ids[index], scores, index)
-                    extended.append(request)
-                    if completion.finish_reason is not None:
-                        self._retire(request)
+                    while num_kept:
+                        request.announce()  # first, so that an interrupt can't hide a token
+                        completion.add(token_ids[place], scores, place)
+                        extended.append(request)
+                        if completion.finish_reason is not None:
+                            self._retire(request)
+                            break
+                        place, num_kept = place + 1, num_kept - 1
             first_token += num_tokens
-        return extended
+
+    def _settle(self, row: Row, outcome: list[int]) -> tuple[int, int]:
+        """How many tokens a row with drafts computed, and how many it keeps. Both are 0 if it had no room left."""
+        num_computed, num_kept = len(outcome) - outcome.count(ABSENT), sum(token >= 0 for token in outcome)
+        self._replicas.schedulers[row.request.replica].settle(row, max(num_kept - 1, 0))
+        if not row.request.is_over and num_kept:
+            self._tally.num_draft_tokens += num_computed - 1
+            self._tally.num_accepted_tokens += num_kept - 1
+        return num_computed, num_kept
 
     def _retire(self, request: Request) -> None:
-        self._scheduler.remove(request)
+        self._replicas.remove(request)
         self._unfinished.pop(request, None)
 
     @contextlib.contextmanager
@@ -206,4 +234,4 @@ class EngineCore:
             if not request.is_aborted:
                 request.completion.repair()
         self._unfinished = {request: None for request in self._unfinished if not request.is_over}
-        self._scheduler.restart(self._unfinished)
+        self._replicas.restart(self._unfinished)

@@ -5,16 +5,17 @@ import numbers
 import os
 import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import checks
 from .completion import Completion
-from .params import SamplingParams
+from .grammars import Constraint, Grammars
+from .params import LoRARequest, SamplingParams
 from .readouts import PromptLogprobs, Readout
-from .records import Adjustments, Sampling, TokenRules
+from .records import AdapterWeights, Adjustments, Sampling, TokenRules
 from .request import Request, RequestGroup
 from .token_rules import token_rules
 
@@ -22,6 +23,12 @@ type Prompt = str | Mapping[str, Any] | Sequence[int] | ArrayLike
 
 _FORMS = 'a string, a list or array of ids, {"prompt": text} or {"prompt_token_ids": ids}'
 _GREEDY = Sampling(temperature=0.0, min_p=0.0, top_k=0, top_p=1.0, seed=0)
+
+
+class _Settings(NamedTuple):
+    params: SamplingParams
+    rules: TokenRules | None
+    grammar: Any  # None without structured_outputs
 
 
 class Intake:
@@ -35,35 +42,54 @@ class Intake:
         max_logprobs: int,
         seed: int,
         length_note: str = "",  # why max_model_len is what it is
+        read_adapter: Callable[[LoRARequest], AdapterWeights] | None = None,  # None: adapters are off
     ) -> None:
+        self._grammars, self._read_adapter = Grammars(tokenizer, vocab_size, eos_ids), read_adapter
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
         self._max_model_len, self._max_logprobs, self._length_note = max_model_len, max_logprobs, length_note
         self._seeds = random.Random(seed)
 
     def make_groups(
-        self, ids: Sequence[str], prompts: Sequence[Any], params: Sequence[Any], names: Sequence[str] | None = None
+        self,
+        ids: Sequence[str],
+        prompts: Sequence[Any],
+        params: Sequence[Any],
+        names: Sequence[str] | None = None,
+        loras: Any = None,
     ) -> list[RequestGroup]:
         """Makes all or none, so a refused call doesn't even use up seeds. Errors call a prompt by its name or index."""
         settings = {key: self._read_params(one) for key, one in {id(one): one for one in params}.items()}
+        adapters = self._read_loras(loras, len(prompts))
         checked = [
-            (*self._read_prompt(names[index] if names else f"prompt {index}", prompt, room=1), *settings[id(one)])
+            (
+                *self._read_prompt(names[index] if names else f"prompt {index}", prompt, room=1),
+                settings[id(one)],
+                adapters[index],
+            )
             for index, (prompt, one) in enumerate(zip(prompts, params, strict=True))
         ]
         return [self._make(request_id, *parts) for request_id, parts in zip(ids, checked, strict=True)]
 
-    def make_readers(self, prompts: Sequence[Any], make_readout: Callable[[int], Readout]) -> list[Request]:
+    def make_readers(self, prompts: Sequence[Any], make_readout: Callable[[int], Readout], loras: Any) -> list[Request]:
         """Requests that only read their prompts, which may therefore fill the context."""
         params, requests = SamplingParams(temperature=0, max_tokens=1), []
-        for index, prompt in enumerate(prompts):
+        for index, (prompt, adapter) in enumerate(zip(prompts, self._read_loras(loras, len(prompts)), strict=True)):
             _, ids = self._read_prompt(f"prompt {index}", prompt, room=0)
             completion = Completion(ids, params, 1, self._eos_ids, None)
-            requests.append(Request("", ids, params, _GREEDY, completion, readout=make_readout(len(ids))))
+            requests.append(
+                Request("", ids, params, _GREEDY, completion, adapter=adapter, readout=make_readout(len(ids)))
+            )
         return requests
 
     def _make(
-        self, request_id: str, text: str | None, prompt_ids: list[int], params: SamplingParams, rules: TokenRules | None
+        self,
+        request_id: str,
+        text: str | None,
+        prompt_ids: list[int],
+        settings: _Settings,
+        adapter: AdapterWeights | None,
     ) -> RequestGroup:
-        room = self._max_model_len - len(prompt_ids)
+        (params, rules, grammar), room = settings, self._max_model_len - len(prompt_ids)
         decoder = self._tokenizer.backend_tokenizer if self._tokenizer is not None and params.detokenize else None
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
@@ -75,9 +101,23 @@ class Intake:
             sampling = _GREEDY
             if not params.is_greedy:
                 sampling = Sampling(params.temperature, params.min_p, top_k, params.top_p, (seed + index) % 2**64)
-            completion = Completion(prompt_ids, params, min(params.max_tokens or room, room), self._eos_ids, decoder)
+            max_tokens, constraint = (
+                min(params.max_tokens or room, room),
+                None if grammar is None else Constraint(grammar),
+            )
+            completion = Completion(prompt_ids, params, max_tokens, self._eos_ids, decoder, constraint)
             requests.append(
-                Request(request_id, prompt_ids, params, sampling, completion, adjustments, rules, family_key=family_key)
+                Request(
+                    request_id,
+                    prompt_ids,
+                    params,
+                    sampling,
+                    completion,
+                    adjustments,
+                    rules,
+                    adapter,
+                    family_key=family_key,
+                )
             )
         if params.prompt_logprobs is not None:
             requests[0].readout = PromptLogprobs(prompt_ids, params.prompt_logprobs, decoder)
@@ -118,7 +158,7 @@ class Intake:
             raise ValueError(f"{name} is not valid Unicode: {error}") from error
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False) if text else []
 
-    def _read_params(self, params: SamplingParams) -> tuple[SamplingParams, TokenRules | None]:
+    def _read_params(self, params: SamplingParams) -> _Settings:
         checks.instance("sampling_params", params, SamplingParams, "a SamplingParams")
         params = params.clone()
         for name in ("logprobs", "prompt_logprobs"):
@@ -130,7 +170,21 @@ class Intake:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             self._check_vocabulary(name, list(getattr(params, name) or ()))
         encode = functools.partial(self.encode, "one of bad_words", add_special_tokens=False)
-        return params, token_rules(params, self._eos_ids, self._vocab_size, encode)
+        grammar = None if params.structured_outputs is None else self._grammars.compile(params.structured_outputs)
+        return _Settings(params, token_rules(params, self._eos_ids, self._vocab_size, encode), grammar)
+
+    def _read_loras(self, loras: Any, count: int) -> list[AdapterWeights | None]:
+        loras = loras if isinstance(loras, list | tuple) else [loras] * count
+        if len(loras) != count:
+            raise ValueError(f"lora_request has {len(loras)} entries for {count} prompts; give one each")
+        adapters: dict[LoRARequest | None, AdapterWeights | None] = {None: None}
+        for lora in loras:
+            checks.instance("lora_request", lora, LoRARequest | None, "a LoRARequest, or a list of them")
+            if lora not in adapters:
+                if self._read_adapter is None:
+                    raise ValueError("lora_request needs an LLM that was built with enable_lora=True")
+                adapters[lora] = self._read_adapter(lora)
+        return [adapters[lora] for lora in loras]
 
     def _check_vocabulary(self, name: str, ids: Sequence[int]) -> None:
         if ids and (min(ids) < 0 or max(ids) >= self._vocab_size):

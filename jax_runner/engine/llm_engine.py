@@ -6,7 +6,7 @@ from .. import checks
 from .core import EngineCore
 from .intake import Intake, Prompt
 from .outputs import RequestOutput
-from .params import SamplingParams
+from .params import LoRARequest, SamplingParams
 from .request import RequestGroup, requests_of
 
 
@@ -18,12 +18,14 @@ class LLMEngine:
         self._groups: dict[str, RequestGroup] = {}  # until `step` has returned their end
         self._inbox: dict[str, None] = {}  # it also gets the tokens that other callers' steps read
 
-    def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> None:
+    def add_request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams, *, lora_request: LoRARequest | None = None
+    ) -> None:
         checks.instance("request_id", request_id, str, "a string")
         with self._core.lock:
             if request_id in self._groups:
                 raise ValueError(f"request_id={request_id!r} belongs to an unfinished request")
-            [group] = self._intake.make_groups([request_id], [prompt], [params])
+            [group] = self._intake.make_groups([request_id], [prompt], [params], loras=[lora_request])
             for request in group.requests:
                 request.inbox = self._inbox
             try:
@@ -51,11 +53,11 @@ class LLMEngine:
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drops requests, with no further output. Ids that are unknown or finished are ignored."""
         checks.instance("request_ids", request_ids, Iterable, "a string or a list of strings")
-        ids = {request_ids} if isinstance(request_ids, str) else set(request_ids)
+        ids = [request_ids] if isinstance(request_ids, str) else list(request_ids)
         for request_id in ids:
             checks.instance("each of request_ids", request_id, str, "a string")
         with self._core.lock:
-            known = [request_id for request_id in ids if request_id in self._groups]
+            known = [request_id for request_id in dict.fromkeys(ids) if request_id in self._groups]
             self._core.abort(requests_of(self._groups[request_id] for request_id in known))
             for request_id in known:
                 self._inbox.pop(request_id, None)

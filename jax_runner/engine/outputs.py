@@ -22,8 +22,8 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None  # None unless logprobs were asked for
     logprobs: list[TokenLogprobs] | None  # None unless they were asked for
-    finish_reason: str | None  # "stop" or "length"; None while the request runs
-    stop_reason: int | str | None  # the caller's stop token or string that ended it; None for any other end
+    finish_reason: str | None  # "stop", "length", or "error" if its grammar failed; None while the request runs
+    stop_reason: int | str | None  # the caller's stop token or string, or the grammar's error; None for any other end
 
     def __repr__(self) -> str:
         content = f"text={display.short(self.text)}" if self.text else f"token_ids={display.short(self.token_ids)}"
@@ -70,13 +70,13 @@ class Stats:
     num_steps: int
     num_programs: int  # model programs compiled so far, one per bucket
     num_preemptions: int  # for want of pages; a recompute at LongRoPE's threshold is not one
-    num_actual_tokens: int  # tokens scheduled
+    num_actual_tokens: int  # tokens scheduled, with room for all drafts
     num_input_tokens: int  # rows computed, padding included
     num_cached_tokens: int
     num_blocks: int
     num_free_blocks: int  # evictable ones count as free
-    num_draft_tokens: int = 0  # nothing drafts yet
-    num_accepted_tokens: int = 0
+    num_draft_tokens: int  # proposed
+    num_accepted_tokens: int
 
     def __repr__(self) -> str:
         counts = {name: count for name, count in dataclasses.asdict(self).items() if count or "blocks" in name}
@@ -88,6 +88,9 @@ class Stats:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepRecord:
+    """One replica's part in a step."""
+
+    replica: int
     time: float  # of its launch, by `time.perf_counter`
     kind: str  # "decode" or "mixed"; with num_input_tokens, this names the bucket
     num_actual_tokens: int  # scheduled

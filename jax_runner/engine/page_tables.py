@@ -55,9 +55,9 @@ class PageTables:
             return holding.capacity
         return holding.capacity + self.pool.num_free // self.num_sliding * self._size
 
-    def can_grow(self, holding: Holding) -> bool:
-        """By one page, past the end of its prefill."""
-        return self.pool.num_free >= len(holding.tables)
+    def can_grow(self, holding: Holding, length: int) -> bool:
+        """Past the end of its prefill."""
+        return self.pool.num_free >= len(holding.tables) * -(-(length - holding.capacity) // self._size)
 
     def extend(self, holding: Holding, slot: int, length: int, new_pages: list[NewPage]) -> None:
         """Takes the pages that are missing up to `length` tokens, and adds them to `new_pages`."""

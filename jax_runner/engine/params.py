@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,45 @@ _MAX_BIAS = 100
 _GREEDY_UNDER = 1e-5
 _MAX_N = 16384
 _MAX_TEMPERATURE = 1e30  # finite in float32
+
+
+@dataclasses.dataclass(frozen=True)
+class LoRARequest:
+    """An adapter is known by its weights, so the name and the id are only for the caller."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]  # a folder or a Hub name
+
+    def __post_init__(self) -> None:
+        checks.instance("lora_name", self.lora_name, str, "a string")
+        checks.integer("lora_int_id", self.lora_int_id, 1)
+        checks.instance("lora_path", self.lora_path, str | os.PathLike, "a folder or a Hub name")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """Exactly one is not None."""
+
+    json: str | dict[str, Any] | None = None  # a JSON Schema
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # in Lark or GBNF
+
+    def __post_init__(self) -> None:
+        if len(given := [name for name, value in vars(self).items() if value is not None]) != 1:
+            raise ValueError(f"structured_outputs takes one of json, regex, choice and grammar, and has {given}")
+        checks.instance("structured_outputs.json", self.json, str | dict | None, "a schema, as a dictionary or text")
+        for name in ("regex", "grammar"):
+            checks.instance(f"structured_outputs.{name}", getattr(self, name), str | None, "a string")
+        if self.choice is not None:
+            object.__setattr__(self, "choice", _strings("structured_outputs.choice", self.choice))
+            if not self.choice:
+                raise ValueError("structured_outputs.choice must hold at least one string")
+
+    @property
+    def kind(self) -> str:
+        return next(name for name, value in vars(self).items() if value is not None)
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -41,10 +81,9 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None  # None: none
     allowed_token_ids: Sequence[int] | None = None  # None: all
     bad_words: Sequence[str] | None = None  # None: none
-    structured_outputs: Any = None  # not supported yet
+    structured_outputs: StructuredOutputsParams | None = None  # None: free text
 
     def __post_init__(self) -> None:
-        checks.refuse_unbuilt({"structured_outputs": self.structured_outputs}, {"structured_outputs": None})
         self.temperature = checks.number("temperature", self.temperature, 0, _MAX_TEMPERATURE)
         self.top_p = checks.number("top_p", self.top_p, 0, 1, above_low=True)
         self.top_k = checks.integer("top_k", self.top_k, -1)
@@ -63,6 +102,7 @@ class SamplingParams:
             raise ValueError(f"n={self.n} would give the same completion each time; use a temperature above 0")
         self._check_stops()
         self._check_adjustments()
+        self._check_structure()
 
     @property
     def is_greedy(self) -> bool:
@@ -85,6 +125,14 @@ class SamplingParams:
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens={self.min_tokens} must be at most max_tokens={self.max_tokens}")
+
+    def _check_structure(self) -> None:
+        structure: Any = self.structured_outputs
+        if isinstance(structure, Mapping):  # as JSON has it
+            self.structured_outputs = structure = StructuredOutputsParams(**structure)
+        checks.instance("structured_outputs", structure, StructuredOutputsParams | None, "a StructuredOutputsParams")
+        if structure is not None and self.ignore_eos:
+            raise ValueError("ignore_eos=True contradicts structured_outputs, whose grammar ends the output")
 
     def _check_adjustments(self) -> None:
         for name in ("presence_penalty", "frequency_penalty"):
@@ -126,4 +174,5 @@ def _as_list(name: str, values: Any) -> list[Any]:
         return []
     values = values.tolist() if hasattr(values, "__array__") else values
     checks.instance(name, values, list | tuple | set | frozenset | range, "a list")
-    return list(values)
+    # A set's order differs between processes.
+    return sorted(values, key=repr) if isinstance(values, set | frozenset) else list(values)

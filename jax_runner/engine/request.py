@@ -7,7 +7,7 @@ from .completion import Completion
 from .outputs import CompletionOutput, RequestOutput
 from .params import SamplingParams
 from .readouts import PromptLogprobs, Readout
-from .records import Adjustments, Sampling, TokenRules
+from .records import AdapterWeights, Adjustments, Sampling, TokenRules
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -19,11 +19,13 @@ class Request:
     completion: Completion
     adjustments: Adjustments | None = None  # None: its logits stay as they are
     rules: TokenRules | None = None  # None: it has none
+    adapter: AdapterWeights | None = None  # None: the base model
     readout: Readout | None = None  # None: nothing is read from its prompt
     family_key: bytes = b""  # lets the requests of one prompt share pages even without prefix caching; empty if alone
     inbox: dict[str, None] | None = None  # gets its id with each token; None: nobody is following it
     num_cached_tokens: int | None = None  # None until it is first admitted
-    num_in_flight: int = 0  # tokens sampled on the device that the host hasn't read
+    num_in_flight: int = 0  # steps that sampled for it on the device, and that the host hasn't read
+    replica: int = 0
     is_aborted: bool = False
     page_keys: list[bytes] = dataclasses.field(default_factory=list)  # a root, then those worked out so far
 
@@ -32,12 +34,20 @@ class Request:
         return self.is_aborted or self.completion.finish_reason is not None
 
     @property
+    def adapter_key(self) -> bytes:
+        return b"" if self.adapter is None else self.adapter.key
+
+    @property
     def pending_readout(self) -> Readout | None:
         return self.readout if self.readout is not None and self.readout.is_pending else None
 
     @property
     def num_known_tokens(self) -> int:
         return len(self.prompt_ids) + len(self.completion.token_ids)
+
+    def announce(self) -> None:
+        if self.inbox is not None:
+            self.inbox[self.id] = None
 
     def token_ids(self, start: int, stop: int) -> list[int]:
         """A slice of the prompt followed by the output."""
@@ -70,9 +80,10 @@ class RequestGroup:
         is_first = not given
         for index, request in enumerate(self.requests):
             tokens, characters = given.get(index, (0, 0))
-            if len(request.completion.token_ids) > tokens:
+            has_failed = request.completion.finish_reason == "error"  # the one end that comes with no token
+            if len(request.completion.token_ids) + has_failed > tokens:
                 completions.append(new := request.completion.output(index, tokens, characters))
-                given[index] = tokens + len(new.token_ids), characters + len(new.text)
+                given[index] = tokens + len(new.token_ids) + has_failed, characters + len(new.text)
         self._given = given
         return self._wrap(completions, with_prompt_logprobs=is_first)
 

@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
+from .adapter_slots import AdapterSlots
 from .page_tables import Holding, PageTables
 from .records import Admission, Limits, NewPage, Sampler, ScheduledBatch
 from .request import Request
@@ -33,8 +34,10 @@ class Residence:
     decoding: Row  # the same in every step, and so made once
     holding: Holding
     prefill_len: int
-    num_computed: int  # including steps that are still in flight
+    num_computed: int  # including steps that are still in flight, as if none of their drafts were accepted
     leaves_at: int  # the `num_computed` at which its last token is in flight, or it must turn long
+    turns_long: bool  # which of those it is
+    num_unsure: int = 0  # drafts in flight, for which pages are reserved
 
 
 class Scheduler:
@@ -49,18 +52,17 @@ class Scheduler:
         self.num_cached_tokens = 0
         self._limits, self._prefix_caching, self._tokens_to_take = limits, prefix_caching, tokens_to_take
         self._longest_short = limits.max_model_len if long_threshold is None else long_threshold
-        self.restart([])
+        self.restart()
 
-    def restart(self, requests: Iterable[Request]) -> None:
-        """Forgets all that the device holds. These requests wait to be computed again."""
+    def restart(self) -> None:
+        """Forgets all requests, and all that the device holds."""
         self.tables = PageTables(self._limits, self._prefix_caching)
-        self.waiting = OrderedDict.fromkeys(requests)  # a queue that can drop any member at once
+        self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that can drop any member at once
         self.running: dict[Request, Residence] = {}  # oldest first
         self._last: Step | None = None  # most steps decode the same rows as the one before
         self._prefilled: list[Request] = []  # in the last step
+        self._adapters = AdapterSlots(self._limits.num_adapter_slots)
         self._free_slots = list(reversed(range(self._limits.max_num_seqs)))
-        for request in self.waiting:
-            request.num_in_flight = 0
 
     def reset_prefix_cache(self) -> None:
         """Only while nothing is running."""
@@ -79,7 +81,7 @@ class Scheduler:
         rows: list[Row] = []
         new_pages: list[NewPage] = []
         admissions: list[Admission] = []
-        budget, preemptions_before = self._budget(), self.num_preemptions
+        budget, preemptions_before, span = self._budget(), self.num_preemptions, self._limits.decode_query_len
 
         # This runs for every token, so a plain decode makes no call and no object.
         for request, residence in list(self.running.items()):
@@ -88,12 +90,17 @@ class Scheduler:
             if residence.num_computed < residence.prefill_len:
                 budget = self._prefill(request, budget, rows, new_pages)
                 continue
-            if residence.num_computed == residence.holding.capacity and not self._grow(request, residence, new_pages):
+            reach = residence.num_computed + residence.num_unsure + span
+            if budget < span or (
+                reach > residence.holding.capacity and not self._grow(request, residence, reach, new_pages)
+            ):
+                budget = 0
                 break
             residence.num_computed += 1
+            residence.num_unsure += span - 1
             request.num_in_flight += 1
             rows.append(residence.decoding)
-            budget -= 1
+            budget -= span
 
         # Admitting right after a preemption would only cause the next one.
         while budget and self.num_preemptions == preemptions_before and (admitted := self._admit()):
@@ -109,6 +116,12 @@ class Scheduler:
             self._last = Step(_describe(rows, admissions, new_pages), rows)
         return self._last
 
+    def settle(self, row: Row, num_accepted: int) -> None:
+        """Takes the outcome of a decoding row's drafts."""
+        if (residence := self.running.get(row.request)) and residence.decoding is row:
+            residence.num_unsure -= self._limits.num_drafts
+            residence.num_computed = min(residence.num_computed + num_accepted, residence.leaves_at)
+
     def remove(self, request: Request) -> None:
         """Frees what a request that is over still holds."""
         if request in self.running:
@@ -120,10 +133,10 @@ class Scheduler:
         """Takes out the requests whose last token is in flight, and those that must turn long."""
         leaving = [request for request, held in self.running.items() if held.num_computed >= held.leaves_at]
         for request in reversed(leaving):
-            if len(request.completion.token_ids) + request.num_in_flight >= request.completion.max_tokens:
-                self._release(request)
-            else:  # all its cached keys were rotated by the short factors, so it is computed again
+            if self.running[request].turns_long:  # its cached keys have the short factors, so it is computed again
                 self._requeue(request)
+            else:
+                self._release(request)
 
     def _budget(self) -> int:
         """Prefix hits and a full pool can make the step smaller than this expects, which costs only padding."""
@@ -134,19 +147,20 @@ class Scheduler:
             if on_offer >= self._limits.max_num_batched_tokens:
                 break
             on_offer += request.num_known_tokens
-        return self._tokens_to_take(num_decodes, on_offer)
+        return self._tokens_to_take(num_decodes * self._limits.decode_query_len, on_offer)
 
-    def _grow(self, request: Request, residence: Residence, new_pages: list[NewPage]) -> bool:
-        """Adds a page to each table, preempting the newest requests for it. False if that came to this one itself."""
+    def _grow(self, request: Request, residence: Residence, reach: int, new_pages: list[NewPage]) -> bool:
+        """Adds pages up to `reach`, preempting the newest requests for them. False if that came to this one itself."""
+        reach = min(reach, residence.leaves_at)
         self.tables.offer(request, residence.holding, residence.num_computed)
         self.tables.trim(residence.holding, residence.num_computed)
-        while not self.tables.can_grow(residence.holding):
+        while not self.tables.can_grow(residence.holding, reach):
             newest = next(reversed(self.running))
             self._requeue(newest)
             self.num_preemptions += 1
             if newest is request:
                 return False
-        self.tables.extend(residence.holding, residence.decoding.slot, residence.num_computed + 1, new_pages)
+        self.tables.extend(residence.holding, residence.decoding.slot, reach, new_pages)
         return True
 
     def _admit(self) -> tuple[Request, Admission] | None:
@@ -154,26 +168,28 @@ class Scheduler:
         request = next(iter(self.waiting), None)
         if request is None or request.num_in_flight or not self._free_slots:
             return None
+        if not self._adapters.has_room(request.adapter):
+            return None
         prefill_len = request.num_known_tokens
         # The last token is always computed, for its logits; and so is every token that is still to be read out.
         reusable = readout.num_known if (readout := request.pending_readout) else prefill_len - 1
-        root = b"long" if prefill_len > self._longest_short else b"short"
+        root = (b"long" if prefill_len > self._longest_short else b"short") + request.adapter_key
         if (admitted := self.tables.admit(request, prefill_len, reusable, root)) is None:
             return None
 
         (holding, num_computed), slot = admitted, self._free_slots.pop()
         del self.waiting[request]
         leaves_at = len(request.prompt_ids) + request.completion.max_tokens - 1
-        if prefill_len <= self._longest_short:
-            leaves_at = min(leaves_at, self._longest_short)
-        decoding = Row(request, slot, 1, None, request.sampling.sampler)
-        self.running[request] = Residence(decoding, holding, prefill_len, num_computed, leaves_at)
+        if turns_long := prefill_len <= self._longest_short < leaves_at:
+            leaves_at = self._longest_short
+        decoding = Row(request, slot, self._limits.decode_query_len, None, request.sampling.sampler)
+        self.running[request] = Residence(decoding, holding, prefill_len, num_computed, leaves_at, turns_long)
         if request.num_cached_tokens is None:
             request.num_cached_tokens = num_computed
             self.num_cached_tokens += num_computed
-        pages = [list(table) for table in holding.tables]
-        token_ids, settings = request.token_ids(0, prefill_len), (request.sampling, request.adjustments, request.rules)
-        return request, Admission(slot, token_ids, pages, num_computed, *settings)
+        pages, adapter = [list(table) for table in holding.tables], self._adapters.take(request.adapter)
+        start = slot, request.token_ids(0, prefill_len), pages, num_computed, leaves_at
+        return request, Admission(*start, *adapter, request.sampling, request.adjustments, request.rules)
 
     def _prefill(self, request: Request, budget: int, rows: list[Row], new_pages: list[NewPage]) -> int:
         """Adds as long a chunk as budget and pages allow. Returns the budget that is left for later requests."""
@@ -200,6 +216,7 @@ class Scheduler:
         residence, self._last = self.running.pop(request), None
         self.tables.offer(request, residence.holding, residence.num_computed)
         self.tables.release(residence.holding)
+        self._adapters.release(request.adapter)
         self._free_slots.append(residence.decoding.slot)
 
 
@@ -213,10 +230,11 @@ def _describe(rows: list[Row], admissions: list[Admission], new_pages: list[NewP
         slots=slots,
         query_lens=query_lens,
         new_pages=new_pages,
-        has_prefill=bool(prefilling),
+        num_decode_rows=len(rows) - len(prefilling),
         num_sampled_rows=num_sampled,
         sampler=max(set(samplers[:num_sampled]), default=Sampler.GREEDY),
         is_adjusted=any(request.adjustments is not None for request in requests[:num_sampled]),
+        is_constrained=any(request.completion.constraint is not None for request in requests[:num_sampled]),
         wants_logprobs=any(request.params.logprobs is not None for request in requests[:num_sampled]),
         wants_prompt_logprobs=any(not readout.layers for readout in readouts),
         hidden_layers=tuple(sorted({layer for readout in readouts for layer in readout.layers})),

@@ -6,6 +6,8 @@ import enum
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from ..engine.records import ScheduledBatch
+
 MAX_DEFAULT_PROGRAMS = 24
 _SMALLEST_MIXED = 16  # a smaller step is no faster, and prefills that short are rare
 _MIDDLE_RUNGS = (384, 192, 768, 1536)
@@ -79,6 +81,11 @@ class Dispatcher:
         else:
             bucket = next(bucket for bucket in self._mixed if bucket.num_input_tokens >= num_tokens)
         return Dispatch(bucket, self._mode, num_tokens)
+
+    def dispatch_together(self, batches: Sequence[ScheduledBatch]) -> Dispatch:
+        """For all replicas: by the most tokens that any has, and in a decode bucket only if none is prefilling."""
+        largest = batches[0] if len(batches) == 1 else max(batches, key=lambda batch: sum(batch.query_lens))
+        return self.dispatch(largest.query_lens, any(batch.has_prefill for batch in batches))
 
     def dispatch_dummy(self, bucket: Bucket) -> Dispatch:
         """A dummy batch is padding alone. A program's work space is fixed, so it needs no made-up requests."""

@@ -22,11 +22,12 @@ class InputBatch(NamedTuple):
     positions: jax.Array  # [num_input_tokens] 0 on padding
     next_token_ids: jax.Array  # [num_attn_tokens] the token after each; it means something only inside a prefill
     sampling_slots: jax.Array  # [reqs] the slot of each row that has reached its last token; else padding's slot
+    token_slots: jax.Array  # [num_input_tokens] padding's slot on padding
     metadata: AttentionMetadata  # over num_attn_tokens
 
     @property
     def num_actual_tokens(self) -> jax.Array:
-        """What was scheduled. Of the three counts, only this one is data rather than a shape."""
+        """What was scheduled, less drafts that weren't found. Only this count is data rather than a shape."""
         return self.metadata.query_starts[-1]
 
     @property
@@ -38,8 +39,8 @@ class InputBatch(NamedTuple):
         return len(self.token_ids)
 
 
-def pack_step(batch: ScheduledBatch | None, bucket: Bucket, limits: Limits) -> np.ndarray:
-    """Each row's slot; each row's token count; and the table row, entry and id of each new page. None is a dummy batch.
+def pack_step(batch: ScheduledBatch, bucket: Bucket, limits: Limits) -> np.ndarray:
+    """Each row's slot; each row's token count; and the table row, entry and id of each new page.
 
     The array is new each step, so padding can't inherit anything, and an upload in progress is never overwritten.
     """
@@ -48,12 +49,22 @@ def pack_step(batch: ScheduledBatch | None, bucket: Bucket, limits: Limits) -> n
     most_pages = sum(reqs + (chunk_pages if window else 0) for window in limits.windows)
     upload = np.zeros(2 * reqs + 3 * most_pages, np.int32)
     upload[:reqs], upload[2 * reqs :] = num_slots, _NO_ENTRY
-    if batch is not None:
-        upload[: len(batch.slots)], upload[reqs : reqs + len(batch.slots)] = batch.slots, batch.query_lens
-        if batch.new_pages:
-            flat = [n for table, slot, entry, page in batch.new_pages for n in (table * num_slots + slot, entry, page)]
-            upload[2 * reqs : 2 * reqs + len(flat)] = flat
+    upload[: len(batch.slots)], upload[reqs : reqs + len(batch.slots)] = batch.slots, batch.query_lens
+    if batch.new_pages:
+        flat = [n for table, slot, entry, page in batch.new_pages for n in (table * num_slots + slot, entry, page)]
+        upload[2 * reqs : 2 * reqs + len(flat)] = flat
     return upload
+
+
+def unpack_step(state: RequestState, upload: jax.Array, bucket: Bucket) -> tuple[jax.Array, jax.Array, RequestState]:
+    """[reqs] slots and token counts, and the state with the new pages."""
+    slots, query_lens, new_pages = jnp.split(upload, [bucket.num_reqs, 2 * bucket.num_reqs])
+    table_rows, entries, pages = new_pages.reshape(-1, 3).T
+    return (
+        slots,
+        query_lens,
+        state._replace(page_table=state.page_table.at[table_rows, entries].set(pages, mode="drop")),
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("bucket", "page_size", "decode_query_len"), donate_argnames="state")
@@ -61,14 +72,18 @@ def begin_step(
     state: RequestState, upload: jax.Array, bucket: Bucket, page_size: int, decode_query_len: int
 ) -> tuple[InputBatch, RequestState]:
     """The step's inputs, and the state as it will be once they are computed."""
-    slots, query_lens, new_pages = jnp.split(upload, [bucket.num_reqs, 2 * bucket.num_reqs])
-    table_rows, entries, pages = new_pages.reshape(-1, 3).T
-    page_table = state.page_table.at[table_rows, entries].set(pages, mode="drop")
+    slots, query_lens, state = unpack_step(state, upload, bucket)
+    if state.num_drafts is not None and state.max_computed is not None:
+        # The host made room for all drafts, and may not know yet that the last ones took a request to its end.
+        verified = jnp.minimum(1 + state.num_drafts, state.max_computed - state.num_computed)
+        by_slot = jnp.where(state.num_computed < state.prefill_lens, bucket.num_attn_tokens, verified)
+        query_lens = jnp.minimum(query_lens, by_slot.at[slots].get(mode="clip"))
+        slots = jnp.where(query_lens > 0, slots, state.num_slots)
     metadata = build_metadata(
         query_lens=query_lens,
         num_computed=state.num_computed.at[slots].get(mode="clip"),
         prompt_lens=state.prefill_lens.at[slots].get(mode="clip"),
-        page_table=page_table,
+        page_table=state.page_table,
         table_rows=slots,
         num_tokens=bucket.num_attn_tokens,
         page_size=page_size,
@@ -87,7 +102,8 @@ def begin_step(
         positions=jnp.pad(metadata.positions, spare_rows),
         next_token_ids=history(1),
         sampling_slots=jnp.where(metadata.seq_lens >= metadata.prompt_lens, slots, state.num_slots),
+        token_slots=jnp.pad(token_slots, spare_rows, constant_values=state.num_slots),
         metadata=metadata,
     )
     num_computed = state.num_computed.at[slots].set(metadata.seq_lens, mode="drop")
-    return inputs, state._replace(page_table=page_table, num_computed=num_computed)
+    return inputs, state._replace(num_computed=num_computed)

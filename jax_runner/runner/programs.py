@@ -4,61 +4,29 @@ The model hands its last hidden states over in one shape for all buckets, so the
 ladders rather than their product. The host picks among them; none holds a branch on data.
 """
 
-import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ..engine.records import Sampler
-from ..sampling.adjust import RuleTables, adjust
+from ..sampling.adjust import RuleTables, adjust, apply_masks
 from ..sampling.logprobs import Scores, score, score_hidden
 from ..sampling.sample import greedy, sample
+from .adapter_stacks import attach_adapters
 from .buckets import Bucket
-from .cache_groups import Cache, CachedContext, CacheGroups
-from .input_batch import begin_step
+from .cache_groups import Cache, CachedContext
+from .drafter import sampled_positions, verify
+from .input_batch import InputBatch, begin_step
 from .request_state import RequestState, admit
 from .rule_tables import set_rules
-
-type Weights = list[jax.Array]  # the model's leaves: a flat list is the quickest for JAX to pass
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ProgramSpec:
-    """What the programs depend on, beside their buckets and the shapes of their arguments."""
-
-    structure: Any  # the model's tree definition
-    groups: CacheGroups
-    page_size: int
-    platform: str  # "gpu" or "cpu"
-    decode_query_len: int
-    max_logprobs: int
-    processed_logprobs: bool
-    # A scan compiles faster, and on a CPU runs faster too. On a GPU it would split the step's CUDA graph.
-    unroll: bool
-    uses_cublas: bool = True  # on a GPU; False leaves the products to XLA's autotuner
-
-    def model(self, weights: Weights) -> Any:
-        return jax.tree.unflatten(self.structure, weights)
-
-    @property
-    def compiler_options(self) -> dict[str, Any]:
-        if self.platform != "gpu":
-            return {"xla_cpu_prefer_vector_width": 512}
-        # With the cache filling the card, XLA would recompute values in every layer to save memory that it can't save.
-        options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
-        if self.uses_cublas:
-            # XLA's own products have a layer's offset in the stack built in, so it would compile and tune every one.
-            # The second option lets cuBLAS read a layer where it lies.
-            options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_dynamic_slice_fusion": True}
-        return options
+from .spec import ProgramSpec, Weights
 
 
 class LastStates(NamedTuple):
-    hidden: jax.Array  # [max_num_seqs, hidden] by row, at its last token
+    hidden: jax.Array  # [max_num_seqs * decode_query_len, hidden] by row: at its last token, and then at its drafts
     slots: jax.Array  # [max_num_seqs] padding's slot where a row gets no token
+    counts: jax.Array | None  # [max_num_seqs] how many of a row's states are real; None without drafts
 
 
 class AllStates(NamedTuple):
@@ -82,14 +50,22 @@ def run_model(
     metadata = inputs.metadata
     context = CachedContext(model.config, spec.groups, cache, metadata, inputs.positions, state.num_slots, spec.unroll)
     context.taps = taps
+    if cache.adapters is not None and state.adapter_slots is not None:
+        attach_adapters(model, cache.adapters)
+        chosen = state.adapter_slots.at[inputs.token_slots].get(mode="clip")
+        context.token_adapters = jax.nn.one_hot(chosen, spec.num_adapter_slots, dtype=bool)
     hidden = model.forward(inputs.token_ids, context)
-    spare_rows = (0, state.num_slots - bucket.num_reqs)
-    last = LastStates(
-        hidden=jnp.take(hidden, jnp.pad(jnp.maximum(metadata.query_starts[1:] - 1, 0), spare_rows), 0, mode="clip"),
-        slots=jnp.pad(inputs.sampling_slots, spare_rows, constant_values=state.num_slots),
-    )
+    last = _last_states(hidden, inputs, spec.decode_query_len, state.num_slots)
     states = AllStates(hidden, inputs.next_token_ids, context.tapped or None) if bucket.kind == "mixed" else None
     return context.cache, state, last, states
+
+
+def _last_states(hidden: jax.Array, inputs: InputBatch, span: int, num_slots: int) -> LastStates:
+    metadata, spare_rows = inputs.metadata, (0, num_slots - inputs.metadata.num_reqs)
+    slots = jnp.pad(inputs.sampling_slots, spare_rows, constant_values=num_slots)
+    counts = jnp.pad(jnp.where(metadata.is_prefilling, 1, jnp.diff(metadata.query_starts)), spare_rows)
+    tokens = (jnp.pad(metadata.query_starts[1:], spare_rows) - counts)[:, None] + jnp.arange(span)[None]
+    return LastStates(jnp.take(hidden, tokens.ravel(), 0, mode="clip"), slots, counts if span > 1 else None)
 
 
 def run_tapped_model(
@@ -112,23 +88,30 @@ def sample_tokens(
     weights: Weights,
     state: RequestState,
     last: LastStates,
-    rules: RuleTables | None = None,  # by slot; None promises that no row has adjustments
+    adjusting: tuple[RuleTables, jax.Array] | None = None,  # None promises that no row has adjustments or a grammar
 ) -> tuple[RequestState, jax.Array, jax.Array]:
-    """Adds a token to the history of each row that gets one. Returns [rows] tokens, [rows, vocab] logits to score."""
-    logits, slots = spec.model(weights).logits(last.hidden[:rows]), last.slots[:rows]
+    """Adds to the history of each row that gets tokens. Returns [rows * decode_query_len] tokens, and their logits."""
+    span = spec.decode_query_len
+    logits, slots = spec.model(weights).logits(last.hidden[: rows * span]), jnp.repeat(last.slots[:rows], span)
     positions, settings = jax.tree.map(
         lambda by_slot: by_slot.at[slots].get(mode="clip"), (state.num_computed, state.sampling)
     )
+    if last.counts is not None:
+        positions = sampled_positions(state, last.slots[:rows], last.counts[:rows], span).ravel()
     processed = logits
-    if rules is not None:
+    if adjusting is not None:
+        rules, masks = adjusting
         rules, history = jax.tree.map(lambda by_slot: by_slot.at[slots].get(mode="clip"), (rules, state.token_ids))
-        processed = adjust(logits, state.adjustments_of(slots), rules, history, positions)
+        processed = apply_masks(adjust(logits, state.adjustments_of(slots), rules, history, positions), logits, masks)
     if sampler is Sampler.GREEDY:
         tokens = greedy(processed)
     else:
         tokens, processed = sample(processed, settings, positions, filtered=sampler is Sampler.FILTERED)
-    state = state._replace(token_ids=state.token_ids.at[slots, positions].set(tokens, mode="drop"))
-    return state, tokens, processed if spec.processed_logprobs else logits
+    if last.counts is None:
+        state = state._replace(token_ids=state.token_ids.at[slots, positions].set(tokens, mode="drop"))
+    else:
+        state, tokens = verify(state, last.slots[:rows], last.counts[:rows], tokens.reshape(rows, span))
+    return state, tokens.ravel(), processed if spec.processed_logprobs else logits
 
 
 def sample_adjusted_tokens(
@@ -138,9 +121,10 @@ def sample_adjusted_tokens(
     weights: Weights,
     state: RequestState,
     last: LastStates,
-    rules: RuleTables,
+    rules: RuleTables,  # by slot
+    masks: jax.Array,  # [rows * decode_query_len, words]
 ) -> tuple[RequestState, jax.Array, jax.Array]:
-    return sample_tokens(spec, rows, sampler, weights, state, last, rules)
+    return sample_tokens(spec, rows, sampler, weights, state, last, (rules, masks))
 
 
 def score_tokens(spec: ProgramSpec, rows: int, logits: jax.Array, tokens: jax.Array) -> Scores:
@@ -152,29 +136,8 @@ def score_prompts(spec: ProgramSpec, bucket: Bucket, weights: Weights, states: A
 
 
 def admit_requests(spec: ProgramSpec, state: RequestState, upload: jax.Array) -> RequestState:
-    return admit(state, upload)
+    return admit(state, upload, spec.page_size)
 
 
 def admit_rules(spec: ProgramSpec, tables: RuleTables, slot: jax.Array, rows: tuple[jax.Array, ...]) -> RuleTables:
     return set_rules(tables, slot, rows)
-
-
-_DONATED: dict[Callable[..., Any], tuple[str, ...]] = {
-    run_model: ("cache", "state"),
-    run_tapped_model: ("cache", "state"),
-    admit_rules: ("tables",),
-    sample_adjusted_tokens: ("state",),
-    sample_tokens: ("state",),
-    admit_requests: ("state",),
-}
-
-
-# Engines of the same shape share programs, so building one again in a notebook compiles nothing.
-@functools.lru_cache(maxsize=256)
-def jitted(function: Callable[..., Any], spec: ProgramSpec, *static: Any) -> Any:
-    """One of the functions above, with its leading arguments fixed."""
-    return jax.jit(
-        functools.partial(function, spec, *static),
-        donate_argnames=_DONATED.get(function, ()),
-        compiler_options=spec.compiler_options,
-    )

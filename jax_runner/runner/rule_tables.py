@@ -1,6 +1,6 @@
 """Each slot's token rules on the device. The tables are as wide as the vocabulary, so no list has a limit."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ from ..sampling.adjust import RuleTables
 NO_RULES = TokenRules({}, None, (), ())
 
 
-def blank_rules(num_slots: int, vocab_size: int, device: Any = None) -> RuleTables:
+def blank_rules(num_slots: int, vocab_size: int) -> RuleTables:
     rows = pack_rules(NO_RULES, vocab_size)
-    return RuleTables(*(jnp.zeros((num_slots, len(row)), row.dtype, device=device) for row in rows))
+    return RuleTables(*(jnp.zeros((num_slots, len(row)), row.dtype) for row in rows))
 
 
 def pack_rules(rules: TokenRules, vocab_size: int) -> tuple[np.ndarray, ...]:
@@ -32,4 +32,13 @@ def pack_rules(rules: TokenRules, vocab_size: int) -> tuple[np.ndarray, ...]:
 
 
 def set_rules(tables: RuleTables, slot: jax.Array, rows: tuple[jax.Array, ...]) -> RuleTables:
-    return RuleTables(*(table.at[slot].set(row, mode="drop") for table, row in zip(tables, rows, strict=True)))
+    """`slot` is [1]."""
+    return RuleTables(*(table.at[slot[0]].set(row, mode="drop") for table, row in zip(tables, rows, strict=True)))
+
+
+def pack_masks(masks: Mapping[int, bytes], rows: int, vocab_size: int) -> np.ndarray:
+    """[rows, words] a grammar's bits for some rows, and all tokens for the others."""
+    upload = np.full((rows, -(-vocab_size // 32)), 0xFFFFFFFF, np.uint32)
+    for row, mask in masks.items():
+        upload[row] = np.frombuffer(mask, np.uint32, upload.shape[1])
+    return upload

@@ -14,7 +14,7 @@ from .device import gpu_memory
 
 class Tenant(Protocol):
     @property
-    def device(self) -> jax.Device: ...
+    def devices(self) -> list[jax.Device]: ...
 
     def move_out(self, weights_too: bool) -> None:
         """Frees the cache, and perhaps moves the weights to the host, unless another thread is using them."""
@@ -32,6 +32,6 @@ def make_room(device: jax.Device, wanted: int, asker: Tenant | None = None) -> i
 
     for weights_too in (False, True):
         for tenant in list(tenants):
-            if tenant is not asker and tenant.device == device and free() < wanted:
+            if tenant is not asker and device in tenant.devices and free() < wanted:
                 tenant.move_out(weights_too)
     return free()

@@ -4,22 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ..models.updates import Update, convert, weight_paths
-from ..models.weights import place
+from ..models.layout import Layout
+from ..models.updates import Update, weight_paths
 
 
 class WeightStore:
-    def __init__(self, model: Any, device: jax.Device, is_shared: bool) -> None:
-        self.leaves: list[Any]  # NumPy arrays while moved out
-        self.leaves, self._structure = jax.tree.flatten(model)
-        self._shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self.leaves]
-        self._paths, self._device = weight_paths(model), device
+    def __init__(self, leaves: list[jax.Array], layout: Layout, is_shared: bool) -> None:
+        self.leaves: list[Any] = leaves  # NumPy arrays while moved out
+        self.layout, self._shapes, self._paths = layout, layout.leaves, weight_paths(layout.shapes)
+        self._shardings = [leaf.sharding for leaf in leaves]
         # The caller may hold these too. So they are never written in place, and may be donated away at any time.
         self._shared = set(range(len(self.leaves))) if is_shared else set()
-        self._model = model if is_shared else None
+        self._model: Any = None
 
     @property
     def bytes_away(self) -> int:
@@ -31,7 +29,8 @@ class WeightStore:
             self.check()
             self.move_in()
             self._shared = set(range(len(self.leaves)))
-            self._model = jax.tree.unflatten(self._structure, self.leaves)
+            plain = [self.layout.plain(leaf, weight) for leaf, weight in enumerate(self.leaves)]
+            self._model = jax.tree.unflatten(jax.tree.structure(self.layout.shapes), plain)
         return self._model
 
     def check(self) -> None:
@@ -53,17 +52,16 @@ class WeightStore:
         self.move_in()
         self._model = None
         for leaf, tensor, piece in updates:
-            shape = self._shapes[leaf]
             if piece is None:
-                self.leaves[leaf] = convert(tensor, shape.dtype, self._device)
+                self.leaves[leaf] = self.layout.stored(leaf, tensor)
                 self._shared.add(leaf)
                 continue
             if self._is_lost(leaf):
-                self.leaves[leaf] = jnp.zeros(shape.shape, shape.dtype, device=self._device)
+                self.leaves[leaf] = self.layout.zeros(leaf)
             elif leaf in self._shared:
-                self.leaves[leaf] = jax.device_put(self.leaves[leaf], self._device, may_alias=False)
+                self.leaves[leaf] = jax.device_put(self.leaves[leaf], self._shardings[leaf], may_alias=False)
             self._shared.add(leaf)  # if the write is cut short, `check` finds the donated weight
-            written = place(self.leaves[leaf], tensor, piece, self._device)
+            written = self.layout.place(self.leaves[leaf], tensor, piece)
             self.leaves[leaf] = written
             self._shared.discard(leaf)
 
@@ -73,7 +71,8 @@ class WeightStore:
 
     def move_in(self) -> None:
         self.leaves = [
-            jax.device_put(leaf, self._device) if isinstance(leaf, np.ndarray) else leaf for leaf in self.leaves
+            jax.device_put(leaf, sharding) if isinstance(leaf, np.ndarray) else leaf
+            for leaf, sharding in zip(self.leaves, self._shardings, strict=False)
         ]
 
     def close(self) -> None:

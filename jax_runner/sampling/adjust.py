@@ -66,3 +66,11 @@ def _penalise(logits: jax.Array, settings: AdjustmentSettings, history: jax.Arra
         in_prompt + in_output > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits
     )
     return logits - frequency * in_output - presence * (in_output > 0)
+
+
+def apply_masks(adjusted: jax.Array, logits: jax.Array, masks: jax.Array) -> jax.Array:
+    """`masks` is [rows, words] uint32, a bit for each token. Bans give way where they leave nothing that it allows."""
+    bits = (masks[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None]) & 1
+    is_allowed = bits.reshape(len(masks), -1)[:, : logits.shape[1]] != 0
+    adjusted = jnp.where(is_allowed, adjusted, -jnp.inf)
+    return jnp.where(adjusted.max(axis=1, keepdims=True) > -jnp.inf, adjusted, jnp.where(is_allowed, logits, -jnp.inf))

@@ -80,6 +80,44 @@ def test_each_family_on_an_h100(inspect, model, weights, backend):
 
 
 @needs_plugin
+@pytest.mark.parametrize("method", ["ngram", pytest.param("draft_model", marks=slow)])
+def test_drafts_grammars_and_adapters_on_an_h100(inspect, tmp_path, method):
+    drafts = {"method": method, "num_speculative_tokens": 2, "model": str(tmp_path) if method != "ngram" else None}
+    flags = "--gpu", "h100", "--buckets", "decode:16", "--token-buckets", "16,64", "--enable-lora", "--json"
+    report = json.loads(inspect("tiny", *flags, "--speculative-config", json.dumps(drafts)))
+    [bucket] = report["buckets"]
+    assert (bucket["num_reqs"], bucket["num_attn_tokens"], bucket["backend"]) == (5, 15, "mosaic")
+    for program in (bucket, bucket["proposer"]):
+        assert program["aliased_bytes"] > bucket["cache_bytes"] > 1000 * program["temp_bytes"]
+        assert program["loops_and_branches"] == program["spill_bytes"] == 0
+    masking = next(one for one in report["largest_programs"] if one["name"] == "sample_adjusted_tokens")
+    assert masking["aliased_bytes"] > 0
+
+
+@needs_plugin
+@slow
+def test_llama_70b_on_eight_h100s(inspect):
+    flags = "--gpu", "h100", "--tensor-parallel-size", "8", "--buckets", "decode:32", "--json"
+    report = json.loads(inspect("Llama-3.1-70B", *flags))
+    assert report["fits"] and report["weight_bytes"] == pytest.approx(2 * 70_553_706_496 / 8, rel=1e-3)
+    [bucket] = report["buckets"]
+    # One more sums the embedding.
+    assert (bucket["backend"], bucket["collectives"]) == ("mosaic", {"all-reduce": 2 * 80 + 1})
+    assert bucket["largest_collective_bytes"] == 32 * 8192 * 2 and bucket["aliased_bytes"] > bucket["cache_bytes"]
+
+
+@needs_plugin
+@pytest.mark.oldest
+def test_the_mosaic_kernels_under_a_mesh_of_h100s(inspect):
+    sizes = "--tensor-parallel-size", "2", "--decode-context-parallel-size", "2", "--data-parallel-size", "2"
+    report = json.loads(inspect("tiny", "--gpu", "h100", "--token-buckets", "32", *sizes, "--json"))
+    for bucket in report["buckets"]:
+        assert bucket["collectives"] == {"all-reduce": 2 * 2 + 1, "all-gather": 2, "all-to-all": 2}
+        assert bucket["backend"] == "mosaic" and bucket["largest_collective_bytes"] < MIB
+        assert bucket["aliased_bytes"] > bucket["cache_bytes"]
+
+
+@needs_plugin
 def test_a_model_that_does_not_fit_still_compiles(inspect):
     flags = "--gpu", "a6000", "--token-buckets", "8", "--gpu-memory-utilization", "0.00001"
     text = inspect("tiny", *flags, "--attention-backend", "xla")

@@ -2,15 +2,17 @@
 
 import dataclasses
 import itertools
+import random
 import threading
 import types
 import zlib
 
-from jax_runner import SamplingParams
+from jax_runner import LoRARequest, SamplingParams
 from jax_runner.engine.core import EngineCore
 from jax_runner.engine.intake import Intake
 from jax_runner.engine.llm_engine import LLMEngine
-from jax_runner.engine.records import Limits, SampledBatch
+from jax_runner.engine.records import ABSENT, NO_ADAPTER, REJECTED, Limits, SampledBatch
+from jax_runner.engine.replicas import Replicas
 from jax_runner.engine.scheduler import Scheduler
 from jax_runner.runner.buckets import Dispatcher
 
@@ -18,14 +20,14 @@ VOCAB_SIZE = 12
 EOS = 0
 
 
-def next_token(context):
-    return zlib.crc32(bytes(context)) % VOCAB_SIZE
+def next_token(context, adapter):
+    return zlib.crc32(adapter + bytes(context)) % VOCAB_SIZE
 
 
-def solo_run(prompt, max_tokens, ignore_eos, max_model_len):
+def solo_run(prompt, max_tokens, ignore_eos, max_model_len, adapter):
     tokens = list(prompt)
     while len(tokens) < min(len(prompt) + max_tokens, max_model_len):
-        tokens.append(next_token(tokens))
+        tokens.append(next_token(tokens, adapter))
         if tokens[-1] == EOS and not ignore_eos:
             break
     return tokens[len(prompt) :]
@@ -36,43 +38,79 @@ class FakeRunner:
     is_intact = True
 
     def __init__(self, limits, threshold):
-        self.limits, self.threshold, self.lock = limits, threshold or limits.max_model_len, threading.RLock()
-        self.slots, self.cache, self.batches = {}, {}, []
+        self.limits, self.lock, self.batches = limits, threading.RLock(), []
+        self.replicas = [FakeReplica(limits, threshold or limits.max_model_len) for _ in range(limits.num_replicas)]
 
     def check_weights(self):
         pass
 
     def drop_buffers(self):
-        self.slots, self.cache = {}, {}
+        for replica in self.replicas:
+            replica.slots, replica.cache, replica.adapters = {}, {}, {}
+
+    def execute(self, batches, masks):
+        self.batches += batches
+        results = [replica.execute(batch) for replica, batch in zip(self.replicas, batches, strict=True)]
+        return types.SimpleNamespace(num_input_tokens=0, result=lambda: results)
+
+
+class FakeReplica:
+    def __init__(self, limits, threshold):
+        self.limits, self.threshold, self.num_steps = limits, threshold, 0
+        self.slots, self.cache, self.adapters, self.num_loads = {}, {}, {}, 0
 
     def execute(self, batch):
-        self.batches.append(batch)
+        self.num_steps += 1
         assert len(set(batch.slots)) == len(batch.slots) <= self.limits.max_num_seqs
-        assert min(batch.query_lens) > 0 and sum(batch.query_lens) <= self.limits.max_num_batched_tokens
+        assert all(batch.query_lens) and sum(batch.query_lens) <= self.limits.max_num_batched_tokens
         for one in batch.admissions:
-            self.slots[one.slot] = types.SimpleNamespace(
-                tokens=list(one.token_ids), pages=one.pages, computed=one.num_computed, prefill=len(one.token_ids)
-            )
+            self.admit(one)
         rows = [self.slots[slot] for slot in batch.slots]
         for table, slot, entry, page in batch.new_pages:
             assert slot in batch.slots and entry == len(self.slots[slot].pages[table])
             self.slots[slot].pages[table].append(page)
-        num_prefills = sum(row.computed < row.prefill for row in rows)
-        assert batch.has_prefill == (num_prefills > 0)
-        assert num_prefills <= (self.limits.max_num_prefills or len(rows))
+        assert [row.computed >= row.prefill for row in rows] == [at < batch.num_decode_rows for at in range(len(rows))]
+        assert len(rows) - batch.num_decode_rows <= (self.limits.max_num_prefills or len(rows))
+        counts = [self.propose(row, count) for row, count in zip(rows, batch.query_lens, strict=True)]
 
-        for row, count in zip(rows, batch.query_lens, strict=True):
+        for row, count in zip(rows, counts, strict=True):
             for table, position in itertools.product(range(len(row.pages)), range(row.computed, row.computed + count)):
                 self.cache[self.place(row, table, position)] = self.key(row, table, position)
         # As on the device, all writes come before any read.
-        for row, count in zip(rows, batch.query_lens, strict=True):
-            for table, window in enumerate(self.limits.windows):
+        for row, count in zip(rows, counts, strict=True):
+            for table, window in enumerate(self.limits.windows if count else ()):
                 for position in range(max(0, row.computed - window + 1) if window else 0, row.computed + count):
                     assert self.cache[self.place(row, table, position)] == self.key(row, table, position)
-            row.computed += count
-        sampled = [self.sample(row) for row in rows]
-        assert all(token is None for token in sampled[batch.num_sampled_rows :])
-        return types.SimpleNamespace(num_input_tokens=0, result=lambda: SampledBatch(sampled, None, None, {}))
+        sampled = [self.sample(row, count) for row, count in zip(rows, counts, strict=True)]
+        assert all(run[0] == ABSENT for run in sampled[batch.num_sampled_rows :])
+        return SampledBatch([token for run in sampled for token in run], None, None, {})
+
+    def admit(self, one):
+        if one.new_adapter is not None:
+            assert 0 <= one.adapter_slot < self.limits.num_adapter_slots
+            self.adapters[one.adapter_slot] = one.new_adapter.key
+            self.num_loads += 1
+        self.slots[one.slot] = types.SimpleNamespace(
+            tokens=list(one.token_ids),
+            pages=one.pages,
+            computed=one.num_computed,
+            prefill=len(one.token_ids),
+            most=one.max_computed,
+            adapter_slot=one.adapter_slot,
+        )
+
+    def propose(self, row, scheduled):
+        """Adds some drafts, of which some are wrong. Returns the row's real number of tokens."""
+        if row.computed < row.prefill or not self.limits.num_drafts:
+            return scheduled
+        dice = random.Random(self.num_steps * 1000 + row.computed)
+        count = min(dice.choice([scheduled, dice.randint(1, scheduled)]), row.most - row.computed)
+        for _ in range(count - 1):
+            row.tokens.append((next_token(row.tokens, self.adapter(row)) + (dice.random() < 0.2)) % VOCAB_SIZE)
+        return count
+
+    def adapter(self, row):
+        return b"" if row.adapter_slot == NO_ADAPTER else self.adapters[row.adapter_slot]
 
     def place(self, row, table, position):
         entry, offset = divmod(position, self.limits.page_size)
@@ -83,13 +121,20 @@ class FakeRunner:
         """All that a real key depends on."""
         is_long = row.prefill > self.threshold
         assert position < (self.limits.max_model_len - 1 if is_long else self.threshold)
-        return table, bytes(row.tokens[: position + 1]), is_long
+        return table, bytes(row.tokens[: position + 1]), is_long, self.adapter(row)
 
-    def sample(self, row):
-        if row.computed < row.prefill:
-            return None
-        row.tokens.append(next_token(row.tokens))
-        return row.tokens[-1]
+    def sample(self, row, count):
+        first, run = max(row.computed + 1, row.prefill), []
+        row.computed += count
+        positions = range(first, row.computed + 1)
+        for position in positions:
+            run.append(next_token(row.tokens[:position], self.adapter(row)))
+            if run[-1:] != row.tokens[position : position + 1]:
+                row.tokens[position:], row.computed = run[-1:], position
+                break
+        return (
+            run + [REJECTED] * (len(positions) - len(run)) + [ABSENT] * (self.limits.decode_query_len - len(positions))
+        )
 
 
 class FakeEngine:
@@ -106,7 +151,11 @@ class FakeEngine:
         buckets=None,
         windows=(None,),
         prefills=None,
+        drafts=0,
+        adapter_slots=2,
+        replicas=1,
     ):
+        budget = max(budget, 1 + drafts)
         self.limits = Limits(
             max_model_len=1,
             max_num_seqs=seqs,
@@ -116,13 +165,19 @@ class FakeEngine:
             max_logprobs=0,
             windows=windows,
             max_num_prefills=prefills,
+            num_drafts=drafts,
+            num_adapter_slots=adapter_slots,
+            num_replicas=replicas,
         )
         longest = max(n for n in range(300) if self.limits.pages_needed(n) <= self.limits.num_pages)
         self.limits = dataclasses.replace(self.limits, max_model_len=longest)
         self.runner = FakeRunner(self.limits, threshold)
         dispatcher = Dispatcher(max_num_seqs=seqs, max_num_batched_tokens=budget, token_buckets=buckets or [budget])
-        self.scheduler = Scheduler(self.limits, prefix_caching, threshold, dispatcher.tokens_to_take)
-        self.core = EngineCore(self.runner, self.scheduler, overlap)
+        self.schedulers = [
+            Scheduler(self.limits, prefix_caching, threshold, dispatcher.tokens_to_take) for _ in range(replicas)
+        ]
+        self.scheduler = self.schedulers[0]
+        self.core = EngineCore(self.runner, Replicas(self.schedulers, self.limits, prefix_caching), overlap)
         intake = Intake(
             tokenizer=None,
             vocab_size=VOCAB_SIZE,
@@ -130,14 +185,16 @@ class FakeEngine:
             max_model_len=self.limits.max_model_len,
             max_logprobs=0,
             seed=0,
+            read_adapter=lambda lora: types.SimpleNamespace(key=lora.lora_path.encode()),
         )
         self.engine = LLMEngine(self.core, intake)
         self.expected, self.finished = {}, {}
 
-    def add(self, name, prompt, max_tokens, ignore_eos=True, n=1):
+    def add(self, name, prompt, max_tokens, ignore_eos=True, n=1, adapter=""):
         params = SamplingParams(n=n, max_tokens=max_tokens, ignore_eos=ignore_eos)
-        self.engine.add_request(name, {"prompt_token_ids": prompt}, params)
-        self.expected[name] = solo_run(prompt, max_tokens, ignore_eos, self.limits.max_model_len)
+        lora = LoRARequest(adapter, 1, adapter) if adapter else None
+        self.engine.add_request(name, {"prompt_token_ids": prompt}, params, lora_request=lora)
+        self.expected[name] = solo_run(prompt, max_tokens, ignore_eos, self.limits.max_model_len, adapter.encode())
 
     def abort(self, name):
         self.engine.abort_request(name)
@@ -161,4 +218,4 @@ class FakeEngine:
         assert self.finished.keys() == self.expected.keys()
         for name, result in self.finished.items():
             assert [output.token_ids for output in result.outputs] == [self.expected[name]] * len(result.outputs)
-        assert self.scheduler.tables.pool.num_free == self.limits.num_pages
+        assert all(scheduler.tables.pool.num_free == self.limits.num_pages for scheduler in self.schedulers)

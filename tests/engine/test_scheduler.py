@@ -20,6 +20,9 @@ engines = st.builds(
     buckets=st.sampled_from([None, [1, 2, 4, 8, 16]]),
     windows=st.lists(st.none() | st.integers(1, 9), max_size=3).map(tuple),
     prefills=st.none() | st.integers(1, 2),
+    drafts=st.just(0) | st.integers(1, 4),
+    adapter_slots=st.integers(1, 2),
+    replicas=st.sampled_from([1, 1, 3]),
 )
 # Prompts from a few stems, so that prefixes are often shared.
 prompts = st.builds(
@@ -32,7 +35,14 @@ events = st.tuples(prompts, st.integers(1, 25), st.booleans(), st.integers(0, 4)
 @given(engines, st.lists(events, min_size=3, max_size=10))
 def test_pages_are_conserved_and_results_equal_solo_runs(fake, events):
     for index, (prompt, max_tokens, ignore_eos, steps, aborted) in enumerate(events):
-        fake.add(str(index), prompt, max_tokens, ignore_eos, n=1 + (index % 3 == 2))
+        fake.add(
+            str(index),
+            prompt,
+            max_tokens,
+            ignore_eos,
+            n=1 + (index % 3 == 2),
+            adapter=["", "", "a", "b", "c"][max_tokens % 5],
+        )
         for _ in range(steps):
             fake.step()
         if aborted is not None:
@@ -131,6 +141,36 @@ def test_a_prefix_hit_needs_only_the_last_window_of_a_sliding_table():
     assert [result.num_cached_tokens for result in fake.finished.values()] == [0, 40, 0]
 
 
+def test_the_least_recently_used_adapter_gives_up_its_slot():
+    fake, loads = FakeEngine(adapter_slots=2), []
+    for index, adapter in enumerate("abacab"):
+        fake.add(str(index), [1] * 6, 2, adapter=adapter)
+        fake.drain()
+        loads.append(fake.runner.replicas[0].num_loads)
+    assert loads == [1, 2, 2, 3, 3, 4]
+    assert [result.num_cached_tokens for result in fake.finished.values()] == [0, 0, 4, 0, 4, 4]
+
+
+def test_requests_go_to_replicas_by_load_and_prefix():
+    fake = FakeEngine(pages=64, replicas=2)
+    prompts = {"long": [1] * 40, "short": [2] * 8, "another": [3] * 8, "like long": [1] * 36 + [4], "third": [5] * 8}
+    for name, prompt in prompts.items():
+        fake.add(name, prompt, 2)
+    assert [[one.id for one in scheduler.waiting] for scheduler in fake.schedulers] == [
+        ["long", "like long"],
+        ["short", "another", "third"],
+    ]
+    fake.drain()
+    assert fake.finished["like long"].num_cached_tokens == 36
+
+
+def test_a_common_prefix_does_not_pile_everything_on_one_replica():
+    fake = FakeEngine(pages=64, replicas=2)
+    for index in range(20):
+        fake.add(str(index), [1] * 16 + [index % 12], 20)
+    assert [len(scheduler.waiting) for scheduler in fake.schedulers] == [10, 10]
+
+
 def interrupt_at_line(count, function):
     """Raises KeyboardInterrupt before the `count`th line that `function` runs in the engine. True if it got there."""
     lines = itertools.count()
@@ -153,9 +193,10 @@ def interrupt_at_line(count, function):
     return False
 
 
-def test_an_interrupt_at_any_line_loses_nothing():
-    for line in itertools.count():
-        fake = FakeEngine(pages=5, page_size=2, budget=4, threshold=5)
+@pytest.mark.parametrize(("drafts", "stride"), [(0, 1), (1, 3)])
+def test_an_interrupt_at_any_line_loses_nothing(drafts, stride):
+    for line in itertools.count(step=stride):
+        fake = FakeEngine(pages=5, page_size=2, budget=4, threshold=5, drafts=drafts)
         for name, prompt in (("a", [1, 1, 2]), ("b", [1, 1, 3, 3]), ("c", [2])):
             fake.add(name, prompt, 4)
         was_interrupted = interrupt_at_line(line, lambda fake=fake: [fake.core.advance() for _ in range(12)])

@@ -7,6 +7,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 
@@ -58,7 +59,18 @@ def write(name, results):
     (Path(__file__).parent / f"{name}.jsonl").write_text(lines)
 
 
+def write_adapters():
+    for name, (base, _) in tiny.ADAPTERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            model = load(tiny.write_checkpoint(Path(folder, "base"), tiny.CONFIGS[base]))
+            merged = peft.PeftModel.from_pretrained(
+                model, tiny.write_adapter(Path(folder, name), name)
+            ).merge_and_unload()
+            write(name, [describe(merged, prompt, tiny.NEW_TOKENS) for prompt in tiny.prompts()[2::2]])
+
+
 def main():
+    write_adapters()
     hidden_states = []
     for name, config in (tiny.CONFIGS | tiny.OUTSIDE_CONFIGS).items():
         with tempfile.TemporaryDirectory() as folder:

@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 from jax_runner.models.registry import resolve_model
 from jax_runner.models.weights import abstract_model
 from jax_runner.runner.buckets import Dispatcher, Mode
-from jax_runner.runner.cache_groups import CacheGroups
 from jax_runner.runner.options import RunnerOptions
-from jax_runner.runner.plan import draft_plan
+from jax_runner.runner.plan import sketch_plan
 from tests import tiny
 
 
@@ -52,8 +51,8 @@ def test_a_one_token_chunk_takes_a_mixed_bucket():
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_a_default_configuration_has_at_most_24_model_programs(platform):
     family, config = resolve_model(tiny.CONFIGS["llama"], "auto", platform == "gpu")
-    groups = CacheGroups.of(config, 16, lambda layer: layer)
-    assert len(draft_plan(abstract_model(config, family), RunnerOptions(), groups, platform).dispatcher.buckets) <= 24
+    plan = sketch_plan(abstract_model(config, family), RunnerOptions(), lambda layer: layer, platform)
+    assert len(plan.dispatcher.buckets) <= 24
 
 
 def test_a_step_is_cut_only_if_the_padding_outweighs_another_step():

@@ -23,7 +23,7 @@ def test_groups_are_cut_into_few_tables_with_little_waste(sliding, full, depth, 
 def test_a_request_of_ten_windows_holds_one_window_and_one_chunk(make_llm, model, sliding, full):
     llm, [case] = make_llm(model), reference.load(model)[-1:]
     llm.llm_engine.add_request("long", as_prompt(case), greedy(max_tokens=10 * tiny.WINDOW - len(case["prompt"])))
-    pool = llm._core._scheduler.tables.pool
+    pool = llm._core._replicas.schedulers[0].tables.pool
     while llm.llm_engine.has_unfinished_requests():
         results = llm.llm_engine.step()
         whole = -(-max(llm.stats().num_actual_tokens, len(case["prompt"])) // 16)

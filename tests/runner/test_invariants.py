@@ -12,6 +12,7 @@ from jax_runner import SamplingParams
 from jax_runner.engine.records import Sampler
 from jax_runner.runner import programs
 from jax_runner.runner.buckets import Bucket
+from jax_runner.runner.compiling import jitted
 from jax_runner.runner.input_batch import begin_step, pack_step
 from jax_runner.runner.memory import total_bytes
 from jax_runner.runner.model_runner import ModelRunner
@@ -93,23 +94,23 @@ class Opaque:
 
 
 def log_of_launches_and_reads(llm, monkeypatch):
-    log, real_program, real_schedule = [], ModelRunner._program, llm._core._scheduler.schedule
+    log, real_program, real_schedule = [], ModelRunner._program, llm._core._replicas.schedule
 
     def schedule():
-        log.append(("schedule", llm._core._num_steps))
+        log.append(("schedule", llm._core._tally.num_steps))
         return real_schedule()
 
     def program(runner, function, *static):
         def launch(*arguments):
             unwrapped = jax.tree.map(lambda leaf: leaf._array if isinstance(leaf, Opaque) else leaf, arguments)
-            log.append((function.__name__, llm._core._num_steps))
+            log.append((function.__name__, llm._core._tally.num_steps))
             results = real_program(runner, function, *static)(*unwrapped)
-            return jax.tree.map(lambda leaf: Opaque(leaf, llm._core._num_steps, log), results)
+            return jax.tree.map(lambda leaf: Opaque(leaf, llm._core._tally.num_steps, log), results)
 
         return launch
 
     monkeypatch.setattr(ModelRunner, "_program", program)
-    monkeypatch.setattr(llm._core._scheduler, "schedule", schedule)
+    monkeypatch.setattr(llm._core._replicas, "schedule", schedule)
     outputs = generate(llm, [as_prompt(case) for case in CASES[:3]])
     assert [output.token_ids for output in outputs] == [case["tokens"] for case in CASES[:3]]
     return log
@@ -125,13 +126,34 @@ def test_the_host_reads_only_tokens_and_only_after_launching_the_next_step(llm, 
     assert_reads_are_one_step_late(log_of_launches_and_reads(llm, monkeypatch))
 
 
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_nor_does_it_read_lengths_when_drafts_are_on(make_llm, checkpoints, monkeypatch, method):
+    drafts = {"model": checkpoints["llama"]} if method == "draft_model" else {"prompt_lookup_max": 1}
+    llm = make_llm(speculative_config={"method": method, "num_speculative_tokens": 3, **drafts})
+    log, last = log_of_launches_and_reads(llm, monkeypatch), llm.stats().num_steps - 1
+    decode_steps = log[log.index(("schedule", 1)) : log.index(("schedule", last))]
+    launches = ["schedule", "propose", "run_model", "sample_tokens"]
+    assert decode_steps == [e for n in range(1, last) for e in [*((name, n) for name in launches), ("read", n - 1)]]
+    assert last > 3 and llm.stats().num_draft_tokens > 0
+
+
+def test_a_grammar_waits_for_the_last_token_only_once_the_model_is_running(llm, monkeypatch):
+    llm.llm_engine.add_request("ruled", "a", greedy(ignore_eos=False, structured_outputs={"regex": "[a-z]{4}"}))
+    log = log_of_launches_and_reads(llm, monkeypatch)
+    steps = [[name for name, _ in log[log.index(("schedule", n)) : log.index(("schedule", n + 1))]] for n in (2, 10)]
+    assert steps == [
+        ["schedule", "run_model", "read", "sample_adjusted_tokens"],
+        ["schedule", "run_model", "sample_tokens", "read"],
+    ]
+
+
 @pytest.mark.parametrize("read", [np.asarray, jax.block_until_ready])
 def test_that_test_fails_when_a_read_is_added(llm, monkeypatch, read):
     execute = ModelRunner.execute
 
-    def read_lengths_first(runner, batch):
+    def read_lengths_first(runner, *arguments):
         read(runner._buffers[1].num_computed)
-        return execute(runner, batch)
+        return execute(runner, *arguments)
 
     monkeypatch.setattr(ModelRunner, "execute", read_lengths_first)
     log = log_of_launches_and_reads(llm, monkeypatch)
@@ -190,7 +212,7 @@ def test_work_space_ignores_the_size_of_the_pool_and_of_the_context(make_llm, dt
     for size in (1 << 12, 1 << 17):
         sized = dataclasses.replace(plan, limits=dataclasses.replace(plan.limits, num_blocks=size, max_model_len=size))
         arguments = sized.model_arguments(bucket)
-        sizes = programs.jitted(programs.run_model, plan.spec, bucket).lower(*arguments).compile().memory_analysis()
+        sizes = jitted(programs.run_model, plan.spec, bucket).lower(*arguments).compile().memory_analysis()
         assert sizes.alias_size_in_bytes == total_bytes(arguments[1:3])
         temporaries.append(sizes.temp_size_in_bytes)
     assert temporaries[1] < 1.1 * temporaries[0]
@@ -200,7 +222,7 @@ def test_prompt_logprobs_never_hold_all_logits(make_llm):
     plan, tokens = make_llm(hf_overrides={"vocab_size": 50_000}, load_format="dummy")._runner.plan, 4096
     bucket = Bucket(tokens, 4, None)
     states = programs.AllStates(jnp.zeros((tokens, 64)), jnp.zeros(tokens, jnp.int32))
-    lowered = programs.jitted(programs.score_prompts, plan.spec, bucket).lower(plan.model_arguments(bucket)[0], states)
+    lowered = jitted(programs.score_prompts, plan.spec, bucket).lower(plan.model_arguments(bucket)[0], states)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < tokens * 50_000 * 4 / 10
 
 
@@ -227,10 +249,10 @@ def test_a_dummy_run_writes_nothing(make_llm, model):
 def test_rows_that_a_larger_batch_left_keep_nothing(llm, monkeypatch):
     seen, run_model = [], ModelRunner._run_model
 
-    def spy(runner, dispatch, batch):
+    def spy(runner, dispatch, batches):
         state = jax.tree.map(jnp.copy, runner._buffers[1])
-        seen.append(begin_step(state, pack_step(batch, dispatch.bucket, runner.limits), dispatch.bucket, 16, 1)[0])
-        return run_model(runner, dispatch, batch)
+        seen.append(begin_step(state, pack_step(batches[0], dispatch.bucket, runner.limits), dispatch.bucket, 16, 1)[0])
+        return run_model(runner, dispatch, batches)
 
     monkeypatch.setattr(ModelRunner, "_run_model", spy)
     generate(llm, [as_prompt(CASES[1])] * 4, greedy(max_tokens=1))
@@ -250,7 +272,7 @@ def test_prompts_longer_than_one_upload(make_llm):
     prompt = np.random.default_rng(0).integers(256, size=8500).tolist()
     llm.llm_engine.add_request("long", {"prompt_token_ids": prompt}, greedy())
     llm.llm_engine.step()
-    [residence], (_, state) = llm._core._scheduler.running.values(), llm._runner._buffers
+    [residence], (_, state) = llm._core._replicas.schedulers[0].running.values(), llm._runner._buffers
     assert state.token_ids[residence.decoding.slot, :8500].tolist() == prompt
     [pages] = residence.holding.tables
     assert state.page_table[residence.decoding.slot, : len(pages)].tolist() == pages

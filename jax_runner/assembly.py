@@ -1,0 +1,90 @@
+"""Puts a model, a runner and an engine together."""
+
+import dataclasses
+import hashlib
+import logging
+
+import jax
+
+from .adapter_library import AdapterLibrary
+from .attention import select_backend
+from .engine.core import EngineCore
+from .engine.intake import Intake
+from .engine.lockstep import Lockstep
+from .engine.replicas import Replicas
+from .engine.scheduler import Scheduler
+from .models.shards import Shards
+from .runner import peers
+from .runner.compile_cache import persistent_cache
+from .runner.memory import fit_to_memory
+from .runner.model_runner import ModelRunner
+from .runner.options import RunnerOptions
+from .runner.placement import Placement, own_settings
+from .runner.plan import Plan, sketch_plan
+from .runner.weight_store import WeightStore
+from .sources import ModelSource
+
+logger = logging.getLogger("jax_runner")
+
+
+@own_settings()
+def start_runner(
+    source: ModelSource, draft: ModelSource | None, options: RunnerOptions, placement: Placement
+) -> ModelRunner:
+    def load(source: ModelSource, shards: Shards) -> WeightStore:
+        layout = placement.layout(shards)
+        return WeightStore(source.load(layout), layout, is_shared=source.is_in_memory)
+
+    with persistent_cache():
+        sketch = sketch_plan(
+            source.shapes,
+            options,
+            lambda layer: select_backend(layer, options.attention_backend, placement.device),
+            placement.device.platform,
+            family=source.family,
+            draft_shapes=None if draft is None else draft.shapes,
+            mesh=placement.mesh,
+        )
+    if placement.has_peers:
+        _check_peers(sketch, options)
+    sketch = dataclasses.replace(sketch, is_loaded=source.is_loaded(placement.layout(sketch.shards)))
+    plan = fit_to_memory(sketch, options, placement)
+    with persistent_cache():
+        draft_weights = None if draft is None or plan.draft_shards is None else load(draft, plan.draft_shards)
+        return ModelRunner(plan, load(source, plan.shards), draft_weights, placement)
+
+
+def start_core(runner: ModelRunner, prefix_caching: bool, overlap: bool) -> EngineCore:
+    limits, threshold = runner.limits, runner.plan.config.long_threshold
+    if prefix_caching and limits.is_recurrent:
+        logger.warning("prefix caching is off, because this model's recurrent state is not kept by prefix")
+    schedulers = [
+        Scheduler(limits, prefix_caching, threshold, runner.dispatcher.tokens_to_take)
+        for _ in range(limits.num_replicas)
+    ]
+    lockstep = Lockstep(peers.exchange) if runner.placement.has_peers else None
+    return EngineCore(
+        runner, Replicas(schedulers, limits, prefix_caching), overlap, jax.profiler.TraceAnnotation, lockstep
+    )
+
+
+def start_intake(source: ModelSource, plan: Plan, options: RunnerOptions, seed: int) -> Intake:
+    family = source.family if options.enable_lora else None
+    return Intake(
+        tokenizer=source.tokenizer,
+        vocab_size=plan.config.vocab_size,
+        eos_ids=source.eos_ids,
+        max_model_len=plan.limits.max_model_len,
+        max_logprobs=plan.limits.max_logprobs,
+        seed=seed,
+        length_note=", which is all that the KV cache can hold" if plan.is_shortened else "",
+        read_adapter=None if family is None else AdapterLibrary(plan, family, options.max_lora_rank),
+    )
+
+
+def _check_peers(sketch: Plan, options: RunnerOptions) -> None:
+    # A draft model's path may differ by host.
+    settings = sketch.config, sketch.spec.groups, sketch.draft_weights, options.speculation[:2]
+    text = repr((*settings, dataclasses.replace(options, speculative_config=None)))
+    if len(set(peers.exchange(hashlib.sha256(text.encode()).hexdigest()))) > 1:
+        raise ValueError("the processes were given different models or arguments; every one must build the same LLM")

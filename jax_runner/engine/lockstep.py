@@ -1,0 +1,36 @@
+"""Checks that the processes of an engine on several hosts are about to do the same thing.
+
+Each runs the whole scheduler, and nothing passes between them but a hash. Were they to launch different steps, their
+collectives would hang or mix up data, so they compare before each launch.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+
+from .records import ScheduledBatch
+from .request import Request
+
+
+class Lockstep:
+    def __init__(self, exchange: Callable[[str], Sequence[str]]) -> None:
+        """`exchange` gives every process's text."""
+        self._exchange, self._digest = exchange, hashlib.sha256()
+
+    def note(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self._add(request.prompt_ids, request.sampling, request.adapter_key, request.params)
+
+    def agree(self, batches: Sequence[ScheduledBatch]) -> None:
+        for batch in batches:
+            self._add(batch[1:], [(one.slot, one.token_ids, one.pages) for one in batch.admissions])
+        digest, self._digest = self._digest.hexdigest(), hashlib.sha256()
+        found = self._exchange(digest)
+        if others := [process for process, theirs in enumerate(found) if theirs != found[0]]:
+            raise RuntimeError(
+                f"process {others[0]} and process 0 were given different requests; every process must make the same "
+                "calls, with the same prompts and parameters, in the same order"
+            )
+
+    def _add(self, *values: object) -> None:
+        self._digest.update(json.dumps(values, default=repr).encode())

@@ -1,0 +1,52 @@
+"""What the programs depend on, beside their buckets and the shapes of their arguments."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, PartitionSpec
+
+from .cache_groups import CacheGroups
+
+type Weights = list[jax.Array]  # a model's leaves: a flat list is the quickest for JAX to pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DraftModelSpec:
+    structure: Any
+    partitions: tuple[PartitionSpec, ...]
+    groups: CacheGroups
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProgramSpec:
+    structure: Any  # the tree definition of one device's model
+    partitions: tuple[PartitionSpec, ...]  # of its weights over the mesh
+    groups: CacheGroups
+    mesh: Mesh | None  # None: one device
+    page_size: int  # tokens, on all the devices that share a context
+    platform: str  # "gpu" or "cpu"
+    decode_query_len: int  # one more than the drafts of a step
+    ngram_sizes: range  # empty unless drafts are looked up
+    draft_model: DraftModelSpec | None  # None unless a model makes them
+    num_adapter_slots: int
+    max_logprobs: int
+    processed_logprobs: bool
+    # A scan compiles faster, and on a CPU runs faster too. On a GPU it would split the step's CUDA graph.
+    unroll: bool
+    uses_cublas: bool = True  # on a GPU; False leaves the products to XLA's autotuner
+
+    def model(self, weights: Weights) -> Any:
+        return jax.tree.unflatten(self.structure, weights)
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        if self.platform != "gpu":
+            return {"xla_cpu_prefer_vector_width": 512}
+        # With the cache filling the card, XLA would recompute values in every layer to save memory that it can't save.
+        options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+        if self.uses_cublas:
+            # XLA's own products have a layer's offset in the stack built in, so it would compile and tune every one.
+            # The second option lets cuBLAS read a layer where it lies.
+            options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_dynamic_slice_fusion": True}
+        return options
