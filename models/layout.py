@@ -56,7 +56,7 @@ class Layout:
 
     def compile_updates(self, pieces: Iterable[Piece]) -> None:
         """The small programs that convert and place weights which come in their own type or in float32."""
-        on_device = functools.partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(self.device))
+        on_device = functools.partial(jax.ShapeDtypeStruct, sharding=jax.device_put(np.int32(0), self.device).sharding)
         leaves = [on_device(leaf.shape, leaf.dtype) for leaf in self.leaves]
         for leaf in leaves:
             if leaf.dtype != jnp.float32:

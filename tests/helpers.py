@@ -80,3 +80,8 @@ def assert_adapters_match(llm, adapters, names):
     loras = [adapters.get(name) for name in names] * len(by_name[0])
     assert_matches(llm, cases, prompt_logprobs=True, loras=loras)
     return assert_matches(llm, cases, loras=loras)
+
+
+def mostly_slow(values, quick):
+    """Parameters, of which `make test` runs only those in `quick`."""
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]

@@ -293,7 +293,11 @@ def test_an_unbuilt_option_may_ask_for_nothing(make_llm):
 
 
 def ctrl_c():
-    signal.raise_signal(signal.SIGINT)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    try:
+        signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def fail():

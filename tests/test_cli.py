@@ -97,7 +97,7 @@ def test_every_flag_is_an_argument():
         (["--block-size", "x"], "--block-size"),
         (["--hf-overrides", '{"hidden_size": "wide"}'], "hidden_size"),
         (["--hf-overrides", "[1]"], "not a JSON object"),
-        (["--tensor-parallel-size", "2"], "--tensor-parallel-size"),
+        (["--tensor-parallel-size", "99"], "tensor_parallel_size=99"),
     ],
 )
 def test_an_error_is_one_line(command, capsys, extra, message):
@@ -108,7 +108,7 @@ def test_an_error_is_one_line(command, capsys, extra, message):
     assert message in line
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_beside_a_users_own_models_py(command, llm, tmp_path, source):
     if source == "git" and not shutil.which("git"):
         pytest.skip("needs git")

@@ -1,7 +1,5 @@
 """Speculative decoding changes nothing but the number of steps."""
 
-import collections
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -34,7 +32,10 @@ def acceptance(llm):
     return llm.stats().num_accepted_tokens / llm.stats().num_draft_tokens
 
 
-@pytest.mark.parametrize(("model", "blocks"), [("llama", 10), ("phi3", 10), ("gemma3", 6), ("mistral", 5)])
+@pytest.mark.parametrize(
+    ("model", "blocks"),
+    [("llama", 10), ("phi3", 10), pytest.param("gemma3", 6, marks=pytest.mark.slow), ("mistral", 5)],
+)
 def test_a_draft_model_under_preemption_prefix_hits_windows_and_longrope(drafting, model, blocks):
     llm, cases = drafting(model, num_gpu_blocks_override=blocks), reference.load(model)
     assert_matches(llm, cases, prompt_logprobs=True)
@@ -97,18 +98,19 @@ def test_every_setting_gives_what_it_gives_without_drafts(make_llm, drafting, no
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 def test_the_sampled_distribution_is_the_targets(make_llm, drafting, method):
-    """The expected frequencies come from the uncached model, which has no sampler and no drafts."""
-    llm = make_llm(speculative_config=NGRAM) if method == "ngram" else drafting(noise=0.3)
-    prompt, allowed, count = [7, 8, 7, 7, 8, 8], [7, 8], 600
-    outcomes = [[allowed[bit] for bit in bits] for bits in np.ndindex(2, 2, 2, 2)]
-    logits = np.asarray(llm.model([prompt + outcome for outcome in outcomes]), np.float64)[:, len(prompt) - 1 : -1] / 3
-    chosen = np.take_along_axis(logits, np.array(outcomes)[..., None], axis=2)[..., 0]
-    expected = np.exp((chosen - np.logaddexp.reduce(logits[..., allowed], axis=2)).sum(axis=1))
+    """The shares come from the uncached model. Ranked by them, a token's cumulative share must be uniform."""
+    llm = make_llm(speculative_config=NGRAM) if method == "ngram" else drafting(noise=0.1)
+    prompt, allowed = [7, 8, 7, 7, 8, 8], [7, 8] if method == "ngram" else None
     [result] = llm.generate(
-        prompt, SamplingParams(n=count, seed=0, temperature=3, allowed_token_ids=allowed, max_tokens=4)
+        prompt, SamplingParams(n=400, seed=0, allowed_token_ids=allowed, max_tokens=5, ignore_eos=True)
     )
-    found = collections.Counter(tuple(output.token_ids) for output in result.outputs)
-    assert stats.chisquare([found[tuple(outcome)] for outcome in outcomes], count * expected).pvalue > 0.01
+    ids = np.array([prompt + output.token_ids for output in result.outputs])
+    shares = np.exp(np.asarray(llm.model(ids), np.float64)[:, len(prompt) - 1 : -1])
+    shares *= np.isin(range(tiny.VOCAB_SIZE), allowed or range(tiny.VOCAB_SIZE))
+    shares /= shares.sum(axis=2, keepdims=True)
+    own = np.take_along_axis(shares, ids[:, len(prompt) :, None], axis=2)
+    cumulative = (shares * (shares > own)).sum(axis=2) + own[..., 0] * np.random.default_rng(0).random(own.shape[:2])
+    assert stats.kstest(cumulative.ravel(), "uniform").pvalue > 0.01
     assert 0.05 < acceptance(llm) < 0.95
 
 

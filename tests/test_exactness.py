@@ -5,7 +5,16 @@ import pytest
 
 from jax_runner.models.checkpoint import Checkpoint
 from tests import reference, tiny
-from tests.helpers import as_prompt, assert_matches, generate, greedy, prompt_scores, require_backend, run_python
+from tests.helpers import (
+    as_prompt,
+    assert_matches,
+    generate,
+    greedy,
+    mostly_slow,
+    prompt_scores,
+    require_backend,
+    run_python,
+)
 
 PAGED = ["llama", "phi3", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"]
 FAMILIES = [*PAGED, "mamba2", "granite-hybrid"]
@@ -24,8 +33,19 @@ def test_tiny_checkpoints(make_llm, model):
     assert_matches(make_llm(model), reference.load(model), prompt_logprobs=True)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("model", FAMILIES)
+def is_quick(model, schedule):
+    has_state = model in ("gemma3", "granite-hybrid")
+    return model in ("llama", "phi3") or schedule.startswith("no ") or (has_state and schedule.startswith("one token"))
+
+
+@pytest.mark.parametrize(
+    ("model", "schedule"),
+    [
+        pytest.param(model, one, marks=[pytest.mark.slow] * (not is_quick(model, one)))
+        for model in FAMILIES
+        for one in SCHEDULES
+    ],
+)
 def test_schedules(make_llm, model, schedule):
     llm, cases = make_llm(model, **SCHEDULES[schedule]), reference.load(model)
     if schedule == "eager":
@@ -76,7 +96,7 @@ def test_a_crossing_sequence_is_recomputed_once_and_only_if_it_goes_on(make_llm,
 
 # The bounds are a few roundings of logits of size 4; a wrong RoPE factor or page moves them by about 1.
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.25), ("float16", 0.03)])
-@pytest.mark.parametrize("backend", ["xla", "mosaic", "triton"])
+@pytest.mark.parametrize("backend", mostly_slow(["xla", "mosaic", "triton"], quick=["xla", "triton"]))
 def test_half_precision(make_llm, device, backend, dtype, bound):
     require_backend(backend, device)
     llm = make_llm("phi3-partial", dtype=dtype, attention_backend=backend)
@@ -118,6 +138,7 @@ def test_larger_checkpoints_in_float32(make_llm, name):
     assert [llm.get_tokenizer().encode(case["text"]) for case in cases] == [case["prompt"] for case in cases]
 
 
+@pytest.mark.slow
 def test_the_command_line_on_the_mosaic_kernels_agrees_with_xla(smollm2, device):
     require_backend("mosaic", device)
     case = reference.load("smollm2")[1]  # its first two tokens lead by more than bfloat16 can move them

@@ -27,7 +27,7 @@ def test_reprs_are_short_and_html_is_escaped(llm):
 def test_the_step_log_adds_up_to_the_stats(make_llm):
     llm = make_llm(num_gpu_blocks_override=10)
     with llm.log_steps() as steps:
-        generate(llm, [case["prompt"] for case in reference.load("llama")])
+        generate(llm, [case["prompt"] for case in reference.load("llama")], greedy(max_tokens=40))
     stats = llm.stats()
     generate(llm, "not logged")
     assert len(steps) == stats.num_steps and stats.num_preemptions > 0

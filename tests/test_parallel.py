@@ -25,17 +25,25 @@ def spread(make_llm):
     return make
 
 
-@pytest.mark.parametrize(("tensor", "data", "context"), [(2, 1, 1), (4, 1, 1), (1, 2, 1), (2, 2, 1), (4, 1, 2)])
+@pytest.mark.parametrize(
+    ("tensor", "data", "context"),
+    [(2, 2, 1), (4, 1, 2), *(pytest.param(*sizes, marks=slow) for sizes in [(2, 1, 1), (4, 1, 1), (1, 2, 1)])],
+)
 def test_each_mesh_with_preemption_and_uneven_load_and_no_compiling_after_warmup(
-    spread, compilations, tensor, data, context
+    make_llm, spread, compilations, tensor, data, context
 ):
     llm = spread("llama", tensor, data, context, num_gpu_blocks_override=10 // context, max_num_seqs=2)
+    alone = make_llm()
+    generate(alone, [case["prompt"] for case in CASES[:4]])
     llm.warmup()
     compilations.clear()
     with llm.log_steps() as steps:
         assert_matches(llm, CASES, prompt_logprobs=True)
         assert_matches(llm, CASES[::-1] + CASES[-2:] * 2)
         assert_matches(llm, CASES[-1:])
+        crowd = generate(llm, [case["prompt"] for case in CASES[:4]], greedy(max_tokens=100))
+    assert [output.token_ids[:20] for output in crowd] == [case["tokens"] for case in CASES[:4]]
+    assert crowd == generate(alone, [case["prompt"] for case in CASES[:4]], greedy(max_tokens=100))
     generate(llm, ["a", "b", "c"], greedy(temperature=1, top_p=0.5, min_tokens=2))
     assert compilations == []
     assert llm.stats().num_preemptions > 0 and llm.stats().num_cached_tokens > 0
@@ -59,11 +67,11 @@ def test_each_device_holds_only_its_shard(spread):
 @pytest.mark.parametrize(
     ("model", "tensor", "data", "context"),
     [
-        ("phi3", 2, 1, 1),
-        ("gpt2", 4, 1, 1),
+        pytest.param("phi3", 2, 1, 1, marks=slow),
+        pytest.param("gpt2", 4, 1, 1, marks=slow),
         ("mamba2", 4, 1, 1),
         ("granite-hybrid", 2, 2, 1),
-        ("phi3-partial", 2, 2, 2),
+        pytest.param("phi3-partial", 2, 2, 2, marks=slow),
         pytest.param("gemma3", 2, 2, 1, marks=slow),
         pytest.param("qwen2", 4, 1, 1, marks=slow),
         pytest.param("qwen3", 4, 1, 2, marks=slow),
@@ -73,6 +81,7 @@ def test_other_families(spread, model, tensor, data, context):
     assert_matches(spread(model, tensor, data, context), reference.load(model), prompt_logprobs=True)
 
 
+@slow
 def test_a_context_on_four_devices_with_windows_and_a_vocabulary_that_does_not_divide(make_llm, spread):
     """Its first prompt is shorter than the number of devices."""
     changes = {
@@ -100,7 +109,9 @@ def test_the_triton_kernels_interpreted_under_the_mesh(spread):
     assert_matches(llm, [cases[0], cases[5]], prompt_logprobs=True)
 
 
-@pytest.mark.parametrize(("tensor", "data", "context", "draft"), [(2, 2, 1, "llama"), (4, 1, 2, "phi3-partial")])
+@pytest.mark.parametrize(
+    ("tensor", "data", "context", "draft"), [(2, 2, 1, "llama"), pytest.param(4, 1, 2, "phi3-partial", marks=slow)]
+)
 def test_drafts_adapters_and_grammars(spread, checkpoints, adapters, tensor, data, context, draft):
     """The second draft model has too few heads to be split."""
     drafts = {"model": checkpoints[draft], "num_speculative_tokens": 2}
@@ -110,7 +121,10 @@ def test_drafts_adapters_and_grammars(spread, checkpoints, adapters, tensor, dat
     assert draft != "llama" or llm.stats().num_accepted_tokens > 100
 
 
-@pytest.mark.parametrize(("model", "form"), [("llama", "state"), ("granite-hybrid", "state"), ("llama", "checkpoint")])
+@pytest.mark.parametrize(
+    ("model", "form"),
+    [("llama", "state"), pytest.param("granite-hybrid", "state", marks=slow), ("llama", "checkpoint")],
+)
 def test_weights_that_are_sharded_another_way(make_llm, spread, model, form):
     llm, cases = spread(model, 2, 2, load_format="dummy"), reference.load(model)[3:6]
     mesh = jax.sharding.Mesh(jax.devices()[3::-1], ("fsdp",))

@@ -43,9 +43,8 @@ def run(parsed: argparse.Namespace) -> None:
     texts = [*parsed.prompts, *parsed.prompt]
     if parsed.input is not None and texts:
         raise ValueError("give prompts or --input, not both")
-    if parsed.input is None and not texts:
+    if is_example := parsed.input is None and not texts:
         texts = [_EXAMPLE_PROMPT]
-        print(f"No prompt was given, so continuing {_EXAMPLE_PROMPT!r}", file=sys.stderr)
     entries = [Entry(number, text, None, {}, {}) for number, text in enumerate(texts, 1)]
     entries = entries or read_prompts(parsed.input, parsed.input_format)
     names = [f"prompt {entry.line - 1}" if texts else f"line {entry.line} of {parsed.input}" for entry in entries]
@@ -72,6 +71,8 @@ def run(parsed: argparse.Namespace) -> None:
             params = flags.sampling_params(parsed, entry.sampling, max_tokens) if entry.sampling else plain
             with _blaming(name):
                 groups += llm._make_groups([_as_prompt(llm, name, entry, parsed.chat)], params, lora, names=[name])
+        if is_example:
+            print(f"No prompt was given, so continuing {_EXAMPLE_PROMPT!r}", file=sys.stderr)
         by_id = {group.id: entry for group, entry in zip(groups, entries, strict=True)}
         results = tqdm(follow(llm._core, groups, deltas=False), "Generating", len(groups), unit=" prompts")
         if texts and path is None:

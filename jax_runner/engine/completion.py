@@ -100,7 +100,12 @@ class Completion:
         if self._tokenizer is None:
             return
         if self._stream is None:
-            self._stream = TextStream(self._tokenizer, self._prompt_ids, params.skip_special_tokens)
+            before = self._prompt_ids
+            if (
+                self.constraint is not None
+            ):  # a prompt that ends inside a character must add nothing to a grammar's text
+                before = self._tokenizer.encode("a", add_special_tokens=False).ids
+            self._stream = TextStream(self._tokenizer, before, params.skip_special_tokens)
         stream, searched_len = self._stream, len(self._stream.text)
         stream.add(self.token_ids[self._num_spelled : count - (is_stop and not params.include_stop_str_in_output)])
         self._num_spelled = count

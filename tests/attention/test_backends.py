@@ -32,7 +32,26 @@ def fault(case, backend, capability, sample=None):
     return disagreement(found, dense_attention(case.sample()), case.config.dtype)
 
 
-@pytest.mark.parametrize("name", CASES)
+# Mosaic's interpreter takes up to a minute a case, so `make test` gives it these.
+QUICK = [
+    "mixed",
+    "decode at tile and page edges",
+    "prefill at tile and page edges",
+    "shared pages",
+    "drafts",
+    "head size 96",
+]
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        pytest.param(one, name, marks=[pytest.mark.slow] * (one == "mosaic" and name not in QUICK))
+        for one in BACKENDS
+        for name in CASES
+    ],
+    indirect=["backend"],
+)
 def test_matches_dense_attention(backend, capability, name):
     assert fault(CASES[name], backend, capability) is None
 
@@ -43,6 +62,7 @@ def test_float32_and_other_head_sizes(backend, capability):
     assert fault(dataclasses.replace(CASES["mixed"], config=config), backend, capability) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["mosaic"], indirect=True)
 @pytest.mark.parametrize("name", ["head size 96", "drafts of a group of 16"])
 def test_mosaic_with_one_warpgroup(backend, capability, monkeypatch, name):

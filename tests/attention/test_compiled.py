@@ -4,6 +4,7 @@ import pytest
 
 from jax_runner.diagnostics.suite import CASES
 from tests.compiling import SERVED, for_absent_gpu, needs_plugin, served_kernels, suite_kernels
+from tests.helpers import mostly_slow
 
 pytestmark = needs_plugin
 KERNELS = {"rope_and_write_kernel", "prefill_kernel", "decode_kernel", "merge_kernel"}
@@ -28,9 +29,11 @@ def faults(reports):
         ("b200", "triton"),
     ],
 )
-def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, backend):
-    reports = for_absent_gpu(served_kernels, gpu, backend, list(SERVED))
-    assert [report["name"] for report in reports] == list(SERVED)
+@pytest.mark.parametrize("part", mostly_slow(["Llama-8B", "others"], quick=["Llama-8B"]))
+def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, backend, part):
+    names = [name for name in SERVED if (name == "Llama-8B") != (part == "others")]
+    reports = for_absent_gpu(served_kernels, gpu, backend, names)
+    assert [report["name"] for report in reports] == names
     assert not faults(reports)
     for report in reports:
         assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
@@ -38,6 +41,7 @@ def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, bac
         assert report["temp_bytes"] < report["cache_bytes"] / 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(2))
 def test_mosaic_compiles_for_every_case_of_the_suite(part):
     names = list(CASES)[part::2]

@@ -9,6 +9,7 @@ from jax_runner.diagnostics.isolated import Failure, isolated
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_on_a_cpu_it_runs_every_part_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     assert main(["check", "--output", str(tmp_path / "check.json")]) == 0

@@ -25,6 +25,7 @@ def inspect(tmp_path, capsys):
 
 @needs_plugin
 @pytest.mark.oldest
+@slow
 def test_llama_8b_on_an_h100(inspect):
     report = json.loads(inspect("Llama-3.1-8B", "--gpu", "h100", "--buckets", "decode:32,mixed:8192", "--json"))
     assert (report["fits"], report["weight_bytes"], report["max_model_len"]) == (True, 2 * 8_030_261_248, 131072)
@@ -64,7 +65,7 @@ def test_smollm2_on_an_h100(inspect):
         pytest.param("Qwen2.5-7B", 7_615_616_512, "mosaic", marks=slow),
         pytest.param("Qwen3-8B", 8_190_735_360, "mosaic", marks=slow),
         pytest.param("Mistral-7B-v0.1", 7_241_732_096, "mosaic", marks=slow),
-        ("Gemma-3-1B", 999_885_952, "mosaic"),
+        pytest.param("Gemma-3-1B", 999_885_952, "mosaic", marks=slow),
         pytest.param("GPT-2", 124_439_808, "mosaic", marks=slow),
         pytest.param("Mamba-2-130M", 128_989_632, "none", marks=slow),
         pytest.param("Granite-4.0-H-Micro", 3_191_396_096, "mosaic", marks=slow),
@@ -108,6 +109,7 @@ def test_llama_70b_on_eight_h100s(inspect):
 
 @needs_plugin
 @pytest.mark.oldest
+@slow
 def test_the_mosaic_kernels_under_a_mesh_of_h100s(inspect):
     sizes = "--tensor-parallel-size", "2", "--decode-context-parallel-size", "2", "--data-parallel-size", "2"
     report = json.loads(inspect("tiny", "--gpu", "h100", "--token-buckets", "32", *sizes, "--json"))

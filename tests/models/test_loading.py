@@ -8,8 +8,8 @@ from safetensors.numpy import save_file
 
 from jax_runner import LLM
 from jax_runner.models import weights
-from jax_runner.models.overrides import apply_overrides
 from jax_runner.models.layout import Layout
+from jax_runner.models.overrides import apply_overrides
 from jax_runner.models.registry import resolve_model
 from jax_runner.models.tensor_files import TensorFiles
 from tests import reference, tiny
