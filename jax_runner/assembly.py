@@ -45,8 +45,6 @@ def start_runner(
             draft_shapes=None if draft is None else draft.shapes,
             mesh=placement.mesh,
         )
-    if placement.has_peers:
-        _check_peers(sketch, options)
     sketch = dataclasses.replace(sketch, is_loaded=source.is_loaded(placement.layout(sketch.shards)))
     plan = fit_to_memory(sketch, options, placement)
     with persistent_cache():
@@ -82,9 +80,9 @@ def start_intake(source: ModelSource, plan: Plan, options: RunnerOptions, seed: 
     )
 
 
-def _check_peers(sketch: Plan, options: RunnerOptions) -> None:
+def check_peers(source: ModelSource, draft: ModelSource | None, options: RunnerOptions, *others: object) -> None:
+    models = [(one.shapes.config, one.fingerprint(), sorted(one.eos_ids)) for one in (source, draft) if one is not None]
     # A draft model's path may differ by host.
-    settings = sketch.config, sketch.spec.groups, sketch.draft_weights, options.speculation[:2]
-    text = repr((*settings, dataclasses.replace(options, speculative_config=None)))
+    text = repr((models, options.speculation[:2], dataclasses.replace(options, speculative_config=None), others))
     if len(set(peers.exchange(hashlib.sha256(text.encode()).hexdigest()))) > 1:
         raise ValueError("the processes were given different models or arguments; every one must build the same LLM")

@@ -7,10 +7,9 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import jax
 import numpy as np
 
-from . import assembly, checks, sources
+from . import assembly, checks, profiling, sources
 from .chat import Conversation, chat_prompts
 from .engine import calls
 from .engine.intake import Prompt, as_prompt_list
@@ -140,11 +139,12 @@ class LLM:
         self._family, self._tokenizer = source.family, source.tokenizer
         self._generation_config = source.generation_config
         draft = sources.for_drafts(options.speculation, source, **loading)
+        if placement.has_peers:
+            assembly.check_peers(source, draft, options, seed, enable_prefix_caching, async_scheduling)
         self._runner = assembly.start_runner(source, draft, options, placement)
         self._core = assembly.start_core(self._runner, enable_prefix_caching, async_scheduling)
         self._intake = assembly.start_intake(source, self._runner.plan, options, seed)
         self._request_ids = map(str, itertools.count())
-        self._profile_folder: Path | None = None
         self.llm_engine = LLMEngine(self._core, self._intake)
 
     def generate(
@@ -218,6 +218,8 @@ class LLM:
         """The Flax NNX model, on the engine's own arrays. Changes to it reach the engine through `update_weights`."""
         with self._core.lock, own_settings():
             self._runner.check_open()
+            if not self._runner.weights.has_model:
+                self._runner.placement.meet("model")
             return self._runner.weights.model()
 
     def update_weights(self, weights: Any) -> None:
@@ -229,6 +231,7 @@ class LLM:
         with self._core.lock:
             self._runner.check_open()
             self._runner.weights.check_update(updates)
+            self._runner.placement.meet("update_weights")
             with self._core.forgetting(), own_settings():
                 self._runner.weights.update(updates)
 
@@ -243,6 +246,7 @@ class LLM:
 
     def warmup(self, *, use_tqdm: bool = True) -> None:
         """Compiles every program that this configuration can use. Without it, each compiles at its first use."""
+        self._runner.placement.meet("warmup")
         self._core.warmup(use_tqdm)
         pieces = () if self._family is None else pieces_of(self._runner.plan.shapes, self._family)
         with persistent_cache(), own_settings():
@@ -254,24 +258,11 @@ class LLM:
 
     def start_profile(self, folder: str | os.PathLike[str] = "jax-runner-profile") -> None:
         """Starts a JAX trace, in which the host's phases are named."""
-        checks.instance("folder", folder, str | os.PathLike, "a path")
-        path = Path(folder).expanduser().absolute()
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ValueError(f"folder={str(folder)!r} can't hold a profile: {error}") from error
-        options = jax.profiler.ProfileOptions()
-        options.python_tracer_level = 0  # it would multiply the host's time
-        jax.profiler.start_trace(path, create_perfetto_trace=True, profiler_options=options)
-        self._profile_folder = path
+        profiling.start(folder)
 
     def stop_profile(self) -> Path:
         """Writes the trace, for XProf or Perfetto, and returns its folder."""
-        if (folder := self._profile_folder) is None:
-            raise RuntimeError("no profile is running; call start_profile() first")
-        self._profile_folder = None
-        jax.profiler.stop_trace()
-        return folder
+        return profiling.stop()
 
     def stats(self) -> Stats:
         return self._core.stats()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from flax import nnx
 
 from . import checks
 from .models import Family, Model, ModelConfig
@@ -15,6 +16,7 @@ from .models.generation import eos_ids
 from .models.layout import Layout
 from .models.overrides import apply_overrides
 from .models.registry import family_of, resolve_dtype, resolve_model
+from .models.tensor_files import fingerprint
 from .models.updates import read_updates
 from .models.weights import abstract_model, load_weights, random_weights
 from .runner.options import Speculation
@@ -28,6 +30,7 @@ class ModelSource:
     generation_config: Mapping[str, Any]
     eos_ids: frozenset[int]
     load: Callable[[Layout], list[jax.Array]]  # the slow part, left until all else is known to fit
+    fingerprint: Callable[[], str] = lambda: ""  # tells checkpoints of one shape apart; empty for other weights
     is_in_memory: bool = False  # so its weights may be the caller's own
     is_loaded: Callable[[Layout], bool] = lambda layout: False  # `load` will allocate nothing
 
@@ -63,13 +66,22 @@ def from_checkpoint(
 
     ends = eos_ids(raw_config, generation_config, tokenizer)
     return ModelSource(
-        shapes=shapes, family=family, tokenizer=tokenizer, generation_config=generation_config, eos_ids=ends, load=load
+        shapes=shapes,
+        family=family,
+        tokenizer=tokenizer,
+        generation_config=generation_config,
+        eos_ids=ends,
+        load=load,
+        fingerprint=lambda: "" if is_dummy else fingerprint(checkpoint.weight_files()),
     )
 
 
 def from_memory(model: Model, *, dtype: Any, tokenizer: Any) -> ModelSource:
     """A tokenizer's checkpoint also supplies the EOS ids and the sampling defaults."""
     checks.instance("the model's config", getattr(model, "config", None), ModelConfig, "a ModelConfig")
+    for _, module in nnx.iter_graph(model):
+        if isinstance(module, nnx.Dropout) and module.rate and not module.deterministic:
+            raise ValueError("the model has dropout that is on; call model.eval() first")
     config, family = model.config, family_of(model.config)
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
     wanted = config.dtype if isinstance(dtype, str) and dtype == "auto" else resolve_dtype(dtype, None, on_gpu=False)

@@ -1,6 +1,7 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import tempfile
@@ -13,15 +14,15 @@ from .hf import import_transformers
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_OLDER_VOCABULARY = ("tokenizer.model", "vocab.json", "merges.txt")  # needed only without tokenizer.json
 _SMALL_FILES = (
-    *_VOCABULARIES,
+    "tokenizer.json",
     _INDEX,
     "config.json",
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
 )
@@ -50,6 +51,9 @@ class Checkpoint:
             raise ValueError(f"{self.name!r} is not a folder; give a checkpoint's folder or its name on the Hub")
         else:
             self.folder = self._download(small_files or (*_SMALL_FILES, _NAMED_TEMPLATES), revision)
+            if not small_files and not (self.folder / "tokenizer.json").is_file():
+                with contextlib.suppress(ValueError):  # whoever needs a tokenizer is told that there is none
+                    self._download(_OLDER_VOCABULARY, revision=self.folder.name)
 
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
@@ -68,10 +72,13 @@ class Checkpoint:
         advice = "name one with tokenizer=..., or pass skip_tokenizer_init=True and give token ids"
         if not self.has_tokenizer():
             raise ValueError(f"{self.name!r} has no tokenizer; {advice}")
+        is_sentencepiece = not any((self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json"))
+        if is_sentencepiece and not importlib.util.find_spec("sentencepiece"):
+            raise ValueError(f"{self.name!r} has only a tokenizer.model; install sentencepiece and protobuf to read it")
         transformers = import_transformers()
         # transformers trips over byte-order marks, so it gets clean copies. It gets no file that could hold code.
         with tempfile.TemporaryDirectory() as clean:
-            for name in (*_SMALL_FILES, *self._named_templates()):
+            for name in (*_SMALL_FILES, *_OLDER_VOCABULARY, *self._named_templates()):
                 if name not in (_INDEX, "generation_config.json") and (self.folder / name).is_file():
                     copy = Path(clean, name)
                     copy.parent.mkdir(exist_ok=True)
@@ -98,7 +105,10 @@ class Checkpoint:
             self._download(names, revision=self.folder.name)  # a snapshot's folder is named after its commit
         for name in names:
             if not (self.folder / name).is_file():
-                raise ValueError(f"{self.name!r} has no {name}{self._advice() or '; weights must be safetensors'}")
+                advice = self._advice() or "; weights must be safetensors"
+                if any(self.folder.glob("*.safetensors")):
+                    advice = f", nor the {_INDEX} that shards need" if name == _WEIGHTS else "; download it again"
+                raise ValueError(f"{self.name!r} has no {name}{advice}")
             self._read(name, len(_LFS_POINTER))
         return [self.folder / name for name in names]
 

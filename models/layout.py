@@ -59,7 +59,7 @@ class Layout:
         on_device = functools.partial(jax.ShapeDtypeStruct, sharding=jax.device_put(np.int32(0), self.device).sharding)
         leaves = [on_device(leaf.shape, leaf.dtype) for leaf in self.leaves]
         for leaf in leaves:
-            if leaf.dtype != jnp.float32:
+            if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype != jnp.float32:
                 _cast.lower(on_device(leaf.shape, jnp.float32), leaf.dtype).compile()
         for piece in {(one.leaf, one.shape): one for one in pieces}.values():
             if not piece.fills(leaf := leaves[piece.leaf]):
@@ -69,7 +69,7 @@ class Layout:
 
 
 def as_type(array: jax.Array, dtype: Any) -> jax.Array:
-    return array if array.dtype == dtype and not array.weak_type else _cast(array, dtype)
+    return array if array.dtype == dtype and not getattr(array, "weak_type", False) else _cast(array, dtype)
 
 
 @functools.partial(jax.jit, static_argnames="transposed", donate_argnames="weight")

@@ -23,6 +23,8 @@ def apply_overrides(raw_config: Mapping[str, Any], overrides: Mapping[str, Any])
     if overrides.keys() & set(_ROPE_FIELDS):
         merged = _flatten_rope(raw_config, _SHARED_BY_ROPE_TYPES)
         merged |= _flatten_rope(overrides, (*_SHARED_BY_ROPE_TYPES, _TRAINED_LEN))
+        if merged.get("rope_scaling") and _TRAINED_LEN in merged:  # families differ in where they look for it
+            merged["rope_scaling"] = merged["rope_scaling"] | {_TRAINED_LEN: merged[_TRAINED_LEN]}
     if "torch_dtype" in overrides and "dtype" not in overrides:
         merged["dtype"] = overrides["torch_dtype"]
     family = find_family(merged)

@@ -67,6 +67,8 @@ def find_family(raw_config: Mapping[str, Any]) -> Family:
     architectures, model_type = raw_config.get("architectures"), raw_config.get("model_type")
     if architectures is not None and not isinstance(architectures, list):
         raise ValueError(f"config.json has architectures={architectures!r}; it must be a list of names")
+    if not architectures and model_type is None:
+        raise ValueError("config.json has no architectures and no model_type; use a checkpoint in transformers' format")
     for family in _families.values():
         # A checkpoint that was saved from the base model is named after that.
         names = (family.architecture, re.sub("(ForCausalLM|LMHeadModel)$", "Model", family.architecture))

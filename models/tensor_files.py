@@ -1,5 +1,6 @@
 """Reads single tensors from a set of safetensors files."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -69,8 +70,20 @@ class TensorFiles:
             return file.get_tensor(self._stored[name].name)
 
 
+def fingerprint(files: list[Path]) -> str:
+    """A hash of a few samples of each file, which costs next to nothing to read."""
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            for sixteenth in range(16):
+                file.seek(path.stat().st_size * sixteenth // 16)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
+
+
 def bare_name(name: str, prefixes: Sequence[str]) -> str:
-    return min((name.removeprefix(prefix) for prefix in prefixes), key=len, default=name)
+    bare = min((name.removeprefix(prefix) for prefix in prefixes), key=len, default=name)
+    return "embeddings.weight" if name == "backbone.embedding.weight" else bare  # Mamba's first name for it
 
 
 def _first_cut_tensor(path: Path) -> str | None:

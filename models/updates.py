@@ -1,5 +1,6 @@
 """Matches new weights to a model's, by NNX path or by checkpoint name, without reading their values."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from .family import Family
 from .layout import Piece
 from .tensor_files import bare_name
 from .weights import pieces_of, tied_head
+
+# Checkpoints hold these, and no model here needs them. Any other unknown name is more likely a slip.
+_STRAY = re.compile(r"\.inv_freq$|\.attn\.(masked_)?bias$|(^|\.)(vision_tower|multi_modal_projector)\.")
 
 
 class Update(NamedTuple):
@@ -43,6 +47,8 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
     for name, tensor in given:
         piece = pieces.get(bare_name(name, prefixes))
         if piece is None and name not in by_path:
+            if _STRAY.search(name):
+                continue
             raise ValueError(
                 f"weights has {name!r}, which this model has not; its names are like {next(iter(pieces or by_path))!r}"
             )

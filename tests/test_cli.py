@@ -11,6 +11,7 @@ import pytest
 from jax_runner import LLM, SamplingParams
 from jax_runner.cli import flags, main
 from jax_runner.engine.core import EngineCore
+from tests import reference
 from tests.helpers import ROOT, generate, greedy, run_python
 
 SMALL = ["--dtype", "float32", "--max-num-seqs", "4", "--token-buckets", "32", "--num-gpu-blocks-override", "64"]
@@ -73,6 +74,23 @@ def test_a_bad_line_is_named_before_work_starts(command, tmp_path, capsys, monke
     (tmp_path / "in.jsonl").write_bytes(b'"fine"\n\n' + line)
     assert main([*command, "--input", str(tmp_path / "in.jsonl")]) == 1
     assert f"line 3 of {tmp_path}" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_nulls_are_absent_and_the_output_is_strict_json(command, llm, tmp_path, capsys):
+    lines = [[5, 6], {"prompt": "a", "seed": None, "temperature": None}, {"prompt": "a", "logprobs": 2, "top_k": 1}]
+    (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
+    assert main([*command, "--input", str(tmp_path / "in"), "--logprobs-mode", "processed_logprobs"]) == 0
+    found = [json.loads(line, parse_constant=pytest.fail) for line in capsys.readouterr().out.splitlines()]
+    assert [one["text"] for one in found] == [output.text for output in generate(llm, [[5, 6], "a", "a"])]
+
+
+def test_an_adapter_and_a_grammar_by_flags(command, adapters, tmp_path, capsys):
+    case = reference.load("lora-qv")[0]
+    (tmp_path / "in").write_text(json.dumps(case["prompt"]))
+    assert main([*command, "--input", str(tmp_path / "in"), "--lora", str(adapters["lora-qv"].lora_path)]) == 0
+    assert records(capsys.readouterr().out)[0]["outputs"][0]["token_ids"] == case["tokens"]
+    assert main([*command, "a", "--no-ignore-eos", "--structured-outputs", '{"choice": ["yes"]}']) == 0
+    assert capsys.readouterr().out == "yes\n"
 
 
 def test_chat_keeps_the_conversation(command, llm, capsys, monkeypatch):

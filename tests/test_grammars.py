@@ -131,6 +131,9 @@ def nested(depth):
         ({"regex": "(?=ahead)"}, "look-around"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": "start: " + "(" * 5000 + '"a"' + ")" * 5000}, "grammar"),
+        ({"grammar": "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(9000)) + 'r9000: "b"'}, "too deep"),
+        ({"regex": "a" * 500 + "(?=a)"}, "look-around"),
+        ({"json": {"$ref": "#"}}, "allows no token"),
         ({"choice": []}, "at least one"),
         ({"regex": "a", "choice": ["a"]}, "takes one of"),
     ],
@@ -139,6 +142,17 @@ def test_a_bad_grammar_is_refused_with_the_reason_before_anything_is_queued(llm,
     with pytest.raises(ValueError, match=message):
         llm.generate(["a", "b"], [greedy(), structured(structure)])
     assert llm.stats().num_steps == 0
+
+
+def test_a_slow_grammar_meets_the_limit(llm, monkeypatch):
+    monkeypatch.setattr("jax_runner.engine.grammars.TRIAL_SECONDS", 0.5)
+    with pytest.raises(ValueError, match=r"over the limit of 0\.5 s"):
+        llm.generate("a", structured({"regex": "a?" * 100_000}))
+
+
+def test_thousands_of_choices(llm):
+    choices = [f"label {number}" for number in range(3000)]
+    assert generate(llm, "a", structured({"choice": choices}))[0].text in choices
 
 
 def test_it_needs_a_tokenizer_and_an_end(make_llm):

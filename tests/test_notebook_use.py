@@ -41,12 +41,12 @@ def test_the_step_log_adds_up_to_the_stats(make_llm):
     assert (steps[-1].num_actual_tokens, steps[-1].num_attn_tokens, steps[-1].num_input_tokens) == (1, 4, 32)
 
 
-def test_a_profile_names_the_hosts_phases(llm, tmp_path):
+def test_a_profile_names_the_hosts_phases(llm, make_llm, tmp_path):
     generate(llm, "compiles")
     with pytest.raises(RuntimeError, match="start_profile"):
         llm.stop_profile()
     llm.start_profile(tmp_path)
     generate(llm, "a", greedy(max_tokens=3))
-    [trace] = llm.stop_profile().rglob("perfetto_trace.json.gz")
+    [trace] = make_llm().stop_profile().rglob("perfetto_trace.json.gz")
     for phase in ("schedule", "launch", "wait", "read"):
         assert f"jax_runner.{phase}".encode() in gzip.decompress(trace.read_bytes())

@@ -212,3 +212,25 @@ def test_sleep_frees_the_cache_and_loses_no_request(make_llm, model):
     llm.wake_up()
     assert_matches(llm, cases)
     assert llm.llm_engine.step()[0].outputs[0].token_ids == cases[4]["tokens"]
+
+
+def test_a_model_with_dropout_runs_once_that_is_off(llm):
+    class Dropping(type(llm.model)):
+        def logits(self, hidden):
+            return super().logits(self.dropout(hidden))
+
+    model = Dropping(llm.model.config)
+    nnx.update(model, nnx.state(llm.model))
+    model.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"model\.eval\(\)"):
+        LLM(model, **SMALL)
+    model.eval()
+    engine = LLM(model, **SMALL)
+    engine.update_weights(nnx.state(model))
+    assert_matches(engine, CASES[:2])
+
+
+def test_an_update_passes_over_a_checkpoints_stray_buffers(llm):
+    strays = {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8), "h.0.attn.bias": np.ones(1, bool)}
+    llm.update_weights(tiny.tensors(tiny.CONFIGS["llama"]) | strays)
+    assert_matches(llm, CASES[:2])

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import jax
 import pytest
@@ -24,8 +25,9 @@ def main(port, process, checkpoint):
     )
     options = {"dtype": "float32", "max_num_seqs": 2, "token_buckets": [32], "num_gpu_blocks_override": 10}
     cases = reference.load("llama")
-    with pytest.raises(ValueError, match="different models or arguments"):
-        LLM(checkpoint, data_parallel_size=4, **options, max_logprobs=process)
+    for own in ({"max_logprobs": process}, {"seed": process}, {"load_format": ["auto", "dummy"][process]}):
+        with pytest.raises(ValueError, match="different models or arguments"):
+            LLM(checkpoint, data_parallel_size=4, **options, **own)
     for sizes in (
         {"tensor_parallel_size": 4, "decode_context_parallel_size": 2},
         {"tensor_parallel_size": 2, "data_parallel_size": 2},
@@ -37,6 +39,10 @@ def main(port, process, checkpoint):
     for prompt, max_tokens in (([1, 2 + process], 3), ([1, 2], 3 + process)):
         with pytest.raises(RuntimeError, match="process 1 and process 0 were given different requests"):
             generate(llm, prompt, greedy(max_tokens=max_tokens))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match=["has not made", "gave up"][process]):
+        patch.setenv("JAX_RUNNER_PEER_TIMEOUT", "0.1")
+        time.sleep(5 * process)
+        generate(llm, "late")
     assert_matches(llm, cases[:3])
     print("sampled", generate(llm, "a", greedy(temperature=1))[0].token_ids, flush=True)
     for _ in llm.stream("a", greedy(max_tokens=100)):

@@ -60,12 +60,15 @@ def _answer(
     from ..chat import FOR_AN_ANSWER, chat_prompts
     from ..engine.calls import follow
 
-    name, answer = "the conversation", ""
+    name, answer, is_cut = "the conversation", "", False
     prompts = chat_prompts(llm.get_tokenizer(), llm._intake, conversation, FOR_AN_ANSWER, name)
     stream = follow(llm._core, llm._make_groups(prompts, params, lora, names=[name]), deltas=True)
     with contextlib.suppress(*[KeyboardInterrupt] * is_terminal), contextlib.closing(stream):
         for delta in stream:
             answer += delta.outputs[0].text
+            is_cut = delta.outputs[0].finish_reason == "length"
             print(delta.outputs[0].text, end="", flush=True)
     print(flush=True)
+    if is_cut:
+        print("The answer was cut off by --max-tokens or --max-model-len", file=sys.stderr)
     return answer

@@ -30,6 +30,7 @@ _SWITCH = {"action": argparse.BooleanOptionalAction}
 ENGINE: Flags = {
     "model": ("a Hub name or a folder", {"required": True}),
     "tokenizer": ("a Hub name or a folder, if not the model's", _TEXT),
+    "skip_tokenizer_init": ("take and give ids only (off)", _SWITCH),
     "revision": ("a branch, tag or commit on the Hub", _TEXT),
     "dtype": ("auto, bfloat16, float16 or float32", _TEXT),
     "hf_overrides": ("fields that replace those of config.json", _OBJECT),

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -91,16 +92,24 @@ def _as_prompt(llm: "LLM", name: str, entry: Entry, as_chat: bool) -> Any:
     messages, prompt = entry.messages, entry.prompt
     if as_chat and messages is None and (isinstance(prompt, str) or prompt.keys() == {"prompt"}):
         messages = [{"role": "user", "content": prompt if isinstance(prompt, str) else prompt["prompt"]}]
-    return prompt if messages is None else chat_prompts(llm._tokenizer, llm._intake, [messages], FOR_AN_ANSWER, name)[0]
+    options = FOR_AN_ANSWER | {"tools": entry.extras.get("tools")}
+    return prompt if messages is None else chat_prompts(llm._tokenizer, llm._intake, [messages], options, name)[0]
 
 
 def _as_json(entry: Entry, result: RequestOutput) -> str:
     """The line's own keys come back under "extra", where they can't collide with ours."""
     record: dict[str, Any] = {"line": entry.line, "prompt": result.prompt, "text": result.outputs[0].text}
-    record["outputs"] = [_without_nones(dataclasses.asdict(output)) for output in result.outputs]
+    record["outputs"] = [
+        _without_nones(dataclasses.asdict(output, dict_factory=_for_json)) for output in result.outputs
+    ]
     if result.prompt_logprobs is not None:
-        record["prompt_logprobs"] = dataclasses.asdict(result)["prompt_logprobs"]
+        record["prompt_logprobs"] = dataclasses.asdict(result, dict_factory=_for_json)["prompt_logprobs"]
     return json.dumps(record | ({"extra": entry.extras} if entry.extras else {}))
+
+
+def _for_json(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON has no minus infinity, which is the processed log-probability of a token that was filtered out."""
+    return {name: None if value == -math.inf else value for name, value in fields}
 
 
 def _without_nones(fields: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,15 @@ from ..diagnostics.isolated import isolated
 from . import flags
 from .tables import table
 
-_NOT_COMPILED = {"tokenizer", "load_format", "enable_prefix_caching", "async_scheduling", "enforce_eager", "seed"}
+_NOT_COMPILED = {
+    "tokenizer",
+    "skip_tokenizer_init",
+    "load_format",
+    "enable_prefix_caching",
+    "async_scheduling",
+    "enforce_eager",
+    "seed",
+}
 _FLAGS = {name: flag for name, flag in flags.ENGINE.items() if name not in _NOT_COMPILED}
 
 

@@ -38,7 +38,7 @@ def read_prompts(name: str, form: str | None) -> list[Entry]:
         raise ValueError(f"{name} has no prompts")
     suffix = Path(name).suffix.lower()
     if form is None and suffix != ".txt":
-        looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', next(iter(lines.values())))
+        looks_like_json = re.match(r'\s*((\[\s*)?\{\s*"|\[\s*\d+\s*(,\s*\d+\s*)*\]\s*$)', next(iter(lines.values())))
         form = "jsonl" if suffix in (".jsonl", ".ndjson", ".json") or looks_like_json else "text"
     if form == "jsonl":
         return [_read_json(f"line {number} of {name}", number, line) for number, line in lines.items()]
@@ -61,6 +61,8 @@ def _read_json(name: str, number: int, line: str) -> Entry:
         raise ValueError(
             f'{name} has the keys {list(fields)}; it needs either "messages", or "prompt" or "prompt_token_ids"'
         )
-    sampling = {key: fields[key] for key in fields if key in _SAMPLING_KEYS}
+    sampling = {key: fields[key] for key in fields if key in _SAMPLING_KEYS and fields[key] is not None}
+    if fields.get("max_tokens", 0) is None:  # the one null that means something
+        sampling["max_tokens"] = None
     extras = {key: fields[key] for key in fields if key not in (*_SAMPLING_KEYS, *_PROMPT_KEYS, "messages")}
     return Entry(number, prompt or None, messages, sampling, extras)

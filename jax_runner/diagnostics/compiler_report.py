@@ -19,11 +19,25 @@ from .absent_gpu import compile_for
 
 _OUR_KERNEL = re.compile(r"\b(rope_and_write|prefill|decode|merge)_kernel")
 _THUNK = re.compile(r"^( *)\d+: (k\w+)(.*)", re.MULTILINE)
-_COLLECTIVE = re.compile(
-    r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute|collective-broadcast)(?:-start)?\("
-)
+_COLLECTIVE_THUNKS = {
+    "kAllReduce": "all-reduce",
+    "kAllGather": "all-gather",
+    "kAllToAll": "all-to-all",
+    "kReduceScatter": "reduce-scatter",
+    "kCollectivePermute": "collective-permute",
+    "kCollectiveBroadcast": "collective-broadcast",
+}
+_COLLECTIVE = re.compile(rf"= (.*?) (?:{'|'.join(_COLLECTIVE_THUNKS.values())})(?:-start)?\(")
 _ARRAY = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
-_CONTAINERS = ("kCommandBuffer", "kDynamicSliceFusion", "kSequential", "kWhile", "kConditional")
+_CONTAINERS = (
+    "kCommandBuffer",
+    "kDynamicSliceFusion",
+    "kSequential",
+    "kWhile",
+    "kConditional",
+    "kAsyncStart",
+    "kAsyncDone",
+)
 
 
 class Kernel(NamedTuple):
@@ -97,8 +111,14 @@ def report_on(gpu: str, jitted: Any, *arguments: Any, layers: Sequence[Any] = ()
         *_, before_last, last = attention[:: len(attention) // len(layers)]
         per_layer = last - before_last
     kinds, sizes = [kind for _, kind, _ in thunks], compiled.memory_analysis()
-    collectives = _COLLECTIVE.findall(compiled.as_text())
-    exchanged = _ARRAY.findall(" ".join(shapes for shapes, _ in collectives))
+    # The text also holds computations that are never called, so collectives are counted among the launches.
+    collectives = [
+        name
+        for kind in kinds
+        for thunk, name in _COLLECTIVE_THUNKS.items()
+        if kind.startswith(thunk) and not kind.endswith("Done")
+    ]
+    exchanged = _ARRAY.findall(" ".join(_COLLECTIVE.findall(compiled.as_text())))
     return Report(
         compile_seconds=seconds,
         temp_bytes=sizes.temp_size_in_bytes,
@@ -108,7 +128,7 @@ def report_on(gpu: str, jitted: Any, *arguments: Any, layers: Sequence[Any] = ()
         command_buffers=kinds.count("kCommandBuffer"),
         launches_outside_command_buffers=outside,
         loops_and_branches=kinds.count("kWhile") + kinds.count("kConditional"),
-        collectives=dict(collections.Counter(kind for _, kind in collectives)),
+        collectives=dict(collections.Counter(collectives)),
         largest_collective_bytes=max(
             (int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", shape))) for bits, shape in exchanged), default=0
         ),

@@ -2,14 +2,17 @@
 
 import functools
 import json
+import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from .params import StructuredOutputsParams
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
-# As `json.dumps` writes it. A model that is free to add white space may never stop.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+TRIAL_SECONDS = 5
+_UNTRIED_CHARACTERS = 1 << 12  # too few for a deep chain of rules, and llguidance's own limits bound the rest
 
 
 class Constraint:
@@ -93,25 +96,35 @@ def _source(params: StructuredOutputsParams) -> str:
 
 @functools.lru_cache(maxsize=32)
 def _compile(vocabulary: Any, kind: str, source: str) -> Any:
-    import llguidance
+    from . import grammar_source
 
+    if len(source) > _UNTRIED_CHARACTERS:
+        _try_out(grammar_source.__file__, kind, source)
     try:
-        if kind == "json":
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(source, defaults=_JSON_STYLE)
-        elif kind == "regex":
-            grammar = llguidance.grammar_from("regex", source)
-        else:
-            grammar = llguidance.grammar_from("choice" if kind == "choice" else "grammar", source)
-    except Exception as error:  # its GBNF parser raises the bare class
+        matcher = grammar_source.start_matcher(vocabulary, kind, source)
+    except ValueError as error:
         raise ValueError(f"structured_outputs.{kind} is not valid: {_reason(str(error))}") from error
-    matcher = llguidance.LLMatcher(
-        vocabulary, grammar, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False)
-    )
-    matcher.compute_bitmask()  # some grammars fail only here
     if matcher.is_error():
         raise ValueError(f"structured_outputs.{kind} can't be used: {_reason(matcher.get_error())}")
     return matcher
 
 
+def _try_out(script: str, kind: str, source: str) -> None:
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    command = [sys.executable, "-P", script, kind]
+    try:
+        trial = subprocess.run(
+            command, input=source.encode(), env=environment, capture_output=True, timeout=TRIAL_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"structured_outputs.{kind} takes over the limit of {TRIAL_SECONDS} s to compile") from None
+    if trial.returncode:
+        raise ValueError(
+            f"structured_outputs.{kind} crashes the grammar compiler; its rules or references nest too deep"
+        )
+
+
 def _reason(error: str) -> str:
-    return " ".join(error.replace("<non-verbose/>", "").split())[:300]
+    """llguidance may quote all the source before it says what is wrong."""
+    text = " ".join(error.replace("<non-verbose/>", "").split()).replace("NoExtensionBias", "it allows no token here")
+    return text if len(text) < 400 else f"{text[:200]} ... {text[-200:]}"

@@ -11,6 +11,8 @@ from .page_tables import Holding, PageTables
 from .records import Admission, Limits, NewPage, Sampler, ScheduledBatch
 from .request import Request
 
+_MAX_OVERTAKES = 256  # of a request that waits for an adapter's slot
+
 
 class Row(NamedTuple):
     """A request's part in a step."""
@@ -61,6 +63,7 @@ class Scheduler:
         self.running: dict[Request, Residence] = {}  # oldest first
         self._last: Step | None = None  # most steps decode the same rows as the one before
         self._prefilled: list[Request] = []  # in the last step
+        self._num_overtakes = 0  # of the first that is waiting
         self._adapters = AdapterSlots(self._limits.num_adapter_slots)
         self._free_slots = list(reversed(range(self._limits.max_num_seqs)))
 
@@ -164,11 +167,10 @@ class Scheduler:
         return True
 
     def _admit(self) -> tuple[Request, Admission] | None:
-        """Starts the first waiting request, if there is a slot and there are pages for its prefill."""
-        request = next(iter(self.waiting), None)
+        """Starts the first waiting request whose adapter has room, if there are a slot and pages for its prefill."""
+        eligible = itertools.islice(self.waiting, 1 + _MAX_OVERTAKES - self._num_overtakes)
+        request = next((one for one in eligible if self._adapters.has_room(one.adapter)), None)
         if request is None or request.num_in_flight or not self._free_slots:
-            return None
-        if not self._adapters.has_room(request.adapter):
             return None
         prefill_len = request.num_known_tokens
         # The last token is always computed, for its logits; and so is every token that is still to be read out.
@@ -178,6 +180,7 @@ class Scheduler:
             return None
 
         (holding, num_computed), slot = admitted, self._free_slots.pop()
+        self._num_overtakes = 0 if request is next(iter(self.waiting)) else self._num_overtakes + 1
         del self.waiting[request]
         leaves_at = len(request.prompt_ids) + request.completion.max_tokens - 1
         if turns_long := prefill_len <= self._longest_short < leaves_at:

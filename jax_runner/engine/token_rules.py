@@ -29,4 +29,6 @@ def token_rules(
 def _spellings(word: str, encode: Callable[[str], list[int]]) -> list[list[int]]:
     """A word has other tokens after a space than at the start of a text."""
     word = word.lstrip(" ") or word
-    return [encode(word), encode(" " + word)]
+    # SentencePiece puts a space before any text, so the form without one shows only after something else.
+    newline, after = encode("\n"), encode("\n" + word)
+    return [encode(word), encode(" " + word), after[len(newline) :] if after[: len(newline)] == newline else []]

@@ -1,30 +1,37 @@
 """Passes short texts among the processes of `jax.distributed`, through its coordinator and not the devices."""
 
+import contextlib
 import itertools
+import os
 
 import jax
 from jax._src import distributed  # its key-value store has no public name
 
 # JAX's heartbeats find a dead process sooner. This is for one that lives, but never makes the call.
-PATIENCE_SECONDS = 600
+PATIENCE_VARIABLE, _DEFAULT_PATIENCE_SECONDS = "JAX_RUNNER_PEER_TIMEOUT", 600
+_GAVE_UP = "gave up"
 
 _turns = itertools.count()
 
 
 def exchange(text: str) -> list[str]:
     """Every process's text. All must call this equally often."""
-    client, own, turn, texts = distributed.global_state.client, jax.process_index(), next(_turns), []
+    client, own, turn = distributed.global_state.client, jax.process_index(), next(_turns)
     assert client is not None
+    seconds, texts = float(os.environ.get(PATIENCE_VARIABLE) or _DEFAULT_PATIENCE_SECONDS), []
+    client.key_value_set(f"jax-runner/{turn}/{own}", text)
     for process in range(jax.process_count()):
+        key = f"jax-runner/{turn}/{process}"
         try:
-            if not process:
-                client.key_value_set(f"jax-runner/{turn}/{own}", text)
-            key = f"jax-runner/{turn}/{process}"
-            texts.append(text if process == own else client.blocking_key_value_get(key, PATIENCE_SECONDS * 1000))
+            texts.append(text if process == own else client.blocking_key_value_get(key, int(seconds * 1000)))
         except jax.errors.JaxRuntimeError as error:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # or a latecomer would launch its step alone
+                client.key_value_set(f"jax-runner/{turn}/{own}", _GAVE_UP, allow_overwrite=True)
             raise RuntimeError(
-                f"process {process} has died, or has not made this call within {PATIENCE_SECONDS} s ({error})"
+                f"process {process} has died, or has not made this call within {PATIENCE_VARIABLE}={seconds:g} s"
             ) from error
+    if _GAVE_UP in texts:
+        raise RuntimeError(f"process {texts.index(_GAVE_UP)} gave up waiting for this call; see {PATIENCE_VARIABLE}")
     if turn:  # all have written this turn's, and so have read the last one's
         client.key_value_delete(f"jax-runner/{turn - 1}/{own}")
     return texts

@@ -44,6 +44,11 @@ class Placement:
         array.copy_to_host_async()
         return array
 
+    def meet(self, call: str) -> None:
+        """Comes before a call's collectives, which would hang if one process made it alone."""
+        if self.has_peers and len(set(peers.exchange(call))) > 1:
+            raise RuntimeError(f"every process must call {call} at the same point, and not all did")
+
     def least(self, size: int) -> int:
         """Of all processes' values."""
         return min(map(int, peers.exchange(str(size)))) if self.has_peers else size

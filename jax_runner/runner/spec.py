@@ -45,6 +45,9 @@ class ProgramSpec:
             return {"xla_cpu_prefer_vector_width": 512}
         # With the cache filling the card, XLA would recompute values in every layer to save memory that it can't save.
         options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+        if self.mesh is not None and self.mesh.is_multi_process:
+            # Only process 0 writes the compilation cache, and the others would wait for its share of the tuning.
+            options["xla_gpu_shard_autotuning"] = False
         if self.uses_cublas:
             # XLA's own products have a layer's offset in the stack built in, so it would compile and tune every one.
             # The second option lets cuBLAS read a layer where it lies.

@@ -23,6 +23,10 @@ class WeightStore:
     def bytes_away(self) -> int:
         return sum(leaf.nbytes for leaf in self.leaves if isinstance(leaf, np.ndarray))
 
+    @property
+    def has_model(self) -> bool:
+        return self._model is not None
+
     def model(self) -> Any:
         """The same object until the next update, so that what a caller trains in place is still there."""
         if self._model is None:

@@ -151,6 +151,14 @@ def test_the_least_recently_used_adapter_gives_up_its_slot():
     assert [result.num_cached_tokens for result in fake.finished.values()] == [0, 0, 4, 0, 4, 4]
 
 
+def test_a_request_that_waits_for_an_adapters_slot_is_overtaken_but_not_for_ever():
+    fake = FakeEngine(pages=64, adapter_slots=1)
+    for index in range(600):
+        fake.add(str(index), [1], 2 + index % 3, adapter="b" if index == 1 else "a")
+    fake.drain()
+    assert 250 < list(fake.finished).index("1") < 265 and fake.runner.replicas[0].num_loads == 3
+
+
 def test_requests_go_to_replicas_by_load_and_prefix():
     fake = FakeEngine(pages=64, replicas=2)
     prompts = {"long": [1] * 40, "short": [2] * 8, "another": [3] * 8, "like long": [1] * 36 + [4], "third": [5] * 8}

@@ -168,7 +168,7 @@ def open_from_hub(endpoint, cache, *names):
 
 def test_the_hub_and_its_cache(folder, tmp_path):
     needed, downloads = {path.name for path in folder.iterdir()}, set()
-    for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "README.md"):
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py", "README.md", "merges.txt"):
         shutil.copy(folder / "config.json", folder / name)
     with mock_hub(folder, downloads) as endpoint:
         opened, gated = open_from_hub(endpoint, tmp_path / "cache", "open/model", "gated/model")

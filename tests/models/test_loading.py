@@ -177,6 +177,15 @@ def test_an_override_holds_whatever_the_spellings(stored, overrides, frequency):
     assert config.layers[0].rope.frequencies[4] == pytest.approx(frequency)
 
 
+@pytest.mark.parametrize("model", ["llama-yarn", "llama-llama3-tied", "phi3"])
+def test_an_override_of_the_trained_length_is_followed(model):
+    config, length = tiny.CONFIGS[model], {"original_max_position_embeddings": 20}
+    scaling = config["rope_scaling"] | length
+    expected = resolve(config | length | {"rope_scaling": scaling})
+    for overrides in (length, {"rope_scaling": scaling}, {"rope_parameters": scaling}):
+        assert resolve(apply_overrides(config, overrides)) == expected != resolve(config)
+
+
 def test_tied_embeddings_may_be_stored_twice(make_llm, tmp_path):
     config = tiny.CONFIGS["llama-llama3-tied"]
     folder, tensors = tiny.write_checkpoint(tmp_path, config), tiny.tensors(config)

@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 from jax_runner import SamplingParams
+from jax_runner.engine.token_rules import token_rules
 from tests import reference, tiny
 from tests.helpers import as_prompt, assert_idle, generate, greedy
 from tests.sampling.test_sampling import distribution
@@ -127,3 +128,8 @@ def test_n_completions_share_the_prompts_pages(make_llm, model, prefix_caching):
     assert len({tuple(output.token_ids) for output in result.outputs}) > 1
     assert (alone[0].num_cached_tokens > 0) == (prefix_caching and model != "granite-hybrid")
     assert_idle(llm)
+
+
+def test_a_bad_word_is_banned_without_a_space_where_the_tokenizer_adds_one():
+    spellings = {"no": [1], " no": [1], "\n": [3, 4], "\nno": [3, 4, 2]}
+    assert token_rules(SamplingParams(bad_words=["no"]), frozenset(), 9, spellings.get).bias.keys() == {1, 2}
