@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from .hf import import_transformers
 
 _WEIGHTS = "model.safetensors"
@@ -29,6 +31,11 @@ _SMALL_FILES = (
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _GGUF_ADVICE = "GGUF is not supported, so use the safetensors checkpoint that it was made from"
 _LFS_POINTER = b"version https://git-lfs"
+
+
+class _Silent(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 class Checkpoint:
@@ -167,7 +174,9 @@ class Checkpoint:
         from huggingface_hub import errors, snapshot_download
 
         try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(names)))
+            # Only weights take long enough for a bar.
+            bar: Any = None if any(name.endswith(".safetensors") for name in names) else _Silent
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(names), tqdm_class=bar))
         except errors.GatedRepoError as error:
             raise ValueError(f"{self.name!r} is gated; accept its terms on the Hub and run `hf auth login`") from error
         except errors.RevisionNotFoundError as error:

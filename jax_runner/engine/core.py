@@ -145,7 +145,8 @@ class EngineCore:
                     allowed = constraint.masks([draft for draft in own if draft != ABSENT])
                     found.update(enumerate(allowed, index * self._runner.limits.decode_query_len))
                     if not allowed:
-                        request.announce()
+                        if request.inbox is not None:
+                            request.inbox[request.id] = None
                         request.completion.check_constraint()
                         self._retire(request)
         return masks
@@ -177,7 +178,8 @@ class EngineCore:
                 if sampler is not None:
                     request.num_in_flight -= 1
                     while num_kept:
-                        request.announce()  # first, so that an interrupt can't hide a token
+                        if request.inbox is not None:  # first, so that an interrupt can't hide a token
+                            request.inbox[request.id] = None
                         completion.add(token_ids[place], scores, place)
                         extended.append(request)
                         if completion.finish_reason is not None:

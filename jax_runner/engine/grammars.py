@@ -127,4 +127,5 @@ def _try_out(script: str, kind: str, source: str) -> None:
 def _reason(error: str) -> str:
     """llguidance may quote all the source before it says what is wrong."""
     text = " ".join(error.replace("<non-verbose/>", "").split()).replace("NoExtensionBias", "it allows no token here")
-    return text if len(text) < 400 else f"{text[:200]} ... {text[-200:]}"
+    last = max(200, text.rfind("error:") if "error:" in text[200:] else len(text) - 200)
+    return text if len(text) < 400 else f"{text[:200]} ... {text[last : last + 200]}"

@@ -45,10 +45,6 @@ class Request:
     def num_known_tokens(self) -> int:
         return len(self.prompt_ids) + len(self.completion.token_ids)
 
-    def announce(self) -> None:
-        if self.inbox is not None:
-            self.inbox[self.id] = None
-
     def token_ids(self, start: int, stop: int) -> list[int]:
         """A slice of the prompt followed by the output."""
         prompt_len = len(self.prompt_ids)
