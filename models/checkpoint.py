@@ -35,7 +35,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 class _Silent(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*arguments, **options)
 
 
 class Checkpoint:
