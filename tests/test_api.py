@@ -10,7 +10,7 @@ import pytest
 
 from jax_runner import SamplingParams
 from jax_runner.engine.completion import Completion
-from jax_runner.runner import programs
+from jax_runner.runner import residency
 from jax_runner.runner.model_runner import LaunchedStep, ModelRunner
 from tests import reference, tiny
 from tests.helpers import as_prompt, assert_idle, assert_matches, generate, greedy
@@ -335,7 +335,7 @@ def test_a_failed_launch_spares_the_requests_of_other_callers(llm, monkeypatch):
     for _ in range(5):
         llm.llm_engine.step()
     with monkeypatch.context() as patch:
-        patch.setattr(programs, "jitted", lambda *arguments: fail())
+        patch.setattr(residency, "jitted", lambda *arguments: fail())
         with pytest.raises(MemoryError):
             generate(llm, "a", greedy(temperature=1))
     while llm.llm_engine.has_unfinished_requests():
