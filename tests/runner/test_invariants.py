@@ -59,7 +59,7 @@ def test_programs_grow_with_the_sum_of_the_ladders(make_llm, compilations):
     llm.warmup()
     buckets, mixed_buckets, row_counts = 3, 2, 2
     programs = [
-        name for name in compilations if "_place" not in name and "broadcast" not in name and "convert" not in name
+        name for name in compilations if "write_at" not in name and "broadcast" not in name and "convert" not in name
     ]
     assert len(programs) == 2 + buckets + mixed_buckets + row_counts * (2 * 3 + 1)
 
