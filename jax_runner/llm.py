@@ -77,6 +77,7 @@ class LLM:
         tensor_parallel_size: int = 1,
         data_parallel_size: int = 1,
         decode_context_parallel_size: int = 1,
+        capture_collectives: bool = False,
         use_tqdm_on_load: bool = True,
         **unbuilt: Any,
     ) -> None:
@@ -115,6 +116,7 @@ class LLM:
             tensor_parallel_size=tensor_parallel_size,
             data_parallel_size=data_parallel_size,
             decode_context_parallel_size=decode_context_parallel_size,
+            capture_collectives=capture_collectives,
         )
 
         device = open_device(gpu_memory_utilization or DEFAULT_UTILIZATION)

@@ -56,6 +56,7 @@ ENGINE: Flags = {
     "tensor_parallel_size": ("devices that the model is split over", INTEGER),
     "data_parallel_size": ("replicas, each with its own devices", INTEGER),
     "decode_context_parallel_size": ("devices that share a sequence's cache", INTEGER),
+    "capture_collectives": ("keep the collectives among GPUs inside CUDA graphs (off)", _SWITCH),
     "seed": ("seeds sampling and dummy weights", INTEGER),
 }
 

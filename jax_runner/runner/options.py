@@ -74,6 +74,7 @@ class RunnerOptions:
     tensor_parallel_size: int = 1
     data_parallel_size: int = 1
     decode_context_parallel_size: int = 1
+    capture_collectives: bool = False
 
     @property
     def speculation(self) -> Speculation:
@@ -95,6 +96,7 @@ class RunnerOptions:
         checks.one_of("block_size", self.block_size, PAGE_SIZES)
         checks.one_of("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
         checks.flag("enforce_eager", self.enforce_eager)
+        checks.flag("capture_collectives", self.capture_collectives)
         checks.instance("attention_backend", self.attention_backend, str, "a string")
         checks.one_of("attention_backend", self.attention_backend, ("auto", *BACKENDS))
         if self.gpu_memory_utilization is not None:

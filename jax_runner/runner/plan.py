@@ -133,6 +133,7 @@ def sketch_plan(
         max_logprobs=min(options.max_logprobs, config.vocab_size),
         processed_logprobs=options.logprobs_mode == "processed_logprobs",
         unroll=options.enforce_eager or platform == "gpu",
+        captures_collectives=options.capture_collectives,
     )
     pieces = adapted_pieces(shapes, family) if options.enable_lora else []
     limits, dispatcher = choose_limits(config, spec, options)

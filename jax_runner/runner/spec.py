@@ -10,6 +10,11 @@ from .cache_groups import CacheGroups
 
 type Weights = list[jax.Array]  # a model's leaves: a flat list is the quickest for JAX to pass
 
+# What XLA puts in CUDA graphs. A compiler option can only replace this list, not add to it.
+_CAPTURED_BY_DEFAULT = ["CONDITIONAL", "CUBLAS", "CUBLASLT", "CUDNN", "CUSTOM_CALL", "DYNAMIC_SLICE_FUSION", "FUSION"]
+if jax.__version_info__ >= (0, 12, 1):
+    _CAPTURED_BY_DEFAULT.append("COLLECTIVES_KERNEL")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DraftModelSpec:
@@ -35,6 +40,7 @@ class ProgramSpec:
     # A scan compiles faster, and on a CPU runs faster too. On a GPU it would split the step's CUDA graph.
     unroll: bool
     uses_cublas: bool = True  # on a GPU; False leaves the products to XLA's autotuner
+    captures_collectives: bool = False  # in CUDA graphs; otherwise every collective ends one
 
     def model(self, weights: Weights) -> Any:
         return jax.tree.unflatten(self.structure, weights)
@@ -45,6 +51,10 @@ class ProgramSpec:
             return {"xla_cpu_prefer_vector_width": 512}
         # With the cache filling the card, XLA would recompute values in every layer to save memory that it can't save.
         options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+        # XLA would launch kernel by kernel under a profiler, which would then time a step that nobody runs.
+        options["xla_enable_command_buffers_during_profiling"] = True
+        if self.captures_collectives and self.mesh is not None:
+            options["xla_gpu_enable_command_buffer"] = ",".join((*_CAPTURED_BY_DEFAULT, "COLLECTIVES"))
         if self.mesh is not None and self.mesh.is_multi_process:
             # Only process 0 writes the compilation cache, and the others would wait for its share of the tuning.
             options["xla_gpu_shard_autotuning"] = False
