@@ -1,30 +1,49 @@
 """Starts JAX, and says how much memory its device has."""
 
-import ctypes
+import functools
 import importlib.metadata
+import logging
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
-from jax._src import xla_bridge  # there is no public way to ask whether JAX has started
+
+from ..attention.selection import compute_capability
+from . import driver
+from .driver import GpuMemory
+
+logger = logging.getLogger("jax_runner")
 
 FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _JAX_DEFAULT_FRACTION = 0.75
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
-
-class GpuMemory(NamedTuple):
-    card: int  # bytes on the GPU
-    free: int  # bytes that JAX's allocator can still give
+_fell_back_to_cpu = False  # so `jax_platforms` is ours, and not the user's choice
 
 
 def open_device(memory_fraction: float) -> jax.Device:
     """JAX's default device. If JAX hasn't started, it is started with room for this share of a GPU."""
-    if xla_bridge.backends_are_initialized():
-        return _default_device()
-    if has_cuda_plugin(only=True) and not jax.config.values["jax_platforms"] and _driver() is None:
-        jax.config.update("jax_platforms", "cpu")  # or the plugin prints a traceback on its way to the CPU
+    device = _default_device() if _has_started() else _start(memory_fraction)
+    if device.platform == "cpu" and (failure := driver_failure()):
+        _warn_once(f"running on the CPU, because {failure}. JAX_PLATFORMS=cpu chooses the CPU without this warning")
+    return device
+
+
+def driver_failure() -> str | None:
+    """Why the NVIDIA driver doesn't start. None if it does, if there is no driver or no GPU, or if none is wanted."""
+    return driver.status().failure if _may_use_gpu() else None
+
+
+def _has_started() -> bool:
+    try:
+        from jax._src.xla_bridge import backends_are_initialized  # there is no public way to ask
+    except ImportError:
+        return False  # what `_start` sets has no effect on a JAX that runs
+    return backends_are_initialized()
+
+
+def _start(memory_fraction: float) -> jax.Device:
+    _fall_back_to_cpu()
     ours = {}
     if not any(os.environ.get(name) for name in FRACTION_VARIABLES):
         if memory_fraction > _JAX_DEFAULT_FRACTION:
@@ -38,9 +57,8 @@ def open_device(memory_fraction: float) -> jax.Device:
         return _default_device()
     except (RuntimeError, AssertionError) as error:
         platforms = jax.config.values["jax_platforms"]
-        raise ValueError(
-            f"JAX can't start with JAX_PLATFORMS={platforms}: {str(error) or 'no device was found'}"
-        ) from error
+        cause = driver_failure() or str(error) or "no device was found"
+        raise ValueError(f"JAX can't start with JAX_PLATFORMS={platforms}: {cause}") from error
     finally:
         for name in ours:
             del os.environ[name]  # child processes must not inherit them
@@ -51,11 +69,17 @@ def has_cuda_plugin(only: bool = False) -> bool:
     return any(is_cuda) and (all(is_cuda) or not only)
 
 
+def has_bfloat16(device: jax.Device) -> bool:
+    """False for an NVIDIA GPU before Ampere."""
+    capability = compute_capability(device)
+    return capability is None or float(capability) >= 8
+
+
 def gpu_memory(device: jax.Device) -> GpuMemory | None:
     """None for a CPU."""
     if device.platform != "gpu":
         return None
-    stats, by_driver = device.memory_stats() or {}, _driver_memory(device.local_hardware_id)
+    stats, by_driver = device.memory_stats() or {}, driver.memory(device.local_hardware_id)
     if not stats.get("bytes_limit"):  # the "platform" allocator keeps no account
         return by_driver
     free = stats["bytes_limit"] - stats["bytes_in_use"]
@@ -80,25 +104,23 @@ def _default_device() -> jax.Device:
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 
-def _driver() -> ctypes.CDLL | None:
-    """None without an NVIDIA GPU."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    return None if driver.cuInit(0) else driver
+def _may_use_gpu() -> bool:
+    """False if the user has chosen another platform, in any of JAX's ways."""
+    default = jax.default_device.value
+    platforms = None if _fell_back_to_cpu else jax.config.values["jax_platforms"]
+    choices = getattr(default, "platform", default), jax.config.values.get("jax_platform_name"), platforms
+    chosen = next(filter(None, choices), "gpu")
+    return chosen.split(",")[0].strip() in ("cuda", "gpu")
 
 
-def _driver_memory(ordinal: int) -> GpuMemory | None:
-    """JAX tells only its allocator's limit, and which share of the card that is depends on its version and settings."""
-    driver, handle, context = _driver(), ctypes.c_int(), ctypes.c_void_p()
-    if driver is None or driver.cuDeviceGet(ctypes.byref(handle), ordinal):
-        return None
-    if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle):  # the one that JAX uses
-        return None
-    free, card = ctypes.c_size_t(), ctypes.c_size_t()
-    if not driver.cuCtxPushCurrent_v2(context):
-        driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(card))
-        driver.cuCtxPopCurrent_v2(ctypes.byref(context))
-    driver.cuDevicePrimaryCtxRelease_v2(handle)
-    return GpuMemory(card.value, free.value) if card.value else None
+def _fall_back_to_cpu() -> None:
+    """Without a driver that works, the plugin would print a traceback on its way there."""
+    global _fell_back_to_cpu
+    if has_cuda_plugin(only=True) and not jax.config.values["jax_platforms"] and not driver.status().works:
+        jax.config.update("jax_platforms", "cpu")
+        _fell_back_to_cpu = True
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)

@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 import os
+from typing import Any
 
 import jax
-from jax._src import distributed  # its key-value store has no public name
 
 # JAX's heartbeats find a dead process sooner. This is for one that lives, but never makes the call.
 PATIENCE_VARIABLE, _DEFAULT_PATIENCE_SECONDS = "JAX_RUNNER_PEER_TIMEOUT", 600
@@ -16,8 +16,9 @@ _turns = itertools.count()
 
 def exchange(text: str) -> list[str]:
     """Every process's text. All must call this equally often."""
-    client, own, turn = distributed.global_state.client, jax.process_index(), next(_turns)
-    assert client is not None
+    client = _coordinator()
+    own = jax.process_index()
+    turn = next(_turns)
     seconds, texts = float(os.environ.get(PATIENCE_VARIABLE) or _DEFAULT_PATIENCE_SECONDS), []
     client.key_value_set(f"jax-runner/{turn}/{own}", text)
     for process in range(jax.process_count()):
@@ -35,3 +36,15 @@ def exchange(text: str) -> list[str]:
     if turn:  # all have written this turn's, and so have read the last one's
         client.key_value_delete(f"jax-runner/{turn - 1}/{own}")
     return texts
+
+
+def _coordinator() -> Any:
+    """Its key-value store has no public name, so only an engine on several hosts depends on where JAX keeps it."""
+    try:
+        from jax._src.distributed import global_state
+
+        return global_state.client
+    except (ImportError, AttributeError) as error:
+        raise RuntimeError(
+            f"an engine on several hosts doesn't work with JAX {jax.__version__}, which has moved its coordinator"
+        ) from error

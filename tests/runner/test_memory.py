@@ -48,7 +48,7 @@ def small_gpu(monkeypatch, used, device):
     ],
 )
 def test_the_driver_says_how_large_the_card_is(monkeypatch, stats, unclaimed, free):
-    monkeypatch.setattr("jax_runner.runner.device._driver_memory", lambda ordinal: GpuMemory(80, unclaimed))
+    monkeypatch.setattr("jax_runner.runner.driver.memory", lambda ordinal: GpuMemory(80, unclaimed))
     gpu = types.SimpleNamespace(platform="gpu", local_hardware_id=0, memory_stats=lambda: stats)
     assert gpu_memory(gpu) == (80, free)
 
