@@ -26,7 +26,13 @@ class Gpu(NamedTuple):
     num_sms: int
 
 
-GPUS = {"a100": Gpu("8.0", 108), "a6000": Gpu("8.6", 84), "h100": Gpu("9.0", 132), "b200": Gpu("10.0", 148)}
+GPUS = {
+    "t4": Gpu("7.5", 40),  # it has no tiles, since only the XLA backend runs on it
+    "a100": Gpu("8.0", 108),
+    "a6000": Gpu("8.6", 84),
+    "h100": Gpu("9.0", 132),
+    "b200": Gpu("10.0", 148),
+}
 
 # By the largest head size that they take.
 _MOSAIC = {

@@ -15,10 +15,11 @@ from .models.decoder import Decoder
 from .models.generation import eos_ids
 from .models.layout import Layout
 from .models.overrides import apply_overrides
-from .models.registry import family_of, resolve_dtype, resolve_model
+from .models.registry import family_of, is_auto, resolve_dtype, resolve_model
 from .models.tensor_files import fingerprint
 from .models.updates import read_updates
 from .models.weights import abstract_model, load_weights, random_weights
+from .runner.device import has_bfloat16
 from .runner.options import Speculation
 
 
@@ -50,7 +51,9 @@ def from_checkpoint(
 ) -> ModelSource:
     checkpoint, is_dummy = Checkpoint(name, revision), dummy_seed is not None
     raw_config = apply_overrides(checkpoint.config(), overrides)
-    family, config = resolve_model(raw_config, dtype, on_gpu=device.platform == "gpu")
+    family, config = resolve_model(
+        raw_config, dtype, on_gpu=device.platform == "gpu", has_bfloat16=has_bfloat16(device)
+    )
     shapes, generation_config = abstract_model(config, family), {} if is_dummy else checkpoint.generation_config()
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = Checkpoint(tokenizer).tokenizer()
@@ -84,7 +87,7 @@ def from_memory(model: Model, *, dtype: Any, tokenizer: Any) -> ModelSource:
             raise ValueError("the model has dropout that is on; call model.eval() first")
     config, family = model.config, family_of(model.config)
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
-    wanted = config.dtype if isinstance(dtype, str) and dtype == "auto" else resolve_dtype(dtype, None, on_gpu=False)
+    wanted = config.dtype if is_auto(dtype) else resolve_dtype(dtype, None, on_gpu=False)
     if type(model) is Decoder:  # its weights may be a trainer's float32 copy
         layers = tuple(dataclasses.replace(layer, dtype=wanted) for layer in config.layers)
         shapes = abstract_model(dataclasses.replace(config, dtype=wanted, layers=layers), None)

@@ -29,4 +29,5 @@ class Family:
     configure: Callable[[Any, str], ModelConfig]  # from a transformers config and a dtype
     sources: Callable[[ModelConfig], Sources] = lambda config: {}
     prefixes: tuple[str, ...] = ("model.",)  # any of which may stand before a tensor's name, or none
+    overflows_float16: bool = False  # its activations do, so that type is refused
     build: Callable[[ModelConfig], Model] = Decoder  # it is only traced, so its initial weights cost nothing

@@ -25,13 +25,21 @@ def register_model(family: Family) -> None:
     _families[family.architecture] = family
 
 
-def resolve_model(raw_config: Mapping[str, Any], dtype: Any, on_gpu: bool) -> tuple[Family, ModelConfig]:
+def resolve_model(
+    raw_config: Mapping[str, Any], dtype: Any, on_gpu: bool, *, has_bfloat16: bool = True
+) -> tuple[Family, ModelConfig]:
+    """`has_bfloat16` is False for a GPU before Ampere, where XLA would compute every bfloat16 product in float32."""
     family = find_family(raw_config)
     if quantization := raw_config.get("quantization_config"):
         method = quantization.get("quant_method", "") if isinstance(quantization, Mapping) else ""
         raise ValueError(f"config.json has a quantization_config {method!r}; quantized checkpoints are not supported")
     stored_dtype = raw_config.get("dtype") or raw_config.get("torch_dtype")
-    config = family.configure(read_config(family, raw_config), resolve_dtype(dtype, stored_dtype, on_gpu))
+    if is_auto(dtype) and not has_bfloat16:
+        dtype = "float32" if family.overflows_float16 else "float16"
+    name = resolve_dtype(dtype, stored_dtype, on_gpu)
+    if name == "float16" and family.overflows_float16:
+        raise ValueError(f"{family.architecture}'s activations overflow in float16; use dtype='bfloat16' or 'float32'")
+    config = family.configure(read_config(family, raw_config), name)
     return family, dataclasses.replace(config, architecture=family.architecture)
 
 
@@ -78,6 +86,10 @@ def find_family(raw_config: Mapping[str, Any]) -> Family:
         f"the architecture {architectures or model_type} is not supported; these are: {', '.join(_families)}. "
         "register_model adds others"
     )
+
+
+def is_auto(dtype: Any) -> bool:
+    return isinstance(dtype, str) and dtype == "auto"
 
 
 def resolve_dtype(dtype: Any, stored_dtype: str | None, on_gpu: bool) -> str:

@@ -37,12 +37,13 @@ def _describe(gpu: str) -> str:
     """As XLA's GpuTargetConfigProto, in text."""
     card, (major, minor) = CARDS[gpu], GPUS[gpu].capability.split(".")
     features = "feature_extension: ACCELERATED_FEATURES" if int(major) >= 9 else ""
+    reserved_shared_bytes = 1024 if int(major) >= 8 else 0  # CUDA's own, in every block
     fields = {
         "cuda_compute_capability": f"{{ major: {major} minor: {minor} {features} }}",
         "core_count": GPUS[gpu].num_sms,
         "threads_per_core_limit": card.threads_per_sm,
         "shared_memory_per_core": card.shared_bytes_per_sm,
-        "shared_memory_per_block_optin": card.shared_bytes_per_sm - 1024,
+        "shared_memory_per_block_optin": card.shared_bytes_per_sm - reserved_shared_bytes,
         "l2_cache_size": card.l2_bytes,
         "memory_bandwidth": card.bytes_per_second,
         "device_memory_size": card.memory_bytes,

@@ -19,8 +19,6 @@ def text_part(raw_config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def configure(hf_config: Any, dtype: str) -> ModelConfig:
-    if dtype == "float16":
-        raise ValueError("Gemma 3's activations overflow in float16; use dtype='bfloat16' or 'float32'")
     fields.refuse(hf_config, "attn_logit_softcapping", "a cap on attention scores")
     fields.refuse(hf_config, "use_bidirectional_attention", "attention that isn't causal")
     is_capped = hf_config.final_logit_softcapping is not None
@@ -55,4 +53,5 @@ FAMILY = Family(
     configure=configure,
     sources=sources,
     prefixes=("model.", "language_model.model.", "model.language_model.", "language_model."),
+    overflows_float16=True,
 )
