@@ -16,15 +16,23 @@ from .engine.scheduler import Scheduler
 from .models.shards import Shards
 from .runner import peers
 from .runner.compile_cache import persistent_cache
-from .runner.memory import fit_to_memory
+from .runner.device import open_device
+from .runner.memory import claim_share, fit_to_memory
 from .runner.model_runner import ModelRunner
-from .runner.options import RunnerOptions
+from .runner.options import DEFAULT_UTILIZATION, RunnerOptions
 from .runner.placement import Placement, own_settings
 from .runner.plan import Plan, sketch_plan
 from .runner.weight_store import WeightStore
 from .sources import ModelSource
 
 logger = logging.getLogger("jax_runner")
+
+
+def start_device(options: RunnerOptions) -> jax.Device:
+    share = options.gpu_memory_utilization or DEFAULT_UTILIZATION
+    if options.has_cache_size:  # what the engine needs is known only once JAX runs, so the share is just a limit
+        return open_device(max(share, DEFAULT_UTILIZATION), preallocate=False)
+    return open_device(share)
 
 
 @own_settings()
@@ -35,6 +43,7 @@ def start_runner(
         layout = placement.layout(shards)
         return WeightStore(source.load(layout), layout, is_shared=source.is_in_memory)
 
+    claim_share(options, placement)
     with persistent_cache():
         sketch = sketch_plan(
             source.shapes,

@@ -24,8 +24,7 @@ from .models.generation import sampling_defaults
 from .models.updates import read_updates
 from .models.weights import pieces_of
 from .runner.compile_cache import persistent_cache
-from .runner.device import open_device
-from .runner.options import DEFAULT_UTILIZATION, RunnerOptions
+from .runner.options import RunnerOptions
 from .runner.placement import own_settings, place
 
 type Prompts = Prompt | Sequence[Prompt]
@@ -119,7 +118,7 @@ class LLM:
             capture_collectives=capture_collectives,
         )
 
-        device = open_device(gpu_memory_utilization or DEFAULT_UTILIZATION)
+        device = assembly.start_device(options)
         placement, dummy_seed = place(device, options), seed if load_format == "dummy" else None
         loading: dict[str, Any] = {"dummy_seed": dummy_seed, "device": device, "progress": use_tqdm_on_load}
         if isinstance(model, Model):

@@ -1,4 +1,4 @@
-"""Starts JAX, and says how much memory its device has."""
+"""Starts JAX, and says what kind of machine it runs on."""
 
 import functools
 import importlib.metadata
@@ -9,21 +9,16 @@ from pathlib import Path
 import jax
 
 from ..attention.selection import compute_capability
-from . import driver
-from .driver import GpuMemory
+from . import allocator, driver
 
 logger = logging.getLogger("jax_runner")
-
-FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-_JAX_DEFAULT_FRACTION = 0.75
-_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 _fell_back_to_cpu = False  # so `jax_platforms` is ours, and not the user's choice
 
 
-def open_device(memory_fraction: float) -> jax.Device:
-    """JAX's default device. If JAX hasn't started, it is started with room for this share of a GPU."""
-    device = _default_device() if _has_started() else _start(memory_fraction)
+def open_device(memory_fraction: float, preallocate: bool = True) -> jax.Device:
+    """JAX's default device. If JAX hasn't started, it takes this share of a GPU, at once or as it is needed."""
+    device = _default_device() if _has_started() else _start(memory_fraction, preallocate)
     if device.platform == "cpu" and (failure := driver_failure()):
         _warn_once(f"running on the CPU, because {failure}. JAX_PLATFORMS=cpu chooses the CPU without this warning")
     return device
@@ -42,26 +37,15 @@ def _has_started() -> bool:
     return backends_are_initialized()
 
 
-def _start(memory_fraction: float) -> jax.Device:
+def _start(memory_fraction: float, preallocate: bool) -> jax.Device:
     _fall_back_to_cpu()
-    ours = {}
-    if not any(os.environ.get(name) for name in FRACTION_VARIABLES):
-        if memory_fraction > _JAX_DEFAULT_FRACTION:
-            ours[FRACTION_VARIABLES[0]] = str(memory_fraction)
-        elif _PREALLOCATE not in os.environ:
-            ours[_PREALLOCATE] = (
-                "false"  # the rest may be meant for this process or for another, so neither is shut out
-            )
-    os.environ.update(ours)
     try:
-        return _default_device()
+        with allocator.settings(memory_fraction, preallocate, is_cuda=has_cuda_plugin(only=True)):
+            return _default_device()
     except (RuntimeError, AssertionError) as error:
         platforms = jax.config.values["jax_platforms"]
         cause = driver_failure() or str(error) or "no device was found"
         raise ValueError(f"JAX can't start with JAX_PLATFORMS={platforms}: {cause}") from error
-    finally:
-        for name in ours:
-            del os.environ[name]  # child processes must not inherit them
 
 
 def has_cuda_plugin(only: bool = False) -> bool:
@@ -73,21 +57,6 @@ def has_bfloat16(device: jax.Device) -> bool:
     """False for an NVIDIA GPU before Ampere."""
     capability = compute_capability(device)
     return capability is None or float(capability) >= 8
-
-
-def gpu_memory(device: jax.Device) -> GpuMemory | None:
-    """None for a CPU."""
-    if device.platform != "gpu":
-        return None
-    stats, by_driver = device.memory_stats() or {}, driver.memory(device.local_hardware_id)
-    if not stats.get("bytes_limit"):  # the "platform" allocator keeps no account
-        return by_driver
-    free = stats["bytes_limit"] - stats["bytes_in_use"]
-    if by_driver is None:
-        return GpuMemory(stats["bytes_limit"], free)
-    if "pool_bytes" in stats:  # a pool that grows on demand finds only what other processes have left
-        free = min(free, by_driver.free + stats["pool_bytes"] - stats["bytes_in_use"])
-    return GpuMemory(by_driver.card, free)
 
 
 def host_memory() -> int:

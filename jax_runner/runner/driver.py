@@ -21,9 +21,9 @@ class Status(NamedTuple):
     failure: str | None = None  # None if it works, and on a machine that simply has no driver or no GPU
 
 
-class GpuMemory(NamedTuple):
-    card: int  # bytes on the GPU
-    free: int  # bytes that can still be allocated
+class CardMemory(NamedTuple):
+    total: int
+    free: int  # what no process has taken
 
 
 def status() -> Status:
@@ -41,7 +41,7 @@ def status() -> Status:
     return Status(works=False, failure=f"the NVIDIA driver failed to start: cuInit gave {_describe(library, code)}")
 
 
-def memory(ordinal: int) -> GpuMemory | None:
+def memory(ordinal: int) -> CardMemory | None:
     """JAX tells only its allocator's limit, and which share of the card that is depends on its version and settings."""
     if not status().works:
         return None
@@ -56,7 +56,7 @@ def memory(ordinal: int) -> GpuMemory | None:
         library.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(card))
         library.cuCtxPopCurrent_v2(ctypes.byref(context))
     library.cuDevicePrimaryCtxRelease_v2(handle)
-    return GpuMemory(card.value, free.value) if card.value else None
+    return CardMemory(card.value, free.value) if card.value else None
 
 
 def _load() -> ctypes.CDLL:

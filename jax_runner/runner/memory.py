@@ -4,23 +4,19 @@ import bisect
 import dataclasses
 import functools
 import logging
-import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ..engine.records import Sampler
-from . import drafter, programs
+from . import allocator
 from .compile_cache import persistent_cache
-from .compiling import jitted, lay_out
-from .device import FRACTION_VARIABLES, gpu_memory, host_memory
+from .device import host_memory
 from .options import DEFAULT_UTILIZATION, RunnerOptions
 from .placement import Placement
 from .plan import Plan, choose_limits
-from .rule_tables import pack_masks
 from .tenants import make_room
+from .work_space import total_bytes, working_bytes
 
 logger = logging.getLogger("jax_runner")
 
@@ -31,20 +27,36 @@ _STATE_SHARE = 0.5  # of the cache's memory that recurrent state takes by defaul
 USABLE_SHARE = 0.95  # the rest is left for fragmentation and for autotuning
 
 
+class _Room(NamedTuple):
+    free: int
+    largest_block: int
+
+
+def claim_share(options: RunnerOptions, placement: Placement) -> None:
+    """Comes before an engine's first allocation. On a GPU that JAX hasn't used yet, it takes the share in one piece."""
+    if options.has_cache_size or allocator.gpu_memory(placement.device) is None:
+        return
+    share = _share(options, placement)
+    unused = [device for device in placement.devices if allocator.is_unused(device)]
+    left = placement.least(min((allocator.unclaimed_bytes(device) for device in unused), default=share))
+    # A reservation of up to JAX's own size is made whole or not at all. A larger one shrinks to what there is.
+    needed = min(share, allocator.JAX_DEFAULT_FRACTION * placement.least(_memory_of(placement.device).card))
+    if options.gpu_memory_utilization is not None and left < needed:
+        raise ValueError(
+            f"gpu_memory_utilization={options.gpu_memory_utilization} asks for {_gib(share)}, and other processes "
+            f"have left {_gib(left)}; lower it"
+        )
+    with persistent_cache():
+        for device in unused:
+            allocator.reserve(device, int(share * USABLE_SHARE))
+
+
 def fit_to_memory(sketch: Plan, options: RunnerOptions, placement: Placement) -> Plan:
-    on_gpu = gpu_memory(placement.device) is not None
-    if sketch.spec.groups.is_recurrent:
-        sketch = fit_slots(
-            sketch,
-            options,
-            _gpu_share(sketch, options, placement) - total_bytes(sketch.weights) if on_gpu else _CPU_POOL_BYTES,
-        )
-    _count_blocks(sketch, options, placement)  # so that nothing is compiled for a model that can never fit
-    if on_gpu:
-        sketch = dataclasses.replace(
-            sketch, working_bytes=working_bytes(sketch, functools.partial(_compile_on, placement))
-        )
-    return fit_to_pool(sketch, options, *_count_blocks(sketch, options, placement))
+    if allocator.gpu_memory(placement.device) is None:
+        return _fit_to_host(sketch, options, placement)
+    if options.has_cache_size:
+        return _fit_given_cache(sketch, options, placement)
+    return _fit_to_share(sketch, options, placement)
 
 
 def fit_slots(sketch: Plan, options: RunnerOptions, spare_bytes: int) -> Plan:
@@ -73,10 +85,6 @@ def fit_to_pool(sketch: Plan, options: RunnerOptions, num_blocks: int, source: s
         logger.warning("max_model_len is lowered from %d to %d, which the KV cache can hold", wanted_len, capacity)
     limits = dataclasses.replace(limits, max_model_len=capacity)
     return dataclasses.replace(sketch, limits=limits, is_shortened=capacity < wanted_len)
-
-
-def total_bytes(arrays: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 
 
 def block_bytes_of(sketch: Plan) -> int:
@@ -109,31 +117,87 @@ def blocks_given(sketch: Plan, options: RunnerOptions) -> tuple[int | None, str]
     return (size - state_bytes) // max(1, block_bytes_of(sketch)), f"kv_cache_memory_bytes={size}"
 
 
-def _count_blocks(sketch: Plan, options: RunnerOptions, placement: Placement) -> tuple[int, str]:
-    """How many blocks the pool gets, and what decided that."""
-    block_bytes, on_gpu = block_bytes_of(sketch), gpu_memory(placement.device) is not None
-    weights, fixed_bytes = (sketch.weights, sketch.draft_weights), fixed_bytes_of(sketch)
+def _fit_to_host(sketch: Plan, options: RunnerOptions, placement: Placement) -> Plan:
+    sketch = fit_slots(sketch, options, _CPU_POOL_BYTES)
+    available = placement.least(host_memory())
+    if not options.has_cache_size:
+        available = int(available * (options.gpu_memory_utilization or DEFAULT_UTILIZATION))
+    num_blocks, source = _count_blocks(sketch, options, available)
+    if num_blocks and not options.has_cache_size:
+        num_blocks = min(num_blocks, _modest_blocks(sketch, options))
+    return fit_to_pool(sketch, options, num_blocks, source)
 
-    given_blocks, source = blocks_given(sketch, options)
-    utilization = options.gpu_memory_utilization or DEFAULT_UTILIZATION
-    if given_blocks is not None:
-        needed = fixed_bytes + given_blocks * block_bytes
-        available = _make_room(sketch, placement, needed) if on_gpu else placement.least(host_memory())
-    else:
-        needed, source = fixed_bytes + block_bytes, f"gpu_memory_utilization={utilization}"
-        available = (
-            _gpu_share(sketch, options, placement) if on_gpu else int(utilization * placement.least(host_memory()))
+
+def _fit_given_cache(sketch: Plan, options: RunnerOptions, placement: Placement) -> Plan:
+    """The engine takes what it needs, and no share."""
+    spare_bytes = 0  # for recurrent state, unless the given bytes cover that too
+    if sketch.spec.groups.is_recurrent and options.kv_cache_memory_bytes is None:
+        share = _share(options, placement)
+        _make_room(sketch, placement, int(share * USABLE_SHARE))
+        spare_bytes = int(min(share, _room(sketch, placement).free) * USABLE_SHARE) - total_bytes(sketch.weights)
+    sketch = fit_slots(sketch, options, spare_bytes)
+
+    def count_blocks(sketch: Plan) -> tuple[int, str]:
+        _make_room(sketch, placement, _least_bytes(sketch, options))
+        return _count_blocks(sketch, options, _room(sketch, placement).free)
+
+    count_blocks(sketch)  # so that nothing is reserved or compiled for a model that can never fit
+    _reserve(sketch, placement, _least_bytes(sketch, options))
+    sketch = _with_work_space(sketch, placement)
+    return fit_to_pool(sketch, options, *count_blocks(sketch))
+
+
+def _fit_to_share(sketch: Plan, options: RunnerOptions, placement: Placement) -> Plan:
+    """The whole engine goes in one block, since free bytes that lie apart may have no place for the cache's arrays."""
+    utilization = options.gpu_memory_utilization
+    share = _share(options, placement)
+    usable = int(share * USABLE_SHARE)
+    _make_room(sketch, placement, usable, in_one_block=True)
+    if utilization is not None and (free := _room(sketch, placement).free) < usable:
+        raise ValueError(
+            f"gpu_memory_utilization={utilization} asks for {_gib(share)}, and JAX has {_gib(free)} free; lower it, "
+            f"or start the process again with a larger {allocator.FRACTION_VARIABLES[0]}"
         )
-    if needed > available:
+    _reserve(sketch, placement, usable)  # before the autotuner's arrays take regions of their own
+
+    def available() -> int:
+        return int(min(share, _room(sketch, placement).largest_block) * USABLE_SHARE)
+
+    sketch = fit_slots(sketch, options, available() - total_bytes(sketch.weights))
+    _count_blocks(sketch, options, available())  # so that nothing is compiled for a model that can never fit
+    sketch = _with_work_space(sketch, placement)
+    if utilization is not None and (block := _room(sketch, placement).largest_block) < usable:
+        logger.warning(
+            "gpu_memory_utilization=%s asks for %s, and JAX has only %s in one block, so the cache is smaller",
+            utilization,
+            _gib(share),
+            _gib(block),
+        )
+    return fit_to_pool(sketch, options, *_count_blocks(sketch, options, available()))
+
+
+def _least_bytes(sketch: Plan, options: RunnerOptions) -> int:
+    """With the blocks that were given, or else with one."""
+    given_blocks, _ = blocks_given(sketch, options)
+    return fixed_bytes_of(sketch) + (1 if given_blocks is None else given_blocks) * block_bytes_of(sketch)
+
+
+def _count_blocks(sketch: Plan, options: RunnerOptions, available: int) -> tuple[int, str]:
+    """How many blocks the pool gets of the bytes that the whole engine may take, and what decided that."""
+    given_blocks, source = blocks_given(sketch, options)
+    source = source or f"gpu_memory_utilization={options.gpu_memory_utilization or DEFAULT_UTILIZATION}"
+    fixed_bytes = fixed_bytes_of(sketch)
+    if (needed := _least_bytes(sketch, options)) > available:
+        weight_bytes = total_bytes((sketch.weights, sketch.draft_weights))
         raise ValueError(
             f"with {source}, the engine needs {_gib(needed)} and has {_gib(available)}: the weights take "
-            f"{_gib(total_bytes(weights))}, and state and work space {_gib(fixed_bytes - total_bytes(weights))} "
+            f"{_gib(weight_bytes)}, and state and work space {_gib(fixed_bytes - weight_bytes)} "
             f"for max_num_seqs={sketch.limits.max_num_seqs} and max_model_len={sketch.limits.max_model_len}"
         )
-    if given_blocks is not None or not block_bytes:
-        return given_blocks or 0, source
-    fitting_blocks = (available - fixed_bytes) // block_bytes
-    return fitting_blocks if on_gpu else min(fitting_blocks, _modest_blocks(sketch, options)), source
+    if given_blocks is not None:
+        return given_blocks, source
+    block_bytes = block_bytes_of(sketch)
+    return (available - fixed_bytes) // block_bytes if block_bytes else 0, source
 
 
 def _modest_blocks(sketch: Plan, options: RunnerOptions) -> int:
@@ -150,24 +214,43 @@ def _modest_blocks(sketch: Plan, options: RunnerOptions) -> int:
     return max(blocks, -(-limits.pages_needed(options.max_model_len or 1) // len(limits.windows)))
 
 
-def _gpu_share(sketch: Plan, options: RunnerOptions, placement: Placement) -> int:
-    """The bytes that the whole engine may take."""
-    memory = gpu_memory(placement.device)
+def _memory_of(device: jax.Device) -> allocator.GpuMemory:
+    memory = allocator.gpu_memory(device)
     assert memory is not None
-    share = int((options.gpu_memory_utilization or DEFAULT_UTILIZATION) * placement.least(memory.card))
-    free = _make_room(sketch, placement, int(share * USABLE_SHARE))
-    if options.gpu_memory_utilization is not None and free < int(share * USABLE_SHARE):
-        raise ValueError(
-            f"gpu_memory_utilization={options.gpu_memory_utilization} asks for {_gib(share)}, and JAX has {_gib(free)} "
-            f"free; lower it, or raise {FRACTION_VARIABLES[0]} before JAX starts"
-        )
-    return int(min(share, free) * USABLE_SHARE)
+    return memory
 
 
-def _make_room(sketch: Plan, placement: Placement, wanted: int) -> int:
-    """As `make_room`, but weights that are there already count as room for themselves."""
-    loaded = total_bytes(sketch.shapes) * sketch.is_loaded
-    return loaded + placement.least(min(make_room(device, wanted - loaded) for device in placement.devices))
+def _share(options: RunnerOptions, placement: Placement) -> int:
+    card = placement.least(_memory_of(placement.device).card)
+    return int((options.gpu_memory_utilization or DEFAULT_UTILIZATION) * card)
+
+
+def _loaded_bytes(sketch: Plan) -> int:
+    """Weights that are on the device already, and so count as room for themselves."""
+    return total_bytes(sketch.shapes) if sketch.is_loaded else 0
+
+
+def _room(sketch: Plan, placement: Placement) -> _Room:
+    """On the engine's fullest device."""
+    memories = [_memory_of(device) for device in placement.devices]
+    free = placement.least(min(memory.free for memory in memories))
+    largest_block = placement.least(min(memory.largest_block for memory in memories))
+    return _Room(free + _loaded_bytes(sketch), largest_block + _loaded_bytes(sketch))
+
+
+def _make_room(sketch: Plan, placement: Placement, wanted: int, in_one_block: bool = False) -> None:
+    for device in placement.devices:
+        make_room(device, wanted - _loaded_bytes(sketch), in_one_block=in_one_block)
+
+
+def _reserve(sketch: Plan, placement: Placement, wanted: int) -> None:
+    with persistent_cache():
+        for device in placement.devices:
+            allocator.reserve(device, wanted - _loaded_bytes(sketch))
+
+
+def _with_work_space(sketch: Plan, placement: Placement) -> Plan:
+    return dataclasses.replace(sketch, working_bytes=working_bytes(sketch, functools.partial(_compile_on, placement)))
 
 
 def _compile_on(placement: Placement, program: Any, *arguments: Any) -> Any:
@@ -178,35 +261,6 @@ def _compile_on(placement: Placement, program: Any, *arguments: Any) -> Any:
         )
     with persistent_cache():
         return program.lower(*arguments).compile()
-
-
-def working_bytes(sketch: Plan, compile_program: Callable[..., Any]) -> int:
-    """What the largest programs need beside their arguments, as the compiler reports it, for any size of pool."""
-    spec, limits = sketch.spec, sketch.limits
-    bucket = sketch.dispatcher.dispatch([limits.max_num_batched_tokens], has_prefill=True).bucket
-    total = total_bytes(sketch.rules)  # they are made when they are first needed
-
-    def measure(function: Callable[..., Any], static: tuple[Any, ...], *arguments: Any) -> Any:
-        nonlocal total
-        compiled = compile_program(jitted(function, spec, *static), *lay_out(function, spec, static, *arguments))
-        sizes = compiled.memory_analysis()
-        # With overlap, two steps' results are alive at once.
-        total += sizes.temp_size_in_bytes + 2 * (sizes.output_size_in_bytes - sizes.alias_size_in_bytes)
-        return compiled.out_info
-
-    weights, rows = sketch.weights, limits.max_num_seqs
-    _, state, last, states = measure(programs.run_model, (bucket,), *sketch.model_arguments(bucket))
-    masks = pack_masks({}, rows * spec.decode_query_len, sketch.config.vocab_size)
-    sampling = weights, state, last, sketch.rules, masks
-    _, tokens, logits = measure(programs.sample_adjusted_tokens, (rows, Sampler.FILTERED), *sampling)
-    measure(programs.score_tokens, (rows,), logits, tokens)
-    measure(programs.score_prompts, (bucket,), weights, states)
-    if limits.num_drafts:
-        widest = [one for one in sketch.dispatcher.buckets if one.kind == "decode"][-1]
-        measure(drafter.propose, (widest,), sketch.draft_weights, *sketch.model_arguments(widest)[1:])
-    if spec.draft_model is not None:
-        measure(drafter.follow_prefill, (bucket,), sketch.draft_weights, *sketch.model_arguments(bucket)[1:])
-    return total
 
 
 def _gib(size: int) -> str:

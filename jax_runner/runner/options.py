@@ -81,6 +81,11 @@ class RunnerOptions:
         return read_speculation(self.speculative_config)
 
     @property
+    def has_cache_size(self) -> bool:
+        """The user gave the cache's size, which overrides `gpu_memory_utilization`."""
+        return self.kv_cache_memory_bytes is not None or self.num_gpu_blocks_override is not None
+
+    @property
     def num_devices(self) -> int:
         return self.tensor_parallel_size * self.data_parallel_size
 

@@ -14,7 +14,7 @@ from ..models.config import SHARD_AXES
 from ..models.layout import Layout
 from ..models.mesh_layout import MeshLayout
 from ..models.shards import Shards
-from . import peers
+from . import allocator, peers
 from .compiling import BY_REPLICA, on_mesh
 from .options import RunnerOptions
 
@@ -33,7 +33,7 @@ class Placement:
 
     def zeros(self, shapes: Any, partition: PartitionSpec) -> Any:
         """`shapes` are those of one device."""
-        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=self.device), shapes)
+        return jax.tree.map(lambda leaf: allocator.zeros(leaf.shape, leaf.dtype, self.device), shapes)
 
     def upload(self, parts: Sequence[Any], partition: PartitionSpec = BY_REPLICA) -> Any:
         """From each replica's or shard's NumPy arrays, to an argument."""

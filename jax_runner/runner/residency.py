@@ -8,15 +8,16 @@ from typing import Any
 import jax
 
 from ..sampling.adjust import RuleTables
+from . import allocator
 from .cache_groups import Cache
 from .compile_cache import persistent_cache
 from .compiling import BY_DEVICE, BY_REPLICA, jitted
-from .memory import total_bytes
 from .placement import Placement, own_settings
 from .plan import Plan
 from .request_state import RequestState
 from .tenants import make_room, tenants
 from .weight_store import WeightStore
+from .work_space import total_bytes
 
 
 class Residency:
@@ -56,14 +57,23 @@ class Residency:
 
     def restore(self) -> None:
         self.check_open()
-        self._buffers, cache, state = None, self.plan.cache, self.plan.state
+        self._buffers = None
         away = sum(store.bytes_away for store in self._stores) // self.plan.shards.local.config.num_shards
-        for device in self.devices:
-            make_room(device, self.plan.working_bytes + total_bytes((cache, state)) + away, self)
-        with own_settings(), persistent_cache():
-            for store in self._stores:
-                store.move_in()
-            self._buffers = self.placement.zeros(cache, BY_DEVICE), self.placement.zeros(state, BY_REPLICA)
+        needed = self.plan.working_bytes + total_bytes((self.plan.cache, self.plan.state)) + away
+        # Enough free bytes nearly always do. Asking for one block at once would evict engines that fit side by side.
+        for in_one_block in (False, True):
+            for device in self.devices:
+                make_room(device, needed, self, in_one_block)
+            if self._move_in():
+                return
+            if away:
+                self.move_out(weights_too=True)  # or the weights that just came back might cut the block in two
+        memory = allocator.gpu_memory(self.device)
+        found = "" if memory is None else f"; {memory.free:,} are free, and {memory.contiguous:,} of them in one block"
+        raise RuntimeError(
+            f"the GPU has no room for this LLM's cache and work space of {needed:,} bytes{found}. Free other arrays, "
+            "or build it with a smaller cache"
+        )
 
     def move_out(self, weights_too: bool) -> None:
         if self.lock.acquire(blocking=False):
@@ -83,6 +93,20 @@ class Residency:
     @property
     def _draft_weights(self) -> list[jax.Array]:
         return self._stores[1].leaves if len(self._stores) > 1 else []
+
+    def _move_in(self) -> bool:
+        """False if the allocator has no place for an array."""
+        try:
+            with own_settings(), persistent_cache():
+                for store in self._stores:
+                    store.move_in()
+                cache = self.placement.zeros(self.plan.cache, BY_DEVICE)
+                state = self.placement.zeros(self.plan.state, BY_REPLICA)
+                self._buffers = jax.block_until_ready((cache, state))  # a failure may show only then
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not allocator.is_exhausted(error):
+                raise
+        return self.is_intact
 
     def _rule_tables(self) -> RuleTables:
         if self._rules is None:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import jax
 
-from .device import gpu_memory
+from . import allocator
 
 
 class Tenant(Protocol):
@@ -23,15 +23,14 @@ class Tenant(Protocol):
 tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
 
 
-def make_room(device: jax.Device, wanted: int, asker: Tenant | None = None) -> int:
-    """Frees memory until `wanted` bytes are free or nobody is left to ask. Returns the bytes that are free."""
+def make_room(device: jax.Device, wanted: int, asker: Tenant | None = None, in_one_block: bool = False) -> None:
+    """Frees memory until `wanted` bytes are free or nobody is left to ask."""
 
-    def free() -> int:
-        memory = gpu_memory(device)
-        return wanted if memory is None else memory.free
+    def has_room() -> bool:
+        memory = allocator.gpu_memory(device)
+        return memory is None or (memory.contiguous if in_one_block else memory.free) >= wanted
 
     for weights_too in (False, True):
         for tenant in list(tenants):
-            if tenant is not asker and device in tenant.devices and free() < wanted:
+            if tenant is not asker and device in tenant.devices and not has_room():
                 tenant.move_out(weights_too)
-    return free()

@@ -6,8 +6,9 @@ import types
 import jax
 import pytest
 
-from jax_runner.runner import memory, tenants
-from jax_runner.runner.device import GpuMemory, gpu_memory
+from jax_runner.runner import allocator, memory
+from jax_runner.runner.allocator import GpuMemory, gpu_memory
+from jax_runner.runner.driver import CardMemory
 from tests import reference
 from tests.helpers import as_prompt, assert_matches, generate, greedy
 
@@ -34,23 +35,29 @@ def used():
 def small_gpu(monkeypatch, used, device):
     if device.platform == "gpu":
         pytest.skip("a real GPU's work space doesn't fit the stand-in")
-    for module in (memory, tenants):
-        monkeypatch.setattr(module, "gpu_memory", lambda device: GpuMemory(CARD, int(0.9 * CARD) - used()))
+
+    def memory_of(device):
+        free = int(0.9 * CARD) - used()
+        return GpuMemory(CARD, free, largest_block=free)
+
+    monkeypatch.setattr(allocator, "gpu_memory", memory_of)
 
 
 @pytest.mark.parametrize(
-    ("stats", "unclaimed", "free"),
+    ("stats", "unclaimed", "free", "contiguous"),
     [
-        ({"bytes_limit": 60, "pool_bytes": 60, "bytes_in_use": 10}, 19, 50),  # a fixed pool
-        ({"bytes_limit": 80, "pool_bytes": 60, "bytes_in_use": 10}, 19, 69),  # one that may grow
-        ({"bytes_limit": 60, "pool_bytes": 16, "bytes_in_use": 10}, 4, 10),  # beside another process
-        (None, 33, 33),
+        ({"bytes_limit": 60, "pool_bytes": 60, "bytes_in_use": 10}, 19, 50, 50),  # a fixed pool
+        ({"bytes_limit": 60, "pool_bytes": 60, "bytes_in_use": 10, "largest_free_block_bytes": 30}, 19, 50, 30),
+        ({"bytes_limit": 80, "pool_bytes": 60, "bytes_in_use": 10}, 19, 69, 50),  # one that may grow
+        ({"bytes_limit": 60, "pool_bytes": 16, "bytes_in_use": 10}, 4, 10, 6),  # beside another process
+        ({"bytes_limit": 60, "bytes_in_use": 10}, 19, 50, 50),  # cuda_async
+        (None, 33, 33, 33),
     ],
 )
-def test_the_driver_says_how_large_the_card_is(monkeypatch, stats, unclaimed, free):
-    monkeypatch.setattr("jax_runner.runner.driver.memory", lambda ordinal: GpuMemory(80, unclaimed))
-    gpu = types.SimpleNamespace(platform="gpu", local_hardware_id=0, memory_stats=lambda: stats)
-    assert gpu_memory(gpu) == (80, free)
+def test_the_driver_says_how_large_the_card_is(monkeypatch, stats, unclaimed, free, contiguous):
+    monkeypatch.setattr("jax_runner.runner.driver.memory", lambda ordinal: CardMemory(80, unclaimed))
+    found = gpu_memory(types.SimpleNamespace(platform="gpu", local_hardware_id=0, memory_stats=lambda: stats))
+    assert (found.card, found.free, found.contiguous) == (80, free, contiguous)
 
 
 def test_the_pool_takes_its_bytes(make_llm):
