@@ -29,6 +29,8 @@ def run(parsed: argparse.Namespace) -> None:
     if parsed.json or not parsed.output:
         print(text)
     print(report["label"], file=sys.stderr)
+    if "error" in report:
+        raise ValueError(report["error"])
     if failed := [name for name, part in report["parts"].items() if not part["ok"]]:
         raise ValueError(f"these parts failed: {', '.join(failed)}")
 
@@ -41,6 +43,7 @@ def _parts(text: str) -> list[str]:
 
 def _show(part: str, result: dict[str, Any]) -> None:
     figures = [f"{name}={value:.4g}" for name, value in result.items() if isinstance(value, float)]
+    figures += [f"{name}=unknown" for name, value in result.items() if value is None and name != "error"]
     outcome = f"FAILED: {result['error']}" if result.get("error") else " ".join(figures) or "ok"
     if "skipped" in result:
         outcome = f"skipped: {result['skipped']}"

@@ -1,53 +1,72 @@
 """Runs the parts of `jax-runner check`, each in a process of its own and within a share of the time."""
 
+import contextlib
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
+from .graph_log import LOGGING_GRAPHS
 from .isolated import Failure, isolated
 
-type Result = dict[str, Any]  # has a "name", and an "error" if it failed
+type Result = dict[str, Any]  # has a "name", an "error" if it failed, and a reason under "skipped" if it didn't run
 
-# In order, with their shares of the time. One that is early leaves its time to the others.
+
+class _Part(NamedTuple):
+    function: str
+    share: int  # of the time; a part that is early leaves its time to the later ones
+    may_end_early: bool = False  # it is a list of timings, so a slow machine skips the last ones rather than fail
+    least_devices: int = 1
+    variables: Mapping[str, str] = {}
+
+
 _PARTS = {
-    "backends": ("check_kernels:compare", 14),
-    "pool": ("check_kernels:compare_in_a_large_pool", 3),
-    "card": ("check_card:measure", 1),
-    "kernels": ("check_kernels:time_backends", 6),
-    "engine": ("check_engine:time_models", 14),
-    "layers": ("check_engine:try_layers", 4),
-    "tiles": ("check_kernels:try_tiles", 5),
+    "backends": _Part("check_kernels:compare", 14),
+    "pool": _Part("check_kernels:compare_in_a_large_pool", 3),
+    "card": _Part("check_card:measure", 1),
+    "kernels": _Part("check_kernels:time_backends", 6, may_end_early=True),
+    "engine": _Part("check_engine:time_models", 14),
+    "samplers": _Part("check_samplers:time_samplers", 4, may_end_early=True),
+    "graphs": _Part("check_engine:count_graph_updates", 3, variables=LOGGING_GRAPHS),
+    "layers": _Part("check_engine:try_layers", 3, may_end_early=True),
+    "tiles": _Part("check_kernels:try_tiles", 3, may_end_early=True),
+    # Last, since a collective that hangs may leave the cards unusable.
+    "collectives": _Part("check_engine:try_collectives", 6, least_devices=2),
 }
 PARTS = tuple(_PARTS)
 _SHARING_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-_START_SECONDS, _ALL_SECONDS = 60, 470
+_START_SECONDS = 60
+_ALL_SECONDS = 470
+_LAST_START = 0.7  # of its time, after which a part that may end early starts no other timing
 
 
 def run_check(parts: Collection[str], show: Callable[[str, Result], None]) -> dict[str, Any]:
+    """If the driver doesn't start, the report has that "error" and no parts."""
     start = time.monotonic()
     [machine] = isolated(f"{__package__}.check_card:identify", variables=_SHARING_THE_GPU, seconds=_START_SECONDS)
+    if "error" in machine:
+        return {"label": "Nothing was run.", "ok": False, **machine, "parts": {}}
     on_gpu = machine["platform"] == "gpu"
     chosen = [part for part in PARTS if part in parts]
+    runnable = [part for part in chosen if _PARTS[part].least_devices <= machine["num_devices"]]
     card: Result = {}
 
     def collect(part: str, argument: Any) -> list[Result]:
-        shares = [_PARTS[later][1] for later in chosen[chosen.index(part) :]]
-        seconds = (start + _ALL_SECONDS - time.monotonic()) * shares[0] / sum(shares) if on_gpu else None
-        function, results = f"{__package__}.{_PARTS[part][0]}", []
-        try:
-            for result in isolated(function, argument, variables=_SHARING_THE_GPU, seconds=seconds):
-                results.append(result)
-                show(part, result)
-        except Failure as failure:
-            results.append({"name": f"the rest of {argument if part == 'backends' else part}", "error": str(failure)})
-            show(part, results[-1])
+        seconds = (start + _ALL_SECONDS - time.monotonic()) * _share(part, runnable) if on_gpu else None
+        results = []
+        for result in _run_part(part, argument, seconds):
+            results.append(result)
+            show(part, result)
         return results
 
     reports = {}
     for part in chosen:
-        if part == "backends":  # untimed, and mostly compiling, so they run side by side
+        if part not in runnable:
+            reason = f"it needs {_PARTS[part].least_devices} devices, and JAX has {machine['num_devices']}"
+            results = [{"name": part, "skipped": reason}]
+            show(part, results[0])
+        elif part == "backends":  # untimed, and mostly compiling, so they run side by side
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 by_backend = pool.map(lambda backend: collect("backends", backend), machine["backends"])
                 results = [result for results in by_backend for result in results]
@@ -64,3 +83,25 @@ def run_check(parts: Collection[str], show: Callable[[str, Result], None]) -> di
         "seconds": time.monotonic() - start,
         "parts": reports,
     }
+
+
+def _share(part: str, parts: Sequence[str]) -> float:
+    """Of the time that is left when it starts."""
+    return _PARTS[part].share / sum(_PARTS[later].share for later in parts[parts.index(part) :])
+
+
+def _run_part(name: str, argument: Any, seconds: float | None) -> Iterator[Result]:
+    part = _PARTS[name]
+    start = time.monotonic()
+    variables = {**_SHARING_THE_GPU, **part.variables}
+    results = isolated(f"{__package__}.{part.function}", argument, variables=variables, seconds=seconds)
+    rest = f"the rest of {argument if name == 'backends' else name}"
+    try:
+        with contextlib.closing(results):
+            for result in results:
+                yield result
+                if part.may_end_early and seconds and time.monotonic() - start > _LAST_START * seconds:
+                    yield {"name": rest, "skipped": f"its {seconds:.0f} s are nearly up; --parts {name} gives it more"}
+                    break
+    except Failure as failure:
+        yield {"name": rest, "error": str(failure)}

@@ -8,16 +8,21 @@ import jax.numpy as jnp
 from ..attention import AttentionConfig
 from ..attention.backend import BACKENDS
 from ..attention.selection import objection_to
+from ..runner.device import driver_failure
 from .check import Result
 from .measuring import attempt, capability, seconds_per_call
 
 
 def identify() -> Iterator[Result]:
+    if failure := driver_failure():  # JAX would go on to the CPU, where every part passes
+        yield {"error": failure}
+        return
     shape = AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=128)
     objections = {name: objection_to(shape, name, capability()) for name in BACKENDS}
     yield {
         "platform": "gpu" if capability() else "cpu",
         "device": jax.local_devices()[0].device_kind,
+        "num_devices": jax.local_device_count(),
         "compute_capability": capability(),
         "jax": jax.__version__,
         "backends": [name for name, objection in objections.items() if not objection],

@@ -1,14 +1,12 @@
 """Runs the whole engine on random weights."""
 
 import dataclasses
-import json
-import tempfile
 import time
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import numpy as np
 
 from ..attention.selection import configure
@@ -17,6 +15,8 @@ from ..engine.params import SamplingParams
 from ..llm import LLM
 from ..runner.cache_groups import CacheGroups
 from .check import Result
+from .dummy_engine import batching_engine, seconds_per_step, single_request_engine, sizes, steady_steps
+from .graph_log import graph_figures, native_log
 from .inspection import decode_step_bytes
 from .isolated import describe
 from .measuring import attempt, capability, share
@@ -26,23 +26,13 @@ from .shapes import SHAPES
 _TOLERANCE = 0.15
 
 
-class Sizes(NamedTuple):
-    models: tuple[str, ...]
-    batch: int
-    prompt_len: int
-    steps: int
-
-
-def _sizes() -> Sizes:
-    return Sizes(("Llama-3.2-1B", "Llama-3.1-8B"), 32, 128, 128) if capability() else Sizes(("tiny",), 2, 8, 4)
-
-
 def time_models(card: Result) -> Iterator[Result]:
-    for model in _sizes().models:
+    size = sizes()
+    for model in size.models:
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                llm = _engine(model, _sizes().batch)
+                llm = batching_engine(model)
         except Exception as error:  # a card may be too small for one model only
             yield {"name": model, "error": describe(error)}
             continue
@@ -51,7 +41,20 @@ def time_models(card: Result) -> Iterator[Result]:
                 if "attention backend" in str(warning.message):
                     yield {"name": f"{model}, choice of backend", "error": str(warning.message)}
             yield attempt(model, _time_model, llm, card)
+            for num_decodes in (0, size.batch):
+                prompt_len = size.mixed_tokens - num_decodes
+                name = f"{model}, a prompt of {prompt_len} beside {num_decodes} decodes"
+                yield attempt(name, _time_mixed_step, llm, num_decodes, prompt_len)
             yield attempt(f"{model}, against plain XLA", _verify, llm)
+
+
+def count_graph_updates(_: Result) -> Iterator[Result]:
+    """It needs a process that logs them, which slows steps down. Its programs are those that `time_models` compiled."""
+    size = sizes()
+    model = size.models[0]
+    with batching_engine(model) as llm:
+        for batch in (1, size.batch):
+            yield attempt(f"{model}, decode at batch {batch}", _count_graph_updates, llm, batch)
 
 
 def try_layers(_: Result) -> Iterator[Result]:
@@ -61,35 +64,87 @@ def try_layers(_: Result) -> Iterator[Result]:
         "scanned": {"unroll": False},
         "scanned, with XLA's products": {"unroll": False, "uses_cublas": False},
     }
-    with _engine(_sizes().models[0], batch=1) as llm:
+    with single_request_engine(sizes().models[-1]) as llm:
         default = llm._runner.plan.spec
         for name, changes in variants.items():
             spec = dataclasses.replace(default, **changes)
             llm._runner.use_spec(spec)
-            result = attempt(name, lambda: {"step_ms": 1e3 * _step_seconds(llm, 1)} | _verify(llm))
-            yield result | {"is_default": spec == default}
+            yield attempt(name, _time_and_verify, llm) | {"is_default": spec == default}
+
+
+def try_collectives(_: Result) -> Iterator[Result]:
+    """Times a tensor-parallel step. The default comes first, so that its figure stands if the other way hangs."""
+    model = sizes().models[0]
+    num_heads = SHAPES[model]["num_attention_heads"]
+    num_devices = max(count for count in range(1, jax.local_device_count() + 1) if num_heads % count == 0)
+    with single_request_engine(model, tensor_parallel_size=num_devices) as llm:
+        default = llm._runner.plan.spec
+        for place, captures in (("outside", False), ("inside", True)):
+            spec = dataclasses.replace(default, captures_collectives=captures)
+            llm._runner.use_spec(spec)
+            name = f"{model} on {num_devices} devices, collectives {place} graphs"
+            yield attempt(name, _time_and_verify, llm) | {"is_default": spec == default}
 
 
 def _time_model(llm: LLM, card: Result) -> Result:
-    sizes, plan = _sizes(), llm._runner.plan
-    alone, batched = _step_seconds(llm, 1), _step_seconds(llm, sizes.batch)
+    size = sizes()
+    plan = llm._runner.plan
+    alone = _decode_seconds(llm, 1)
+    batched = _decode_seconds(llm, size.batch)
     start = time.perf_counter()
-    _generate(llm, sizes.batch, 1)
+    _generate(llm, size.batch, 1)
     return {
-        "prefill_tokens_per_s": sizes.batch * sizes.prompt_len / (time.perf_counter() - start),
+        "prefill_tokens_per_s": size.batch * size.prompt_len / (time.perf_counter() - start),
         "backend": plan.spec.groups.backend,
         "step_ms_at_batch_1": 1e3 * alone,
         "share_of_floor": share(decode_step_bytes(plan.shapes) / alone / 1e9, card, "copy_gb_per_s"),
-        f"step_ms_at_batch_{sizes.batch}": 1e3 * batched,
+        f"step_ms_at_batch_{size.batch}": 1e3 * batched,
     }
+
+
+def _time_mixed_step(llm: LLM, num_decodes: int, prompt_len: int) -> Result:
+    """With the counts of the steps that the scheduler really made."""
+    with steady_steps(llm, num_decodes, prompt_len) as step, llm.log_steps() as records:
+        seconds = seconds_per_step(step, sizes().mixed_steps)
+    last = records[-1]
+    bucket = llm._runner.dispatcher.dispatch([last.num_actual_tokens], has_prefill=True).bucket
+    return {
+        "step_ms": 1e3 * seconds,
+        "num_prefill_rows": last.num_prefill_rows,
+        "num_decode_rows": last.num_decode_rows,
+        "num_actual_tokens": last.num_actual_tokens,
+        "num_input_tokens": last.num_input_tokens,
+        "num_padded_reqs": bucket.num_reqs,
+    }
+
+
+def _count_graph_updates(llm: LLM, batch: int) -> Result:
+    num_steps = sizes().steps
+    with steady_steps(llm, batch) as step, native_log() as lines:
+        for _ in range(num_steps):
+            step()
+    return graph_figures("\n".join(lines), num_steps)
+
+
+def _time_and_verify(llm: LLM) -> Result:
+    return {"step_ms": 1e3 * _decode_seconds(llm, 1)} | _verify(llm)
+
+
+def _decode_seconds(llm: LLM, batch: int) -> float:
+    with steady_steps(llm, batch) as step:
+        return seconds_per_step(step, sizes().steps)
 
 
 def _verify(llm: LLM) -> Result:
     """Scores what the engine generates again, without its kernels, its unrolling or cuBLAS's reads from the stack."""
-    [result], spec = _generate(llm, 1, 4, logprobs=0), llm._runner.plan.spec
-    [output], prompt = result.outputs, result.prompt_token_ids
-    groups = CacheGroups.of(llm._runner.plan.config, spec.page_size, lambda one: configure(one, "xla", capability()))
-    llm._runner.use_spec(dataclasses.replace(spec, groups=groups, unroll=False, uses_cublas=False))
+    [result] = _generate(llm, 1, 4, logprobs=0)
+    [output] = result.outputs
+    prompt = result.prompt_token_ids
+    plan = llm._runner.plan
+    local_config = plan.shards.local.config
+    groups = CacheGroups.of(local_config, plan.spec.page_size, lambda one: configure(one, "xla", capability()))
+    plain = dataclasses.replace(plan.spec, groups=groups, unroll=False, uses_cublas=False, captures_collectives=False)
+    llm._runner.use_spec(plain)
     params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0)
     [scored] = llm.generate({"prompt_token_ids": prompt + output.token_ids}, params, use_tqdm=False)
     steps = zip(output.token_ids, output.logprobs or (), (scored.prompt_logprobs or [])[len(prompt) :], strict=True)
@@ -97,39 +152,7 @@ def _verify(llm: LLM) -> Result:
     return {"logprob_gap": gap} if gap < _TOLERANCE else {"error": f"log-probabilities differ by {gap:.3g}"}
 
 
-def _engine(model: str, batch: int) -> LLM:
-    """With few buckets, since compiling takes most of the time."""
-    sizes = _sizes()
-    length = sizes.prompt_len + sizes.steps + 16
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(SHAPES[model]))
-        return LLM(
-            folder,
-            load_format="dummy",
-            max_model_len=length,
-            max_num_seqs=batch,
-            token_buckets=[8, max(batch, 8), batch * (sizes.prompt_len + 8)],
-            num_gpu_blocks_override=batch * -(-length // 16),
-            enable_prefix_caching=False,
-            use_tqdm_on_load=False,
-        )
-
-
 def _generate(llm: LLM, batch: int, tokens: int, logprobs: int | None = None) -> list[RequestOutput]:
-    ids = np.random.default_rng(0).integers(256, size=(batch, _sizes().prompt_len))
+    ids = np.random.default_rng(0).integers(256, size=(batch, sizes().prompt_len))
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=logprobs)
     return llm.generate([{"prompt_token_ids": row} for row in ids], params, use_tqdm=False)
-
-
-def _step_seconds(llm: LLM, batch: int) -> float:
-    """Of a decode step, host work included."""
-    steps, engine = _sizes().steps, llm.llm_engine
-    _generate(llm, batch, 4)  # compiles
-    params = SamplingParams(temperature=0, max_tokens=steps + 8, ignore_eos=True)
-    for index in range(batch):
-        engine.add_request(str(index), {"prompt_token_ids": [index] * _sizes().prompt_len}, params)
-    ends = []
-    while engine.has_unfinished_requests():
-        engine.step()
-        ends.append(time.perf_counter())
-    return (ends[4 + steps] - ends[4]) / steps

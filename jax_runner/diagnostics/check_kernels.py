@@ -3,18 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ..attention import AttentionConfig, PagedCache, build_metadata, plan_attention, select_backend
+from ..attention import AttentionConfig, PagedCache, plan_attention, select_backend
 from ..attention.backend import BACKENDS, Plan, Rows, get_backend
 from ..attention.samples import TOLERANCES, disagreement
 from ..attention.selection import configure, objection_to
-from ..attention.tiles import Tile, Tiles
+from ..attention.tiles import Tile
 from .check import Result
+from .check_batches import Batch, even_batches, padded_metadata, uneven_batches
 from .measuring import attempt, capability, seconds_per_call, share
 from .reference import dense_attention
 from .suite import CASES, HUGE_POOL, Case
@@ -25,20 +25,6 @@ _OTHER_TILES = {
     ("triton", "decode"): [Tile(128, 32, 4), Tile(128, 64, 2), Tile(128, 128, 2)],
     ("triton", "prefill"): [Tile(64, 64, 2), Tile(128, 32, 4, warps=8), Tile(128, 64, 2, warps=8)],
 }
-
-
-class Workload(NamedTuple):
-    kernel: str
-    num_reqs: int
-    context: int
-    num_layers: int  # a program runs this many, each on its own pages, so that none is found in the L2 cache
-
-    @property
-    def query_len(self) -> int:
-        return self.context if self.kernel == "prefill" else 1
-
-    def __str__(self) -> str:
-        return f"{self.kernel} of {self.num_reqs} x {self.context}"
 
 
 def compare(backend: str) -> Iterator[Result]:
@@ -54,25 +40,28 @@ def compare_in_a_large_pool(_: Result) -> Iterator[Result]:
 
 
 def time_backends(card: Result) -> Iterator[Result]:
-    for workload in _workloads():
-        for config in _timed_configs():
-            yield attempt(f"{config.backend}, {workload}", _time_kernel, config, workload, card)
+    for config in _timed_configs():
+        for batch in even_batches(capability()) + uneven_batches(capability()):
+            yield attempt(f"{config.backend}, {batch}", _time_kernels, config, batch, card)
     # Its cache is contiguous, which is easier than pages.
     baseline: Literal["cudnn", "xla"] = "cudnn" if capability() else "xla"
-    for workload in _workloads():
-        yield attempt(f"dense {baseline}, {workload}", _time_dense, baseline, workload, card)
+    for batch in even_batches(capability()):
+        yield attempt(f"dense {baseline}, {batch}", _time_dense, baseline, batch, card)
 
 
 def try_tiles(card: Result) -> Iterator[Result]:
     """For the backend that "auto" takes. Another tile that this GPU has no room for is not a failure."""
     config = select_backend(_shape(), "auto" if capability() else "triton")
-    for workload in _workloads()[: 0 if config.backend == "xla" else 2]:
-        one_layer, default = workload._replace(num_layers=1), getattr(config.chosen_tiles, workload.kernel)
-        others = [tile for tile in _OTHER_TILES[config.backend, workload.kernel] if tile != default]
+    if config.backend == "xla":
+        return
+    for batch in even_batches(capability())[:2]:
+        one_layer = batch._replace(num_layers=1)
+        default = getattr(config.chosen_tiles, batch.kind)
+        others = [tile for tile in _OTHER_TILES[config.backend, batch.kind] if tile != default]
         expected = _attend(config, one_layer)()
         for tile in [default, *others[: None if capability() else 1]]:
-            tiled = dataclasses.replace(config, tiles=Tiles(tile, tile))
-            result = attempt(f"{config.backend}, {workload}, {tile}", _time_kernel, tiled, workload, card)
+            tiled = dataclasses.replace(config, tiles=config.chosen_tiles._replace(**{batch.kind: tile}))
+            result = attempt(f"{config.backend}, {batch}, {tile}", _time_kernels, tiled, batch, card)
             if "ms" in result:
                 result |= attempt(result["name"], _compare_tiles, tiled, one_layer, expected)
             elif tile != default and "shared" in result["error"].lower():
@@ -80,9 +69,9 @@ def try_tiles(card: Result) -> Iterator[Result]:
             yield result | {"is_default": tile == default}
 
 
-def _compare_tiles(config: AttentionConfig, workload: Workload, expected: jax.Array) -> Result:
+def _compare_tiles(config: AttentionConfig, batch: Batch, expected: jax.Array) -> Result:
     """Row by row, since a long context averages its values to nearly nothing."""
-    errors = jnp.abs(_attend(config, workload)().astype(jnp.float32) - expected).max(axis=-1)
+    errors = jnp.abs(_attend(config, batch)().astype(jnp.float32) - expected).max(axis=-1)
     agrees = (errors <= TOLERANCES[config.dtype] * jnp.abs(expected).max(axis=-1)).all()
     return {} if agrees else {"error": "its results differ from the default tile's"}
 
@@ -91,12 +80,6 @@ def _compare(backend: str, case: Case, least_elements: int) -> Result:
     sample = case.sample()
     found = sample.run(case.config_for(backend, capability()), least_elements=least_elements)
     return {"error": disagreement(found, dense_attention(sample), case.config.dtype)}
-
-
-def _workloads() -> list[Workload]:
-    if capability():
-        return [Workload("decode", 32, 4096, 8), Workload("prefill", 1, 8192, 2), Workload("decode", 1, 32768, 16)]
-    return [Workload("decode", 2, 64, 2), Workload("prefill", 1, 32, 1)]
 
 
 def _shape() -> AttentionConfig:
@@ -113,38 +96,40 @@ def _random(seed: int, *shape: int) -> jax.Array:
     return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
 
 
-def _attend(config: AttentionConfig, workload: Workload) -> functools.partial[jax.Array]:
-    """One kernel alone, on shuffled pages. Each layer's results are the next one's queries."""
-    reqs, num_pages = workload.num_reqs, workload.num_reqs * workload.context // config.page_size
-    metadata = build_metadata(
-        query_lens=[workload.query_len] * reqs,
-        num_computed=[workload.context - workload.query_len] * reqs,
-        prompt_lens=[1] * reqs if workload.kernel == "decode" else [workload.context],
-        page_table=np.random.default_rng(0).permutation(num_pages).reshape(reqs, -1),
-        num_tokens=reqs * workload.query_len,
-        page_size=config.page_size,
-        mixed=workload.kernel == "prefill",
-    )
-    pool = workload.num_layers * num_pages, config.num_kv_heads, config.page_size, config.head_dim
-    cache = PagedCache(_random(1, *pool), _random(2, *pool), workload.num_layers)
+def _attend(config: AttentionConfig, batch: Batch) -> functools.partial[jax.Array]:
+    """The attention kernels that its bucket launches, alone. Each layer's results are the next one's queries."""
+    metadata = padded_metadata(batch, capability())
+    pool = batch.num_layers * batch.num_pages(config.page_size), config.num_kv_heads, config.page_size, config.head_dim
+    cache = PagedCache(_random(1, *pool), _random(2, *pool), batch.num_layers)
     queries = _random(0, metadata.num_tokens, config.num_heads, config.head_dim)
-    return functools.partial(_run_layers, config, workload.kernel, queries, cache, plan_attention(config, metadata))
+    return functools.partial(_run_layers, config, queries, cache, plan_attention(config, metadata))
 
 
-@functools.partial(jax.jit, static_argnames=("config", "kernel"))
-def _run_layers(config: AttentionConfig, kernel: str, queries: jax.Array, cache: PagedCache, plan: Plan) -> jax.Array:
-    rows, attend = Rows(queries, None), jax.jit(functools.partial(getattr(get_backend(config.backend), kernel), config))
+@functools.partial(jax.jit, static_argnames="config")
+def _run_layers(config: AttentionConfig, queries: jax.Array, cache: PagedCache, plan: Plan) -> jax.Array:
+    backend = get_backend(config.backend)
+
+    @jax.jit  # so that all layers share one lowering
+    def attend(rows: Rows, cache: PagedCache, plan: Plan, first_page: jax.Array) -> Rows:
+        if plan.metadata.mixed:
+            rows = backend.prefill(config, rows, cache, plan, first_page)
+        return backend.decode(config, rows, cache, plan, first_page)
+
+    rows = Rows(queries, None)
     for layer in range(cache.num_layers):
         rows = attend(rows, cache, plan, cache.first_page(layer))
     return rows.values
 
 
-def _time_kernel(config: AttentionConfig, workload: Workload, card: Result) -> Result:
-    return _rates(seconds_per_call(_attend(config, workload)), workload, card)
+def _time_kernels(config: AttentionConfig, batch: Batch, card: Result) -> Result:
+    metadata = padded_metadata(batch, capability())
+    padding = {"num_attn_tokens": metadata.num_tokens, "num_padded_reqs": metadata.num_reqs}
+    return _rates(seconds_per_call(_attend(config, batch)), batch, card) | padding
 
 
-def _time_dense(implementation: Literal["cudnn", "xla"], workload: Workload, card: Result) -> Result:
-    config, is_causal = _shape(), workload.kernel == "prefill"
+def _time_dense(implementation: Literal["cudnn", "xla"], batch: Batch, card: Result) -> Result:
+    config = _shape()
+    is_causal = batch.kind == "prefill"
 
     @jax.jit
     def run_layers(queries: jax.Array, layers: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
@@ -152,17 +137,22 @@ def _time_dense(implementation: Literal["cudnn", "xla"], workload: Workload, car
             queries = jax.nn.dot_product_attention(queries, *layer, is_causal=is_causal, implementation=implementation)
         return queries
 
-    shape = workload.num_reqs, workload.context, config.num_kv_heads, config.head_dim
-    layers = [(_random(1, *shape), _random(2, *shape)) for _ in range(workload.num_layers)]
-    queries = _random(0, workload.num_reqs, workload.query_len, config.num_heads, config.head_dim)
-    return _rates(seconds_per_call(run_layers, queries, layers), workload, card)
+    num_reqs = len(batch.seq_lens)
+    shape = num_reqs, batch.seq_lens[0], config.num_kv_heads, config.head_dim
+    layers = [(_random(1, *shape), _random(2, *shape)) for _ in range(batch.num_layers)]
+    queries = _random(0, num_reqs, batch.query_lens[0], config.num_heads, config.head_dim)
+    return _rates(seconds_per_call(run_layers, queries, layers), batch, card)
 
 
-def _rates(program_seconds: float, workload: Workload, card: Result) -> Result:
-    config, seconds = _shape(), program_seconds / workload.num_layers
-    if workload.kernel == "decode":
-        rate = workload.num_reqs * workload.context * config.num_kv_heads * config.head_dim * 4 / seconds / 1e9
+def _rates(program_seconds: float, batch: Batch, card: Result) -> Result:
+    """Of one layer, counting real work only. A mixed batch has no one ceiling to be held against."""
+    config = _shape()
+    seconds = program_seconds / batch.num_layers
+    if batch.kind == "mixed":
+        return {"ms": 1e3 * seconds}
+    if batch.kind == "decode":
+        rate = sum(batch.contexts) * config.num_kv_heads * config.head_dim * 4 / seconds / 1e9
         return {"ms": 1e3 * seconds, "gb_per_s": rate, "share_of_copy": share(rate, card, "copy_gb_per_s")}
     # Two products, of two operations per term, over the causal half.
-    rate = 2 * workload.context**2 * config.num_heads * config.head_dim / seconds / 1e12
+    rate = 2 * batch.prompt_len**2 * config.num_heads * config.head_dim / seconds / 1e12
     return {"ms": 1e3 * seconds, "tflop_per_s": rate, "share_of_matmul": share(rate, card, "matmul_tflop_per_s")}

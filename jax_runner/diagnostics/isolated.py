@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 
@@ -18,7 +18,7 @@ class Failure(ValueError):
 
 def isolated(
     function: str, *arguments: Any, variables: Mapping[str, str], seconds: float | None = None
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """`function` is "module:name". Its arguments and what it yields pass as JSON."""
     environment = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     command = [sys.executable, "-P", "-m", __name__, function, json.dumps(arguments)]
