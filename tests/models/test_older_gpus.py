@@ -1,5 +1,6 @@
 """GPUs before Ampere, which have no bfloat16 products."""
 
+import re
 import types
 
 import pytest
@@ -8,9 +9,17 @@ from jax_runner import sources
 from jax_runner.attention import AttentionConfig
 from jax_runner.attention.selection import candidates
 from jax_runner.attention.tiles import GPUS
+from jax_runner.diagnostics.absent_gpu import compile_for
+from jax_runner.diagnostics.cards import COMPILING_ONLY
+from jax_runner.diagnostics.inspection import plan_for
+from jax_runner.diagnostics.isolated import isolated
 from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.models.registry import resolve_model
-from jax_runner.runner.options import Speculation
+from jax_runner.models.weights import abstract_model
+from jax_runner.runner import programs
+from jax_runner.runner.compiling import jitted
+from jax_runner.runner.options import RunnerOptions, Speculation
+from tests.compiling import needs_plugin
 
 
 def gpu(capability):
@@ -57,3 +66,24 @@ def test_a_model_and_its_draft_model_follow_the_card(checkpoints, name, capabili
 def test_a_t4_keeps_to_the_xla_backend():
     config = AttentionConfig(num_heads=8, num_kv_heads=2, head_dim=128, dtype="float16")
     assert [one.backend for one in candidates(config, GPUS["t4"].capability)] == ["xla"]
+
+
+def product_types_on_a_t4(dtypes):
+    """Yields, for each `dtype`, the operands' types in the layers' products with weights. Attention's are batched."""
+    for dtype in dtypes:
+        family, config = resolve_model(SHAPES["tiny"], dtype, on_gpu=True, has_bfloat16=False)
+        plan = plan_for("t4", abstract_model(config, family), RunnerOptions(max_num_seqs=8))
+        bucket = plan.dispatcher.dispatch([1], has_prefill=False).bucket
+        program = jitted(programs.run_model, plan.spec, bucket)
+        text = compile_for("t4", program, *plan.model_arguments(bucket)).as_text()
+        types_by_name = dict(re.findall(r"(%[\w.-]+) = (\w+)\[\d+,\d+\]", text))
+        operands = re.findall(r'custom-call\((%[\w.-]+), (%[\w.-]+).*custom_call_target="__cublas', text)
+        yield sorted({types_by_name[name] for pair in operands for name in pair if name in types_by_name})
+
+
+@needs_plugin
+@pytest.mark.slow
+def test_a_t4_multiplies_by_weights_in_16_bits_by_default():
+    default, bfloat16 = isolated(f"{__name__}:product_types_on_a_t4", ["auto", "bfloat16"], variables=COMPILING_ONLY)
+    assert default == ["f16"]
+    assert bfloat16 == ["f32"]
