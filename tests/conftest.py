@@ -5,7 +5,10 @@ import pytest
 from hypothesis import settings
 
 from tests import tiny
+from tests.hub import require_checkpoint
 from tests.reference import SMOLLM2
+
+pytest_plugins = ["tests.missing_packages", "tests.time_limit"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -78,15 +81,7 @@ def make_llm(checkpoints):
 
 @pytest.fixture(scope="session")
 def smollm2():
-    from jax_runner.models.checkpoint import Checkpoint
-
-    try:
-        Checkpoint(SMOLLM2).weight_files()
-    except ValueError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"needs the Hub or a filled cache: {error}")
-    return SMOLLM2
+    return require_checkpoint(SMOLLM2)
 
 
 @pytest.fixture

@@ -53,12 +53,14 @@ def assert_idle(llm):
     assert stats.num_free_blocks == stats.num_blocks
 
 
-def run_python(*arguments, cwd=ROOT, check=True, **variables):
+def run_python(*arguments, cwd=ROOT, check=True, timeout=None, **variables):
     """Runs a fresh interpreter. A variable that is None is unset."""
     merged = {**os.environ, "PYTHONPATH": ROOT, **variables}
     environment = {name: str(value) for name, value in merged.items() if value is not None}
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, check=False, timeout=timeout
+    )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 

@@ -130,7 +130,8 @@ def test_an_error_is_one_line(command, capsys, extra, message):
 def test_installed_beside_a_users_own_models_py(command, llm, tmp_path, source):
     if source == "git" and not shutil.which("git"):
         pytest.skip("needs git")
-    pytest.importorskip("build")
+    pytest.importorskip("build.env", reason="needs build")  # a folder named build would pass for the package
+    pytest.importorskip("setuptools", minversion="77")
     project, site, work = tmp_path / "project", tmp_path / "site", tmp_path / "work"
     shutil.copytree(ROOT, project, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info"))
     if source == "wheel":

@@ -15,6 +15,7 @@ from tests.helpers import (
     require_backend,
     run_python,
 )
+from tests.hub import require_checkpoint
 
 PAGED = ["llama", "phi3", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"]
 FAMILIES = [*PAGED, "mamba2", "granite-hybrid"]
@@ -133,7 +134,7 @@ def test_smollm2_in_float32(make_llm, smollm2):
 def test_larger_checkpoints_in_float32(make_llm, name):
     cases = reference.load(name)
     for schedule in ({"token_buckets": [4, 64]}, {"token_buckets": [1], "max_num_seqs": 1}):
-        llm = make_llm(reference.LARGER[name], **schedule)
+        llm = make_llm(require_checkpoint(reference.LARGER[name]), **schedule)
         assert_matches(llm, cases, prompt_logprobs=True)
     assert [llm.get_tokenizer().encode(case["text"]) for case in cases] == [case["prompt"] for case in cases]
 

@@ -3,8 +3,6 @@
 import json
 import re
 
-import jsonschema
-import llguidance
 import pytest
 
 from jax_runner import SamplingParams, StructuredOutputsParams
@@ -73,6 +71,12 @@ def test_each_kind_beside_free_requests_however_it_is_scheduled(make_llm):
     assert tight.stats().num_preemptions > 0 and drafting.stats().num_accepted_tokens > 5
 
 
+@pytest.mark.oldest
+@pytest.mark.slow
+def test_each_kind_is_followed(llm):
+    assert_structured_beside_free(llm)
+
+
 def test_bans_apply_inside_a_grammar_and_give_way_to_it(llm):
     assert generate(llm, "a", structured({"regex": "[ab]{9}"}, bad_words=["a"]))[0].text == "b" * 9
     assert generate(llm, "a", structured({"regex": "aa"}, min_tokens=9, bad_words=["a"]))[0].text == "aa"
@@ -94,6 +98,8 @@ def test_an_interrupt_keeps_a_requests_place_in_its_grammar(llm, monkeypatch):
 
 @pytest.mark.parametrize("drafts", [None, NGRAM])
 def test_a_grammar_that_fails_ends_only_its_request(make_llm, monkeypatch, drafts):
+    import llguidance
+
     limits = llguidance.LLParserLimits
     monkeypatch.setattr(llguidance, "LLParserLimits", lambda **given: limits(max_items_in_row=30, **given))
     llm, ambiguous = (
@@ -138,6 +144,7 @@ def nested(depth):
         ({"regex": "a", "choice": ["a"]}, "takes one of"),
     ],
 )
+@pytest.mark.oldest
 def test_a_bad_grammar_is_refused_with_the_reason_before_anything_is_queued(llm, structure, message):
     with pytest.raises(ValueError, match=message):
         llm.generate(["a", "b"], [greedy(), structured(structure)])
@@ -164,6 +171,8 @@ def test_it_needs_a_tokenizer_and_an_end(make_llm):
 
 @pytest.mark.slow
 def test_a_hundred_of_smollm2s_outputs_validate(make_llm, smollm2):
+    import jsonschema
+
     llm = make_llm(smollm2, max_num_seqs=32, token_buckets=[4, 32, 256], num_gpu_blocks_override=None)
     questions = [[{"role": "user", "content": f"Give {subject} as JSON."}] for subject in SCHEMAS]
     results = llm.chat(questions, [structured({"json": schema}, n=10, max_tokens=200) for schema in SCHEMAS.values()])
