@@ -3,6 +3,7 @@ PROMPT ?= What is the capital of France?
 export PROMPT
 
 BIN := .venv/bin
+OLDEST := .venv/oldest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PINS := pyproject.toml constraints.txt
 ON_LINUX := $(filter Linux,$(shell uname -s))
@@ -21,9 +22,9 @@ test: .venv/.dev $(if $(ON_LINUX),.venv/.cuda)
 test-slow:
 	$(MAKE) test ARGS="-m slow $(ARGS)"
 
-# Mosaic and XLA differ between versions both ways, so the oldest supported JAX compiles the programs too.
+# With every dependency at its lower bound. Mosaic and XLA differ between versions both ways, so it compiles programs too.
 test-oldest: .venv/.oldest
-	.venv/oldest/bin/python -m pytest --numprocesses 2 --dist worksteal -m oldest $(ARGS)
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal -m oldest $(ARGS)
 
 # ARGS=--inplace saves the outputs.
 notebooks: .venv/.notebooks
@@ -57,10 +58,12 @@ $(BIN)/python:
 	$(INSTALL) ".[cuda12]"
 	@touch $@
 
-# It takes all other packages from .venv, which saves a second copy of CUDA.
-.venv/.oldest: constraints-oldest.txt .venv/.dev .venv/.cuda
-	@echo "Installing the oldest supported JAX into .venv/oldest"
-	$(BIN)/python -m venv --clear .venv/oldest
-	.venv/oldest/bin/python -m pip install --quiet --no-deps --requirement constraints-oldest.txt
-	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$(.venv/oldest/bin/python -c '$(SITE_PACKAGES)')/newest.pth"
+# It shares only CUDA with .venv. Seeing the rest would mix in packages and plugins that the old versions can't have.
+.venv/.oldest: constraints-oldest.txt .venv/.cuda
+	@echo "Installing the oldest supported dependencies into $(OLDEST)"
+	$(BIN)/python -m venv --clear $(OLDEST)
+	awk -F == 'NR == FNR { old[$$1]; next } !($$1 in old)' constraints-oldest.txt constraints.txt > $(OLDEST)/others.txt
+	$(OLDEST)/bin/python -m pip install --quiet --no-compile --constraint $(OLDEST)/others.txt \
+		--requirement constraints-oldest.txt hypothesis jsonschema pytest pytest-xdist
+	ln -s "$$($(BIN)/python -c '$(SITE_PACKAGES)')/nvidia" "$$($(OLDEST)/bin/python -c '$(SITE_PACKAGES)')"
 	@touch $@

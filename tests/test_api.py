@@ -34,6 +34,7 @@ def test_the_forms_of_a_prompt(llm):
     assert generate(llm, jnp.array([ids, ids])) == results[0].outputs * 2
 
 
+@pytest.mark.oldest
 def test_text_and_stop_strings(llm):
     [free] = generate(llm, as_prompt(CASES[1]))
     assert free.text == llm.get_tokenizer().decode(CASES[1]["tokens"], skip_special_tokens=True).rstrip("\ufffd")
@@ -72,6 +73,7 @@ def test_the_generation_config_supplies_defaults(make_llm, tmp_path):
         make_llm(folder).generate("a")
 
 
+@pytest.mark.oldest
 def test_chat_writes_one_bos(llm):
     in_parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     for result in llm.chat(HELLO, greedy()) + llm.chat([HELLO, in_parts], greedy()):

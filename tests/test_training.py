@@ -104,6 +104,7 @@ def test_a_prompt_that_is_only_read_may_fill_the_context(make_llm):
         llm.logprobs([1] * 17)
 
 
+@pytest.mark.oldest
 def test_an_engine_from_a_model_in_memory(llm, checkpoints):
     other = LLM(llm.model, tokenizer=checkpoints["llama"], **SMALL)
     assert addresses(other.model) == addresses(llm.model)
@@ -187,6 +188,7 @@ def test_donated_weights_are_reported_and_an_update_repairs_them(llm):
     assert_matches(llm, CASES)
 
 
+@pytest.mark.oldest
 def test_training_the_model_in_place_reaches_the_engine_only_by_an_update(llm):
     llm.model.norm.weight[...] *= -1
     assert_matches(llm, CASES[:2])

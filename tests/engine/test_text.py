@@ -61,6 +61,7 @@ def test_only_new_whole_characters_come_wherever_the_prompt_ends(tokenizer, text
         assert stream.text == expected
 
 
+@pytest.mark.oldest
 @given(st.lists(st.sampled_from([0x80, 0xE6, 0x9D, 0xB1, 0x41, 256, 258, 259]), max_size=12))
 def test_invalid_bytes_never_raise_or_swallow_later_text(noise):
     stream = TextStream(PIECES, encode("a", PIECES), skip_special_tokens=True)
@@ -135,6 +136,7 @@ def complete(tokens, max_tokens=99, **params):
         ("xyz", {"stop": ":x"}, ("xy", 3, None, None)),  # the prompt's text doesn't count, and z may start a stop
     ],
 )
+@pytest.mark.oldest
 def test_endings(text, params, expected):
     output = complete(encode(text), **params)
     assert (output.text, len(output.token_ids), output.finish_reason, output.stop_reason) == expected
