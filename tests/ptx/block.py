@@ -1,0 +1,92 @@
+"""Runs one block. A schedule decides when its copies land, and which warpgroup goes next."""
+
+import collections
+import enum
+from typing import NamedTuple
+
+import numpy as np
+
+from .barriers import MBarrier, NamedBarrier
+from .errors import Hazard, require
+from .memory import SHARED_START, SharedMemory
+from .registers import NUM_THREADS
+from .warpgroup import Warpgroup
+
+
+class Schedule(enum.StrEnum):
+    # Copies land at once, and a warpgroup that is woken takes over. This finds a buffer that is refilled too soon.
+    EARLY = "early"
+    # A warpgroup runs until it must wait, and a copy lands only when all do. This finds a missing wait.
+    LATE = "late"
+    RANDOM = "random"
+
+
+class Load(NamedTuple):
+    """A TMA copy into shared memory that hasn't landed."""
+
+    addresses: np.ndarray
+    data: np.ndarray
+    barrier: MBarrier
+
+
+class Block:
+    def __init__(self, kernel, launch, global_memory, index):
+        self.kernel = kernel
+        self.launch = launch
+        self.global_memory = global_memory
+        self.index = index
+        self.shared = SharedMemory(launch.shared_bytes)
+        self.mbarriers = {}  # by address
+        self.named_barriers = collections.defaultdict(NamedBarrier)
+        self.loads = []
+        self.spare_registers = 0  # per thread of one warpgroup, which `setmaxnreg` has given back
+        position = np.unravel_index(index, launch.grid)
+        self.symbols = {
+            **dict(zip(("%ctaid.x", "%ctaid.y", "%ctaid.z"), position, strict=True)),
+            **dict(zip(kernel.program.parameters, launch.parameters, strict=True)),
+            **dict.fromkeys(kernel.program.shared_symbols, SHARED_START),
+        }
+
+    def mbarrier_at(self, address):
+        require(address in self.mbarriers, "an mbarrier that was never initialised")
+        return self.mbarriers[address]
+
+    def run(self, schedule, random):
+        queue = [Warpgroup(self, index) for index in range(self.launch.num_threads // NUM_THREADS)]
+        random.shuffle(queue)
+        waiting = []
+        while queue:
+            while self.loads and _lands_now(schedule, random):
+                self._land(random)
+            ready = [warpgroup for warpgroup in queue if warpgroup.may_go_on()]
+            woken = [warpgroup for warpgroup in ready if warpgroup in waiting]
+            waiting = [warpgroup for warpgroup in queue if warpgroup not in ready]
+            if not ready:
+                if not self.loads:
+                    raise Hazard(f"a deadlock, with warpgroups at {', '.join(str(one.place) for one in queue)}")
+                self._land(random)
+                continue
+            chosen = _choose(schedule, random, ready, woken)
+            chosen.run()
+            queue.remove(chosen)
+            if not chosen.has_exited:
+                queue.insert(0, chosen)
+        require(not self.loads, "the block ends while TMA is still filling its shared memory")
+
+    def _land(self, random):
+        load = self.loads.pop(random.randrange(len(self.loads)))
+        self.shared.finish_fill(load.addresses, load.data)
+        load.barrier.land(load.data.size)
+
+
+def _lands_now(schedule, random):
+    return schedule is Schedule.EARLY or (schedule is Schedule.RANDOM and random.random() < 0.25)
+
+
+def _choose(schedule, random, ready, woken):
+    """`ready` starts with the warpgroup that ran last."""
+    if schedule is Schedule.RANDOM:
+        return random.choice(ready)
+    if schedule is Schedule.EARLY and woken:
+        return woken[0]
+    return ready[0]

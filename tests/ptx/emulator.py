@@ -1,0 +1,81 @@
+"""Runs JAX functions on the CPU, with each Mosaic kernel that isn't interpreted compiled for an H100 and emulated.
+
+It changes how the whole process lowers such kernels, so it belongs in a process of its own, with the variables in
+`kernel.EMULATING`.
+"""
+
+import dataclasses
+import functools
+import random
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax._src.pallas.mpmd import mpmd_map_p  # what `plgpu.kernel` binds
+from jax.interpreters import mlir
+
+from .block import Schedule
+from .errors import Hazard, Unsupported
+from .kernel import Kernel, compile_kernel
+from .memory import UNWRITTEN
+
+
+@dataclasses.dataclass
+class Emulator:
+    schedule: Schedule
+    seed: int = 0
+    edit: Callable[[Kernel], Kernel] = lambda kernel: kernel  # to plant a fault
+    launches: list = dataclasses.field(default_factory=list)  # each kernel that has run, with its `Launch`
+
+    def run(self, function, *arguments, **options):
+        """Returns what `function` does, or raises its kernels' first `Hazard`."""
+        self._random = random.Random(self.seed)
+        self._error = None
+        _running.append(self)
+        try:
+            results = jax.block_until_ready(function(*arguments, **options))
+        finally:
+            _running.pop()
+        if self._error is not None:
+            raise self._error
+        return results
+
+    def _launch(self, kernel, result_shapes, aliases, operands):
+        """`aliases` maps an operand's index to that of the result that takes its buffer."""
+        operands = [np.array(operand, order="C") for operand in operands]
+        results = [np.empty(shape.shape, shape.dtype) for shape in result_shapes]
+        for result in results:
+            result.reshape(-1).view(np.uint8).fill(UNWRITTEN)
+        for index, operand in enumerate(operands):
+            if index in aliases:
+                results[aliases[index]] = operand
+            else:
+                operand.flags.writeable = False
+        # An exception would reach the caller as JAX's own, so it is kept for `run`.
+        if self._error is None:
+            try:
+                kernel = self.edit(kernel)
+                self.launches.append((kernel, kernel.run(operands + results, self.schedule, self._random)))
+            except (Hazard, Unsupported) as error:
+                self._error = error
+        return results
+
+
+_running: list[Emulator] = []
+
+
+def _call_emulator(*operands, **parameters):
+    launch = functools.partial(mpmd_map_p.bind, **parameters)
+    shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
+    kernel = compile_kernel(launch, *shapes)
+    result_shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in parameters["out_avals"]]
+    aliases = dict(parameters["input_output_aliases"])
+
+    def callback(*arrays):
+        return _running[-1]._launch(kernel, result_shapes, aliases, arrays)
+
+    return jax.pure_callback(callback, result_shapes, *operands)
+
+
+def install():
+    mlir.register_lowering(mpmd_map_p, mlir.lower_fun(_call_emulator, multiple_results=True), platform="cpu")

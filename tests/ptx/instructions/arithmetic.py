@@ -1,0 +1,137 @@
+"""Integer, bit and float32 arithmetic, and comparisons."""
+
+import numpy as np
+
+from ..registers import TYPES
+from .table import ANY_TYPE, BITS, INTEGER, instruction
+
+_FUNCTIONS = {
+    "abs": np.abs,
+    "add": np.add,
+    "and": np.bitwise_and,
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "max": np.fmax,
+    "max.NaN": np.maximum,
+    "min": np.fmin,
+    "min.NaN": np.minimum,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "not": np.invert,
+    "or": np.bitwise_or,
+    "rcp": np.reciprocal,
+    "rem": np.fmod,
+    "sub": np.subtract,
+    "xor": np.bitwise_xor,
+}
+_COMPARISONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+
+
+@instruction(rf"(?P<name>abs|add|max|min|neg|rem|sub)\.{INTEGER}")
+@instruction(rf"(?P<name>mul)\.lo\.{INTEGER}")
+@instruction(r"(?P<name>and|not|or|xor)\.(?P<type>b16|b32|b64|pred)")
+@instruction(r"(?P<name>add|mul|sub)(?:\.rn)?\.(?P<type>f32)")
+@instruction(r"(?P<name>abs|neg|(?:max|min)(?:\.NaN)?)\.(?P<type>f32)")
+def elementwise(warpgroup, target, *sources, name, type):
+    registers = warpgroup.registers
+    values = [registers.read(source, type) for source in sources]
+    registers.write(target, _FUNCTIONS[name](*values))
+
+
+@instruction(r"(?P<name>ex2|lg2|rcp)\.(?:approx|rn)(?P<flushes>\.ftz)?\.f32")
+def special_function(warpgroup, target, source, *, name, flushes):
+    def flush(values):
+        is_subnormal = np.abs(values) < np.finfo(np.float32).smallest_normal
+        return np.where(is_subnormal, values * np.float32(0), values) if flushes else values
+
+    registers = warpgroup.registers
+    registers.write(target, flush(_FUNCTIONS[name](flush(registers.read(source, "f32")))))
+
+
+@instruction(r"div\.(?:full|rn|approx)\.f32")
+def divide_floats(warpgroup, target, left, right):
+    registers = warpgroup.registers
+    registers.write(target, registers.read(left, "f32") / registers.read(right, "f32"))
+
+
+@instruction(rf"div\.{INTEGER}")
+def divide_integers(warpgroup, target, left, right, *, type):
+    """Toward zero."""
+    registers = warpgroup.registers
+    dividend = registers.read(left, type)
+    divisor = registers.read(right, type)
+    registers.write(target, (dividend - np.fmod(dividend, divisor)) // divisor)
+
+
+@instruction(r"fma\.(?P<rounding>rn|rm)\.f32")
+def fused_multiply_add(warpgroup, target, *sources, rounding):
+    registers = warpgroup.registers
+    left, right, addend = (registers.read(source, "f32") for source in sources)
+    precise = left.astype(np.float64) * right + addend
+    rounded = precise.astype(np.float32)
+    if rounding == "rm":
+        rounded = np.where(rounded > precise, np.nextafter(rounded, np.float32(-np.inf)), rounded)
+    registers.write(target, rounded)
+
+
+@instruction(rf"mul\.(?P<part>hi|wide)\.{INTEGER}")
+@instruction(rf"mad\.(?P<part>lo|hi|wide)\.{INTEGER}")
+def multiply_integers(warpgroup, target, left, right, addend=0, *, part, type):
+    registers = warpgroup.registers
+    num_bits = int(type[1:])
+    result_type = f"{type[0]}{2 * num_bits}" if part == "wide" else type
+    left = registers.read(left, type)
+    right = registers.read(right, type)
+    if part == "hi":
+        product = (left.astype(object) * right.astype(object) >> num_bits).astype(TYPES[type])
+    else:
+        product = left.astype(TYPES[result_type]) * right.astype(TYPES[result_type])
+    registers.write(target, product + registers.read(addend, result_type))
+
+
+@instruction(rf"(?P<name>shl)\.{BITS}")
+@instruction(r"(?P<name>shr)\.(?P<type>[bsu](?:16|32|64))")
+def shift(warpgroup, target, source, amount, *, name, type):
+    """In NumPy as in PTX, a shift past the width leaves only the fill."""
+    registers = warpgroup.registers
+    values = registers.read(source, type)
+    amounts = np.minimum(registers.read(amount, "u32"), 64).astype(values.dtype)
+    registers.write(target, values << amounts if name == "shl" else values >> amounts)
+
+
+@instruction(rf"bfe\.{INTEGER}")
+def extract_bit_field(warpgroup, target, source, start, length, *, type):
+    """The field goes to the top and back, which extends a signed one."""
+    registers = warpgroup.registers
+    values = registers.read(source, type)
+    width = 8 * values.itemsize
+    start = registers.read(start, "u32").astype(values.dtype)
+    length = np.minimum(registers.read(length, "u32").astype(values.dtype), width - start)
+    registers.write(target, (values << (width - start - length)) >> (width - length))
+
+
+@instruction(rf"selp\.{ANY_TYPE}")
+def select(warpgroup, target, if_true, if_false, predicate, *, type):
+    registers = warpgroup.registers
+    choices = registers.read(if_true, type), registers.read(if_false, type)
+    registers.write(target, np.where(registers.read(predicate, "pred"), *choices))
+
+
+@instruction(rf"setp\.(?P<name>eq|ne|lt|le|gt|ge)(?P<unordered>u)?(?:\.(?P<joiner>and|or|xor))?\.{ANY_TYPE}")
+def compare(warpgroup, target, left, right, other=None, *, name, unordered, joiner, type):
+    registers = warpgroup.registers
+    left = registers.read(left, type)
+    right = registers.read(right, type)
+    holds = _COMPARISONS[name](left, right)
+    if type == "f32":
+        holds = np.where(np.isnan(left) | np.isnan(right), bool(unordered), holds)
+    if joiner:
+        holds = _FUNCTIONS[joiner](holds, registers.read(other, "pred"))
+    registers.write(target, holds)

@@ -1,0 +1,130 @@
+"""Moves among registers and lanes, and synchronous loads and stores."""
+
+import numpy as np
+
+from ..errors import Unsupported, require
+from ..memory import SHARED_WINDOW, byte_addresses
+from ..registers import LANES, NUM_THREADS, TYPES, WARPS, constant
+from .table import ANY_TYPE, instruction
+
+_SPACE = r"(?:\.(?P<space>global|shared)(?:\.nc|::cta)?)?"
+_MATRICES = r"\.sync\.aligned\.m8n8\.x[124]\.shared\.b16"
+_ALL_LANES = -1
+
+
+@instruction(rf"mov\.{ANY_TYPE}")
+def move(warpgroup, target, source, *, type):
+    registers = warpgroup.registers
+    if isinstance(source, tuple):
+        part_type = f"b{int(type[1:]) // len(source)}"
+        parts = np.stack([registers.read(part, part_type) for part in source], axis=1)
+        registers.write(target, parts.view(TYPES[type])[:, 0])
+    elif isinstance(target, tuple):
+        part_type = f"b{int(type[1:]) // len(target)}"
+        parts = registers.read(source, type).copy().view(TYPES[part_type]).reshape(NUM_THREADS, -1)
+        for name, part in zip(target, parts.T, strict=True):
+            registers.write(name, part)
+    else:
+        # LLVM moves accumulators between one wgmma and the next. ptxas removes those moves.
+        group = registers.accumulating.get(source)
+        registers.write(target, registers.peek(source, type))
+        if group is not None:
+            registers.accumulating[target] = group
+
+
+@instruction(r"prmt\.b32")
+def permute_bytes(warpgroup, target, low, high, selector):
+    registers = warpgroup.registers
+    pool = np.stack([registers.read(low, "b32"), registers.read(high, "b32")], axis=1).view(np.int8)
+    nibbles = registers.read(selector, "b32")[:, None] >> np.arange(0, 16, 4)
+    chosen = np.take_along_axis(pool, nibbles & 7, axis=1)
+    registers.write(target, np.where(nibbles & 8, chosen >> 7, chosen).view(np.uint32)[:, 0])
+
+
+@instruction(r"shfl\.sync\.(?P<mode>bfly|idx)\.b32")
+def shuffle(warpgroup, target, source, lane, clamp, members, *, mode):
+    registers = warpgroup.registers
+    warpgroup.require_all_threads()
+    if (clamp, members) != (31, _ALL_LANES):
+        raise Unsupported("a shuffle within a part of a warp")
+    lanes = registers.read(lane, "s32") % 32
+    if mode == "bfly":
+        lanes = lanes ^ LANES
+    registers.write(target, registers.read(source, "b32")[32 * WARPS + lanes])
+
+
+@instruction(r"elect\.sync")
+def elect(warpgroup, targets, members):
+    warpgroup.require_all_threads()
+    leader, is_leader = targets
+    warpgroup.registers.write(leader, constant(0, "b32"))
+    warpgroup.registers.write(is_leader, LANES == 0)
+
+
+@instruction(r"ld\.param(?:::entry)?\.[bu]64")
+def load_parameter(warpgroup, target, address):
+    registers = warpgroup.registers
+    value = warpgroup.block.launch.host_memory[registers.uniform(registers.address(address))]
+    registers.write(target, constant(value, "b64"))
+
+
+@instruction(rf"ld{_SPACE}(?:\.v[24])?\.{ANY_TYPE}")
+def load(warpgroup, targets, address, *, space, type):
+    registers = warpgroup.registers
+    targets = _as_vector(targets)
+    is_shared, addresses = _locate(registers, address, space, len(targets) * TYPES[type].itemsize)
+    if is_shared:
+        data = warpgroup.block.shared.read(addresses)
+    else:
+        data = warpgroup.global_memory().read(addresses, warpgroup.block.index)
+    values = np.zeros((NUM_THREADS, len(targets)), TYPES[type])
+    values[slice(None) if registers.active is None else registers.active] = data.view(TYPES[type])
+    for target, column in zip(targets, values.T, strict=True):
+        registers.write_extended(target, column)
+
+
+@instruction(rf"st{_SPACE}(?:\.v[24])?\.{ANY_TYPE}")
+def store(warpgroup, address, sources, *, space, type):
+    registers = warpgroup.registers
+    values = np.stack([registers.read(source, type) for source in _as_vector(sources)], axis=1)
+    data = registers.of_active(values).view(np.uint8)
+    is_shared, addresses = _locate(registers, address, space, data.shape[1])
+    if is_shared:
+        warpgroup.block.shared.write(addresses, data, warpgroup.index)
+    else:
+        warpgroup.global_memory().write(addresses, data, warpgroup.block.index)
+
+
+@instruction(f"ldmatrix{_MATRICES}")
+def load_matrices(warpgroup, targets, address):
+    for index, target in enumerate(_as_vector(targets)):
+        data = warpgroup.block.shared.read(_matrix_addresses(warpgroup, address, index))
+        warpgroup.registers.write(target, data.view(np.uint32)[:, 0])
+
+
+@instruction(f"stmatrix{_MATRICES}")
+def store_matrices(warpgroup, address, sources):
+    for index, source in enumerate(_as_vector(sources)):
+        data = warpgroup.registers.read(source, "b32")[:, None].view(np.uint8)
+        warpgroup.block.shared.write(_matrix_addresses(warpgroup, address, index), data, warpgroup.index)
+
+
+def _as_vector(operand):
+    return operand if isinstance(operand, tuple) else (operand,)
+
+
+def _locate(registers, address, space, size):
+    """Whether the access is to shared memory, and [active threads, size] its addresses there or in global memory."""
+    starts = registers.of_active(registers.address(address))
+    require(not (starts % size).any(), "a misaligned access")
+    if space is None and starts[0] >= SHARED_WINDOW:
+        return True, byte_addresses(starts - SHARED_WINDOW, size)
+    return space == "shared", byte_addresses(starts, size)
+
+
+def _matrix_addresses(warpgroup, address, index):
+    """[128, 4]. Eight lanes each give the address of a row of the matrix, and four lanes share each row."""
+    warpgroup.require_all_threads()
+    rows = warpgroup.registers.address(address)[32 * WARPS + 8 * index + LANES // 4]
+    require(not (rows % 16).any(), "a misaligned access")
+    return byte_addresses(rows + 4 * (LANES % 4), 4)

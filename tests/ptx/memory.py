@@ -1,0 +1,124 @@
+"""Global and shared memory, which know who is using each byte. An access names its bytes by an array of addresses."""
+
+import numpy as np
+
+from .errors import require
+from .launch import NO_SWIZZLE
+
+UNWRITTEN = 0xFF  # NaN in every float type
+SHARED_START = 1024  # the driver keeps the first kilobyte
+SHARED_WINDOW = 1 << 60  # where shared memory appears among generic addresses
+_BUFFER_BITS = 40  # buffers lie this far apart, so that a stray address hits no other
+_NOBODY = -1
+_SEVERAL = -2
+
+
+def byte_addresses(starts, size):
+    """[*starts.shape, size]"""
+    return np.asarray(starts)[..., None] + np.arange(size)
+
+
+def swizzle(addresses, swizzle_bytes):
+    """TMA and wgmma flip the bits that number a row's 16-byte chunks by the bits of the address above 128."""
+    if swizzle_bytes == NO_SWIZZLE:
+        return addresses
+    return addresses ^ ((addresses >> 7) % (swizzle_bytes // 16) << 4)
+
+
+class _Buffer:
+    def __init__(self, array):
+        self.data = array.reshape(-1).view(np.uint8)
+        self.is_output = array.flags.writeable
+        # The block that has written, and that has read, each byte of an output.
+        self.writers = np.full(len(self.data) if self.is_output else 0, _NOBODY, np.int32)
+        self.readers = self.writers.copy()
+
+
+class GlobalMemory:
+    """A launch's buffers. Blocks run in any order, so none may touch what another writes."""
+
+    def __init__(self, arrays):
+        """An array that is both an operand and a result appears twice. Only results are writeable."""
+        distinct = list({id(array): array for array in arrays}.values())
+        numbers = {id(array): number for number, array in enumerate(distinct, start=1)}
+        self._buffers = {numbers[id(array)]: _Buffer(array) for array in distinct}
+        self.addresses = [numbers[id(array)] << _BUFFER_BITS for array in arrays]
+
+    def read(self, addresses, block):
+        buffer, offsets = self._locate(addresses)
+        if buffer.is_output:
+            require(_is_only(buffer.writers[offsets], block).all(), "a block reads what another writes")
+            buffer.readers[offsets] = np.where(_is_only(buffer.readers[offsets], block), block, _SEVERAL)
+        return buffer.data[offsets]
+
+    def write(self, addresses, data, block):
+        buffer, offsets = self._locate(addresses)
+        require(buffer.is_output, "a write to an input")
+        require(_is_only(buffer.writers[offsets], block).all(), "two blocks write the same bytes")
+        require(_is_only(buffer.readers[offsets], block).all(), "a block reads what another writes")
+        buffer.writers[offsets] = block
+        buffer.data[offsets] = data
+
+    def _locate(self, addresses):
+        number = int(addresses.flat[0]) >> _BUFFER_BITS
+        offsets = addresses - (number << _BUFFER_BITS)
+        buffer = self._buffers.get(number)
+        is_inside = buffer is not None and offsets.min() >= 0 and offsets.max() < len(buffer.data)
+        require(is_inside, "a global access out of bounds")
+        return buffer, offsets
+
+
+def _is_only(users, block):
+    return (users == _NOBODY) | (users == block)
+
+
+class SharedMemory:
+    """Threads use it directly. TMA and wgmma use it through the asynchronous proxy, from a start to a finish."""
+
+    def __init__(self, size):
+        end = SHARED_START + size
+        self._data = np.full(end, UNWRITTEN, np.uint8)
+        self._is_filling = np.zeros(end, bool)
+        self._async_readers = np.zeros(end, np.int16)
+        self._unfenced_writer = np.full(end, _NOBODY, np.int8)  # a warpgroup
+
+    def read(self, addresses):
+        self._check_bounds(addresses)
+        require(not self._is_filling[addresses].any(), "a read of shared memory that TMA is still filling")
+        return self._data[addresses]
+
+    def write(self, addresses, data, warpgroup):
+        self._check_write(addresses)
+        self._data[addresses] = data
+        self._unfenced_writer[addresses] = warpgroup
+
+    def fence(self, warpgroup):
+        self._unfenced_writer[self._unfenced_writer == warpgroup] = _NOBODY
+
+    def start_async_read(self, addresses):
+        """Returns the data at once: any change to it before the finish is a hazard."""
+        data = self.read(addresses)
+        require((self._unfenced_writer[addresses] == _NOBODY).all(), "an asynchronous read without a proxy fence")
+        self._async_readers[addresses] += 1
+        return data
+
+    def finish_async_read(self, addresses):
+        self._async_readers[addresses] -= 1
+
+    def start_fill(self, addresses):
+        self._check_write(addresses)
+        require((self._unfenced_writer[addresses] == _NOBODY).all(), "an asynchronous write without a proxy fence")
+        self._is_filling[addresses] = True
+
+    def finish_fill(self, addresses, data):
+        self._data[addresses] = data
+        self._is_filling[addresses] = False
+
+    def _check_write(self, addresses):
+        self._check_bounds(addresses)
+        require(not self._is_filling[addresses].any(), "a write to shared memory that TMA is still filling")
+        require(not self._async_readers[addresses].any(), "a write to shared memory that is still being read")
+
+    def _check_bounds(self, addresses):
+        is_inside = addresses.min() >= SHARED_START and addresses.max() < len(self._data)
+        require(is_inside, "a shared access out of bounds")

@@ -1,0 +1,137 @@
+"""Runs 128 threads in lockstep.
+
+Where a branch parts them, those with the earliest instruction go first, and pick the others up as they reach them.
+"""
+
+import collections
+import dataclasses
+
+import numpy as np
+
+from .errors import Hazard, Unsupported, require
+from .registers import NUM_THREADS, THREADS, Registers
+
+_EVERYONE = np.ones(NUM_THREADS, bool)
+
+
+@dataclasses.dataclass
+class AsyncGroup:
+    """Wgmmas or TMA stores that were committed together. They finish as late as they may: when they are awaited."""
+
+    reads: list = dataclasses.field(default_factory=list)  # arrays of shared addresses
+    is_finished: bool = False
+
+
+class AsyncQueue:
+    def __init__(self, shared):
+        self._shared = shared
+        self._committed = collections.deque()
+        self.open_group = AsyncGroup()
+
+    def start_read(self, addresses):
+        data = self._shared.start_async_read(addresses)
+        self.open_group.reads.append(addresses)
+        return data
+
+    def commit(self):
+        self._committed.append(self.open_group)
+        self.open_group = AsyncGroup()
+
+    def wait(self, num_left_running):
+        while len(self._committed) > num_left_running:
+            group = self._committed.popleft()
+            group.is_finished = True
+            for addresses in group.reads:
+                self._shared.finish_async_read(addresses)
+
+    @property
+    def is_idle(self):
+        return not any(group.reads for group in (*self._committed, self.open_group))
+
+
+class Warpgroup:
+    def __init__(self, block, index):
+        self.block = block
+        self.index = index
+        preset = {"%tid.x": THREADS + NUM_THREADS * index, **block.symbols}
+        self.registers = Registers(block.kernel.program.register_bytes, preset)
+        self.wgmmas = AsyncQueue(block.shared)
+        self.stores = AsyncQueue(block.shared)
+        self.num_registers = block.kernel.num_registers
+        self.has_awaited_prior_kernel = not block.launch.is_dependent
+        self.has_exited = False
+        self.may_go_on = lambda: True
+        self._counter = 0
+        self._running = None  # [128] the threads that are at `_counter`; None: all
+        self._parked = {}  # the others, by their next instruction
+
+    def run(self):
+        """Until an instruction returns a condition to wait for, which is where another warpgroup may take over."""
+        steps = self.block.kernel.steps
+        while not self.has_exited:
+            if self._parked:
+                self._reconverge()
+            instruction, execute = steps[self._counter]
+            self._counter += 1
+            if not self._activate(instruction.guard):
+                continue
+            try:
+                condition = execute(self, *instruction.operands)
+            except (Hazard, Unsupported) as error:
+                place = f"{instruction.opcode} from {instruction.source}, in warpgroup {self.index}"
+                raise type(error)(f"{error}: {place}") from None
+            if condition is not None:
+                self.may_go_on = condition
+                return
+
+    @property
+    def place(self):
+        return self.block.kernel.program.instructions[self._counter - 1].source
+
+    def require_all_threads(self):
+        if self.registers.active is not None:
+            raise Unsupported("only a part of the warpgroup takes part")
+
+    def global_memory(self):
+        require(self.has_awaited_prior_kernel, "global memory is used before the prior kernel was awaited")
+        return self.block.global_memory
+
+    def jump(self, target):
+        taken = self.registers.active
+        running = _EVERYONE if self._running is None else self._running
+        if taken is None or (taken == running).all():
+            self._counter = target
+        else:
+            self._park(target, taken)
+            self._running = running & ~taken
+
+    def exit(self):
+        self.require_all_threads()
+        require(self.wgmmas.is_idle, "an exit while a wgmma is running")
+        require(self.stores.is_idle, "an exit while a store is reading shared memory")
+        # Or the next kernel, which waits only for this one, could overtake the prior one.
+        require(self.has_awaited_prior_kernel, "an exit before the prior kernel was awaited")
+        self.has_exited = True
+
+    def _activate(self, guard):
+        """Returns whether any thread runs the instruction."""
+        active = self._running
+        if guard is not None:
+            passes = self.registers.read(guard, "pred")
+            active = passes if active is None else active & passes
+            count = np.count_nonzero(active)
+            if count == 0:
+                return False
+            if count == NUM_THREADS:
+                active = None
+        self.registers.active = active
+        return True
+
+    def _park(self, counter, threads):
+        self._parked[counter] = self._parked.get(counter, False) | threads
+
+    def _reconverge(self):
+        self._park(self._counter, self._running)
+        self._counter = min(self._parked)
+        running = self._parked.pop(self._counter)
+        self._running = running if self._parked else None
