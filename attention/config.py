@@ -22,7 +22,7 @@ class AttentionConfig:
     # `select_backend` sets the next four.
     backend: str = "xla"
     gpu: str = "h100"  # whose tile sizes to use
-    num_sms: int = 132  # long contexts are split to fill this many
+    num_sms: int = 132  # the kernels' grids fill this many
     interpret: bool = False  # run Pallas kernels in JAX's interpreter, on the CPU
     tiles: Tiles | None = None  # None: those of `gpu`
 

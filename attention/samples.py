@@ -1,5 +1,6 @@
 """Seeded ragged batches to check a backend with. Pages are shuffled, and everything unused holds NaN or a wild id."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from .cache import PagedCache
 from .config import AttentionConfig
-from .layer import paged_attention, plan_attention
+from .layer import Attended, paged_attention, plan_attention
 from .metadata import AttentionMetadata, build_metadata
 
 LAYER = 1  # of two, so that the layer's offset matters
@@ -41,12 +42,27 @@ class Outcome(NamedTuple):
     pool: np.ndarray  # [2, layers * pages, kv_heads, page_size, head_dim] keys and values after the step
 
 
+@functools.partial(jax.jit, static_argnames=("config", "layer", "return_lse"), donate_argnames="cache")
+def plan_and_attend(
+    config: AttentionConfig,
+    layer: int,
+    return_lse: bool,
+    qkv: jax.Array,
+    cache: PagedCache,
+    metadata: AttentionMetadata,
+) -> Attended:
+    """One program, as an engine's step is, and so one CUDA graph."""
+    return paged_attention(config, qkv, cache, plan_attention(config, metadata), layer, return_lse=return_lse)
+
+
 class Sample:
-    def __init__(self, config: AttentionConfig, rows: Sequence[Row], num_tokens: int, shared_pages: int = 0) -> None:
+    def __init__(
+        self, config: AttentionConfig, rows: Sequence[Row], num_tokens: int, shared_pages: int = 0, seed: int = 0
+    ) -> None:
         """The first two rows start with the same `shared_pages` pages."""
         self.config, self.rows, self.num_tokens = config, rows, num_tokens
         self.starts = np.cumsum([0] + [row.query_len for row in rows])
-        rng, size = np.random.default_rng(0), config.page_size
+        rng, size = np.random.default_rng(seed), config.page_size
 
         entries = [range(self.first_seen(row) // size, -(-sum(row[:2]) // size) * bool(row.query_len)) for row in rows]
         self.num_pages = sum(map(len, entries)) + 2
@@ -106,8 +122,7 @@ class Sample:
         if layers:
             keys, values = (jnp.pad(pool, [(spare, 0), (0, 0), (0, 0), (0, 0)]) for pool in (cache.keys, cache.values))
             cache = PagedCache(keys, values, layers + cache.num_layers)
-        plan = plan_attention(config, metadata)
-        attended = paged_attention(config, qkv, cache, plan, layers + LAYER, return_lse=return_lse)
+        attended = plan_and_attend(config, layers + LAYER, return_lse, qkv, cache, metadata)
         found = attended.output, attended.lse, attended.cache.keys[spare:], attended.cache.values[spare:]
         output, lse, *pool = (np.asarray([] if array is None else array).astype(np.float64) for array in found)
         return Outcome(output[: self.starts[-1]], lse[: self.starts[-1]], np.stack(pool))

@@ -1,13 +1,14 @@
-"""The prefill and decode kernels. They are one body, with different rows and lists of work.
+"""The prefill and decode kernels. They are one persistent body, with different rows and lists of work.
 
-A prefill block takes a run of one request's tokens, for one head. One or two warpgroups compute, and one fetches.
-A decode block takes a split of one request's context, for all its tokens and a whole query group, so each key and
-value is read once for the group. With one compute warpgroup it fetches for itself, and two blocks fit an SM.
+A prefill task is a run of one request's tokens, for one head. One or two warpgroups compute, and one fetches.
+A decode task is a split of one request's context, for all its tokens and a whole query group, so each key and value is
+read once for the group. With one compute warpgroup it fetches for itself, and two blocks fit an SM.
 
-Barriers: ring.py has those of keys and values, and staging.py those of the rows. Each compute warpgroup has its own
-query tiles, and commits the swizzled one before its first wgmma. One whose rows are all past the last token still takes
-every step, so that the producer's counts hold. Blocks share nothing that is written: a split request's blocks only
-read its queries, and the merge kernel replaces them.
+Barriers: ring.py has those of keys and values, and staging.py those of the rows. All of a block's warpgroups go through
+the same tasks, each at its own pace. Each compute warpgroup has its own query tiles. It fills the swizzled one after
+the last task's wgmmas have finished, and commits it before this task's first. One whose rows are all past the last
+token still takes every step, so that the producer's counts hold. Tasks share nothing that is written: a request's
+splits only read its queries, and the merge kernel replaces them.
 """
 
 import dataclasses
@@ -21,21 +22,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..backend import Plan, Rows
-from ..blocks import Batch, Block, Ref, largest_divisor, locate, tile_range
 from ..cache import PagedCache
 from ..config import AttentionConfig
+from ..grids import MAX_BLOCKS_PER_SM, DecodeGrid, Grid, PrefillGrid, largest_divisor
 from ..metadata import AttentionMetadata
+from ..tasks import Batch, Ref, Task, for_each_task, tile_range
 from ..tiles import Tile
 from ..work import WHOLE, KernelWork, plan_kernel_work
-from .compat import can_specialise, interpreter
+from .compat import can_specialise, follow_prior_kernel, interpreter
 from .layouts import ROWS, row_addressable, swizzled
-from .merge_kernel import merge, partial_capacity
-from .ring import Buffers, Ring, fetch_steps, ring_scratch
+from .merge_kernel import merge, partial_shapes
+from .ring import Buffers, Ring, close_ring, fetch_steps, open_ring, ring_scratch
 from .softmax import attend
-from .staging import RowShape, Staging
+from .staging import RowShape, Staging, await_stores
 
-# Per thread, when three warpgroups share an SM's 65,536.
-_COMPUTE_REGISTERS, _PRODUCER_REGISTERS = 232, 40
+# Per thread, when three warpgroups share an SM's 65,536. They can only divide what they were launched with, so ptxas
+# must give the kernel the mean of the three, 168: with fewer, an increase would wait for ever.
+COMPUTE_REGISTERS = 232
+PRODUCER_REGISTERS = 40
 
 
 class Layout(NamedTuple):
@@ -47,23 +51,32 @@ class Layout(NamedTuple):
     consumers: int  # compute warpgroups
     has_producer: bool
 
+    @property
+    def blocks_per_sm(self) -> int:
+        return 1 if self.has_producer else MAX_BLOCKS_PER_SM
+
 
 def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWork:
     layout = _prefill_layout(config, metadata)
-    return plan_kernel_work(config, metadata, layout.consumers * layout.rows.tokens)
+    grid = _decode_grid(config, _decode_layout(config, metadata))
+    return plan_kernel_work(config, metadata, layout.consumers * layout.rows.tokens, grid.num_shares)
 
 
 def prefill(config: AttentionConfig, rows: Rows, cache: PagedCache, plan: Plan, first_page: jax.Array) -> Rows:
-    refs, batch = jax.tree.map(jax.new_ref, rows), Batch.of(cache, plan, first_page, plan.work.prefill)
-    _launch(config, _prefill_layout(config, plan.metadata), batch, refs, None)
+    layout = _prefill_layout(config, plan.metadata)
+    grid = PrefillGrid.fit(layout.blocks_per_sm * config.num_sms, config.num_heads, plan.work.prefill)
+    refs = jax.tree.map(jax.new_ref, rows)
+    _launch(config, layout, grid, Batch.of(cache, plan, first_page, plan.work.prefill), refs, ())
     return jax.tree.map(jax.freeze, refs)
 
 
 def decode(config: AttentionConfig, rows: Rows, cache: PagedCache, plan: Plan, first_page: jax.Array) -> Rows:
-    refs, batch = jax.tree.map(jax.new_ref, rows), Batch.of(cache, plan, first_page, plan.work.decode)
-    shape = partial_capacity(config, plan.metadata), plan.metadata.decode_query_len, config.num_heads
-    partials = jax.ShapeDtypeStruct((*shape, config.head_dim), config.dtype), jax.ShapeDtypeStruct(shape, jnp.float32)
-    merge(config, refs, Rows(*_launch(config, _decode_layout(config, plan.metadata), batch, refs, partials)), plan)
+    layout = _decode_layout(config, plan.metadata)
+    grid = _decode_grid(config, layout)
+    refs = jax.tree.map(jax.new_ref, rows)
+    batch = Batch.of(cache, plan, first_page, plan.work.decode)
+    partials = _launch(config, layout, grid, batch, refs, partial_shapes(config, plan.metadata, grid.num_shares))
+    merge(config, refs, Rows(*partials), plan, grid.num_shares)
     return jax.tree.map(jax.freeze, refs)
 
 
@@ -83,77 +96,99 @@ def _decode_layout(config: AttentionConfig, metadata: AttentionMetadata) -> Layo
     return Layout("decode_kernel", tile, RowShape(pl.cdiv(query_len, consumers), heads), consumers, has_producer)
 
 
+def _decode_grid(config: AttentionConfig, layout: Layout) -> DecodeGrid:
+    return DecodeGrid.fit(layout.blocks_per_sm * config.num_sms, config.num_heads // layout.rows.heads)
+
+
 def _launch(
     config: AttentionConfig,
     layout: Layout,
+    grid: Grid,
     batch: Batch,
     rows: Rows,  # refs, updated in place
-    partial_shapes: tuple[jax.ShapeDtypeStruct, ...] | None,  # None: no context is split
+    partial_types: tuple[jax.ShapeDtypeStruct, ...],  # empty: no context is split
 ) -> tuple[jax.Array, ...]:
     """Returns the partial results."""
 
-    def compute(group: jax.Array, block: Block, keys: Ring, values: Ring, partials: list[Ref], own: list[Ref]) -> None:
+    def compute(group: jax.Array, task: Task, keys: Ring, values: Ring, partials: list[Ref], own: list[Ref]) -> None:
+        # Addresses in these tiles would be computed once for all tasks, in registers that the loop needs. The barrier
+        # stops that, and with one consumer the remainder makes them constants.
+        group = lax.rem(lax.optimization_barrier(group), jnp.int32(layout.consumers))
         staging_smem, lse_smem, loaded, queries_smem = (ref.at[group] for ref in own)
-        skipped, first_head = group * layout.rows.tokens, lax.axis_index("heads") * layout.rows.heads
-        num_tokens = jnp.minimum(jnp.maximum(block.num_tokens - skipped, 0), layout.rows.tokens)
-        staging = Staging(layout.rows, staging_smem, lse_smem, loaded, num_tokens, first_head)
-        queries_smem[...] = staging.load(rows.values, block.first_token + skipped)
+        skipped = group * layout.rows.tokens
+        num_tokens = jnp.minimum(jnp.maximum(task.num_tokens - skipped, 0), layout.rows.tokens)
+        staging = Staging(layout.rows, staging_smem, lse_smem, loaded, num_tokens, task.head_group * layout.rows.heads)
+        queries_smem[...] = staging.load(rows.values, task.first_token + skipped)
         plgpu.commit_smem()
 
-        first_position = block.first_position + skipped
+        first_position = task.first_position + skipped
         results, lse = attend(config, queries_smem, first_position, layout.rows.rows_per_token, keys, values)
 
         # Or the boxes' predicates and addresses would be kept from the load, in registers that the loop needs.
-        num_tokens, first_token = lax.optimization_barrier((num_tokens, block.first_token + skipped))
+        num_tokens, first_token = lax.optimization_barrier((num_tokens, task.first_token + skipped))
         staging = dataclasses.replace(staging, num_tokens=num_tokens)
 
         def store_whole() -> None:
             staging.store(rows.values, rows.lse, first_token)
 
         def store_partial() -> None:
-            staging.store(partials[0].at[block.partial], partials[1].at[block.partial], skipped)
+            staging.store(partials[0].at[task.partial], partials[1].at[task.partial], skipped)
 
         staging.put(results, lse if partials or rows.lse is not None else None)
         if partials:
-            lax.cond(block.partial == WHOLE, store_whole, store_partial)
+            lax.cond(task.partial == WHOLE, store_whole, store_partial)
         else:
             store_whole()
 
     def kernel(batch: Batch, *partials: Ref, rings: tuple[Buffers, Buffers], own: list[Ref]) -> None:
         group = lax.axis_index("warpgroup")
 
-        def act(fetches: bool, computes: bool) -> None:
+        def perform(task: Task, fetches: bool, computes: bool) -> None:
+            tiles = tile_range(config, task, layout.tile.context)
+            kv_head = lax.div(task.head_group * layout.rows.heads, jnp.int32(config.group_size))
+            keys = Ring(batch.keys, rings[0], batch, task, tiles, kv_head)
+            values = Ring(batch.values, rings[1], batch, task, tiles, kv_head)
+            if fetches:
+                steps = tiles.end - tiles.start
+                fetch_steps(keys, values, jnp.minimum(steps, layout.tile.stages) if computes else steps)
+            if computes:
+                compute(group, task, keys, values, list(partials), own)
+
+        def take_tasks(fetches: bool, computes: bool) -> None:
+            perform_role = functools.partial(perform, fetches=fetches, computes=computes)
+            for_each_task(config, batch, grid, lax.axis_index("block"), perform_role)
+            if computes:
+                await_stores()
+
+        # Each role sets its registers before anything else: values that both shared would have to fit the smaller
+        # share, and spill.
+        def consume() -> None:
             if layout.consumers > 1:
-                # Before anything else: values that two roles shared would have to fit the smaller share, and spill.
-                registers = _COMPUTE_REGISTERS if computes else _PRODUCER_REGISTERS
-                plgpu.set_max_registers(registers, action="increase" if computes else "decrease")
-            block = locate(config, batch, lax.axis_index("item"))
+                plgpu.set_max_registers(COMPUTE_REGISTERS, action="increase")
+            for ring in rings:
+                open_ring(ring)
+            take_tasks(fetches=False, computes=True)
 
-            @pl.when(block.is_active)
-            def take_block() -> None:
-                tiles = tile_range(config, block, layout.tile.context)
-                kv_head = lax.div(lax.axis_index("heads") * layout.rows.heads, jnp.int32(config.group_size))
-                keys = Ring(batch.keys, rings[0], batch, block, tiles, kv_head)
-                values = Ring(batch.values, rings[1], batch, block, tiles, kv_head)
-                if fetches:
-                    steps = tiles.end - tiles.start
-                    fetch_steps(keys, values, jnp.minimum(steps, layout.tile.stages) if computes else steps)
-                if computes:
-                    compute(group, block, keys, values, list(partials), own)
+        def produce() -> None:
+            if layout.consumers > 1:
+                plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
+            take_tasks(fetches=True, computes=False)
+            for ring in rings:
+                close_ring(ring)
 
+        follow_prior_kernel(config.interpret)
         if layout.has_producer:
-            consume = functools.partial(act, fetches=False, computes=True)
-            lax.cond(group < layout.consumers, consume, functools.partial(act, fetches=True, computes=False))
+            lax.cond(group < layout.consumers, consume, produce)
         else:
-            act(fetches=True, computes=True)
+            take_tasks(fetches=True, computes=True)
 
     tile = (layout.consumers, ROWS, config.head_dim), config.dtype
     loaded = plgpu.Barrier(num_arrivals=layout.rows.num_boxes, num_barriers=layout.consumers)
     return plgpu.kernel(
         kernel,
-        out_type=partial_shapes or (),
-        grid=(len(batch.work.reqs), config.num_heads // layout.rows.heads),
-        grid_names=("item", "heads"),
+        out_type=partial_types,
+        grid=(grid.num_blocks,),
+        grid_names=("block",),
         num_threads=layout.consumers + layout.has_producer,
         thread_name="warpgroup",
         kernel_name=layout.name,

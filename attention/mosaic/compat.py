@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..blocks import Ref
+from ..tasks import Ref
 
 # The older interpreter takes no wgmma operands from registers.
 CAN_INTERPRET = jax.__version_info__ >= (0, 12, 1)
@@ -17,6 +17,17 @@ DETECT_RACES = False
 def interpreter(interpret: bool) -> Any:
     """The `interpret` argument of `plgpu.kernel`."""
     return plgpu.InterpretGPUParams(detect_races=DETECT_RACES) if interpret else None
+
+
+def follow_prior_kernel(interpret: bool) -> None:
+    """Programmatic dependent launch. Every block calls this before it touches global memory.
+
+    The kernel is then launched while the one before it still runs, and waits here for that one's results. It lets the
+    next one start in turn, which has a wait of its own.
+    """
+    if not interpret:
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()
 
 
 def can_specialise(interpret: bool) -> bool:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from ..blocks import Ref
+from ..tasks import Ref
 
 ROWS = 64  # the height of a wgmma
 MATRIX = plgpu.Layout.WGMMA

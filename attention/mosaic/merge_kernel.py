@@ -1,9 +1,13 @@
 """Joins the partial results of a split context, weighted by their log-sum-exps.
 
-One block takes one head of one request. Its partial results are the rows of a tile, so they are all read at once.
+One block takes one head of one request, with a thread for each column. So no thread needs another's values, and a
+block is small enough for all of them to run at once.
 
-Barriers: none, as there is one warpgroup and no asynchronous copy. No two blocks write the same row.
+Barriers: a head that isn't a multiple of 128 columns leaves through shared memory. `commit_smem` orders it before its
+store, which is awaited before the next token. No two blocks write the same row.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,55 +16,88 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..backend import Plan, Rows
-from ..blocks import NO_PEAK, Ref
 from ..config import AttentionConfig
 from ..metadata import AttentionMetadata
-from ..work import Merges, max_partials, max_splits
-from .compat import interpreter, store_any
-from .layouts import PER_ROW, ROWS, across_columns, across_rows, indices, load_any, round_up, row_addressable
+from ..tasks import NO_PEAK, Ref
+from ..work import Merges, max_partials
+from .compat import follow_prior_kernel, interpreter
+from .layouts import round_up, row_addressable
 
-_COLUMNS = 32
+_THREADS = 128
+# A turn issues all its loads at once. These bounds keep turns few where a request can have many splits, and registers
+# few where it can't.
+_WANTED_TURNS = 3
+_MAX_PARTIALS_AT_ONCE = 32
+
+type Sums = tuple[jax.Array, jax.Array, jax.Array]  # [width] weighted values, their peak, and their total weight
 
 
-def merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: Plan) -> None:
-    """`rows` holds refs, and `partials` is [partial_capacity, tokens, heads, ...]."""
-    shape = round_up(max_splits(config), ROWS), _COLUMNS
+def partial_shapes(
+    config: AttentionConfig, metadata: AttentionMetadata, num_shares: int
+) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Of the values and their log-sum-exps. One more is kept, since a load of 128 columns may pass its head's end."""
+    shape = max_partials(metadata, num_shares) + 1, metadata.decode_query_len, config.num_heads
+    return jax.ShapeDtypeStruct((*shape, config.head_dim), config.dtype), jax.ShapeDtypeStruct(shape, jnp.float32)
 
-    def merge_kernel(partials: Rows, merges: Merges, query_starts: Ref, lse_smem: Ref) -> None:
-        item, head = lax.axis_index("item"), lax.axis_index("head")
-        req, first, count = (field[item] for field in merges)
-        start = query_starts[req]
 
-        @pl.loop(0, jnp.where(count > 0, query_starts[req + 1] - start, 0))
+def merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: Plan, num_shares: int) -> None:
+    """`rows` holds refs, and `partials` is as `partial_shapes` says."""
+    width = round_up(config.head_dim, _THREADS)
+    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // _THREADS)
+    at_once = min(pl.cdiv(num_shares, _WANTED_TURNS), _MAX_PARTIALS_AT_ONCE)
+    rows_per_partial = plan.metadata.decode_query_len * config.num_heads
+
+    def add_partials(flat: Rows, first_row: jax.Array, count: jax.Array, turn: jax.Array, sums: Sums) -> Sums:
+        assert flat.lse is not None
+        weighted, peak, total = sums
+        lses = []
+        values = []
+        for offset in range(at_once):
+            index = turn * at_once + offset
+            row = first_row + jnp.minimum(index, count - 1) * rows_per_partial  # the last again, with no weight
+            lses.append(jnp.where(index < count, flat.lse[row], -jnp.inf))
+            columns = flat.values.at[pl.ds(row * config.head_dim, width)]
+            values.append(plgpu.load(columns, layout=layout, optimized=False))
+        new_peak = functools.reduce(jnp.maximum, lses, peak)
+        decay = jnp.exp(peak - new_peak)
+        weighted *= decay
+        total *= decay
+        for lse, value in zip(lses, values, strict=True):
+            weight = jnp.exp(lse - new_peak)
+            weighted += weight * value.astype(jnp.float32)
+            total += weight
+        return weighted, new_peak, total
+
+    def store(target: Ref, merged: jax.Array, smem: Ref) -> None:
+        if width == config.head_dim:
+            target[...] = merged
+            return
+        smem[...] = merged
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(smem.at[pl.ds(0, config.head_dim)], target)
+        plgpu.wait_smem_to_gmem(0)
+
+    def merge_kernel(flat: Rows, merges: Merges, query_starts: Ref, smem: Ref) -> None:
+        follow_prior_kernel(config.interpret)
+        head = lax.axis_index("head")
+        req, first_partial, count = (field[lax.axis_index("merge")] for field in merges)
+        first_token = query_starts[req]
+
+        @pl.loop(0, jnp.where(count > 0, query_starts[req + 1] - first_token, 0))
         def merge_token(token: jax.Array) -> None:
-            # The tile stays inside the buffer, and so holds other requests' rows, and unwritten ones.
-            top = jnp.minimum(first, partials.values.shape[0] - shape[0])
-            partial = indices(shape, 0) + top
-            is_ours = (partial >= first) & (partial < first + count)
-            assert partials.lse is not None
-            lse = across_columns(load_any(partials.lse.at[pl.ds(top, shape[0]), token, head], PER_ROW), shape)
-            lse = jnp.where(is_ours, lse, NO_PEAK)
-            peak = lse.max(axis=0)  # the same in every column
-            weights = jnp.exp(lse - across_rows(peak, shape))
-            total = weights.sum(axis=0)
-            for column in range(0, config.head_dim, _COLUMNS):
-                columns = pl.ds(column, _COLUMNS)
-                values = load_any(partials.values.at[pl.ds(top, shape[0]), token, head, columns])
-                merged = jnp.where(is_ours, values.astype(jnp.float32) * weights, 0).sum(axis=0) / total
-                store_any(rows.values.at[start + token, head, columns], merged.astype(config.dtype))
+            first_row = first_partial * rows_per_partial + token * config.num_heads + head
+            empty = plgpu.layout_cast(jnp.zeros(width, jnp.float32), layout), jnp.float32(NO_PEAK), jnp.float32(0)
+            add = functools.partial(add_partials, flat, first_row, count)
+            weighted, peak, total = lax.fori_loop(0, pl.cdiv(count, at_once), add, empty)
+            store(rows.values.at[first_token + token, head], (weighted / total).astype(config.dtype), smem)
             if rows.lse is not None:
-                store_any(lse_smem, peak + jnp.log(total))
-                rows.lse[start + token, head] = lse_smem[0]
+                rows.lse[first_token + token, head] = peak + jnp.log(total)
 
     plgpu.kernel(
         merge_kernel,
         grid=(len(plan.work.merges.reqs), config.num_heads),
-        grid_names=("item", "head"),
-        scratch_types=[row_addressable((_COLUMNS,), jnp.float32)],
+        grid_names=("merge", "head"),
+        scratch_types=[row_addressable((width,), config.dtype)],
+        compiler_params=plgpu.CompilerParams(approx_math=True),
         interpret=interpreter(config.interpret),
-    )(partials, plan.work.merges, plan.metadata.query_starts)
-
-
-def partial_capacity(config: AttentionConfig, metadata: AttentionMetadata) -> int:
-    """At least one of the kernel's tiles."""
-    return max(max_partials(config, metadata), round_up(max_splits(config), ROWS))
+    )(jax.tree.map(jnp.ravel, partials), plan.work.merges, plan.metadata.query_starts)

@@ -1,10 +1,13 @@
-"""Streams a block's context from the pages through a ring of tiles in shared memory.
+"""Streams a task's context from the pages through a ring of tiles in shared memory.
 
-Barriers, the same for keys and for values. Step s of the block lives in stage s % stages.
+Barriers, the same for keys and for values. Step s of each task lives in stage s % stages.
 - `ready[stage]` gets one arrival per page copy. Each compute warpgroup waits for it once per step, before its wgmma.
-- A compute warpgroup calls `release` once that wgmma has finished. With a producer, that arrives on `free[stage]`,
-  which the producer waits for before it refills the stage. Without one, the warpgroup refills the stage itself.
-- Both happen only if step s + stages exists, so every arrival is awaited and no copy outlives the block.
+- A compute warpgroup calls `release` for every step, once that wgmma has finished.
+- With a producer, `release` arrives on `free[stage]`, and the producer waits there before every fill. So it can fetch
+  the next task's tiles while this one's are in use. Each compute warpgroup starts with an arrival for every stage
+  (`open_ring`), and the producer ends with a wait for every stage (`close_ring`), so each arrival is awaited.
+- Without a producer, `release` refills the stage itself, if the task has a step s + stages. A task then starts on an
+  idle ring.
 - A tile of values that reaches outside the context arrives on `edge` instead. Whoever fetched it waits there, zeroes
   the rows outside, commits, and only then makes the arrivals on `ready`.
 """
@@ -18,8 +21,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..blocks import Batch, Block, Ref, TileRange
 from ..config import AttentionConfig
+from ..tasks import Batch, Ref, Task, TileRange
 from ..tiles import Tile
 from .layouts import MATRIX, ROWS, indices, swizzle_width, swizzled
 
@@ -43,12 +46,24 @@ def ring_scratch(config: AttentionConfig, tile: Tile, consumers: int, has_produc
     return keys, keys._replace(edge=plgpu.Barrier(num_arrivals=copies))
 
 
+def open_ring(buffers: Buffers) -> None:
+    assert buffers.free is not None
+    for stage in range(buffers.tiles.shape[0]):
+        plgpu.barrier_arrive(buffers.free.at[stage])
+
+
+def close_ring(buffers: Buffers) -> None:
+    assert buffers.free is not None
+    for stage in range(buffers.tiles.shape[0]):
+        plgpu.barrier_wait(buffers.free.at[stage])
+
+
 @dataclasses.dataclass(frozen=True)
 class Ring:
     pool: Ref  # the keys or the values
     buffers: Buffers
     batch: Batch
-    block: Block
+    task: Task
     tiles: TileRange
     kv_head: jax.Array
 
@@ -70,15 +85,15 @@ class Ring:
             self.wait(step + 1)
 
     def release(self, step: jax.Array) -> None:
-        @pl.when(self.tiles.start + step + self.stages < self.tiles.end)
-        def make_room() -> None:
-            if self.buffers.free is None:
-                self.fetch(step + self.stages)
-            else:
-                plgpu.barrier_arrive(self.buffers.free.at[self._stage(step)])
+        if self.buffers.free is None:
+            pl.when(self.tiles.start + step + self.stages < self.tiles.end)(lambda: self.fetch(step + self.stages))
+        else:
+            plgpu.barrier_arrive(self.buffers.free.at[self._stage(step)])
 
     def fetch(self, step: jax.Array) -> None:
-        stage, (_, tile_len, _), block = self._stage(step), self.buffers.tiles.shape, self.block
+        stage = self._stage(step)
+        tile_len = self.buffers.tiles.shape[1]
+        task = self.task
         page_size, first_position = self.pool.shape[2], (self.tiles.start + step) * tile_len
         copy_len, tile, ready = min(page_size, tile_len), self.buffers.tiles.at[stage], self.buffers.ready.at[stage]
 
@@ -86,8 +101,8 @@ class Ring:
         first_page, pages = self.batch.first_page[0], []
         for row in range(0, tile_len, copy_len):
             # Table entries outside the context may be anything, so the nearest page inside stands in for them.
-            inside = jnp.minimum(jnp.maximum(first_position + row, block.context_start), block.context_end - 1)
-            pages.append(first_page + self.batch.page_table[block.table_row, lax.div(inside, jnp.int32(page_size))])
+            inside = jnp.minimum(jnp.maximum(first_position + row, task.context_start), task.context_end - 1)
+            pages.append(first_page + self.batch.page_table[task.table_row, lax.div(inside, jnp.int32(page_size))])
         offset = 0 if page_size == copy_len else (self.tiles.start + step) % (page_size // tile_len) * tile_len
 
         def copy(barrier: Ref) -> None:
@@ -96,7 +111,7 @@ class Ring:
                 plgpu.copy_gmem_to_smem(source, tile.at[pl.ds(index * copy_len, copy_len)], barrier)
 
         if (free := self.buffers.free) is not None:
-            pl.when(step >= self.stages)(lambda: plgpu.barrier_wait(free.at[stage]))
+            plgpu.barrier_wait(free.at[stage])
         if (edge := self.buffers.edge) is None:
             copy(ready)
             return
@@ -104,11 +119,11 @@ class Ring:
         def copy_and_clear() -> None:
             copy(edge)
             plgpu.barrier_wait(edge)
-            _zero_outside(tile, block.context_start - first_position, block.context_end - first_position)
+            _zero_outside(tile, task.context_start - first_position, task.context_end - first_position)
             for _ in pages:
                 plgpu.barrier_arrive(ready)
 
-        is_edge = (first_position < block.context_start) | (first_position + tile_len > block.context_end)
+        is_edge = (first_position < task.context_start) | (first_position + tile_len > task.context_end)
         lax.cond(is_edge, copy_and_clear, lambda: copy(ready))
 
     def _stage(self, step: jax.Array) -> jax.Array:

@@ -17,8 +17,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..blocks import NO_PEAK, Ref
 from ..config import AttentionConfig
+from ..tasks import NO_PEAK, Ref
 from .layouts import ROWS, across_columns, filled, indices
 from .ring import Ring
 
@@ -97,5 +97,6 @@ def attend(
 
     value_tile = values.wait(end - 1)
     weighted = pl.run_state(lambda ref: plgpu.wgmma(ref, weights, value_tile))(plgpu.ACC.init(weighted))
+    values.release(end - 1)
     reciprocal = 1 / jnp.maximum(total, 1e-30)
     return weighted * across_columns(reciprocal, weighted.shape), peak * math.log(2) + jnp.log(total)

@@ -4,7 +4,8 @@ TMA fills the memory that wgmma reads only in aligned groups of 8 rows, and its 
 through another tile in a few predicated boxes. Nothing is padded in global memory, and no neighbour's row is touched.
 
 Barriers: each possible box arrives on `loaded` once, by its copy or else by hand, and the warpgroup waits there before
-it reads. `commit_smem` orders results before their stores, which are awaited.
+it reads. `commit_smem` orders results before their stores. The next task's load waits until those have read the tile,
+and `await_stores` waits for the last task's.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..blocks import Ref
+from ..tasks import Ref
 from .compat import store_any
 from .layouts import load_any, round_up
 
@@ -49,6 +50,7 @@ class Staging:
 
     def load(self, source: Ref, first_token: jax.Array) -> jax.Array:
         """Rows past the last token hold anything."""
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for is_used, in_global, in_shared in self._boxes(source, first_token):
             copy = functools.partial(plgpu.copy_gmem_to_smem, in_global, in_shared, self.loaded)
             lax.cond(is_used, copy, lambda: plgpu.barrier_arrive(self.loaded))
@@ -73,8 +75,6 @@ class Staging:
                     token * self.shape.rows_per_token + head
                 ]
 
-        plgpu.wait_smem_to_gmem(0)
-
     def _boxes(self, rows: Ref, first_token: jax.Array | int) -> Iterator[tuple[jax.Array, Ref, Ref]]:
         """Whether each box is used, and its two ends. In shared memory, each starts at an even row."""
         for box in range(self.shape.num_boxes):
@@ -87,3 +87,7 @@ class Staging:
                 in_global = rows.at[first_token + box, pl.ds(self.first_head, self.shape.heads)]
                 in_shared = self.tile.at[pl.ds(box * self.shape.rows_per_token, self.shape.heads)]
                 yield box < self.num_tokens, in_global, in_shared
+
+
+def await_stores() -> None:
+    plgpu.wait_smem_to_gmem(0)

@@ -1,8 +1,8 @@
 """The prefill, decode and merge kernels.
 
-Prefill and decode are one body with different lists of work. A block's rows are some tokens of one request times the
-heads of a query group, so each key and value is read once for the group. Loads are masked to the context, so no stale
-slot is ever read.
+Prefill and decode are one persistent body with different lists of work. A task's rows are some tokens of one request
+times the heads of a query group, so each key and value is read once for the group. Loads are masked to the context, so
+no stale slot is ever read.
 """
 
 import math
@@ -14,10 +14,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from ..backend import Plan, Rows
-from ..blocks import NO_PEAK, Batch, Block, Ref, largest_divisor, locate, tile_range
 from ..cache import PagedCache
 from ..config import AttentionConfig
+from ..grids import MAX_BLOCKS_PER_SM, DecodeGrid, Grid, PrefillGrid, largest_divisor
 from ..metadata import AttentionMetadata
+from ..tasks import NO_PEAK, Batch, Ref, Task, for_each_task, tile_range
 from ..tiles import Tile
 from ..work import WHOLE, KernelWork, Merges, max_partials, plan_kernel_work
 from .launch import lanes, launch
@@ -27,50 +28,68 @@ _PARTIALS_AT_ONCE = 32
 
 
 def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWork:
-    return plan_kernel_work(config, metadata, _prefill_shape(config, metadata)[0])
+    block_len, _ = _prefill_shape(config, metadata)
+    return plan_kernel_work(config, metadata, block_len, _decode_grid(config, metadata).num_shares)
 
 
 def prefill(config: AttentionConfig, rows: Rows, cache: PagedCache, plan: Plan, first_page: jax.Array) -> Rows:
-    batch, shape = Batch.of(cache, plan, first_page, plan.work.prefill), _prefill_shape(config, plan.metadata)
-    return _attend(config, config.chosen_tiles.prefill, *shape, batch, rows, None)[0]
+    tokens, heads = _prefill_shape(config, plan.metadata)
+    grid = PrefillGrid.fit(MAX_BLOCKS_PER_SM * config.num_sms, config.num_heads // heads, plan.work.prefill)
+    batch = Batch.of(cache, plan, first_page, plan.work.prefill)
+    return _attend(config, config.chosen_tiles.prefill, grid, tokens, heads, batch, rows, None)[0]
 
 
 def decode(config: AttentionConfig, rows: Rows, cache: PagedCache, plan: Plan, first_page: jax.Array) -> Rows:
-    tile, tokens = config.chosen_tiles.decode, plan.metadata.decode_query_len
-    heads = largest_divisor(config.group_size, max(1, tile.rows // tokens))
-    shape = max_partials(config, plan.metadata), tokens, config.num_heads
+    tokens, heads = _decode_shape(config, plan.metadata)
+    grid = _decode_grid(config, plan.metadata)
+    shape = max_partials(plan.metadata, grid.num_shares), tokens, config.num_heads
     shapes = Rows(jax.ShapeDtypeStruct((*shape, config.head_dim), config.dtype), jax.ShapeDtypeStruct(shape, "float32"))
     batch = Batch.of(cache, plan, first_page, plan.work.decode)
-    return _merge(config, *_attend(config, tile, tokens, heads, batch, rows, shapes), plan)
+    rows, partials = _attend(config, config.chosen_tiles.decode, grid, tokens, heads, batch, rows, shapes)
+    return _merge(config, rows, partials, plan)
 
 
 def _prefill_shape(config: AttentionConfig, metadata: AttentionMetadata) -> tuple[int, int]:
-    """A block's tokens and heads."""
+    """A task's tokens and heads."""
     rows = config.chosen_tiles.prefill.rows
     heads = largest_divisor(config.group_size, rows)
     return min(rows // heads, metadata.num_tokens), heads
 
 
+def _decode_shape(config: AttentionConfig, metadata: AttentionMetadata) -> tuple[int, int]:
+    """A task's tokens and heads."""
+    tokens = metadata.decode_query_len
+    return tokens, largest_divisor(config.group_size, max(1, config.chosen_tiles.decode.rows // tokens))
+
+
+def _decode_grid(config: AttentionConfig, metadata: AttentionMetadata) -> DecodeGrid:
+    _, heads = _decode_shape(config, metadata)
+    return DecodeGrid.fit(MAX_BLOCKS_PER_SM * config.num_sms, config.num_heads // heads)
+
+
 def _attend(
-    config: AttentionConfig, tile: Tile, tokens: int, heads: int, batch: Batch, rows: Rows, partial_shapes: Rows | None
+    config: AttentionConfig,
+    tile: Tile,
+    grid: Grid,
+    tokens: int,
+    heads: int,
+    batch: Batch,
+    rows: Rows,
+    partial_shapes: Rows | None,
 ) -> tuple[Rows, Rows]:
     """Returns the rows, and the partial results if there are shapes for them."""
-    head_blocks = config.num_heads // heads
 
     def kernel(rows: Rows, batch: Batch, partials: Rows | None) -> None:
-        block = locate(config, batch, lax.div(pl.program_id(0), jnp.int32(head_blocks)))
-        first_head = lax.rem(pl.program_id(0), jnp.int32(head_blocks)) * heads
-
-        @pl.when(block.is_active)
-        def attend_block() -> None:
+        def perform(task: Task) -> None:
+            first_head = task.head_group * heads
             row, column = lanes(tokens * heads, _MIN_DOT_SIZE), lanes(config.head_dim)[None]
             token, head = lax.div(row, jnp.int32(heads)), first_head + lax.rem(row, jnp.int32(heads))
-            is_real = token < block.num_tokens
+            is_real = token < task.num_tokens
             mask = is_real[:, None] & (column < config.head_dim)
             queries = plt.load(
-                rows.values.at[block.first_token + token[:, None], head[:, None], column], mask=mask, other=0
+                rows.values.at[task.first_token + token[:, None], head[:, None], column], mask=mask, other=0
             )
-            results, lse = _walk(config, tile, queries, block.first_position + token, batch, block, first_head)
+            results, lse = _walk(config, tile, queries, task.first_position + token, batch, task, first_head)
 
             def store(target: Rows, *index: jax.Array | int, first_token: jax.Array | int) -> None:
                 where = *index, first_token + token[:, None], head[:, None], column
@@ -78,15 +97,16 @@ def _attend(
                 if target.lse is not None:
                     plt.store(target.lse.at[*index, first_token + token, head], lse, mask=is_real)
 
-            pl.when(block.partial == WHOLE)(lambda: store(rows, first_token=block.first_token))
+            pl.when(task.partial == WHOLE)(lambda: store(rows, first_token=task.first_token))
             if partials is not None:
-                pl.when(block.partial != WHOLE)(lambda: store(partials, block.partial, first_token=0))
+                pl.when(task.partial != WHOLE)(lambda: store(partials, task.partial, first_token=0))
+
+        for_each_task(config, batch, grid, pl.program_id(0), perform)
 
     kernel.__name__ = "prefill_kernel" if partial_shapes is None else "decode_kernel"
-    # Many drafts of a large group make a decode block as large as a prefill's.
+    # Many drafts of a large group make a decode task as large as a prefill's.
     warps = max(tile.warps, 8 if pl.next_power_of_2(tokens * heads) * config.head_dim > 4096 else 0)
-    grid = (len(batch.work.reqs) * head_blocks,)
-    return launch(config, kernel, grid, rows, batch, partial_shapes, warps, tile.stages)
+    return launch(config, kernel, (grid.num_blocks,), rows, batch, partial_shapes, warps, tile.stages)
 
 
 def _walk(
@@ -95,12 +115,12 @@ def _walk(
     queries: jax.Array,  # [rows, columns]
     positions: jax.Array,  # [rows]
     batch: Batch,
-    block: Block,
+    task: Task,
     first_head: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """The results and their log-sum-exp. A row that sees nothing gives 0 and -inf."""
     tile_len = tile.context // 2 if config.dtype == "float32" else tile.context  # the same bytes
-    tiles, scale = tile_range(config, block, tile_len), config.score_scale * math.log2(math.e)
+    tiles, scale = tile_range(config, task, tile_len), config.score_scale * math.log2(math.e)
     kv_head, first_page = lax.div(first_head, jnp.int32(config.group_size)), batch.first_page[0]
     column, page_size = lanes(config.head_dim)[None], jnp.int32(config.page_size)
     precision = lax.Precision.HIGHEST if config.dtype == "float32" else None
@@ -112,8 +132,8 @@ def _walk(
     def add_tile(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         weighted, peak, total = carry
         key_position = index * tile_len + lanes(tile_len)
-        in_context = (key_position >= block.context_start) & (key_position < block.context_end)
-        entry: Ref = batch.page_table.at[block.table_row, lax.div(key_position, page_size)]
+        in_context = (key_position >= task.context_start) & (key_position < task.context_end)
+        entry: Ref = batch.page_table.at[task.table_row, lax.div(key_position, page_size)]
         page = first_page + plt.load(entry, mask=in_context, other=0)
         where = page[:, None], kv_head, lax.rem(key_position, page_size)[:, None], column
         mask = in_context[:, None] & (column < config.head_dim)

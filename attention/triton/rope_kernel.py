@@ -8,10 +8,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from ..backend import Plan
-from ..blocks import Ref
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..metadata import NO_SLOT
+from ..tasks import Ref
 from .launch import lanes, launch
 
 _HEADS_AT_ONCE = 16

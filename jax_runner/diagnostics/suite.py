@@ -26,7 +26,7 @@ class Case:
     rows: Sequence[Row]
     num_tokens: int
     shared_pages: int
-    num_sms: int | None  # None: the GPU's; a number pins how contexts are split
+    num_sms: int | None  # None: the GPU's; a number pins how work is shared out
 
     def sample(self) -> Sample:
         return Sample(self.config, self.rows, self.num_tokens, self.shared_pages)
@@ -54,6 +54,7 @@ _MIXED = [
     PADDING,
 ]
 _BRIEF = [decoding(200), Row(250, 11, 261), PADDING, decoding(9)]
+_CROWDED = [decoding(33), Row(500, 70, 570), decoding(700), PADDING, Row(0, 7, 7), decoding(130)]
 _DRAFTS = [decoding(259, 8), decoding(9, 2), PADDING, decoding(130, 5)]
 
 CASES = {
@@ -62,6 +63,8 @@ CASES = {
     "prefill at tile and page edges": _case([Row(0, 1, 1), Row(65, 63, 128), Row(512, 129, 641)], 193, num_heads=1),
     "whole contexts of many tiles": _case([decoding(600), decoding(610)], 2, num_sms=1, page_size=64),
     "a context in 68 splits": _case([decoding(68 * 128)], 1, num_sms=34, num_heads=1, page_size=128, rope=Rope()),
+    "several tasks a block": _case(_CROWDED, 80, num_sms=1, num_heads=2),
+    "several tasks a block, with drafts": _case(_DRAFTS, 16, num_sms=2, num_heads=32, num_kv_heads=2),
     "shared pages": _case([decoding(40), Row(32, 9, 41)], 16, shared_pages=2),
     "drafts": _case(_DRAFTS, 32, num_heads=5),
     "drafts of a group of 16": _case(_DRAFTS, 16, num_heads=16, head_dim=128),

@@ -3,6 +3,8 @@
 import dataclasses
 import sys
 
+import jax
+import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, Rope, select_backend, selection, triton
@@ -70,6 +72,39 @@ def test_auto_passes_over_a_backend_that_is_wrong(hopper, monkeypatch, kernel, s
         assert select_backend(config).backend == "xla"
     with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
         select_backend(config, "triton")
+
+
+def test_the_trial_runs_the_decode_kernel_of_drafts(hopper, monkeypatch):
+    right = triton.decode
+
+    def wrong_with_drafts(config, rows, cache, plan, first_page):
+        scale = 0.2 if plan.metadata.decode_query_len > 1 else config.scale
+        return right(dataclasses.replace(config, scale=scale), rows, cache, plan, first_page)
+
+    monkeypatch.setattr(triton, "decode", wrong_with_drafts)
+    config = AttentionConfig(**SHAPE, scale=0.13)
+    assert select_backend(config, "triton", decode_query_lens=[1]).backend == "triton"
+    with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
+        select_backend(config, "triton")
+    with pytest.raises(ValueError, match=r"decode_query_lens must hold 1 to 8, not \[9\]"):
+        select_backend(config, decode_query_lens=[9])
+
+
+def test_the_trial_finds_a_replay_that_keeps_its_first_runs_inputs(hopper, monkeypatch):
+    right = triton.prefill
+    runs = []
+
+    def first_queries(queries):
+        runs.append(np.array(queries))
+        return runs[0]
+
+    def stale(config, rows, *rest):
+        return right(config, rows._replace(values=jax.pure_callback(first_queries, rows.values, rows.values)), *rest)
+
+    monkeypatch.setattr(triton, "prefill", stale)
+    with pytest.raises(ValueError, match=r"disagrees with XLA on cpu, when its program runs again \(run 2\)"):
+        select_backend(AttentionConfig(**SHAPE, scale=0.14), "triton", decode_query_lens=[1])
+    assert len(runs) == 4
 
 
 def test_a_missing_dialect_costs_only_its_backend(monkeypatch):

@@ -14,4 +14,5 @@ lockstep, blocks run one after another, approximate functions are exact, and wha
 | warpgroup.py, registers.py | Run 128 threads |
 | memory.py, barriers.py | Hold what they share, and detect hazards |
 | instructions/ | One file for each group of instructions |
+| faults.py | Plants faults, to show that they are caught |
 """

@@ -7,7 +7,6 @@ It changes how the whole process lowers such kernels, so it belongs in a process
 import dataclasses
 import functools
 import random
-from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -24,11 +23,12 @@ from .memory import UNWRITTEN
 class Emulator:
     schedule: Schedule
     seed: int = 0
-    edit: Callable[[Kernel], Kernel] = lambda kernel: kernel  # to plant a fault
+    replacements: dict[str, Kernel] = dataclasses.field(default_factory=dict)  # by name, kernels with planted faults
     launches: list = dataclasses.field(default_factory=list)  # each kernel that has run, with its `Launch`
 
     def run(self, function, *arguments, **options):
         """Returns what `function` does, or raises its kernels' first `Hazard`."""
+        _lower_kernels_to_the_emulator()
         self._random = random.Random(self.seed)
         self._error = None
         _running.append(self)
@@ -54,7 +54,7 @@ class Emulator:
         # An exception would reach the caller as JAX's own, so it is kept for `run`.
         if self._error is None:
             try:
-                kernel = self.edit(kernel)
+                kernel = self.replacements.get(kernel.name, kernel)
                 self.launches.append((kernel, kernel.run(operands + results, self.schedule, self._random)))
             except (Hazard, Unsupported) as error:
                 self._error = error
@@ -77,5 +77,6 @@ def _call_emulator(*operands, **parameters):
     return jax.pure_callback(callback, result_shapes, *operands)
 
 
-def install():
+@functools.cache
+def _lower_kernels_to_the_emulator():
     mlir.register_lowering(mpmd_map_p, mlir.lower_fun(_call_emulator, multiple_results=True), platform="cpu")

@@ -23,7 +23,7 @@ from .parsing import Program, parse
 
 # The environment of a process that emulates. Mosaic then prints each kernel's PTX and launch code.
 EMULATING = COMPILING_ONLY | {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_HOST_LLVM": "1"}
-_REGISTERS_PER_SM = 65536
+REGISTERS_PER_SM = 65536
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Kernel:
         """Updates the results among `arrays`, which are as `GlobalMemory` takes them. Returns the `Launch`."""
         memory = GlobalMemory(arrays)
         launch = run_launch_code(self.launch_code, memory.addresses)
-        require(self.num_registers * launch.num_threads <= _REGISTERS_PER_SM, "a block has more registers than an SM")
+        require(self.num_registers * launch.num_threads <= REGISTERS_PER_SM, "a block has more registers than an SM")
         num_blocks = math.prod(launch.grid)
         for index in random.sample(range(num_blocks), num_blocks):
             try:

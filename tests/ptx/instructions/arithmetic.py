@@ -61,15 +61,6 @@ def divide_floats(warpgroup, target, left, right):
     registers.write(target, registers.read(left, "f32") / registers.read(right, "f32"))
 
 
-@instruction(rf"div\.{INTEGER}")
-def divide_integers(warpgroup, target, left, right, *, type):
-    """Toward zero."""
-    registers = warpgroup.registers
-    dividend = registers.read(left, type)
-    divisor = registers.read(right, type)
-    registers.write(target, (dividend - np.fmod(dividend, divisor)) // divisor)
-
-
 @instruction(r"fma\.(?P<rounding>rn|rm)\.f32")
 def fused_multiply_add(warpgroup, target, *sources, rounding):
     registers = warpgroup.registers

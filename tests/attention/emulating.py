@@ -1,0 +1,122 @@
+"""Generators that run the Mosaic kernels' H100 code in the emulator. `emulated` runs each in a process of its own."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import numpy as np
+
+from jax_runner.attention import paged_attention, plan_attention
+from jax_runner.attention.samples import Outcome, disagreement
+from jax_runner.attention.selection import configure
+from jax_runner.attention.tiles import Tile, Tiles
+from jax_runner.diagnostics.isolated import isolated
+from jax_runner.diagnostics.reference import dense_attention
+from jax_runner.diagnostics.suite import CASES
+from tests.ptx import emulator, faults
+from tests.ptx.block import Schedule
+from tests.ptx.errors import Hazard
+from tests.ptx.kernel import EMULATING
+
+HOPPER = "9.0"
+# Each is planted in the prefill kernel, and run under the schedule that is made to find it.
+FAULTS = {
+    "a dropped wait for keys or values": (functools.partial(faults.drop_waits, barrier="ready"), Schedule.LATE),
+    "a dropped wait for queries": (functools.partial(faults.drop_waits, barrier="loaded"), Schedule.LATE),
+    "a skipped wait for a free buffer": (functools.partial(faults.drop_waits, barrier="wait(free"), Schedule.EARLY),
+    "an early release": (faults.release_early, Schedule.EARLY),
+    "a missing proxy fence": (functools.partial(faults.drop, opcode="fence.proxy.async"), Schedule.LATE),
+    "a missing store wait": (functools.partial(faults.drop, opcode="cp.async.bulk.wait_group"), Schedule.LATE),
+    "a wrong swizzle": (faults.unswizzle, Schedule.LATE),
+    "no wait for the prior kernel": (functools.partial(faults.drop, opcode="griddepcontrol.wait"), Schedule.LATE),
+    "too few registers": (faults.launch_with_fewer_registers, Schedule.LATE),
+}
+
+
+def emulated(generator, *arguments):
+    return list(isolated(f"{__name__}:{generator.__name__}", *arguments, variables=EMULATING))
+
+
+def suite_case(name, num_sms, tile=None):
+    """Yields a report for each schedule. `num_sms` applies unless the case pins its own."""
+    case = CASES[name]
+    config = dataclasses.replace(case.config_for("mosaic", HOPPER), num_sms=case.num_sms or num_sms)
+    if tile is not None:
+        config = dataclasses.replace(config, tiles=Tiles(Tile(*tile), Tile(*tile)))
+    for schedule in Schedule:
+        machine = emulator.Emulator(schedule)
+        yield {"schedule": schedule, "fault": _fault_of(machine, case, config), "launches": _describe(machine.launches)}
+
+
+def planted_faults(name):
+    """Yields each fault's name, and what was found for each place that it was planted in. The first is no fault."""
+    case = CASES[name]
+    config = case.config_for("mosaic", HOPPER)
+    sound = emulator.Emulator(Schedule.LATE)
+    yield "none", [_fault_of(sound, case, config)]
+    [prefill] = [kernel for kernel, _ in sound.launches if kernel.name == "prefill_kernel"]
+    for fault, (plant, schedule) in FAULTS.items():
+        machines = [emulator.Emulator(schedule, replacements={prefill.name: faulty}) for faulty in plant(prefill)]
+        yield fault, [_fault_of(machine, case, config) for machine in machines]
+
+
+def real_activations(model, prompt):
+    """Generates two tokens with XLA, and yields how the emulated kernels differ from it in each layer of both steps."""
+    from jax_runner import LLM, SamplingParams
+    from jax_runner.runner import cache_groups
+
+    reports = []
+
+    def attend_both_ways(config, qkv, cache, plan, layer):
+        mosaic = configure(config, "mosaic", HOPPER)
+        machine = emulator.Emulator(Schedule.RANDOM, seed=len(reports))
+        own_cache = jax.tree.map(jax.numpy.copy, cache)
+        found = machine.run(paged_attention, mosaic, qkv, own_cache, plan_attention(mosaic, plan.metadata), layer)
+        expected = paged_attention(config, qkv, cache, plan, layer)
+        num_tokens = int(plan.metadata.query_starts[-1])
+        reports.append(
+            {
+                "num_tokens": num_tokens,
+                "launches": _describe(machine.launches),
+                **_compare(_outcome(found, num_tokens), _outcome(expected, num_tokens)),
+            }
+        )
+        return expected
+
+    cache_groups.paged_attention = attend_both_ways
+    options = {"enforce_eager": True, "max_model_len": 256, "max_num_seqs": 1, "num_gpu_blocks_override": 16}
+    with LLM(model, dtype="bfloat16", attention_backend="xla", async_scheduling=False, **options) as llm:
+        llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, ignore_eos=True), use_tqdm=False)
+    yield from reports
+
+
+def _fault_of(machine, case, config):
+    try:
+        found = machine.run(case.sample().run, config)
+    except Hazard as hazard:
+        return str(hazard)
+    return disagreement(found, dense_attention(case.sample()), config.dtype)
+
+
+def _describe(launches):
+    return {
+        kernel.name: {
+            "blocks": math.prod(launch.grid),
+            "is_dependent": launch.is_dependent,
+            "shared_bytes": launch.shared_bytes,
+            "registers": kernel.num_registers * launch.num_threads,
+        }
+        for kernel, launch in launches
+    }
+
+
+def _outcome(attended, num_tokens):
+    pool = np.stack([attended.cache.keys, attended.cache.values]).astype(np.float64)
+    return Outcome(np.asarray(attended.output[:num_tokens], np.float64), np.empty(0), pool)
+
+
+def _compare(found, expected):
+    """Beside the suite's comparison, each head's largest error as a share of its largest value."""
+    errors = np.abs(found.output - expected.output).max(axis=-1) / np.abs(expected.output).max(axis=-1)
+    return {"fault": disagreement(found, expected, "bfloat16"), "relative_error": errors.max()}

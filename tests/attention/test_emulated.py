@@ -1,0 +1,92 @@
+"""The Mosaic kernels' H100 code passes the suite in the PTX emulator, under every schedule."""
+
+import math
+import re
+
+import pytest
+
+from jax_runner.attention.samples import TOLERANCES
+from jax_runner.attention.tiles import GPUS
+from jax_runner.diagnostics.cards import CARDS
+from jax_runner.diagnostics.suite import CASES
+from tests.attention.emulating import FAULTS, emulated, planted_faults, real_activations, suite_case
+from tests.compiling import needs_plugin
+from tests.ptx.block import Schedule
+from tests.ptx.kernel import REGISTERS_PER_SM
+from tests.ptx.memory import SHARED_START
+
+pytestmark = needs_plugin
+H100_SMS = GPUS["h100"].num_sms
+FEW_SMS = 2  # so that each block has several tasks
+QUICK = {("head size 96", FEW_SMS), ("drafts of a group of 16", H100_SMS)}
+RUNS = [
+    *((name, FEW_SMS) for name in CASES),
+    *((name, H100_SMS) for name in ("mixed", "drafts of a group of 16", "a long window")),
+]
+
+
+def assert_sound(reports):
+    assert {report["schedule"]: report["fault"] for report in reports} == dict.fromkeys(Schedule)
+    launches = reports[0]["launches"]
+    assert launches.keys() >= {"rope_and_write_kernel", "decode_kernel", "merge_kernel"}
+    assert all(launch["is_dependent"] for launch in launches.values())
+
+
+def assert_persistent(launch, num_sms):
+    """All of its blocks are on the GPU at once."""
+    blocks_per_sm = math.ceil(launch["blocks"] / num_sms)
+    assert blocks_per_sm <= 2
+    assert blocks_per_sm * (launch["shared_bytes"] + SHARED_START) <= CARDS["h100"].shared_bytes_per_sm
+    assert blocks_per_sm * launch["registers"] <= REGISTERS_PER_SM
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("name", "num_sms"), [pytest.param(*run, marks=[] if run in QUICK else pytest.mark.slow) for run in RUNS]
+)
+def test_matches_dense_attention(name, num_sms):
+    reports = emulated(suite_case, name, num_sms)
+    assert_sound(reports)
+    launches = reports[0]["launches"]
+    for kernel in launches.keys() & {"prefill_kernel", "decode_kernel"}:
+        assert_persistent(launches[kernel], CASES[name].num_sms or num_sms)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tile", [(128, 64, 1), (128, 128, 3), (64, 64, 4)], ids=str)
+def test_other_tiles(tile):
+    assert_sound(emulated(suite_case, "several tasks a block", 1, tile))
+
+
+@pytest.mark.oldest
+def test_planted_faults_are_caught():
+    symptoms = {
+        "a dropped wait for keys or values": "TMA is still filling|still being read",
+        "a dropped wait for queries": "a read of shared memory that TMA is still filling",
+        "a skipped wait for a free buffer": "a write to shared memory that is still being read|a deadlock",
+        "an early release": "a write to shared memory that is still being read",
+        "a missing proxy fence": "without a proxy fence",
+        "a missing store wait": "a write to shared memory that is still being read|an exit while a store is reading",
+        "a wrong swizzle": "^output",
+        "no wait for the prior kernel": "before the prior kernel was awaited",
+        "too few registers": "a deadlock",
+    }
+    found = dict(emulated(planted_faults, "several tasks a block"))
+    assert found.pop("none") == [None]
+    assert found.keys() == symptoms.keys() == FAULTS.keys()
+    for fault, messages in found.items():
+        assert messages, fault
+        assert all(re.search(symptoms[fault], message or "") for message in messages), (fault, messages)
+    # The first keys' and the last values', and both in each of the two loops.
+    assert len(found["a dropped wait for keys or values"]) >= 6
+
+
+@pytest.mark.slow
+def test_smollm2s_activations_give_xlas_results(smollm2):
+    prompt = "The three primary colours are red, yellow and blue. " * 13  # long enough for a split
+    reports = emulated(real_activations, smollm2, prompt)
+    prefills, decodes = reports[:30], reports[30:]
+    assert all(report["num_tokens"] > 128 and "prefill_kernel" in report["launches"] for report in prefills)
+    assert [report["num_tokens"] for report in decodes] == [1] * 30
+    assert [report["fault"] for report in reports] == [None] * 60
+    assert max(report["relative_error"] for report in reports) < TOLERANCES["bfloat16"]
