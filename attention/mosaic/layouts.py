@@ -36,7 +36,7 @@ def row_addressable(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory that TMA can fill and drain from any even row: a copy must start at a multiple of 128 bytes.
 
     JAX infers the layout, and may swizzle it in tiles of under 8 rows. Registers must then be moved in whole rows, from
-    a multiple of 8: a slice that starts inside the pattern is addressed wrongly, and the interpreter can't show that.
+    a multiple of 8: a slice that starts inside the pattern is addressed wrongly, which only the emulator shows.
     """
     return plgpu.SMEM(shape, dtype, transforms=())
 

@@ -10,7 +10,6 @@ import random
 
 import jax
 import numpy as np
-from jax._src.pallas.mpmd import mpmd_map_p  # what `plgpu.kernel` binds
 from jax.interpreters import mlir
 
 from .block import Schedule
@@ -64,8 +63,8 @@ class Emulator:
 _running: list[Emulator] = []
 
 
-def _call_emulator(*operands, **parameters):
-    launch = functools.partial(mpmd_map_p.bind, **parameters)
+def _call_emulator(primitive, *operands, **parameters):
+    launch = functools.partial(primitive.bind, **parameters)
     shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
     kernel = compile_kernel(launch, *shapes)
     result_shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in parameters["out_avals"]]
@@ -79,4 +78,7 @@ def _call_emulator(*operands, **parameters):
 
 @functools.cache
 def _lower_kernels_to_the_emulator():
-    mlir.register_lowering(mpmd_map_p, mlir.lower_fun(_call_emulator, multiple_results=True), platform="cpu")
+    from jax._src.pallas.mpmd import mpmd_map_p  # what `plgpu.kernel` binds
+
+    rule = mlir.lower_fun(functools.partial(_call_emulator, mpmd_map_p), multiple_results=True)
+    mlir.register_lowering(mpmd_map_p, rule, platform="cpu")

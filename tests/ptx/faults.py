@@ -32,8 +32,9 @@ def release_early(kernel):
 
 
 def unswizzle(kernel):
-    """Each TMA descriptor that has a swizzle."""
-    for found in re.finditer(r"(@mosaic_gpu_init_tma_desc\(.*, i64) 128(?=, ptr %\d+\))", kernel.launch_code):
+    """Each TMA descriptor of a pool, which has more dimensions than the rows have."""
+    call = r"(@mosaic_gpu_init_tma_desc\(ptr %\d+, ptr %\d+, i64 \d+, i64 [45], ptr %\d+, ptr %\d+, i64) 128"
+    for found in re.finditer(call, kernel.launch_code):
         yield dataclasses.replace(kernel, launch_code=kernel.launch_code.replace(found[0], f"{found[1]} 16"))
 
 
