@@ -7,7 +7,7 @@ import logging
 import jax
 
 from .adapter_library import AdapterLibrary
-from .attention import select_backend
+from .attention import AttentionConfig, select_backend
 from .engine.core import EngineCore
 from .engine.intake import Intake
 from .engine.lockstep import Lockstep
@@ -43,12 +43,18 @@ def start_runner(
         layout = placement.layout(shards)
         return WeightStore(source.load(layout), layout, is_shared=source.is_in_memory)
 
+    def choose_backend(layer: AttentionConfig) -> AttentionConfig:
+        query_lens = {1 + options.speculation.num_drafts}
+        if draft is not None:
+            query_lens.add(2)  # a draft model's turns
+        return select_backend(layer, options.attention_backend, placement.device, decode_query_lens=query_lens)
+
     claim_share(options, placement)
     with persistent_cache():
         sketch = sketch_plan(
             source.shapes,
             options,
-            lambda layer: select_backend(layer, options.attention_backend, placement.device),
+            choose_backend,
             placement.device.platform,
             family=source.family,
             draft_shapes=None if draft is None else draft.shapes,

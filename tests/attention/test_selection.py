@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from jax_runner import assembly
 from jax_runner.attention import AttentionConfig, Rope, select_backend, selection, triton
 from jax_runner.attention.backend import get_backend
 from jax_runner.diagnostics.suite import long_rope
@@ -105,6 +106,21 @@ def test_the_trial_finds_a_replay_that_keeps_its_first_runs_inputs(hopper, monke
     with pytest.raises(ValueError, match=r"disagrees with XLA on cpu, when its program runs again \(run 2\)"):
         select_backend(AttentionConfig(**SHAPE, scale=0.14), "triton", decode_query_lens=[1])
     assert len(runs) == 4
+
+
+@pytest.mark.parametrize(
+    ("speculative_config", "expected"), [(None, {1}), ({"method": "ngram", "num_speculative_tokens": 3}, {4})]
+)
+def test_an_engine_tries_the_decode_kernel_that_it_will_use(make_llm, monkeypatch, speculative_config, expected):
+    tried = set()
+
+    def note(config, name, device, decode_query_lens):
+        tried.update(decode_query_lens)
+        return select_backend(config, name, device, decode_query_lens=decode_query_lens)
+
+    monkeypatch.setattr(assembly, "select_backend", note)
+    make_llm(speculative_config=speculative_config).close()
+    assert tried == expected
 
 
 def test_a_missing_dialect_costs_only_its_backend(monkeypatch):
