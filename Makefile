@@ -10,7 +10,7 @@ ON_LINUX := $(filter Linux,$(shell uname -s))
 HAS_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: run test test-slow test-oldest notebooks lint
+.PHONY: run test test-slow test-oldest test-oldest-slow notebooks lint
 
 run: .venv/.core $(if $(HAS_DRIVER),.venv/.cuda)
 	$(BIN)/jax-runner generate --model "$(MODEL)" --chat -- "$$PROMPT"
@@ -24,7 +24,10 @@ test-slow:
 
 # With every dependency at its lower bound. Mosaic and XLA differ between versions both ways, so it compiles programs too.
 test-oldest: .venv/.oldest
-	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal -m oldest $(ARGS)
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'oldest and not slow' $(ARGS)
+
+test-oldest-slow:
+	$(MAKE) test-oldest ARGS="-m 'oldest and slow' $(ARGS)"
 
 # ARGS=--inplace saves the outputs.
 notebooks: .venv/.notebooks
