@@ -17,6 +17,7 @@ class _Part(NamedTuple):
     function: str
     share: int  # of the time; a part that is early leaves its time to the later ones
     may_end_early: bool = False  # it is a list of timings, so a slow machine skips the last ones rather than fail
+    is_told_its_time: bool = False  # as a second argument, in seconds or None, to leave out what would not fit
     least_devices: int = 1
     variables: Mapping[str, str] = {}
 
@@ -25,8 +26,8 @@ _PARTS = {
     "backends": _Part("check_kernels:compare", 14),
     "pool": _Part("check_kernels:compare_in_a_large_pool", 3),
     "card": _Part("check_card:measure", 1),
-    "kernels": _Part("check_kernels:time_backends", 6, may_end_early=True),
-    "engine": _Part("check_engine:time_models", 14),
+    "kernels": _Part("check_kernels:time_backends", 8, may_end_early=True),
+    "engine": _Part("check_engine:time_models", 16, is_told_its_time=True),
     "samplers": _Part("check_samplers:time_samplers", 4, may_end_early=True),
     "graphs": _Part("check_engine:count_graph_updates", 3, variables=LOGGING_GRAPHS),
     "layers": _Part("check_engine:try_layers", 3, may_end_early=True),
@@ -38,6 +39,7 @@ PARTS = tuple(_PARTS)
 _SHARING_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _START_SECONDS = 60
 _ALL_SECONDS = 470
+_MOST_PROCESSES_A_BACKEND = 4  # each takes some of the GPU's memory
 _LAST_START = 0.7  # of its time, after which a part that may end early starts no other timing
 
 
@@ -52,10 +54,10 @@ def run_check(parts: Collection[str], show: Callable[[str, Result], None]) -> di
     runnable = [part for part in chosen if _PARTS[part].least_devices <= machine["num_devices"]]
     card: Result = {}
 
-    def collect(part: str, argument: Any) -> list[Result]:
+    def collect(part: str, *arguments: Any) -> list[Result]:
         seconds = (start + _ALL_SECONDS - time.monotonic()) * _share(part, runnable) if on_gpu else None
         results = []
-        for result in _run_part(part, argument, seconds):
+        for result in _run_part(part, arguments, seconds):
             results.append(result)
             show(part, result)
         return results
@@ -68,8 +70,8 @@ def run_check(parts: Collection[str], show: Callable[[str, Result], None]) -> di
             show(part, results[0])
         elif part == "backends":  # untimed, and mostly compiling, so they run side by side
             with ThreadPoolExecutor(os.cpu_count()) as pool:
-                by_backend = pool.map(lambda backend: collect("backends", backend), machine["backends"])
-                results = [result for results in by_backend for result in results]
+                by_shard = pool.map(lambda shard: collect("backends", *shard), _shards(machine["backends"], on_gpu))
+                results = [result for results in by_shard for result in results]
         else:
             results = collect(part, card)
         if part == "card":
@@ -85,17 +87,26 @@ def run_check(parts: Collection[str], show: Callable[[str, Result], None]) -> di
     }
 
 
+def _shards(backends: Sequence[str], on_gpu: bool) -> list[tuple[str, int, int]]:
+    """For each process: a backend, which shard of its cases, and of how many. A CPU runs a single case."""
+    cores_each = (os.cpu_count() or 1) // len(backends)
+    count = max(1, min(cores_each, _MOST_PROCESSES_A_BACKEND)) if on_gpu else 1
+    return [(backend, index, count) for backend in backends for index in range(count)]
+
+
 def _share(part: str, parts: Sequence[str]) -> float:
     """Of the time that is left when it starts."""
     return _PARTS[part].share / sum(_PARTS[later].share for later in parts[parts.index(part) :])
 
 
-def _run_part(name: str, argument: Any, seconds: float | None) -> Iterator[Result]:
+def _run_part(name: str, arguments: Sequence[Any], seconds: float | None) -> Iterator[Result]:
     part = _PARTS[name]
     start = time.monotonic()
     variables = {**_SHARING_THE_GPU, **part.variables}
-    results = isolated(f"{__package__}.{part.function}", argument, variables=variables, seconds=seconds)
-    rest = f"the rest of {argument if name == 'backends' else name}"
+    if part.is_told_its_time:
+        arguments = [*arguments, seconds]
+    results = isolated(f"{__package__}.{part.function}", *arguments, variables=variables, seconds=seconds)
+    rest = f"the rest of {arguments[0] if name == 'backends' else name}"
     try:
         with contextlib.closing(results):
             for result in results:

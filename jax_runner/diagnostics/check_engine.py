@@ -26,9 +26,14 @@ from .shapes import SHAPES
 _TOLERANCE = 0.15
 
 
-def time_models(card: Result) -> Iterator[Result]:
+def time_models(card: Result, seconds: float | None = None) -> Iterator[Result]:
     size = sizes()
+    start = time.monotonic()
     for model in size.models:
+        # Compiling takes most of the time, so a smaller model needs nearly as long as the one before it.
+        if seconds and time.monotonic() - start > seconds / 2:
+            yield {"name": model, "skipped": f"over half of the {seconds:.0f} s are up; --parts engine gives it more"}
+            continue
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")

@@ -27,8 +27,9 @@ _OTHER_TILES = {
 }
 
 
-def compare(backend: str) -> Iterator[Result]:
-    for name in CASES if capability() else ["shared pages"]:
+def compare(backend: str, shard: int = 0, num_shards: int = 1) -> Iterator[Result]:
+    names = list(CASES) if capability() else ["shared pages"]
+    for name in names[shard::num_shards]:
         yield attempt(f"{backend}, {name}", _compare, backend, CASES[name], 0)
 
 

@@ -62,14 +62,17 @@ class PretendedGpus:
     def __init__(self, monkeypatch, num_devices, seconds_per_result):
         self.now = 0
         self.variables = {}  # by function, in the order of their starts
+        self.arguments = []  # of each process
         self._machine = {"platform": "gpu", "device": "pretended", "backends": ["xla"], "num_devices": num_devices}
         self._seconds_per_result = seconds_per_result
+        monkeypatch.setattr(os, "cpu_count", lambda: 1)  # the clock serves one process at a time
         monkeypatch.setattr(check, "isolated", self._isolated)
         monkeypatch.setattr(check, "time", types.SimpleNamespace(monotonic=lambda: self.now))
 
     def _isolated(self, function, *arguments, variables, seconds):
         name = function.partition(":")[2]
         self.variables[name] = variables
+        self.arguments.append(arguments)
         if name == "identify":
             yield self._machine
             return
@@ -90,6 +93,25 @@ def test_it_ends_in_8_minutes_though_every_part_hangs(monkeypatch):
     report = run_quietly()
     assert gpus.now < 480
     assert {name: part["ok"] for name, part in report["parts"].items()} == dict.fromkeys(check.PARTS, False)
+
+
+@pytest.mark.parametrize(("cores", "num_processes"), [(1, 1), (16, 4)])
+def test_the_suite_is_shared_among_processes_with_no_case_left_out(monkeypatch, cores, num_processes):
+    gpus = PretendedGpus(monkeypatch, 1, lambda name: 0)
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    check.run_check(["backends"], lambda part, result: None)
+    shards = gpus.arguments[1:]
+    monkeypatch.setattr(check_kernels, "capability", lambda: "9.0")
+    monkeypatch.setattr(check_kernels, "_compare", lambda *arguments: {})
+    names = [result["name"] for shard in shards for result in check_kernels.compare(*shard)]
+    assert len(shards) == num_processes
+    assert sorted(names) == sorted(f"xla, {name}" for name in check_kernels.CASES)
+
+
+def test_the_engine_is_told_its_time(monkeypatch):
+    gpus = PretendedGpus(monkeypatch, 1, lambda name: 0)
+    check.run_check(["engine"], lambda part, result: None)
+    assert gpus.arguments[-1] == ({}, 470)
 
 
 def test_collectives_come_last_and_hang_alone(monkeypatch):

@@ -3,6 +3,7 @@
 import itertools
 import mmap
 import os
+import time
 from importlib import metadata
 
 import jax
@@ -47,13 +48,17 @@ def test_a_gpus_batches_are_padded_as_the_engine_pads_them(name, num_reqs, num_t
     assert sorted(np.concatenate(pages)) == list(range(batch.num_pages(found.page_size)))
 
 
-def test_a_gpu_runs_the_8b_model_first(monkeypatch):
+@pytest.mark.parametrize(("seconds", "outcome"), [(600, "error"), (0.5, "skipped")])
+def test_a_gpu_runs_the_8b_model_first_and_the_other_if_there_is_time(monkeypatch, seconds, outcome):
     def too_large(model):
+        time.sleep(0.3)
         raise MemoryError(model)
 
     monkeypatch.setattr(dummy_engine, "capability", lambda: H100)
     monkeypatch.setattr(check_engine, "batching_engine", too_large)
-    assert [result["name"] for result in check_engine.time_models({})] == ["Llama-3.1-8B", "Llama-3.2-1B"]
+    first, second = check_engine.time_models({}, seconds)
+    assert first == {"name": "Llama-3.1-8B", "error": "MemoryError: Llama-3.1-8B"}
+    assert second["name"] == "Llama-3.2-1B" and outcome in second
 
 
 @pytest.mark.slow
