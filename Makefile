@@ -66,7 +66,7 @@ $(BIN)/python:
 	@echo "Installing the oldest supported dependencies into $(OLDEST)"
 	$(BIN)/python -m venv --clear $(OLDEST)
 	awk -F == 'NR == FNR { old[$$1]; next } !($$1 in old)' constraints-oldest.txt constraints.txt > $(OLDEST)/others.txt
-	$(OLDEST)/bin/python -m pip install --quiet --no-compile --constraint $(OLDEST)/others.txt \
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/others.txt \
 		--requirement constraints-oldest.txt hypothesis jsonschema pytest pytest-xdist
 	ln -s "$$($(BIN)/python -c '$(SITE_PACKAGES)')/nvidia" "$$($(OLDEST)/bin/python -c '$(SITE_PACKAGES)')"
 	@touch $@

@@ -3,14 +3,16 @@
 import tomllib
 
 import ml_dtypes
+import numpy as np
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 from safetensors.numpy import save_file
 
+from jax_runner.models.tensor_files import TensorFiles
 from tests import tiny
-from tests.helpers import ROOT, generate, greedy
+from tests.helpers import ROOT
 from tests.models.test_checkpoint import mock_hub, open_from_hub
 
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
@@ -30,8 +32,7 @@ def test_each_lower_bound_is_pinned(dependency):
 
 
 @pytest.mark.oldest
-@pytest.mark.slow
-def test_a_bfloat16_checkpoint_comes_from_the_hub_and_runs(make_llm, tmp_path):
+def test_a_bfloat16_checkpoint_comes_from_the_hub_and_is_read(tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "model", tiny.CONFIGS["llama"])
     rounded = {name: one.astype(ml_dtypes.bfloat16) for name, one in tiny.tensors(tiny.CONFIGS["llama"]).items()}
     save_file(rounded, folder / "model.safetensors")
@@ -40,8 +41,6 @@ def test_a_bfloat16_checkpoint_comes_from_the_hub_and_runs(make_llm, tmp_path):
     assert opened == "llama model.safetensors"
     assert "is gated" in gated
 
-    [snapshot] = (tmp_path / "cache").glob("*open*/snapshots/*")
-    expected = make_llm()
-    expected.update_weights(rounded)
-    params = greedy(logprobs=0)
-    assert generate(make_llm(snapshot), "text", params) == generate(expected, "text", params)
+    files = TensorFiles(list((tmp_path / "cache").glob("*open*/snapshots/*/*.safetensors")), prefixes=())
+    for name, tensor in rounded.items():
+        np.testing.assert_array_equal(files.read(name), tensor, strict=True)

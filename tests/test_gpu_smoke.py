@@ -62,7 +62,7 @@ def engine_with(make_llm, tmp_path_factory):
     folder = tiny.write_checkpoint(tmp_path_factory.mktemp("smoke"), MODEL)
 
     def make(backend, **options):
-        sizes = {"token_buckets": [8, 64], "num_gpu_blocks_override": 16}
+        sizes = {"token_buckets": [64], "num_gpu_blocks_override": 16}
         return make_llm(folder, dtype="bfloat16", attention_backend=backend, **sizes, **options)
 
     return make

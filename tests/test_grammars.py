@@ -63,18 +63,13 @@ def assert_structured_beside_free(llm):
     return outputs[::2]
 
 
+@pytest.mark.oldest
 def test_each_kind_beside_free_requests_however_it_is_scheduled(make_llm):
     expected = assert_structured_beside_free(make_llm())
     assert assert_structured_beside_free(make_llm(async_scheduling=False)) == expected
     tight, drafting = make_llm(num_gpu_blocks_override=10), make_llm(speculative_config=NGRAM)
     assert assert_structured_beside_free(tight) == assert_structured_beside_free(drafting) == expected
     assert tight.stats().num_preemptions > 0 and drafting.stats().num_accepted_tokens > 5
-
-
-@pytest.mark.oldest
-@pytest.mark.slow
-def test_each_kind_is_followed(llm):
-    assert_structured_beside_free(llm)
 
 
 def test_bans_apply_inside_a_grammar_and_give_way_to_it(llm):

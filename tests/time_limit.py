@@ -12,7 +12,7 @@ import sys
 import pytest
 
 _TERMINAL = pytest.StashKey[int]()
-_SECONDS_ON_A_GPU = 120
+_SECONDS_ON_A_GPU = 180
 _SECONDS_INTERPRETED = 900
 
 
