@@ -3,6 +3,7 @@
 A parameter's name says how it lies on the mesh, and whether it is donated. A function returns its donated ones first.
 """
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -13,10 +14,12 @@ import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from ..models.config import SHARD_AXES
+from .programs import sample_adjusted_tokens, sample_tokens
 from .spec import ProgramSpec
 
 BY_DEVICE, BY_REPLICA, BY_SHARD = jax.P(("data", *SHARD_AXES)), jax.P("data"), jax.P(SHARD_AXES)
 _DONATED = ("cache", "state", "tables")
+_FEW_ROWS = 16
 
 
 # Engines of the same shape share programs, so building one again in a notebook compiles nothing.
@@ -28,7 +31,19 @@ def jitted(function: Callable[..., Any], spec: ProgramSpec, *static: Any) -> Any
     if spec.mesh is not None:
         program = _on_every_device(program, spec, names)
     program.__name__ = function.__name__  # type: ignore[attr-defined]
-    return jax.jit(program, donate_argnums=donated, compiler_options=spec.compiler_options)
+    return jax.jit(program, donate_argnums=donated, compiler_options=_compiler_options(function, spec, static))
+
+
+def _compiler_options(function: Callable[..., Any], spec: ProgramSpec, static: tuple[Any, ...]) -> dict[str, Any]:
+    """A small sampler leaves the head's product to XLA.
+
+    Held to cuBLAS, it would take 32 MiB of scratch, and for one row JAX 0.11 would copy the whole head to float32.
+    """
+    if function in (sample_tokens, sample_adjusted_tokens):
+        rows, _ = static
+        if rows * spec.decode_query_len <= _FEW_ROWS:
+            return dataclasses.replace(spec, uses_cublas=False).compiler_options
+    return spec.compiler_options
 
 
 def lay_out(function: Callable[..., Any], spec: ProgramSpec, static: tuple[Any, ...], *arguments: Any) -> Any:

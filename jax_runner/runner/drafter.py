@@ -114,7 +114,10 @@ def _generate(
         metadata = dataclasses.replace(metadata, is_prefilling=jnp.zeros(len(slots), bool))
         token_ids = history.at[slots[metadata.token_reqs], metadata.positions].get(mode="clip")
         cache, hidden = _forward(spec, weights, cache, token_ids, metadata, state.num_slots)
-        logits = model.logits(hidden[jnp.maximum(metadata.query_starts[1:] - 1, 0)])
+        last = hidden[jnp.maximum(metadata.query_starts[1:] - 1, 0)]
+        if spec.platform == "gpu" and len(last) == 1:  # or JAX 0.11 would copy the whole head to float32
+            last = jnp.pad(last, ((0, 1), (0, 0)))
+        logits = model.logits(last)[: len(slots)]
         tokens = jnp.minimum(sample(logits, settings, lengths + turn, filtered=False)[0], logits.shape[1] - 1)
         rows = jnp.where(turn < counts, slots, state.num_slots)
         return cache, history.at[rows, lengths + turn].set(tokens, mode="drop")

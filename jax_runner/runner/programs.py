@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from ..engine.records import Sampler
-from ..sampling.adjust import RuleTables, adjust, apply_masks
-from ..sampling.logprobs import Scores, score, score_hidden
+from ..sampling.adjust import RuleTables, adjust
+from ..sampling.logprobs import CPU_ROWS_AT_ONCE, GPU_LOGITS_AT_ONCE, Scores, score, score_hidden
 from ..sampling.sample import greedy, sample
 from .adapter_stacks import attach_adapters
 from .buckets import Bucket
@@ -92,7 +92,8 @@ def sample_tokens(
 ) -> tuple[RequestState, jax.Array, jax.Array]:
     """Adds to the history of each row that gets tokens. Returns [rows * decode_query_len] tokens, and their logits."""
     span = spec.decode_query_len
-    logits, slots = spec.model(weights).logits(last.hidden[: rows * span]), jnp.repeat(last.slots[:rows], span)
+    logits = spec.model(weights).logits(last.hidden[: rows * span])
+    slots = jnp.repeat(last.slots[:rows], span).astype(jnp.uint32)  # signed indices would take a launch to wrap
     positions, settings = jax.tree.map(
         lambda by_slot: by_slot.at[slots].get(mode="clip"), (state.num_computed, state.sampling)
     )
@@ -102,7 +103,7 @@ def sample_tokens(
     if adjusting is not None:
         rules, masks = adjusting
         rules, history = jax.tree.map(lambda by_slot: by_slot.at[slots].get(mode="clip"), (rules, state.token_ids))
-        processed = apply_masks(adjust(logits, state.adjustments_of(slots), rules, history, positions), logits, masks)
+        processed = adjust(logits, state.adjustments_of(slots), rules, masks, history, positions)
     if sampler is Sampler.GREEDY:
         tokens = greedy(processed)
     else:
@@ -132,7 +133,16 @@ def score_tokens(spec: ProgramSpec, rows: int, logits: jax.Array, tokens: jax.Ar
 
 
 def score_prompts(spec: ProgramSpec, bucket: Bucket, weights: Weights, states: AllStates) -> Scores:
-    return score_hidden(states.hidden, states.next_token_ids, spec.model(weights).logits, spec.max_logprobs)
+    model = spec.model(weights)
+    at_once = prompt_rows_at_once(spec, model.config.vocab_size)
+    return score_hidden(states.hidden, states.next_token_ids, model.logits, spec.max_logprobs, at_once)
+
+
+def prompt_rows_at_once(spec: ProgramSpec, vocab_size: int) -> int:
+    """A power of two, like most buckets."""
+    if spec.platform != "gpu":
+        return CPU_ROWS_AT_ONCE
+    return 1 << ((GPU_LOGITS_AT_ONCE // vocab_size).bit_length() - 1)
 
 
 def admit_requests(spec: ProgramSpec, state: RequestState, upload: jax.Array) -> RequestState:

@@ -1,4 +1,8 @@
-"""Exact min-p, top-k and top-p, without sorting. Tokens that tie at a cut-off are all kept."""
+"""Exact min-p, top-k and top-p, without sorting. Tokens that tie at a cut-off are all kept.
+
+A CPU bisects for a cut-off, since passes over its cache are cheap. On a GPU each pass is a launch, so it uses the few
+of histograms.py instead.
+"""
 
 from collections.abc import Callable
 
@@ -6,23 +10,27 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .histograms import filter_by_histograms
+
 _CPU_ROWS_AT_ONCE = 4  # so that all passes over them run from the cache
 
 
-def apply_min_p(logits: jax.Array, min_p: jax.Array) -> jax.Array:
-    """[rows, vocab] logits and [rows] values. 0 keeps everything."""
-    return _drop_under(logits, logits.max(axis=-1) + jnp.log(min_p))
+def apply_min_p(logits: jax.Array, min_p: jax.Array, peak: float | None = None) -> jax.Array:
+    """[rows, vocab] logits and [rows] values. 0 keeps everything. `peak` is every row's maximum; None: not known."""
+    return _drop_under(logits, (logits.max(axis=-1) if peak is None else peak) + jnp.log(min_p))
 
 
 def apply_top_k_and_top_p(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
+    """`apply_top_k` and then `apply_top_p`, for [rows, vocab] logits whose maximum is 0 in every row."""
+    return lax.platform_dependent(logits, top_k, top_p, cpu=filter_by_bisection, default=filter_by_histograms)
+
+
+def filter_by_bisection(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
     def filter_row(row: tuple[jax.Array, ...]) -> jax.Array:
         logits, top_k, top_p = (field[None] for field in row)
         return apply_top_p(apply_top_k(logits, top_k), top_p)[0]
 
-    return lax.platform_dependent(
-        cpu=lambda: lax.map(filter_row, (logits, top_k, top_p), batch_size=min(_CPU_ROWS_AT_ONCE, len(logits))),
-        default=lambda: apply_top_p(apply_top_k(logits, top_k), top_p),
-    )
+    return lax.map(filter_row, (logits, top_k, top_p), batch_size=min(_CPU_ROWS_AT_ONCE, len(logits)))
 
 
 def apply_top_k(logits: jax.Array, top_k: jax.Array) -> jax.Array:
@@ -49,7 +57,7 @@ def _drop_under(logits: jax.Array, cutoff: jax.Array) -> jax.Array:
 def _highest_cutoff(logits: jax.Array, is_enough: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """[rows] the largest float32 at which `logits >= cutoff` is enough, or NaN, which drops nothing.
 
-    It is found bit by bit, so the loop's length is fixed and a GPU never has to report to the host.
+    It is found bit by bit.
     """
 
     def try_bit(step: jax.Array, found: jax.Array) -> jax.Array:

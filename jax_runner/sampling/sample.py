@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from .filters import apply_min_p, apply_top_k_and_top_p
 
@@ -36,13 +38,13 @@ def sample(
     """
     is_greedy = settings.temperature == 0
     scaled = (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(is_greedy, 1, settings.temperature)[:, None]
-    scaled = apply_min_p(scaled, settings.min_p)
+    scaled = apply_min_p(scaled, settings.min_p, peak=0.0)
     if filtered:
         scaled = apply_top_k_and_top_p(scaled, settings.top_k, settings.top_p)
-    return jnp.where(is_greedy, greedy(logits), jax.vmap(_draw)(scaled, settings.seed, positions)), scaled
+    return jax.vmap(_draw)(scaled, is_greedy, settings.seed, positions), scaled
 
 
-def _draw(logits: jax.Array, seed: jax.Array, position: jax.Array) -> jax.Array:
+def _draw(logits: jax.Array, is_greedy: jax.Array, seed: jax.Array, position: jax.Array) -> jax.Array:
     """Draws a group of tokens and then one of its members: exact, with noise for 2 * sqrt(vocab) values only.
 
     One uniform draw against cumulative sums would need less still, but rounding in any logit would move every
@@ -52,8 +54,12 @@ def _draw(logits: jax.Array, seed: jax.Array, position: jax.Array) -> jax.Array:
     width = groups.shape[1]
     key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
     noise = jax.random.gumbel(key, (len(groups) + width,), jnp.float32)
-    group = _place_of_max(jnp.log(jnp.exp(groups).sum(axis=-1)) + noise[width:])
-    return group * width + _place_of_max(groups[group] + noise[:width])
+    # A greedy row shares these launches. With no noise, it takes the first group that holds the maximum, which is 0.
+    # The barrier keeps the choice in the noise's own launch.
+    noise = lax.optimization_barrier(jnp.where(is_greedy, 0, noise))
+    masses = jnp.where(is_greedy & (groups < 0), 0, jnp.exp(groups)).sum(axis=-1)
+    group = _place_of_max(jnp.log(jnp.minimum(masses, jnp.where(is_greedy, 1, jnp.inf))) + noise[width:])
+    return _token_of_max(groups[group] + noise[:width], group * width + jnp.arange(width, dtype=jnp.int32))
 
 
 def _in_groups(logits: jax.Array) -> jax.Array:
@@ -65,3 +71,16 @@ def _in_groups(logits: jax.Array) -> jax.Array:
 
 def _place_of_max(values: jax.Array) -> jax.Array:
     return jnp.argmax(values, axis=-1).astype(jnp.int32)
+
+
+def _token_of_max(values: jax.Array, tokens: jax.Array) -> jax.Array:
+    """`tokens[argmax(values)]`, in one launch."""
+
+    def better(one: tuple[jax.Array, ...], other: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        value, token = one
+        other_value, other_token = other
+        is_one = (value > other_value) | jnp.isnan(value) | ((value == other_value) & (token < other_token))
+        return lax.select(is_one, value, other_value), lax.select(is_one, token, other_token)
+
+    worst = np.float32(-np.inf), np.int32(np.iinfo(np.int32).max)
+    return lax.reduce((values, tokens), worst, better, (0,))[1]
