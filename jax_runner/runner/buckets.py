@@ -10,6 +10,7 @@ from ..engine.records import ScheduledBatch
 
 MAX_DEFAULT_PROGRAMS = 24
 _SMALLEST_MIXED = 16  # a smaller step is no faster, and prefills that short are rare
+_FULL_SIZE_TAPS = 4  # layers whose hidden states the largest bucket may return
 _MIDDLE_RUNGS = (384, 192, 768, 1536)
 
 
@@ -91,16 +92,27 @@ class Dispatcher:
         """A dummy batch is padding alone. A program's work space is fixed, so it needs no made-up requests."""
         return Dispatch(bucket, self._mode, 0)
 
-    def tokens_to_take(self, num_decodes: int, num_prefill_tokens: int) -> int:
-        """Ends a step on the edge of a mixed bucket, if the padding that this saves is worth another step."""
+    def tokens_to_take(self, num_decodes: int, num_prefill_tokens: int, num_taps: int = 0) -> int:
+        """Ends a step on the edge of a mixed bucket, if the padding that this saves is worth another step.
+
+        `num_taps` is the number of layers whose hidden states the step may be asked for.
+        """
+        most = self.most_tapped_tokens(num_taps) if num_taps else self._max_tokens
         edges, wanted = [bucket.num_input_tokens for bucket in self._mixed], num_decodes + num_prefill_tokens
         above = bisect.bisect_left(edges, wanted)
         if 0 < above < len(edges) and edges[above] > wanted and (edge := edges[above - 1]) > num_decodes:
             rest = wanted - edge + num_decodes
             padding_later = edges[bisect.bisect_left(edges, rest)] - rest
             if edges[above] - wanted > padding_later + self._step_overhead:
-                return edge
-        return self._max_tokens
+                return min(edge, most)
+        return most
+
+    def most_tapped_tokens(self, num_taps: int) -> int:
+        """A step that returns many layers' states is kept short, or they would take gigabytes from the cache."""
+        edges = [bucket.num_input_tokens for bucket in self._mixed]
+        # It must still hold every decode and some prefill.
+        least = next((edge for edge in edges if edge > self._max_num_seqs * self.decode_query_len), edges[-1])
+        return max([least, *(edge for edge in edges if edge * num_taps <= _FULL_SIZE_TAPS * self._max_tokens)])
 
     def sampler_rows_for(self, num_rows: int) -> int:
         return self.sampler_rows[bisect.bisect_left(self.sampler_rows, num_rows)]

@@ -1,5 +1,14 @@
-"""Counts the memory that an engine's programs need beside their arguments."""
+"""Counts the memory that an engine's programs need beside their arguments.
 
+Compiling them all would take minutes, so each function is compiled at the top of its ladder: its arrays grow with its
+rows, and the sampler that adjusts and filters has every array of the others. One row is the exception, since XLA
+has other products for a vector, which may copy a weight to float32. So a rung of one row is compiled too.
+
+A program's temporaries are freed as it is launched, so a device holds one program's at a time. There is room for the
+two largest, which leaves a margin for the programs that aren't compiled. tests/runner/test_work_space.py compiles all.
+"""
+
+import collections
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,35 +21,66 @@ from .compiling import jitted, lay_out
 from .plan import Plan
 from .rule_tables import pack_masks
 
+_STEPS_IN_FLIGHT = 2  # with overlap, two steps' results are alive at once
+
 
 def total_bytes(arrays: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 
 
-def working_bytes(sketch: Plan, compile_program: Callable[..., Any]) -> int:
-    """What the largest programs need beside their arguments, as the compiler reports it, for any size of pool."""
-    spec, limits = sketch.spec, sketch.limits
-    bucket = sketch.dispatcher.dispatch([limits.max_num_batched_tokens], has_prefill=True).bucket
-    total = total_bytes(sketch.rules)  # they are made when they are first needed
+def mask_shape(sketch: Plan, rows: int) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(lambda: pack_masks({}, rows * sketch.spec.decode_query_len, sketch.config.vocab_size))
 
-    def measure(function: Callable[..., Any], static: tuple[Any, ...], *arguments: Any) -> Any:
-        nonlocal total
-        compiled = compile_program(jitted(function, spec, *static), *lay_out(function, spec, static, *arguments))
+
+def working_bytes(sketch: Plan, compile_program: Callable[..., Any]) -> int:
+    """What any step needs beside the programs' arguments, as the compiler reports it, for any size of pool."""
+    # By the part of a step: it runs one program of each part at most.
+    temp_bytes: dict[str, int] = collections.defaultdict(int)
+    result_bytes: dict[str, int] = collections.defaultdict(int)
+
+    def measure(part: str, function: Callable[..., Any], static: tuple[Any, ...], *arguments: Any) -> Any:
+        program = jitted(function, sketch.spec, *static)
+        compiled = compile_program(program, *lay_out(function, sketch.spec, static, *arguments))
         sizes = compiled.memory_analysis()
-        # With overlap, two steps' results are alive at once.
-        total += sizes.temp_size_in_bytes + 2 * (sizes.output_size_in_bytes - sizes.alias_size_in_bytes)
+        temp_bytes[part] = max(temp_bytes[part], sizes.temp_size_in_bytes)
+        result_bytes[part] = max(result_bytes[part], sizes.output_size_in_bytes - sizes.alias_size_in_bytes)
         return compiled.out_info
 
-    weights, rows = sketch.weights, limits.max_num_seqs
-    _, state, last, states = measure(programs.run_model, (bucket,), *sketch.model_arguments(bucket))
-    masks = pack_masks({}, rows * spec.decode_query_len, sketch.config.vocab_size)
-    sampling = weights, state, last, sketch.rules, masks
-    _, tokens, logits = measure(programs.sample_adjusted_tokens, (rows, Sampler.FILTERED), *sampling)
-    measure(programs.score_tokens, (rows,), logits, tokens)
-    measure(programs.score_prompts, (bucket,), weights, states)
-    if limits.num_drafts:
-        widest = [one for one in sketch.dispatcher.buckets if one.kind == "decode"][-1]
-        measure(drafter.propose, (widest,), sketch.draft_weights, *sketch.model_arguments(widest)[1:])
-    if spec.draft_model is not None:
-        measure(drafter.follow_prefill, (bucket,), sketch.draft_weights, *sketch.model_arguments(bucket)[1:])
-    return total
+    weights = sketch.weights
+    decode = [bucket for bucket in sketch.dispatcher.buckets if bucket.kind == "decode"]
+    mixed = [bucket for bucket in sketch.dispatcher.buckets if bucket.kind == "mixed"]
+    one_token = [bucket for bucket in sketch.dispatcher.buckets if bucket.num_input_tokens == 1]
+    for bucket in dict.fromkeys([mixed[-1], *one_token]):
+        _, state, last, states = measure("model", programs.run_model, (bucket,), *sketch.model_arguments(bucket))
+        if states is not None:
+            measure("prompt logprobs", programs.score_prompts, (bucket,), weights, states)
+    if sketch.limits.num_drafts:
+        _, *arguments = sketch.model_arguments(decode[-1])
+        measure("proposer", drafter.propose, (decode[-1],), sketch.draft_weights, *arguments)
+    if sketch.spec.draft_model is not None:
+        for bucket in dict.fromkeys([mixed[-1], *one_token]):
+            _, *arguments = sketch.model_arguments(bucket)
+            measure("draft prefill", drafter.follow_prefill, (bucket,), sketch.draft_weights, *arguments)
+
+    rows = sketch.limits.max_num_seqs
+    sampling = weights, state, last, sketch.rules, mask_shape(sketch, rows)
+    _, tokens, logits = measure("sampler", programs.sample_adjusted_tokens, (rows, Sampler.FILTERED), *sampling)
+    measure("token logprobs", programs.score_tokens, (rows,), logits, tokens)
+    if rows > 1 and sketch.spec.decode_query_len == 1:
+        measure("sampler", programs.sample_tokens, (1, Sampler.GREEDY), weights, state, last)
+
+    step_bytes = sum(result_bytes.values()) + _tapped_bytes(sketch) + total_bytes(mask_shape(sketch, rows))
+    return _lazy_bytes(sketch) + _STEPS_IN_FLIGHT * step_bytes + sum(sorted(temp_bytes.values())[-2:])
+
+
+def _tapped_bytes(sketch: Plan) -> int:
+    """A tapped program is its bucket's own, but for the states that it returns."""
+    num_layers = range(1, len(sketch.config.layers) + 1)
+    num_states = max(count * sketch.dispatcher.most_tapped_tokens(count) for count in num_layers)
+    return total_bytes(jax.ShapeDtypeStruct((num_states, sketch.config.hidden_size), sketch.config.dtype))
+
+
+def _lazy_bytes(sketch: Plan) -> int:
+    """What is made when it is first needed: the rules, the masks that allow everything, and an adapter's upload."""
+    free_masks = [mask_shape(sketch, rows) for rows in sketch.dispatcher.sampler_rows]
+    return total_bytes((sketch.rules, free_masks, sketch.adapter_shapes))

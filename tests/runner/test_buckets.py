@@ -60,3 +60,9 @@ def test_a_step_is_cut_only_if_the_padding_outweighs_another_step():
     assert dispatcher.tokens_to_take(10, 4100) == 4096
     for num_decodes, num_prefill_tokens in [(10, 4000), (10, 260), (0, 4096), (200, 0), (10, 99999)]:
         assert dispatcher.tokens_to_take(num_decodes, num_prefill_tokens) == 8192
+
+
+def test_a_step_that_returns_many_layers_states_is_shorter():
+    dispatcher = Dispatcher(max_num_seqs=256, max_num_batched_tokens=8192, token_buckets=[256, 512, 1024, 4096])
+    taken = [dispatcher.tokens_to_take(256, 100_000, num_taps) for num_taps in (0, 4, 5, 32, 1000)]
+    assert taken == [8192, 8192, 4096, 1024, 512]
