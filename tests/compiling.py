@@ -4,7 +4,9 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import pytest
+from jax import lax
 
 from jax_runner.attention import AttentionConfig, PagedCache, build_metadata, paged_attention, plan_attention
 from jax_runner.attention.selection import configure
@@ -14,6 +16,13 @@ from jax_runner.diagnostics.cards import COMPILING_ONLY
 from jax_runner.diagnostics.compiler_report import report_on
 from jax_runner.diagnostics.inspection import plan_for
 from jax_runner.diagnostics.isolated import isolated
+from jax_runner.diagnostics.kernel_grids import GridReader
+from jax_runner.diagnostics.sampler_report import (
+    SamplerProgram,
+    programs_for_rows,
+    report_on_samplers,
+    sampler_programs,
+)
 from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.diagnostics.suite import CASES, HUGE_POOL, long_rope
 from jax_runner.engine.records import Sampler
@@ -88,3 +97,56 @@ def sampling_programs():
     yield sampler.as_text()
     yield compile_for("h100", jitted(programs.score_tokens, plan.spec, 32), logits, tokens).as_text()
     yield compile_for("h100", jitted(programs.score_prompts, plan.spec, bucket), weights, states).as_text()
+
+
+def h100_plan(raw_config, **options):
+    family, config = resolve_model(raw_config, "auto", on_gpu=True)
+    return plan_for("h100", abstract_model(config, family), RunnerOptions(**options), family)
+
+
+def llama_samplers(wanted):
+    """`wanted` are pairs of name and rows."""
+    plan = h100_plan(SHAPES["Llama-3.1-8B"])
+    every = [program for rows in plan.dispatcher.sampler_rows for program in programs_for_rows(plan, rows)]
+    by_name = {(program.name, program.rows): program for program in (*every, *sampler_programs(plan))}
+    yield from report_on_samplers("h100", plan, [by_name[name, rows] for name, rows in wanted])
+
+
+def loops_and_sorts():
+    """Reports on loops of 5 and 10 trips, on one of 3 around one of 5, and on a sort."""
+
+    def loop(trips, logits):
+        return lax.fori_loop(0, trips, lambda _, values: jnp.sin(values), logits)
+
+    functions = [
+        lambda spec, logits: loop(5, logits),
+        lambda spec, logits: loop(10, logits),
+        lambda spec, logits: lax.fori_loop(0, 3, lambda _, values: loop(5, jnp.cos(values)), logits),
+        lambda spec, logits: jnp.sort(logits),
+    ]
+    logits = jax.ShapeDtypeStruct((4, SHAPES["tiny"]["vocab_size"]), "float32")
+    chosen = [SamplerProgram("planted", 4, function, (), (logits,)) for function in functions]
+    yield from report_on_samplers("h100", h100_plan(SHAPES["tiny"]), chosen)
+
+
+def known_grids():
+    """A Triton kernel that is called on two grids, and a Mosaic one inside an inner jit."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+    from jax.experimental.pallas import triton as pltriton
+
+    def copy(source, target):
+        target[...] = source[...]
+
+    values = jax.ShapeDtypeStruct((128,), "float32")
+    by_triton = functools.partial(
+        pl.pallas_call, copy, values, name="by_triton_kernel", compiler_params=pltriton.CompilerParams()
+    )
+
+    def by_mosaic_kernel(source, target):
+        copy(source, target)
+
+    by_mosaic = jax.jit(plgpu.kernel(by_mosaic_kernel, out_type=values, grid=(7, 2), grid_names=("x", "y")))
+    reader = GridReader(jax.jit(lambda values: by_mosaic(by_triton(grid=(4,))(by_triton(grid=(3, 5))(values)))))
+    compile_for("h100", reader, values)
+    yield reader.blocks

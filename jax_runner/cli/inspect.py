@@ -28,15 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It needs the model's config.json and JAX's CUDA plugin, but no weights and no GPU."
     parser.add_argument("--gpu", required=True, choices=CARDS)
     parser.add_argument("--buckets", type=_buckets, metavar="KIND:N,...", help="such as decode:32,mixed:2048 (all)")
+    parser.add_argument("--no-samplers", action="store_true", help="leave out the sampling and logprob programs")
     parser.add_argument("--json", action="store_true", help="print JSON")
     flags.add_flags(parser, "engine", _FLAGS)
 
 
 def run(parsed: argparse.Namespace) -> None:
-    arguments = parsed.gpu, flags.given(parsed, _FLAGS), parsed.buckets
+    arguments = parsed.gpu, flags.given(parsed, _FLAGS), parsed.buckets, not parsed.no_samplers
     results = isolated("jax_runner.diagnostics.inspection:inspect", *arguments, variables=COMPILING_ONLY)
     report = next(results)
-    report["buckets"] = list(tqdm(results, "Compiling", report.pop("num_buckets"), unit=" buckets", disable=None))
+    num_buckets = report.pop("num_buckets")
+    total = num_buckets + report.pop("num_samplers")
+    programs = list(tqdm(results, "Compiling", total, unit=" programs", disable=None))
+    report["buckets"] = programs[:num_buckets]
+    report["samplers"] = programs[num_buckets:]
     print(json.dumps(report, indent=2) if parsed.json else _as_text(report))
 
 
@@ -82,10 +87,27 @@ def _as_text(report: dict[str, Any]) -> str:
             "",
             table([columns, *rows]),
             *(_collectives(bucket) for bucket in report["buckets"] if bucket["collectives"]),
+            *(["", _samplers(report["samplers"])] if report["samplers"] else []),
             "",
             "Compiled, not run. Graphs are XLA's command buffers, which run as CUDA graphs.",
         ]
     )
+
+
+def _samplers(samplers: list[dict[str, Any]]) -> str:
+    columns = "sampler", "rows", "temp MiB", "launches", "outside graphs", "sorts vocabulary"
+    rows = [
+        (
+            sampler["name"],
+            sampler["rows"],
+            f"{sampler['temp_bytes'] / 2**20:,.1f}",
+            sampler["executed_launches"],
+            sampler["launches_outside_command_buffers"],
+            "yes" if sampler["sorts_vocabulary"] else "no",
+        )
+        for sampler in samplers
+    ]
+    return table([columns, *rows])
 
 
 def _collectives(bucket: dict[str, Any]) -> str:

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .absent_gpu import compile_for
+from .kernel_grids import GridReader
+from .thunks import is_in_command_buffer, read_dump
 
 _OUR_KERNEL = re.compile(r"\b(rope_and_write|prefill|decode|merge)_kernel")
-_THUNK = re.compile(r"^( *)\d+: (k\w+)(.*)", re.MULTILINE)
 _COLLECTIVE_THUNKS = {
     "kAllReduce": "all-reduce",
     "kAllGather": "all-gather",
@@ -29,15 +30,6 @@ _COLLECTIVE_THUNKS = {
 }
 _COLLECTIVE = re.compile(rf"= (.*?) (?:{'|'.join(_COLLECTIVE_THUNKS.values())})(?:-start)?\(")
 _ARRAY = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
-_CONTAINERS = (
-    "kCommandBuffer",
-    "kDynamicSliceFusion",
-    "kSequential",
-    "kWhile",
-    "kConditional",
-    "kAsyncStart",
-    "kAsyncDone",
-)
 
 
 class Kernel(NamedTuple):
@@ -59,6 +51,7 @@ class Report(NamedTuple):
     collectives: dict[str, int]  # by kind
     largest_collective_bytes: int  # of one array
     kernels: list[Kernel]  # those of the Pallas backends, or else all of XLA's
+    blocks: dict[str, int]  # of one launch, by Pallas kernel; the most, where layers differ
 
     def as_json(self) -> dict[str, Any]:
         return self._asdict() | {
@@ -84,33 +77,30 @@ def compile_noting_kernels(gpu: str, jitted: Any, *arguments: Any, **compiler_op
 
 def report_on(gpu: str, jitted: Any, *arguments: Any, layers: Sequence[Any] = ()) -> Report:
     """`layers` are a model's layers' configs. Where they differ or don't attend, launches per layer are a mean."""
+    grids = GridReader(jitted)
     with tempfile.TemporaryDirectory() as name:
         dumps = {"xla_dump_to": name, "xla_dump_hlo_as_proto": True, "xla_dump_emitter_re": "^(llvm|ptx)$"}
         start = time.perf_counter()
-        compiled = compile_noting_kernels(gpu, jitted, *arguments, xla_gpu_dump_llvmir=True, **dumps)
+        compiled = compile_noting_kernels(gpu, grids, *arguments, xla_gpu_dump_llvmir=True, **dumps)
         seconds = time.perf_counter() - start
-        [sequence] = Path(name).glob("*thunk_sequence_after_thunk_passes.txt")
-        thunks = _THUNK.findall(sequence.read_text())
+        thunks = read_dump(Path(name))
         kernels = [_mosaic_kernels[digest] for digest in _mosaic_calls(compiled).values()] or _assemble(Path(name))
 
     launches = outside = 0
     attention: list[int] = []  # how many launches come before each step of attention
-    enclosing: list[tuple[int, str]] = []
-    for indent, kind, details in thunks:
-        enclosing = [(depth, outer) for depth, outer in enclosing if depth < len(indent)]
-        if kind in ("kCustomCall", "kWhile") or _OUR_KERNEL.search(details):
+    for thunk in thunks:
+        if thunk.kind in ("kCustomCall", "kWhile") or _OUR_KERNEL.search(thunk.details):
             attention.append(launches)
-        if kind in _CONTAINERS:
-            enclosing.append((len(indent), kind))
-        else:
+        if thunk.is_launch:
             launches += 1
-            outside += all(outer != "kCommandBuffer" for _, outer in enclosing)
+            if not is_in_command_buffer(thunk, thunks):
+                outside += 1
     per_layer = launches // max(1, len(layers))
     if len(set(layers)) == 1 and len(attention) >= len(layers) > 1:
         # The first layer would include what the step prepares for all of them.
         *_, before_last, last = attention[:: len(attention) // len(layers)]
         per_layer = last - before_last
-    kinds, sizes = [kind for _, kind, _ in thunks], compiled.memory_analysis()
+    kinds, sizes = [thunk.kind for thunk in thunks], compiled.memory_analysis()
     # The text also holds computations that are never called, so collectives are counted among the launches.
     collectives = [
         name
@@ -133,6 +123,7 @@ def report_on(gpu: str, jitted: Any, *arguments: Any, layers: Sequence[Any] = ()
             (int(bits) // 8 * math.prod(map(int, re.findall(r"\d+", shape))) for bits, shape in exchanged), default=0
         ),
         kernels=kernels,
+        blocks=grids.blocks,
     )
 
 

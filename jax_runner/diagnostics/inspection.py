@@ -26,27 +26,32 @@ from ..runner.memory import (
     fit_to_pool,
     fixed_bytes_of,
     state_bytes_of,
-    total_bytes,
-    working_bytes,
 )
 from ..runner.options import DEFAULT_UTILIZATION, RunnerOptions
 from ..runner.placement import make_mesh
 from ..runner.plan import Plan, sketch_plan
+from ..runner.work_space import total_bytes, working_bytes
 from ..sources import check_vocabularies
 from .absent_gpu import absent_devices
 from .cards import CARDS
 from .compiler_report import compile_noting_kernels, report_on
+from .sampler_report import report_on_samplers, sampler_programs
 
 
-def inspect(gpu: str, arguments: dict[str, Any], wanted: Sequence[tuple[str, int]] | None) -> Iterator[dict[str, Any]]:
-    """Yields a summary, and then a report for each bucket. `arguments` are `LLM`'s; with no `wanted`, all buckets."""
+def inspect(
+    gpu: str, arguments: dict[str, Any], wanted: Sequence[tuple[str, int]] | None, with_samplers: bool = True
+) -> Iterator[dict[str, Any]]:
+    """Yields a summary, a report for each bucket, and then one for each sampler.
+
+    `arguments` are `LLM`'s. With no `wanted`, it takes all buckets.
+    """
     if not has_cuda_plugin():
         raise ValueError("inspect needs JAX's CUDA plugin, but no GPU; install jax-runner[cuda12] or [cuda13]")
     model, revision = arguments.pop("model"), arguments.pop("revision", None)
     dtype, overrides = arguments.pop("dtype", "auto"), arguments.pop("hf_overrides", {})
     options = RunnerOptions(**arguments)
     raw_config = apply_overrides(Checkpoint(model, revision).config(), overrides)
-    family, config = resolve_model(raw_config, dtype, on_gpu=True)
+    family, config = resolve_model(raw_config, dtype, on_gpu=True, has_bfloat16=float(GPUS[gpu].capability) >= 8)
     sketch = plan_for(gpu, abstract_model(config, family), options, family)
     buckets = sketch.dispatcher.buckets if wanted is None else [_find_bucket(sketch, *one) for one in wanted]
     others = []
@@ -65,6 +70,7 @@ def inspect(gpu: str, arguments: dict[str, Any], wanted: Sequence[tuple[str, int
 
     work_space = working_bytes(sketch, compile_program)
     plan, fit = _fit(gpu, dataclasses.replace(sketch, working_bytes=work_space), options)
+    samplers = sampler_programs(plan) if with_samplers else []
     step_bytes, bandwidth = decode_step_bytes(plan.shards.local), CARDS[gpu].bytes_per_second
     yield {
         "model": model,
@@ -80,6 +86,7 @@ def inspect(gpu: str, arguments: dict[str, Any], wanted: Sequence[tuple[str, int
         "decode_floor_ms_per_1000_cached_tokens": 1e6 * block_bytes_of(plan) / plan.limits.page_size / bandwidth,
         "decode_floor_ms_per_request": 2e3 * state_bytes_of(plan) / plan.limits.max_num_seqs / bandwidth,
         "num_buckets": len(buckets),
+        "num_samplers": len(samplers),
     }
     for bucket in buckets:
         weights, *shapes = plan.model_arguments(bucket)
@@ -96,6 +103,7 @@ def inspect(gpu: str, arguments: dict[str, Any], wanted: Sequence[tuple[str, int
             **_report(gpu, plan, programs.run_model, bucket, weights, *shapes, layers=config.layers),
             "proposer": proposal,
         }
+    yield from report_on_samplers(gpu, plan, samplers)
 
 
 def _report(gpu: str, plan: Plan, function: Any, bucket: Bucket, *shapes: Any, layers: Sequence[Any] = ()) -> Any:

@@ -2,11 +2,12 @@ import json
 
 import pytest
 
+from jax_runner.cli import inspect as inspect_command
 from jax_runner.cli import main
 from jax_runner.diagnostics import inspection
 from jax_runner.diagnostics.compiler_report import Kernel, read_ptxas
 from jax_runner.diagnostics.shapes import SHAPES
-from tests.compiling import for_absent_gpu, needs_plugin, sampling_programs
+from tests.compiling import for_absent_gpu, known_grids, loops_and_sorts, needs_plugin, sampling_programs
 
 MIB = 1 << 20
 slow = pytest.mark.slow
@@ -14,7 +15,8 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def inspect(tmp_path, capsys):
-    def run(model, *flags, status=0):
+    def run(model, *flags, status=0, with_samplers=False):
+        flags = flags if with_samplers else (*flags, "--no-samplers")
         (tmp_path / "config.json").write_text(json.dumps(SHAPES[model]))
         assert main(["inspect", "--model", str(tmp_path), *flags]) == status
         printed = capsys.readouterr()
@@ -55,6 +57,7 @@ def test_smollm2_on_an_h100(inspect):
     assert (len(decode["kernels"]), len(mixed["kernels"])) == (3, 4)
     for bucket in (decode, mixed):
         assert bucket["backend"] == "mosaic"
+        assert bucket["blocks"].keys() == {kernel["name"] for kernel in bucket["kernels"]}
         assert bucket["temp_bytes"] < 64 * MIB < bucket["cache_bytes"] < bucket["aliased_bytes"]
 
 
@@ -117,6 +120,51 @@ def test_the_mosaic_kernels_under_a_mesh_of_h100s(inspect):
         assert bucket["collectives"] == {"all-reduce": 2 * 2 + 1, "all-gather": 2, "all-to-all": 2}
         assert bucket["backend"] == "mosaic" and bucket["largest_collective_bytes"] < MIB
         assert bucket["aliased_bytes"] > bucket["cache_bytes"]
+
+
+@needs_plugin
+@slow
+def test_samplers_are_reported_at_three_sizes(inspect):
+    flags = "--gpu", "h100", "--token-buckets", "8,32,64", "--buckets", "decode:8", "--json"
+    samplers = json.loads(inspect("tiny", *flags, with_samplers=True))["samplers"]
+    names = [prefix + name for name in ("greedy", "random", "filtered") for prefix in ("", "adjusted_")]
+    expected = [(name, rows) for rows in (1, 32, 64) for name in (*names, "token_logprobs")]
+    expected += [("prompt_logprobs", rows) for rows in (8, 32, 64)]
+    assert [(sampler["name"], sampler["rows"]) for sampler in samplers] == expected
+    for sampler in samplers:
+        assert sampler["executed_launches"] > sampler["launches_outside_command_buffers"] >= 0
+        assert sampler["temp_bytes"] < 64 * MIB and sampler["sorts_vocabulary"] is False
+
+
+def test_samplers_are_shown_as_text():
+    sampler = {"name": "greedy", "rows": 32, "temp_bytes": 3 * MIB, "sorts_vocabulary": False}
+    sampler |= {"executed_launches": 7, "launches_outside_command_buffers": 2}
+    assert inspect_command._samplers([sampler]).splitlines()[-1].split() == ["greedy", "32", "3.0", "7", "2", "no"]
+
+
+@needs_plugin
+@pytest.mark.oldest
+def test_a_loop_counts_once_per_trip_and_a_sort_is_seen():
+    once, looped, nested, sorting = for_absent_gpu(loops_and_sorts)
+    per_trip = (looped["executed_launches"] - once["executed_launches"]) / 5
+    assert per_trip in (2, 3, 4)  # the step, the counter's, and perhaps copies
+    assert nested["executed_launches"] > 3 * 5 * 2
+    assert looped["launches_outside_command_buffers"] > 5
+    assert [one["sorts_vocabulary"] for one in (looped, sorting)] == [False, True]
+
+
+@needs_plugin
+@pytest.mark.oldest
+def test_blocks_are_read_from_both_kinds_of_kernel():
+    assert for_absent_gpu(known_grids) == [{"by_triton_kernel": 3 * 5, "by_mosaic_kernel": 7 * 2}]
+
+
+@needs_plugin
+@slow
+def test_a_t4_gets_float16_and_the_xla_backend(inspect):
+    report = json.loads(inspect("tiny", "--gpu", "t4", "--token-buckets", "4", "--buckets", "decode:4", "--json"))
+    [bucket] = report["buckets"]
+    assert (report["dtype"], report["backend"], bucket["blocks"]) == ("float16", "xla", {})
 
 
 @needs_plugin

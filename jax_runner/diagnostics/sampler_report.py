@@ -1,0 +1,101 @@
+"""Compiles the programs that sample and score for an absent GPU, and counts what each costs."""
+
+import math
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from ..engine.records import Sampler
+from ..runner import programs
+from ..runner.compiling import jitted, lay_out
+from ..runner.plan import Plan
+from ..runner.work_space import mask_shape
+from .absent_gpu import compile_for
+from .thunks import count_launches, read_dump
+
+_MIDDLE_ROWS = 32
+# The first array that XLA's own sort or CUB's returns.
+_SORT = re.compile(r'= \(?\w+\[([\d,]+)\][^\n]*?(?: sort\(|custom_call_target="[^"]*(?i:sort))')
+
+
+class SamplerProgram(NamedTuple):
+    name: str
+    rows: int  # requests; or for a prompt's logprobs, the tokens of a mixed bucket
+    function: Callable[..., Any]
+    static: tuple[Any, ...]
+    arguments: tuple[Any, ...]  # the shapes on one device
+
+
+def sampler_programs(plan: Plan) -> list[SamplerProgram]:
+    """Each at the fewest rows, at 32 or the next size, and at the most."""
+    found = [program for rows in _three_of(plan.dispatcher.sampler_rows) for program in programs_for_rows(plan, rows)]
+    mixed = {bucket.num_input_tokens: bucket for bucket in plan.dispatcher.buckets if bucket.kind == "mixed"}
+    for tokens in _three_of(list(mixed)):
+        states = programs.AllStates(_hidden_states(plan, tokens), _integers(tokens))
+        arguments = plan.weights, states
+        found.append(SamplerProgram("prompt_logprobs", tokens, programs.score_prompts, (mixed[tokens],), arguments))
+    return found
+
+
+def programs_for_rows(plan: Plan, rows: int) -> Iterator[SamplerProgram]:
+    span = plan.spec.decode_query_len
+    num_slots = plan.limits.max_num_seqs
+    counts = _integers(num_slots) if span > 1 else None
+    last = programs.LastStates(_hidden_states(plan, num_slots * span), _integers(num_slots), counts)
+    plain = plan.weights, plan.state, last
+    adjusted = *plain, plan.rules, mask_shape(plan, rows)
+    for sampler in Sampler:
+        name = sampler.name.lower()
+        yield SamplerProgram(name, rows, programs.sample_tokens, (rows, sampler), plain)
+        yield SamplerProgram(f"adjusted_{name}", rows, programs.sample_adjusted_tokens, (rows, sampler), adjusted)
+    logits = jax.ShapeDtypeStruct((rows * span, plan.config.vocab_size), "float32")
+    yield SamplerProgram("token_logprobs", rows, programs.score_tokens, (rows,), (logits, _integers(rows * span)))
+
+
+def report_on_samplers(gpu: str, plan: Plan, chosen: Sequence[SamplerProgram]) -> Iterator[dict[str, Any]]:
+    """Several compile at once: they have no Pallas kernel, whose compiler prints its report for the whole process."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield from pool.map(lambda program: _report(gpu, plan, program), chosen)
+
+
+def sorts_vocabulary(hlo: str, vocab_size: int, rows: int) -> bool:
+    """True if a sort takes as many values as all the rows' logits, in whatever shape."""
+    return any(math.prod(map(int, shape.split(","))) >= rows * vocab_size for shape in _SORT.findall(hlo))
+
+
+def _report(gpu: str, plan: Plan, program: SamplerProgram) -> dict[str, Any]:
+    arguments = lay_out(program.function, plan.spec, program.static, *program.arguments)
+    function = jitted(program.function, plan.spec, *program.static)
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = compile_for(gpu, function, *arguments, xla_dump_to=folder)
+        thunks = read_dump(Path(folder))
+    hlo = compiled.as_text()
+    launches = count_launches(thunks, hlo)
+    rows_at_once = min(program.rows, programs.prompt_rows_at_once(plan.spec, plan.config.vocab_size))
+    return {
+        "name": program.name,
+        "rows": program.rows,
+        "temp_bytes": compiled.memory_analysis().temp_size_in_bytes,
+        "executed_launches": launches.executed,
+        "launches_outside_command_buffers": launches.outside_command_buffers,
+        "sorts_vocabulary": sorts_vocabulary(hlo, plan.config.vocab_size, rows_at_once),
+    }
+
+
+def _three_of(ladder: Sequence[int]) -> list[int]:
+    middle = next((rows for rows in ladder if rows >= _MIDDLE_ROWS), ladder[-1])
+    return sorted({ladder[0], middle, ladder[-1]})
+
+
+def _hidden_states(plan: Plan, rows: int) -> Any:
+    return jax.ShapeDtypeStruct((rows, plan.config.hidden_size), plan.config.dtype)
+
+
+def _integers(rows: int) -> Any:
+    return jax.ShapeDtypeStruct((rows,), "int32")

@@ -1,0 +1,46 @@
+"""What Llama-3.1-8B's samplers cost, compiled for an H100."""
+
+import pytest
+
+from tests.compiling import for_absent_gpu, llama_samplers, needs_plugin
+
+pytestmark = [needs_plugin, pytest.mark.oldest]
+
+MIB = 1 << 20
+NAMES = [prefix + name for name in ("greedy", "random", "filtered") for prefix in ("", "adjusted_")]
+
+
+def compile_within_memory(wanted):
+    reports = for_absent_gpu(llama_samplers, wanted)
+    assert [(report["name"], report["rows"]) for report in reports] == wanted
+    for report in reports:
+        assert not report["sorts_vocabulary"], report
+        assert report["temp_bytes"] < 16 * MIB + 2.5 * MIB * report["rows"], report
+    return reports
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        pytest.param([("greedy", 1), ("token_logprobs", 1), ("adjusted_filtered", 256)], id="some"),
+        *(
+            pytest.param([(name, rows) for name in (*NAMES, "token_logprobs")], id=str(rows), marks=pytest.mark.slow)
+            for rows in (1, 32, 256)
+        ),
+        pytest.param(
+            [("adjusted_filtered", rows) for rows in (2, 4, 8, 16, 64, 128)], id="between", marks=pytest.mark.slow
+        ),
+        pytest.param([("prompt_logprobs", 16), ("prompt_logprobs", 32)], id="prompts", marks=pytest.mark.slow),
+    ],
+)
+def test_at_most_forty_launches_in_one_graph(wanted):
+    for report in compile_within_memory(wanted):
+        assert report["executed_launches"] <= 40, report
+        assert report["launches_outside_command_buffers"] == 0, report
+
+
+@pytest.mark.slow
+def test_a_long_prompt_is_scored_2048_rows_at_a_time():
+    [report] = compile_within_memory([("prompt_logprobs", 8192)])
+    assert report["executed_launches"] <= 4 * 25
+    assert report["temp_bytes"] < 1.1 * 2048 * 128256 * 4
