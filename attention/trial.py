@@ -14,6 +14,7 @@ def trial(config: AttentionConfig, device: jax.Device, decode_query_len: int) ->
     """How the backend fails on small ragged batches, or None if it agrees with XLA."""
     if config.backend == "xla":
         return None
+    config = crowded(config)
     samples = trial_samples(config, decode_query_len)
     reference = dataclasses.replace(config, backend="xla")
     with jax.default_device(device):
@@ -33,6 +34,11 @@ def trial(config: AttentionConfig, device: jax.Device, decode_query_len: int) ->
             when = f", when its program runs again (run {run + 1})" if run else ""
             return f"disagrees with XLA on {device.device_kind}{when}: {difference}"
     return None
+
+
+def crowded(config: AttentionConfig) -> AttentionConfig:
+    """On few enough SMs that a small batch gives a block several tasks, and on enough for a context to be split."""
+    return dataclasses.replace(config, num_sms=min(config.num_sms, 2 * config.num_kv_heads))
 
 
 def trial_samples(config: AttentionConfig, decode_query_len: int) -> list[Sample]:

@@ -29,7 +29,7 @@ from ..metadata import AttentionMetadata
 from ..tasks import Batch, Ref, Task, for_each_task, tile_range
 from ..tiles import Tile
 from ..work import WHOLE, KernelWork, plan_kernel_work
-from .compat import can_specialise, follow_prior_kernel, interpreter
+from .compat import await_prior_kernel, can_specialise, interpreter, start_next_kernel
 from .layouts import ROWS, row_addressable, swizzled
 from .merge_kernel import merge, partial_shapes
 from .ring import Buffers, Ring, close_ring, fetch_steps, open_ring, ring_scratch
@@ -176,7 +176,8 @@ def _launch(
             for ring in rings:
                 close_ring(ring)
 
-        follow_prior_kernel(config.interpret)
+        await_prior_kernel(config.interpret)
+        start_next_kernel(config.interpret)  # decode follows prefill, and merge follows decode
         if layout.has_producer:
             lax.cond(group < layout.consumers, consume, produce)
         else:

@@ -19,14 +19,22 @@ def interpreter(interpret: bool) -> Any:
     return plgpu.InterpretGPUParams(detect_races=DETECT_RACES) if interpret else None
 
 
-def follow_prior_kernel(interpret: bool) -> None:
-    """Programmatic dependent launch. Every block calls this before it touches global memory.
+def await_prior_kernel(interpret: bool) -> None:
+    """Every block calls this before it touches global memory.
 
-    The kernel is then launched while the one before it still runs, and waits here for that one's results. It lets the
-    next one start in turn, which has a wait of its own.
+    It makes the launch a dependent one: the kernel may start before the one in front of it has ended.
     """
     if not interpret:
         plgpu.griddepcontrol_wait()
+
+
+def start_next_kernel(interpret: bool) -> None:
+    """After `await_prior_kernel`, lets the next kernel start before this one ends.
+
+    Only for a kernel whose results no kernel of XLA's reads. Those load with `ld.global.nc`, which ptxas may move in
+    front of their wait.
+    """
+    if not interpret:
         plgpu.griddepcontrol_launch_dependents()
 
 

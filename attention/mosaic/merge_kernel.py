@@ -20,7 +20,7 @@ from ..config import AttentionConfig
 from ..metadata import AttentionMetadata
 from ..tasks import NO_PEAK, Ref
 from ..work import Merges, max_partials
-from .compat import follow_prior_kernel, interpreter
+from .compat import await_prior_kernel, interpreter
 from .layouts import round_up, row_addressable
 
 _THREADS = 128
@@ -78,7 +78,7 @@ def merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: Plan, num_s
         plgpu.wait_smem_to_gmem(0)
 
     def merge_kernel(flat: Rows, merges: Merges, query_starts: Ref, smem: Ref) -> None:
-        follow_prior_kernel(config.interpret)
+        await_prior_kernel(config.interpret)
         head = lax.axis_index("head")
         req, first_partial, count = (field[lax.axis_index("merge")] for field in merges)
         first_token = query_starts[req]

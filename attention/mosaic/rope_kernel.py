@@ -20,7 +20,7 @@ from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..metadata import NO_SLOT
 from ..tasks import Ref
-from .compat import follow_prior_kernel, interpreter, store_any
+from .compat import await_prior_kernel, interpreter, store_any
 from .layouts import PER_COLUMN, ROWS, across_rows, load_any, round_up, row_addressable
 
 
@@ -44,7 +44,7 @@ def rope_and_write(
         v_smem: Ref,
         loaded: Ref,
     ) -> None:
-        follow_prior_kernel(config.interpret)
+        await_prior_kernel(config.interpret)
         token = lax.axis_index("token")
         q_smem, k_smem = qk_smem.at[pl.ds(0, heads)], qk_smem.at[pl.ds(first_key_row, kv_heads)]
         for first_head, smem in ((0, q_smem), (heads, k_smem), (heads + kv_heads, v_smem)):

@@ -23,6 +23,7 @@ HOPPER = "9.0"
 # Each is planted in the prefill kernel, and run under the schedule that is made to find it.
 FAULTS = {
     "a dropped wait for keys or values": (functools.partial(faults.drop_waits, barrier="ready"), Schedule.LATE),
+    "a dropped wait for an edge tile": (functools.partial(faults.drop_waits, barrier="edge"), Schedule.LATE),
     "a dropped wait for queries": (functools.partial(faults.drop_waits, barrier="loaded"), Schedule.LATE),
     "a skipped wait for a free buffer": (functools.partial(faults.drop_waits, barrier="wait(free"), Schedule.EARLY),
     "an early release": (faults.release_early, Schedule.EARLY),
@@ -104,6 +105,7 @@ def _describe(launches):
         kernel.name: {
             "blocks": math.prod(launch.grid),
             "is_dependent": launch.is_dependent,
+            "starts_next": any("launch_dependents" in one.opcode for one in kernel.program.instructions),
             "shared_bytes": launch.shared_bytes,
             "registers": kernel.num_registers * launch.num_threads,
         }

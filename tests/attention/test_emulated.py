@@ -30,6 +30,9 @@ def assert_sound(reports):
     launches = reports[0]["launches"]
     assert launches.keys() >= {"rope_and_write_kernel", "decode_kernel", "merge_kernel"}
     assert all(launch["is_dependent"] for launch in launches.values())
+    # XLA's kernels may read the others' results.
+    starters = {name for name, launch in launches.items() if launch["starts_next"]}
+    assert starters == launches.keys() & {"prefill_kernel", "decode_kernel"}
 
 
 def assert_persistent(launch, num_sms):
@@ -62,6 +65,7 @@ def test_other_tiles(tile):
 def test_planted_faults_are_caught():
     symptoms = {
         "a dropped wait for keys or values": "TMA is still filling|still being read",
+        "a dropped wait for an edge tile": "a read of shared memory that TMA is still filling",
         "a dropped wait for queries": "a read of shared memory that TMA is still filling",
         "a skipped wait for a free buffer": "a write to shared memory that is still being read|a deadlock",
         "an early release": "a write to shared memory that is still being read",

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_runner.attention import AttentionConfig, build_metadata
+from jax_runner.attention import AttentionConfig, build_metadata, plan_attention
 from jax_runner.attention.grids import DecodeGrid, PrefillGrid
 from jax_runner.attention.samples import PADDING, Row, decoding
+from jax_runner.attention.trial import crowded, trial_samples
 from jax_runner.attention.work import WHOLE, max_partials, plan_kernel_work
 
 BLOCK_LEN = 128
@@ -84,6 +85,16 @@ def test_a_long_prompts_causal_tiles_are_dealt_out_evenly():
     blocks, entries, _ = tasks_of(PrefillGrid.fit(H100_SMS, 32, work.prefill), work.prefill)
     tiles = np.bincount(blocks, work.prefill.blocks.offsets[entries] // BLOCK_LEN + 1)
     assert tiles.max() < 1.01 * tiles.mean()
+
+
+@pytest.mark.parametrize("kv_heads", [1, 8, 32])
+def test_the_trial_has_a_split_and_gives_blocks_several_tasks(kv_heads):
+    config = crowded(AttentionConfig(**LLAMA_8B | {"num_kv_heads": kv_heads}, num_sms=H100_SMS))
+    *_, metadata = trial_samples(config, decode_query_len=1)[-1].inputs()
+    work = plan_attention(config, metadata).work
+    assert work.prefill.num_used[0] * config.num_heads > config.num_sms
+    assert np.diff(work.decode.first_splits).max() > 1
+    assert work.merges.counts.any()
 
 
 rows = st.one_of(

@@ -77,7 +77,7 @@ def test_threads_part_at_a_branch_and_meet_again():
     np.testing.assert_array_equal(run(sum_to_own_index), THREADS.cumsum())
 
 
-@pytest.mark.parametrize("opcode", ["popc.b32", "add.sat.s32"])
+@pytest.mark.parametrize("opcode", ["popc.b32", "add.sat.s32", "ld.global.nc.b32"])
 def test_an_unknown_instruction_or_modifier_is_an_error_even_if_it_never_runs(opcode):
     with pytest.raises(Unsupported, match=opcode):
         run(f"bra END; {opcode} %r2, %r1, 1; END:")

@@ -7,7 +7,8 @@ from ..memory import SHARED_WINDOW, byte_addresses
 from ..registers import LANES, NUM_THREADS, TYPES, WARPS, constant
 from .table import ANY_TYPE, instruction
 
-_SPACE = r"(?:\.(?P<space>global|shared)(?:\.nc|::cta)?)?"
+# Without `.nc`, which stays unknown: ptxas may move such a load in front of the wait for the prior kernel.
+_SPACE = r"(?:\.(?P<space>global|shared)(?:::cta)?)?"
 _MATRICES = r"\.sync\.aligned\.m8n8\.x[124]\.shared\.b16"
 _ALL_LANES = -1
 

@@ -88,8 +88,13 @@ def await_prior_kernel(warpgroup):
     warpgroup.has_awaited_prior_kernel = True
 
 
-# The next kernel has its own wait. The others order or hasten what is immediate here.
 @instruction(r"griddepcontrol\.launch_dependents")
+def start_next_kernel(warpgroup):
+    # Or the next kernel could run beside the prior one, which it doesn't expect.
+    require(warpgroup.has_awaited_prior_kernel, "the next kernel is started before the prior kernel was awaited")
+
+
+# These order or hasten what is immediate here.
 @instruction(r"fence\.mbarrier_init\.release\.cluster")
 @instruction(r"prefetch\.tensormap")
 def do_nothing(warpgroup, *operands):
