@@ -48,7 +48,7 @@ class Scheduler:
         limits: Limits,
         prefix_caching: bool,
         long_threshold: int | None,  # LongRoPE's; None for a model without it
-        tokens_to_take: Callable[[int, int], int],  # a step's budget, given its decodes and the prefill on offer
+        tokens_to_take: Callable[[int, int, int], int],  # a step's budget, by its decodes, prefill and tapped layers
     ) -> None:
         self.num_preemptions = 0
         self.num_cached_tokens = 0
@@ -150,7 +150,10 @@ class Scheduler:
             if on_offer >= self._limits.max_num_batched_tokens:
                 break
             on_offer += request.num_known_tokens
-        return self._tokens_to_take(num_decodes * self._limits.decode_query_len, on_offer)
+        offering = [] if newest is None else [next(reversed(self.running))]
+        offering += itertools.islice(self.waiting, len(self._free_slots))
+        taps = {layer for request in offering if (readout := request.pending_readout) for layer in readout.layers}
+        return self._tokens_to_take(num_decodes * self._limits.decode_query_len, on_offer, len(taps))
 
     def _grow(self, request: Request, residence: Residence, reach: int, new_pages: list[NewPage]) -> bool:
         """Adds pages up to `reach`, preempting the newest requests for them. False if that came to this one itself."""

@@ -105,3 +105,10 @@ def test_two_steps_of_every_layers_states_have_room(make_llm):
     plan = make_llm(hf_overrides={"num_hidden_layers": 16}, load_format="dummy", token_buckets=[64, 256])._runner.plan
     assert plan.dispatcher.most_tapped_tokens(16) == 64
     assert count_with(plan, lambda *program: 0) > 2 * 16 * 64 * plan.config.hidden_size * 4
+
+
+def test_steps_that_return_many_layers_states_stay_within_that_room(make_llm):
+    llm = make_llm(hf_overrides={"num_hidden_layers": 8}, load_format="dummy", token_buckets=[16, 32])
+    [states] = llm.hidden_states([list(range(32))], layers=range(8))
+    assert states.shape[:2] == (8, 32)
+    assert llm.stats().num_steps == 2
