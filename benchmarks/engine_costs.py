@@ -102,7 +102,8 @@ def filters() -> None:
         cutoff = jnp.where(jnp.cumsum(shares, axis=1) - shares < top_p[:, None], ranked, jnp.inf).min(axis=1)
         return jnp.where(logits < cutoff[:, None], -jnp.inf, logits)
 
-    arguments = 3 * jax.random.normal(jax.random.key(0), (32, 150_000)), jnp.full(32, 50), jnp.full(32, 0.9)
+    logits = 3 * jax.random.normal(jax.random.key(0), (32, 150_000))
+    arguments = logits - logits.max(axis=1, keepdims=True), jnp.full(32, 50), jnp.full(32, 0.9)
     ours, theirs = jax.jit(apply_top_k_and_top_p), jax.jit(by_sorting)
     if not jnp.array_equal(ours(*arguments), theirs(*arguments)):
         raise SystemExit("the two filters disagree")

@@ -16,6 +16,7 @@ from ..runner import programs
 from ..runner.compiling import jitted, lay_out
 from ..runner.plan import Plan
 from ..runner.work_space import mask_shape
+from ..sampling.logprobs import gpu_rows_at_once
 from .absent_gpu import compile_for
 from .thunks import count_launches, read_dump
 
@@ -77,7 +78,7 @@ def _report(gpu: str, plan: Plan, program: SamplerProgram) -> dict[str, Any]:
         thunks = read_dump(Path(folder))
     hlo = compiled.as_text()
     launches = count_launches(thunks, hlo)
-    rows_at_once = min(program.rows, programs.prompt_rows_at_once(plan.spec, plan.config.vocab_size))
+    rows_at_once = min(program.rows, gpu_rows_at_once(plan.config.vocab_size))
     return {
         "name": program.name,
         "rows": program.rows,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from ..engine.records import Sampler
 from ..sampling.adjust import RuleTables, adjust
-from ..sampling.logprobs import CPU_ROWS_AT_ONCE, GPU_LOGITS_AT_ONCE, Scores, score, score_hidden
+from ..sampling.logprobs import Scores, gpu_rows_at_once, score, score_hidden_in_a_loop, score_hidden_unrolled
 from ..sampling.sample import greedy, sample
 from .adapter_stacks import attach_adapters
 from .buckets import Bucket
@@ -134,15 +134,10 @@ def score_tokens(spec: ProgramSpec, rows: int, logits: jax.Array, tokens: jax.Ar
 
 def score_prompts(spec: ProgramSpec, bucket: Bucket, weights: Weights, states: AllStates) -> Scores:
     model = spec.model(weights)
-    at_once = prompt_rows_at_once(spec, model.config.vocab_size)
-    return score_hidden(states.hidden, states.next_token_ids, model.logits, spec.max_logprobs, at_once)
-
-
-def prompt_rows_at_once(spec: ProgramSpec, vocab_size: int) -> int:
-    """A power of two, like most buckets."""
+    arguments = states.hidden, states.next_token_ids, model.logits, spec.max_logprobs
     if spec.platform != "gpu":
-        return CPU_ROWS_AT_ONCE
-    return 1 << ((GPU_LOGITS_AT_ONCE // vocab_size).bit_length() - 1)
+        return score_hidden_in_a_loop(*arguments)
+    return score_hidden_unrolled(*arguments, gpu_rows_at_once(model.config.vocab_size))
 
 
 def admit_requests(spec: ProgramSpec, state: RequestState, upload: jax.Array) -> RequestState:

@@ -86,8 +86,8 @@ def real_activations(model, prompt):
         return expected
 
     cache_groups.paged_attention = attend_both_ways
-    options = {"enforce_eager": True, "max_model_len": 256, "max_num_seqs": 1, "num_gpu_blocks_override": 16}
-    with LLM(model, dtype="bfloat16", attention_backend="xla", async_scheduling=False, **options) as llm:
+    sizes = {"max_model_len": 256, "max_num_seqs": 1, "num_gpu_blocks_override": 16, "token_buckets": [1, 160]}
+    with LLM(model, dtype="bfloat16", attention_backend="xla", enforce_eager=True, **sizes) as llm:
         llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, ignore_eos=True), use_tqdm=False)
     yield from reports
 

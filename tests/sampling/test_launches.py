@@ -30,17 +30,12 @@ def compile_within_memory(wanted):
         pytest.param(
             [("adjusted_filtered", rows) for rows in (2, 4, 8, 16, 64, 128)], id="between", marks=pytest.mark.slow
         ),
-        pytest.param([("prompt_logprobs", 16), ("prompt_logprobs", 32)], id="prompts", marks=pytest.mark.slow),
+        pytest.param([("prompt_logprobs", rows) for rows in (16, 32, 8192)], id="prompts", marks=pytest.mark.slow),
     ],
 )
 def test_at_most_forty_launches_in_one_graph(wanted):
     for report in compile_within_memory(wanted):
         assert report["executed_launches"] <= 40, report
         assert report["launches_outside_command_buffers"] == 0, report
-
-
-@pytest.mark.slow
-def test_a_long_prompt_is_scored_2048_rows_at_a_time():
-    [report] = compile_within_memory([("prompt_logprobs", 8192)])
-    assert report["executed_launches"] <= 4 * 25
-    assert report["temp_bytes"] < 1.1 * 2048 * 128256 * 4
+        if report["name"] == "prompt_logprobs":
+            assert report["temp_bytes"] < 1.1 * 8192 / 3 * 128256 * 4  # only one of three parts' logits are alive

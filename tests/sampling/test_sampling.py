@@ -1,5 +1,7 @@
 """Sampling against a sorting NumPy reference."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from scipy import stats
 
 from jax_runner import SamplingParams
 from jax_runner.sampling.filters import apply_min_p, apply_top_k, apply_top_k_and_top_p, apply_top_p
-from jax_runner.sampling.logprobs import score_hidden
+from jax_runner.sampling.logprobs import score_hidden_in_a_loop, score_hidden_unrolled
 from jax_runner.sampling.sample import SamplingSettings, sample
 from jax_runner.sampling.sample import greedy as greedy_tokens
 from tests import reference
@@ -90,7 +92,10 @@ def test_frequencies(chosen, varying):
     assert stats.chisquare(found[expected > 0], expected[expected > 0]).pvalue > 1e-3
 
 
-def test_scores_of_a_row_count_that_is_no_multiple_of_the_chunk():
+@pytest.mark.parametrize(
+    "score_hidden", [score_hidden_in_a_loop, functools.partial(score_hidden_unrolled, at_once=64)], ids=["cpu", "gpu"]
+)
+def test_scores_of_a_row_count_that_is_no_multiple_of_the_chunk(score_hidden):
     rng = np.random.default_rng(2)
     logits, tokens = rng.normal(size=(150, 40)).astype(np.float32), rng.integers(40, size=150)
     scores = score_hidden(jnp.asarray(logits), jnp.asarray(tokens), lambda hidden: hidden, top=3)
