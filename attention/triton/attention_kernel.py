@@ -82,7 +82,10 @@ def _attend(
     def kernel(rows: Rows, batch: Batch, partials: Rows | None) -> None:
         def perform(task: Task) -> None:
             first_head = task.head_group * heads
-            row, column = lanes(tokens * heads, _MIN_DOT_SIZE), lanes(config.head_dim)[None]
+            # Or the rows' addresses would be computed once for all tasks, in registers that the loop needs.
+            opaque_zero = jnp.minimum(task.num_tokens, 0)
+            row = lanes(tokens * heads, _MIN_DOT_SIZE) + opaque_zero
+            column = lanes(config.head_dim)[None]
             token, head = lax.div(row, jnp.int32(heads)), first_head + lax.rem(row, jnp.int32(heads))
             is_real = token < task.num_tokens
             mask = is_real[:, None] & (column < config.head_dim)
