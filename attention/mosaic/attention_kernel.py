@@ -122,21 +122,25 @@ def _launch(
         plgpu.commit_smem()
 
         first_position = task.first_position + skipped
-        results, lse = attend(config, queries_smem, first_position, layout.rows.rows_per_token, keys, values)
+        # Decode waits for memory, so masking every tile costs it nothing, and one loop needs fewer registers.
+        results, lse = attend(
+            config, queries_smem, first_position, layout.rows.rows_per_token, keys, values, masks_all=bool(partials)
+        )
 
         # Or the boxes' predicates and addresses would be kept from the load, in registers that the loop needs.
-        num_tokens, first_token = lax.optimization_barrier((num_tokens, task.first_token + skipped))
-        staging = dataclasses.replace(staging, num_tokens=num_tokens)
+        place = num_tokens, task.first_token + skipped, staging.first_head, jnp.int32(task.partial)
+        num_tokens, first_token, first_head, partial = lax.optimization_barrier(place)
+        staging = dataclasses.replace(staging, num_tokens=num_tokens, first_head=first_head)
 
         def store_whole() -> None:
             staging.store(rows.values, rows.lse, first_token)
 
         def store_partial() -> None:
-            staging.store(partials[0].at[task.partial], partials[1].at[task.partial], skipped)
+            staging.store(partials[0].at[partial], partials[1].at[partial], skipped)
 
         staging.put(results, lse if partials or rows.lse is not None else None)
         if partials:
-            lax.cond(task.partial == WHOLE, store_whole, store_partial)
+            lax.cond(partial == WHOLE, store_whole, store_partial)
         else:
             store_whole()
 
@@ -149,7 +153,7 @@ def _launch(
             keys = Ring(batch.keys, rings[0], batch, task, tiles, kv_head)
             values = Ring(batch.values, rings[1], batch, task, tiles, kv_head)
             if fetches:
-                steps = tiles.end - tiles.start
+                steps = keys.num_steps
                 fetch_steps(keys, values, jnp.minimum(steps, layout.tile.stages) if computes else steps)
             if computes:
                 compute(group, task, keys, values, list(partials), own)

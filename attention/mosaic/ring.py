@@ -71,6 +71,10 @@ class Ring:
     def stages(self) -> int:
         return self.buffers.tiles.shape[0]
 
+    @property
+    def num_steps(self) -> jax.Array:
+        return self.tiles.end - self.tiles.start
+
     def tile(self, step: jax.Array) -> Ref:
         """[context tile, head_dim] of a step that has been awaited."""
         return self.buffers.tiles.at[self._stage(step)]
@@ -80,13 +84,13 @@ class Ring:
         return self.tile(step)
 
     def wait_for_next(self, step: jax.Array) -> None:
-        @pl.when(self.tiles.start + step + 1 < self.tiles.end)
+        @pl.when(step + 1 < self.num_steps)
         def wait() -> None:
             self.wait(step + 1)
 
     def release(self, step: jax.Array) -> None:
         if self.buffers.free is None:
-            pl.when(self.tiles.start + step + self.stages < self.tiles.end)(lambda: self.fetch(step + self.stages))
+            pl.when(step + self.stages < self.num_steps)(lambda: self.fetch(step + self.stages))
         else:
             plgpu.barrier_arrive(self.buffers.free.at[self._stage(step)])
 

@@ -22,7 +22,7 @@ from ..tasks import NO_PEAK, Ref
 from .layouts import ROWS, across_columns, filled, indices
 from .ring import Ring
 
-_LANE_BITS = 0b110
+_STRIPE_WIDTH = 8
 
 
 class Softmax(NamedTuple):
@@ -32,7 +32,13 @@ class Softmax(NamedTuple):
 
 
 def attend(
-    config: AttentionConfig, queries: Ref, first_position: jax.Array, rows_per_token: int, keys: Ring, values: Ring
+    config: AttentionConfig,
+    queries: Ref,
+    first_position: jax.Array,
+    rows_per_token: int,
+    keys: Ring,
+    values: Ring,
+    masks_all: bool,  # or only the tiles that need it
 ) -> tuple[jax.Array, jax.Array]:
     """[ROWS, head_dim] results and their [ROWS] log-sum-exp. A row that sees nothing gives 0 and -inf."""
     tiles, shape = keys.tiles, (ROWS, keys.buffers.tiles.shape[1])
@@ -43,13 +49,7 @@ def attend(
     ) -> tuple[Softmax, jax.Array]:
         """Also returns the factor by which earlier weights have shrunk."""
         if masked:
-            token, column = lax.div(indices(shape, 0), jnp.int32(rows_per_token)), indices(shape, 1)
-            # Only these bits of a column differ among threads. Moving them to the other side leaves constants to
-            # compare with, where the compiler would otherwise keep a register for each column, and spill.
-            own_column = token + (first_position - (tiles.start + step) * shape[1]) - (column & _LANE_BITS)
-            is_visible = (column & ~_LANE_BITS) <= own_column
-            if config.sliding_window is not None:
-                is_visible &= (column & ~_LANE_BITS) > own_column - config.sliding_window
+            is_visible = _visibility(config, shape, first_position - (tiles.start + step) * shape[1], rows_per_token)
             scores = jnp.where(is_visible, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
         weights, decay = jnp.exp2(scores * scale - across_columns(new_peak, shape)), jnp.exp2(peak - new_peak)
@@ -90,9 +90,12 @@ def attend(
 
     carry = filled((ROWS, config.head_dim), 0), narrowed(softmax)
     one, clear_start, clear_end, end = (jnp.maximum(tile - tiles.start, 1) for tile in tiles)
-    if config.sliding_window is not None:
-        carry = lax.fori_loop(one, clear_start, functools.partial(turn, masked=True), carry)
-    carry = lax.fori_loop(clear_start, clear_end, functools.partial(turn, masked=False), carry)
+    if masks_all:
+        clear_end = one
+    else:
+        if config.sliding_window is not None:
+            carry = lax.fori_loop(one, clear_start, functools.partial(turn, masked=True), carry)
+        carry = lax.fori_loop(clear_start, clear_end, functools.partial(turn, masked=False), carry)
     weighted, (weights, peak, total) = lax.fori_loop(clear_end, end, functools.partial(turn, masked=True), carry)
 
     value_tile = values.wait(end - 1)
@@ -100,3 +103,20 @@ def attend(
     values.release(end - 1)
     reciprocal = 1 / jnp.maximum(total, 1e-30)
     return weighted * across_columns(reciprocal, weighted.shape), peak * math.log(2) + jnp.log(total)
+
+
+def _visibility(
+    config: AttentionConfig, shape: tuple[int, int], first_column: jax.Array, rows_per_token: int
+) -> jax.Array:
+    """Which columns of a tile each row sees. `first_column` is that of the first token's own key.
+
+    A thread has the same places in every stripe of 8 columns. So its part is computed for one stripe, and compared with
+    the stripes' starts, which are constants. Otherwise the compiler would keep registers for every stripe, and spill.
+    """
+    stripe = shape[0], _STRIPE_WIDTH
+    own_column = first_column + lax.div(indices(stripe, 0), jnp.int32(rows_per_token))
+    last_start = jnp.concatenate([own_column - indices(stripe, 1)] * (shape[1] // _STRIPE_WIDTH), axis=1)
+    starts = indices(shape, 1) & -_STRIPE_WIDTH
+    if config.sliding_window is None:
+        return starts <= last_start
+    return (starts <= last_start) & (starts + config.sliding_window > last_start)
