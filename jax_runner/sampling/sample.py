@@ -37,7 +37,10 @@ def sample(
     The noise depends only on seed and position, so batching and preemption can't change it.
     """
     is_greedy = settings.temperature == 0
-    scaled = (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(is_greedy, 1, settings.temperature)[:, None]
+    peak = logits.max(axis=-1, keepdims=True)
+    # What follows needs a maximum of exactly 0. XLA may fuse the subtraction with a product that scaled the logits.
+    centred = jnp.where(logits == peak, 0, logits - peak)
+    scaled = centred / jnp.where(is_greedy, 1, settings.temperature)[:, None]
     scaled = apply_min_p(scaled, settings.min_p, peak=0.0)
     if filtered:
         scaled = apply_top_k_and_top_p(scaled, settings.top_k, settings.top_p)
