@@ -9,6 +9,7 @@ import jax
 from flax import nnx
 
 from . import checks
+from .attention.selection import compute_capability
 from .models import Family, Model, ModelConfig
 from .models.checkpoint import Checkpoint
 from .models.decoder import Decoder
@@ -52,7 +53,7 @@ def from_checkpoint(
     checkpoint, is_dummy = Checkpoint(name, revision), dummy_seed is not None
     raw_config = apply_overrides(checkpoint.config(), overrides)
     family, config = resolve_model(
-        raw_config, dtype, on_gpu=device.platform == "gpu", has_bfloat16=has_bfloat16(device)
+        raw_config, dtype, on_gpu=device.platform == "gpu", has_bfloat16=has_bfloat16(compute_capability(device))
     )
     shapes, generation_config = abstract_model(config, family), {} if is_dummy else checkpoint.generation_config()
     if isinstance(tokenizer, str | os.PathLike):

@@ -68,7 +68,7 @@ _mosaic_kernels: dict[str, Kernel] = {}
 def compile_noting_kernels(gpu: str, jitted: Any, *arguments: Any, **compiler_options: Any) -> Any:
     """`compile_for`, for a process that will ask for reports."""
     with tempfile.NamedTemporaryFile("r") as printed:
-        with _printing_to(Path(printed.name)):
+        with printing_to(Path(printed.name)):
             compiled = compile_for(gpu, jitted, *arguments, **compiler_options)
         new = {kernel.name: kernel for kernel in read_ptxas(printed.read())}
     _mosaic_kernels.update({digest: new[name] for name, digest in _mosaic_calls(compiled).items() if name in new})
@@ -167,7 +167,7 @@ def _find_ptxas() -> str:
 
 
 @contextlib.contextmanager
-def _printing_to(path: Path) -> Iterator[None]:
+def printing_to(path: Path) -> Iterator[None]:
     """Redirects the standard output of C code."""
     original = os.dup(1)
     try:

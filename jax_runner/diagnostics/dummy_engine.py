@@ -10,12 +10,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from ..engine.params import SamplingParams
 from ..llm import LLM
+from ..runner.allocator import gpu_memory
 from .measuring import capability
 from .shapes import SHAPES
 
 _PAGE_SIZE = 16
+_LEAST_CARD_FOR_8B = 20 << 30  # its weights take 15 GiB
 _SETTLING_STEPS = 8  # in which programs compile, and their graphs are first recorded
 
 
@@ -34,9 +38,14 @@ class Sizes(NamedTuple):
 
 def sizes() -> Sizes:
     if capability():
-        models = ("Llama-3.1-8B", "Llama-3.2-1B")
+        models = ("Llama-3.1-8B", "Llama-3.2-1B") if _has_room_for_8b() else ("Llama-3.2-1B",)
         return Sizes(models, batch=32, prompt_len=128, steps=128, mixed_tokens=512, mixed_steps=16)
     return Sizes(("tiny",), batch=2, prompt_len=8, steps=4, mixed_tokens=16, mixed_steps=2)
+
+
+def _has_room_for_8b() -> bool:
+    memory = gpu_memory(jax.local_devices()[0])
+    return memory is None or memory.card >= _LEAST_CARD_FOR_8B
 
 
 def dummy_engine(model: str, **options: Any) -> LLM:

@@ -17,7 +17,7 @@ from ..models.weights import abstract_model
 from ..runner import drafter, programs
 from ..runner.buckets import Bucket
 from ..runner.compiling import jitted, lay_out
-from ..runner.device import has_cuda_plugin
+from ..runner.device import has_bfloat16, has_cuda_plugin
 from ..runner.memory import (
     USABLE_SHARE,
     block_bytes_of,
@@ -51,7 +51,7 @@ def inspect(
     dtype, overrides = arguments.pop("dtype", "auto"), arguments.pop("hf_overrides", {})
     options = RunnerOptions(**arguments)
     raw_config = apply_overrides(Checkpoint(model, revision).config(), overrides)
-    family, config = resolve_model(raw_config, dtype, on_gpu=True, has_bfloat16=float(GPUS[gpu].capability) >= 8)
+    family, config = resolve_model(raw_config, dtype, on_gpu=True, has_bfloat16=has_bfloat16(GPUS[gpu].capability))
     sketch = plan_for(gpu, abstract_model(config, family), options, family)
     buckets = sketch.dispatcher.buckets if wanted is None else [_find_bucket(sketch, *one) for one in wanted]
     others = []

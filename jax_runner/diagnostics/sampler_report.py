@@ -78,7 +78,7 @@ def _report(gpu: str, plan: Plan, program: SamplerProgram) -> dict[str, Any]:
         thunks = read_dump(Path(folder))
     hlo = compiled.as_text()
     launches = count_launches(thunks, hlo)
-    rows_at_once = min(program.rows, gpu_rows_at_once(plan.config.vocab_size))
+    rows_at_once = min(program.rows, gpu_rows_at_once(plan.config.vocab_size, plan.weights))
     return {
         "name": program.name,
         "rows": program.rows,

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import jax
 
-from ..attention.selection import compute_capability
 from . import allocator, driver
 
 logger = logging.getLogger("jax_runner")
@@ -53,9 +52,8 @@ def has_cuda_plugin(only: bool = False) -> bool:
     return any(is_cuda) and (all(is_cuda) or not only)
 
 
-def has_bfloat16(device: jax.Device) -> bool:
+def has_bfloat16(capability: str | None) -> bool:
     """False for an NVIDIA GPU before Ampere."""
-    capability = compute_capability(device)
     return capability is None or float(capability) >= 8
 
 

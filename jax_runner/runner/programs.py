@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from ..engine.records import Sampler
 from ..sampling.adjust import RuleTables, adjust
-from ..sampling.logprobs import Scores, gpu_rows_at_once, score, score_hidden_in_a_loop, score_hidden_unrolled
+from ..sampling.logprobs import Scores, gpu_rows_at_once, score, score_hidden, score_hidden_on_gpu
 from ..sampling.sample import greedy, sample
 from .adapter_stacks import attach_adapters
 from .buckets import Bucket
@@ -136,8 +136,8 @@ def score_prompts(spec: ProgramSpec, bucket: Bucket, weights: Weights, states: A
     model = spec.model(weights)
     arguments = states.hidden, states.next_token_ids, model.logits, spec.max_logprobs
     if spec.platform != "gpu":
-        return score_hidden_in_a_loop(*arguments)
-    return score_hidden_unrolled(*arguments, gpu_rows_at_once(model.config.vocab_size))
+        return score_hidden(*arguments)
+    return score_hidden_on_gpu(*arguments, gpu_rows_at_once(model.config.vocab_size, weights))
 
 
 def admit_requests(spec: ProgramSpec, state: RequestState, upload: jax.Array) -> RequestState:

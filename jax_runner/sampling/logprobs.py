@@ -1,18 +1,20 @@
 """Log-probabilities of given tokens and of their likeliest rivals."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-_CPU_ROWS_AT_ONCE = 64
-# On a GPU, each part of a prompt costs a read of the whole head and nine launches. With these 1.3 GiB, a step of 8,192
-# tokens has three parts for Llama 3's vocabulary.
-_GPU_LOGITS_AT_ONCE = 360_000_000
-_GPU_ROW_MULTIPLE = 64  # of the products' tiles
+# A prompt is scored in parts, since its logits would take gigabytes. A CPU takes the smallest.
+_MIN_ROWS_AT_ONCE = 64
+# On a GPU, each part costs a read of the whole head and nine launches, so its logits take up to these 1.3 GiB: three
+# parts for 8,192 tokens of Llama 3. A small model may have little memory, so they also follow its size.
+_MAX_LOGITS_AT_ONCE = 360_000_000
+_WEIGHTS_PER_LOGIT = 20
+_MAX_UNROLLED_PARTS = 4
 
 type ToLogits = Callable[[jax.Array], jax.Array]
 
@@ -46,24 +48,28 @@ def score_by_groups(logits: jax.Array, token_ids: jax.Array, top: int) -> Scores
     return _finish(_summarise(logits, token_ids, top), top)
 
 
-def score_hidden_in_a_loop(hidden: jax.Array, token_ids: jax.Array, to_logits: ToLogits, top: int) -> Scores:
-    """Scores [rows, hidden] states a few rows at a time, for a CPU: a long prompt's logits would take gigabytes."""
+def gpu_rows_at_once(vocab_size: int, weights: Sequence[jax.Array]) -> int:
+    num_weights = sum(weight.size for weight in weights)
+    num_logits = min(_MAX_LOGITS_AT_ONCE, num_weights // _WEIGHTS_PER_LOGIT)
+    return max(1, num_logits // vocab_size // _MIN_ROWS_AT_ONCE) * _MIN_ROWS_AT_ONCE
+
+
+def score_hidden(
+    hidden: jax.Array, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int = _MIN_ROWS_AT_ONCE
+) -> Scores:
+    """Scores [rows, hidden] states in a loop over parts."""
     rows = len(hidden)
-    at_once = min(rows, _CPU_ROWS_AT_ONCE)
+    at_once = min(rows, at_once)
     hidden = jnp.pad(hidden, ((0, -rows % at_once), (0, 0))).reshape(-1, at_once, hidden.shape[1])
     token_ids = jnp.pad(token_ids, (0, -rows % at_once)).reshape(-1, at_once)
     scores = lax.map(lambda part: score(to_logits(part[0]), part[1], top), (hidden, token_ids))
     return jax.tree.map(lambda field: lax.collapse(field, 0, 2)[:rows], scores)
 
 
-def gpu_rows_at_once(vocab_size: int) -> int:
-    return _GPU_LOGITS_AT_ONCE // vocab_size // _GPU_ROW_MULTIPLE * _GPU_ROW_MULTIPLE
-
-
-def score_hidden_unrolled(
-    hidden: jax.Array, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int
-) -> Scores:
-    """The same for a GPU, in few launches: parts of `at_once` rows are summarised in turn, and finished together."""
+def score_hidden_on_gpu(hidden: jax.Array, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int) -> Scores:
+    """A few parts need no loop: they are summarised in turn and finished together, in half the launches."""
+    if len(hidden) > _MAX_UNROLLED_PARTS * at_once:
+        return score_hidden(hidden, token_ids, to_logits, top, at_once)
     summaries: list[_Summary] = []
     for start in range(0, len(hidden), at_once):
         # The barrier keeps the parts in turn, so that only one's logits are alive.

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 
 from jax_runner.diagnostics import check_engine, check_samplers, dummy_engine
+from jax_runner.diagnostics.cards import CARDS
 from jax_runner.diagnostics.check_batches import even_batches, padded_metadata, uneven_batches
 from jax_runner.diagnostics.graph_log import graph_figures, native_log
 from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.engine.records import Sampler
+from jax_runner.runner.allocator import GpuMemory
 from jax_runner.runner.model_runner import ModelRunner
 from tests.compiling import needs_plugin
 
@@ -167,3 +169,11 @@ def test_the_installed_plugin_has_the_words_that_are_looked_for():
     literals += ["Initialized command buffer on device #", " μs; num_commands=", "command_buffer_thunk.cc"]
     with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as binary:
         assert [text for text in literals if binary.find(f"{text}\0".encode()) < 0] == []
+
+
+@pytest.mark.parametrize(("card", "first_model"), [("t4", "Llama-3.2-1B"), ("a6000", "Llama-3.1-8B")])
+def test_a_card_that_is_too_small_for_the_8b_model_takes_the_other(monkeypatch, card, first_model):
+    size = CARDS[card].memory_bytes
+    monkeypatch.setattr(dummy_engine, "capability", lambda: H100)
+    monkeypatch.setattr(dummy_engine, "gpu_memory", lambda device: GpuMemory(size, size, size))
+    assert dummy_engine.sizes().models[0] == first_model

@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_runner.diagnostics.absent_gpu import compile_for
 from jax_runner.diagnostics.cards import COMPILING_ONLY
-from jax_runner.diagnostics.compiler_report import _printing_to, read_ptxas
+from jax_runner.diagnostics.compiler_report import printing_to, read_ptxas
 
 from .block import Block
 from .errors import Hazard, require
@@ -60,7 +60,7 @@ _compiled = {}
 def compile_kernel(function, *shapes):
     """`function` launches one Mosaic kernel."""
     with tempfile.NamedTemporaryFile("r") as printed:
-        with _printing_to(Path(printed.name)):
+        with printing_to(Path(printed.name)):
             compiled = compile_for("h100", jax.jit(function), *shapes)
         dump = printed.read()
     [digest] = re.findall(r'kernel_hash = "(.*?)", ', compiled.as_text())

@@ -28,7 +28,7 @@ MIB = 1 << 20
 GIB = 1 << 30
 CONTEXT_BYTES = 512 * MIB  # CUDA's own, outside the allocator
 TRIAL_BYTES = (8 * MIB, 8 * MIB, 40 * MIB)
-WORK_BYTES_PER_WIDTH = 384 << 10  # 1.5 GiB for Llama-3.1-8B
+WORK_BYTES_PER_WIDTH = 832 << 10  # 3.25 GiB for Llama-3.1-8B, about what `inspect` counts
 VARIABLES = (
     "XLA_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_MEM_FRACTION",

@@ -10,7 +10,7 @@ from scipy import stats
 
 from jax_runner import SamplingParams
 from jax_runner.sampling.filters import apply_min_p, apply_top_k, apply_top_k_and_top_p, apply_top_p
-from jax_runner.sampling.logprobs import score_hidden_in_a_loop, score_hidden_unrolled
+from jax_runner.sampling.logprobs import gpu_rows_at_once, score_hidden, score_hidden_on_gpu
 from jax_runner.sampling.sample import SamplingSettings, sample
 from jax_runner.sampling.sample import greedy as greedy_tokens
 from tests import reference
@@ -93,18 +93,34 @@ def test_frequencies(chosen, varying):
 
 
 @pytest.mark.parametrize(
-    "score_hidden", [score_hidden_in_a_loop, functools.partial(score_hidden_unrolled, at_once=64)], ids=["cpu", "gpu"]
+    "score",
+    [score_hidden, *(functools.partial(score_hidden_on_gpu, at_once=rows) for rows in (64, 16))],
+    ids=["cpu", "unrolled", "looped"],
 )
-def test_scores_of_a_row_count_that_is_no_multiple_of_the_chunk(score_hidden):
+def test_scores_of_a_row_count_that_is_no_multiple_of_the_chunk(score):
     rng = np.random.default_rng(2)
     logits, tokens = rng.normal(size=(150, 40)).astype(np.float32), rng.integers(40, size=150)
-    scores = score_hidden(jnp.asarray(logits), jnp.asarray(tokens), lambda hidden: hidden, top=3)
+    scores = score(jnp.asarray(logits), jnp.asarray(tokens), lambda hidden: hidden, top=3)
     logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
     order = np.argsort(-logits)
     np.testing.assert_allclose(scores.logprobs, logprobs[np.arange(150), tokens], atol=1e-5)
     np.testing.assert_array_equal(scores.ranks, 1 + np.argmax(order == tokens[:, None], axis=1))
     np.testing.assert_array_equal(scores.top_ids, order[:, :3])
     np.testing.assert_allclose(scores.top_logprobs, np.take_along_axis(logprobs, order[:, :3], 1), atol=1e-5)
+
+
+@pytest.mark.parametrize(("vocab", "num_weights"), [(49152, 135_000_000), (128256, 1_240_000_000), (128256, 70e9)])
+def test_a_prompts_logits_on_a_gpu_are_small_beside_the_weights(vocab, num_weights):
+    rows = gpu_rows_at_once(vocab, [jax.ShapeDtypeStruct((1000, int(num_weights) // 1000), "bfloat16")])
+    assert 0 < 4 * rows * vocab <= min(0.1 * 2 * num_weights, 1.35 * 2**30)
+
+
+def test_scaled_logits_keep_their_likeliest_token_beside_a_sampled_request(make_llm):
+    """XLA fuses the scale's product with the subtraction of the maximum, which then leaves a rounding error."""
+    llm = make_llm("granite-hybrid", hf_overrides={"logits_scaling": 10.0}, load_format="dummy")
+    [alone] = generate(llm, [[5, 6, 7]], greedy(max_tokens=8))
+    others = [greedy(max_tokens=8), greedy(max_tokens=8, temperature=1, min_p=1)]
+    assert [output.token_ids for output in generate(llm, [[5, 6, 7]] * 2, others)] == [alone.token_ids] * 2
 
 
 def test_a_seeded_request_repeats_alone_in_a_crowd_and_after_preemption(make_llm):
