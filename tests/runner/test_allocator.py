@@ -65,8 +65,8 @@ SETUPS = [
     ("h100", LLAMA, 0.3),
     ("h100", "Qwen2.5-7B", 0.3),
     ("h100", HYBRID, 0.2),
-    ("b200", LLAMA, 0.1),
-    ("a6000", LLAMA, 0.4),
+    ("b200", LLAMA, 0.2),
+    ("a6000", LLAMA, 0.5),
     ("a6000", SMALL, 0.1),
     ("t4", SMALL, 0.3),
     ("t4", "SmolLM2-135M", 0.1),
@@ -80,7 +80,7 @@ SHARES = [
 ]
 QUICK_SHARES = [
     *[("h100", LLAMA, share) for share in (0.5, 0.7, 0.75, 0.9)],
-    ("a6000", LLAMA, 0.4),
+    ("a6000", LLAMA, 0.5),
     ("h100", HYBRID, 0.3),
     ("t4", SMALL, 0.8),
 ]
