@@ -1,11 +1,11 @@
 """Ragged, paged attention. It imports nothing from the rest of the package; docs/attention.md shows it alone."""
 
-from .cache import PagedCache
-from .config import AttentionConfig
-from .layer import Attended, paged_attention, plan_attention
 from .metadata import AttentionMetadata, build_metadata
-from .rope import Rope
-from .selection import select_backend
+from .paged.cache import PagedCache
+from .paged.config import AttentionConfig
+from .paged.layer import Attended, paged_attention, plan_attention
+from .paged.rope import Rope
+from .paged.selection import select_backend
 
 __all__ = [
     "Attended",

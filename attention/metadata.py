@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .ragged import owners
+
 type Integers = jax.Array | np.ndarray | Sequence[int] | Sequence[Sequence[int]]
 
 NO_SLOT = -1
@@ -114,7 +116,8 @@ def _check(
         raise ValueError("page_table must be a matrix, and the other arrays must have one entry per request")
     if lens.sum() > num_tokens:
         raise ValueError(f"query_lens add up to {lens.sum()}, which is above num_tokens={num_tokens}")
-    room, is_prefilling = table.shape[1] * page_size, computed < prompts
+    room = table.shape[1] * page_size
+    is_prefilling = computed < prompts
     faults = {
         "has a negative length": (lens < 0) | (computed < 0),
         f"has no row among page_table's {len(table)}": (rows < 0) | (rows >= len(table)),
@@ -125,9 +128,3 @@ def _check(
     for fault, is_faulty in faults.items():
         if (reqs := np.flatnonzero(is_faulty & (lens != 0))).size:
             raise ValueError(f"request {reqs[0]} {fault}")
-
-
-def owners(starts: jax.Array, index: jax.Array) -> jax.Array:
-    """For each index, the `i` with `starts[i] <= index < starts[i + 1]`, or the last one."""
-    # The default method is a loop, which would be several launches on a GPU.
-    return jnp.searchsorted(starts[1:-1], index, side="right", method="compare_all").astype(jnp.int32)

@@ -17,7 +17,7 @@ from typing import Any
 
 from jax_runner.cli.tables import table
 from jax_runner.diagnostics.workloads import WORKLOADS, Workload
-from jax_runner.models.checkpoint import Checkpoint
+from jax_runner.models.loading.checkpoint import Checkpoint
 
 CASES = {
     **{f"batch-{size}": dataclasses.replace(WORKLOADS["fixed"], num_requests=size) for size in (1, 8, 32)},
@@ -85,7 +85,8 @@ def main() -> None:
         "transformers-continuous": options.torch_python,
         "vllm": options.vllm_python,
     }
-    vocab_size, workers = Checkpoint(options.model).config()["vocab_size"], {}
+    vocab_size = Checkpoint(options.model).config()["vocab_size"]
+    workers = {}
     try:
         for name, python in pythons.items():
             if python:

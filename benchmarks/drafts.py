@@ -33,7 +33,8 @@ def compare(model: str, drafts: dict[str, Any], cases: list[str], dtype: str) ->
     rows = []
     with LLM(model, **options) as plain, LLM(model, speculative_config=drafts, **options) as drafting:
         for case in cases:
-            (prompt, temperature), before = CASES[case], drafting.stats()
+            (prompt, temperature) = CASES[case]
+            before = drafting.stats()
             params = SamplingParams(temperature=temperature, seed=0, max_tokens=64, ignore_eos=True)
             engines = {"plain": plain, "drafting": drafting}
             calls = {
@@ -56,7 +57,8 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--method", choices=("ngram", "draft_model"), help="(both)")
     options = parser.parse_args()
-    count, rows = {"num_speculative_tokens": options.drafts}, []
+    count = {"num_speculative_tokens": options.drafts}
+    rows = []
     if options.method != "draft_model":
         rows += compare(MODEL, {"method": "ngram", **count}, list(CASES), options.dtype)
     if options.method != "ngram":

@@ -23,8 +23,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_runner import LLM, SamplingParams
-from jax_runner.runner.device import open_device
-from jax_runner.runner.input_batch import pack_step
+from jax_runner.runner.device.startup import open_device
+from jax_runner.runner.step.input_batch import pack_step
 from jax_runner.sampling.filters import apply_top_k_and_top_p
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,7 +74,10 @@ def host() -> None:
 def host_ms_per_step(requests: int, stop: str | None, steps: int) -> list[float]:
     options = {"max_num_seqs": requests, "token_buckets": [requests, 4 * requests], "max_model_len": 256}
     with small_engine(**options, num_gpu_blocks_override=requests * 10) as llm:
-        execute, starts, recorded, figures = llm._runner.execute, [], [], []
+        execute = llm._runner.execute
+        starts = []
+        recorded = []
+        figures = []
 
         def launch(batches: Any, masks: None) -> Any:
             starts.append(time.thread_time())
@@ -87,7 +90,8 @@ def host_ms_per_step(requests: int, stop: str | None, steps: int) -> list[float]
             return recorded[len(starts) % (1 + steps)]
 
         for way in (launch, replay):
-            llm._runner.execute, rounds = way, []
+            llm._runner.execute = way
+            rounds = []
             for seed in range(4):
                 llm.generate(prompts(requests, 4, seed), greedy(1 + steps, stop), use_tqdm=False)
                 rounds.append((time.thread_time() - starts[-steps]) / steps * 1e3)
@@ -104,7 +108,8 @@ def filters() -> None:
 
     logits = 3 * jax.random.normal(jax.random.key(0), (32, 150_000))
     arguments = logits - logits.max(axis=1, keepdims=True), jnp.full(32, 50), jnp.full(32, 0.9)
-    ours, theirs = jax.jit(apply_top_k_and_top_p), jax.jit(by_sorting)
+    ours = jax.jit(apply_top_k_and_top_p)
+    theirs = jax.jit(by_sorting)
     if not jnp.array_equal(ours(*arguments), theirs(*arguments)):
         raise SystemExit("the two filters disagree")
     calls = {
@@ -117,7 +122,8 @@ def filters() -> None:
 
 def start() -> None:
     command = [sys.executable, "-m", "jax_runner", "generate", "--model", MODEL, "--max-tokens", "1", "Hello there"]
-    cold, warm = [], []
+    cold = []
+    warm = []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:
             variables = {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
@@ -142,7 +148,7 @@ def sizes() -> None:
 
     def step(llm: LLM) -> None:
         llm.llm_engine.step()
-        jax.block_until_ready(llm._runner._buffers)  # or it would run on during the next engine's turn
+        jax.block_until_ready(llm._runner.device_state.buffers)  # or it would run on during the next engine's turn
 
     times = in_turns({name: lambda llm=llm: step(llm) for name, llm in engines.items()}, 100)
     for name in ("pool", "max_model_len"):

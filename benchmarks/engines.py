@@ -82,7 +82,8 @@ def transformers_continuous(options: dict[str, Any]) -> Generate:
         with model.continuous_batching_context_manager(
             settings, continuous_batching_config=limits, persistent_manager=True
         ) as manager:
-            ids, outputs = [manager.add_request(prompt, max_new_tokens=count) for prompt, count in jobs], {}
+            ids = [manager.add_request(prompt, max_new_tokens=count) for prompt, count in jobs]
+            outputs = {}
             while len(outputs) < len(ids):
                 if (result := manager.get_result(timeout=1)) is not None and result.is_finished():
                     outputs[result.request_id] = result.generated_tokens
@@ -99,7 +100,8 @@ def llama_cpp(options: dict[str, Any]) -> Generate:
 
     def generate(jobs: Jobs) -> float:
         [(prompt_len, count)] = {(len(prompt), count) for prompt, count in jobs}
-        context, threads = max(512, len(jobs) * (prompt_len + count)), len(os.sched_getaffinity(0))
+        context = max(512, len(jobs) * (prompt_len + count))
+        threads = len(os.sched_getaffinity(0))
         flags = {
             "-m": options["gguf"],
             "-c": context,
@@ -134,7 +136,8 @@ def serve(name: str, options: str) -> None:
         os.dup2(2, 1)  # engines print
         generate = ENGINES[name](json.loads(options))
         for line in sys.stdin:
-            jobs, start = json.loads(line), time.perf_counter()
+            jobs = json.loads(line)
+            start = time.perf_counter()
             result = generate(jobs)
             seconds = result if isinstance(result, float) else time.perf_counter() - start
             if isinstance(result, list) and result != [count for _, count in jobs]:

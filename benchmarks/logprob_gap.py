@@ -10,7 +10,9 @@ import numpy as np
 
 from jax_runner import LLM, SamplingParams
 
-PROMPT, SAMPLES, NEW_TOKENS = "Here is a story about a lighthouse keeper.", 8, 64
+PROMPT = "Here is a story about a lighthouse keeper."
+SAMPLES = 8
+NEW_TOKENS = 64
 
 
 def main(dtype: str = "bfloat16") -> None:

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .engine.outputs import CompletionOutput, Logprob, RequestOutput
+from .engine.outputs.results import CompletionOutput, Logprob, RequestOutput
 from .engine.params import LoRARequest, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:

@@ -1,43 +1,103 @@
-"""Puts a model, a runner and an engine together."""
+"""Puts a model, a runner and the engine's loop together."""
 
 import dataclasses
 import hashlib
 import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import jax
 
-from .adapter_library import AdapterLibrary
+from . import checks
 from .attention import AttentionConfig, select_backend
+from .config import DEFAULT_UTILIZATION, EngineConfig
 from .engine.core import EngineCore
-from .engine.intake import Intake
+from .engine.inputs.input_processor import InputProcessor
 from .engine.lockstep import Lockstep
-from .engine.replicas import Replicas
-from .engine.scheduler import Scheduler
-from .models.shards import Shards
-from .runner import peers
-from .runner.compile_cache import persistent_cache
-from .runner.device import open_device
-from .runner.memory import claim_share, fit_to_memory
+from .engine.scheduler.router import ReplicaRouter
+from .engine.scheduler.scheduler import Scheduler
+from .models import Family, Model
+from .models.loading.weights import pieces_of
+from .models.sharding.shards import Shards
+from .runner.device.compile_cache import persistent_cache
+from .runner.device.startup import open_device
+from .runner.distributed import peers
+from .runner.distributed.placement import Placement, own_settings, place
+from .runner.lora.library import AdapterLibrary
+from .runner.memory.device_state import DeviceState
+from .runner.memory.sizing import claim_share, fit_to_memory
+from .runner.memory.weight_store import WeightStore
 from .runner.model_runner import ModelRunner
-from .runner.options import DEFAULT_UTILIZATION, RunnerOptions
-from .runner.placement import Placement, own_settings
-from .runner.plan import Plan, sketch_plan
-from .runner.weight_store import WeightStore
-from .sources import ModelSource
+from .runner.plan import RunnerPlan, sketch_plan
+from .runner.spec_decode.draft_model import DRAFT_QUERY_LEN
+from .sources import ModelSource, open_draft_model, open_model
 
 logger = logging.getLogger("jax_runner")
 
 
-def start_device(options: RunnerOptions) -> jax.Device:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Engine:
+    """The parts that a client needs. `LLM`, the command line and the diagnostics each start one."""
+
+    input_processor: InputProcessor
+    core: EngineCore
+    runner: ModelRunner
+    family: Family | None  # None for a model that no checkpoint names
+    generation_config: Mapping[str, Any]
+
+    def warmup(self, progress: bool) -> None:
+        """Compiles every program that this configuration can use."""
+        self.runner.placement.meet("warmup")
+        self.core.warmup(progress)
+        pieces = () if self.family is None else pieces_of(self.runner.plan.shapes, self.family)
+        with persistent_cache(), own_settings():
+            self.runner.device_state.weights.layout.compile_updates(pieces)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.core.close()
+
+
+def start_engine(model: str | os.PathLike[str] | Model, **arguments: Any) -> Engine:
+    """It takes `LLM`'s arguments."""
+    options = EngineConfig.from_arguments(arguments)
+    checks.instance("model", model, str | os.PathLike | Model, "a Hub name, a folder or a jax_runner.models.Model")
+    device = _start_device(options)
+    placement = place(device, options)
+    source = open_model(model, options, device)
+    draft = open_draft_model(source, options, device)
+    if placement.has_peers:
+        _check_peers([source] if draft is None else [source, draft], options)
+    runner = _start_runner(source, draft, options, placement)
+    return Engine(
+        input_processor=_start_input_processor(source, runner.plan, options),
+        core=_start_core(runner, options),
+        runner=runner,
+        family=source.family,
+        generation_config=source.generation_config,
+    )
+
+
+def _start_device(options: EngineConfig) -> jax.Device:
     share = options.gpu_memory_utilization or DEFAULT_UTILIZATION
     if options.has_cache_size:  # what the engine needs is known only once JAX runs, so the share is just a limit
         return open_device(max(share, DEFAULT_UTILIZATION), preallocate=False)
     return open_device(share)
 
 
+def _check_peers(sources: Sequence[ModelSource], options: EngineConfig) -> None:
+    models = [(source.shapes.config, source.fingerprint(), sorted(source.eos_ids)) for source in sources]
+    digest = hashlib.sha256(repr((models, options.shared_by_hosts())).encode()).hexdigest()
+    if len(set(peers.exchange(digest))) > 1:
+        raise ValueError("the processes were given different models or arguments; every one must build the same LLM")
+
+
 @own_settings()
-def start_runner(
-    source: ModelSource, draft: ModelSource | None, options: RunnerOptions, placement: Placement
+def _start_runner(
+    source: ModelSource, draft: ModelSource | None, options: EngineConfig, placement: Placement
 ) -> ModelRunner:
     def load(source: ModelSource, shards: Shards) -> WeightStore:
         layout = placement.layout(shards)
@@ -46,7 +106,7 @@ def start_runner(
     def choose_backend(layer: AttentionConfig) -> AttentionConfig:
         query_lens = {1 + options.speculation.num_drafts}
         if draft is not None:
-            query_lens.add(2)  # a draft model's turns
+            query_lens.add(DRAFT_QUERY_LEN)
         return select_backend(layer, options.attention_backend, placement.device, decode_query_lens=query_lens)
 
     claim_share(options, placement)
@@ -64,40 +124,39 @@ def start_runner(
     plan = fit_to_memory(sketch, options, placement)
     with persistent_cache():
         draft_weights = None if draft is None or plan.draft_shards is None else load(draft, plan.draft_shards)
-        return ModelRunner(plan, load(source, plan.shards), draft_weights, placement)
+        device_state = DeviceState(plan, load(source, plan.shards), draft_weights, placement)
+    return ModelRunner(plan, device_state, placement)
 
 
-def start_core(runner: ModelRunner, prefix_caching: bool, overlap: bool) -> EngineCore:
-    limits, threshold = runner.limits, runner.plan.config.long_threshold
-    if prefix_caching and limits.is_recurrent:
+def _start_core(runner: ModelRunner, options: EngineConfig) -> EngineCore:
+    limits = runner.limits
+    if options.enable_prefix_caching and limits.is_recurrent:
         logger.warning("prefix caching is off, because this model's recurrent state is not kept by prefix")
+    long_threshold = runner.plan.config.long_threshold
     schedulers = [
-        Scheduler(limits, prefix_caching, threshold, runner.dispatcher.tokens_to_take)
+        Scheduler(limits, options.enable_prefix_caching, long_threshold, runner.dispatcher.token_budget)
         for _ in range(limits.num_replicas)
     ]
-    lockstep = Lockstep(peers.exchange) if runner.placement.has_peers else None
     return EngineCore(
-        runner, Replicas(schedulers, limits, prefix_caching), overlap, jax.profiler.TraceAnnotation, lockstep
+        runner,
+        ReplicaRouter(schedulers, limits),
+        options.async_scheduling,
+        name_phase=jax.profiler.TraceAnnotation,
+        lockstep=Lockstep(peers.exchange) if runner.placement.has_peers else None,
     )
 
 
-def start_intake(source: ModelSource, plan: Plan, options: RunnerOptions, seed: int) -> Intake:
-    family = source.family if options.enable_lora else None
-    return Intake(
+def _start_input_processor(source: ModelSource, plan: RunnerPlan, options: EngineConfig) -> InputProcessor:
+    library = None
+    if options.enable_lora and source.family is not None:
+        library = AdapterLibrary(plan.lora_layout, source.family, options.max_loras)
+    return InputProcessor(
         tokenizer=source.tokenizer,
         vocab_size=plan.config.vocab_size,
         eos_ids=source.eos_ids,
         max_model_len=plan.limits.max_model_len,
         max_logprobs=plan.limits.max_logprobs,
-        seed=seed,
+        seed=options.seed or 0,
         length_note=", which is all that the KV cache can hold" if plan.is_shortened else "",
-        read_adapter=None if family is None else AdapterLibrary(plan, family, options.max_lora_rank),
+        read_adapter=library,
     )
-
-
-def check_peers(source: ModelSource, draft: ModelSource | None, options: RunnerOptions, *others: object) -> None:
-    models = [(one.shapes.config, one.fingerprint(), sorted(one.eos_ids)) for one in (source, draft) if one is not None]
-    # A draft model's path may differ by host.
-    text = repr((models, options.speculation[:2], dataclasses.replace(options, speculative_config=None), others))
-    if len(set(peers.exchange(hashlib.sha256(text.encode()).hexdigest()))) > 1:
-        raise ValueError("the processes were given different models or arguments; every one must build the same LLM")

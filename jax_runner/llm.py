@@ -1,7 +1,8 @@
 """The `LLM` class."""
 
 import contextlib
-import itertools
+import dataclasses
+import inspect
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
@@ -9,144 +10,50 @@ from typing import Any, Self
 
 import numpy as np
 
-from . import assembly, checks, profiling, sources
-from .chat import Conversation, chat_prompts
-from .engine import calls
-from .engine.intake import Prompt, as_prompt_list
+from . import checks, profiling
+from .assembly import start_engine
+from .config import EngineConfig
+from .engine import client
+from .engine.client import OutputKind
+from .engine.inputs.chat import Conversation, chat_prompts
+from .engine.inputs.prompts import Prompt
 from .engine.llm_engine import LLMEngine
-from .engine.outputs import RequestOutput, Stats, StepRecord
+from .engine.outputs.prompt_outputs import HiddenStates, LogprobArray, PromptOutput
+from .engine.outputs.results import RequestOutput, Stats, StepRecord
 from .engine.params import LoRARequest, SamplingParams
-from .engine.readouts import HiddenStates, LogprobArray, Readout
 from .engine.request import RequestGroup, requests_of
 from .models import Model
 from .models.decoder import Decoder
-from .models.generation import sampling_defaults
-from .models.updates import read_updates
-from .models.weights import pieces_of
-from .runner.compile_cache import persistent_cache
-from .runner.options import RunnerOptions
-from .runner.placement import own_settings, place
+from .models.loading.generation import sampling_defaults
+from .models.loading.updates import read_updates
+from .runner.distributed.placement import own_settings
 
 type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 type Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
-# vLLM's options that aren't built, with the value at which each asks for nothing.
-_UNBUILT = {
-    "pipeline_parallel_size": 1,
-    "quantization": None,
-    "kv_cache_dtype": "auto",
-    "enable_chunked_prefill": True,
-    "trust_remote_code": False,
-}
+
+def _with_options_in_signature[Function: Callable[..., None]](function: Function) -> Function:
+    """So that `help` and a notebook's completion show them."""
+    *positional, others = inspect.signature(function).parameters.values()
+    options = [
+        inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
+        for field in dataclasses.fields(EngineConfig)
+    ]
+    function.__signature__ = inspect.Signature([*positional, *options, others])  # type: ignore[attr-defined]
+    return function
 
 
 class LLM:
     """A model, ready to generate. docs/api.md describes the arguments; None lets the engine fit the machine."""
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str] | Model,
-        *,
-        tokenizer: Any = None,
-        revision: str | None = None,
-        dtype: Any = "auto",
-        skip_tokenizer_init: bool = False,
-        hf_overrides: Mapping[str, Any] | None = None,
-        load_format: str = "auto",
-        max_model_len: int | None = None,
-        max_num_seqs: int | None = None,
-        max_num_batched_tokens: int | None = None,
-        block_size: int = 16,
-        gpu_memory_utilization: float | None = None,
-        kv_cache_memory_bytes: int | None = None,
-        num_gpu_blocks_override: int | None = None,
-        enable_prefix_caching: bool = True,
-        async_scheduling: bool = True,
-        enforce_eager: bool = False,
-        token_buckets: Sequence[int] | None = None,
-        attention_backend: str = "auto",
-        seed: int | None = 0,
-        max_logprobs: int = 20,
-        logprobs_mode: str = "raw_logprobs",
-        speculative_config: Mapping[str, Any] | None = None,
-        enable_lora: bool = False,
-        max_loras: int = 1,
-        max_lora_rank: int = 16,
-        tensor_parallel_size: int = 1,
-        data_parallel_size: int = 1,
-        decode_context_parallel_size: int = 1,
-        capture_collectives: bool = False,
-        use_tqdm_on_load: bool = True,
-        **unbuilt: Any,
-    ) -> None:
-        checks.refuse_unbuilt(unbuilt, _UNBUILT)
-        checks.instance("model", model, str | os.PathLike | Model, "a Hub name, a folder or a jax_runner.models.Model")
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            checks.instance(
-                "tokenizer", tokenizer, str | os.PathLike | None, "a Hub name, a folder or a fast tokenizer"
-            )
-        checks.instance("revision", revision, str | None, "a string")
-        checks.instance("hf_overrides", hf_overrides, Mapping | None, "a dictionary")
-        checks.one_of("load_format", load_format, ("auto", "safetensors", "dummy"))
-        checks.flag("skip_tokenizer_init", skip_tokenizer_init)
-        checks.flag("enable_prefix_caching", enable_prefix_caching)
-        checks.flag("async_scheduling", async_scheduling)
-        if skip_tokenizer_init and tokenizer is not None:
-            raise ValueError(f"tokenizer={tokenizer!r} and skip_tokenizer_init=True contradict each other")
-        seed = checks.optional_integer("seed", seed) or 0
-        options = RunnerOptions(
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            block_size=block_size,
-            gpu_memory_utilization=gpu_memory_utilization,
-            kv_cache_memory_bytes=kv_cache_memory_bytes,
-            num_gpu_blocks_override=num_gpu_blocks_override,
-            enforce_eager=enforce_eager,
-            token_buckets=token_buckets,
-            attention_backend=attention_backend,
-            max_logprobs=max_logprobs,
-            logprobs_mode=logprobs_mode,
-            speculative_config=speculative_config,
-            enable_lora=enable_lora,
-            max_loras=max_loras,
-            max_lora_rank=max_lora_rank,
-            tensor_parallel_size=tensor_parallel_size,
-            data_parallel_size=data_parallel_size,
-            decode_context_parallel_size=decode_context_parallel_size,
-            capture_collectives=capture_collectives,
-        )
-
-        device = assembly.start_device(options)
-        placement, dummy_seed = place(device, options), seed if load_format == "dummy" else None
-        loading: dict[str, Any] = {"dummy_seed": dummy_seed, "device": device, "progress": use_tqdm_on_load}
-        if isinstance(model, Model):
-            if revision is not None or hf_overrides or load_format != "auto":
-                raise ValueError(
-                    "revision, hf_overrides and load_format apply to checkpoints, not to a model in memory"
-                )
-            source = sources.from_memory(model, dtype=dtype, tokenizer=tokenizer)
-        else:
-            source = sources.from_checkpoint(
-                model,
-                revision=revision,
-                overrides=hf_overrides or {},
-                dtype=dtype,
-                tokenizer=tokenizer,
-                skip_tokenizer=skip_tokenizer_init,
-                **loading,
-            )
-        self._family, self._tokenizer = source.family, source.tokenizer
-        self._generation_config = source.generation_config
-        draft = sources.for_drafts(options.speculation, source, **loading)
-        if placement.has_peers:
-            assembly.check_peers(source, draft, options, seed, enable_prefix_caching, async_scheduling)
-        self._runner = assembly.start_runner(source, draft, options, placement)
-        self._core = assembly.start_core(self._runner, enable_prefix_caching, async_scheduling)
-        self._intake = assembly.start_intake(source, self._runner.plan, options, seed)
-        self._request_ids = map(str, itertools.count())
-        self.llm_engine = LLMEngine(self._core, self._intake)
+    @_with_options_in_signature
+    def __init__(self, model: str | os.PathLike[str] | Model, **options: Any) -> None:
+        self._engine = start_engine(model, **options)
+        self._input_processor = self._engine.input_processor
+        self._core = self._engine.core
+        self._runner = self._engine.runner
+        self.llm_engine = LLMEngine(self._core, self._input_processor)
 
     def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True, lora_request: Loras = None
@@ -156,15 +63,15 @@ class LLM:
         A prompt is a string, ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. The parameters are one object, or
         one per prompt; with none, the checkpoint's `generation_config.json` supplies them.
         """
-        groups = self._make_groups(prompts, sampling_params, lora_request)
-        calls.run(self._core, requests_of(groups), "Generating" if use_tqdm else None)
-        return self._core.outputs(groups)
+        groups = self._process_inputs(prompts, sampling_params, lora_request)
+        return client.generate(self._core, groups, "Generating" if use_tqdm else None)
 
     def stream(
         self, prompts: Prompts, sampling_params: Params = None, *, lora_request: Loras = None
     ) -> Generator[RequestOutput, None, None]:
         """`generate`, as an iterator of what each step adds. Closing it aborts its requests."""
-        return calls.follow(self._core, self._make_groups(prompts, sampling_params, lora_request), deltas=True)
+        groups = self._process_inputs(prompts, sampling_params, lora_request)
+        return client.stream(self._core, groups, OutputKind.DELTA)
 
     def chat(
         self,
@@ -191,12 +98,12 @@ class LLM:
             "continue_final_message": continue_final_message,
             "tools": tools,
         }
-        prompts = chat_prompts(self._tokenizer, self._intake, messages, options | dict(chat_template_kwargs or {}))
+        prompts = chat_prompts(self._input_processor, messages, options | dict(chat_template_kwargs or {}))
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def logprobs(self, prompts: Prompts, *, use_tqdm: bool = False, lora_request: Loras = None) -> list[np.ndarray]:
         """For each prompt of n tokens, [n - 1] in float32: each token's log-probability, given those before it."""
-        return self._read_out(prompts, LogprobArray, use_tqdm, lora_request)
+        return self._read_prompts(prompts, LogprobArray, use_tqdm, lora_request)
 
     def hidden_states(
         self, prompts: Prompts, layers: Sequence[int] = (-1,), *, use_tqdm: bool = False, lora_request: Loras = None
@@ -210,7 +117,7 @@ class LLM:
             raise ValueError("layers must name at least one layer")
         if min(wanted) < depth and not isinstance(plan.shapes, Decoder):
             raise ValueError(f"layers={layers!r} is not supported: your own architecture gives only its last, -1")
-        return self._read_out(
+        return self._read_prompts(
             prompts, lambda length: HiddenStates(length, wanted, plan.config.hidden_size), use_tqdm, lora_request
         )
 
@@ -218,28 +125,28 @@ class LLM:
     def model(self) -> Model:
         """The Flax NNX model, on the engine's own arrays. Changes to it reach the engine through `update_weights`."""
         with self._core.lock, own_settings():
-            self._runner.check_open()
-            if not self._runner.weights.has_model:
+            self._runner.device_state.check_open()
+            if not self._runner.device_state.weights.has_model:
                 self._runner.placement.meet("model")
-            return self._runner.weights.model()
+            return self._runner.device_state.weights.model()
 
     def update_weights(self, weights: Any) -> None:
         """Takes NNX state of `model`, or a mapping of checkpoint names to arrays, whole or in part.
 
         It empties the prefix cache, and unfinished requests go on under the new weights. A bad update changes nothing.
         """
-        updates = read_updates(weights, self._runner.plan.shapes, self._family)
+        updates = read_updates(weights, self._runner.plan.shapes, self._engine.family)
         with self._core.lock:
-            self._runner.check_open()
-            self._runner.weights.check_update(updates)
+            self._runner.device_state.check_open()
+            self._runner.device_state.weights.check_update(updates)
             self._runner.placement.meet("update_weights")
-            with self._core.forgetting(), own_settings():
-                self._runner.weights.update(updates)
+            with self._core.invalidating_cache(), own_settings():
+                self._runner.device_state.weights.update(updates)
 
     def sleep(self, level: int = 1) -> None:
         """Frees the cache until `wake_up`. The weights stay where they are."""
         checks.refuse_unbuilt({"level": level}, {"level": 1})
-        self._runner.check_open()
+        self._runner.device_state.check_open()
         self._core.sleep()
 
     def wake_up(self) -> None:
@@ -247,11 +154,7 @@ class LLM:
 
     def warmup(self, *, use_tqdm: bool = True) -> None:
         """Compiles every program that this configuration can use. Without it, each compiles at its first use."""
-        self._runner.placement.meet("warmup")
-        self._core.warmup(use_tqdm)
-        pieces = () if self._family is None else pieces_of(self._runner.plan.shapes, self._family)
-        with persistent_cache(), own_settings():
-            self._runner.weights.layout.compile_updates(pieces)
+        self._engine.warmup(use_tqdm)
 
     def log_steps(self) -> contextlib.AbstractContextManager[list[StepRecord]]:
         """`with llm.log_steps() as steps:` fills a list with a record of each step."""
@@ -269,13 +172,13 @@ class LLM:
         return self._core.stats()
 
     def get_tokenizer(self) -> Any:
-        if self._tokenizer is None:
+        if self._input_processor.tokenizer is None:
             raise ValueError("this LLM was built without a tokenizer")
-        return self._tokenizer
+        return self._input_processor.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         try:
-            return SamplingParams(**sampling_defaults(self._generation_config))
+            return SamplingParams(**sampling_defaults(self._engine.generation_config))
         except (ValueError, TypeError) as error:
             raise ValueError(f"generation_config.json can't be followed, so pass sampling_params: {error}") from error
 
@@ -294,29 +197,20 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        config, limits = self._runner.plan.config, self._runner.limits
+        config = self._runner.plan.config
+        limits = self._runner.limits
         name = config.architecture or type(self._runner.plan.shapes).__name__
-        return (
-            f"LLM({name}, {config.dtype}, max_model_len={limits.max_model_len}, on {self._runner.device.device_kind})"
-        )
+        device = self._runner.placement.device
+        return f"LLM({name}, {config.dtype}, max_model_len={limits.max_model_len}, on {device.device_kind})"
 
-    def _make_groups(
-        self, prompts: Prompts, sampling_params: Params, lora_request: Loras = None, names: Sequence[str] | None = None
-    ) -> list[RequestGroup]:
-        prompt_list = as_prompt_list(prompts)
-        if sampling_params is None:
-            sampling_params = self.get_default_sampling_params()
-        params = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompt_list)
-        if len(params) != len(prompt_list):
-            raise ValueError(f"sampling_params has {len(params)} entries for {len(prompt_list)} prompts; give one each")
-        ids = [next(self._request_ids) for _ in prompt_list]
-        return self._intake.make_groups(ids, prompt_list, params, names, lora_request)
+    def _process_inputs(self, prompts: Prompts, sampling_params: Params, loras: Loras) -> list[RequestGroup]:
+        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        return self._input_processor.process(prompts, params, loras)
 
-    def _read_out(
-        self, prompts: Prompts, make_readout: Callable[[int], Readout], progress: bool, loras: Loras
+    def _read_prompts(
+        self, prompts: Prompts, make_prompt_output: Callable[[int], PromptOutput], use_tqdm: bool, loras: Loras
     ) -> list[np.ndarray]:
-        requests = self._intake.make_readers(as_prompt_list(prompts), make_readout, loras)
-        calls.run(self._core, requests, "Reading" if progress else None)
-        return [
-            request.readout.values for request in requests if isinstance(request.readout, LogprobArray | HiddenStates)
-        ]
+        groups = self._input_processor.process_for_reading(prompts, make_prompt_output, loras)
+        client.generate(self._core, groups, "Reading" if use_tqdm else None)
+        outputs = [request.prompt_output for request in requests_of(groups)]
+        return [output.values for output in outputs if isinstance(output, LogprobArray | HiddenStates)]

@@ -9,19 +9,18 @@ import jax
 from flax import nnx
 
 from . import checks
-from .attention.selection import compute_capability
+from .attention.paged.selection import compute_capability
+from .config import EngineConfig
 from .models import Family, Model, ModelConfig
-from .models.checkpoint import Checkpoint
 from .models.decoder import Decoder
-from .models.generation import eos_ids
-from .models.layout import Layout
-from .models.overrides import apply_overrides
-from .models.registry import family_of, is_auto, resolve_dtype, resolve_model
-from .models.tensor_files import fingerprint
-from .models.updates import read_updates
-from .models.weights import abstract_model, load_weights, random_weights
-from .runner.device import has_bfloat16
-from .runner.options import Speculation
+from .models.loading.checkpoint import Checkpoint
+from .models.loading.generation import eos_ids
+from .models.loading.layout import WeightLayout
+from .models.loading.tensor_files import fingerprint
+from .models.loading.updates import read_updates
+from .models.loading.weights import abstract_model, load_weights, random_weights
+from .models.registry import apply_overrides, family_of, is_auto, resolve_dtype, resolve_model
+from .runner.device.startup import has_bfloat16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,42 +30,48 @@ class ModelSource:
     tokenizer: Any  # None: ids only
     generation_config: Mapping[str, Any]
     eos_ids: frozenset[int]
-    load: Callable[[Layout], list[jax.Array]]  # the slow part, left until all else is known to fit
+    load: Callable[[WeightLayout], list[jax.Array]]  # the slow part, left until all else is known to fit
     fingerprint: Callable[[], str] = lambda: ""  # tells checkpoints of one shape apart; empty for other weights
     is_in_memory: bool = False  # so its weights may be the caller's own
-    is_loaded: Callable[[Layout], bool] = lambda layout: False  # `load` will allocate nothing
+    is_loaded: Callable[[WeightLayout], bool] = lambda layout: False  # `load` will allocate nothing
 
 
-def from_checkpoint(
+def open_model(model: Any, options: EngineConfig, device: jax.Device) -> ModelSource:
+    if not isinstance(model, Model):
+        return _from_checkpoint(model, options, device)
+    if options.revision is not None or options.hf_overrides or options.load_format != "auto":
+        raise ValueError("revision, hf_overrides and load_format apply to checkpoints, not to a model in memory")
+    return _from_memory(model, dtype=options.dtype, tokenizer=options.tokenizer)
+
+
+def _from_checkpoint(
     name: str | os.PathLike[str],
-    *,
-    revision: str | None,
-    overrides: Mapping[str, Any],
-    dtype: Any,
-    tokenizer: Any,
-    skip_tokenizer: bool,
-    dummy_seed: int | None,  # None: the real weights
+    options: EngineConfig,
     device: jax.Device,
-    progress: bool,
     needs_tokenizer: bool = True,  # or it takes one only if there is one
 ) -> ModelSource:
-    checkpoint, is_dummy = Checkpoint(name, revision), dummy_seed is not None
-    raw_config = apply_overrides(checkpoint.config(), overrides)
+    checkpoint = Checkpoint(name, options.revision)
+    is_dummy = options.load_format == "dummy"
+    raw_config = apply_overrides(checkpoint.config(), options.hf_overrides or {})
     family, config = resolve_model(
-        raw_config, dtype, on_gpu=device.platform == "gpu", has_bfloat16=has_bfloat16(compute_capability(device))
+        raw_config,
+        options.dtype,
+        on_gpu=device.platform == "gpu",
+        has_bfloat16=has_bfloat16(compute_capability(device)),
     )
-    shapes, generation_config = abstract_model(config, family), {} if is_dummy else checkpoint.generation_config()
+    shapes = abstract_model(config, family)
+    generation_config = {} if is_dummy else checkpoint.generation_config()
+    tokenizer = options.tokenizer
+    wants_tokenizer = checkpoint.has_tokenizer() or (needs_tokenizer and not is_dummy)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = Checkpoint(tokenizer).tokenizer()
-    elif (
-        tokenizer is None and not skip_tokenizer and (checkpoint.has_tokenizer() or (needs_tokenizer and not is_dummy))
-    ):
+    elif tokenizer is None and wants_tokenizer and not options.skip_tokenizer_init:
         tokenizer = checkpoint.tokenizer()
 
-    def load(layout: Layout) -> list[jax.Array]:
-        if dummy_seed is not None:
-            return random_weights(layout, family, dummy_seed, progress)
-        return load_weights(layout, family, checkpoint.weight_files(), progress)
+    def load(layout: WeightLayout) -> list[jax.Array]:
+        if is_dummy:
+            return random_weights(layout, family, options.seed or 0, options.use_tqdm_on_load)
+        return load_weights(layout, family, checkpoint.weight_files(), options.use_tqdm_on_load)
 
     ends = eos_ids(raw_config, generation_config, tokenizer)
     return ModelSource(
@@ -80,18 +85,18 @@ def from_checkpoint(
     )
 
 
-def from_memory(model: Model, *, dtype: Any, tokenizer: Any) -> ModelSource:
+def _from_memory(model: Model, *, dtype: Any, tokenizer: Any) -> ModelSource:
     """A tokenizer's checkpoint also supplies the EOS ids and the sampling defaults."""
     checks.instance("the model's config", getattr(model, "config", None), ModelConfig, "a ModelConfig")
     for _, module in nnx.iter_graph(model):
         if isinstance(module, nnx.Dropout) and module.rate and not module.deterministic:
             raise ValueError("the model has dropout that is on; call model.eval() first")
-    config, family = model.config, family_of(model.config)
+    config = model.config
+    family = family_of(model.config)
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
     wanted = config.dtype if is_auto(dtype) else resolve_dtype(dtype, None, on_gpu=False)
     if type(model) is Decoder:  # its weights may be a trainer's float32 copy
-        layers = tuple(dataclasses.replace(layer, dtype=wanted) for layer in config.layers)
-        shapes = abstract_model(dataclasses.replace(config, dtype=wanted, layers=layers), None)
+        shapes = abstract_model(config.with_dtype(wanted), None)
     elif wanted != config.dtype:
         raise ValueError(f"dtype={dtype!r} differs from the model's, {config.dtype!r}; build it in the type to run")
     updates = sorted(read_updates(model, shapes, None), key=lambda update: update.leaf)
@@ -100,7 +105,8 @@ def from_memory(model: Model, *, dtype: Any, tokenizer: Any) -> ModelSource:
     generation_config: Mapping[str, Any] = {}
     if isinstance(tokenizer, str | os.PathLike):
         checkpoint = Checkpoint(tokenizer)
-        tokenizer, generation_config = checkpoint.tokenizer(), checkpoint.generation_config()
+        tokenizer = checkpoint.tokenizer()
+        generation_config = checkpoint.generation_config()
         raw_config = checkpoint.config() if (checkpoint.folder / "config.json").is_file() else {}
 
     return ModelSource(
@@ -115,32 +121,29 @@ def from_memory(model: Model, *, dtype: Any, tokenizer: Any) -> ModelSource:
     )
 
 
-def for_drafts(
-    speculation: Speculation, target: ModelSource, *, dummy_seed: int | None, device: jax.Device, progress: bool
-) -> ModelSource | None:
-    """None without a draft model. It runs in the target's type."""
-    model, dtype = speculation.model, target.shapes.config.dtype
+def open_draft_model(target: ModelSource, options: EngineConfig, device: jax.Device) -> ModelSource | None:
+    """None if there is none. It runs in the target's type."""
+    model = options.speculation.model
     if model is None:
         return None
     checks.instance("speculative_config's model", model, str | os.PathLike | Model, "a Hub name, a folder or a Model")
+    dtype = target.shapes.config.dtype
     if isinstance(model, Model):
-        source = from_memory(model, dtype=dtype, tokenizer=None)
+        source = _from_memory(model, dtype=dtype, tokenizer=None)
     else:
-        source = from_checkpoint(
-            model,
-            revision=speculation.revision,
-            overrides={},
+        own_options = dataclasses.replace(
+            options,
+            revision=options.speculation.revision,
+            hf_overrides=None,
             dtype=dtype,
             tokenizer=None,
-            skip_tokenizer=target.tokenizer is None,
-            dummy_seed=dummy_seed,
-            device=device,
-            progress=progress,
-            needs_tokenizer=False,
+            skip_tokenizer_init=target.tokenizer is None,
         )
+        source = _from_checkpoint(model, own_options, device, needs_tokenizer=False)
     check_vocabularies(source.shapes.config, target.shapes.config)
     if source.tokenizer is not None:
-        ours, theirs = target.tokenizer.get_vocab(), source.tokenizer.get_vocab()
+        ours = target.tokenizer.get_vocab()
+        theirs = source.tokenizer.get_vocab()
         spelled = {index: token for token, index in ours.items()}
         if differing := [(index, token) for token, index in theirs.items() if spelled.get(index, token) != token]:
             index, token = min(differing)

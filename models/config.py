@@ -2,15 +2,33 @@
 
 import dataclasses
 import functools
-from typing import Literal
+from collections.abc import Hashable, Sequence
 
 from ..attention import AttentionConfig
-from ..attention.recurrent import RecurrentConfig
+from .cache_spec import CacheSpec, PagedCacheSpec
+from .layers.attention import AttentionSpec
+from .layers.mlp import MLPSpec
+from .layers.spec import FeedForwardSpec, LayerSpec, MixerSpec, NormKind
 
-type LayerConfig = AttentionConfig | RecurrentConfig
 
-# The mesh's axes that a model is split over. Devices that differ only in the second hold the same KV heads.
-SHARD_AXES = ("tensor", "context")
+class Grouping[Kind: Hashable]:
+    """Sorts layers into groups of equal ones, in the order of their first layers."""
+
+    def __init__(self, layers: Sequence[Kind]) -> None:
+        members: dict[Kind, list[int]] = {}
+        for layer, kind in enumerate(layers):
+            members.setdefault(kind, []).append(layer)
+        self.kinds = tuple(members)
+        self.members = tuple(map(tuple, members.values()))
+        self._places = {
+            layer: (group, index) for group, own in enumerate(self.members) for index, layer in enumerate(own)
+        }
+
+    def place_of(self, layer: int) -> tuple[int, int]:
+        """A layer's group, and its index there."""
+        if layer not in self._places:
+            raise ValueError(f"layer must be between 0 and {len(self._places) - 1}, not {layer}")
+        return self._places[layer]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,14 +37,15 @@ class ModelConfig:
     hidden_size: int
     max_positions: int | None  # None: nothing in the model limits the context
     dtype: str
-    layers: tuple[LayerConfig, ...]  # the engine sets the page size and the backend
+    layers: tuple[AttentionConfig | MixerSpec, ...]  # each layer's mixer; the engine sets page size and backend
     architecture: str | None = None  # of the family that names its tensors; None: it came from no checkpoint
 
     # Only the built-in decoder reads the rest.
+    feed_forwards: tuple[FeedForwardSpec | None, ...] | None = None  # by layer; None: all have the MLP below
     intermediate_size: int | None = None  # None: layers have no MLP
     activation: str = "silu"
     gated_mlp: bool = True
-    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
+    norm: NormKind = "rms"
     norm_eps: float = 1e-6
     qk_norm: bool = False  # each head's queries and keys are normalised before RoPE
     output_norms: bool = False  # so is what a layer adds to the residual stream
@@ -40,39 +59,88 @@ class ModelConfig:
     residual_scale: float = 1.0  # of what a layer adds
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap); None: they stay
-    num_shards: int = 1  # above 1, the heads and the MLP's size are those of one device; see shards.py
+    num_shards: int = 1  # above 1, the layers have the sizes of one device
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "layers", tuple(self.layers))  # a config must be hashable
-        if not self.layers or not all(isinstance(layer, AttentionConfig | RecurrentConfig) for layer in self.layers):
+        # A config must be hashable.
+        object.__setattr__(self, "layers", tuple(self.layers))
+        if self.feed_forwards is not None:
+            object.__setattr__(self, "feed_forwards", tuple(self.feed_forwards))
+            if len(self.feed_forwards) != len(self.layers):
+                raise ValueError(f"feed_forwards has {len(self.feed_forwards)} entries for {len(self.layers)} layers")
+        if not self.layers or not all(isinstance(layer, AttentionConfig | MixerSpec) for layer in self.layers):
             raise ValueError("layers must hold an AttentionConfig for each layer, and at least one")
-        if any(group.dtype != self.dtype for group in self.groups):
+        if any(layer.mixer != layer.mixer.with_dtype(self.dtype) for layer in self.stacks.kinds):
             raise ValueError(f"each layer must have the model's dtype, {self.dtype!r}")
-        attending = [group for group in self.groups if isinstance(group, AttentionConfig)]
-        if len({(group.num_kv_heads, group.head_dim) for group in attending}) > 1:
-            raise ValueError("all attention layers share one pool, so they need the same num_kv_heads and head_dim")
-        if len({group.rope.long_threshold for group in attending} - {None}) > 1:
+        if len(self._long_thresholds) > 1:
             raise ValueError("all layers with LongRoPE need the same long_threshold")
 
     @functools.cached_property
-    def groups(self) -> tuple[LayerConfig, ...]:
-        """The different kinds of layer. Those of a kind share a stack of weights, and a cache group."""
-        return tuple(dict.fromkeys(self.layers))
+    def layer_specs(self) -> tuple[LayerSpec, ...]:
+        feed_forwards = self.feed_forwards or (self._mlp_spec(),) * len(self.layers)
+        return tuple(map(LayerSpec, map(self._mixer_spec, self.layers), feed_forwards))
 
     @functools.cached_property
-    def members(self) -> tuple[tuple[int, ...], ...]:
-        """Each group's layers."""
-        return tuple(tuple(at for at, layer in enumerate(self.layers) if layer == group) for group in self.groups)
+    def stacks(self) -> Grouping[LayerSpec]:
+        """Layers with equal specs share a stack of weights."""
+        return Grouping(self.layer_specs)
 
-    def place_of(self, layer: int) -> tuple[int, int]:
-        """A layer's group, and its index there."""
-        if not 0 <= layer < len(self.layers):
-            raise ValueError(f"layer must be between 0 and {len(self.layers) - 1}, not {layer}")
-        group = self.groups.index(self.layers[layer])
-        return group, self.members[group].index(layer)
+    @functools.cached_property
+    def cache_groups(self) -> Grouping[CacheSpec]:
+        return Grouping([layer.mixer.cache for layer in self.layer_specs])
 
     @property
     def long_threshold(self) -> int | None:
         """LongRoPE's; None for a model without it."""
-        found = (group.rope.long_threshold for group in self.groups if isinstance(group, AttentionConfig))
-        return next(filter(None, found), None)
+        return next(iter(self._long_thresholds), None)
+
+    @property
+    def groups(self) -> tuple[AttentionConfig | MixerSpec, ...]:
+        """The entry of `layers` that each stack has."""
+        return tuple(self.layers[members[0]] for members in self.members)
+
+    @property
+    def members(self) -> tuple[tuple[int, ...], ...]:
+        """Each stack's layers."""
+        return self.stacks.members
+
+    def place_of(self, layer: int) -> tuple[int, int]:
+        """A layer's stack, and its index there."""
+        return self.stacks.place_of(layer)
+
+    def with_dtype(self, dtype: str) -> "ModelConfig":
+        layers = [
+            layer.with_dtype(dtype) if isinstance(layer, MixerSpec) else dataclasses.replace(layer, dtype=dtype)
+            for layer in self.layers
+        ]
+        return dataclasses.replace(self, dtype=dtype, layers=tuple(layers))
+
+    def shard(self, num_shards: int) -> "ModelConfig":
+        """The narrower model that each device runs under tensor parallelism."""
+        specs = self.layer_specs
+        return dataclasses.replace(
+            self,
+            layers=tuple(layer.mixer.shard(num_shards) for layer in specs),
+            feed_forwards=tuple(layer.feed_forward and layer.feed_forward.shard(num_shards) for layer in specs),
+            num_shards=num_shards,
+        )
+
+    @property
+    def _long_thresholds(self) -> set[int]:
+        ropes = [cache.attention.rope for cache in self.cache_groups.kinds if isinstance(cache, PagedCacheSpec)]
+        return {rope.long_threshold for rope in ropes if rope.long_threshold is not None}
+
+    def _mixer_spec(self, layer: AttentionConfig | MixerSpec) -> MixerSpec:
+        if isinstance(layer, MixerSpec):
+            return layer
+        return AttentionSpec(config=layer, qk_norm=self.qk_norm, qkv_bias=self.qkv_bias, out_bias=self.out_bias)
+
+    def _mlp_spec(self) -> MLPSpec | None:
+        if self.intermediate_size is None:
+            return None
+        return MLPSpec(
+            intermediate_size=self.intermediate_size,
+            activation=self.activation,
+            is_gated=self.gated_mlp,
+            bias=self.mlp_bias,
+        )

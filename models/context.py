@@ -1,16 +1,38 @@
 """What a model sees of the batch that it runs on, and of the cache."""
 
 import abc
+import copy
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..attention.recurrent import ScanInputs
-from .config import ModelConfig
+from ..attention import AttentionMetadata
+
+if TYPE_CHECKING:
+    from .config import ModelConfig
+
+
+class RecurrentBatch(NamedTuple):
+    """Where a recurrent layer finds its requests' state."""
+
+    metadata: AttentionMetadata
+    first_row: jax.Array | int  # a request's row of the pool is this plus its entry in `metadata.table_rows`
+    max_prefills: int  # the most requests that may be prefilling
+
+
+# From a pool of state, [rows, *the spec's shape], to a layer's outputs and the new pool.
+type StateUpdate = Callable[[jax.Array, RecurrentBatch], tuple[jax.Array, jax.Array]]
+
+
+class _Carry(NamedTuple):
+    hidden: jax.Array
+    cache: Any
+    tapped: dict[int, jax.Array]
+    layer_offset: Any  # from the run's first layer; traced in a scan
 
 
 class Context(abc.ABC):
@@ -19,15 +41,23 @@ class Context(abc.ABC):
     Users' models may rely on `positions` and `attend`; the rest serves the built-in decoder.
     """
 
-    def __init__(self, config: ModelConfig, positions: jax.Array, cache: Any, unroll: bool) -> None:
+    def __init__(
+        self,
+        config: "ModelConfig",
+        positions: jax.Array,  # [tokens]
+        cache: Any,  # a tree of arrays, replaced as layers write to it
+        unroll: bool,
+        taps: tuple[int, ...] = (),  # layers whose inputs are kept in `tapped`
+        lora_mask: jax.Array | None = None,  # [tokens, max_loras] bool; None: there are no adapters
+    ) -> None:
         self.config = config
-        self.positions = positions  # [tokens]
-        self.cache = cache  # a tree of arrays, replaced as layers write to it
-        self.token_adapters: jax.Array | None = None  # [tokens, adapter slots] bool; None: there are no adapters
-        self.taps: tuple[int, ...] = ()  # layers whose inputs `repeat` keeps
+        self.positions = positions
+        self.cache = cache
+        self.taps = taps
         self.tapped: dict[int, jax.Array] = {}
+        self.lora_mask = lora_mask
         self._unroll = unroll
-        self._turn: jax.Array | int = 0  # of the loop in `repeat`
+        self._layer_offset: jax.Array | int = 0
 
     @abc.abstractmethod
     def attend(self, qkv: jax.Array, layer: int) -> jax.Array:
@@ -37,39 +67,48 @@ class Context(abc.ABC):
         """
 
     @abc.abstractmethod
-    def convolve(self, inputs: jax.Array, taps: jax.Array, layer: int) -> jax.Array:
-        """See `attention.recurrent.convolve`."""
-
-    @abc.abstractmethod
-    def scan(self, inputs: ScanInputs, layer: int) -> jax.Array:
-        """See `attention.recurrent.scan`."""
+    def with_state(self, layer: int, name: str, update: StateUpdate) -> jax.Array:
+        """Runs `update` on one of the states in a recurrent layer's cache spec, and returns its outputs."""
 
     def repeat(self, stack: Any, first_layer: int, count: int, hidden: jax.Array) -> jax.Array:
-        """Runs `count` layers of one group, from their stacked weights.
+        """Runs `count` layers in a row, from their stacked weights.
 
-        A scan traces one of them for all, so each is told that it is `first_layer`, and the context adds the turn.
+        A scan traces one layer for all. So each is told that it is `first_layer`, and gets a context of its own that
+        knows how far past that one it is.
         """
-        group, start = self.config.place_of(first_layer)
+        group, first_index = self.config.place_of(first_layer)
 
-        def run(carry: Any, block: Callable[..., jax.Array] | None) -> tuple[Any, None]:
-            hidden, self.cache, tapped, self._turn = carry
-            tapped = {at: jnp.where(at == first_layer + self._turn, hidden, kept) for at, kept in tapped.items()}
-            if block is None:
-                block = jax.tree.map(operator.itemgetter(start + self._turn), stack)
-            return (block(hidden, self, first_layer), self.cache, tapped, self._turn + 1), None
+        def run_layer(carry: _Carry, layer: Any) -> tuple[_Carry, None]:
+            offset = carry.layer_offset
+            if layer is None:
+                layer = jax.tree.map(operator.itemgetter(first_index + offset), stack)
+            tapped = {
+                tap: jnp.where(tap == first_layer + offset, carry.hidden, kept) for tap, kept in carry.tapped.items()
+            }
+            context = self._for_layer(carry.cache, offset)
+            outputs = layer(carry.hidden, context, first_layer)
+            return _Carry(outputs, context.cache, tapped, offset + 1), None
 
-        carry: Any = hidden, self.cache, {at: hidden for at in self.taps if 0 <= at - first_layer < count}, 0
+        tapped = {tap: hidden for tap in self.taps if first_layer <= tap < first_layer + count}
+        carry = _Carry(hidden, self.cache, tapped, layer_offset=0)
         if self._unroll or count == 1:
             for _ in range(count):
-                carry, _ = run(carry, None)
+                carry, _ = run_layer(carry, None)
         else:
-            is_whole = count == len(self.config.members[group])  # a slice of the stack would be a copy
-            carry, _ = lax.scan(run, (*carry[:-1], jnp.int32(0)), stack if is_whole else None, length=count)
-        (hidden, self.cache, tapped, _), self._turn = carry, 0
-        self.tapped |= tapped
-        return hidden
+            is_whole_stack = count == len(self.config.members[group])  # a slice of the stack would be a copy
+            carry = carry._replace(layer_offset=jnp.int32(0))
+            carry, _ = lax.scan(run_layer, carry, stack if is_whole_stack else None, length=count)
+        self.cache = carry.cache
+        self.tapped = self.tapped | carry.tapped
+        return carry.hidden
 
-    def _place_of(self, layer: int) -> tuple[int, Any]:
-        """The running layer's group, and its index there, which may be traced."""
-        group, index = self.config.place_of(layer)
-        return group, index + self._turn
+    def _for_layer(self, cache: Any, layer_offset: jax.Array | int) -> "Context":
+        context = copy.copy(self)
+        context.cache = cache
+        context._layer_offset = layer_offset
+        return context
+
+    def _cache_place_of(self, layer: int) -> tuple[int, Any]:
+        """The running layer's cache group, and its index there, which may be traced."""
+        group, index = self.config.cache_groups.place_of(layer)
+        return group, index + self._layer_offset

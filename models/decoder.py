@@ -1,5 +1,6 @@
 """The pre-norm decoder that all built-in families share."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -7,72 +8,91 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from ..attention import AttentionConfig
-from .config import SHARD_AXES, LayerConfig, ModelConfig
+from .config import ModelConfig
 from .context import Context
-from .layers import MLP, Attention, Linear, Norm, Stack, wide_product
-from .mamba import Mamba
+from .layers.axes import SHARD_AXES, axis
+from .layers.linear import Linear, matmul
+from .layers.norm import Norm
+from .layers.spec import BuildOptions, LayerSpec
 from .model import Model
 
 
-class Block(nnx.Module):
-    def __init__(self, shape: LayerConfig, config: ModelConfig, stack: Stack) -> None:
-        def norm(is_wanted: bool) -> Norm | None:
-            return Norm(config.hidden_size, config, stack) if is_wanted else None
+class DecoderLayer(nnx.Module):
+    """Its mixer and its feed-forward part are the attributes that their specs name."""
 
-        inner_size, self.residual_scale = config.intermediate_size, config.residual_scale
-        self.mixer_norm = Norm(config.hidden_size, config, stack)
-        self.attention = Attention(shape, config, stack) if isinstance(shape, AttentionConfig) else None
-        self.mamba = None if isinstance(shape, AttentionConfig) else Mamba(shape, config, stack)
-        self.mixer_output_norm = norm(config.output_norms)
-        self.mlp_norm = norm(inner_size is not None)
-        self.mlp = None if inner_size is None else MLP(inner_size, config, stack)
-        self.mlp_output_norm = norm(inner_size is not None and config.output_norms)
+    def __init__(self, spec: LayerSpec, config: ModelConfig, options: BuildOptions) -> None:
+        self.spec = spec
+        self.residual_scale = config.residual_scale
+        self.mixer_norm = Norm(options.hidden_axis, options)
+        setattr(self, spec.mixer.name, spec.mixer.build(options))
+        self.mixer_output_norm = Norm(options.hidden_axis, options) if config.output_norms else None
+        if spec.feed_forward is not None:
+            self.mlp_norm = Norm(options.hidden_axis, options)
+            setattr(self, spec.feed_forward.name, spec.feed_forward.build(options))
+            self.mlp_output_norm = Norm(options.hidden_axis, options) if config.output_norms else None
 
     def __call__(self, hidden: jax.Array, context: Context, layer: int) -> jax.Array:
-        mixer = self.attention or self.mamba
-        assert mixer is not None
+        mixer = getattr(self, self.spec.mixer.name)
         hidden = self._add(hidden, mixer(self.mixer_norm(hidden), context, layer), self.mixer_output_norm)
-        if self.mlp is None or self.mlp_norm is None:
+        if self.spec.feed_forward is None:
             return hidden
-        return self._add(hidden, self.mlp(self.mlp_norm(hidden), context), self.mlp_output_norm)
+        feed_forward = getattr(self, self.spec.feed_forward.name)
+        return self._add(hidden, feed_forward(self.mlp_norm(hidden), context), self.mlp_output_norm)
 
     def _add(self, hidden: jax.Array, update: jax.Array, norm: Norm | None) -> jax.Array:
-        return hidden + _scaled(update if norm is None else norm(update), self.residual_scale)
+        if norm is not None:
+            update = norm(update)
+        return hidden + _scaled(update, self.residual_scale)
 
 
 class Decoder(Model):
     def __init__(self, config: ModelConfig) -> None:
-        size, dtype, own_tokens = config.hidden_size, config.dtype, -(-config.vocab_size // config.num_shards)
         self.config = config
-        self.embedding = Linear(size, own_tokens, dtype)
-        self.positions = Linear(size, config.max_positions or 0, dtype) if config.learned_positions else None
-        stacks = zip(config.groups, config.members, strict=True)
-        self.blocks = nnx.List([Block(shape, config, (len(layers),)) for shape, layers in stacks])
-        self.norm = Norm(size, config)
-        self.head = None if config.tied_embeddings else Linear(size, own_tokens, dtype)
+        options = BuildOptions(
+            hidden_size=config.hidden_size,
+            dtype=config.dtype,
+            norm=config.norm,
+            norm_eps=config.norm_eps,
+            num_shards=config.num_shards,
+        )
+        hidden = options.hidden_axis
+        vocab = axis("vocab", -(-config.vocab_size // config.num_shards))
+        positions = axis("positions", config.max_positions or 0)
+        self.embedding = Linear(hidden, vocab, options)
+        self.positions = Linear(hidden, positions, options) if config.learned_positions else None
+        stacks = [
+            DecoderLayer(spec, config, dataclasses.replace(options, stack=(len(layers),)))
+            for spec, layers in zip(config.stacks.kinds, config.stacks.members, strict=True)
+        ]
+        self.blocks = nnx.List(stacks)
+        self.norm = Norm(hidden, options)
+        self.head = None if config.tied_embeddings else Linear(hidden, vocab, options)
 
     def forward(self, token_ids: jax.Array, context: Context) -> jax.Array:
-        config, layer = self.config, 0
-        hidden = (
-            self._embed(token_ids) * config.embedding_scale
-        )  # rounded to the model's type first, as Gemma was trained
+        config = self.config
+        # The scale is rounded to the model's type first, as it was in Gemma's training.
+        hidden = self._embed(token_ids) * config.embedding_scale
         if self.positions is not None:
             hidden += jnp.take(self.positions.weight[...], context.positions, axis=0, mode="clip")
         if config.float32_residual:
             hidden = hidden.astype(jnp.float32)
-        for shape, run in itertools.groupby(config.layers):
+        first_layer = 0
+        for spec, run in itertools.groupby(config.layer_specs):
             count = len(list(run))
-            hidden = context.repeat(self.blocks[config.groups.index(shape)], layer, count, hidden)
-            layer += count
+            stack = self.blocks[config.stacks.kinds.index(spec)]
+            hidden = context.repeat(stack, first_layer, count, hidden)
+            first_layer += count
         return self.norm(hidden)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        head, cap = self.embedding if self.head is None else self.head, self.config.logit_cap
-        logits = _scaled(wide_product(hidden, head.weight[...]), self.config.logit_scale)
-        if self.config.num_shards > 1:
-            logits = lax.all_gather(logits, SHARD_AXES, axis=1, tiled=True)[:, : self.config.vocab_size]
-        return logits if cap is None else cap * jnp.tanh(logits / cap)
+        config = self.config
+        head = self.embedding if self.head is None else self.head
+        logits = _scaled(matmul(hidden, head.weight[...]), config.logit_scale)
+        if config.num_shards > 1:
+            logits = lax.all_gather(logits, SHARD_AXES, axis=1, tiled=True)[:, : config.vocab_size]
+        if config.logit_cap is not None:
+            logits = config.logit_cap * jnp.tanh(logits / config.logit_cap)
+        return logits
 
     def _embed(self, token_ids: jax.Array) -> jax.Array:
         table = self.embedding.weight[...]

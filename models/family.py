@@ -6,20 +6,26 @@ from typing import Any, NamedTuple
 
 from .config import ModelConfig
 from .decoder import Decoder
+from .hf_config import merge_overrides
 from .model import Model
+
+type RawConfig = Mapping[str, Any]  # as in config.json
 
 
 class Source(NamedTuple):
     """A checkpoint module whose tensors, such as `weight` and `bias`, fill rows of those of one of ours."""
 
     name: str  # "{layer}" stands for the layer's index
-    rows: int | None = None  # None: all of them
+    rows: int | None = None  # None: all of them; or its part's, where a fused weight has a source for each
     transposed: bool = False  # its matrix is stored with the axes the other way round
 
 
 # From the path of one of our modules to its sources, in the order of their rows. A path that is missing is its own
 # source's name. The decoder's stacks all go by "blocks", without an index.
 type Sources = Mapping[str, Sequence[Source]]
+
+# The buffers that transformers once saved, and the parts of a multimodal model that only read images.
+UNUSED_TENSORS = r"\.inv_freq$|\.attn\.(masked_)?bias$|(^|\.)(vision_tower|multi_modal_projector)\."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,3 +37,15 @@ class Family:
     prefixes: tuple[str, ...] = ("model.",)  # any of which may stand before a tensor's name, or none
     overflows_float16: bool = False  # its activations do, so that type is refused
     build: Callable[[ModelConfig], Model] = Decoder  # it is only traced, so its initial weights cost nothing
+    # The config of this family's text model, from that of a multimodal checkpoint; None for any other config.
+    text_config: Callable[[RawConfig], RawConfig | None] = lambda raw_config: None
+    merge_overrides: Callable[[RawConfig, RawConfig], dict[str, Any]] = merge_overrides  # config.json and hf_overrides
+    older_fields: tuple[str, ...] = ()  # of config.json, which transformers reads and keeps no attribute for
+    older_names: tuple[tuple[str, str], ...] = ()  # a tensor's name in early checkpoints, and its name today
+    # A pattern for the tensors that `update_weights` skips. It refuses other unknown names, which are likely slips.
+    unused_tensors: str = UNUSED_TENSORS
+
+    def bare_name(self, name: str) -> str:
+        """A checkpoint's tensor, by the name that `sources` gives it."""
+        name = dict(self.older_names).get(name, name)
+        return min((name.removeprefix(prefix) for prefix in self.prefixes), key=len, default=name)

@@ -9,7 +9,7 @@ from flax import nnx
 
 from .config import ModelConfig
 from .context import Context
-from .uncached import UncachedContext
+from .training.uncached import UncachedContext
 
 
 class Model(nnx.Module):
@@ -33,7 +33,8 @@ class Model(nnx.Module):
         ids = _integers("ids", ids)
         if ids.ndim != 2 or not ids.size:
             raise ValueError(f"ids must be [batch, length], with at least one token, not {list(ids.shape)}")
-        (batch, length), vocab_size = ids.shape, self.config.vocab_size
+        batch, length = ids.shape
+        vocab_size = self.config.vocab_size
         if length > (self.config.max_positions or length):
             raise ValueError(f"ids has length {length}, above this model's {self.config.max_positions} positions")
         lengths = _integers("lengths", [length] * batch if lengths is None else lengths)
@@ -47,6 +48,12 @@ class Model(nnx.Module):
             if (outside := real[(real < 0) | (real >= vocab_size)]).size:
                 raise ValueError(f"ids has the id {outside[0]}; the vocabulary's ids are 0 to {vocab_size - 1}")
         return _uncached_logits(self, ids, lengths)
+
+
+def named_weights(model: nnx.Module) -> dict[str, Any]:
+    """By path, such as "blocks.0.mlp.up.weight", in the order of the model's leaves."""
+    found = jax.tree.leaves_with_path(model, lambda node: isinstance(node, nnx.Variable))
+    return {jax.tree_util.keystr(keys, simple=True, separator="."): weight for keys, weight in found}
 
 
 @jax.jit

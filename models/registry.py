@@ -6,11 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from . import fields
 from .config import ModelConfig
-from .families import BUILT_IN
-from .family import Family
-from .hf import import_transformers
+from .families import BUILT_IN, fields
+from .family import Family, RawConfig
+from .hf_config import OPTIONAL_FIELDS, import_transformers, rope_parameters
 
 DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -47,32 +46,43 @@ def family_of(config: ModelConfig) -> Family | None:
     return _families.get(config.architecture or "")
 
 
-def read_config(family: Family, raw_config: Mapping[str, Any]) -> Any:
+def read_config(family: Family, raw_config: RawConfig) -> Any:
     """transformers' object, which settles defaults and the spellings of its different versions."""
-    for name in ("num_hidden_layers", "n_layer"):  # it makes lists of this length
+    transformers = import_transformers()
+    is_known = family.model_type in transformers.CONFIG_MAPPING
+    own_names = transformers.CONFIG_MAPPING[family.model_type].attribute_map if is_known else {}
+    for name in ("num_hidden_layers", own_names.get("num_hidden_layers", "")):  # it makes lists of this length
         if name in raw_config:
             fields.checked_size(name, raw_config[name], fields.MAX_LAYERS)
-    transformers = import_transformers()
     given = {name: value for name, value in copy.deepcopy(dict(raw_config)).items() if name != "model_type"}
     try:
-        if family.model_type in transformers.CONFIG_MAPPING:
+        if is_known:
             return transformers.AutoConfig.for_model(family.model_type, **given)
         config = transformers.PreTrainedConfig(**{"tie_word_embeddings": False} | given)
-        config.rope_parameters = _rope(raw_config)
+        config.rope_parameters = rope_parameters(raw_config)
         return config
     except Exception as error:  # its validators raise many unrelated types
         raise ValueError(f"config.json is not a valid {family.model_type} config: {error}") from error
 
 
-def _rope(given: Mapping[str, Any]) -> dict[str, Any]:
-    """In transformers 5's spelling, which it derives only for the families that it knows."""
-    scaling = given.get("rope_scaling") or given.get("rope_parameters") or {}
-    older = {name: given[name] for name in ("rope_theta", "partial_rotary_factor") if name in given}
-    return {"rope_type": scaling.get("type", "default"), "rope_theta": 10_000.0, **older, **scaling}
+def apply_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, Any]:
+    """The text model's config, with `hf_overrides`."""
+    text_configs = (family.text_config(raw_config) for family in (*_families.values(), *BUILT_IN))
+    raw_config = next(filter(None, text_configs), raw_config)
+    if not overrides:
+        return dict(raw_config)
+    family = find_family({**raw_config, **overrides})
+    merged = family.merge_overrides(raw_config, overrides)
+    defaults = read_config(family, {})
+    for name in overrides:
+        if name not in (*raw_config, *OPTIONAL_FIELDS, *family.older_fields) and not hasattr(defaults, str(name)):
+            raise ValueError(f"hf_overrides has {name!r}, which is not a field of a {family.model_type} config")
+    return merged
 
 
 def find_family(raw_config: Mapping[str, Any]) -> Family:
-    architectures, model_type = raw_config.get("architectures"), raw_config.get("model_type")
+    architectures = raw_config.get("architectures")
+    model_type = raw_config.get("model_type")
     if architectures is not None and not isinstance(architectures, list):
         raise ValueError(f"config.json has architectures={architectures!r}; it must be a list of names")
     if not architectures and model_type is None:

@@ -9,13 +9,13 @@ import pytest
 from jax import lax
 
 from jax_runner.attention import AttentionConfig, PagedCache, build_metadata, paged_attention, plan_attention
-from jax_runner.attention.selection import configure
-from jax_runner.attention.tiles import GPUS
+from jax_runner.attention.paged.selection import configure
+from jax_runner.attention.paged.tiles import GPUS
+from jax_runner.config import EngineConfig
 from jax_runner.diagnostics.absent_gpu import compile_for
 from jax_runner.diagnostics.cards import COMPILING_ONLY
 from jax_runner.diagnostics.compiler_report import report_on
 from jax_runner.diagnostics.inspection import plan_for
-from jax_runner.diagnostics.isolated import isolated
 from jax_runner.diagnostics.kernel_grids import GridReader
 from jax_runner.diagnostics.sampler_report import (
     SamplerProgram,
@@ -26,13 +26,14 @@ from jax_runner.diagnostics.sampler_report import (
 from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.diagnostics.suite import CASES, HUGE_POOL, long_rope
 from jax_runner.engine.records import Sampler
+from jax_runner.isolation import isolated
+from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
-from jax_runner.models.weights import abstract_model
-from jax_runner.runner import programs
-from jax_runner.runner.cache_groups import CacheGroups
-from jax_runner.runner.compiling import jitted
-from jax_runner.runner.device import has_cuda_plugin
-from jax_runner.runner.options import RunnerOptions
+from jax_runner.runner.device.startup import has_cuda_plugin
+from jax_runner.runner.step.cache_groups import CacheGroups
+from jax_runner.runner.step.forward import run_model
+from jax_runner.runner.step.program import jitted
+from jax_runner.runner.step.sampler import prompt_logprobs, sample_tokens, token_logprobs
 
 needs_plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="needs JAX's CUDA plugin: the cuda12 or cuda13 extra")
 
@@ -85,23 +86,21 @@ def suite_kernels(gpu, backend, names):
 def sampling_programs():
     """Yields the HLO of those that follow a model program."""
     family, config = resolve_model(SHAPES["tiny"], "auto", on_gpu=True)
-    plan = plan_for("h100", abstract_model(config, family), RunnerOptions())
+    plan = plan_for("h100", abstract_model(config, family), EngineConfig())
     bucket = plan.dispatcher.dispatch([512], has_prefill=True).bucket
     weights, cache, state, upload = plan.model_arguments(bucket)
     traced = dataclasses.replace(plan.spec, groups=CacheGroups.of(config, 16, lambda layer: layer))
-    *_, last, states = jax.eval_shape(
-        functools.partial(programs.run_model, traced, bucket), weights, cache, state, upload
-    )
-    sampler = compile_for("h100", jitted(programs.sample_tokens, plan.spec, 32, Sampler.FILTERED), weights, state, last)
+    *_, last, states = jax.eval_shape(functools.partial(run_model, traced, bucket), weights, cache, state, upload)
+    sampler = compile_for("h100", jitted(sample_tokens, plan.spec, 32, Sampler.FILTERED), weights, state, last)
     _, tokens, logits = sampler.out_info
     yield sampler.as_text()
-    yield compile_for("h100", jitted(programs.score_tokens, plan.spec, 32), logits, tokens).as_text()
-    yield compile_for("h100", jitted(programs.score_prompts, plan.spec, bucket), weights, states).as_text()
+    yield compile_for("h100", jitted(token_logprobs, plan.spec, 32), logits, tokens).as_text()
+    yield compile_for("h100", jitted(prompt_logprobs, plan.spec, bucket), weights, states).as_text()
 
 
 def h100_plan(raw_config, **options):
     family, config = resolve_model(raw_config, "auto", on_gpu=True)
-    return plan_for("h100", abstract_model(config, family), RunnerOptions(**options), family)
+    return plan_for("h100", abstract_model(config, family), EngineConfig(**options), family)
 
 
 def llama_samplers(wanted):

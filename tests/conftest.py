@@ -24,7 +24,7 @@ def device(tmp_path_factory):
     """Starts JAX as the engine would, with a compilation cache that lasts for this run only."""
     import jax
 
-    from jax_runner.runner.device import open_device
+    from jax_runner.runner.device.startup import open_device
     from tests.races import detect_races
 
     own = tmp_path_factory.getbasetemp()

@@ -14,7 +14,7 @@ PATIENCE_SECONDS = 10
 
 def require_checkpoint(name):
     """Downloads it, or finds it in the cache. Where `CI` is set, one that is missing is an error."""
-    from jax_runner.models.checkpoint import Checkpoint
+    from jax_runner.models.loading.checkpoint import Checkpoint
 
     in_ci = bool(os.environ.get("CI"))
     if not in_ci and not hub_answers():

@@ -1,6 +1,6 @@
 """Turns on the Mosaic interpreter's race detection."""
 
-from jax_runner.attention.mosaic import compat
+from jax_runner.attention.paged.mosaic import compat
 
 
 def detect_races():

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jax_runner import LoRARequest
-from jax_runner.runner import programs
-from jax_runner.runner.compiling import jitted
+from jax_runner.runner.step.forward import run_model
+from jax_runner.runner.step.program import jitted
 from tests import reference, tiny
 from tests.helpers import TOLERANCE, assert_adapters_match, assert_matches, greedy
 
@@ -58,7 +58,7 @@ def test_no_token_gets_its_own_copy_of_an_adapter(make_llm):
     def work_space(**options):
         plan = make_llm(token_buckets=[512], **options)._runner.plan
         bucket = plan.dispatcher.buckets[-1]
-        lowered = jitted(programs.run_model, plan.spec, bucket).lower(*plan.model_arguments(bucket))
+        lowered = jitted(run_model, plan.spec, bucket).lower(*plan.model_arguments(bucket))
         return lowered.compile().memory_analysis().temp_size_in_bytes, plan
 
     (plain, _), (adapted, plan) = work_space(), work_space(**LORA)

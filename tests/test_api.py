@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from jax_runner import SamplingParams
-from jax_runner.engine.completion import Completion
-from jax_runner.runner import residency
-from jax_runner.runner.model_runner import LaunchedStep, ModelRunner
+from jax_runner.engine.outputs.completion import Completion
+from jax_runner.runner.launched_step import LaunchedStep
+from jax_runner.runner.memory.device_state import DeviceState
+from jax_runner.runner.model_runner import ModelRunner
 from tests import reference, tiny
 from tests.helpers import as_prompt, assert_idle, assert_matches, generate, greedy
 
@@ -309,7 +310,7 @@ def fail():
 @pytest.mark.parametrize(("disrupt", "error"), [(ctrl_c, KeyboardInterrupt), (fail, MemoryError)])
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(ModelRunner, "_admit"), (ModelRunner, "_take_buffers"), (LaunchedStep, "result"), (Completion, "add")],
+    [(ModelRunner, "_admit"), (DeviceState, "take_buffers"), (LaunchedStep, "result"), (Completion, "add")],
 )
 def test_after_a_failure_the_call_is_gone_and_the_next_is_right(llm, monkeypatch, owner, method, disrupt, error):
     real, calls = getattr(owner, method), []
@@ -337,7 +338,7 @@ def test_a_failed_launch_spares_the_requests_of_other_callers(llm, monkeypatch):
     for _ in range(5):
         llm.llm_engine.step()
     with monkeypatch.context() as patch:
-        patch.setattr(residency, "jitted", lambda *arguments: fail())
+        patch.setattr("jax_runner.runner.model_runner.jitted", lambda *arguments: fail())
         with pytest.raises(MemoryError):
             generate(llm, "a", greedy(temperature=1))
     while llm.llm_engine.has_unfinished_requests():
@@ -351,7 +352,7 @@ def test_an_error_on_the_device_does_not_outlive_its_call(llm, monkeypatch):
     """It surfaces when results are read, and by then has spoilt every buffer that the failed step handed on."""
 
     def spoil(step):
-        llm._runner._buffers[0].pages.keys.delete()
+        llm._runner.device_state.buffers[0].pages.keys.delete()
         fail()
 
     with monkeypatch.context() as patch:
@@ -362,7 +363,7 @@ def test_an_error_on_the_device_does_not_outlive_its_call(llm, monkeypatch):
 
 
 def test_closing_during_a_call_gives_no_partial_result(llm, monkeypatch):
-    advance = llm._core.advance
-    monkeypatch.setattr(llm._core, "advance", lambda: (advance(), llm.close())[0])
+    step = llm._core.step
+    monkeypatch.setattr(llm._core, "step", lambda: (step(), llm.close())[0])
     with pytest.raises(RuntimeError, match="closed while it was generating"):
         generate(llm, "a")

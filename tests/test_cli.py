@@ -48,10 +48,8 @@ def test_json_lines_are_written_as_they_finish(command, llm, tmp_path, monkeypat
     lines = ["one", {"prompt_token_ids": [5, 6], "max_tokens": 2, "id": "a"}, {"messages": hello}, hello]
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(codecs.BOM_UTF8 + "\r\n\r\n".join(map(json.dumps, lines)).encode())
-    advance, written = EngineCore.advance, set()
-    monkeypatch.setattr(
-        EngineCore, "advance", lambda core: written.add(target.read_text().count("\n")) or advance(core)
-    )
+    step, written = EngineCore.step, set()
+    monkeypatch.setattr(EngineCore, "step", lambda core: written.add(target.read_text().count("\n")) or step(core))
     assert main([*command, "--input", str(source), "--output", str(target)]) == 0
     short, *others = records(target.read_text())
     assert (short["line"], short["extra"], len(short["outputs"][0]["token_ids"])) == (3, {"id": "a"}, 2)
@@ -70,7 +68,7 @@ def test_json_lines_are_written_as_they_finish(command, llm, tmp_path, monkeypat
     ],
 )
 def test_a_bad_line_is_named_before_work_starts(command, tmp_path, capsys, monkeypatch, line):
-    monkeypatch.setattr(EngineCore, "advance", None)
+    monkeypatch.setattr(EngineCore, "step", None)
     (tmp_path / "in.jsonl").write_bytes(b'"fine"\n\n' + line)
     assert main([*command, "--input", str(tmp_path / "in.jsonl")]) == 1
     assert f"line 3 of {tmp_path}" in capsys.readouterr().err.splitlines()[-1]

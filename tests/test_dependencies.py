@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from safetensors.numpy import save_file
 
-from jax_runner.models.tensor_files import TensorFiles
+from jax_runner.models.loading.tensor_files import TensorFiles
 from tests import tiny
 from tests.helpers import ROOT
 from tests.models.test_checkpoint import mock_hub, open_from_hub
@@ -41,6 +41,6 @@ def test_a_bfloat16_checkpoint_comes_from_the_hub_and_is_read(tmp_path):
     assert opened == "llama model.safetensors"
     assert "is gated" in gated
 
-    files = TensorFiles(list((tmp_path / "cache").glob("*open*/snapshots/*/*.safetensors")), prefixes=())
+    files = TensorFiles(list((tmp_path / "cache").glob("*open*/snapshots/*/*.safetensors")), bare_name=str)
     for name, tensor in rounded.items():
         np.testing.assert_array_equal(files.read(name), tensor, strict=True)

@@ -1,5 +1,6 @@
 """Speculative decoding changes nothing but the number of steps."""
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,17 +8,18 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from jax_runner import SamplingParams
-from jax_runner.sampling.drafts import look_up
+from jax_runner.sampling.ngrams import TILE_LEN, look_up
 from tests import reference, tiny
 from tests.helpers import as_prompt, assert_adapters_match, assert_idle, assert_matches, generate, greedy
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 CASES = reference.load("llama")
+look_up_compiled = jax.jit(look_up, static_argnums=(3, 4, 5))
 
 
 @pytest.fixture
 def drafting(make_llm, checkpoints):
-    """An engine whose draft model is itself with some noise, so that some drafts stand and some fall."""
+    """An engine whose draft model is itself with some noise, so that only some drafts are accepted."""
 
     def make(model="llama", noise=0.03, **options):
         draft, rng = make_llm(model), np.random.default_rng(0)
@@ -57,10 +59,24 @@ def test_ngrams(make_llm, overlap):
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=12))
 def test_a_lookup_takes_the_longest_and_then_the_latest_copy(tokens):
     copies = [(n, end) for n in (2, 3) for end in range(n, len(tokens)) if tokens[end - n : end] == tokens[-n:]]
-    drafts, is_found = look_up(np.array([[*tokens, *[1] * 12][:12]]), np.array([len(tokens)]), range(2, 4), 4)
+    history = np.array([[*tokens, *[1] * 12][:12]])
+    drafts, is_found = look_up_compiled(history, np.array([0]), np.array([len(tokens)]), range(2, 4), 4, 1)
     assert is_found[0] == bool(copies)
     if copies:
         assert drafts[0].tolist() == (tokens[max(copies)[1] :] * 4)[:4]
+
+
+@pytest.mark.parametrize("spare_tiles", [0, 5])
+def test_a_lookup_across_tiles_sees_only_each_rows_own_history(spare_tiles):
+    history = np.random.default_rng(0).integers(3, size=(6, 700))
+    slots, lengths = np.array([4, 6, 0, 2, 5, 1]), np.array([700, 0, TILE_LEN, TILE_LEN + 1, 3, 2 * TILE_LEN + 3])
+    num_tiles = int(np.ceil(lengths / TILE_LEN).sum()) + spare_tiles
+    drafts, is_found = look_up_compiled(history, slots, lengths, range(3, 9), 3, num_tiles)
+    assert is_found.tolist() == [True, False, True, True, False, True]
+    for row in np.flatnonzero(is_found):
+        tokens = history[slots[row], : lengths[row]].tolist()
+        ends = [(n, end) for n in range(3, 9) for end in range(n, len(tokens)) if tokens[end - n : end] == tokens[-n:]]
+        assert drafts[row].tolist() == (tokens[max(ends)[1] :] * 3)[:3]
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(drafting):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jax_runner.models.checkpoint import Checkpoint
+from jax_runner.models.loading.checkpoint import Checkpoint
 from tests import reference, tiny
 from tests.helpers import (
     as_prompt,

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, select_backend
-from jax_runner.attention.backend import BACKENDS
-from jax_runner.attention.samples import PADDING, decoding, disagreement
-from jax_runner.attention.selection import candidates, compute_capability
+from jax_runner.attention.paged.backend import BACKENDS
+from jax_runner.attention.paged.samples import PADDING, decoding, disagreement
+from jax_runner.attention.paged.selection import candidates, compute_capability
 from jax_runner.diagnostics.reference import dense_attention
 from jax_runner.diagnostics.suite import CASES, long_rope
-from jax_runner.runner.device import driver_failure
+from jax_runner.runner.device.startup import driver_failure
 from tests import tiny
 from tests.helpers import assert_idle, generate, greedy, mostly_slow, require_backend
 

@@ -83,7 +83,7 @@ def test_an_interrupt_keeps_a_requests_place_in_its_grammar(llm, monkeypatch):
     for _ in range(5):
         llm.llm_engine.step()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("jax_runner.engine.grammars.Constraint._is_sound", lambda constraint: 1 / 0)
+        patch.setattr("jax_runner.engine.structured_output.grammars.GrammarMatcher._is_sound", lambda constraint: 1 / 0)
         llm.llm_engine.step()
     expected = generate(llm, "a", params)
     while llm.llm_engine.has_unfinished_requests():
@@ -147,7 +147,7 @@ def test_a_bad_grammar_is_refused_with_the_reason_before_anything_is_queued(llm,
 
 
 def test_a_slow_grammar_meets_the_limit(llm, monkeypatch):
-    monkeypatch.setattr("jax_runner.engine.grammars.TRIAL_SECONDS", 0.5)
+    monkeypatch.setattr("jax_runner.engine.structured_output.grammars.TRIAL_SECONDS", 0.5)
     with pytest.raises(ValueError, match=r"over the limit of 0\.5 s"):
         llm.generate("a", structured({"regex": "a?" * 100_000}))
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from jax_runner.engine.completion import Completion
+from jax_runner.engine.outputs.completion import Completion
 from tests import reference
 from tests.engine.test_scheduler import interrupt_at_line
 from tests.helpers import assert_idle, assert_matches, generate, greedy

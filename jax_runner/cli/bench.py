@@ -51,26 +51,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    sizes, sampling = flags.given(parsed, _SIZES), flags.given(parsed, _SAMPLING)
+    sizes = flags.given(parsed, _SIZES)
+    sampling = flags.given(parsed, _SAMPLING)
     sampling.setdefault("temperature", 1.0 if sampling else 0.0)
     workloads = {name: dataclasses.replace(WORKLOADS[name], **sizes) for name in parsed.workload or WORKLOADS}
     SamplingParams(**sampling)  # before the slow part, so that a bad flag is reported at once
 
+    from ..assembly import start_engine
     from ..diagnostics.bench import measure
-    from ..llm import LLM
 
-    results, seed = {}, getattr(parsed, "seed", 0)
-    with LLM(**flags.given(parsed, flags.ENGINE)) as llm:
-        plan, device = llm._runner.plan, llm._runner.device
+    results = {}
+    seed = getattr(parsed, "seed", 0)
+    with start_engine(**flags.given(parsed, flags.ENGINE)) as engine:
+        plan = engine.runner.plan
+        device = engine.runner.placement.device
         for name, workload in workloads.items():
             if (needed := workload.input_len + workload.output_len) > plan.limits.max_model_len:
                 raise ValueError(f"{name} needs {needed} tokens, and max_model_len is {plan.limits.max_model_len}")
         for name, workload in workloads.items():
             if workload.request_rate:
-                llm.warmup(use_tqdm=False)  # which buckets it needs depends on timing
+                engine.warmup(progress=False)  # which buckets it needs depends on timing
             for round_index in range(2):
-                llm.reset_prefix_cache()
-                results[name] = measure(llm, workload.jobs(plan.config.vocab_size, seed, round_index), sampling)
+                engine.core.reset_prefix_cache()
+                results[name] = measure(engine, workload.jobs(plan.config.vocab_size, seed, round_index), sampling)
     setting = {"model": parsed.model, "dtype": plan.config.dtype, "device": device.device_kind}
     setting |= {"backend": plan.spec.groups.backend, "cores": os.cpu_count(), "seed": seed, "sampling": sampling}
     if parsed.json:
@@ -81,6 +84,7 @@ def run(parsed: argparse.Namespace) -> None:
 
 
 def _row(figure: str, results: dict[str, dict[str, Any]]) -> list[str]:
-    (label, form), unit = _ROWS[figure], 1e9 if figure.endswith("_bytes") else None
+    (label, form) = _ROWS[figure]
+    unit = 1e9 if figure.endswith("_bytes") else None
     values = [result[figure] for result in results.values()]
     return [label, *("-" if value is None else form.format(value / unit if unit else value) for value in values)]

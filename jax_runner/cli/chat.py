@@ -9,7 +9,7 @@ from ..engine.params import LoRARequest, SamplingParams
 from . import flags
 
 if TYPE_CHECKING:
-    from ..llm import LLM
+    from ..assembly import Engine
 
 _MAX_TOKENS = 1024
 _FLAGS = {name: flag for name, flag in flags.SAMPLING.items() if name not in ("n", "logprobs", "prompt_logprobs")}
@@ -25,14 +25,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    params, is_terminal = flags.sampling_params(parsed, {}, _MAX_TOKENS), sys.stdin.isatty()
+    params = flags.sampling_params(parsed, {}, _MAX_TOKENS)
+    is_terminal = sys.stdin.isatty()
 
-    from ..llm import LLM
+    from ..assembly import start_engine
 
     opening = [] if parsed.system is None else [{"role": "system", "content": parsed.system}]
     arguments, lora = flags.with_lora(parsed)
-    with LLM(**arguments) as llm:
-        if not llm.get_tokenizer().chat_template:
+    with start_engine(**arguments) as engine:
+        if (tokenizer := engine.input_processor.tokenizer) is None:
+            raise ValueError("this LLM was built without a tokenizer")
+        if not tokenizer.chat_template:
             raise ValueError("this model has no chat template; use `jax-runner generate`")
         if is_terminal:
             with contextlib.suppress(ImportError):
@@ -40,13 +43,13 @@ def run(parsed: argparse.Namespace) -> None:
             print(_HELP, file=sys.stderr)
         conversation = opening
         with contextlib.suppress(EOFError):
-            while (line := input("> " * is_terminal).strip().removeprefix("\ufeff")) not in ("/quit", "/exit"):
+            while (line := input("> " if is_terminal else "").strip().removeprefix("\ufeff")) not in ("/quit", "/exit"):
                 if line == "/reset":
                     conversation = opening
                 elif line:
                     asked = [*conversation, {"role": "user", "content": line}]
                     try:
-                        answer = _answer(llm, asked, params, lora, is_terminal)
+                        answer = _answer(engine, asked, params, lora, is_terminal)
                         conversation = [*asked, {"role": "assistant", "content": answer}]
                     except ValueError as error:
                         if not is_terminal:
@@ -55,16 +58,24 @@ def run(parsed: argparse.Namespace) -> None:
 
 
 def _answer(
-    llm: "LLM", conversation: list[dict[str, str]], params: SamplingParams, lora: LoRARequest | None, is_terminal: bool
+    engine: "Engine",
+    conversation: list[dict[str, str]],
+    params: SamplingParams,
+    lora: LoRARequest | None,
+    is_terminal: bool,
 ) -> str:
-    from ..chat import FOR_AN_ANSWER, chat_prompts
-    from ..engine.calls import follow
+    from ..engine.client import OutputKind, stream
+    from ..engine.inputs.chat import FOR_AN_ANSWER, chat_prompts
 
-    name, answer, is_cut = "the conversation", "", False
-    prompts = chat_prompts(llm.get_tokenizer(), llm._intake, conversation, FOR_AN_ANSWER, name)
-    stream = follow(llm._core, llm._make_groups(prompts, params, lora, names=[name]), deltas=True)
-    with contextlib.suppress(*[KeyboardInterrupt] * is_terminal), contextlib.closing(stream):
-        for delta in stream:
+    name = "the conversation"
+    answer = ""
+    is_cut = False
+    prompts = chat_prompts(engine.input_processor, conversation, FOR_AN_ANSWER, name)
+    groups = engine.input_processor.process(prompts, params, lora, names=[name])
+    deltas = stream(engine.core, groups, OutputKind.DELTA)
+    interrupts = [KeyboardInterrupt] if is_terminal else []
+    with contextlib.suppress(*interrupts), contextlib.closing(deltas):
+        for delta in deltas:
             answer += delta.outputs[0].text
             is_cut = delta.outputs[0].finish_reason == "length"
             print(delta.outputs[0].text, end="", flush=True)

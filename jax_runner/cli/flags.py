@@ -1,10 +1,12 @@
 """The arguments of `LLM` and `SamplingParams` as flags. A flag that isn't given isn't passed on."""
 
 import argparse
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..config import EngineConfig
 from ..engine.params import LoRARequest, SamplingParams
 
 type Flags = Mapping[str, tuple[str, Mapping[str, Any]]]  # by argument name: its help, and how argparse reads it
@@ -27,38 +29,28 @@ NUMBER = {"type": float, "metavar": "X"}
 _OBJECT = {"type": json_object, "metavar": "JSON"}
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 
-ENGINE: Flags = {
-    "model": ("a Hub name or a folder", {"required": True}),
-    "tokenizer": ("a Hub name or a folder, if not the model's", _TEXT),
-    "skip_tokenizer_init": ("take and give ids only (off)", _SWITCH),
-    "revision": ("a branch, tag or commit on the Hub", _TEXT),
-    "dtype": ("auto, bfloat16, float16 or float32", _TEXT),
-    "hf_overrides": ("fields that replace those of config.json", _OBJECT),
-    "load_format": ("auto, or dummy for random weights", _TEXT),
-    "max_model_len": ("the longest prompt plus output", INTEGER),
-    "max_num_seqs": ("the most requests in a step", INTEGER),
-    "max_num_batched_tokens": ("the most tokens in a step", INTEGER),
-    "block_size": ("tokens per cache page: 16, 32, 64 or 128", INTEGER),
-    "gpu_memory_utilization": ("the share of the GPU's memory to take", NUMBER),
-    "kv_cache_memory_bytes": ("the cache's size in bytes", INTEGER),
-    "num_gpu_blocks_override": ("the cache's size in pages", INTEGER),
-    "enable_prefix_caching": ("reuse the pages of shared prefixes (on)", _SWITCH),
-    "async_scheduling": ("schedule a step while the one before runs (on)", _SWITCH),
-    "enforce_eager": ("run operation by operation (off)", _SWITCH),
-    "token_buckets": ("the padded step sizes to compile", _INTEGERS),
-    "attention_backend": ("auto, mosaic, triton or xla; mosaic and triton are interpreted on a CPU", _TEXT),
-    "max_logprobs": ("the most log-probabilities that a request may ask for", INTEGER),
-    "logprobs_mode": ("raw_logprobs, or processed_logprobs for those that are sampled from", _TEXT),
-    "speculative_config": ('drafts, such as {"method": "ngram", "num_speculative_tokens": 3}', _OBJECT),
-    "enable_lora": ("make room for adapters (off)", _SWITCH),
-    "max_loras": ("adapters in a step", INTEGER),
-    "max_lora_rank": ("the highest rank of an adapter", INTEGER),
-    "tensor_parallel_size": ("devices that the model is split over", INTEGER),
-    "data_parallel_size": ("replicas, each with its own devices", INTEGER),
-    "decode_context_parallel_size": ("devices that share a sequence's cache", INTEGER),
-    "capture_collectives": ("keep the collectives among GPUs inside CUDA graphs (off)", _SWITCH),
-    "seed": ("seeds sampling and dummy weights", INTEGER),
+_READING_BY_TYPE: dict[Any, Mapping[str, Any]] = {
+    bool: _SWITCH,
+    int: INTEGER,
+    int | None: INTEGER,
+    float | None: NUMBER,
+    Sequence[int] | None: _INTEGERS,
+    Mapping[str, Any] | None: _OBJECT,
 }
+
+
+def _engine_flags(fields: Iterable[dataclasses.Field[Any]]) -> Flags:
+    flags: dict[str, Any] = {"model": ("a Hub name or a folder", {"required": True})}
+    for field in fields:
+        if description := field.metadata["help"]:
+            if field.type is bool:
+                description += " (on)" if field.default else " (off)"
+            flags[field.name] = description, _READING_BY_TYPE.get(field.type, _TEXT)
+    return flags
+
+
+ENGINE = _engine_flags(dataclasses.fields(EngineConfig))
+COMPILED = _engine_flags(field for field in dataclasses.fields(EngineConfig) if field.metadata["shapes_programs"])
 
 SAMPLING: Flags = {
     "n": ("completions of each prompt", INTEGER),
@@ -94,7 +86,7 @@ def sampling_params(parsed: argparse.Namespace, own: Mapping[str, Any], max_toke
     settings = given(parsed, SAMPLING) | dict(own)
     is_random = _RANDOMISING & {*vars(parsed), *own} - ({"n"} if settings.get("n") == 1 else set())
     fewest = settings["min_tokens"] if isinstance(settings.get("min_tokens"), int) else 0
-    defaults: dict[str, Any] = {"temperature": float(bool(is_random)), "max_tokens": max(max_tokens, fewest)}
+    defaults: dict[str, Any] = {"temperature": 1.0 if is_random else 0.0, "max_tokens": max(max_tokens, fewest)}
     return SamplingParams(**defaults | settings)
 
 

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from ..engine.outputs import RequestOutput
+from ..engine.outputs.results import RequestOutput
 from . import flags
 from .prompt_files import Entry, read_prompts
 
 if TYPE_CHECKING:
-    from ..llm import LLM
+    from ..engine.inputs.input_processor import InputProcessor
 
 _EXAMPLE_PROMPT = "The three primary colours are"
 _MAX_TOKENS = 64
@@ -60,22 +60,26 @@ def run(parsed: argparse.Namespace) -> None:
 
     from tqdm.auto import tqdm
 
-    from ..engine.calls import follow
-    from ..llm import LLM
+    from ..assembly import start_engine
+    from ..engine.client import OutputKind, stream
 
     arguments, lora = flags.with_lora(parsed)
-    with LLM(**arguments) as llm:
-        max_tokens = _MAX_INTERPRETED_TOKENS if llm._runner.plan.spec.groups.is_interpreted else _MAX_TOKENS
-        plain, groups = flags.sampling_params(parsed, {}, max_tokens), []
-        llm._make_groups([[0]], dataclasses.replace(plain, seed=0), lora)  # so that no line is blamed for a flag
+    with start_engine(**arguments) as engine:
+        processor = engine.input_processor
+        max_tokens = _MAX_INTERPRETED_TOKENS if engine.runner.plan.spec.groups.is_interpreted else _MAX_TOKENS
+        plain = flags.sampling_params(parsed, {}, max_tokens)
+        processor.process([[0]], dataclasses.replace(plain, seed=0), lora)  # so that no line is blamed for a flag
+        groups = []
         for name, entry in zip(names, entries, strict=True):
             params = flags.sampling_params(parsed, entry.sampling, max_tokens) if entry.sampling else plain
             with _blaming(name):
-                groups += llm._make_groups([_as_prompt(llm, name, entry, parsed.chat)], params, lora, names=[name])
+                groups += processor.process(
+                    [_as_prompt(processor, name, entry, parsed.chat)], params, lora, names=[name]
+                )
         if is_example:
             print(f"No prompt was given, so continuing {_EXAMPLE_PROMPT!r}", file=sys.stderr)
         by_id = {group.id: entry for group, entry in zip(groups, entries, strict=True)}
-        results = tqdm(follow(llm._core, groups, deltas=False), "Generating", len(groups), unit=" prompts")
+        results = tqdm(stream(engine.core, groups, OutputKind.FINAL_ONLY), "Generating", len(groups), unit=" prompts")
         if texts and path is None:
             in_order = sorted(results, key=lambda result: by_id[result.request_id].line)
             print(*(output.text for result in in_order for output in result.outputs), sep="\n\n")
@@ -86,14 +90,15 @@ def run(parsed: argparse.Namespace) -> None:
                 file.flush()
 
 
-def _as_prompt(llm: "LLM", name: str, entry: Entry, as_chat: bool) -> Any:
-    from ..chat import FOR_AN_ANSWER, chat_prompts
+def _as_prompt(processor: "InputProcessor", name: str, entry: Entry, as_chat: bool) -> Any:
+    from ..engine.inputs.chat import FOR_AN_ANSWER, chat_prompts
 
-    messages, prompt = entry.messages, entry.prompt
+    messages = entry.messages
+    prompt = entry.prompt
     if as_chat and messages is None and (isinstance(prompt, str) or prompt.keys() == {"prompt"}):
         messages = [{"role": "user", "content": prompt if isinstance(prompt, str) else prompt["prompt"]}]
     options = FOR_AN_ANSWER | {"tools": entry.extras.get("tools")}
-    return prompt if messages is None else chat_prompts(llm._tokenizer, llm._intake, [messages], options, name)[0]
+    return prompt if messages is None else chat_prompts(processor, [messages], options, name)[0]
 
 
 def _as_json(entry: Entry, result: RequestOutput) -> str:

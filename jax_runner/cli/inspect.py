@@ -8,20 +8,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..diagnostics.cards import CARDS, COMPILING_ONLY
-from ..diagnostics.isolated import isolated
+from ..isolation import isolated
 from . import flags
 from .tables import table
-
-_NOT_COMPILED = {
-    "tokenizer",
-    "skip_tokenizer_init",
-    "load_format",
-    "enable_prefix_caching",
-    "async_scheduling",
-    "enforce_eager",
-    "seed",
-}
-_FLAGS = {name: flag for name, flag in flags.ENGINE.items() if name not in _NOT_COMPILED}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,11 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--buckets", type=_buckets, metavar="KIND:N,...", help="such as decode:32,mixed:2048 (all)")
     parser.add_argument("--no-samplers", action="store_true", help="leave out the sampling and logprob programs")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    flags.add_flags(parser, "engine", _FLAGS)
+    flags.add_flags(parser, "engine", flags.COMPILED)
 
 
 def run(parsed: argparse.Namespace) -> None:
-    arguments = parsed.gpu, flags.given(parsed, _FLAGS), parsed.buckets, not parsed.no_samplers
+    arguments = parsed.gpu, flags.given(parsed, flags.COMPILED), parsed.buckets, not parsed.no_samplers
     results = isolated("jax_runner.diagnostics.inspection:inspect", *arguments, variables=COMPILING_ONLY)
     report = next(results)
     num_buckets = report.pop("num_buckets")
@@ -54,7 +43,8 @@ def _buckets(text: str) -> list[tuple[str, int]]:
 
 def _as_text(report: dict[str, Any]) -> str:
     gib = {name.removesuffix("_bytes"): f"{size / 2**30:,.1f}" for name, size in report.items() if "_bytes" in name}
-    holds, costs = [], []
+    holds = []
+    costs = []
     if per_token := report["decode_floor_ms_per_1000_cached_tokens"]:
         holds.append(f"cache for {report['cache_tokens']:,} tokens")
         costs.append(f"{per_token:.3f} ms more per 1,000 cached tokens that it sees")

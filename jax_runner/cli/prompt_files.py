@@ -56,7 +56,8 @@ def _read_json(name: str, number: int, line: str) -> Entry:
     fields = {"prompt": value} if isinstance(value, str) else value
     if not isinstance(fields, dict):
         raise ValueError(f"{name} is {line.strip():.40}; it must be a string, an object or a list of messages")
-    prompt, messages = {key: fields[key] for key in _PROMPT_KEYS if fields.get(key) is not None}, fields.get("messages")
+    prompt = {key: fields[key] for key in _PROMPT_KEYS if fields.get(key) is not None}
+    messages = fields.get("messages")
     if bool(prompt) == (messages is not None):
         raise ValueError(
             f'{name} has the keys {list(fields)}; it needs either "messages", or "prompt" or "prompt_token_ids"'

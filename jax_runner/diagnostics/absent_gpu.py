@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from ..attention.tiles import GPUS
+from ..attention.paged.tiles import GPUS
 from .cards import CARDS
 
 
@@ -35,7 +35,8 @@ def compile_for(gpu: str, jitted: Any, *arguments: Any, **compiler_options: Any)
 
 def _describe(gpu: str) -> str:
     """As XLA's GpuTargetConfigProto, in text."""
-    card, (major, minor) = CARDS[gpu], GPUS[gpu].capability.split(".")
+    card = CARDS[gpu]
+    (major, minor) = GPUS[gpu].capability.split(".")
     features = "feature_extension: ACCELERATED_FEATURES" if int(major) >= 9 else ""
     reserved_shared_bytes = 1024 if int(major) >= 8 else 0  # CUDA's own, in every block
     fields = {

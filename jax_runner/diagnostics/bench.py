@@ -9,25 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.outputs import StepRecord
+from ..assembly import Engine
+from ..engine.outputs.results import StepRecord
 from ..engine.params import SamplingParams
 from ..engine.request import Request, requests_of
-from ..llm import LLM
 from .workloads import Job
 
 
-def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str, Any]:
+def measure(engine: Engine, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str, Any]:
     """Jobs must fit `max_model_len`, and be in order of arrival. A figure that the run can't give is None."""
-    core, before = llm._core, llm.stats()
+    core = engine.core
+    before = engine.core.stats()
     params = [SamplingParams(**sampling, max_tokens=job.output_len, ignore_eos=True) for job in jobs]
     prompts = [{"prompt_token_ids": job.prompt} for job in jobs]
-    groups = llm._make_groups(prompts, params)
+    groups = engine.input_processor.process(prompts, params)
     requests = requests_of(groups)
 
     future = collections.deque(zip(jobs, requests, strict=True))
     reads: list[tuple[float, list[Request]]] = []
-    tokens_due, host_seconds, start = 0, 0.0, time.perf_counter()
-    with llm.log_steps() as steps:
+    tokens_due = 0
+    host_seconds = 0.0
+    start = time.perf_counter()
+    with engine.core.logging_steps() as steps:
         while future or tokens_due:
             if not tokens_due:
                 time.sleep(max(0.0, start + future[0][0].arrival_s - time.perf_counter()))
@@ -37,7 +40,7 @@ def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str
                 tokens_due += job.output_len
             # The thread's own clock stands still while it waits for the device.
             host_seconds -= time.thread_time()
-            extended = core.advance()
+            extended = core.step()
             host_seconds += time.thread_time()
             reads.append((time.perf_counter() - start, extended))
             tokens_due -= len(extended)
@@ -50,21 +53,20 @@ def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str
             times[request].append(moment)
     waits = [times[request][0] - job.arrival_s for job, request in zip(jobs, requests, strict=True)]
     gaps = np.concatenate([np.diff(moments) for moments in times.values()])
-    num_input, num_output = sum(len(job.prompt) for job in jobs), sum(map(len, times.values()))
-    num_steps, num_drafts = (
-        llm.stats().num_steps - before.num_steps,
-        llm.stats().num_draft_tokens - before.num_draft_tokens,
-    )
+    num_input = sum(len(job.prompt) for job in jobs)
+    num_output = sum(map(len, times.values()))
+    after = core.stats()
+    num_steps = after.num_steps - before.num_steps
+    num_drafts = after.num_draft_tokens - before.num_draft_tokens
+    num_accepted = after.num_accepted_tokens - before.num_accepted_tokens
     return {
         "num_requests": len(jobs),
         "num_input_tokens": num_input,
-        "num_cached_tokens": llm.stats().num_cached_tokens - before.num_cached_tokens,
+        "num_cached_tokens": after.num_cached_tokens - before.num_cached_tokens,
         "num_output_tokens": num_output,
         "num_steps": num_steps,
         "num_draft_tokens": num_drafts,
-        "acceptance": (llm.stats().num_accepted_tokens - before.num_accepted_tokens) / num_drafts
-        if num_drafts
-        else None,
+        "acceptance": num_accepted / num_drafts if num_drafts else None,
         "seconds": seconds,
         "output_tokens_per_s": num_output / seconds,
         "total_tokens_per_s": (num_input + num_output) / seconds,
@@ -77,7 +79,7 @@ def measure(llm: LLM, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str
         "host_ms_per_step": 1e3 * host_seconds / num_steps,
         "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         * (1 if sys.platform == "darwin" else 1024),
-        "peak_device_bytes": (llm._runner.device.memory_stats() or {}).get("peak_bytes_in_use"),
+        "peak_device_bytes": (engine.runner.placement.device.memory_stats() or {}).get("peak_bytes_in_use"),
     }
 
 

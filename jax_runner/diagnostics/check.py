@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from ..isolation import Failure, isolated
 from .graph_log import LOGGING_GRAPHS
-from .isolated import Failure, isolated
 
 type Result = dict[str, Any]  # has a "name", an "error" if it failed, and a reason under "skipped" if it didn't run
 

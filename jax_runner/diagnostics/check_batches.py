@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..attention import AttentionMetadata, build_metadata
-from ..attention.selection import configure
+from ..attention.paged.selection import configure
+from ..config import EngineConfig
+from ..models.loading.weights import abstract_model
 from ..models.registry import resolve_model
-from ..models.weights import abstract_model
-from ..runner.options import RunnerOptions
-from ..runner.plan import Plan, sketch_plan
+from ..runner.plan import RunnerPlan, sketch_plan
 from .shapes import SHAPES
 
 
@@ -96,13 +96,13 @@ def padded_metadata(batch: Batch, capability: str | None) -> AttentionMetadata:
 
 
 @functools.cache
-def _default_plan(capability: str | None) -> Plan:
+def _default_plan(capability: str | None) -> RunnerPlan:
     """On a CPU, that of an interpreted backend, whose limits are small."""
     family, config = resolve_model(SHAPES["Llama-3.1-8B" if capability else "tiny"], "bfloat16", on_gpu=True)
     backend = "xla" if capability else "triton"
     return sketch_plan(
         abstract_model(config, family),
-        RunnerOptions(),
+        EngineConfig(),
         lambda layer: configure(layer, backend, capability),
         "gpu" if capability else "cpu",
     )

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from ..attention import AttentionConfig
-from ..attention.backend import BACKENDS
-from ..attention.selection import objection_to
-from ..runner.device import driver_failure
+from ..attention.paged.backend import BACKENDS
+from ..attention.paged.selection import objection_to
+from ..runner.device.startup import driver_failure
 from .check import Result
 from .measuring import attempt, capability, seconds_per_call
 

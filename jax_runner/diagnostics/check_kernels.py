@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from ..attention import AttentionConfig, PagedCache, plan_attention, select_backend
-from ..attention.backend import BACKENDS, Plan, Rows, get_backend
-from ..attention.samples import TOLERANCES, disagreement
-from ..attention.selection import configure, objection_to
-from ..attention.tiles import Tile
+from ..attention.paged.backend import BACKENDS, AttentionPlan, Rows, get_backend
+from ..attention.paged.samples import TOLERANCES, disagreement
+from ..attention.paged.selection import configure, objection_to
+from ..attention.paged.tiles import Tile
 from .check import Result
 from .check_batches import Batch, even_batches, padded_metadata, uneven_batches
 from .measuring import attempt, capability, seconds_per_call, share
@@ -34,7 +34,8 @@ def compare(backend: str, shard: int = 0, num_shards: int = 1) -> Iterator[Resul
 
 
 def compare_in_a_large_pool(_: Result) -> Iterator[Result]:
-    case, elements = CASES["shared pages"], HUGE_POOL if capability() else 1
+    case = CASES["shared pages"]
+    elements = HUGE_POOL if capability() else 1
     for backend in BACKENDS if capability() else ["xla"]:
         if not objection_to(case.config, backend, capability()):
             yield attempt(f"{backend}, past element {elements}", _compare, backend, case, elements)
@@ -107,11 +108,11 @@ def _attend(config: AttentionConfig, batch: Batch) -> functools.partial[jax.Arra
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def _run_layers(config: AttentionConfig, queries: jax.Array, cache: PagedCache, plan: Plan) -> jax.Array:
+def _run_layers(config: AttentionConfig, queries: jax.Array, cache: PagedCache, plan: AttentionPlan) -> jax.Array:
     backend = get_backend(config.backend)
 
     @jax.jit  # so that all layers share one lowering
-    def attend(rows: Rows, cache: PagedCache, plan: Plan, first_page: jax.Array) -> Rows:
+    def attend(rows: Rows, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array) -> Rows:
         if plan.metadata.mixed:
             rows = backend.prefill(config, rows, cache, plan, first_page)
         return backend.decode(config, rows, cache, plan, first_page)

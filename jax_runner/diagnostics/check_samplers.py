@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..assembly import Engine
+from ..engine.llm_engine import LLMEngine
 from ..engine.params import SamplingParams
 from ..engine.records import Sampler
-from ..llm import LLM
-from ..runner.programs import LastStates
+from ..runner.step.forward import LastHiddenStates
 from .check import Result
 from .dummy_engine import dummy_engine, num_pages, sizes
 from .measuring import attempt, capability, seconds_per_call
@@ -28,8 +29,8 @@ def time_samplers(_: Result) -> Iterator[Result]:
     row_counts = (1, 32, 256) if capability() else (2,)
     most_rows = max(row_counts)
     model = sizes().models[0]
-    max_model_len = SHAPES[model]["max_position_embeddings"]  # the default, and the width that penalties read
-    llm = dummy_engine(
+    max_model_len = SHAPES[model]["max_position_embeddings"]  # the default
+    engine = dummy_engine(
         model,
         hf_overrides={"num_hidden_layers": 1},  # only its head is timed
         attention_backend="xla",
@@ -38,47 +39,50 @@ def time_samplers(_: Result) -> Iterator[Result]:
         token_buckets=[most_rows],
         num_gpu_blocks_override=max(most_rows, num_pages(max_model_len)),
     )
-    with llm:
-        for is_adjusted in (False, True):
+    with engine:
+        for has_processors in (False, True):
             for sampler in Sampler:
-                name = sampler.name.lower() + (" with penalties" if is_adjusted else "")
-                with _requests_in_every_slot(llm, sampler, is_adjusted) as last:
+                name = sampler.name.lower() + (" with penalties" if has_processors else "")
+                with _requests_in_every_slot(engine, sampler, has_processors) as last:
                     for rows in row_counts:
-                        yield attempt(f"{name}, {rows} rows", _time_sampler, llm, last, rows, sampler, is_adjusted)
-                        if sampler is Sampler.GREEDY and not is_adjusted:
-                            yield attempt(f"logprobs, {rows} rows", _time_logprobs, llm, last, rows)
+                        yield attempt(
+                            f"{name}, {rows} rows", _time_sampler, engine, last, rows, sampler, has_processors
+                        )
+                        if sampler is Sampler.GREEDY and not has_processors:
+                            yield attempt(f"logprobs, {rows} rows", _time_logprobs, engine, last, rows)
 
 
 @contextlib.contextmanager
-def _requests_in_every_slot(llm: LLM, sampler: Sampler, is_adjusted: bool) -> Iterator[LastStates]:
+def _requests_in_every_slot(engine: Engine, sampler: Sampler, has_processors: bool) -> Iterator[LastHiddenStates]:
     """Puts real settings on the device, and gives random hidden states to sample from."""
-    runner = llm._runner
+    runner = engine.runner
+    loop = LLMEngine(engine.core, engine.input_processor)
     num_slots = runner.limits.max_num_seqs
-    params = SamplingParams(ignore_eos=True, **_SETTINGS[sampler], **(_PENALTIES if is_adjusted else {}))
+    params = SamplingParams(ignore_eos=True, **_SETTINGS[sampler], **(_PENALTIES if has_processors else {}))
     request_ids = [str(index) for index in range(num_slots)]
     for index, request_id in enumerate(request_ids):
-        llm.llm_engine.add_request(request_id, {"prompt_token_ids": [index]}, params)
-    llm.llm_engine.step()
+        loop.add_request(request_id, {"prompt_token_ids": [index]}, params)
+    loop.step()
     last = runner.dummy_run(runner.dispatcher.buckets[-1])
     hidden = jax.random.normal(jax.random.key(0), last.hidden.shape, last.hidden.dtype)
     slots = jnp.arange(num_slots, dtype=last.slots.dtype)
     # Placed like the model's own results, so that these are the programs that a step runs.
-    yield jax.device_put(last._replace(hidden=hidden, slots=slots), runner.device)
-    llm.llm_engine.abort_request(request_ids)
+    yield jax.device_put(last._replace(hidden=hidden, slots=slots), runner.placement.device)
+    loop.abort_request(request_ids)
 
 
-def _time_sampler(llm: LLM, last: LastStates, rows: int, sampler: Sampler, is_adjusted: bool) -> Result:
-    return {"ms": _sampling_ms(llm, last, rows, sampler, is_adjusted, wants_logprobs=False)}
+def _time_sampler(engine: Engine, last: LastHiddenStates, rows: int, sampler: Sampler, has_processors: bool) -> Result:
+    return {"ms": _sampling_ms(engine, last, rows, sampler, has_processors, wants_logprobs=False)}
 
 
-def _time_logprobs(llm: LLM, last: LastStates, rows: int) -> Result:
+def _time_logprobs(engine: Engine, last: LastHiddenStates, rows: int) -> Result:
     """The program reads a sampler's logits, so its time is what it adds to the greedy one's."""
-    alone = _sampling_ms(llm, last, rows, Sampler.GREEDY, is_adjusted=False, wants_logprobs=False)
-    together = _sampling_ms(llm, last, rows, Sampler.GREEDY, is_adjusted=False, wants_logprobs=True)
+    alone = _sampling_ms(engine, last, rows, Sampler.GREEDY, has_processors=False, wants_logprobs=False)
+    together = _sampling_ms(engine, last, rows, Sampler.GREEDY, has_processors=False, wants_logprobs=True)
     return {"ms": together - alone, "ms_with_greedy": together}
 
 
 def _sampling_ms(
-    llm: LLM, last: LastStates, rows: int, sampler: Sampler, is_adjusted: bool, wants_logprobs: bool
+    engine: Engine, last: LastHiddenStates, rows: int, sampler: Sampler, has_processors: bool, wants_logprobs: bool
 ) -> float:
-    return 1e3 * seconds_per_call(llm._runner._sample, last, rows, sampler, is_adjusted, wants_logprobs)
+    return 1e3 * seconds_per_call(engine.runner.sample, last, rows, sampler, has_processors, wants_logprobs)

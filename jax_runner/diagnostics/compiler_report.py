@@ -100,7 +100,8 @@ def report_on(gpu: str, jitted: Any, *arguments: Any, layers: Sequence[Any] = ()
         # The first layer would include what the step prepares for all of them.
         *_, before_last, last = attention[:: len(attention) // len(layers)]
         per_layer = last - before_last
-    kinds, sizes = [thunk.kind for thunk in thunks], compiled.memory_analysis()
+    kinds = [thunk.kind for thunk in thunks]
+    sizes = compiled.memory_analysis()
     # The text also holds computations that are never called, so collectives are counted among the launches.
     collectives = [
         name

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ..assembly import Engine, start_engine
+from ..engine.llm_engine import LLMEngine
 from ..engine.params import SamplingParams
-from ..llm import LLM
-from ..runner.allocator import gpu_memory
+from ..runner.device.allocator import gpu_memory
 from .measuring import capability
 from .shapes import SHAPES
 
@@ -48,10 +49,10 @@ def _has_room_for_8b() -> bool:
     return memory is None or memory.card >= _LEAST_CARD_FOR_8B
 
 
-def dummy_engine(model: str, **options: Any) -> LLM:
+def dummy_engine(model: str, **options: Any) -> Engine:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(SHAPES[model]))
-        return LLM(
+        return start_engine(
             folder,
             load_format="dummy",
             block_size=_PAGE_SIZE,
@@ -61,7 +62,7 @@ def dummy_engine(model: str, **options: Any) -> LLM:
         )
 
 
-def batching_engine(model: str) -> LLM:
+def batching_engine(model: str) -> Engine:
     """With the default `max_num_seqs`, to which mixed steps are padded. Buckets are few, since compiling is slow."""
     size = sizes()
     decode_len = size.prompt_len + size.max_tokens
@@ -74,7 +75,7 @@ def batching_engine(model: str) -> LLM:
     )
 
 
-def single_request_engine(model: str, **options: Any) -> LLM:
+def single_request_engine(model: str, **options: Any) -> Engine:
     size = sizes()
     length = size.prompt_len + size.max_tokens
     return dummy_engine(
@@ -88,9 +89,9 @@ def single_request_engine(model: str, **options: Any) -> LLM:
 
 
 @contextlib.contextmanager
-def steady_steps(llm: LLM, num_decodes: int, prompt_len: int = 0) -> Iterator[Callable[[], None]]:
+def steady_steps(engine: Engine, num_decodes: int, prompt_len: int = 0) -> Iterator[Callable[[], None]]:
     """Gives a function that runs one more step of so many decodes, beside a new prompt unless its length is 0."""
-    engine = llm.llm_engine
+    loop = LLMEngine(engine.core, engine.input_processor)
     counter = itertools.count()
     request_ids: list[str] = []
 
@@ -98,23 +99,23 @@ def steady_steps(llm: LLM, num_decodes: int, prompt_len: int = 0) -> Iterator[Ca
         index = next(counter)
         request_ids.append(str(index))
         params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
-        engine.add_request(str(index), {"prompt_token_ids": [index] * length}, params)
+        loop.add_request(str(index), {"prompt_token_ids": [index] * length}, params)
 
     def step() -> None:
         if prompt_len:
             add(prompt_len, max_tokens=1)
-        engine.step()
+        loop.step()
 
     try:
         for _ in range(num_decodes):
             add(sizes().prompt_len, sizes().max_tokens)
-        engine.step()
+        loop.step()
         for _ in range(_SETTLING_STEPS):
             step()
         yield step
     finally:
-        engine.abort_request(request_ids)
-    engine.step()  # waits for the one in flight
+        loop.abort_request(request_ids)
+    loop.step()  # waits for the one in flight
 
 
 def seconds_per_step(step: Callable[[], None], num_steps: int) -> float:

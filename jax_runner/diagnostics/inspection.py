@@ -7,30 +7,21 @@ from typing import Any
 import jax
 
 from ..attention import AttentionConfig
-from ..attention.selection import candidates, configure
-from ..attention.tiles import GPUS
+from ..attention.paged.selection import candidates, configure
+from ..attention.paged.tiles import GPUS
+from ..config import EngineConfig
 from ..models import Family
-from ..models.checkpoint import Checkpoint
-from ..models.overrides import apply_overrides
-from ..models.registry import resolve_model
-from ..models.weights import abstract_model
-from ..runner import drafter, programs
-from ..runner.buckets import Bucket
-from ..runner.compiling import jitted, lay_out
-from ..runner.device import has_bfloat16, has_cuda_plugin
-from ..runner.memory import (
-    USABLE_SHARE,
-    block_bytes_of,
-    blocks_given,
-    fit_slots,
-    fit_to_pool,
-    fixed_bytes_of,
-    state_bytes_of,
-)
-from ..runner.options import DEFAULT_UTILIZATION, RunnerOptions
-from ..runner.placement import make_mesh
-from ..runner.plan import Plan, sketch_plan
-from ..runner.work_space import total_bytes, working_bytes
+from ..models.loading.checkpoint import Checkpoint
+from ..models.loading.weights import abstract_model
+from ..models.registry import apply_overrides, resolve_model
+from ..runner.device.startup import has_bfloat16, has_cuda_plugin
+from ..runner.distributed.placement import make_mesh
+from ..runner.memory.sizing import block_bytes_of, bytes_on_empty_card, fit_slots, fit_to_bytes, state_bytes_of
+from ..runner.memory.work_space import total_bytes, working_bytes
+from ..runner.plan import RunnerPlan, sketch_plan
+from ..runner.step.buckets import Bucket
+from ..runner.step.forward import run_model
+from ..runner.step.program import Program, jitted, lay_out
 from ..sources import check_vocabularies
 from .absent_gpu import absent_devices
 from .cards import CARDS
@@ -47,11 +38,12 @@ def inspect(
     """
     if not has_cuda_plugin():
         raise ValueError("inspect needs JAX's CUDA plugin, but no GPU; install jax-runner[cuda12] or [cuda13]")
-    model, revision = arguments.pop("model"), arguments.pop("revision", None)
-    dtype, overrides = arguments.pop("dtype", "auto"), arguments.pop("hf_overrides", {})
-    options = RunnerOptions(**arguments)
-    raw_config = apply_overrides(Checkpoint(model, revision).config(), overrides)
-    family, config = resolve_model(raw_config, dtype, on_gpu=True, has_bfloat16=has_bfloat16(GPUS[gpu].capability))
+    model = arguments.pop("model")
+    options = EngineConfig(**arguments)
+    raw_config = apply_overrides(Checkpoint(model, options.revision).config(), options.hf_overrides or {})
+    family, config = resolve_model(
+        raw_config, options.dtype, on_gpu=True, has_bfloat16=has_bfloat16(GPUS[gpu].capability)
+    )
     sketch = plan_for(gpu, abstract_model(config, family), options, family)
     buckets = sketch.dispatcher.buckets if wanted is None else [_find_bucket(sketch, *one) for one in wanted]
     others = []
@@ -71,7 +63,8 @@ def inspect(
     work_space = working_bytes(sketch, compile_program)
     plan, fit = _fit(gpu, dataclasses.replace(sketch, working_bytes=work_space), options)
     samplers = sampler_programs(plan) if with_samplers else []
-    step_bytes, bandwidth = decode_step_bytes(plan.shards.local), CARDS[gpu].bytes_per_second
+    step_bytes = decode_step_bytes(plan.shards.local)
+    bandwidth = CARDS[gpu].bytes_per_second
     yield {
         "model": model,
         "gpu": gpu,
@@ -89,10 +82,10 @@ def inspect(
         "num_samplers": len(samplers),
     }
     for bucket in buckets:
-        weights, *shapes = plan.model_arguments(bucket)
         proposal = None
-        if plan.limits.num_drafts and bucket.kind == "decode":
-            proposal = _report(gpu, plan, drafter.propose, bucket, plan.draft_weights, *shapes)
+        if plan.proposer is not None and bucket.kind == "decode":
+            call = plan.proposer.dummy_calls(bucket)[-1]
+            proposal = _report(gpu, plan, call.program, call.static, plan.proposer_arguments(call))
         yield {
             "kind": bucket.kind,
             "num_input_tokens": bucket.num_input_tokens,
@@ -100,20 +93,23 @@ def inspect(
             "num_reqs": bucket.num_reqs,
             "backend": plan.spec.groups.backend,
             "cache_bytes": total_bytes(plan.cache),
-            **_report(gpu, plan, programs.run_model, bucket, weights, *shapes, layers=config.layers),
+            **_report(gpu, plan, run_model, (bucket,), plan.model_arguments(bucket), layers=config.layers),
             "proposer": proposal,
         }
     yield from report_on_samplers(gpu, plan, samplers)
 
 
-def _report(gpu: str, plan: Plan, function: Any, bucket: Bucket, *shapes: Any, layers: Sequence[Any] = ()) -> Any:
-    arguments = lay_out(function, plan.spec, (bucket,), *shapes)
-    return report_on(gpu, jitted(function, plan.spec, bucket), *arguments, layers=layers).as_json()
+def _report(
+    gpu: str, plan: RunnerPlan, program: Program, static: tuple[Any, ...], arrays: Any, layers: Sequence[Any] = ()
+) -> Any:
+    arrays = lay_out(program, plan.spec, *arrays)
+    return report_on(gpu, jitted(program, plan.spec, *static), *arrays, layers=layers).as_json()
 
 
-def plan_for(gpu: str, shapes: Any, options: RunnerOptions, family: Family | None = None) -> Plan:
+def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None = None) -> RunnerPlan:
     """A sketch, with the backend that would be tried first."""
-    name, capability = options.attention_backend, GPUS[gpu].capability
+    name = options.attention_backend
+    capability = GPUS[gpu].capability
 
     def first_choice(layer: AttentionConfig) -> AttentionConfig:
         return candidates(layer, capability)[0] if name == "auto" else configure(layer, name, capability)
@@ -126,8 +122,8 @@ def plan_for(gpu: str, shapes: Any, options: RunnerOptions, family: Family | Non
         draft_shapes = abstract_model(config, draft_family)
     mesh = make_mesh(absent_devices(gpu, options.num_devices), options) if options.num_devices > 1 else None
     sketch = sketch_plan(shapes, options, first_choice, "gpu", family=family, draft_shapes=draft_shapes, mesh=mesh)
-    share = CARDS[gpu].memory_bytes * (options.gpu_memory_utilization or DEFAULT_UTILIZATION) * USABLE_SHARE
-    return fit_slots(sketch, options, int(share) - total_bytes(sketch.weights))
+    available = bytes_on_empty_card(options, CARDS[gpu].memory_bytes)
+    return fit_slots(sketch, options, available - total_bytes(sketch.weights))
 
 
 def decode_step_bytes(model: Any) -> int:
@@ -135,7 +131,7 @@ def decode_step_bytes(model: Any) -> int:
     return total_bytes(model) - total_bytes((model.positions, None if model.head is None else model.embedding))
 
 
-def _find_bucket(plan: Plan, kind: str, num_tokens: int) -> Bucket:
+def _find_bucket(plan: RunnerPlan, kind: str, num_tokens: int) -> Bucket:
     """The one that a step of this size would be padded to."""
     buckets = [bucket for bucket in plan.dispatcher.buckets if bucket.kind == kind]
     if num_tokens > buckets[-1].num_input_tokens:
@@ -143,22 +139,14 @@ def _find_bucket(plan: Plan, kind: str, num_tokens: int) -> Bucket:
     return next(bucket for bucket in buckets if bucket.num_input_tokens >= num_tokens)
 
 
-def _fit(gpu: str, sketch: Plan, options: RunnerOptions) -> tuple[Plan, dict[str, Any]]:
+def _fit(gpu: str, sketch: RunnerPlan, options: EngineConfig) -> tuple[RunnerPlan, dict[str, Any]]:
     """As the engine would on an empty card. A model that doesn't fit keeps the sketch's pool, and still compiles."""
-    utilization, (given, source) = options.gpu_memory_utilization or DEFAULT_UTILIZATION, blocks_given(sketch, options)
-    budget = int(CARDS[gpu].memory_bytes * utilization * (USABLE_SHARE if given is None else 1))
-    spare, block_bytes = (
-        budget - fixed_bytes_of(sketch),
-        block_bytes_of(sketch),
-    )
-    num_blocks, plan, objection = max(0, spare // max(1, block_bytes)) if given is None else given, sketch, None
-    if (shortfall := max(num_blocks, 1) * block_bytes - spare) > 0:
-        objection = f"it needs {shortfall / 2**30:,.2f} GiB more than gpu_memory_utilization={utilization} gives"
-    else:
-        try:
-            plan = fit_to_pool(sketch, options, num_blocks, source or f"gpu_memory_utilization={utilization}")
-        except ValueError as error:
-            objection = str(error)
+    plan = sketch
+    objection = None
+    try:
+        plan = fit_to_bytes(sketch, options, bytes_on_empty_card(options, CARDS[gpu].memory_bytes))
+    except ValueError as error:
+        objection = str(error)
     return plan, {
         "fits": objection is None,
         "objection": objection,

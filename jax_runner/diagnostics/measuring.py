@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from ..attention.selection import compute_capability
-from ..runner.device import open_device
-from ..runner.options import DEFAULT_UTILIZATION
+from ..attention.paged.selection import compute_capability
+from ..config import DEFAULT_UTILIZATION
+from ..isolation import describe
+from ..runner.device.startup import open_device
 from .check import Result
-from .isolated import describe
 
 
 def capability() -> str | None:

@@ -3,11 +3,14 @@
 import numpy as np
 
 from ..attention import Rope
-from ..attention.samples import Outcome, Sample
+from ..attention.paged.samples import Outcome, Sample
 
 
 def dense_attention(sample: Sample) -> Outcome:
-    config, pool, outputs, lses = sample.config, sample.pool.copy(), [], []
+    config = sample.config
+    pool = sample.pool.copy()
+    outputs = []
+    lses = []
     for req, row in enumerate(sample.rows):
         if not row.query_len:
             continue

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import jax
 
 from ..engine.records import Sampler
-from ..runner import programs
-from ..runner.compiling import jitted, lay_out
-from ..runner.plan import Plan
-from ..runner.work_space import mask_shape
+from ..runner.memory.work_space import mask_shape
+from ..runner.plan import RunnerPlan
+from ..runner.step.forward import AllHiddenStates, LastHiddenStates
+from ..runner.step.program import Program, jitted, lay_out
+from ..runner.step.sampler import prompt_logprobs, sample_tokens, sample_with_processors, token_logprobs
 from ..sampling.logprobs import gpu_rows_at_once
 from .absent_gpu import compile_for
 from .thunks import count_launches, read_dump
@@ -28,38 +29,38 @@ _SORT = re.compile(r'= \(?\w+\[([\d,]+)\][^\n]*?(?: sort\(|custom_call_target="[
 class SamplerProgram(NamedTuple):
     name: str
     rows: int  # requests; or for a prompt's logprobs, the tokens of a mixed bucket
-    function: Callable[..., Any]
+    function: Program
     static: tuple[Any, ...]
     arguments: tuple[Any, ...]  # the shapes on one device
 
 
-def sampler_programs(plan: Plan) -> list[SamplerProgram]:
+def sampler_programs(plan: RunnerPlan) -> list[SamplerProgram]:
     """Each at the fewest rows, at 32 or the next size, and at the most."""
     found = [program for rows in _three_of(plan.dispatcher.sampler_rows) for program in programs_for_rows(plan, rows)]
     mixed = {bucket.num_input_tokens: bucket for bucket in plan.dispatcher.buckets if bucket.kind == "mixed"}
     for tokens in _three_of(list(mixed)):
-        states = programs.AllStates(_hidden_states(plan, tokens), _integers(tokens))
+        states = AllHiddenStates(_hidden_states(plan, tokens), _integers(tokens))
         arguments = plan.weights, states
-        found.append(SamplerProgram("prompt_logprobs", tokens, programs.score_prompts, (mixed[tokens],), arguments))
+        found.append(SamplerProgram("prompt_logprobs", tokens, prompt_logprobs, (mixed[tokens],), arguments))
     return found
 
 
-def programs_for_rows(plan: Plan, rows: int) -> Iterator[SamplerProgram]:
-    span = plan.spec.decode_query_len
+def programs_for_rows(plan: RunnerPlan, rows: int) -> Iterator[SamplerProgram]:
+    query_len = plan.spec.decode_query_len
     num_slots = plan.limits.max_num_seqs
-    counts = _integers(num_slots) if span > 1 else None
-    last = programs.LastStates(_hidden_states(plan, num_slots * span), _integers(num_slots), counts)
+    counts = _integers(num_slots) if query_len > 1 else None
+    last = LastHiddenStates(_hidden_states(plan, num_slots * query_len), _integers(num_slots), counts)
     plain = plan.weights, plan.state, last
-    adjusted = *plain, plan.rules, mask_shape(plan, rows)
+    adjusted = *plain, plan.processor_tables, mask_shape(plan, rows)
     for sampler in Sampler:
         name = sampler.name.lower()
-        yield SamplerProgram(name, rows, programs.sample_tokens, (rows, sampler), plain)
-        yield SamplerProgram(f"adjusted_{name}", rows, programs.sample_adjusted_tokens, (rows, sampler), adjusted)
-    logits = jax.ShapeDtypeStruct((rows * span, plan.config.vocab_size), "float32")
-    yield SamplerProgram("token_logprobs", rows, programs.score_tokens, (rows,), (logits, _integers(rows * span)))
+        yield SamplerProgram(name, rows, sample_tokens, (rows, sampler), plain)
+        yield SamplerProgram(f"adjusted_{name}", rows, sample_with_processors, (rows, sampler), adjusted)
+    logits = jax.ShapeDtypeStruct((rows * query_len, plan.config.vocab_size), "float32")
+    yield SamplerProgram("token_logprobs", rows, token_logprobs, (rows,), (logits, _integers(rows * query_len)))
 
 
-def report_on_samplers(gpu: str, plan: Plan, chosen: Sequence[SamplerProgram]) -> Iterator[dict[str, Any]]:
+def report_on_samplers(gpu: str, plan: RunnerPlan, chosen: Sequence[SamplerProgram]) -> Iterator[dict[str, Any]]:
     """Several compile at once: they have no Pallas kernel, whose compiler prints its report for the whole process."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         yield from pool.map(lambda program: _report(gpu, plan, program), chosen)
@@ -70,8 +71,8 @@ def sorts_vocabulary(hlo: str, vocab_size: int, rows: int) -> bool:
     return any(math.prod(map(int, shape.split(","))) >= rows * vocab_size for shape in _SORT.findall(hlo))
 
 
-def _report(gpu: str, plan: Plan, program: SamplerProgram) -> dict[str, Any]:
-    arguments = lay_out(program.function, plan.spec, program.static, *program.arguments)
+def _report(gpu: str, plan: RunnerPlan, program: SamplerProgram) -> dict[str, Any]:
+    arguments = lay_out(program.function, plan.spec, *program.arguments)
     function = jitted(program.function, plan.spec, *program.static)
     with tempfile.TemporaryDirectory() as folder:
         compiled = compile_for(gpu, function, *arguments, xla_dump_to=folder)
@@ -94,7 +95,7 @@ def _three_of(ladder: Sequence[int]) -> list[int]:
     return sorted({ladder[0], middle, ladder[-1]})
 
 
-def _hidden_states(plan: Plan, rows: int) -> Any:
+def _hidden_states(plan: RunnerPlan, rows: int) -> Any:
     return jax.ShapeDtypeStruct((rows, plan.config.hidden_size), plan.config.dtype)
 
 

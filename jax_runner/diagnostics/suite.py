@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..attention import AttentionConfig, Rope
-from ..attention.samples import PADDING, Row, Sample, decoding
-from ..attention.selection import configure
+from ..attention.paged.samples import PADDING, Sample, SampleRequest, decoding
+from ..attention.paged.selection import configure
 
 THRESHOLD = 100  # LongRoPE's
 HUGE_POOL = 2**31  # elements before the first that is used, to overflow a 32-bit index
@@ -23,7 +23,7 @@ def long_rope(pairs: int) -> Rope:
 @dataclasses.dataclass(frozen=True)
 class Case:
     config: AttentionConfig
-    rows: Sequence[Row]
+    rows: Sequence[SampleRequest]
     num_tokens: int
     shared_pages: int
     num_sms: int | None  # None: the GPU's; a number pins how work is shared out
@@ -37,7 +37,7 @@ class Case:
 
 
 def _case(
-    rows: Sequence[Row], num_tokens: int, shared_pages: int = 0, num_sms: int | None = None, **shape: Any
+    rows: Sequence[SampleRequest], num_tokens: int, shared_pages: int = 0, num_sms: int | None = None, **shape: Any
 ) -> Case:
     shape = {"num_heads": 3, "num_kv_heads": 1, "head_dim": 64} | shape
     config = AttentionConfig(**{"rope": long_rope(shape["head_dim"] // 2), **shape})
@@ -46,38 +46,44 @@ def _case(
 
 _MIXED = [
     decoding(70),
-    Row(0, 5, 5),
-    Row(20, 1, 300),  # a one-token chunk of a long prompt, still under the threshold
+    SampleRequest(0, 5, 5),
+    SampleRequest(20, 1, 300),  # a one-token chunk of a long prompt, still under the threshold
     PADDING,
-    Row(30, 70, THRESHOLD),  # the longest short prompt
+    SampleRequest(30, 70, THRESHOLD),  # the longest short prompt
     decoding(300, prompt_len=THRESHOLD + 1),
     PADDING,
 ]
-_BRIEF = [decoding(200), Row(250, 11, 261), PADDING, decoding(9)]
-_CROWDED = [decoding(33), Row(500, 70, 570), decoding(700), PADDING, Row(0, 7, 7), decoding(130)]
+_BRIEF = [decoding(200), SampleRequest(250, 11, 261), PADDING, decoding(9)]
+_CROWDED = [decoding(33), SampleRequest(500, 70, 570), decoding(700), PADDING, SampleRequest(0, 7, 7), decoding(130)]
 _DRAFTS = [decoding(259, 8), decoding(9, 2), PADDING, decoding(130, 5)]
 
 CASES = {
     "mixed": _case(_MIXED, 96, num_heads=6, num_kv_heads=2),
     "decode at tile and page edges": _case([*map(decoding, [2, 16, 17, 64, 65, 128, 129, 257]), PADDING], 9),
-    "prefill at tile and page edges": _case([Row(0, 1, 1), Row(65, 63, 128), Row(512, 129, 641)], 193, num_heads=1),
+    "prefill at tile and page edges": _case(
+        [SampleRequest(0, 1, 1), SampleRequest(65, 63, 128), SampleRequest(512, 129, 641)], 193, num_heads=1
+    ),
     "whole contexts of many tiles": _case([decoding(600), decoding(610)], 2, num_sms=1, page_size=64),
     "a context in 68 splits": _case([decoding(68 * 128)], 1, num_sms=34, num_heads=1, page_size=128, rope=Rope()),
     "several tasks a block": _case(_CROWDED, 80, num_sms=1, num_heads=2),
     "several tasks a block, with drafts": _case(_DRAFTS, 16, num_sms=2, num_heads=32, num_kv_heads=2),
-    "shared pages": _case([decoding(40), Row(32, 9, 41)], 16, shared_pages=2),
+    "shared pages": _case([decoding(40), SampleRequest(32, 9, 41)], 16, shared_pages=2),
     "drafts": _case(_DRAFTS, 32, num_heads=5),
     "drafts of a group of 16": _case(_DRAFTS, 16, num_heads=16, head_dim=128),
-    "drafts of a group of 1, beside a prefill": _case([*_DRAFTS, Row(3, 7, 20)], 32, num_heads=1),
+    "drafts of a group of 1, beside a prefill": _case([*_DRAFTS, SampleRequest(3, 7, 20)], 32, num_heads=1),
     "drafts of head size 256": _case(_DRAFTS, 16, num_heads=10, head_dim=256, page_size=32),
     "a group larger than a tile": _case([decoding(20), PADDING], 2, num_heads=142),
     "head size 96": _case([*_BRIEF, decoding(70, 3)], 32, head_dim=96),
     "head size 128, partly rotated": _case(
-        [*_BRIEF, Row(0, 70, 70)], 96, head_dim=128, rope=long_rope(48), page_size=32
+        [*_BRIEF, SampleRequest(0, 70, 70)], 96, head_dim=128, rope=long_rope(48), page_size=32
     ),
     "head size 256, scaled": _case(_BRIEF, 16, num_heads=2, head_dim=256, scale=0.03),
     "pages of 64, float16": _case(_BRIEF, 16, num_heads=2, num_kv_heads=2, page_size=64, dtype="float16"),
     "pages of 128, no rotation": _case(_BRIEF, 16, num_heads=7, page_size=128, rope=Rope()),
-    "a short window": _case([*_BRIEF, Row(100, 140, 300), decoding(131, 8)], 192, num_heads=2, sliding_window=5),
-    "a long window": _case([decoding(900), Row(610, 130, 740), decoding(50)], 160, num_heads=1, sliding_window=400),
+    "a short window": _case(
+        [*_BRIEF, SampleRequest(100, 140, 300), decoding(131, 8)], 192, num_heads=2, sliding_window=5
+    ),
+    "a long window": _case(
+        [decoding(900), SampleRequest(610, 130, 740), decoding(50)], 160, num_heads=1, sliding_window=400
+    ),
 }

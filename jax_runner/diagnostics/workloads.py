@@ -32,7 +32,10 @@ class Workload:
 
     def jobs(self, vocab_size: int, seed: int, round_index: int = 0) -> list[Job]:
         """Each round has the same lengths and times, and other tokens, so that none finds an earlier one cached."""
-        sizes, ids, jobs, now = random.Random(seed), random.Random(f"{seed} {round_index}"), [], 0.0
+        sizes = random.Random(seed)
+        ids = random.Random(f"{seed} {round_index}")
+        jobs = []
+        now = 0.0
         vocabulary = range(vocab_size // 100, vocab_size // 2)  # special tokens lie at either end
 
         def length(longest: int) -> int:

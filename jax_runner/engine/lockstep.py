@@ -15,7 +15,8 @@ from .request import Request
 class Lockstep:
     def __init__(self, exchange: Callable[[str], Sequence[str]]) -> None:
         """`exchange` gives every process's text."""
-        self._exchange, self._digest = exchange, hashlib.sha256()
+        self._exchange = exchange
+        self._digest = hashlib.sha256()
 
     def note(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -24,7 +25,8 @@ class Lockstep:
     def agree(self, batches: Sequence[ScheduledBatch]) -> None:
         for batch in batches:
             self._add(batch[1:], [(one.slot, one.token_ids, one.pages) for one in batch.admissions])
-        digest, self._digest = self._digest.hexdigest(), hashlib.sha256()
+        digest = self._digest.hexdigest()
+        self._digest = hashlib.sha256()
         found = self._exchange(digest)
         if others := [process for process, theirs in enumerate(found) if theirs != found[0]]:
             raise RuntimeError(

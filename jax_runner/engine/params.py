@@ -113,7 +113,8 @@ class SamplingParams:
         return dataclasses.replace(self)
 
     def __repr__(self) -> str:
-        plain, names = SamplingParams(), [field.name for field in dataclasses.fields(self)]
+        plain = SamplingParams()
+        names = [field.name for field in dataclasses.fields(self)]
         changed = (f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) != getattr(plain, name))
         return f"SamplingParams({', '.join(changed)})"
 

@@ -19,10 +19,11 @@ class Limits:
     max_logprobs: int
     # Each page table's sliding window, or None for one that keeps the whole context. All draw on one pool.
     windows: tuple[int | None, ...] = (None,)
+    page_strides: tuple[int, ...] = (1,)  # by table, what the runner multiplies page ids by; see CacheGroups
     is_recurrent: bool = False  # some layers keep state by slot, so pages alone are no prefix
     max_num_prefills: int | None = None  # rows in a step; None: as many as there are requests
     num_drafts: int = 0  # the most that a request has in a step
-    num_adapter_slots: int = 0
+    max_loras: int = 0  # adapters on the device at once
     num_replicas: int = 1  # each has all the limits above to itself
 
     @property
@@ -35,9 +36,13 @@ class Limits:
 
     def pages_needed(self, length: int) -> int:
         """The fewest with which a request can reach this length."""
-        whole, unsure = -(-length // self.page_size), 2 * self.num_drafts  # this step's, and those in flight
-        sliding = [-(-(window - 1 + unsure) // self.page_size) + 1 if window else whole for window in self.windows]
-        return sum(min(whole, pages) for pages in sliding)
+        whole = -(-length // self.page_size)
+        num_drafts = 2 * self.num_drafts  # this step's, and those in flight
+        by_table = [
+            whole if window is None else min(whole, -(-(window - 1 + num_drafts) // self.page_size) + 1)
+            for window in self.windows
+        ]
+        return sum(by_table)
 
 
 class Sampler(enum.IntEnum):
@@ -62,17 +67,6 @@ class Sampling(NamedTuple):
         return Sampler.FILTERED if self.top_k or self.top_p < 1 else Sampler.RANDOM
 
 
-class Adjustments(NamedTuple):
-    """What changes a request's logits before it samples."""
-
-    presence_penalty: float
-    frequency_penalty: float
-    repetition_penalty: float
-    prompt_len: int  # the user's own, whatever has been replayed since
-    min_tokens: int
-    has_rules: bool
-
-
 MAX_BAD_WORD_TOKENS = 1024
 
 
@@ -83,6 +77,20 @@ class TokenRules(NamedTuple):
     bad_words: Sequence[Sequence[int]]  # those of several tokens; together at most MAX_BAD_WORD_TOKENS
 
 
+NO_RULES = TokenRules(bias={}, allowed=None, stop_ids=(), bad_words=())
+
+
+class LogitsProcessors(NamedTuple):
+    """What changes a request's logits before it samples. The defaults change nothing."""
+
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    prompt_len: int = 0  # the user's own, whatever has been replayed since
+    min_tokens: int = 0
+    rules: TokenRules = NO_RULES
+
+
 class AdapterWeights(Protocol):
     """Only the runner looks inside."""
 
@@ -91,7 +99,7 @@ class AdapterWeights(Protocol):
         """The same for the same weights."""
 
 
-NO_ADAPTER = -1
+NO_LORA = -1
 
 
 class Admission(NamedTuple):
@@ -102,11 +110,10 @@ class Admission(NamedTuple):
     pages: list[list[int]]  # by table: enough for all of token_ids, but only the cached ones where a window slides
     num_computed: int  # tokens found in the prefix cache
     max_computed: int  # no draft may take it further
-    adapter_slot: int  # or NO_ADAPTER
-    new_adapter: AdapterWeights | None  # None unless it must first be written to that slot
+    lora_index: int  # or NO_LORA
+    adapter_to_load: AdapterWeights | None  # None unless it must first be loaded at that index
     sampling: Sampling
-    adjustments: Adjustments | None  # None: the logits stay as they are
-    rules: TokenRules | None  # None unless `adjustments.has_rules`
+    processors: LogitsProcessors | None  # None: the logits stay as they are
 
 
 class NewPage(NamedTuple):
@@ -119,27 +126,28 @@ class NewPage(NamedTuple):
 
 
 class ScheduledBatch(NamedTuple):
-    """One step. It holds no sequence lengths: the device has those."""
+    """One replica's step. It holds no sequence lengths: the device has those. With the defaults, it is idle."""
 
-    admissions: list[Admission]
-    slots: Sequence[int]  # [rows]
-    query_lens: Sequence[int]  # [rows] with room for all drafts; the device may find fewer
-    new_pages: list[NewPage]  # no more than this step's tokens reach into
-    num_decode_rows: int  # they come first
-    num_sampled_rows: int  # no later row gets a token
-    sampler: Sampler
-    is_adjusted: bool  # some row has adjustments
-    is_constrained: bool  # some row has a grammar
-    wants_logprobs: bool
-    wants_prompt_logprobs: bool
-    hidden_layers: tuple[int, ...]  # whose input states are wanted, in order; one past the last is the final norm's
+    admissions: Sequence[Admission] = ()
+    slots: Sequence[int] = ()  # [rows]
+    query_lens: Sequence[int] = ()  # [rows] with room for all drafts; the device may find fewer
+    new_pages: Sequence[NewPage] = ()  # no more than this step's tokens reach into
+    num_decode_rows: int = 0  # they come first
+    num_sampled_rows: int = 0  # no later row gets a token
+    max_history_tokens: int = 0  # a bound on the decoding rows' lengths together, for a proposer; 0 without drafts
+    sampler: Sampler = Sampler.GREEDY
+    has_processors: bool = False  # some row has logits processors
+    has_grammar: bool = False  # some row has one
+    wants_logprobs: bool = False
+    wants_prompt_logprobs: bool = False
+    hidden_layers: tuple[int, ...] = ()  # whose inputs are wanted, in order; one past the last is the final norm's
 
     @property
     def has_prefill(self) -> bool:
         return self.num_decode_rows < len(self.slots)
 
 
-IDLE = ScheduledBatch([], (), (), [], 0, 0, Sampler.GREEDY, False, False, False, False, ())
+IDLE = ScheduledBatch()
 
 # In place of a sampled token, and of a draft.
 REJECTED = -1  # it follows a draft that was rejected
@@ -150,7 +158,7 @@ ABSENT = -2  # the row had fewer drafts
 type MaskSource = Callable[[Sequence[np.ndarray | None]], Sequence[Mapping[int, bytes]]]
 
 
-class HostScores(NamedTuple):
+class LogprobsArrays(NamedTuple):
     logprobs: np.ndarray  # [rows]
     ranks: np.ndarray  # [rows]
     top_ids: np.ndarray  # [rows, max_logprobs]
@@ -159,12 +167,14 @@ class HostScores(NamedTuple):
 
 class SampledBatch(NamedTuple):
     token_ids: list[int]  # decode_query_len for each row; only those of rows that finished their prefill mean anything
-    scores: HostScores | None  # of token_ids; None unless wanted
-    prompt_scores: HostScores | None  # by computed token, of the token that follows it; None unless wanted
+    logprobs: LogprobsArrays | None  # of token_ids; None unless wanted
+    prompt_logprobs: LogprobsArrays | None  # by computed token, of the token that follows it; None unless wanted
     hidden_states: Mapping[int, np.ndarray]  # [computed tokens, hidden] for each of `hidden_layers`
 
 
-class LaunchedStep(Protocol):
+class StepFuture(Protocol):
+    """A step that has been launched."""
+
     @property
     def num_attn_tokens(self) -> int: ...
 
@@ -175,16 +185,12 @@ class LaunchedStep(Protocol):
         """By replica. It waits for the device."""
 
 
-class Runner(Protocol):
-    @property
-    def limits(self) -> Limits: ...
+class DeviceMemory(Protocol):
+    """What a runner keeps on its devices."""
 
     @property
     def lock(self) -> threading.RLock:
-        """Held by whoever is using the runner."""
-
-    @property
-    def num_programs(self) -> int: ...
+        """Held by whoever is using it."""
 
     @property
     def is_intact(self) -> bool:
@@ -197,11 +203,22 @@ class Runner(Protocol):
         """Frees the cache and the requests' state."""
 
     def restore(self) -> None:
-        """Makes the runner usable again. The cache's contents mean nothing afterwards."""
+        """Makes it usable again. The cache's contents mean nothing afterwards."""
 
-    def execute(self, batches: Sequence[ScheduledBatch], masks: MaskSource | None = None) -> LaunchedStep:
+    def close(self) -> None: ...
+
+
+class Runner(Protocol):
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def device_state(self) -> DeviceMemory: ...
+
+    @property
+    def num_programs(self) -> int: ...
+
+    def execute(self, batches: Sequence[ScheduledBatch], masks: MaskSource | None = None) -> StepFuture:
         """Queues a step of each replica. Unless there are masks, it waits neither for that nor for an earlier one."""
 
     def warmup(self, progress: bool) -> None: ...
-
-    def close(self) -> None: ...

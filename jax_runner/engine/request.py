@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from .completion import Completion
-from .outputs import CompletionOutput, RequestOutput
+from .outputs.completion import Completion
+from .outputs.prompt_outputs import PromptLogprobs, PromptOutput
+from .outputs.results import CompletionOutput, RequestOutput, TokenLogprobs
 from .params import SamplingParams
-from .readouts import PromptLogprobs, Readout
-from .records import AdapterWeights, Adjustments, Sampling, TokenRules
+from .records import AdapterWeights, LogitsProcessors, Sampling
+
+type Inbox = dict[str, None]  # the ids of a client's requests that have news, in order
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -17,20 +20,20 @@ class Request:
     params: SamplingParams
     sampling: Sampling
     completion: Completion
-    adjustments: Adjustments | None = None  # None: its logits stay as they are
-    rules: TokenRules | None = None  # None: it has none
+    processors: LogitsProcessors | None = None  # None: its logits stay as they are
     adapter: AdapterWeights | None = None  # None: the base model
-    readout: Readout | None = None  # None: nothing is read from its prompt
-    family_key: bytes = b""  # lets the requests of one prompt share pages even without prefix caching; empty if alone
-    inbox: dict[str, None] | None = None  # gets its id with each token; None: nobody is following it
+    prompt_output: PromptOutput | None = None  # None: nothing is read from its prompt
+    sibling_key: bytes = b""  # lets the requests of one prompt share pages even without prefix caching; empty if alone
+    inbox: Inbox | None = None  # None: no client is following it
+    is_streamed: bool = False  # every token is news, and not only the end
     num_cached_tokens: int | None = None  # None until it is first admitted
     num_in_flight: int = 0  # steps that sampled for it on the device, and that the host hasn't read
     replica: int = 0
     is_aborted: bool = False
-    page_keys: list[bytes] = dataclasses.field(default_factory=list)  # a root, then those worked out so far
+    page_hashes: list[bytes] = dataclasses.field(default_factory=list)  # see PrefixHasher
 
     @property
-    def is_over(self) -> bool:
+    def is_finished(self) -> bool:
         return self.is_aborted or self.completion.finish_reason is not None
 
     @property
@@ -38,8 +41,8 @@ class Request:
         return b"" if self.adapter is None else self.adapter.key
 
     @property
-    def pending_readout(self) -> Readout | None:
-        return self.readout if self.readout is not None and self.readout.is_pending else None
+    def pending_prompt_output(self) -> PromptOutput | None:
+        return self.prompt_output if self.prompt_output is not None and self.prompt_output.is_pending else None
 
     @property
     def num_known_tokens(self) -> int:
@@ -51,48 +54,82 @@ class Request:
         generated = self.completion.token_ids[max(0, start - prompt_len) : max(0, stop - prompt_len)]
         return self.prompt_ids[start:stop] + generated
 
+    def notify(self) -> None:
+        if self.inbox is not None:
+            self.inbox[self.id] = None
+
+
+class _Sent(NamedTuple):
+    """How much of a completion earlier deltas held."""
+
+    num_tokens: int = 0
+    num_characters: int = 0
+    has_ended: bool = False
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class RequestGroup:
     prompt: str | None  # None for a prompt given as ids
-    requests: list[Request]  # `n` of them, with one id. The first has the readout.
-    _given: dict[int, tuple[int, int]] | None = None  # by index, the tokens and characters in deltas so far
+    requests: list[Request]  # `n` of them, with one id. The first has the prompt's output.
+    _sent: list[_Sent] | None = None  # by index; None before the first delta
+    # All outputs share these copies, so that a step's cost doesn't follow the prompt's length. None until one is made.
+    _prompt_token_ids: list[int] | None = None
+    _prompt_logprobs: list[TokenLogprobs | None] | None = None
 
     @property
     def id(self) -> str:
         return self.requests[0].id
 
     @property
-    def is_over(self) -> bool:
-        return all(request.is_over for request in self.requests)
+    def is_finished(self) -> bool:
+        return all(request.is_finished for request in self.requests)
 
     def output(self) -> RequestOutput:
-        completions = [request.completion.output(index) for index, request in enumerate(self.requests)]
-        return self._wrap(completions, with_prompt_logprobs=True)
+        """Everything so far."""
+        is_finished = self.is_finished
+        completions = [
+            request.completion.output(index) if is_finished else request.completion.snapshot(index)
+            for index, request in enumerate(self.requests)
+        ]
+        return self._wrap(completions, self._prompt_logprobs_so_far())
 
     def delta(self) -> RequestOutput:
         """What is new since the last one. It has no outputs if nothing is."""
-        given, completions = self._given or {}, []
-        is_first = not given
-        for index, request in enumerate(self.requests):
-            tokens, characters = given.get(index, (0, 0))
-            has_failed = request.completion.finish_reason == "error"  # the one end that comes with no token
-            if len(request.completion.token_ids) + has_failed > tokens:
-                completions.append(new := request.completion.output(index, tokens, characters))
-                given[index] = tokens + len(new.token_ids) + has_failed, characters + len(new.text)
-        self._given = given
-        return self._wrap(completions, with_prompt_logprobs=is_first)
+        prompt_logprobs = self._prompt_logprobs_so_far() if self._sent is None else None
+        all_sent = self._sent or [_Sent()] * len(self.requests)
+        completions = []
+        for index, (request, sent) in enumerate(zip(self.requests, all_sent, strict=True)):
+            completion = request.completion
+            has_ended = completion.finish_reason is not None  # an error comes with no token
+            if len(completion.token_ids) > sent.num_tokens or has_ended != sent.has_ended:
+                new = completion.output(index, sent.num_tokens, sent.num_characters)
+                completions.append(new)
+                all_sent[index] = _Sent(len(completion.token_ids), sent.num_characters + len(new.text), has_ended)
+        if completions:
+            self._sent = all_sent
+        return self._wrap(completions, prompt_logprobs)
 
-    def _wrap(self, completions: list[CompletionOutput], with_prompt_logprobs: bool) -> RequestOutput:
+    def _prompt_logprobs_so_far(self) -> list[TokenLogprobs | None] | None:
+        scored = self.requests[0].prompt_output
+        if not isinstance(scored, PromptLogprobs):
+            return None
+        if self._prompt_logprobs is None or len(self._prompt_logprobs) != 1 + len(scored.entries):
+            self._prompt_logprobs = [None, *scored.entries]
+        return self._prompt_logprobs
+
+    def _wrap(
+        self, completions: list[CompletionOutput], prompt_logprobs: list[TokenLogprobs | None] | None
+    ) -> RequestOutput:
         first = self.requests[0]
-        scored = first.readout if with_prompt_logprobs else None
+        if self._prompt_token_ids is None:
+            self._prompt_token_ids = list(first.prompt_ids)  # the caller may change it, so it isn't the engine's own
         return RequestOutput(
             request_id=first.id,
             prompt=self.prompt,
-            prompt_token_ids=list(first.prompt_ids),
-            prompt_logprobs=[None, *scored.entries] if isinstance(scored, PromptLogprobs) else None,
+            prompt_token_ids=self._prompt_token_ids,
+            prompt_logprobs=prompt_logprobs,
             outputs=completions,
-            finished=self.is_over,
+            finished=self.is_finished,
             num_cached_tokens=first.num_cached_tokens or 0,
         )
 

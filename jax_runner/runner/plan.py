@@ -1,33 +1,32 @@
 """The shapes and programs of an engine, settled before anything is allocated."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
-from ..attention import AttentionConfig
+from ..config import EngineConfig
 from ..engine.records import IDLE, Limits
 from ..models import Family, ModelConfig
-from ..models.adapters import adapted_pieces
-from ..models.fields import MAX_POSITIONS
-from ..models.layers import LowRank
-from ..models.layout import Piece
-from ..models.mesh_layout import partition
-from ..models.shards import Shards, shard
-from ..sampling.adjust import RuleTables
-from .adapter_stacks import blank_stacks, slot_shapes
-from .buckets import Bucket, Dispatcher
-from .cache_groups import MAX_RECURRENT_PREFILLS, Cache, CacheGroups
-from .input_batch import pack_step
-from .options import RunnerOptions
-from .request_state import RequestState
-from .rule_tables import blank_rules
-from .spec import DraftModelSpec, ProgramSpec
-
-type BackendChoice = Callable[[AttentionConfig], AttentionConfig]
+from ..models.cache_spec import PagedCacheSpec
+from ..models.families.fields import MAX_POSITIONS
+from ..models.layers.linear import LoRAStacks
+from ..models.loading.adapters import adapted_pieces
+from ..models.sharding.mesh_layout import partition
+from ..models.sharding.shards import Shards, shard
+from ..sampling.logits_processors import ProcessorTables
+from .lora.stacks import LoRALayout
+from .spec_decode.draft_model import DraftModelProposer, borrow_page_table
+from .spec_decode.ngram import NgramProposer
+from .spec_decode.proposer import Proposer, ProposerCall
+from .step.buckets import Bucket, Dispatcher
+from .step.cache_groups import MAX_RECURRENT_PREFILLS, BackendChoice, Cache, CacheGroups
+from .step.input_batch import pack_step
+from .step.processor_tables import table_shapes
+from .step.request_state import RequestState
+from .step.spec import DraftModelSpec, ProgramSpec
 
 
 class _Defaults(NamedTuple):
@@ -37,20 +36,20 @@ class _Defaults(NamedTuple):
     step_overhead: int  # about how many tokens can be computed in the time that the weights take to read
 
 
-_GPU = _Defaults(256, 8192, 8, 256)  # XLA would pad a smaller bucket's products, at two more launches each
-_CPU = _Defaults(128, 512, 1, 32)
-_INTERPRETED = _Defaults(4, 64, 1, 32)
+# On a GPU, XLA would pad a smaller bucket's products, at two more launches each.
+_GPU = _Defaults(max_num_seqs=256, max_num_batched_tokens=8192, smallest_bucket=8, step_overhead=256)
+_CPU = _Defaults(max_num_seqs=128, max_num_batched_tokens=512, smallest_bucket=1, step_overhead=32)
+_INTERPRETED = _CPU._replace(max_num_seqs=4, max_num_batched_tokens=64)
 _UNLIMITED_MODELS_LEN = 1 << 15
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
+class RunnerPlan:
     """All shapes and sizes are those of one device."""
 
     shards: Shards
     draft_shards: Shards | None  # None without a draft model
-    adapted_pieces: list[Piece]  # the checkpoint's weights that an adapter may add to
-    adapter_shapes: dict[str, LowRank]  # of one slot
+    lora_layout: LoRALayout
     spec: ProgramSpec
     limits: Limits
     dispatcher: Dispatcher
@@ -78,11 +77,11 @@ class Plan:
     @property
     def cache(self) -> Cache:
         def new_cache() -> Cache:
-            sizes, drafter = (self.limits.num_pages, self.limits.max_num_seqs), self.spec.draft_model
-            return self.spec.groups.new_cache(*sizes)._replace(
-                draft_pages=None if drafter is None else drafter.groups.new_cache(*sizes).pages,
-                adapters=blank_stacks(self.adapter_shapes, self.limits.num_adapter_slots) or None,
-            )
+            sizes = self.limits.num_pages, self.limits.max_num_seqs
+            cache = self.spec.groups.new_cache(*sizes)
+            if self.spec.draft_model is None:
+                return cache
+            return cache._replace(draft_pages=self.spec.draft_model.groups.new_cache(*sizes).pages)
 
         return jax.eval_shape(new_cache)
 
@@ -91,33 +90,51 @@ class Plan:
         return jax.eval_shape(lambda: RequestState.zeros(self.limits))
 
     @property
-    def rules(self) -> RuleTables:
-        return jax.eval_shape(lambda: blank_rules(self.limits.max_num_seqs, self.config.vocab_size))
+    def lora(self) -> LoRAStacks:
+        return self.lora_layout.shapes(self.limits.max_loras)
+
+    @property
+    def processor_tables(self) -> ProcessorTables:
+        return table_shapes(self.limits.max_num_seqs, self.config.vocab_size)
+
+    @functools.cached_property
+    def proposer(self) -> Proposer | None:
+        """None without drafts."""
+        if not self.limits.num_drafts:
+            return None
+        kind = NgramProposer if self.spec.draft_model is None else DraftModelProposer
+        return kind(self.limits, self.dispatcher)
 
     def model_arguments(self, bucket: Bucket) -> tuple[Any, ...]:
-        """The weights, cache, state and upload that `run_model` takes."""
-        return self.weights, self.cache, self.state, jax.eval_shape(lambda: pack_step(IDLE, bucket, self.limits))
+        """The shapes that `run_model` takes."""
+        upload = jax.eval_shape(lambda: pack_step(IDLE, bucket, self.limits))
+        return self.weights, self.cache, self.state, upload, self.lora
+
+    def proposer_arguments(self, call: ProposerCall) -> tuple[Any, ...]:
+        return self.draft_weights, self.cache, self.state, jax.eval_shape(lambda: call.uploads[0])
 
 
 def sketch_plan(
     shapes: Any,
-    options: RunnerOptions,
+    options: EngineConfig,
     choose_backend: BackendChoice,
     platform: str,
     *,
     family: Family | None = None,
     draft_shapes: Any = None,
     mesh: Mesh | None = None,
-) -> Plan:
+) -> RunnerPlan:
     """Everything that doesn't depend on the device's memory. The pool has one block."""
-    config, speculation = shapes.config, options.speculation
+    config = shapes.config
+    speculation = options.speculation
     shards, groups = _split(shapes, options, choose_backend)
     if speculation.num_drafts and groups.is_recurrent:
         raise ValueError("speculative_config doesn't work with recurrent layers, whose state can't take a draft back")
-    draft_shards, draft_model = None, None
+    draft_shards = None
+    draft_model = None
     if draft_shapes is not None:
-        draft_shards, draft_model = _plan_draft_model(draft_shapes, groups.windows, options, choose_backend)
-    if mesh is not None and any(one.interpret and one.backend == "mosaic" for one in groups.attending.values()):
+        draft_shards, draft_model = _plan_draft_model(draft_shapes, groups, options, choose_backend)
+    if mesh is not None and groups.is_interpreted and "mosaic" in groups.backend:
         raise ValueError("attention_backend='mosaic' can't be interpreted on several devices; use 'triton' or 'xla'")
     spec = ProgramSpec(
         structure=jax.tree.structure(shards.local),
@@ -129,7 +146,7 @@ def sketch_plan(
         decode_query_len=1 + speculation.num_drafts,
         ngram_sizes=speculation.ngram_sizes,
         draft_model=draft_model,
-        num_adapter_slots=options.max_loras * options.enable_lora,
+        max_loras=options.max_loras if options.enable_lora else 0,
         max_logprobs=min(options.max_logprobs, config.vocab_size),
         processed_logprobs=options.logprobs_mode == "processed_logprobs",
         unroll=options.enforce_eager or platform == "gpu",
@@ -137,11 +154,10 @@ def sketch_plan(
     )
     pieces = adapted_pieces(shapes, family) if options.enable_lora else []
     limits, dispatcher = choose_limits(config, spec, options)
-    return Plan(
+    return RunnerPlan(
         shards=shards,
         draft_shards=draft_shards,
-        adapted_pieces=pieces,
-        adapter_shapes=slot_shapes(shards, pieces, options.max_lora_rank),
+        lora_layout=LoRALayout(shards, pieces, options.max_lora_rank),
         spec=spec,
         limits=limits,
         dispatcher=dispatcher,
@@ -149,35 +165,38 @@ def sketch_plan(
 
 
 def choose_limits(
-    config: ModelConfig, spec: ProgramSpec, options: RunnerOptions, most_seqs: int = 0
+    config: ModelConfig, spec: ProgramSpec, options: EngineConfig, most_seqs: int = 0
 ) -> tuple[Limits, Dispatcher]:
     """`most_seqs`, unless it is 0, lowers the default of `max_num_seqs`."""
     max_model_len = options.max_model_len or config.max_positions or _UNLIMITED_MODELS_LEN
     if max_model_len > (most := config.max_positions or MAX_POSITIONS):
         raise ValueError(f"max_model_len={max_model_len} is above this model's {most} positions")
-    groups, span = spec.groups, spec.decode_query_len
+    groups = spec.groups
+    query_len = spec.decode_query_len
     defaults = _INTERPRETED if groups.is_interpreted else _CPU if spec.platform == "cpu" else _GPU
-    default_tokens = max(defaults.max_num_batched_tokens, (options.max_num_seqs or 0) * span)
+    default_tokens = max(defaults.max_num_batched_tokens, (options.max_num_seqs or 0) * query_len)
     max_tokens = options.max_num_batched_tokens or max(options.token_buckets or [default_tokens])
     limits = Limits(
         max_model_len=max_model_len,
-        max_num_seqs=options.max_num_seqs or min(defaults.max_num_seqs, max_tokens // span, most_seqs or max_tokens),
+        max_num_seqs=options.max_num_seqs
+        or min(defaults.max_num_seqs, max_tokens // query_len, most_seqs or max_tokens),
         max_num_batched_tokens=max_tokens,
         page_size=spec.page_size,
         num_blocks=1 if groups.windows else 0,
         max_logprobs=options.max_logprobs,
         windows=groups.windows,
+        page_strides=groups.table_strides,
         is_recurrent=groups.is_recurrent,
         max_num_prefills=MAX_RECURRENT_PREFILLS if groups.is_recurrent else None,
-        num_drafts=span - 1,
-        num_adapter_slots=spec.num_adapter_slots,
+        num_drafts=query_len - 1,
+        max_loras=spec.max_loras,
         num_replicas=options.data_parallel_size,
     )
     dispatcher = Dispatcher(
         max_num_seqs=limits.max_num_seqs,
         max_num_batched_tokens=max_tokens,
         token_buckets=options.token_buckets,
-        decode_query_len=span,
+        decode_query_len=query_len,
         eager=options.enforce_eager,
         smallest_default=defaults.smallest_bucket,
         step_overhead=defaults.step_overhead,
@@ -185,11 +204,13 @@ def choose_limits(
     return limits, dispatcher
 
 
-def _split(shapes: Any, options: RunnerOptions, choose_backend: BackendChoice) -> tuple[Shards, CacheGroups]:
-    count, context_size = options.tensor_parallel_size, options.decode_context_parallel_size
+def _split(shapes: Any, options: EngineConfig, choose_backend: BackendChoice) -> tuple[Shards, CacheGroups]:
+    count = options.tensor_parallel_size
+    context_size = options.decode_context_parallel_size
     shards = shard(shapes, count)
-    kv_heads = [layer.num_kv_heads for layer in shapes.config.groups if isinstance(layer, AttentionConfig)]
-    if (copies := max(1, count // min(kv_heads, default=count))) % context_size:
+    caches = shapes.config.cache_groups.kinds
+    kv_heads = [cache.attention.num_kv_heads for cache in caches if isinstance(cache, PagedCacheSpec)]
+    if (copies := max(1, count // max(kv_heads, default=count))) % context_size:
         raise ValueError(
             f"decode_context_parallel_size={context_size} must divide the number of devices that hold the same KV "
             f"heads, which is {copies} with tensor_parallel_size={count}"
@@ -198,30 +219,17 @@ def _split(shapes: Any, options: RunnerOptions, choose_backend: BackendChoice) -
 
 
 def _plan_draft_model(
-    shapes: Any, windows: tuple[int | None, ...], options: RunnerOptions, choose_backend: BackendChoice
+    shapes: Any, target: CacheGroups, options: EngineConfig, choose_backend: BackendChoice
 ) -> tuple[Shards, DraftModelSpec]:
-    """It has a pool of its own, under the page ids of the target's table that keeps the most."""
-    table, step = (
-        windows.index(None if None in windows else max(filter(None, windows))),
-        options.decode_context_parallel_size,
-    )
-    shards = groups = None
-    with contextlib.suppress(ValueError):
+    try:
         shards, groups = _split(shapes, options, choose_backend)
-    if shards is None or groups is None:  # it can't be split like the target, so every device has all of it
-        shards, groups = shard(shapes, 1), CacheGroups.of(shapes.config, options.block_size * step, choose_backend)
-    if groups.is_recurrent:
-        raise ValueError("a draft model can't have recurrent layers, whose state can't take a draft back")
-    if (kept := windows[table]) is not None:  # it starts a token further back, and must not read pages that are gone
-        most = max(1, (kept - step) // groups.context_size)
-        configs = [
-            dataclasses.replace(one, sliding_window=min(one.sliding_window or most, most))
-            for one in groups.attending.values()
-        ]
-        groups = dataclasses.replace(groups, configs=tuple(configs))
-    groups = dataclasses.replace(groups, borrowed_table=table)
+    except ValueError:  # it can't be split like the target, so every device has all of it
+        shards = shard(shapes, 1)
+        groups = CacheGroups.of(shapes.config, options.block_size * target.context_size, choose_backend)
     return shards, DraftModelSpec(
-        structure=jax.tree.structure(shards.local), partitions=_partitions(shards), groups=groups
+        structure=jax.tree.structure(shards.local),
+        partitions=_partitions(shards),
+        groups=borrow_page_table(groups, target),
     )
 
 

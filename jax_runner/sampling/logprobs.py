@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 # A prompt is scored in parts, since its logits would take gigabytes. A CPU takes the smallest.
@@ -19,7 +20,7 @@ _MAX_UNROLLED_PARTS = 4
 type ToLogits = Callable[[jax.Array], jax.Array]
 
 
-class Scores(NamedTuple):
+class LogprobsTensors(NamedTuple):
     logprobs: jax.Array  # [rows] of the given tokens
     ranks: jax.Array  # [rows] 1 is the likeliest
     top_ids: jax.Array  # [rows, top] likeliest first
@@ -36,14 +37,14 @@ class _Summary(NamedTuple):
     groups: jax.Array  # [rows, top] those groups
 
 
-def score(logits: jax.Array, token_ids: jax.Array, top: int) -> Scores:
+def score(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
     """[rows, vocab] logits and [rows] tokens."""
     return lax.platform_dependent(
         cpu=lambda: _score_by_top_k(logits, token_ids, top), default=lambda: score_by_groups(logits, token_ids, top)
     )
 
 
-def score_by_groups(logits: jax.Array, token_ids: jax.Array, top: int) -> Scores:
+def score_by_groups(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
     """The way for a GPU, where `lax.top_k` may sort the whole vocabulary."""
     return _finish(_summarise(logits, token_ids, top), top)
 
@@ -56,7 +57,7 @@ def gpu_rows_at_once(vocab_size: int, weights: Sequence[jax.Array]) -> int:
 
 def score_hidden(
     hidden: jax.Array, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int = _MIN_ROWS_AT_ONCE
-) -> Scores:
+) -> LogprobsTensors:
     """Scores [rows, hidden] states in a loop over parts."""
     rows = len(hidden)
     at_once = min(rows, at_once)
@@ -66,7 +67,9 @@ def score_hidden(
     return jax.tree.map(lambda field: lax.collapse(field, 0, 2)[:rows], scores)
 
 
-def score_hidden_on_gpu(hidden: jax.Array, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int) -> Scores:
+def score_hidden_on_gpu(
+    hidden: jax.Array, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int
+) -> LogprobsTensors:
     """A few parts need no loop: they are summarised in turn and finished together, in half the launches."""
     if len(hidden) > _MAX_UNROLLED_PARTS * at_once:
         return score_hidden(hidden, token_ids, to_logits, top, at_once)
@@ -79,12 +82,12 @@ def score_hidden_on_gpu(hidden: jax.Array, token_ids: jax.Array, to_logits: ToLo
     return _finish(jax.tree.map(lambda *parts: jnp.concatenate(parts), *summaries), top)
 
 
-def _score_by_top_k(logits: jax.Array, token_ids: jax.Array, top: int) -> Scores:
+def _score_by_top_k(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
     normaliser = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
     given = jnp.take_along_axis(logits, token_ids[:, None], axis=-1, mode="clip")
     top_logits, top_ids = lax.top_k(logits, top)
     ranks = 1 + (logits > given).sum(axis=-1, dtype=jnp.int32)
-    return Scores((given - normaliser)[:, 0], ranks, top_ids, top_logits - normaliser)
+    return LogprobsTensors((given - normaliser)[:, 0], ranks, top_ids, top_logits - normaliser)
 
 
 def _summarise(logits: jax.Array, token_ids: jax.Array, top: int) -> _Summary:
@@ -97,18 +100,19 @@ def _summarise(logits: jax.Array, token_ids: jax.Array, top: int) -> _Summary:
     candidates = jnp.take_along_axis(groups, best_groups[:, :, None], axis=1, mode="clip")
     given = jnp.take_along_axis(logits, token_ids[:, None], axis=-1, mode="clip")
     terms = (logits > given).astype(jnp.int32), jnp.exp(logits - maxima[:, :1])
+    zeros = tuple(np.zeros((), term.dtype) for term in terms)
     # As one reduction, the two sums share their launches.
-    num_above, total = lax.reduce(terms, (0, 0.0), lambda one, other: tuple(map(lax.add, one, other)), (1,))
+    num_above, total = lax.reduce(terms, zeros, lambda one, other: tuple(map(lax.add, one, other)), (1,))
     return _Summary(given[:, 0], num_above, total, candidates, best_groups)
 
 
-def _finish(summary: _Summary, top: int) -> Scores:
+def _finish(summary: _Summary, top: int) -> LogprobsTensors:
     rows, num_kept, width = summary.candidates.shape
     token_ids = summary.groups[:, :, None] * width + lax.broadcasted_iota(jnp.int32, summary.candidates.shape, 2)
     best_logits, best_ids = _take_best(summary.candidates.reshape(rows, -1), token_ids.reshape(rows, -1), num_kept)
     normaliser = best_logits[:, 0] + jnp.log(summary.total)
     top_logprobs = best_logits[:, :top] - normaliser[:, None]
-    return Scores(summary.given - normaliser, 1 + summary.num_above, best_ids[:, :top], top_logprobs)
+    return LogprobsTensors(summary.given - normaliser, 1 + summary.num_above, best_ids[:, :top], top_logprobs)
 
 
 def _take_best(values: jax.Array, ids: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

@@ -1,21 +1,47 @@
 """Gemma 3's text model, alone or inside a multimodal checkpoint. Most of its layers have a sliding window."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from .. import fields
 from ..config import ModelConfig
-from ..family import Family, Source, Sources
-from .llama import LAYER, llama_config, llama_sources
+from ..family import Family, RawConfig, Source, Sources
+from ..hf_config import ROPE_FIELDS, given_rope, merge_overrides, rope_dictionary, without_rope
+from . import fields
+from .llama import FULL, LAYER, SLIDING, llama_config, llama_sources
+
+_LOCAL_THETA = "rope_local_base_freq"  # the sliding layers' `rope_theta`, in transformers 4
 
 
-def text_part(raw_config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A multimodal Gemma 3's config as that of its text model. Any other config stays as it is."""
+def text_config(raw_config: RawConfig) -> RawConfig | None:
     if raw_config.get("model_type") != "gemma3" or not isinstance(text := raw_config.get("text_config"), dict):
-        return raw_config
+        return None
     shared = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
     outer = {name: raw_config[name] for name in shared if raw_config.get(name) is not None}
     return text | outer | {"architectures": [FAMILY.architecture], "model_type": FAMILY.model_type}
+
+
+def merge_gemma_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, Any]:
+    if overrides.keys() & {*ROPE_FIELDS, _LOCAL_THETA}:
+        return merge_overrides(_with_one_rope(raw_config), _with_one_rope(overrides))
+    return merge_overrides(raw_config, overrides)
+
+
+def _with_one_rope(raw_config: RawConfig) -> RawConfig:
+    """transformers 5 has a RoPE for each type of layer. Here it is the full layers', beside the others' theta."""
+    rope = given_rope(raw_config)
+    if not rope.keys() & {FULL, SLIDING}:
+        return raw_config
+    local = rope_dictionary(rope.get(SLIDING) or {})
+    if local.get("rope_type", "default") != "default":
+        raise ValueError("hf_overrides can't change RoPE where sliding layers scale it; edit config.json")
+    flat = without_rope(raw_config)
+    if "rope_theta" in local:
+        flat[_LOCAL_THETA] = local["rope_theta"]
+    if FULL in rope:
+        full = dict(rope_dictionary(rope[FULL] or {}))
+        if "rope_theta" in full:
+            flat["rope_theta"] = full.pop("rope_theta")
+        flat["rope_scaling"] = full or None
+    return flat
 
 
 def configure(hf_config: Any, dtype: str) -> ModelConfig:
@@ -54,4 +80,7 @@ FAMILY = Family(
     sources=sources,
     prefixes=("model.", "language_model.model.", "model.language_model.", "language_model."),
     overflows_float16=True,
+    text_config=text_config,
+    merge_overrides=merge_gemma_overrides,
+    older_fields=(_LOCAL_THETA, "sliding_window_pattern"),
 )

@@ -3,15 +3,16 @@
 from typing import Any
 
 from ...attention import AttentionConfig
-from .. import fields
 from ..config import ModelConfig
 from ..family import Family, Source, Sources
+from . import fields
 
 
 def configure(hf_config: Any, dtype: str) -> ModelConfig:
     fields.refuse(hf_config, "add_cross_attention", "cross-attention")
     fields.refuse(hf_config, "scale_attn_by_inverse_layer_idx", "a scale that differs by layer")
-    size, heads = fields.size(hf_config, "n_embd"), fields.divisor(hf_config, "n_head", "n_embd")
+    size = fields.size(hf_config, "n_embd")
+    heads = fields.divisor(hf_config, "n_head", "n_embd")
     layer = AttentionConfig(
         num_heads=fields.checked_size("n_head", heads, fields.MAX_HEADS),
         num_kv_heads=heads,

@@ -2,14 +2,22 @@
 
 from typing import Any
 
-from .. import fields
-from ..config import LayerConfig, ModelConfig
+from ...attention import AttentionConfig
+from ..config import ModelConfig
 from ..family import Family, Source, Sources
+from ..layers.spec import MixerSpec
+from . import fields
 from .llama import FULL, LAYER, llama_sources, rotary_attention
-from .mamba2 import recurrent_layer, recurrent_sources
+from .mamba2 import Mamba2Fields, mamba2_sources, mamba2_spec
 
-_FIELDS = tuple(
-    f"mamba_{name}" for name in ("n_heads", "d_head", "d_state", "n_groups", "d_conv", "conv_bias", "proj_bias")
+_MAMBA_FIELDS = Mamba2Fields(
+    num_heads="mamba_n_heads",
+    head_dim="mamba_d_head",
+    state_size="mamba_d_state",
+    num_groups="mamba_n_groups",
+    conv_len="mamba_d_conv",
+    conv_bias="mamba_conv_bias",
+    projection_bias="mamba_proj_bias",
 )
 
 
@@ -20,8 +28,8 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
     rope = hf_config.rope_parameters if positions == "rope" else None
     attention, length = rotary_attention(hf_config, dtype, rope, fields.number(hf_config, "attention_multiplier"))
     # Versions of transformers differ in these names.
-    kinds: dict[str, LayerConfig] = {FULL: attention, "attention": attention}
-    kinds |= dict.fromkeys(("linear_attention", "mamba"), recurrent_layer(hf_config, dtype, _FIELDS))
+    kinds: dict[str, AttentionConfig | MixerSpec] = {FULL: attention, "attention": attention}
+    kinds |= dict.fromkeys(("linear_attention", "mamba"), mamba2_spec(hf_config, dtype, _MAMBA_FIELDS))
     return ModelConfig(
         vocab_size=fields.size(hf_config, "vocab_size"),
         hidden_size=fields.size(hf_config, "hidden_size"),
@@ -43,7 +51,7 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
 def sources(config: ModelConfig) -> Sources:
     return {
         **llama_sources(config),
-        **recurrent_sources(f"{LAYER}.mamba"),
+        **mamba2_sources(f"{LAYER}.mamba"),
         "blocks.mlp.up": [Source(f"{LAYER}.shared_mlp.input_linear")],
         "blocks.mlp.down": [Source(f"{LAYER}.shared_mlp.output_linear")],
     }

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...attention import AttentionConfig
-from .. import fields
 from ..config import ModelConfig
 from ..family import Family, Source, Sources
-from ..rope import build_rope
+from . import fields
+from .rope import build_rope
 
 LAYER = "layers.{layer}"
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 def llama_config(
@@ -25,7 +26,8 @@ def llama_config(
     """Reads the fields that Llama-like families share. `differences` are fields of `ModelConfig`."""
     window = getattr(hf_config, "sliding_window", None)
     types = fields.layer_types(hf_config, (FULL, SLIDING), FULL if window is None else SLIDING)
-    kinds, lengths = {}, []
+    kinds = {}
+    lengths = []
     for name in dict.fromkeys(types):
         parameters = hf_config.rope_parameters.get(name, hf_config.rope_parameters)
         kinds[name], length = rotary_attention(hf_config, dtype, parameters, attention_scale, partial_rotary)
@@ -67,20 +69,15 @@ def rotary_attention(
 
 
 def llama_sources(config: ModelConfig) -> Sources:
-    projections = []
-    for layer in config.groups:
-        if isinstance(layer, AttentionConfig):
-            heads = {"q": layer.num_heads, "k": layer.num_kv_heads, "v": layer.num_kv_heads}
-            projections = [Source(f"{LAYER}.self_attn.{name}_proj", heads[name] * layer.head_dim) for name in heads]
     return {
         "embedding": [Source("embed_tokens")],
         "blocks.mixer_norm": [Source(f"{LAYER}.input_layernorm")],
-        "blocks.attention.qkv": projections,
+        "blocks.attention.qkv": [Source(f"{LAYER}.self_attn.{name}_proj") for name in "qkv"],
         "blocks.attention.q_norm": [Source(f"{LAYER}.self_attn.q_norm")],
         "blocks.attention.k_norm": [Source(f"{LAYER}.self_attn.k_norm")],
         "blocks.attention.out": [Source(f"{LAYER}.self_attn.o_proj")],
         "blocks.mlp_norm": [Source(f"{LAYER}.post_attention_layernorm")],
-        "blocks.mlp.up": [Source(f"{LAYER}.mlp.{name}_proj", config.intermediate_size) for name in ("gate", "up")],
+        "blocks.mlp.up": [Source(f"{LAYER}.mlp.{name}_proj") for name in ("gate", "up")],
         "blocks.mlp.down": [Source(f"{LAYER}.mlp.down_proj")],
         "head": [Source("lm_head")],
     }

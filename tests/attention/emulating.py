@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from jax_runner.attention import paged_attention, plan_attention
-from jax_runner.attention.samples import Outcome, disagreement
-from jax_runner.attention.selection import configure
-from jax_runner.attention.tiles import Tile, Tiles
-from jax_runner.diagnostics.isolated import isolated
+from jax_runner.attention.paged.samples import Outcome, disagreement
+from jax_runner.attention.paged.selection import configure
+from jax_runner.attention.paged.tiles import Tile, Tiles
 from jax_runner.diagnostics.reference import dense_attention
 from jax_runner.diagnostics.suite import CASES
+from jax_runner.isolation import isolated
 from tests.ptx import emulator, faults
 from tests.ptx.block import Schedule
 from tests.ptx.errors import Hazard
@@ -65,7 +65,7 @@ def planted_faults(name):
 def real_activations(model, prompt):
     """Generates two tokens with XLA, and yields how the emulated kernels differ from it in each layer of both steps."""
     from jax_runner import LLM, SamplingParams
-    from jax_runner.runner import cache_groups
+    from jax_runner.runner.step import cache_groups
 
     reports = []
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, paged_attention, plan_attention
-from jax_runner.attention.backend import BACKENDS, Rows, get_backend
-from jax_runner.attention.samples import LAYER, PADDING, TOLERANCES, Sample, disagreement
-from jax_runner.attention.selection import compute_capability
+from jax_runner.attention.paged.backend import BACKENDS, Rows, get_backend
+from jax_runner.attention.paged.samples import LAYER, PADDING, TOLERANCES, Sample, disagreement
+from jax_runner.attention.paged.selection import compute_capability
 from jax_runner.diagnostics.reference import dense_attention
 from jax_runner.diagnostics.suite import CASES, HUGE_POOL, long_rope
 from tests.helpers import require_backend

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jax_runner.attention.mosaic.attention_kernel import COMPUTE_REGISTERS, PRODUCER_REGISTERS
+from jax_runner.attention.paged.mosaic.attention_kernel import COMPUTE_REGISTERS, PRODUCER_REGISTERS
 from jax_runner.diagnostics.suite import CASES
 from tests.compiling import SERVED, for_absent_gpu, needs_plugin, served_kernels, suite_kernels
 from tests.helpers import mostly_slow

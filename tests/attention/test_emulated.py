@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from jax_runner.attention.samples import TOLERANCES
-from jax_runner.attention.tiles import GPUS
+from jax_runner.attention.paged.samples import TOLERANCES
+from jax_runner.attention.paged.tiles import GPUS
 from jax_runner.diagnostics.cards import CARDS
 from jax_runner.diagnostics.suite import CASES
 from tests.attention.emulating import FAULTS, emulated, planted_faults, real_activations, suite_case

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_runner.attention.mosaic.compat import interpreter
+from jax_runner.attention.paged.mosaic.compat import interpreter
 from tests.helpers import require_backend
 
 

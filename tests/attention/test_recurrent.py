@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from jax_runner.attention import build_metadata
-from jax_runner.attention.recurrent import RecurrentConfig, ScanInputs, convolve, scan
+from jax_runner.attention.recurrent.mamba2 import Mamba2Config, ScanInputs, convolve, scan
 
-CONFIG = RecurrentConfig(num_heads=4, head_dim=3, state_size=5, num_groups=2, conv_len=4, dtype="float32")
+CONFIG = Mamba2Config(num_heads=4, head_dim=3, state_size=5, num_groups=2, conv_len=4, dtype="float32")
 SLOTS, TOKENS = 8, 400
 # Each row's slot, tokens, computed count and prompt length.
 BATCHES = {

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from jax_runner import assembly
-from jax_runner.attention import AttentionConfig, Rope, select_backend, selection, triton
-from jax_runner.attention.backend import get_backend
+from jax_runner.attention import AttentionConfig, Rope, select_backend
+from jax_runner.attention.paged import selection, triton
+from jax_runner.attention.paged.backend import get_backend
 from jax_runner.diagnostics.suite import long_rope
 
 SHAPE = {"num_heads": 1, "num_kv_heads": 1, "head_dim": 64}
@@ -27,7 +28,7 @@ SHAPE = {"num_heads": 1, "num_kv_heads": 1, "head_dim": 64}
         ("8.9", {}, "triton:a6000 xla:a6000"),
         ("10.0", {}, "triton:b200 xla:b200"),
         ("12.0", {}, "triton:a6000 xla:a6000"),
-        ("7.5", {}, "xla:a6000"),
+        ("7.5", {}, "xla:t4"),
         (None, {}, "xla:h100"),
     ],
 )
@@ -124,5 +125,5 @@ def test_an_engine_tries_the_decode_kernel_that_it_will_use(make_llm, monkeypatc
 
 
 def test_a_missing_dialect_costs_only_its_backend(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jax_runner.attention.triton", None)
+    monkeypatch.setitem(sys.modules, "jax_runner.attention.paged.triton", None)
     assert [config.backend for config in selection.candidates(AttentionConfig(**SHAPE), "9.0")] == ["mosaic", "xla"]

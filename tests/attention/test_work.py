@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_runner.attention import AttentionConfig, build_metadata, plan_attention
-from jax_runner.attention.grids import DecodeGrid, PrefillGrid
-from jax_runner.attention.samples import PADDING, Row, decoding
-from jax_runner.attention.trial import crowded, trial_samples
-from jax_runner.attention.work import WHOLE, max_partials, plan_kernel_work
+from jax_runner.attention.paged.grids import DecodeGrid, PrefillGrid
+from jax_runner.attention.paged.samples import PADDING, SampleRequest, decoding
+from jax_runner.attention.paged.trial import crowded, trial_samples
+from jax_runner.attention.paged.work import WHOLE, max_partials, plan_kernel_work
 
 BLOCK_LEN = 128
 TILE = 64
@@ -69,7 +69,7 @@ def test_short_contexts_are_not_split():
 
 
 def test_a_prompt_in_a_padded_bucket_has_only_its_own_tasks():
-    rows = [*map(decoding, range(100, 300)), Row(0, 512, 512), *[PADDING] * 55]
+    rows = [*map(decoding, range(100, 300)), SampleRequest(0, 512, 512), *[PADDING] * 55]
     _, work = work_of(rows, 8192)
     grid = PrefillGrid.fit(H100_SMS, 32, work.prefill)
     tasks = tasks_of(grid, work.prefill)
@@ -81,7 +81,7 @@ def test_a_prompt_in_a_padded_bucket_has_only_its_own_tasks():
 
 
 def test_a_long_prompts_causal_tiles_are_dealt_out_evenly():
-    _, work = work_of([Row(0, 8192, 8192)], 8192)
+    _, work = work_of([SampleRequest(0, 8192, 8192)], 8192)
     blocks, entries, _ = tasks_of(PrefillGrid.fit(H100_SMS, 32, work.prefill), work.prefill)
     tiles = np.bincount(blocks, work.prefill.blocks.offsets[entries] // BLOCK_LEN + 1)
     assert tiles.max() < 1.01 * tiles.mean()
@@ -100,7 +100,7 @@ def test_the_trial_has_a_split_and_gives_blocks_several_tasks(kv_heads):
 rows = st.one_of(
     st.just(PADDING),
     st.builds(decoding, st.integers(9, 300) | st.integers(9, 32768), st.integers(1, 8)),
-    st.builds(Row, st.integers(0, 2000), st.integers(1, 300), st.just(3000)),
+    st.builds(SampleRequest, st.integers(0, 2000), st.integers(1, 300), st.just(3000)),
 )
 
 
@@ -143,7 +143,14 @@ def test_every_token_and_position_is_covered_once(rows, window, num_shares):
 @pytest.mark.parametrize(("max_blocks", "num_head_groups"), [(1, 3), (4, 6), (7, 2), (264, 8), (132, 142)])
 def test_every_entry_is_taken_once_for_each_group_of_heads(max_blocks, num_head_groups):
     decode_grid = DecodeGrid.fit(max_blocks, num_head_groups)
-    rows = [decoding(3000), Row(0, 700, 700), PADDING, decoding(9), Row(50, 129, 179), decoding(700)]
+    rows = [
+        decoding(3000),
+        SampleRequest(0, 700, 700),
+        PADDING,
+        decoding(9),
+        SampleRequest(50, 129, 179),
+        decoding(700),
+    ]
     _, work = work_of(rows, 1024, decode_grid.num_shares)
     prefill_grid = PrefillGrid.fit(max_blocks, num_head_groups, work.prefill)
     assert max(decode_grid.num_blocks, prefill_grid.num_blocks) <= max_blocks

@@ -6,7 +6,7 @@ import pytest
 
 from jax_runner.cli import main
 from jax_runner.diagnostics import check, check_kernels
-from jax_runner.diagnostics.isolated import Failure, isolated
+from jax_runner.isolation import Failure, isolated
 
 
 @pytest.mark.oldest
@@ -35,7 +35,7 @@ def test_on_a_cpu_it_runs_every_part_and_says_so(tmp_path, monkeypatch):
 
 def identify_with_a_broken_driver():
     from jax_runner.diagnostics.check_card import identify
-    from jax_runner.runner import driver
+    from jax_runner.runner.device import driver
 
     library = types.SimpleNamespace(cuInit=lambda flags: 803, cuGetErrorName=lambda code, name: None)
     driver._load = lambda: library

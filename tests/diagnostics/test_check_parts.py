@@ -16,7 +16,7 @@ from jax_runner.diagnostics.check_batches import even_batches, padded_metadata, 
 from jax_runner.diagnostics.graph_log import graph_figures, native_log
 from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.engine.records import Sampler
-from jax_runner.runner.allocator import GpuMemory
+from jax_runner.runner.device.allocator import GpuMemory
 from jax_runner.runner.model_runner import ModelRunner
 from tests.compiling import needs_plugin
 
@@ -67,9 +67,12 @@ def test_a_gpu_runs_the_8b_model_first_and_the_other_if_there_is_time(monkeypatc
 def test_the_steps_at_a_gpus_sizes_are_those_that_they_are_named_for(monkeypatch):
     monkeypatch.setattr(dummy_engine, "capability", lambda: H100)
     monkeypatch.setitem(SHAPES, "Llama-3.1-8B", SHAPES["tiny"] | {"max_position_embeddings": 1024})
-    with dummy_engine.batching_engine("Llama-3.1-8B") as llm:
+    with dummy_engine.batching_engine("Llama-3.1-8B") as engine:
         for num_decodes, prompt_len, num_steps in [(1, 0, 128), (32, 0, 128), (0, 512, 16), (32, 480, 16)]:
-            with dummy_engine.steady_steps(llm, num_decodes, prompt_len) as step, llm.log_steps() as records:
+            with (
+                dummy_engine.steady_steps(engine, num_decodes, prompt_len) as step,
+                engine.core.logging_steps() as records,
+            ):
                 dummy_engine.seconds_per_step(step, num_steps)
             counts = [(record.num_decode_rows, record.num_actual_tokens) for record in records]
             assert counts == [(num_decodes, num_decodes + prompt_len)] * num_steps
@@ -101,12 +104,12 @@ def test_every_sampler_is_timed_on_requests_that_need_it(sampled, monkeypatch):
     scheduled = []
 
     def recording(runner, batches, masks):
-        scheduled.append((batches[0].sampler, batches[0].is_adjusted))
+        scheduled.append((batches[0].sampler, batches[0].has_processors))
         return execute(runner, batches, masks)
 
     monkeypatch.setattr(ModelRunner, "execute", recording)
     assert not any("error" in result for result in check_samplers.time_samplers({}))
-    timed = {(sampler, is_adjusted) for _, sampler, is_adjusted, *_ in sampled}
+    timed = {(sampler, has_processors) for _, sampler, has_processors, *_ in sampled}
     assert timed == set(scheduled) == set(itertools.product(Sampler, (False, True)))
 
 
@@ -117,10 +120,10 @@ def test_collectives_are_timed_both_ways_on_as_many_devices_as_the_heads_allow(m
     time_decode = check_engine._decode_seconds
     timed = []
 
-    def recording(llm, batch):
-        spec = llm._runner.plan.spec
+    def recording(engine, batch):
+        spec = engine.runner.plan.spec
         timed.append((spec.mesh.size, spec.captures_collectives))
-        return time_decode(llm, batch)
+        return time_decode(engine, batch)
 
     monkeypatch.setattr(check_engine, "_decode_seconds", recording)
     outside, inside = check_engine.try_collectives({})

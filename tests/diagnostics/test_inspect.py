@@ -94,7 +94,7 @@ def test_drafts_grammars_and_adapters_on_an_h100(inspect, tmp_path, method):
     for program in (bucket, bucket["proposer"]):
         assert program["aliased_bytes"] > bucket["cache_bytes"] > 1000 * program["temp_bytes"]
         assert program["loops_and_branches"] == program["spill_bytes"] == 0
-    masking = next(one for one in report["largest_programs"] if one["name"] == "sample_adjusted_tokens")
+    masking = next(one for one in report["largest_programs"] if one["name"] == "sample_with_processors")
     assert masking["aliased_bytes"] > 0
 
 

@@ -9,12 +9,12 @@ import zlib
 
 from jax_runner import LoRARequest, SamplingParams
 from jax_runner.engine.core import EngineCore
-from jax_runner.engine.intake import Intake
+from jax_runner.engine.inputs.input_processor import InputProcessor
 from jax_runner.engine.llm_engine import LLMEngine
-from jax_runner.engine.records import ABSENT, NO_ADAPTER, REJECTED, Limits, SampledBatch
-from jax_runner.engine.replicas import Replicas
-from jax_runner.engine.scheduler import Scheduler
-from jax_runner.runner.buckets import Dispatcher
+from jax_runner.engine.records import ABSENT, NO_LORA, REJECTED, Limits, SampledBatch
+from jax_runner.engine.scheduler.router import ReplicaRouter
+from jax_runner.engine.scheduler.scheduler import Scheduler
+from jax_runner.runner.step.buckets import Dispatcher
 
 VOCAB_SIZE = 12
 EOS = 0
@@ -39,6 +39,7 @@ class FakeRunner:
 
     def __init__(self, limits, threshold):
         self.limits, self.lock, self.batches = limits, threading.RLock(), []
+        self.device_state = self
         self.replicas = [FakeReplica(limits, threshold or limits.max_model_len) for _ in range(limits.num_replicas)]
 
     def check_weights(self):
@@ -86,9 +87,9 @@ class FakeReplica:
         return SampledBatch([token for run in sampled for token in run], None, None, {})
 
     def admit(self, one):
-        if one.new_adapter is not None:
-            assert 0 <= one.adapter_slot < self.limits.num_adapter_slots
-            self.adapters[one.adapter_slot] = one.new_adapter.key
+        if one.adapter_to_load is not None:
+            assert 0 <= one.lora_index < self.limits.max_loras
+            self.adapters[one.lora_index] = one.adapter_to_load.key
             self.num_loads += 1
         self.slots[one.slot] = types.SimpleNamespace(
             tokens=list(one.token_ids),
@@ -96,7 +97,7 @@ class FakeReplica:
             computed=one.num_computed,
             prefill=len(one.token_ids),
             most=one.max_computed,
-            adapter_slot=one.adapter_slot,
+            lora_index=one.lora_index,
         )
 
     def propose(self, row, scheduled):
@@ -110,7 +111,7 @@ class FakeReplica:
         return count
 
     def adapter(self, row):
-        return b"" if row.adapter_slot == NO_ADAPTER else self.adapters[row.adapter_slot]
+        return b"" if row.lora_index == NO_LORA else self.adapters[row.lora_index]
 
     def place(self, row, table, position):
         entry, offset = divmod(position, self.limits.page_size)
@@ -166,7 +167,7 @@ class FakeEngine:
             windows=windows,
             max_num_prefills=prefills,
             num_drafts=drafts,
-            num_adapter_slots=adapter_slots,
+            max_loras=adapter_slots,
             num_replicas=replicas,
         )
         longest = max(n for n in range(300) if self.limits.pages_needed(n) <= self.limits.num_pages)
@@ -174,11 +175,11 @@ class FakeEngine:
         self.runner = FakeRunner(self.limits, threshold)
         dispatcher = Dispatcher(max_num_seqs=seqs, max_num_batched_tokens=budget, token_buckets=buckets or [budget])
         self.schedulers = [
-            Scheduler(self.limits, prefix_caching, threshold, dispatcher.tokens_to_take) for _ in range(replicas)
+            Scheduler(self.limits, prefix_caching, threshold, dispatcher.token_budget) for _ in range(replicas)
         ]
         self.scheduler = self.schedulers[0]
-        self.core = EngineCore(self.runner, Replicas(self.schedulers, self.limits, prefix_caching), overlap)
-        intake = Intake(
+        self.core = EngineCore(self.runner, ReplicaRouter(self.schedulers, self.limits), overlap)
+        input_processor = InputProcessor(
             tokenizer=None,
             vocab_size=VOCAB_SIZE,
             eos_ids=frozenset([EOS]),
@@ -187,7 +188,7 @@ class FakeEngine:
             seed=0,
             read_adapter=lambda lora: types.SimpleNamespace(key=lora.lora_path.encode()),
         )
-        self.engine = LLMEngine(self.core, intake)
+        self.engine = LLMEngine(self.core, input_processor)
         self.expected, self.finished = {}, {}
 
     def add(self, name, prompt, max_tokens, ignore_eos=True, n=1, adapter=""):
@@ -203,11 +204,14 @@ class FakeEngine:
 
     def step(self):
         self.finished |= {result.request_id: result for result in self.engine.step() if result.finished}
-        holdings = [residence.holding for residence in self.scheduler.running.values()]
+        all_blocks = [running.blocks for running in self.scheduler.running.values()]
         held = {
-            page for one in holdings for pages, at in zip(one.tables, one.firsts, strict=True) for page in pages[at:]
+            page
+            for one in all_blocks
+            for pages, at in zip(one.tables, one.first_held, strict=True)
+            for page in pages[at:]
         }
-        assert len(held) + self.scheduler.tables.pool.num_free == self.limits.num_pages
+        assert len(held) + self.scheduler.kv_cache.pool.num_free == self.limits.num_pages
 
     def drain(self):
         """Runs to the end, and compares every request with its solo run."""
@@ -218,4 +222,4 @@ class FakeEngine:
         assert self.finished.keys() == self.expected.keys()
         for name, result in self.finished.items():
             assert [output.token_ids for output in result.outputs] == [self.expected[name]] * len(result.outputs)
-        assert all(scheduler.tables.pool.num_free == self.limits.num_pages for scheduler in self.schedulers)
+        assert all(scheduler.kv_cache.pool.num_free == self.limits.num_pages for scheduler in self.schedulers)

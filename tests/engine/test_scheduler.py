@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_runner.engine.page_pool import PagePool
+from jax_runner.engine.scheduler.page_pool import PagePool
 from tests.engine.fake_device import FakeEngine
 
 engines = st.builds(
@@ -103,20 +103,20 @@ def test_generated_pages_are_cached_too():
 def test_eviction_takes_blank_pages_then_the_least_recently_used_tails():
     pool, keys = PagePool(5), {name: [(0, name), (0, name * 2)] for name in (b"a", b"b")}
     for name in keys:
-        pages = [pool.take(), pool.take()]
+        pages = [pool.allocate(), pool.allocate()]
         for page, key in zip(pages, keys[name], strict=True):
-            pool.remember(page, key)
-        pool.release(pages)
-    pages = [pool.find(key) for key in keys[b"a"]]
-    assert pool.claim(pages, num_spare=3)
-    pool.release(pages)
+            pool.cache(page, key)
+        pool.free(pages)
+    pages = [pool.find_cached(key) for key in keys[b"a"]]
+    assert pool.touch(pages, num_spare=3)
+    pool.free(pages)
 
     def cached_after_taking_one():
-        pool.take()
-        return [sum(pool.find(key) is not None for key in keys[name]) for name in keys]
+        pool.allocate()
+        return [sum(pool.find_cached(key) is not None for key in keys[name]) for name in keys]
 
     assert [cached_after_taking_one() for _ in range(5)] == [[2, 2], [2, 1], [2, 0], [1, 0], [0, 0]]
-    assert not pool.claim([], num_spare=1)
+    assert not pool.touch([], num_spare=1)
 
 
 @pytest.mark.parametrize(("prompt_len", "new_tokens"), [(100, 2), (2, 100), (50, 50)])
@@ -125,9 +125,9 @@ def test_a_request_of_ten_windows_holds_one_window_and_one_chunk(prompt_len, new
     fake.add("long", [1] * prompt_len, new_tokens)
     while fake.engine.has_unfinished_requests():
         fake.step()
-        for residence in fake.scheduler.running.values():
-            seen = range(residence.num_computed - fake.runner.batches[-1].query_lens[0] - 9, residence.num_computed)
-            sliding = residence.holding.tables[0][residence.holding.firsts[0] :]
+        for running in fake.scheduler.running.values():
+            seen = range(running.num_computed - fake.runner.batches[-1].query_lens[0] - 9, running.num_computed)
+            sliding = running.blocks.tables[0][running.blocks.first_held[0] :]
             # A decode gives a page back only when it takes the next.
             assert len(sliding) <= max(len({position // 4 for position in seen}), 4)
     fake.drain()
@@ -207,7 +207,7 @@ def test_an_interrupt_at_any_line_loses_nothing(drafts, stride):
         fake = FakeEngine(pages=5, page_size=2, budget=4, threshold=5, drafts=drafts)
         for name, prompt in (("a", [1, 1, 2]), ("b", [1, 1, 3, 3]), ("c", [2])):
             fake.add(name, prompt, 4)
-        was_interrupted = interrupt_at_line(line, lambda fake=fake: [fake.core.advance() for _ in range(12)])
+        was_interrupted = interrupt_at_line(line, lambda fake=fake: [fake.core.step() for _ in range(12)])
         fake.drain()
         if not was_interrupted:
             break

@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from jax_runner import SamplingParams
-from jax_runner.engine.completion import Completion
-from jax_runner.engine.readouts import spell
+from jax_runner.engine.outputs.completion import Completion
+from jax_runner.engine.outputs.detokenizer import Detokenizer
+from jax_runner.engine.outputs.prompt_outputs import decode_token
 from jax_runner.engine.request import Request, RequestGroup
-from jax_runner.engine.text import TextStream
 from tests import tiny
 
 
@@ -54,7 +54,7 @@ def test_only_new_whole_characters_come_wherever_the_prompt_ends(tokenizer, text
     ids = encode(text, tokenizer)
     for cut in range(1, len(ids)):
         expected = text.removeprefix(whole_characters(tokenizer, ids[:cut]))
-        stream = TextStream(tokenizer, ids[:cut], skip_special_tokens=True)
+        stream = Detokenizer(tokenizer, ids[:cut], skip_special_tokens=True)
         for token in ids[cut:]:
             stream.add([token])
             assert expected.startswith(stream.text)
@@ -64,7 +64,7 @@ def test_only_new_whole_characters_come_wherever_the_prompt_ends(tokenizer, text
 @pytest.mark.oldest
 @given(st.lists(st.sampled_from([0x80, 0xE6, 0x9D, 0xB1, 0x41, 256, 258, 259]), max_size=12))
 def test_invalid_bytes_never_raise_or_swallow_later_text(noise):
-    stream = TextStream(PIECES, encode("a", PIECES), skip_special_tokens=True)
+    stream = Detokenizer(PIECES, encode("a", PIECES), skip_special_tokens=True)
     for token in [*noise, *encode("ab", PIECES)]:
         stream.add([token])
     assert stream.text.endswith(" ab")
@@ -143,4 +143,4 @@ def test_endings(text, params, expected):
 
 
 def test_a_decoded_token_keeps_its_space():
-    assert [spell(token, PIECES) for token in (257, 259)] == ["a", " a"]
+    assert [decode_token(token, PIECES) for token in (257, 259)] == ["a", " a"]

@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jax_runner import LLM
-from jax_runner.models.checkpoint import Checkpoint
+from jax_runner.models.loading.checkpoint import Checkpoint
 from tests import reference, tiny
 from tests.helpers import assert_matches, greedy, run_python
 

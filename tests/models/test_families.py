@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from jax_runner import register_model
 from jax_runner.models import Family, llama_config, llama_sources, registry
-from jax_runner.models.overrides import apply_overrides
+from jax_runner.models.registry import apply_overrides
 from tests import reference, tiny
 from tests.helpers import ROOT, assert_matches
 
@@ -73,7 +73,7 @@ def test_a_variant_that_is_not_supported_is_refused_by_name(model, fields, messa
 
 @pytest.mark.parametrize("model", ["llama", "qwen2", "gemma3", "gpt2", "mamba2", "granite-hybrid"])
 def test_absurd_sizes_are_refused_before_anything_is_allocated(make_llm, tmp_path, monkeypatch, model):
-    monkeypatch.setattr("jax_runner.models.weights._fill", None)
+    monkeypatch.setattr("jax_runner.models.loading.weights._fill", None)
     config = tiny.CONFIGS[model]
     harmless = ["_token_id", "window", "_multiplier", "_scalar"] + ["^intermediate_size"] * (model == "granite-hybrid")
     for name in [name for name in config if type(config[name]) is int and not re.search("|".join(harmless), name)]:
@@ -89,7 +89,7 @@ def test_a_model_larger_than_the_machine_is_refused_with_the_numbers(make_llm):
 
 @pytest.mark.parametrize("model", tiny.CONFIGS)
 def test_a_config_that_transformers_5_wrote_gives_the_same_model(tmp_path, model):
-    from jax_runner.models.checkpoint import Checkpoint
+    from jax_runner.models.loading.checkpoint import Checkpoint
 
     config = {name: value for name, value in tiny.CONFIGS[model].items() if name != "time_step_limit"}
     registry.read_config(registry.find_family(config), config).save_pretrained(tmp_path)

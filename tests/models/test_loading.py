@@ -7,11 +7,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from jax_runner import LLM
-from jax_runner.models import weights
-from jax_runner.models.layout import Layout
-from jax_runner.models.overrides import apply_overrides
-from jax_runner.models.registry import resolve_model
-from jax_runner.models.tensor_files import TensorFiles
+from jax_runner.models.loading import weights
+from jax_runner.models.loading.layout import WeightLayout
+from jax_runner.models.loading.tensor_files import TensorFiles
+from jax_runner.models.registry import apply_overrides, resolve_model
 from tests import reference, tiny
 from tests.helpers import assert_matches, generate, greedy
 
@@ -54,7 +53,7 @@ def test_any_stored_type_loads_as_any_other(folder, device, stored, dtype):
     tensors = {name: tensor.astype(stored) for name, tensor in tiny.tensors(LLAMA).items()}
     save_file(tensors, folder / "model.safetensors")
     family, config = resolve_model(LLAMA, dtype, on_gpu=False)
-    layout = Layout(weights.abstract_model(config, family), device)
+    layout = WeightLayout(weights.abstract_model(config, family), device)
     leaves = weights.load_weights(layout, family, [folder / "model.safetensors"], progress=False)
     model = jax.tree.unflatten(jax.tree.structure(layout.shapes), leaves)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(model)} == {dtype}
@@ -72,7 +71,7 @@ def test_loading_holds_one_tensor_beside_the_weights(folder, device, monkeypatch
 
     monkeypatch.setattr(TensorFiles, "read", spy)
     family, config = resolve_model(LLAMA, "float32", on_gpu=False)
-    layout = Layout(weights.abstract_model(config, family), device)
+    layout = WeightLayout(weights.abstract_model(config, family), device)
     weights.load_weights(layout, family, [folder / "model.safetensors"], progress=False)
     sizes = [tensor.nbytes for tensor in tiny.tensors(LLAMA).values()]
     assert len(peaks) == len(sizes)

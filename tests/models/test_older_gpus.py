@@ -7,18 +7,19 @@ import pytest
 
 from jax_runner import sources
 from jax_runner.attention import AttentionConfig
-from jax_runner.attention.selection import candidates
-from jax_runner.attention.tiles import GPUS
+from jax_runner.attention.paged.selection import candidates
+from jax_runner.attention.paged.tiles import GPUS
+from jax_runner.config import EngineConfig
 from jax_runner.diagnostics.absent_gpu import compile_for
 from jax_runner.diagnostics.cards import COMPILING_ONLY
 from jax_runner.diagnostics.inspection import plan_for
-from jax_runner.diagnostics.isolated import isolated
 from jax_runner.diagnostics.shapes import SHAPES
+from jax_runner.isolation import isolated
+from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
-from jax_runner.models.weights import abstract_model
-from jax_runner.runner import programs
-from jax_runner.runner.compiling import jitted
-from jax_runner.runner.options import RunnerOptions, Speculation
+from jax_runner.runner.step.forward import run_model
+from jax_runner.runner.step.program import jitted
+from jax_runner.speculative_config import SpeculativeConfig
 from tests.compiling import needs_plugin
 
 
@@ -57,7 +58,7 @@ def test_a_type_that_the_user_gave_is_kept():
 )
 def test_a_model_and_its_draft_model_follow_the_card(checkpoints, name, capability, expected):
     target = open_checkpoint(checkpoints[name], gpu(capability))
-    speculation = Speculation(2, model=checkpoints[name])
+    speculation = SpeculativeConfig(2, model=checkpoints[name])
     draft = sources.for_drafts(speculation, target, dummy_seed=None, device=gpu(capability), progress=False)
     assert target.shapes.config.dtype == expected
     assert draft.shapes.config.dtype == expected
@@ -72,9 +73,9 @@ def product_types_on_a_t4(dtypes):
     """Yields, for each `dtype`, the operands' types in the layers' products with weights. Attention's are batched."""
     for dtype in dtypes:
         family, config = resolve_model(SHAPES["tiny"], dtype, on_gpu=True, has_bfloat16=False)
-        plan = plan_for("t4", abstract_model(config, family), RunnerOptions(max_num_seqs=8))
+        plan = plan_for("t4", abstract_model(config, family), EngineConfig(max_num_seqs=8))
         bucket = plan.dispatcher.dispatch([1], has_prefill=False).bucket
-        program = jitted(programs.run_model, plan.spec, bucket)
+        program = jitted(run_model, plan.spec, bucket)
         text = compile_for("t4", program, *plan.model_arguments(bucket)).as_text()
         types_by_name = dict(re.findall(r"(%[\w.-]+) = (\w+)\[\d+,\d+\]", text))
         operands = re.findall(r'custom-call\((%[\w.-]+), (%[\w.-]+).*custom_call_target="__cublas', text)

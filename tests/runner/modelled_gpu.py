@@ -20,8 +20,9 @@ from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 from jax_runner import LLM, assembly, sources
 from jax_runner.diagnostics.cards import CARDS
 from jax_runner.diagnostics.shapes import SHAPES
-from jax_runner.models import layout, weights
-from jax_runner.runner import device, driver, memory, weight_store
+from jax_runner.models.loading import layout, weights
+from jax_runner.runner.device import driver, startup
+from jax_runner.runner.memory import sizing, weight_store
 from tests.runner import bfc
 
 MIB = 1 << 20
@@ -123,15 +124,15 @@ class ModelledGpu:
             self._pass_through([2 * config.vocab_size * config.hidden_size, 4 * 256 * config.vocab_size])
             return WORK_BYTES_PER_WIDTH * config.hidden_size
 
-        monkeypatch.setattr(device, "_has_started", lambda: self.allocator is not None)
-        monkeypatch.setattr(device, "_default_device", self.start_jax)
-        monkeypatch.setattr(device, "has_cuda_plugin", lambda only: True)
+        monkeypatch.setattr(startup, "_has_started", lambda: self.allocator is not None)
+        monkeypatch.setattr(startup, "_default_device", self.start_jax)
+        monkeypatch.setattr(startup, "has_cuda_plugin", lambda only: True)
         monkeypatch.setattr(driver, "status", lambda: driver.Status(works=True))
         monkeypatch.setattr(driver, "memory", lambda ordinal: driver.CardMemory(self.card.total, self.card.free))
         monkeypatch.setattr(jax, "local_devices", lambda backend: [self])
         monkeypatch.setattr(jax, "default_device", lambda device: contextlib.nullcontext())
         monkeypatch.setattr(assembly, "select_backend", try_backend)
-        monkeypatch.setattr(memory, "working_bytes", compile_programs)
+        monkeypatch.setattr(sizing, "working_bytes", compile_programs)
         monkeypatch.setattr(sources, "abstract_model", _abstract_model)  # only to save time
 
     def _stand_in_for_arrays(self, monkeypatch):

@@ -6,7 +6,8 @@ import os
 import jax
 import pytest
 
-from jax_runner.runner.memory import USABLE_SHARE, fixed_bytes_of, total_bytes
+from jax_runner.runner.memory.sizing import USABLE_SHARE, fixed_bytes_of
+from jax_runner.runner.memory.work_space import total_bytes
 from tests.helpers import mostly_slow
 from tests.runner import bfc
 from tests.runner.modelled_gpu import CAN_GROW, GIB, MIB, VARIABLES, ModelledGpu
@@ -190,7 +191,7 @@ def test_two_engines_that_fit_together_stay(make_gpu):
     engines = [gpu.engine(SMALL, gpu_memory_utilization=0.4) for _ in range(2)]
     for llm in engines:
         assert_runs(gpu, llm)
-        assert all(one._runner.is_intact for one in engines)
+        assert all(one._runner.device_state.is_intact for one in engines)
 
 
 def test_an_engine_evicts_another_that_cuts_the_free_memory_in_two(make_gpu):
@@ -201,7 +202,7 @@ def test_an_engine_evicts_another_that_cuts_the_free_memory_in_two(make_gpu):
     in_the_middle = gpu.engine("SmolLM2-135M", num_gpu_blocks_override=64)
     del spacer
     gpu.step(large)
-    assert not in_the_middle._runner.is_intact
+    assert not in_the_middle._runner.device_state.is_intact
 
 
 @pytest.mark.skipif(not CAN_GROW, reason="needs the reservation that grows, of JAX 0.12.1")
@@ -211,7 +212,7 @@ def test_a_small_share_leaves_the_rest_to_its_own_process_too(make_gpu):
     optimizer_state = gpu.array(12 * GIB)
     second = gpu.engine(LLAMA, gpu_memory_utilization=0.35)
     for llm in (first, second):
-        assert llm._runner.is_intact
+        assert llm._runner.device_state.is_intact
         assert_runs(gpu, llm)
     del optimizer_state
 

@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jax_runner.config import EngineConfig
+from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
-from jax_runner.models.weights import abstract_model
-from jax_runner.runner.buckets import Dispatcher, Mode
-from jax_runner.runner.options import RunnerOptions
 from jax_runner.runner.plan import sketch_plan
+from jax_runner.runner.step.buckets import Dispatcher, Mode
 from tests import tiny
 
 
@@ -51,18 +51,18 @@ def test_a_one_token_chunk_takes_a_mixed_bucket():
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_a_default_configuration_has_at_most_24_model_programs(platform):
     family, config = resolve_model(tiny.CONFIGS["llama"], "auto", platform == "gpu")
-    plan = sketch_plan(abstract_model(config, family), RunnerOptions(), lambda layer: layer, platform)
+    plan = sketch_plan(abstract_model(config, family), EngineConfig(), lambda layer: layer, platform)
     assert len(plan.dispatcher.buckets) <= 24
 
 
 def test_a_step_is_cut_only_if_the_padding_outweighs_another_step():
     dispatcher = Dispatcher(max_num_seqs=256, max_num_batched_tokens=8192, step_overhead=256)
-    assert dispatcher.tokens_to_take(10, 4100) == 4096
+    assert dispatcher.token_budget(10, 4100) == 4096
     for num_decodes, num_prefill_tokens in [(10, 4000), (10, 260), (0, 4096), (200, 0), (10, 99999)]:
-        assert dispatcher.tokens_to_take(num_decodes, num_prefill_tokens) == 8192
+        assert dispatcher.token_budget(num_decodes, num_prefill_tokens) == 8192
 
 
 def test_a_step_that_returns_many_layers_states_is_shorter():
     dispatcher = Dispatcher(max_num_seqs=256, max_num_batched_tokens=8192, token_buckets=[256, 512, 1024, 4096])
-    taken = [dispatcher.tokens_to_take(256, 100_000, num_taps) for num_taps in (0, 4, 5, 32, 1000)]
+    taken = [dispatcher.token_budget(256, 100_000, num_taps) for num_taps in (0, 4, 5, 32, 1000)]
     assert taken == [8192, 8192, 4096, 1024, 512]

@@ -3,8 +3,9 @@
 import pytest
 
 from jax_runner.attention import AttentionConfig
-from jax_runner.runner import memory
-from jax_runner.runner.cache_groups import CacheGroups
+from jax_runner.models.cache_spec import PagedCacheSpec
+from jax_runner.runner.memory import sizing
+from jax_runner.runner.step.cache_groups import CacheGroups
 from tests import reference, tiny
 from tests.helpers import as_prompt, assert_matches, generate, greedy
 
@@ -15,7 +16,7 @@ BLOCK_BYTES = 2 * 2 * 16 * 16 * 4
 @pytest.mark.parametrize(("sliding", "full", "depth", "tables"), [(22, 4, 4, 7), (52, 10, 10, 7), (13, 12, 3, 9)])
 def test_groups_are_cut_into_few_tables_with_little_waste(sliding, full, depth, tables):
     layers = [AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=8, sliding_window=size) for size in (4, None)]
-    groups = CacheGroups(tuple(layers), (sliding, full))
+    groups = CacheGroups(tuple(map(PagedCacheSpec, layers)), (sliding, full))
     assert (groups.depth, len(groups.windows)) == (depth, tables)
 
 
@@ -23,7 +24,7 @@ def test_groups_are_cut_into_few_tables_with_little_waste(sliding, full, depth, 
 def test_a_request_of_ten_windows_holds_one_window_and_one_chunk(make_llm, model, sliding, full):
     llm, [case] = make_llm(model), reference.load(model)[-1:]
     llm.llm_engine.add_request("long", as_prompt(case), greedy(max_tokens=10 * tiny.WINDOW - len(case["prompt"])))
-    pool = llm._core._replicas.schedulers[0].tables.pool
+    pool = llm._core._router.schedulers[0].kv_cache.pool
     while llm.llm_engine.has_unfinished_requests():
         results = llm.llm_engine.step()
         whole = -(-max(llm.stats().num_actual_tokens, len(case["prompt"])) // 16)
@@ -64,5 +65,5 @@ def test_state_and_pages_share_the_memory_budget(make_llm, monkeypatch, device):
     ):
         sizes(kv_cache_memory_bytes=3 * SLOT_BYTES)
     if device.platform == "cpu":
-        monkeypatch.setattr(memory, "_CPU_POOL_BYTES", 10 * SLOT_BYTES)
+        monkeypatch.setattr(sizing, "_CPU_POOL_BYTES", 10 * SLOT_BYTES)
         assert sizes(max_num_seqs=None, num_gpu_blocks_override=None) == (5, 5 * SLOT_BYTES // BLOCK_BYTES)

@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 
 from jax_runner.cli import main
+from jax_runner.config import EngineConfig
 from jax_runner.diagnostics.absent_gpu import compile_for
 from jax_runner.diagnostics.cards import COMPILING_ONLY
 from jax_runner.diagnostics.inspection import plan_for
-from jax_runner.diagnostics.isolated import isolated
 from jax_runner.diagnostics.shapes import SHAPES
+from jax_runner.isolation import isolated
+from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
-from jax_runner.models.weights import abstract_model
-from jax_runner.runner import programs
-from jax_runner.runner.compiling import jitted, lay_out
-from jax_runner.runner.options import RunnerOptions
+from jax_runner.runner.step.forward import run_model
+from jax_runner.runner.step.program import jitted, lay_out
 from tests.compiling import needs_plugin
 
 NUM_ALL_REDUCES = 1 + 2 * SHAPES["tiny"]["num_hidden_layers"]  # the embedding's, and two a layer
@@ -26,12 +26,12 @@ def decode_steps():
     """Yields the compiler's dumps, without `capture_collectives` and with it."""
     family, config = resolve_model(SHAPES["tiny"], "auto", on_gpu=True)
     for captures in (False, True):
-        options = RunnerOptions(tensor_parallel_size=2, max_num_seqs=8, capture_collectives=captures)
+        options = EngineConfig(tensor_parallel_size=2, max_num_seqs=8, capture_collectives=captures)
         plan = plan_for("h100", abstract_model(config, family), options)
         bucket = plan.dispatcher.dispatch([1], has_prefill=False).bucket
-        arguments = lay_out(programs.run_model, plan.spec, (bucket,), *plan.model_arguments(bucket))
+        arguments = lay_out(run_model, plan.spec, *plan.model_arguments(bucket))
         with tempfile.TemporaryDirectory() as folder:
-            program = jitted(programs.run_model, plan.spec, bucket)
+            program = jitted(run_model, plan.spec, bucket)
             compile_for("h100", program, *arguments, xla_dump_to=folder, xla_dump_full_hlo_config=True)
             [thunks] = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
             [settings] = Path(folder).glob("*.config.pbtxt")
@@ -93,6 +93,6 @@ def test_the_flag_reaches_the_engine(monkeypatch, capsys):
     def refuse(**options):
         raise ValueError(f"captures: {options['capture_collectives']}")
 
-    monkeypatch.setattr("jax_runner.llm.RunnerOptions", refuse)
+    monkeypatch.setattr("jax_runner.assembly.EngineConfig.from_arguments", lambda options: refuse(**options))
     main(["generate", "--model", ".", "--capture-collectives", "text"])
     assert "captures: True" in capsys.readouterr().err

@@ -6,7 +6,7 @@ import types
 import jax
 import pytest
 
-from jax_runner.runner import device, driver
+from jax_runner.runner.device import driver, startup
 from tests.helpers import run_python
 
 NAMES = {802: b"CUDA_ERROR_SYSTEM_NOT_READY", 803: b"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", 999: b"CUDA_ERROR_UNKNOWN"}
@@ -25,8 +25,8 @@ def start_with(monkeypatch, request):
     platforms = jax.config.jax_platforms
     request.addfinalizer(lambda: jax.config.update("jax_platforms", platforms))
     jax.config.update("jax_platforms", None)
-    monkeypatch.setattr(device, "_fell_back_to_cpu", False)
-    device._warn_once.cache_clear()
+    monkeypatch.setattr(startup, "_fell_back_to_cpu", False)
+    startup._warn_once.cache_clear()
 
     def name_error(code, pointer):
         pointer._obj.value = NAMES.get(code)
@@ -53,14 +53,14 @@ def test_an_engine_says_why_it_is_on_the_cpu(start_with, make_llm, caplog, code,
     [warning] = caplog.messages
     assert warning.startswith("running on the CPU")
     assert cause in warning
-    assert cause in device.driver_failure()
+    assert cause in startup.driver_failure()
 
 
 @pytest.mark.parametrize("code", [0, 100])
 def test_a_driver_that_works_or_has_no_device_is_no_failure(start_with, caplog, code):
     start_with(code)
-    device.open_device(0.9)
-    assert device.driver_failure() is None
+    startup.open_device(0.9)
+    assert startup.driver_failure() is None
     assert not caplog.messages
 
 
@@ -71,8 +71,8 @@ def test_a_user_who_chose_the_cpu_is_left_in_peace(start_with, caplog, choice):
     if choice not in defaults:
         jax.config.update("jax_platforms", choice)
     with jax.default_device(defaults.get(choice)):
-        device.open_device(0.9)
-        assert device.driver_failure() is None
+        startup.open_device(0.9)
+        assert startup.driver_failure() is None
     assert not caplog.messages
 
 
@@ -96,7 +96,7 @@ def test_a_user_who_chose_the_gpu_gets_the_cause_as_an_error(start_with, monkeyp
 
     start_with(803)
     jax.config.update("jax_platforms", "cuda")
-    monkeypatch.setattr(device, "_has_started", lambda: False)
-    monkeypatch.setattr(device, "_default_device", fail)
+    monkeypatch.setattr(startup, "_has_started", lambda: False)
+    monkeypatch.setattr(startup, "_default_device", fail)
     with pytest.raises(ValueError, match=r"JAX_PLATFORMS=cuda: .*cuInit gave 803"):
-        device.open_device(0.9)
+        startup.open_device(0.9)

@@ -10,12 +10,13 @@ import pytest
 
 from jax_runner import SamplingParams
 from jax_runner.engine.records import Sampler
-from jax_runner.runner import programs
-from jax_runner.runner.buckets import Bucket
-from jax_runner.runner.compiling import jitted
-from jax_runner.runner.input_batch import begin_step, pack_step
-from jax_runner.runner.memory import total_bytes
+from jax_runner.runner.memory.work_space import total_bytes
 from jax_runner.runner.model_runner import ModelRunner
+from jax_runner.runner.step.buckets import Bucket
+from jax_runner.runner.step.forward import AllHiddenStates, run_model
+from jax_runner.runner.step.input_batch import pack_step, prepare_inputs
+from jax_runner.runner.step.program import jitted
+from jax_runner.runner.step.sampler import prompt_logprobs
 from tests import reference
 from tests.helpers import as_prompt, assert_matches, generate, greedy
 
@@ -94,23 +95,23 @@ class Opaque:
 
 
 def log_of_launches_and_reads(llm, monkeypatch):
-    log, real_program, real_schedule = [], ModelRunner._program, llm._core._replicas.schedule
+    log, real_program, real_schedule = [], ModelRunner._program, llm._core._router.schedule
 
     def schedule():
-        log.append(("schedule", llm._core._tally.num_steps))
+        log.append(("schedule", llm._core._stats.num_steps))
         return real_schedule()
 
     def program(runner, function, *static):
         def launch(*arguments):
             unwrapped = jax.tree.map(lambda leaf: leaf._array if isinstance(leaf, Opaque) else leaf, arguments)
-            log.append((function.__name__, llm._core._tally.num_steps))
+            log.append((function.name, llm._core._stats.num_steps))
             results = real_program(runner, function, *static)(*unwrapped)
-            return jax.tree.map(lambda leaf: Opaque(leaf, llm._core._tally.num_steps, log), results)
+            return jax.tree.map(lambda leaf: Opaque(leaf, llm._core._stats.num_steps, log), results)
 
         return launch
 
     monkeypatch.setattr(ModelRunner, "_program", program)
-    monkeypatch.setattr(llm._core._replicas, "schedule", schedule)
+    monkeypatch.setattr(llm._core._router, "schedule", schedule)
     outputs = generate(llm, [as_prompt(case) for case in CASES[:3]])
     assert [output.token_ids for output in outputs] == [case["tokens"] for case in CASES[:3]]
     return log
@@ -142,7 +143,7 @@ def test_a_grammar_waits_for_the_last_token_only_once_the_model_is_running(llm, 
     log = log_of_launches_and_reads(llm, monkeypatch)
     steps = [[name for name, _ in log[log.index(("schedule", n)) : log.index(("schedule", n + 1))]] for n in (2, 10)]
     assert steps == [
-        ["schedule", "run_model", "read", "sample_adjusted_tokens"],
+        ["schedule", "run_model", "read", "sample_with_processors"],
         ["schedule", "run_model", "sample_tokens", "read"],
     ]
 
@@ -152,7 +153,7 @@ def test_that_test_fails_when_a_read_is_added(llm, monkeypatch, read):
     execute = ModelRunner.execute
 
     def read_lengths_first(runner, *arguments):
-        read(runner._buffers[1].num_computed)
+        read(runner.device_state.buffers[1].num_computed)
         return execute(runner, *arguments)
 
     monkeypatch.setattr(ModelRunner, "execute", read_lengths_first)
@@ -170,7 +171,7 @@ def test_a_plain_decode_step_is_one_upload_two_programs_and_one_download(llm, mo
     def program(runner, function, *static):
         def launch(*arguments):
             log.extend("upload" for leaf in jax.tree.leaves(arguments) if not isinstance(leaf, jax.Array))
-            log.append((function.__name__, *static[1:]))
+            log.append((function.name, *static[1:]))
             return real_program(runner, function, *static)(*arguments)
 
         return launch
@@ -195,7 +196,7 @@ def test_the_cache_stays_where_it_is(make_llm, model, eager):
     llm = make_llm(model, enforce_eager=eager)
 
     def addresses():
-        cache, state = llm._runner._buffers
+        cache, state = llm._runner.device_state.buffers
         return [array.unsafe_buffer_pointer() for array in (*jax.tree.leaves(cache), state.token_ids)]
 
     before = addresses()
@@ -212,7 +213,7 @@ def test_work_space_ignores_the_size_of_the_pool_and_of_the_context(make_llm, dt
     for size in (1 << 12, 1 << 17):
         sized = dataclasses.replace(plan, limits=dataclasses.replace(plan.limits, num_blocks=size, max_model_len=size))
         arguments = sized.model_arguments(bucket)
-        sizes = jitted(programs.run_model, plan.spec, bucket).lower(*arguments).compile().memory_analysis()
+        sizes = jitted(run_model, plan.spec, bucket).lower(*arguments).compile().memory_analysis()
         assert sizes.alias_size_in_bytes == total_bytes(arguments[1:3])
         temporaries.append(sizes.temp_size_in_bytes)
     assert temporaries[1] < 1.1 * temporaries[0]
@@ -221,8 +222,8 @@ def test_work_space_ignores_the_size_of_the_pool_and_of_the_context(make_llm, dt
 def test_prompt_logprobs_never_hold_all_logits(make_llm):
     plan, tokens = make_llm(hf_overrides={"vocab_size": 50_000}, load_format="dummy")._runner.plan, 4096
     bucket = Bucket(tokens, 4, None)
-    states = programs.AllStates(jnp.zeros((tokens, 64)), jnp.zeros(tokens, jnp.int32))
-    lowered = jitted(programs.score_prompts, plan.spec, bucket).lower(plan.model_arguments(bucket)[0], states)
+    states = AllHiddenStates(jnp.zeros((tokens, 64)), jnp.zeros(tokens, jnp.int32))
+    lowered = jitted(prompt_logprobs, plan.spec, bucket).lower(plan.model_arguments(bucket)[0], states)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < tokens * 50_000 * 4 / 10
 
 
@@ -232,7 +233,7 @@ def test_garbage_in_unused_pages_and_slots_reaches_no_output(make_llm, model):
         return jnp.full_like(array, jnp.nan if jnp.issubdtype(array.dtype, jnp.floating) else 3)
 
     llm = make_llm(model)
-    llm._runner._buffers = jax.tree.map(spoil, llm._runner._buffers)
+    llm._runner.device_state.buffers = jax.tree.map(spoil, llm._runner.device_state.buffers)
     assert_matches(llm, reference.load(model), prompt_logprobs=True)
 
 
@@ -240,18 +241,20 @@ def test_garbage_in_unused_pages_and_slots_reaches_no_output(make_llm, model):
 def test_a_dummy_run_writes_nothing(make_llm, model):
     llm = make_llm(model)
     generate(llm, [as_prompt(case) for case in CASES])
-    before = jax.tree.map(np.array, llm._runner._buffers)
+    before = jax.tree.map(np.array, llm._runner.device_state.buffers)
     for bucket in llm._runner.dispatcher.buckets:
         llm._runner.dummy_run(bucket)
-    jax.tree.map(np.testing.assert_array_equal, llm._runner._buffers, before)
+    jax.tree.map(np.testing.assert_array_equal, llm._runner.device_state.buffers, before)
 
 
 def test_rows_that_a_larger_batch_left_keep_nothing(llm, monkeypatch):
     seen, run_model = [], ModelRunner._run_model
 
     def spy(runner, dispatch, batches):
-        state = jax.tree.map(jnp.copy, runner._buffers[1])
-        seen.append(begin_step(state, pack_step(batches[0], dispatch.bucket, runner.limits), dispatch.bucket, 16, 1)[0])
+        state = jax.tree.map(jnp.copy, runner.device_state.buffers[1])
+        seen.append(
+            prepare_inputs(state, pack_step(batches[0], dispatch.bucket, runner.limits), dispatch.bucket, 16, 1)[0]
+        )
         return run_model(runner, dispatch, batches)
 
     monkeypatch.setattr(ModelRunner, "_run_model", spy)
@@ -272,10 +275,10 @@ def test_prompts_longer_than_one_upload(make_llm):
     prompt = np.random.default_rng(0).integers(256, size=8500).tolist()
     llm.llm_engine.add_request("long", {"prompt_token_ids": prompt}, greedy())
     llm.llm_engine.step()
-    [residence], (_, state) = llm._core._replicas.schedulers[0].running.values(), llm._runner._buffers
-    assert state.token_ids[residence.decoding.slot, :8500].tolist() == prompt
-    [pages] = residence.holding.tables
-    assert state.page_table[residence.decoding.slot, : len(pages)].tolist() == pages
+    [running], (_, state) = llm._core._router.schedulers[0].running.values(), llm._runner.device_state.buffers
+    assert state.token_ids[running.slot, :8500].tolist() == prompt
+    [pages] = running.blocks.tables
+    assert state.page_table[running.slot, : len(pages)].tolist() == pages
 
 
 def test_strict_and_wide_jax_settings_change_nothing(make_llm):

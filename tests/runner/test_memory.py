@@ -6,9 +6,10 @@ import types
 import jax
 import pytest
 
-from jax_runner.runner import allocator, memory
-from jax_runner.runner.allocator import GpuMemory, gpu_memory
-from jax_runner.runner.driver import CardMemory
+from jax_runner.runner.device import allocator
+from jax_runner.runner.device.allocator import GpuMemory, gpu_memory
+from jax_runner.runner.device.driver import CardMemory
+from jax_runner.runner.memory import sizing
 from tests import reference
 from tests.helpers import as_prompt, assert_matches, generate, greedy
 
@@ -55,7 +56,7 @@ def small_gpu(monkeypatch, used, device):
     ],
 )
 def test_the_driver_says_how_large_the_card_is(monkeypatch, stats, unclaimed, free, contiguous):
-    monkeypatch.setattr("jax_runner.runner.driver.memory", lambda ordinal: CardMemory(80, unclaimed))
+    monkeypatch.setattr("jax_runner.runner.device.driver.memory", lambda ordinal: CardMemory(80, unclaimed))
     found = gpu_memory(types.SimpleNamespace(platform="gpu", local_hardware_id=0, memory_stats=lambda: stats))
     assert (found.card, found.free, found.contiguous) == (80, free, contiguous)
 
@@ -91,7 +92,7 @@ def test_a_given_value_fits_or_is_refused(make_llm, options, message):
 def test_a_long_context_model_starts_with_a_modest_pool_on_a_cpu(make_llm, device, monkeypatch):
     if device.platform != "cpu":
         pytest.skip("is about the CPU's default")
-    monkeypatch.setattr(memory, "_CPU_POOL_BYTES", 100 * PAGE_BYTES)
+    monkeypatch.setattr(sizing, "_CPU_POOL_BYTES", 100 * PAGE_BYTES)
     options = {"hf_overrides": {"max_position_embeddings": 131072}, "num_gpu_blocks_override": None}
     assert make_llm(**options).stats().num_blocks == 100
     assert make_llm(**options, max_model_len=3200).stats().num_blocks == 200
@@ -123,7 +124,7 @@ def test_building_an_engine_again_takes_the_old_ones_memory_and_loses_nothing(ma
 
 
 def test_an_engine_that_moved_its_weights_out_comes_back(llm):
-    llm._runner.move_out(weights_too=True)
+    llm._runner.device_state.move_out(weights_too=True)
     assert_matches(llm, CASES)
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jax_runner.runner import peers
+from jax_runner.runner.distributed import peers
 from tests.helpers import ROOT
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_runner.runner.compile_cache import _apply, persistent_cache
+from jax_runner.runner.device.compile_cache import _apply, persistent_cache
 from tests.helpers import run_python
 
 FOLDER, MIN_SECONDS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"

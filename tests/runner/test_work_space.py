@@ -10,12 +10,13 @@ import pytest
 
 from jax_runner.diagnostics.absent_gpu import compile_for
 from jax_runner.diagnostics.cards import COMPILING_ONLY
-from jax_runner.diagnostics.isolated import isolated
 from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.engine.records import Sampler
-from jax_runner.runner import drafter, programs
-from jax_runner.runner.compiling import jitted
-from jax_runner.runner.work_space import mask_shape, total_bytes, working_bytes
+from jax_runner.isolation import isolated
+from jax_runner.runner.memory.work_space import mask_shape, total_bytes, working_bytes
+from jax_runner.runner.step.forward import run_model
+from jax_runner.runner.step.program import jitted
+from jax_runner.runner.step.sampler import prompt_logprobs, sample_tokens, sample_with_processors, token_logprobs
 from tests.compiling import h100_plan, needs_plugin
 
 GIB = 1 << 30
@@ -38,21 +39,19 @@ def needs_of_every_program(plan, compile_program):
     taps = tuple(range(len(plan.config.layers)))
     for bucket in plan.dispatcher.buckets:
         weights, *arguments = plan.model_arguments(bucket)
-        _, state, last, states = measure("model", programs.run_model, (bucket,), weights, *arguments)
+        _, state, last, states = measure("model", run_model, (bucket,), weights, *arguments)
         if bucket.kind == "mixed":
-            measure("prompts", programs.score_prompts, (bucket,), weights, states)
+            measure("prompts", prompt_logprobs, (bucket,), weights, states)
             if bucket.num_input_tokens <= plan.dispatcher.most_tapped_tokens(len(taps)):
-                measure("model", programs.run_tapped_model, (bucket, taps), weights, *arguments)
-            if plan.spec.draft_model is not None:
-                measure("follow", drafter.follow_prefill, (bucket,), plan.draft_weights, *arguments)
-        elif plan.limits.num_drafts:
-            measure("propose", drafter.propose, (bucket,), plan.draft_weights, *arguments)
+                measure("model", run_model, (bucket, taps), weights, *arguments)
+        for call in plan.proposer.dummy_calls(bucket) if plan.proposer else ():
+            measure(call.program.name, call.program, call.static, *plan.proposer_arguments(call))
     for rows, sampler in itertools.product(plan.dispatcher.sampler_rows, Sampler):
-        adjusting = plan.rules, mask_shape(plan, rows)
-        measure("sample", programs.sample_adjusted_tokens, (rows, sampler), weights, state, last, *adjusting)
-        _, tokens, logits = measure("sample", programs.sample_tokens, (rows, sampler), weights, state, last)
-        measure("score", programs.score_tokens, (rows,), logits, tokens)
-    return total_bytes(plan.rules) + max(temp_bytes) + 2 * sum(result_bytes.values())
+        adjusting = plan.processor_tables, mask_shape(plan, rows)
+        measure("sample", sample_with_processors, (rows, sampler), weights, state, last, *adjusting)
+        _, tokens, logits = measure("sample", sample_tokens, (rows, sampler), weights, state, last)
+        measure("score", token_logprobs, (rows,), logits, tokens)
+    return total_bytes(plan.processor_tables) + max(temp_bytes) + 2 * sum(result_bytes.values())
 
 
 def both_counts_for_an_h100(raw_config, options):
@@ -93,7 +92,7 @@ def count_with(plan, temp_bytes_of):
     [
         pytest.param(lambda name, results: name == "sample_tokens" and len(results[1]) == 1, id="sampler"),
         pytest.param(lambda name, results: name == "run_model" and results[3] is None, id="model"),
-        pytest.param(lambda name, results: name == "score_prompts" and len(results.ranks) == 1, id="prompts"),
+        pytest.param(lambda name, results: name == "prompt_logprobs" and len(results.ranks) == 1, id="prompts"),
     ],
 )
 def test_a_program_of_one_row_may_need_the_most(make_llm, is_large):

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from jax_runner import SamplingParams
-from jax_runner.engine.token_rules import token_rules
+from jax_runner.engine.inputs.token_rules import token_rules
 from tests import reference, tiny
 from tests.helpers import as_prompt, assert_idle, generate, greedy
 from tests.sampling.test_sampling import distribution

@@ -1,0 +1,103 @@
+"""Attention over a context whose tokens are dealt out among n devices: position p lies on device p mod n.
+
+It runs inside `shard_map`, on the ordinary kernels. The queries at p, p + n, p + 2n and so on see one more local key
+each, which is plain causal attention. So each request becomes n shorter ones, and the devices' results are merged by
+their log-sum-exps.
+
+The config is that of the kernels: the query heads of all n devices, and a local page and window. The metadata is that
+of whole sequences, whose pages are n times as long.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jax import lax
+
+from ..metadata import NO_SLOT, AttentionMetadata, build_metadata
+from .backend import AttentionPlan, Rows, get_backend
+from .cache import PagedCache
+from .config import AttentionConfig
+from .layer import plan_attention
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ContextParallelPlan:
+    metadata: AttentionMetadata
+    cos_sin: jax.Array
+    local: AttentionPlan  # of the shorter requests
+    places: jax.Array  # [tokens] each token's row among theirs; out of range if it sees no local key
+
+
+def kernel_config(config: AttentionConfig, size: int) -> AttentionConfig:
+    """From one device's layer. Any `size` tokens in a row have one on each device, so a window must be a multiple."""
+    if (window := config.sliding_window) is not None and window % size:
+        raise ValueError(f"decode_context_parallel_size={size} must divide the sliding window, {window}")
+    return dataclasses.replace(config, num_heads=config.num_heads * size, sliding_window=window and window // size)
+
+
+def plan_context_parallel(config: AttentionConfig, metadata: AttentionMetadata, axis: str) -> ContextParallelPlan:
+    size = lax.axis_size(axis)
+    rank = lax.axis_index(axis)
+    num_tokens = metadata.num_tokens
+    parts = size if metadata.mixed else min(size, metadata.decode_query_len)
+    query_lens = jnp.diff(metadata.query_starts)[:, None]
+    part = jnp.arange(parts, dtype=jnp.int32)[None]
+    num_seen = (metadata.seq_lens[:, None] - query_lens + part - rank) // size + 1  # [reqs, parts] by its first query
+    num_blind = (num_seen == 0).astype(jnp.int32)
+    num_computed = jnp.maximum(num_seen - 1, 0)
+    local = build_metadata(
+        query_lens=jnp.maximum((query_lens - part + size - 1) // size - num_blind, 0).ravel(),
+        num_computed=num_computed.ravel(),
+        prompt_lens=jnp.where(metadata.is_prefilling[:, None], num_computed + 1, 0).ravel(),  # only to route it
+        page_table=metadata.page_table,
+        table_rows=jnp.repeat(metadata.table_rows, parts),
+        num_tokens=num_tokens,
+        page_size=config.page_size,
+        decode_query_len=-(-metadata.decode_query_len // size),
+        mixed=metadata.mixed,
+    )
+    within = jnp.arange(num_tokens, dtype=jnp.int32) - metadata.query_starts[metadata.token_reqs]
+    owner = metadata.token_reqs * parts + within % size
+    index = within // size - num_blind.ravel().at[owner].get(mode="clip")
+    places = local.query_starts.at[owner].get(mode="clip") + index
+    places = jnp.where((metadata.cache_slots != NO_SLOT) & (index >= 0), places, num_tokens)
+    return ContextParallelPlan(metadata, config.rope.cos_sin(metadata.positions), plan_attention(config, local), places)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "axis"))
+def context_parallel_attention(
+    config: AttentionConfig, qkv: jax.Array, cache: PagedCache, plan: ContextParallelPlan, layer: jax.Array, axis: str
+) -> tuple[jax.Array, PagedCache]:
+    """As `paged_attention`, for this device's query heads. All devices on the axis have the same keys and values."""
+    backend = get_backend(config.backend)
+    first_page = cache.first_page(layer)
+    metadata = plan.metadata
+    size = lax.axis_size(axis)
+    slots = metadata.cache_slots
+    num_tokens = metadata.num_tokens
+    own = dataclasses.replace(config, num_heads=config.num_heads // size)
+    slots = jnp.where((slots != NO_SLOT) & (slots % size == lax.axis_index(axis)), slots // size, NO_SLOT)
+    writing = AttentionPlan(own, dataclasses.replace(metadata, cache_slots=slots), plan.cos_sin, None)
+    queries, cache = backend.rope_and_write(own, qkv[:num_tokens], cache, writing, first_page)
+
+    queries = lax.all_gather(queries, axis, axis=1, tiled=True)
+    rows = Rows(jnp.zeros_like(queries).at[plan.places].set(queries, mode="drop"), jnp.zeros(queries.shape[:2], "f4"))
+    table_rows = jnp.repeat(metadata.table_rows, plan.local.metadata.num_reqs // metadata.num_reqs)
+    local = dataclasses.replace(plan.local, metadata=dataclasses.replace(plan.local.metadata, table_rows=table_rows))
+    if metadata.mixed:
+        rows = backend.prefill(config, rows, cache, local, first_page)
+    values, lse = backend.decode(config, rows, cache, local, first_page)
+    assert lse is not None
+    values = values.at[plan.places].get(mode="fill", fill_value=0).astype(jnp.float32)
+    lse = lse.at[plan.places].get(mode="fill", fill_value=jnp.finfo(jnp.float32).min)
+
+    # One exchange brings each device every part of its own heads.
+    partials = jnp.concatenate([values, lse[..., None]], axis=-1)
+    partials = rearrange(partials, "token (device head) width -> token device head width", device=size)
+    values, lse = jnp.split(lax.all_to_all(partials, axis, 1, 1), [config.head_dim], axis=-1)
+    merged = (values * jax.nn.softmax(lse, axis=1)).sum(axis=1).astype(qkv.dtype)
+    return jnp.pad(merged, ((0, len(qkv) - num_tokens), (0, 0), (0, 0))), cache

@@ -1,0 +1,85 @@
+"""One layer's attention."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..metadata import AttentionMetadata
+from .backend import AttentionPlan, Rows, get_backend
+from .cache import PagedCache
+from .config import AttentionConfig
+from .tiles import GPUS
+
+
+class Attended(NamedTuple):
+    """Rows of padding mean nothing."""
+
+    output: jax.Array  # [tokens, heads, head_dim]
+    cache: PagedCache
+    lse: jax.Array | None  # [tokens, heads] float32 natural log-sum-exp of the scaled scores; None unless asked for
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def plan_attention(config: AttentionConfig, metadata: AttentionMetadata) -> AttentionPlan:
+    """Prepares a step, once for all the layers that have this config."""
+    backend = get_backend(config.backend)
+    capability = None if config.interpret else GPUS[config.gpu].capability
+    if objection := backend.unsupported(config, capability):
+        raise ValueError(f"the {config.backend} backend {objection}")
+    return AttentionPlan(config, metadata, config.rope.cos_sin(metadata.positions), backend.plan_work(config, metadata))
+
+
+def paged_attention(
+    config: AttentionConfig,
+    qkv: jax.Array,  # [tokens, heads + 2 * kv_heads, head_dim] queries, keys and values, not yet rotated
+    cache: PagedCache,  # donated
+    plan: AttentionPlan,
+    layer: jax.Array | int = 0,
+    *,
+    return_lse: bool = False,
+) -> Attended:
+    """Adds a step's tokens to the cache, and returns their causal attention. Padding writes nothing."""
+    if not isinstance(plan, AttentionPlan) or plan.config != config:
+        raise ValueError("plan must come from plan_attention, with the same config")
+    _check_shapes(config, qkv, cache, plan.metadata)
+    if not isinstance(layer, jax.Array) and not 0 <= layer < cache.num_layers:
+        raise ValueError(f"layer must be between 0 and {cache.num_layers - 1}, not {layer}")
+    return _attend(config, qkv, cache, plan, layer, return_lse)
+
+
+# Inside a larger program, this jit lets all layers share one lowering of the kernels.
+@functools.partial(jax.jit, static_argnames=("config", "return_lse"), donate_argnames="cache")
+def _attend(
+    config: AttentionConfig,
+    qkv: jax.Array,
+    cache: PagedCache,
+    plan: AttentionPlan,
+    layer: jax.Array | int,
+    return_lse: bool,
+) -> Attended:
+    backend = get_backend(config.backend)
+    first_page = cache.first_page(layer)
+    num_tokens = plan.metadata.num_tokens
+    queries, cache = backend.rope_and_write(config, qkv[:num_tokens], cache, plan, first_page)
+    rows = Rows(queries, jnp.zeros(queries.shape[:2], jnp.float32) if return_lse else None)
+    if plan.metadata.mixed:
+        rows = backend.prefill(config, rows, cache, plan, first_page)
+    rows = backend.decode(config, rows, cache, plan, first_page)
+    if spare := len(qkv) - num_tokens:
+        rows = jax.tree.map(lambda field: jnp.pad(field, [(0, spare)] + [(0, 0)] * (field.ndim - 1)), rows)
+    return Attended(rows.values, cache, rows.lse)
+
+
+def _check_shapes(config: AttentionConfig, qkv: jax.Array, cache: PagedCache, metadata: AttentionMetadata) -> None:
+    token = (config.num_heads + 2 * config.num_kv_heads, config.head_dim)
+    page = (config.num_kv_heads, config.page_size, config.head_dim)
+    for name, array, shape in (("qkv", qkv, token), ("the cache", cache.keys, page)):
+        if array.shape[1:] != shape or array.dtype != config.dtype:
+            wanted = f"{config.dtype}[n, {str(shape)[1:-1]}]"
+            raise ValueError(f"{name} is {array.dtype}{list(array.shape)}, and the config needs {wanted}")
+    if len(qkv) < metadata.num_tokens:
+        raise ValueError(f"qkv has {len(qkv)} tokens, and the metadata has {metadata.num_tokens}")
+    if metadata.page_size != config.page_size:
+        raise ValueError(f"the metadata has page_size={metadata.page_size}, and the config has {config.page_size}")

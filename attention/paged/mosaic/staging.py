@@ -1,0 +1,94 @@
+"""Moves a ragged run of query rows between global memory and a warpgroup's staging tile.
+
+TMA fills the memory that wgmma reads only in aligned groups of 8 rows, and its boxes have fixed sizes. So rows pass
+through another tile in a few predicated boxes. Nothing is padded in global memory, and no neighbour's row is touched.
+
+Barriers: each possible box arrives on `loaded` once, by its copy or else by hand, and the warpgroup waits there before
+it reads. `commit_smem` orders results before their stores. The next task's load waits until those have read the tile,
+and `await_stores` waits for the last task's.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..tasks import Ref
+from .compat import store_any
+from .layouts import load_any, round_up
+
+
+@dataclasses.dataclass(frozen=True)
+class RowShape:
+    """The rows of a warpgroup: token after token, each with the same heads."""
+
+    tokens: int  # at most
+    heads: int
+
+    @property
+    def rows_per_token(self) -> int:
+        return 1 if self.heads == 1 else round_up(self.heads, 2)
+
+    @property
+    def num_boxes(self) -> int:
+        return self.tokens.bit_length() if self.heads == 1 else self.tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Staging:
+    shape: RowShape
+    tile: Ref  # [ROWS, head_dim]
+    lse: Ref  # [ROWS]
+    loaded: Ref
+    num_tokens: jax.Array  # from 0 to shape.tokens
+    first_head: jax.Array
+
+    def load(self, source: Ref, first_token: jax.Array) -> jax.Array:
+        """Rows past the last token hold anything."""
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        for is_used, in_global, in_shared in self._boxes(source, first_token):
+            copy = functools.partial(plgpu.copy_gmem_to_smem, in_global, in_shared, self.loaded)
+            lax.cond(is_used, copy, lambda: plgpu.barrier_arrive(self.loaded))
+        plgpu.barrier_wait(self.loaded)
+        return load_any(self.tile)
+
+    def put(self, results: jax.Array, lse: jax.Array | None) -> None:
+        store_any(self.tile, results.astype(self.tile.dtype))
+        if lse is not None:
+            store_any(self.lse, lse)
+        plgpu.commit_smem()
+
+    def store(self, target: Ref, lse_target: Ref | None, first_token: jax.Array | int) -> None:
+        for is_used, in_global, in_shared in self._boxes(target, first_token):
+            pl.when(is_used)(functools.partial(plgpu.copy_smem_to_gmem, in_shared, in_global))
+        if lse_target is not None:
+            # One value at a time: a TMA box is at least 16 bytes wide.
+            @pl.loop(0, self.num_tokens * self.shape.heads)
+            def store_lse(index: jax.Array) -> None:
+                token = index // self.shape.heads
+                head = index % self.shape.heads
+                lse_target[first_token + token, self.first_head + head] = self.lse[
+                    token * self.shape.rows_per_token + head
+                ]
+
+    def _boxes(self, rows: Ref, first_token: jax.Array | int) -> Iterator[tuple[jax.Array, Ref, Ref]]:
+        """Whether each box is used, and its two ends. In shared memory, each starts at an even row."""
+        for box in range(self.shape.num_boxes):
+            if self.shape.heads == 1:  # a box per bit of the count, the largest first
+                size = 1 << box
+                offset = self.num_tokens & jnp.int32(-2 * size)
+                in_global = rows.at[pl.ds(first_token + offset, size), self.first_head]
+                yield (self.num_tokens & size) != 0, in_global, self.tile.at[pl.ds(offset, size)]
+            else:  # a box per token
+                in_global = rows.at[first_token + box, pl.ds(self.first_head, self.shape.heads)]
+                in_shared = self.tile.at[pl.ds(box * self.shape.rows_per_token, self.shape.heads)]
+                yield box < self.num_tokens, in_global, in_shared
+
+
+def await_stores() -> None:
+    plgpu.wait_smem_to_gmem(0)

@@ -1,0 +1,152 @@
+"""Seeded ragged batches to check a backend with. Pages are shuffled, and everything unused holds NaN or a wild id."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..metadata import AttentionMetadata, build_metadata
+from .cache import PagedCache
+from .config import AttentionConfig
+from .layer import Attended, paged_attention, plan_attention
+
+LAYER = 1  # of two, so that the layer's offset matters
+_NO_PAGE = 10**6
+
+
+class SampleRequest(NamedTuple):
+    computed: int
+    query_len: int
+    prompt_len: int
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.computed < self.prompt_len
+
+
+PADDING = SampleRequest(computed=7, query_len=0, prompt_len=500)  # with what a departed request might have left
+
+
+def decoding(seq_len: int, query_len: int = 1, prompt_len: int = 1) -> SampleRequest:
+    return SampleRequest(seq_len - query_len, query_len, prompt_len)
+
+
+class Outcome(NamedTuple):
+    """In float64."""
+
+    output: np.ndarray  # [real tokens, heads, head_dim]
+    lse: np.ndarray  # [real tokens, heads]
+    pool: np.ndarray  # [2, layers * pages, kv_heads, page_size, head_dim] keys and values after the step
+
+
+@functools.partial(jax.jit, static_argnames=("config", "layer", "return_lse"), donate_argnames="cache")
+def plan_and_attend(
+    config: AttentionConfig,
+    layer: int,
+    return_lse: bool,
+    qkv: jax.Array,
+    cache: PagedCache,
+    metadata: AttentionMetadata,
+) -> Attended:
+    """One program, as an engine's step is, and so one CUDA graph."""
+    return paged_attention(config, qkv, cache, plan_attention(config, metadata), layer, return_lse=return_lse)
+
+
+class Sample:
+    def __init__(
+        self,
+        config: AttentionConfig,
+        rows: Sequence[SampleRequest],
+        num_tokens: int,
+        shared_pages: int = 0,
+        seed: int = 0,
+    ) -> None:
+        """The first two rows start with the same `shared_pages` pages."""
+        self.config = config
+        self.rows = rows
+        self.num_tokens = num_tokens
+        self.starts = np.cumsum([0] + [row.query_len for row in rows])
+        rng = np.random.default_rng(seed)
+        size = config.page_size
+
+        entries = [range(self.first_seen(row) // size, -(-sum(row[:2]) // size) * bool(row.query_len)) for row in rows]
+        self.num_pages = sum(map(len, entries)) + 2
+        unused = iter(rng.permutation(self.num_pages))
+        self.table_rows = rng.permutation(len(rows) + 1)[:-1]
+        self.table = np.full((len(rows) + 1, max(span.stop for span in entries) + 1), _NO_PAGE)
+        for table_row, span in zip(self.table_rows, entries, strict=True):
+            self.table[table_row, span.start : span.stop] = [next(unused) for _ in span]
+        if shared_pages:
+            self.table[self.table_rows[1], :shared_pages] = self.table[self.table_rows[0], :shared_pages]
+
+        self.pool = np.full((2, 2 * self.num_pages, config.num_kv_heads, size, config.head_dim), np.nan)
+        self.qkv = np.full((num_tokens, config.num_heads + 2 * config.num_kv_heads, config.head_dim), np.nan)
+        self.qkv[: self.starts[-1]] = self.rounded(rng.normal(size=self.qkv[: self.starts[-1]].shape))
+        for req, row in enumerate(rows):
+            if row.query_len:
+                where = self.slots(req, np.arange(self.first_seen(row), row.computed))
+                self.pool[where] = self.rounded(rng.normal(size=self.pool[where].shape))
+
+    def first_seen(self, row: SampleRequest) -> int:
+        return max(0, row.computed + 1 - (self.config.sliding_window or row.computed + 1))
+
+    def rounded(self, array: np.ndarray) -> np.ndarray:
+        return array.astype(jnp.dtype(self.config.dtype)).astype(np.float64)
+
+    def slots(self, req: int, positions: np.ndarray) -> Any:
+        """An index into the pool that gives [positions, 2, kv_heads, head_dim]."""
+        entries, offsets = np.divmod(positions, self.config.page_size)
+        return slice(None), LAYER * self.num_pages + self.table[self.table_rows[req], entries], slice(None), offsets
+
+    def inputs(self) -> tuple[jax.Array, PagedCache, AttentionMetadata]:
+        computed, query_lens, prompt_lens = np.array(self.rows, np.int32).T
+        metadata = jax.jit(build_metadata, static_argnames=("num_tokens", "page_size", "decode_query_len", "mixed"))(
+            query_lens=query_lens,
+            num_computed=computed,
+            prompt_lens=prompt_lens,
+            page_table=self.table,
+            table_rows=self.table_rows,
+            num_tokens=self.num_tokens,
+            page_size=self.config.page_size,
+            decode_query_len=max([1] + [row.query_len for row in self.rows if not row.is_prefilling]),
+            mixed=any(row.query_len and row.is_prefilling for row in self.rows),
+        )
+        qkv, keys, values = (
+            jax.device_put(array.astype(jnp.dtype(self.config.dtype))) for array in (self.qkv, *self.pool)
+        )
+        return qkv, PagedCache(keys, values, num_layers=2), metadata
+
+    def run(self, config: AttentionConfig, return_lse: bool = True, least_elements: int = 0) -> Outcome:
+        """With the sample's shape, and any backend. Without `return_lse`, the outcome's is empty.
+
+        Layers of zeros go in front of the pool, so that it starts after `least_elements`.
+        """
+        qkv, cache, metadata = self.inputs()
+        layers = -(-least_elements // self.pool[0, : self.num_pages].size)
+        spare = layers * self.num_pages
+        if layers:
+            keys, values = (jnp.pad(pool, [(spare, 0), (0, 0), (0, 0), (0, 0)]) for pool in (cache.keys, cache.values))
+            cache = PagedCache(keys, values, layers + cache.num_layers)
+        attended = plan_and_attend(config, layers + LAYER, return_lse, qkv, cache, metadata)
+        found = attended.output, attended.lse, attended.cache.keys[spare:], attended.cache.values[spare:]
+        output, lse, *pool = (np.asarray([] if array is None else array).astype(np.float64) for array in found)
+        return Outcome(output[: self.starts[-1]], lse[: self.starts[-1]], np.stack(pool))
+
+
+# Two units in the last place of a value near 1. For float32, what rounding does to angles of some hundred radians.
+TOLERANCES = {"bfloat16": 2**-6, "float16": 2**-9, "float32": 1e-4}
+
+
+def disagreement(found: Outcome, expected: Outcome, dtype: str) -> str | None:
+    """What differs by more than rounding, or None. The pool must keep its NaN, so padding wrote nothing."""
+    for name, ours, theirs in zip(Outcome._fields, found, expected, strict=True):
+        is_close = np.isclose(ours, theirs, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype], equal_nan=name == "pool")
+        if not is_close.all():
+            where = tuple(np.argwhere(~is_close)[0].tolist())
+            return (
+                f"{name}{list(where)} is {ours[where]:.4g}, not {theirs[where]:.4g} ({(~is_close).sum()} values differ)"
+            )
+    return None

@@ -1,0 +1,77 @@
+"""Chooses a backend for a device, and tries a Pallas one there before trusting it."""
+
+import dataclasses
+import warnings
+from collections.abc import Collection
+
+import jax
+
+from ..metadata import MAX_DECODE_QUERY_LEN
+from .backend import BACKENDS, get_backend
+from .config import AttentionConfig
+from .tiles import GPUS, closest_gpu
+from .trial import trial
+
+_INTERPRETED_SMS = 2  # the interpreter runs a grid block by block
+
+
+def select_backend(
+    config: AttentionConfig,
+    name: str = "auto",
+    device: jax.Device | None = None,
+    *,
+    decode_query_lens: Collection[int] = (1, MAX_DECODE_QUERY_LEN),
+) -> AttentionConfig:
+    """The config with a backend that works on the device, JAX's first by default.
+
+    "auto" warns about a backend that fails its trial, and takes the next. A named one raises ValueError instead. On a
+    CPU, "auto" is "xla", and a named Pallas backend is interpreted.
+
+    Each `decode_query_len` has a decode kernel of its own, and the trial runs those of `decode_query_lens`.
+    """
+    if not decode_query_lens or not all(1 <= length <= MAX_DECODE_QUERY_LEN for length in decode_query_lens):
+        raise ValueError(f"decode_query_lens must hold 1 to {MAX_DECODE_QUERY_LEN}, not {decode_query_lens}")
+    device = device or jax.local_devices()[0]
+    capability = compute_capability(device)
+    options = candidates(config, capability) if name == "auto" else [configure(config, name, capability)]
+    if capability is None:
+        return options[0]
+    for option in options:
+        chosen = dataclasses.replace(option, num_sms=getattr(device, "core_count", option.num_sms))
+        failures = (trial(chosen, device, length) for length in decode_query_lens)
+        if not (failure := next(filter(None, failures), None)):
+            break
+        if name != "auto":
+            raise ValueError(f"attention_backend={name!r} {failure}; use 'auto' or 'xla'")
+        warnings.warn(f"the {chosen.backend} attention backend {failure}; trying the next", stacklevel=2)
+    return chosen
+
+
+def candidates(config: AttentionConfig, capability: str | None) -> list[AttentionConfig]:
+    """What "auto" would try on a GPU of this compute capability, or on a CPU for None. The last is always XLA."""
+    # Without tensor cores, a float32 kernel has nothing on XLA's products.
+    names = BACKENDS if capability is not None and config.dtype != "float32" else ("xla",)
+    return [configure(config, name, capability) for name in names if not objection_to(config, name, capability)]
+
+
+def configure(config: AttentionConfig, name: str, capability: str | None) -> AttentionConfig:
+    """The config with this backend, untried."""
+    if objection := objection_to(config, name, capability):
+        raise ValueError(f"attention_backend={name!r} {objection}; use 'auto' or 'xla'")
+    if capability is None:
+        return dataclasses.replace(config, backend=name, num_sms=_INTERPRETED_SMS, interpret=name != "xla")
+    gpu = closest_gpu(capability)
+    return dataclasses.replace(config, backend=name, gpu=gpu, num_sms=GPUS[gpu].num_sms, interpret=False)
+
+
+def compute_capability(device: jax.Device) -> str | None:
+    """None for anything but an NVIDIA GPU."""
+    capability = str(getattr(device, "compute_capability", ""))
+    return capability if device.platform == "gpu" and capability[:1].isdigit() else None
+
+
+def objection_to(config: AttentionConfig, name: str, capability: str | None) -> str | None:
+    try:
+        return get_backend(name).unsupported(config, capability)
+    except ImportError as error:
+        return f"can't be imported with JAX {jax.__version__} ({error})"

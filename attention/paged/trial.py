@@ -1,0 +1,66 @@
+"""Tries a Pallas backend against XLA on the device, before anything relies on it."""
+
+import dataclasses
+import functools
+
+import jax
+
+from .config import AttentionConfig
+from .samples import PADDING, Outcome, Sample, SampleRequest, decoding, disagreement
+
+
+@functools.cache
+def trial(config: AttentionConfig, device: jax.Device, decode_query_len: int) -> str | None:
+    """How the backend fails on small ragged batches, or None if it agrees with XLA."""
+    if config.backend == "xla":
+        return None
+    config = crowded(config)
+    samples = trial_samples(config, decode_query_len)
+    reference = dataclasses.replace(config, backend="xla")
+    with jax.default_device(device):
+        try:
+            expected = [sample.run(reference, return_lse=False) for sample in samples]
+        except jax.errors.JaxRuntimeError as error:
+            raise RuntimeError(
+                f"{device.device_kind} can't run XLA's attention. A fault in a kernel does that for the rest of a "
+                f"process; if one was just warned of, start again with attention_backend={config.backend!r}"
+            ) from error
+        try:
+            found = _run_repeatedly(config, samples)
+        except Exception as error:  # tracing, lowering, ptxas and the driver each raise their own
+            return f"failed on {device.device_kind} ({type(error).__name__}: {str(error).strip().partition('\n')[0]})"
+    for run, outcome in enumerate(found):
+        if difference := disagreement(outcome, expected[run % len(samples)], config.dtype):
+            when = f", when its program runs again (run {run + 1})" if run else ""
+            return f"disagrees with XLA on {device.device_kind}{when}: {difference}"
+    return None
+
+
+def crowded(config: AttentionConfig) -> AttentionConfig:
+    """On few enough SMs that a small batch gives a block several tasks, and on enough for a context to be split."""
+    return dataclasses.replace(config, num_sms=min(config.num_sms, 2 * config.num_kv_heads))
+
+
+def trial_samples(config: AttentionConfig, decode_query_len: int) -> list[Sample]:
+    """Two batches that share one program, and differ in their order, pages and values."""
+    long_prompt = min(config.rope.longest_short_prompt, 2**20) + 1
+    rows = [
+        decoding(700, decode_query_len),  # a split context
+        SampleRequest(20, 1, long_prompt),  # a one-token chunk
+        PADDING,
+        SampleRequest(300, 150, 450),  # several blocks of queries, over several turns of the ring
+        decoding(33, max(1, decode_query_len - 1)),  # a whole context, with fewer drafts
+    ]
+    return [Sample(config, order, num_tokens=176, seed=seed) for seed, order in enumerate((rows, rows[::-1]))]
+
+
+def _run_repeatedly(config: AttentionConfig, samples: list[Sample]) -> list[Outcome]:
+    """XLA records a CUDA graph in a program's first runs, replays it after, and updates it when a buffer has moved.
+
+    So each sample runs twice, the second time with other arrays in the place of its first ones.
+    """
+    outcomes = [sample.run(config, return_lse=False) for sample in samples]
+    placeholders = samples[0].inputs()
+    outcomes += [sample.run(config, return_lse=False) for sample in samples]
+    del placeholders
+    return outcomes

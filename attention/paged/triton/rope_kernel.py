@@ -1,0 +1,79 @@
+"""Rotates queries and keys by the factors that `prompt_lens` selects, and writes keys and values into the pages."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+from ...metadata import NO_SLOT
+from ..backend import AttentionPlan
+from ..cache import PagedCache
+from ..config import AttentionConfig
+from ..tasks import Ref
+from .launch import lanes, launch
+
+_HEADS_AT_ONCE = 16
+
+
+def rope_and_write(
+    config: AttentionConfig, qkv: jax.Array, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
+) -> tuple[jax.Array, PagedCache]:
+    heads = config.num_heads
+    kv_heads = config.num_kv_heads
+    head_dim = config.head_dim
+
+    def rope_and_write_kernel(pools: tuple[Ref, Ref], inputs: tuple[Ref, ...], queries_ref: Ref) -> None:
+        qkv_ref, cos_sin_ref, token_reqs_ref, prompt_lens_ref, cache_slots_ref, first_page_ref = inputs
+        token = pl.program_id(0)
+        is_long = prompt_lens_ref[token_reqs_ref[token]] > config.rope.longest_short_prompt
+
+        def turn(which: int) -> jax.Array:
+            pair = lanes(config.rope.num_pairs)[None]
+            return plt.load(
+                cos_sin_ref.at[is_long.astype(jnp.int32), token, which, pair], mask=pair < config.rope.num_pairs
+            )
+
+        def move(
+            first_head: int, count: int, pairs: int, target: Ref, before: tuple[Ref, ...], after: tuple[Ref, ...]
+        ) -> None:
+            """Copies heads of the token to `target[*before, head, *after]`, rotating `pairs` pairs on the way."""
+            for done in range(0, count, _HEADS_AT_ONCE):
+                head = done + lanes(min(count - done, _HEADS_AT_ONCE))[:, None]
+
+                def load(start: int, width: int, head: jax.Array = head) -> jax.Array:
+                    column = lanes(width)[None]
+                    source = qkv_ref.at[token, first_head + head, start + column]
+                    return plt.load(source, mask=(head < count) & (column < width)).astype(jnp.float32)
+
+                def store(start: int, width: int, value: jax.Array, head: jax.Array = head) -> None:
+                    column = lanes(width)[None]
+                    where = target.at[*before, head, *after, start + column]
+                    plt.store(where, value.astype(config.dtype), mask=(head < count) & (column < width))
+
+                if pairs:
+                    first = load(0, pairs)
+                    second = load(pairs, pairs)
+                    cos = turn(0)
+                    sin = turn(1)
+                    store(0, pairs, first * cos - second * sin)
+                    store(pairs, pairs, second * cos + first * sin)
+                if rest := head_dim - 2 * pairs:
+                    store(2 * pairs, rest, load(2 * pairs, rest))
+
+        move(0, heads, config.rope.num_pairs, queries_ref, (token,), ())
+        cache_slot = cache_slots_ref[token]
+
+        @pl.when(cache_slot != NO_SLOT)
+        def write_cache() -> None:
+            page = first_page_ref[0] + cache_slot // config.page_size
+            offset = cache_slot % config.page_size
+            move(heads, kv_heads, config.rope.num_pairs, pools[0], (page,), (offset,))
+            move(heads + kv_heads, kv_heads, 0, pools[1], (page,), (offset,))
+
+    metadata = plan.metadata
+    inputs = qkv, plan.cos_sin, metadata.token_reqs, metadata.prompt_lens, metadata.cache_slots, first_page[None]
+    shape = jax.ShapeDtypeStruct((len(qkv), heads, head_dim), qkv.dtype)
+    pools, queries = launch(config, rope_and_write_kernel, (len(qkv),), (cache.keys, cache.values), inputs, shape)
+    return queries, dataclasses.replace(cache, keys=pools[0], values=pools[1])

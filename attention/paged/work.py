@@ -1,0 +1,134 @@
+"""Cuts a ragged batch into lists of work. A step does this once, on the device, for all its layers.
+
+A list has a fixed length, with its used entries first. The kernels are persistent: a few blocks for each SM take the
+used entries in turn, so the others cost nothing.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..metadata import AttentionMetadata
+from ..ragged import owners, spread
+from .config import AttentionConfig
+
+WHOLE = -1  # in place of a partial result's index: the split is its request's whole context
+_TILES_PER_UNIT = 2  # contexts are shared out in units; a shorter split costs more to start and merge than it saves
+
+
+class QueryBlocks(NamedTuple):
+    """Runs of one request's tokens. Long contexts come first, so that no long one starts last."""
+
+    reqs: jax.Array  # [blocks]
+    offsets: jax.Array  # [blocks] among the request's tokens in this step
+    counts: jax.Array  # [blocks] tokens; 0 if unused
+
+
+class PrefillWork(NamedTuple):
+    blocks: QueryBlocks
+    num_used: jax.Array  # [1]
+
+
+class DecodeWork(NamedTuple):
+    """The contexts, laid end to end and cut into equal shares. A split is the part of one context in one share."""
+
+    reqs: jax.Array  # [splits]
+    starts: jax.Array  # [splits] positions
+    ends: jax.Array  # [splits] positions
+    partials: jax.Array  # [splits] where the result goes among the partial ones, or WHOLE
+    first_splits: jax.Array  # [shares + 1] of each share; the last entry counts the used splits
+
+
+class Merges(NamedTuple):
+    """The requests that have several splits."""
+
+    reqs: jax.Array  # [merges]
+    first_partials: jax.Array  # [merges]
+    counts: jax.Array  # [merges] partial results; 0 if unused
+
+
+class KernelWork(NamedTuple):
+    prefill: PrefillWork | None  # None in a batch without prefills
+    decode: DecodeWork
+    merges: Merges
+    is_prefilling: jax.Array  # [reqs] the metadata's, as int32: kernels can't load booleans
+
+
+def plan_kernel_work(
+    config: AttentionConfig, metadata: AttentionMetadata, prefill_block_len: int, num_shares: int
+) -> KernelWork:
+    prefill = None
+    if metadata.mixed:
+        query_lens = jnp.where(metadata.is_prefilling, jnp.diff(metadata.query_starts), 0)
+        blocks = cut_queries(metadata, query_lens, prefill_block_len)
+        prefill = PrefillWork(blocks, (blocks.counts > 0).sum(dtype=jnp.int32, keepdims=True))
+    decode, merges = share_contexts(config, metadata, num_shares)
+    return KernelWork(prefill, decode, merges, metadata.is_prefilling.astype(jnp.int32))
+
+
+def cut_queries(
+    metadata: AttentionMetadata, query_lens: jax.Array, block_len: int, max_blocks: int | None = None
+) -> QueryBlocks:
+    """`query_lens` is 0 for a request to leave out. With no `max_blocks`, there is room for any batch."""
+    if max_blocks is None:
+        max_blocks = metadata.num_reqs + max(0, metadata.num_tokens - metadata.num_reqs) // block_len
+    reqs, index = spread(-(-query_lens // block_len), max_blocks)
+    offsets = index * block_len
+    counts = jnp.clip(query_lens[reqs] - offsets, 0, block_len)
+    context_lens = jnp.where(counts > 0, metadata.seq_lens[reqs] - query_lens[reqs] + offsets + counts, 0)
+    order = jnp.argsort(-context_lens)
+    return QueryBlocks(reqs[order], offsets[order], counts[order])
+
+
+def max_partials(metadata: AttentionMetadata, num_shares: int) -> int:
+    # Each boundary between shares adds at most one split, and each request that is cut has one more.
+    return num_shares + min(metadata.num_reqs, num_shares)
+
+
+def share_contexts(config: AttentionConfig, metadata: AttentionMetadata, num_shares: int) -> tuple[DecodeWork, Merges]:
+    """Shares out the decoding requests' tiles. No share has more than one unit above another's."""
+    tile_len = config.chosen_tiles.decode.context
+    unit_len = _TILES_PER_UNIT * tile_len
+    query_lens = jnp.diff(metadata.query_starts)
+    is_decoding = ~metadata.is_prefilling & (query_lens > 0)
+    context_starts = window_start(config, metadata.seq_lens - query_lens)
+    origins = context_starts // tile_len * tile_len  # of each request's units
+    num_units = jnp.where(is_decoding, -(-(metadata.seq_lens - origins) // unit_len), 0)
+
+    # [reqs + 1] and [shares + 1], in units of all the contexts laid end to end.
+    req_bounds = jnp.cumulative_sum(num_units, include_initial=True, dtype=jnp.int32)
+    units_each, units_over = jnp.divmod(req_bounds[-1], num_shares)
+    shares = jnp.arange(num_shares + 1, dtype=jnp.int32)
+    share_bounds = shares * units_each + jnp.minimum(shares, units_over)
+
+    first_shares = owners(share_bounds, req_bounds[:-1])
+    last_shares = owners(share_bounds, req_bounds[1:] - 1)
+    num_splits = jnp.where(is_decoding, last_shares - first_shares + 1, 0)
+    reqs, index = spread(num_splits, metadata.num_reqs + num_shares - 1)
+    split_shares = jnp.where(index < num_splits[reqs], first_shares[reqs] + index, num_shares)
+
+    def position_of(bound: jax.Array) -> jax.Array:
+        units = share_bounds.at[bound].get(mode="clip") - req_bounds[reqs]
+        units = jnp.clip(units, 0, num_units[reqs])
+        return jnp.clip(origins[reqs] + units * unit_len, context_starts[reqs], metadata.seq_lens[reqs])
+
+    is_cut = num_splits > 1
+    num_partials = jnp.where(is_cut, num_splits, 0)
+    first_partials = jnp.cumsum(num_partials, dtype=jnp.int32) - num_partials
+    work = DecodeWork(
+        reqs=reqs,
+        starts=position_of(split_shares),
+        ends=position_of(split_shares + 1),
+        partials=jnp.where(is_cut[reqs], first_partials[reqs] + index, WHOLE),
+        first_splits=(split_shares[None] < shares[:, None]).sum(axis=1, dtype=jnp.int32),
+    )
+    merged, rank = spread(is_cut.astype(jnp.int32), min(metadata.num_reqs, num_shares))
+    return work, Merges(merged, first_partials[merged], jnp.where(rank == 0, num_partials[merged], 0))
+
+
+def window_start(config: AttentionConfig, position: jax.Array) -> jax.Array:
+    """The first position that a query sees. Pages before it may have been given back."""
+    if config.sliding_window is None:
+        return jnp.zeros_like(position)
+    return jnp.maximum(position - (config.sliding_window - 1), 0)

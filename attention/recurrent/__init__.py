@@ -1,0 +1,1 @@
+"""Mixers that keep a state of fixed size for each request."""

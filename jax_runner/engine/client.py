@@ -1,0 +1,124 @@
+"""One caller's requests in the engine's loop. `generate`, `stream`, `llm_engine` and the command line each have one.
+
+Whoever needs a token steps the loop, for all callers. Each sees only the outputs of its own requests.
+"""
+
+import enum
+from collections.abc import Generator, Iterable, Sequence
+from typing import Self
+
+from tqdm.auto import tqdm
+
+from .core import EngineCore
+from .outputs.results import RequestOutput
+from .request import Inbox, RequestGroup, requests_of
+
+
+class OutputKind(enum.Enum):
+    CUMULATIVE = enum.auto()  # everything so far, after each token
+    DELTA = enum.auto()  # what each step adds
+    FINAL_ONLY = enum.auto()  # everything, at the end
+
+
+class EngineClient:
+    """Leaving its `with` block aborts the requests that are unfinished."""
+
+    def __init__(self, core: EngineCore, output_kind: OutputKind) -> None:
+        self._core = core
+        self._output_kind = output_kind
+        self._groups: dict[str, RequestGroup] = {}  # until their last output has been taken
+        self._inbox: Inbox = {}
+
+    @property
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._groups)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._inbox)
+
+    def check_unused(self, request_id: str) -> None:
+        if request_id in self._groups:
+            raise ValueError(f"request_id={request_id!r} belongs to an unfinished request")
+
+    def add(self, groups: Sequence[RequestGroup]) -> None:
+        """Adds all or none."""
+        requests = requests_of(groups)
+        for request in requests:
+            request.inbox = self._inbox
+            request.is_streamed = self._output_kind is not OutputKind.FINAL_ONLY
+        with self._core.lock:
+            for group in groups:
+                self.check_unused(group.id)
+            try:
+                self._groups.update((group.id, group) for group in groups)
+                self._core.add(requests)
+            except BaseException:
+                self.abort(group.id for group in groups)
+                raise
+
+    def take_outputs(self) -> list[RequestOutput]:
+        """Of the requests that have news, whoever's step brought it."""
+        with self._core.lock:
+            groups = [self._groups[request_id] for request_id in self._inbox if request_id in self._groups]
+            if any(request.is_aborted for request in requests_of(groups)):
+                raise RuntimeError("this LLM was closed while it was generating")
+            if self._output_kind is OutputKind.FINAL_ONLY:
+                groups = [group for group in groups if group.is_finished]
+            outputs = self._core.outputs(groups, deltas=self._output_kind is OutputKind.DELTA) if groups else []
+            for output in outputs:
+                if output.finished:
+                    del self._groups[output.request_id]
+            self._inbox.clear()
+        return [output for output in outputs if output.outputs]
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        """Drops requests, with no further output. Ids that are unknown or finished are ignored."""
+        with self._core.lock:
+            known = [request_id for request_id in dict.fromkeys(request_ids) if request_id in self._groups]
+            requests = requests_of(self._groups[request_id] for request_id in known)
+            for request in requests:
+                request.inbox = None
+            self._core.abort(requests)
+            for request_id in known:
+                self._inbox.pop(request_id, None)
+                del self._groups[request_id]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._groups:
+            self.abort(list(self._groups))
+
+
+def stream(core: EngineCore, groups: Sequence[RequestGroup], kind: OutputKind) -> Generator[RequestOutput, None, None]:
+    """Yields outputs as they come. However it ends, its requests are gone afterwards."""
+    with EngineClient(core, kind) as client:
+        client.add(groups)
+        while client.has_unfinished_requests:
+            with core.lock:
+                if not client.has_news:
+                    core.step()
+                outputs = client.take_outputs()
+            yield from outputs
+
+
+def generate(core: EngineCore, groups: Sequence[RequestGroup], label: str | None) -> list[RequestOutput]:
+    """The final outputs, in the order of `groups`. It shows a progress bar, unless `label` is None."""
+    requests = set(requests_of(groups))
+    outputs: dict[str, RequestOutput] = {}
+    num_tokens = 0
+    with EngineClient(core, OutputKind.FINAL_ONLY) as client:
+        client.add(groups)
+        with tqdm(desc=label, total=len(requests), unit=" requests", miniters=0, disable=label is None) as bar:
+            while client.has_unfinished_requests:
+                with core.lock:
+                    extended = [] if client.has_news else core.step()
+                    finished = client.take_outputs()
+                outputs.update((output.request_id, output) for output in finished)
+                if label is not None:
+                    num_tokens += sum(request in requests for request in extended)
+                    bar.set_postfix_str(f"{num_tokens} tokens", refresh=False)
+                    bar.update(sum(len(output.outputs) for output in finished))
+    return [outputs[group.id] for group in groups]

@@ -1,0 +1,220 @@
+"""Checks a caller's prompts and parameters, and makes requests of them.
+
+This is the slow part of adding a request: it tokenizes, compiles grammars and reads adapters. It touches nothing that a
+step does, so callers run it without the engine's lock.
+"""
+
+import functools
+import itertools
+import os
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ... import checks
+from ..outputs.completion import Completion
+from ..outputs.prompt_outputs import PromptLogprobs, PromptOutput
+from ..params import LoRARequest, SamplingParams
+from ..records import NO_RULES, AdapterWeights, LogitsProcessors, Sampling, TokenRules
+from ..request import Request, RequestGroup
+from ..structured_output.grammars import GrammarCompiler, GrammarMatcher
+from .prompts import as_prompt_list, parse_prompt
+from .token_rules import token_rules
+
+_GREEDY = Sampling(temperature=0.0, min_p=0.0, top_k=0, top_p=1.0, seed=0)
+
+
+class _TokenizedPrompt(NamedTuple):
+    text: str | None  # None for a prompt given as ids
+    token_ids: list[int]
+
+
+class _CheckedParams(NamedTuple):
+    params: SamplingParams
+    rules: TokenRules | None  # None if it has none
+    grammar: Any  # a compiled one; None without structured_outputs
+
+
+class InputProcessor:
+    def __init__(
+        self,
+        *,
+        tokenizer: Any,  # from transformers; None: ids only
+        vocab_size: int,
+        eos_ids: frozenset[int],
+        max_model_len: int,
+        max_logprobs: int,
+        seed: int,
+        length_note: str = "",  # why max_model_len is what it is
+        read_adapter: Callable[[LoRARequest], AdapterWeights] | None = None,  # None: adapters are off
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids
+        self._max_model_len = max_model_len
+        self._max_logprobs = max_logprobs
+        self._length_note = length_note
+        self._read_adapter = read_adapter
+        self._grammars = GrammarCompiler(tokenizer, vocab_size, eos_ids)
+        self._seeds = random.Random(seed)
+        self._request_ids = map(str, itertools.count())
+
+    def process(
+        self,
+        prompts: Any,  # one, or a list
+        params: Any,  # one for all, or a list
+        loras: Any = None,  # likewise
+        *,
+        names: Sequence[str] | None = None,  # what errors call the prompts; None: their indices
+    ) -> list[RequestGroup]:
+        """Makes all or none, so a refused call doesn't even use up seeds."""
+        prompts = as_prompt_list(prompts)
+        params = _one_each("sampling_params", params, len(prompts))
+        request_ids = [next(self._request_ids) for _ in prompts]
+        distinct_params = {id(one): one for one in params}
+        checked = {key: self._check_params(one) for key, one in distinct_params.items()}
+        adapters = self._read_adapters(loras, len(prompts))
+        names = names or [f"prompt {index}" for index in range(len(prompts))]
+        tokenized = [self._tokenize(name, prompt, room=1) for name, prompt in zip(names, prompts, strict=True)]
+        return list(map(self._make_group, request_ids, tokenized, (checked[id(one)] for one in params), adapters))
+
+    def process_one(self, request_id: str, prompt: Any, params: Any, lora: Any) -> RequestGroup:
+        checked = self._check_params(params)
+        [adapter] = self._read_adapters([lora], 1)
+        return self._make_group(request_id, self._tokenize("prompt 0", prompt, room=1), checked, adapter)
+
+    def process_for_reading(
+        self, prompts: Any, make_prompt_output: Callable[[int], PromptOutput], loras: Any
+    ) -> list[RequestGroup]:
+        """Requests that only read their prompts, which may therefore fill the context."""
+        prompts = as_prompt_list(prompts)
+        adapters = self._read_adapters(loras, len(prompts))
+        params = SamplingParams(temperature=0, max_tokens=1)
+        groups = []
+        for index, (prompt, adapter) in enumerate(zip(prompts, adapters, strict=True)):
+            text, token_ids = self._tokenize(f"prompt {index}", prompt, room=0)
+            request = Request(
+                id=str(index),
+                prompt_ids=token_ids,
+                params=params,
+                sampling=_GREEDY,
+                completion=Completion(token_ids, params, max_tokens=1, eos_ids=self._eos_ids, tokenizer=None),
+                adapter=adapter,
+                prompt_output=make_prompt_output(len(token_ids)),
+            )
+            groups.append(RequestGroup(text, [request]))
+        return groups
+
+    def encode(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
+        if self.tokenizer is None:
+            raise ValueError(f'{name} is text, and there is no tokenizer; give {{"prompt_token_ids": ids}}')
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{name} is not valid Unicode: {error}") from error
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False) if text else []
+
+    def _make_group(
+        self, request_id: str, prompt: _TokenizedPrompt, checked: _CheckedParams, adapter: AdapterWeights | None
+    ) -> RequestGroup:
+        params = checked.params
+        prompt_ids = prompt.token_ids
+        room = self._max_model_len - len(prompt_ids)
+        max_tokens = min(params.max_tokens or room, room)
+        tokenizer = self.tokenizer.backend_tokenizer if self.tokenizer is not None and params.detokenize else None
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        processors = _logits_processors(checked, len(prompt_ids), room)
+        sibling_key = os.urandom(16) if params.n > 1 else b""
+        requests = []
+        for index in range(params.n):
+            grammar = None if checked.grammar is None else GrammarMatcher(checked.grammar)
+            request = Request(
+                id=request_id,
+                prompt_ids=prompt_ids,
+                params=params,
+                sampling=self._sampling(params, seed + index),
+                completion=Completion(prompt_ids, params, max_tokens, self._eos_ids, tokenizer, grammar),
+                processors=processors,
+                adapter=adapter,
+                sibling_key=sibling_key,
+            )
+            requests.append(request)
+        if params.prompt_logprobs is not None:
+            requests[0].prompt_output = PromptLogprobs(prompt_ids, params.prompt_logprobs, tokenizer)
+        return RequestGroup(prompt.text, requests)
+
+    def _sampling(self, params: SamplingParams, seed: int) -> Sampling:
+        if params.is_greedy:
+            return _GREEDY
+        top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
+        return Sampling(params.temperature, params.min_p, top_k, params.top_p, seed % 2**64)
+
+    def _tokenize(self, name: str, prompt: Any, room: int) -> _TokenizedPrompt:
+        """`room` is the number of tokens that must still fit after it."""
+        text, token_ids = parse_prompt(name, prompt)
+        if token_ids is None:
+            token_ids = self.encode(name, text or "", add_special_tokens=True)
+        if not token_ids:
+            raise ValueError(f"{name} is empty; it needs at least one token")
+        if len(token_ids) + room > self._max_model_len:
+            verb = "leave room for an answer" if room else "fit"
+            raise ValueError(
+                f"{name} has {len(token_ids)} tokens, and at most {self._max_model_len - room} {verb} "
+                f"within max_model_len={self._max_model_len}{self._length_note}"
+            )
+        self._check_vocabulary(name, token_ids)
+        return _TokenizedPrompt(text, token_ids)
+
+    def _check_params(self, params: SamplingParams) -> _CheckedParams:
+        checks.instance("sampling_params", params, SamplingParams, "a SamplingParams")
+        params = params.clone()
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > self._max_logprobs:
+                raise ValueError(f"{name} must be at most max_logprobs={self._max_logprobs}, not {count}")
+        for name, instead in (("stop", "stop_token_ids"), ("bad_words", "logit_bias")):
+            if getattr(params, name) and self.tokenizer is None:
+                raise ValueError(f"{name}={getattr(params, name)!r} needs a tokenizer; use {instead}")
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self._check_vocabulary(name, list(getattr(params, name) or ()))
+        encode = functools.partial(self.encode, "one of bad_words", add_special_tokens=False)
+        grammar = None if params.structured_outputs is None else self._grammars.compile(params.structured_outputs)
+        return _CheckedParams(params, token_rules(params, self._eos_ids, self._vocab_size, encode), grammar)
+
+    def _read_adapters(self, loras: Any, count: int) -> list[AdapterWeights | None]:
+        loras = _one_each("lora_request", loras, count)
+        adapters: dict[LoRARequest | None, AdapterWeights | None] = {None: None}
+        for lora in loras:
+            checks.instance("lora_request", lora, LoRARequest | None, "a LoRARequest, or a list of them")
+            if lora not in adapters:
+                if self._read_adapter is None:
+                    raise ValueError("lora_request needs an LLM that was built with enable_lora=True")
+                adapters[lora] = self._read_adapter(lora)
+        return [adapters[lora] for lora in loras]
+
+    def _check_vocabulary(self, name: str, ids: Sequence[int]) -> None:
+        if ids and (min(ids) < 0 or max(ids) >= self._vocab_size):
+            outside = next(token for token in ids if not 0 <= token < self._vocab_size)
+            raise ValueError(f"{name} has the id {outside}; the vocabulary's ids are 0 to {self._vocab_size - 1}")
+
+
+def _one_each(name: str, values: Any, num_prompts: int) -> Sequence[Any]:
+    if not isinstance(values, list | tuple):
+        return [values] * num_prompts
+    if len(values) != num_prompts:
+        raise ValueError(f"{name} has {len(values)} entries for {num_prompts} prompts; give one each")
+    return values
+
+
+def _logits_processors(checked: _CheckedParams, prompt_len: int, room: int) -> LogitsProcessors | None:
+    params = checked.params
+    has_penalties = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+    if checked.rules is None and not has_penalties:
+        return None
+    return LogitsProcessors(
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        repetition_penalty=params.repetition_penalty,
+        prompt_len=prompt_len,
+        min_tokens=min(params.min_tokens, room),
+        rules=checked.rules or NO_RULES,
+    )

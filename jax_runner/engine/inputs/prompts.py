@@ -1,0 +1,57 @@
+"""The forms that a prompt may have."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ... import checks
+
+type Prompt = str | Mapping[str, Any] | Sequence[int] | ArrayLike
+
+_FORMS = 'a string, a list or array of ids, {"prompt": text} or {"prompt_token_ids": ids}'
+
+
+class ParsedPrompt(NamedTuple):
+    text: str | None  # None for a prompt given as ids alone
+    token_ids: list[int] | None  # None for one that is still to be tokenized
+
+
+def parse_prompt(name: str, prompt: Any) -> ParsedPrompt:
+    if _is_ids(prompt):
+        prompt = {"prompt_token_ids": prompt}
+    checks.instance(name, prompt, str | Mapping, _FORMS)
+    fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    if not fields or fields.keys() - {"prompt", "prompt_token_ids"}:
+        raise ValueError(f"{name} has the keys {list(fields)}; it must be {_FORMS}")
+    text = fields.get("prompt")
+    has_ids = "prompt_token_ids" in fields
+    if text is not None or not has_ids:
+        checks.instance(f"the text of {name}", text, str, "a string")
+    return ParsedPrompt(text, _read_ids(name, fields["prompt_token_ids"]) if has_ids else None)
+
+
+def as_prompt_list(prompts: Any) -> Sequence[Any]:
+    """From one prompt, a list of them, or a matrix with one in each row."""
+    if hasattr(prompts, "__array__"):
+        prompts = np.asarray(prompts).tolist()
+    return prompts if isinstance(prompts, list | tuple) and not (prompts and _is_number(prompts[0])) else [prompts]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Number) or (getattr(value, "shape", None) == () and not isinstance(value, str))
+
+
+def _is_ids(prompt: Any) -> bool:
+    if isinstance(prompt, list | tuple | range):
+        return not prompt or _is_number(prompt[0])
+    return getattr(prompt, "ndim", 0) > 0
+
+
+def _read_ids(name: str, ids: Any) -> list[int]:
+    if hasattr(ids, "__array__"):
+        ids = np.asarray(ids).tolist()
+    checks.instance(f"prompt_token_ids of {name}", ids, list | tuple | range, "a list of integers")
+    return [token if type(token) is int else checks.integer(f"each id of {name}", token) for token in ids]

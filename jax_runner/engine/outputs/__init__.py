@@ -1,0 +1,1 @@
+"""What requests produce: tokens, text and log-probabilities, and the results that callers get."""

@@ -1,0 +1,102 @@
+"""What the engine returns."""
+
+import dataclasses
+
+from . import display
+from .snapshots import SnapshotFields
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 is the likeliest token
+    decoded_token: str | None  # None without a tokenizer, or with detokenize=False
+
+
+type TokenLogprobs = dict[int, Logprob]
+
+
+@dataclasses.dataclass(kw_only=True)
+class CompletionOutput(SnapshotFields):
+    index: int
+    text: str  # empty without a tokenizer, or with detokenize=False
+    token_ids: list[int]
+    cumulative_logprob: float | None  # None unless logprobs were asked for
+    logprobs: list[TokenLogprobs] | None  # None unless they were asked for
+    finish_reason: str | None  # "stop", "length", or "error" if its grammar failed; None while the request runs
+    stop_reason: int | str | None  # the caller's stop token or string, or the grammar's error; None for any other end
+
+    def __repr__(self) -> str:
+        content = f"text={display.short(self.text)}" if self.text else f"token_ids={display.short(self.token_ids)}"
+        return f"CompletionOutput({content}, {len(self.token_ids)} tokens, finish_reason={self.finish_reason!r})"
+
+    def _repr_html_(self) -> str:
+        return display.table([self._row()])
+
+    def _row(self) -> tuple[str, object]:
+        return (
+            f"Output {self.index}: {len(self.token_ids)} tokens, {self.finish_reason or 'running'}",
+            self.text or self.token_ids,
+        )
+
+
+@dataclasses.dataclass(kw_only=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None  # None for a prompt given as ids
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprobs | None] | None  # None unless asked for; the first token has none
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int  # prompt tokens that came from the prefix cache
+
+    def __repr__(self) -> str:
+        shown = [repr(output) for output in self.outputs[:2]]
+        if len(self.outputs) > 2:
+            shown.append(f"{len(self.outputs) - 2} more")
+        prompt = display.short(self.prompt_token_ids if self.prompt is None else self.prompt)
+        return (
+            f"RequestOutput(request_id={display.short(self.request_id)}, prompt={prompt}, outputs=[{', '.join(shown)}])"
+        )
+
+    def _repr_html_(self) -> str:
+        prompt = f"Prompt: {len(self.prompt_token_ids)} tokens", self.prompt or self.prompt_token_ids
+        return display.table([prompt, *(output._row() for output in self.outputs)])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Counts since the engine was built, and the pool as it is now."""
+
+    num_steps: int
+    num_programs: int  # model programs compiled so far, one per bucket
+    num_preemptions: int  # for want of pages; a recompute at LongRoPE's threshold is not one
+    num_actual_tokens: int  # tokens scheduled, with room for all drafts
+    num_input_tokens: int  # rows computed, padding included
+    num_cached_tokens: int
+    num_blocks: int
+    num_free_blocks: int  # evictable ones count as free
+    num_draft_tokens: int  # proposed
+    num_accepted_tokens: int
+
+    def __repr__(self) -> str:
+        counts = {name: count for name, count in dataclasses.asdict(self).items() if count or "blocks" in name}
+        return f"Stats({', '.join(f'{name}={count}' for name, count in counts.items())})"
+
+    def _repr_html_(self) -> str:
+        return display.table((name, f"{count:,}") for name, count in dataclasses.asdict(self).items())
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepRecord:
+    """One replica's part in a step."""
+
+    replica: int
+    time: float  # of its launch, by `time.perf_counter`
+    kind: str  # "decode" or "mixed"; with num_input_tokens, this names the bucket
+    num_actual_tokens: int  # scheduled
+    num_attn_tokens: int  # rows that attention covers
+    num_input_tokens: int  # rows that dense layers see
+    num_prefill_rows: int
+    num_decode_rows: int
+    num_preemptions: int  # since the step before

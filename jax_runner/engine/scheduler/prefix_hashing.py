@@ -1,0 +1,36 @@
+"""Names each full page by everything that its keys and values depend on."""
+
+import array
+import dataclasses
+import hashlib
+
+from ..request import Request
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrefixHasher:
+    page_size: int
+    prefix_caching: bool
+    is_recurrent: bool  # some layers keep state by slot, so pages alone are no prefix
+    longest_short_prompt: int  # a longer prefill takes LongRoPE's long factors, and so has other keys
+
+    def shares_pages(self, request: Request) -> bool:
+        return not self.is_recurrent and (self.prefix_caching or bool(request.sibling_key))
+
+    def start(self, request: Request) -> None:
+        """Comes before each prefill. `request.page_hashes` is then a root, and the pages' that were asked for."""
+        root = b"long" if request.num_known_tokens > self.longest_short_prompt else b"short"
+        root += request.adapter_key
+        if not self.prefix_caching:
+            root += request.sibling_key
+        if request.page_hashes[:1] != [root]:
+            request.page_hashes = [root]
+
+    def page_hash(self, request: Request, entry: int) -> bytes:
+        """Of a page's tokens and all before them. A collision would be a wrong answer, hence SHA-256."""
+        hashes = request.page_hashes
+        while len(hashes) <= entry + 1:
+            start = (len(hashes) - 1) * self.page_size
+            tokens = array.array("i", request.token_ids(start, start + self.page_size))
+            hashes.append(hashlib.sha256(hashes[-1] + tokens.tobytes()).digest())
+        return hashes[entry + 1]

@@ -1,0 +1,259 @@
+"""Decides what each step computes. It counts tokens without knowing them, so it can run a step ahead of the device."""
+
+import dataclasses
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable
+
+from ..records import Admission, Limits, NewPage
+from ..request import Request
+from .kv_cache_manager import BlockTables, KVCacheManager
+from .lora_manager import LoRAManager
+from .prefix_hashing import PrefixHasher
+from .scheduler_output import ScheduledRequest, SchedulerOutput, make_batch
+
+_MAX_OVERTAKES = 256  # of a request that waits for room for its adapter
+
+
+@dataclasses.dataclass(slots=True)
+class RunningRequest:
+    """What a request holds from its admission until it finishes or is preempted."""
+
+    decode_row: ScheduledRequest  # the same in every step, and so made once
+    blocks: BlockTables
+    prefill_len: int  # the prompt, and any output that is replayed after a preemption
+    num_computed: int  # including steps that are still in flight, as if none of their drafts were accepted
+    max_computed: int  # where its last token is in flight, or it reaches LongRoPE's threshold
+    needs_long_rope: bool  # it is the threshold, so it will then be computed again with the long factors
+    num_inflight_drafts: int = 0  # pages are reserved for them
+
+    @property
+    def slot(self) -> int:
+        return self.decode_row.slot
+
+
+class Scheduler:
+    def __init__(
+        self,
+        limits: Limits,
+        prefix_caching: bool,
+        long_threshold: int | None,  # LongRoPE's; None for a model without it
+        token_budget: Callable[[int, int, int], int],  # of a step, by its decode tokens, prefill tokens and taps
+    ) -> None:
+        self.num_preemptions = 0
+        self.num_cached_tokens = 0
+        self.hasher = PrefixHasher(
+            page_size=limits.page_size,
+            prefix_caching=prefix_caching,
+            is_recurrent=limits.is_recurrent,
+            longest_short_prompt=limits.max_model_len if long_threshold is None else long_threshold,
+        )
+        self._limits = limits
+        self._token_budget = token_budget
+        self.restart()
+
+    def restart(self) -> None:
+        """Forgets all requests, and all that the device holds."""
+        self.kv_cache = KVCacheManager(self._limits, self.hasher)
+        self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that can drop any member at once
+        self.running: dict[Request, RunningRequest] = {}  # oldest first
+        self._last_output: SchedulerOutput | None = None  # most steps decode the same rows as the one before
+        self._prefilled: list[Request] = []  # in the last step
+        self._num_overtakes = 0  # of the first that is waiting
+        self._loras = LoRAManager(self._limits.max_loras)
+        self._free_slots = list(reversed(range(self._limits.max_num_seqs)))
+
+    def reset_prefix_cache(self) -> None:
+        """Only while nothing is running."""
+        self.kv_cache = KVCacheManager(self._limits, self.hasher)
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
+
+    def schedule(self) -> SchedulerOutput | None:
+        """The next step, or None if nothing can run until the step in flight is read."""
+        self._free_after_last_step()
+        rows: list[ScheduledRequest] = []
+        new_pages: list[NewPage] = []
+        admissions: list[Admission] = []
+        budget = self._budget()
+        preemptions_before = self.num_preemptions
+        query_len = self._limits.decode_query_len
+        history_tokens = 0
+
+        # Running requests come first. This runs for every token, so a plain decode makes no call and no object.
+        for request, running in list(self.running.items()):
+            if budget == 0 or request not in self.running:
+                break
+            if running.num_computed < running.prefill_len:
+                budget = self._schedule_prefill(request, budget, rows, new_pages)
+                continue
+            length = running.num_computed + running.num_inflight_drafts + query_len
+            needs_pages = length > running.blocks.capacity
+            if budget < query_len or (needs_pages and not self._append_pages(request, length, new_pages)):
+                budget = 0
+                break
+            running.num_computed += 1
+            running.num_inflight_drafts += query_len - 1
+            request.num_in_flight += 1
+            rows.append(running.decode_row)
+            history_tokens += length
+            budget -= query_len
+
+        # Then waiting ones. Admitting right after a preemption would only cause the next one.
+        while budget and self.num_preemptions == preemptions_before and (admitted := self._admit()):
+            request, admission = admitted
+            admissions.append(admission)
+            budget = self._schedule_prefill(request, budget, rows, new_pages)
+
+        if not rows:
+            return None
+        last = self._last_output
+        if last is not None and rows == last.rows and not last.batch.has_prefill:
+            batch = last.batch._replace(new_pages=new_pages)
+        else:
+            batch = make_batch(rows, admissions, new_pages)
+        if self._limits.num_drafts:
+            batch = batch._replace(max_history_tokens=history_tokens)
+        self._last_output = SchedulerOutput(batch, rows)
+        return self._last_output
+
+    def accept_drafts(self, row: ScheduledRequest, num_accepted: int) -> None:
+        """Takes the outcome of a decoding row's drafts, unless its request was preempted since."""
+        if (running := self.running.get(row.request)) and running.decode_row is row:
+            running.num_inflight_drafts -= self._limits.num_drafts
+            running.num_computed = min(running.num_computed + num_accepted, running.max_computed)
+
+    def remove(self, request: Request) -> None:
+        """Frees what a finished request still holds."""
+        if request in self.running:
+            self._free(request)
+        self.waiting.pop(request, None)
+        request.page_hashes = []
+
+    def _free_after_last_step(self) -> None:
+        """Takes out the requests that it took to `max_computed`, and the pages that its chunks left behind."""
+        done = [request for request, running in self.running.items() if running.num_computed >= running.max_computed]
+        for request in reversed(done):
+            if self.running[request].needs_long_rope:
+                self._preempt(request)
+            else:
+                self._free(request)
+        for request in self._prefilled:
+            if running := self.running.get(request):
+                self.kv_cache.free_outside_window(running.blocks, running.num_computed)
+        self._prefilled = []
+
+    def _budget(self) -> int:
+        """Prefix hits and a full pool can make the step smaller than this expects, which costs only padding."""
+        num_decodes = len(self.running)
+        num_prefill_tokens = 0
+        prefilling = []
+        if self.running:
+            newest, running = next(reversed(self.running.items()))  # no other can be in the middle of its prefill
+            if running.num_computed < running.prefill_len:
+                num_decodes -= 1
+                num_prefill_tokens = running.prefill_len - running.num_computed
+                prefilling.append(newest)
+        for request in itertools.islice(self.waiting, len(self._free_slots)):
+            num_prefill_tokens += request.num_known_tokens
+            prefilling.append(request)
+        taps = {layer for request in prefilling if (output := request.pending_prompt_output) for layer in output.layers}
+        return self._token_budget(num_decodes * self._limits.decode_query_len, num_prefill_tokens, len(taps))
+
+    def _append_pages(self, request: Request, length: int, new_pages: list[NewPage]) -> bool:
+        """Adds pages up to `length`, preempting the newest requests for them. False if that came to this one itself."""
+        running = self.running[request]
+        length = min(length, running.max_computed)
+        self.kv_cache.cache_full_blocks(request, running.blocks, running.num_computed)
+        self.kv_cache.free_outside_window(running.blocks, running.num_computed)
+        while not self.kv_cache.can_append(running.blocks, length):
+            newest = next(reversed(self.running))
+            self._preempt(newest)
+            self.num_preemptions += 1
+            if newest is request:
+                return False
+        new_pages += self.kv_cache.append(running.blocks, running.slot, length)
+        return True
+
+    def _admit(self) -> tuple[Request, Admission] | None:
+        """Starts the first waiting request whose adapter has room, if there are a slot and pages for its prefill."""
+        eligible = itertools.islice(self.waiting, 1 + _MAX_OVERTAKES - self._num_overtakes)
+        request = next((one for one in eligible if self._loras.has_room(one.adapter)), None)
+        if request is None or request.num_in_flight or not self._free_slots:
+            return None
+        prefill_len = request.num_known_tokens
+        # The last token is always computed, for its logits; and so is every token whose output is still wanted.
+        prompt_output = request.pending_prompt_output
+        max_cached_tokens = prefill_len - 1 if prompt_output is None else prompt_output.num_known
+        if (blocks := self.kv_cache.allocate_prefill(request, max_cached_tokens)) is None:
+            return None
+
+        self._num_overtakes = 0 if request is next(iter(self.waiting)) else self._num_overtakes + 1
+        del self.waiting[request]
+        slot = self._free_slots.pop()
+        num_computed = blocks.num_cached_blocks * self._limits.page_size
+        max_computed = len(request.prompt_ids) + request.completion.max_tokens - 1
+        if needs_long_rope := prefill_len <= self.hasher.longest_short_prompt < max_computed:
+            max_computed = self.hasher.longest_short_prompt
+        self.running[request] = RunningRequest(
+            decode_row=ScheduledRequest(request, slot, self._limits.decode_query_len, None, request.sampling.sampler),
+            blocks=blocks,
+            prefill_len=prefill_len,
+            num_computed=num_computed,
+            max_computed=max_computed,
+            needs_long_rope=needs_long_rope,
+        )
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = num_computed
+            self.num_cached_tokens += num_computed
+        lora = self._loras.acquire(request.adapter)
+        return request, Admission(
+            slot=slot,
+            token_ids=request.token_ids(0, prefill_len),
+            pages=[list(table) for table in blocks.tables],
+            num_computed=num_computed,
+            max_computed=max_computed,
+            lora_index=lora.lora_index,
+            adapter_to_load=lora.adapter_to_load,
+            sampling=request.sampling,
+            processors=request.processors,
+        )
+
+    def _schedule_prefill(
+        self, request: Request, budget: int, rows: list[ScheduledRequest], new_pages: list[NewPage]
+    ) -> int:
+        """Adds as long a chunk as budget and pages allow. Returns the budget that is left for later requests."""
+        running = self.running[request]
+        start = running.num_computed
+        end = min(running.prefill_len, start + budget, self.kv_cache.max_prefill_len(running.blocks))
+        is_last_chunk = end == running.prefill_len
+        if end > start:
+            running.num_computed = end
+            new_pages += self.kv_cache.append(running.blocks, running.slot, end)
+            # Each layer writes the whole step's keys before it reads any, so this very step may share these pages.
+            self.kv_cache.cache_full_blocks(request, running.blocks, end)
+            sampler = None
+            if is_last_chunk:
+                sampler = running.decode_row.sampler
+                request.num_in_flight += 1
+            rows.append(ScheduledRequest(request, running.slot, end - start, start, sampler))
+            self._prefilled.append(request)
+        if not is_last_chunk or len(self._prefilled) == self._limits.max_num_prefills:
+            return 0
+        return budget - (end - start)
+
+    def _preempt(self, request: Request) -> None:
+        """It waits at the front of the queue, to be computed again."""
+        self._free(request)
+        self.add(request)
+        self.waiting.move_to_end(request, last=False)
+
+    def _free(self, request: Request) -> None:
+        # A step in flight may still use the slot and pages, but the device finishes it before their next user's.
+        running = self.running.pop(request)
+        self._last_output = None
+        self.kv_cache.cache_full_blocks(request, running.blocks, running.num_computed)
+        self.kv_cache.free(running.blocks)
+        self._loras.release(request.adapter)
+        self._free_slots.append(running.slot)

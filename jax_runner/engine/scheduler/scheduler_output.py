@@ -1,0 +1,43 @@
+"""What the scheduler decided for one step."""
+
+from typing import NamedTuple
+
+from ..records import Admission, NewPage, Sampler, ScheduledBatch
+from ..request import Request
+
+
+class ScheduledRequest(NamedTuple):
+    """A request's part in a step: one row of the batch."""
+
+    request: Request
+    slot: int
+    num_tokens: int
+    prefill_start: int | None  # the position of its first token; None if it is decoding
+    sampler: Sampler | None  # None if it gets no token yet
+
+
+class SchedulerOutput(NamedTuple):
+    batch: ScheduledBatch  # for the runner
+    rows: list[ScheduledRequest]  # for reading the results
+
+
+def make_batch(rows: list[ScheduledRequest], admissions: list[Admission], new_pages: list[NewPage]) -> ScheduledBatch:
+    # Only the last row can be short of its prefill's end.
+    sampling_rows = rows[:-1] if rows[-1].sampler is None else rows
+    sampling = [row.request for row in sampling_rows]
+    prefilling = [row.request for row in rows if row.prefill_start is not None]
+    prompt_outputs = [output for request in prefilling if (output := request.pending_prompt_output)]
+    return ScheduledBatch(
+        admissions=admissions,
+        slots=tuple(row.slot for row in rows),
+        query_lens=tuple(row.num_tokens for row in rows),
+        new_pages=new_pages,
+        num_decode_rows=len(rows) - len(prefilling),
+        num_sampled_rows=len(sampling),
+        sampler=max({row.sampler for row in rows if row.sampler is not None}, default=Sampler.GREEDY),
+        has_processors=any(request.processors is not None for request in sampling),
+        has_grammar=any(request.completion.grammar is not None for request in sampling),
+        wants_logprobs=any(request.params.logprobs is not None for request in sampling),
+        wants_prompt_logprobs=any(not output.layers for output in prompt_outputs),
+        hidden_layers=tuple(sorted({layer for output in prompt_outputs for layer in output.layers})),
+    )

@@ -1,0 +1,1 @@
+"""GrammarCompiler, through llguidance."""

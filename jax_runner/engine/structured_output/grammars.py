@@ -1,0 +1,127 @@
+"""Structured output: compiles grammars with llguidance, and follows a request through one."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ...isolation import Failure, TimedOut, isolated
+from ..params import StructuredOutputsParams
+
+MAX_GRAMMAR_CHARACTERS = 1 << 20
+TRIAL_SECONDS = 5
+_UNTRIED_CHARACTERS = 1 << 12  # too few for a deep chain of rules, and llguidance's own limits bound the rest
+
+
+class GrammarMatcher:
+    """One request's place in a grammar."""
+
+    def __init__(self, start: Any) -> None:
+        self.error: str | None = None  # why the grammar can't go on
+        self._start = start  # llguidance's matcher, which requests share
+        self._own = None  # a copy of it; a request that is queued or finished needs none
+
+    def accept(self, token: int) -> bool:
+        self._matcher().consume_token(token)
+        return self._is_sound()
+
+    def masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """For the next token, and for the one after each draft, as far as the grammar allows the drafts."""
+        masks = [self._matcher().compute_bitmask()]
+        if not self._is_sound():
+            return []
+        ahead = self._matcher().deep_copy() if drafts else None  # a draft must not be able to break the real one
+        for draft in drafts:
+            if ahead is None or not ahead.try_consume_tokens([draft]):
+                break
+            masks.append(ahead.compute_bitmask())
+        return masks
+
+    def replay(self, token_ids: list[int]) -> None:
+        self.release()
+        if token_ids:
+            self._matcher().consume_tokens(token_ids)
+
+    def release(self) -> None:
+        self._own = None
+
+    def _matcher(self) -> Any:
+        if self._own is None:
+            self._own = self._start.deep_copy()
+        return self._own
+
+    def _is_sound(self) -> bool:
+        if self._matcher().is_error():
+            self.error = _reason(self._matcher().get_error())
+        return self.error is None
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = sorted(token for token in eos_ids if 0 <= token < vocab_size)
+
+    def compile(self, params: StructuredOutputsParams) -> Any:
+        """A matcher at its start."""
+        if self._tokenizer is None or not self._eos_ids:
+            raise ValueError("structured_outputs needs a tokenizer, and an end-of-sequence token to finish with")
+        return _compile(self._vocabulary, params.kind, _source(params))
+
+    @functools.cached_property
+    def _vocabulary(self) -> Any:
+        from llguidance import hf
+
+        # The model may have more tokens than the tokenizer, or fewer.
+        size = max(self._vocab_size, len(self._tokenizer))
+        try:
+            return hf.from_tokenizer(self._tokenizer, n_vocab=size, eos_token=self._eos_ids)
+        except ValueError as error:
+            raise ValueError(f"structured_outputs can't work with this tokenizer: {error}") from error
+
+
+def _source(params: StructuredOutputsParams) -> str:
+    value = getattr(params, params.kind)
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"structured_outputs.{params.kind} can't be written as JSON or UTF-8: {error}") from error
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(
+            f"structured_outputs.{params.kind} has {len(text):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}"
+        )
+    return text
+
+
+@functools.lru_cache(maxsize=32)
+def _compile(vocabulary: Any, kind: str, source: str) -> Any:
+    from .matcher import start_matcher
+
+    if len(source) > _UNTRIED_CHARACTERS:
+        _try_out(kind, source)
+    try:
+        matcher = start_matcher(vocabulary, kind, source)
+    except ValueError as error:
+        raise ValueError(f"structured_outputs.{kind} is not valid: {_reason(str(error))}") from error
+    if matcher.is_error():
+        raise ValueError(f"structured_outputs.{kind} can't be used: {_reason(matcher.get_error())}")
+    return matcher
+
+
+def _try_out(kind: str, source: str) -> None:
+    try:
+        list(isolated(f"{__package__}.matcher:try_out", kind, source, variables={}, seconds=TRIAL_SECONDS))
+    except TimedOut:
+        raise ValueError(f"structured_outputs.{kind} takes over the limit of {TRIAL_SECONDS} s to compile") from None
+    except Failure as failure:
+        raise ValueError(
+            f"structured_outputs.{kind} crashes the grammar compiler; its rules or references nest too deep"
+        ) from failure
+
+
+def _reason(error: str) -> str:
+    """llguidance may quote all the source before it says what is wrong."""
+    text = " ".join(error.replace("<non-verbose/>", "").split()).replace("NoExtensionBias", "it allows no token here")
+    last = max(200, text.rfind("error:") if "error:" in text[200:] else len(text) - 200)
+    return text if len(text) < 400 else f"{text[:200]} ... {text[last : last + 200]}"

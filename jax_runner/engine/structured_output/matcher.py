@@ -1,0 +1,36 @@
+"""From a user's schema or grammar to llguidance's matcher."""
+
+import json
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import llguidance
+
+# As `json.dumps` writes it. A model that is free to add white space may never stop.
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_TRIAL_STACK_BYTES = 2 << 20  # well under a thread's usual, so what passes is safe at any depth of the caller's
+
+
+def start_matcher(vocabulary: Any, kind: str, source: str) -> Any:
+    """Raises ValueError for text that can't be read. Other faults are the matcher's error."""
+    if kind == "json":
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(source, defaults=_JSON_STYLE)
+    elif kind == "choice":  # as one terminal, since the parser takes only 2,000 alternatives
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
+        grammar = llguidance.grammar_from("lark", f"start: CHOICE\nCHOICE: {choices}")
+    else:
+        grammar = llguidance.grammar_from("regex" if kind == "regex" else "grammar", source)
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # some grammars fail only here
+    return matcher
+
+
+def try_out(kind: str, source: str) -> Iterator[None]:
+    """For a process of its own: some large grammars take llguidance minutes, or overflow its stack."""
+    threading.stack_size(_TRIAL_STACK_BYTES)
+    trial = threading.Thread(target=start_matcher, args=(llguidance.LLTokenizer("byte"), kind, source))
+    trial.start()
+    trial.join()
+    yield

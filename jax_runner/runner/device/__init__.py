@@ -1,0 +1,1 @@
+"""Starts JAX, and asks the driver and the allocator about the machine."""

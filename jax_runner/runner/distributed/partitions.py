@@ -1,0 +1,23 @@
+"""How arrays lie on the mesh, whose axes are "data" for the replicas and then the model's SHARD_AXES."""
+
+import math
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, PartitionSpec
+
+from ...models.layers.axes import SHARD_AXES
+
+BY_DEVICE = jax.P(("data", *SHARD_AXES))  # each device has its own, as with the cache
+BY_REPLICA = jax.P("data")  # a replica's devices all have the same, as with tokens
+BY_SHARD = jax.P(SHARD_AXES)  # all replicas have the same, as with an adapter's weights
+
+
+def on_mesh(mesh: Mesh, local: Any, partition: PartitionSpec) -> Any:
+    """The shape of the whole array. One that is on the mesh already stays as it is."""
+    if isinstance(getattr(local, "sharding", None), jax.NamedSharding):
+        return local
+    shape = list(local.shape)
+    for axis, names in enumerate(partition):
+        shape[axis] *= math.prod(mesh.shape[name] for name in jax.tree.leaves(names))
+    return jax.ShapeDtypeStruct(shape, local.dtype, sharding=jax.NamedSharding(mesh, partition))

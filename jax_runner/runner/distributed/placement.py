@@ -1,0 +1,119 @@
+"""The devices that an engine runs on, and how arrays get to and from them."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from ...config import EngineConfig
+from ...models.layers.axes import SHARD_AXES
+from ...models.loading.layout import WeightLayout
+from ...models.sharding.mesh_layout import MeshWeightLayout
+from ...models.sharding.shards import Shards
+from ..device import allocator
+from . import peers
+from .partitions import BY_REPLICA, on_mesh
+
+
+class Placement:
+    """One device."""
+
+    mesh: Mesh | None = None
+    has_peers = False  # other processes have some of the devices
+
+    def __init__(self, device: jax.Device) -> None:
+        self.device = device  # this process's first
+        self.devices = [device]  # all of its own
+
+    def layout(self, shards: Shards) -> WeightLayout:
+        return WeightLayout(shards.whole, self.device)
+
+    def zeros(self, shapes: Any, partition: PartitionSpec) -> Any:
+        """`shapes` are those of one device."""
+        return jax.tree.map(lambda leaf: allocator.zeros(leaf.shape, leaf.dtype, self.device), shapes)
+
+    def upload(self, parts: Sequence[Any], partition: PartitionSpec = BY_REPLICA) -> Any:
+        """From each replica's or shard's NumPy arrays, to an argument."""
+        return parts[0]  # the launch uploads it, in a fraction of the time that `device_put` takes
+
+    def download(self, array: jax.Array) -> jax.Array:
+        """Starts to copy a result to the host, where it will hold all replicas' parts end to end."""
+        array.copy_to_host_async()
+        return array
+
+    def meet(self, call: str) -> None:
+        """Comes before a call's collectives, which would hang if one process made it alone."""
+        if self.has_peers and len(set(peers.exchange(call))) > 1:
+            raise RuntimeError(f"every process must call {call} at the same point, and not all did")
+
+    def least(self, size: int) -> int:
+        """Of all processes' values."""
+        return min(map(int, peers.exchange(str(size)))) if self.has_peers else size
+
+
+class MeshPlacement(Placement):
+    mesh: Mesh
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.device = mesh.local_devices[0]
+        self.devices = mesh.local_devices
+        self.has_peers = mesh.is_multi_process
+
+    def layout(self, shards: Shards) -> WeightLayout:
+        return MeshWeightLayout(shards.whole, shards.splits, self.mesh)
+
+    def zeros(self, shapes: Any, partition: PartitionSpec) -> Any:
+        whole = jax.tree.map(lambda leaf: on_mesh(self.mesh, leaf, partition), shapes)
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), whole)
+
+    def upload(self, parts: Sequence[Any], partition: PartitionSpec = BY_REPLICA) -> Any:
+        def send(*arrays: np.ndarray) -> jax.Array:
+            whole = np.concatenate(arrays)
+            return jax.make_array_from_callback(whole.shape, jax.NamedSharding(self.mesh, partition), whole.__getitem__)
+
+        return jax.tree.map(send, *parts)
+
+    def download(self, array: jax.Array) -> jax.Array:
+        return super().download(_gather(self.mesh)(array) if self.has_peers else array)
+
+
+def place(device: jax.Device, options: EngineConfig) -> Placement:
+    """On this process's devices if there are enough, and else on those of all processes."""
+    wanted = options.num_devices
+    own = jax.local_devices(backend=device.platform)
+    if wanted == 1:
+        return Placement(device)
+    devices = own[:wanted] if wanted <= len(own) else jax.devices(device.platform)
+    if wanted != len(devices):
+        advice = "an engine on several hosts must take all of them" if wanted < len(devices) else "lower them"
+        if device.platform == "cpu" and wanted > len(devices):
+            advice += f", or set JAX_NUM_CPU_DEVICES={wanted} for virtual devices"
+        raise ValueError(
+            f"tensor_parallel_size={options.tensor_parallel_size} and data_parallel_size={options.data_parallel_size} "
+            f"take {wanted} devices, and JAX has {len(devices)}; {advice}"
+        )
+    return MeshPlacement(make_mesh(sorted(devices, key=lambda one: (one.process_index, one.id)), options))
+
+
+def make_mesh(devices: Sequence[Any], options: EngineConfig) -> Mesh:
+    """Neighbours form a replica, so that its traffic stays on one host where it can."""
+    shape = options.data_parallel_size, -1, options.decode_context_parallel_size
+    return Mesh(np.array(devices).reshape(shape), ("data", *SHARD_AXES))
+
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """A trainer's mesh or transfer guard may be in force around a call."""
+    with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
+        yield
+
+
+@functools.lru_cache(maxsize=8)
+def _gather(mesh: Mesh) -> Any:
+    return jax.jit(lambda array: array, out_shardings=jax.NamedSharding(mesh, jax.P()))

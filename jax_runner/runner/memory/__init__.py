@@ -1,0 +1,1 @@
+"""Sizes what an engine keeps on its devices, and holds it."""

@@ -1,0 +1,146 @@
+"""What an engine keeps on its devices: weights, cache, request state and adapters."""
+
+import contextlib
+import threading
+from typing import NamedTuple
+
+import jax
+
+from ...models.layers.linear import LoRAStacks
+from ...sampling.logits_processors import ProcessorTables
+from ..device import allocator
+from ..device.compile_cache import persistent_cache
+from ..distributed.partitions import BY_DEVICE, BY_REPLICA
+from ..distributed.placement import Placement, own_settings
+from ..plan import RunnerPlan
+from ..step.cache_groups import Cache
+from ..step.request_state import RequestState
+from .tenants import make_room, tenants
+from .weight_store import WeightStore
+from .work_space import total_bytes
+
+
+class Buffers(NamedTuple):
+    """What every step donates and gets back."""
+
+    cache: Cache
+    state: RequestState
+
+
+class DeviceState:
+    def __init__(
+        self, plan: RunnerPlan, weights: WeightStore, draft_weights: WeightStore | None, placement: Placement
+    ) -> None:
+        self.weights = weights
+        self.devices = placement.devices
+        self.lock = threading.RLock()
+        self.buffers: Buffers | None = None  # None while a launch has them: if it never returns, they count as lost
+        self.lora: LoRAStacks = {}
+        self.processor_tables: ProcessorTables | None = None  # None until a step needs them
+        self.open_masks: dict[int, jax.Array] = {}  # by rows, grammar masks that allow every token
+        self._plan = plan
+        self._placement = placement
+        self._draft_store = draft_weights
+        self._stores = [weights] if draft_weights is None else [weights, draft_weights]
+        self._is_closed = False
+        self.restore()
+        if not placement.has_peers:  # one process can't move out alone
+            tenants.add(self)
+
+    @property
+    def draft_weights(self) -> list[jax.Array]:
+        return [] if self._draft_store is None else self._draft_store.leaves
+
+    @property
+    def is_intact(self) -> bool:
+        return self.buffers is not None
+
+    def check_open(self) -> None:
+        if self._is_closed:
+            raise RuntimeError("this LLM is closed")
+
+    def check_weights(self) -> None:
+        for store in self._stores:
+            store.check()
+
+    def take_buffers(self) -> Buffers:
+        """For a launch, which puts their successors back."""
+        buffers = self.buffers
+        assert buffers is not None, "restore() must follow a failed launch"
+        self.buffers = None
+        return buffers
+
+    def take_processor_tables(self) -> ProcessorTables:
+        """Likewise."""
+        tables = self.processor_tables
+        self.processor_tables = None
+        if tables is None:
+            with persistent_cache():
+                tables = self._placement.zeros(self._plan.processor_tables, BY_REPLICA)
+        return tables
+
+    def drop_buffers(self) -> None:
+        buffers = self.buffers
+        self._forget_buffers()
+        with contextlib.suppress(RuntimeError):
+            jax.block_until_ready(buffers)  # or the memory would be freed only later
+
+    def restore(self) -> None:
+        self.check_open()
+        self._forget_buffers()
+        plan = self._plan
+        away = sum(store.bytes_away for store in self._stores) // plan.shards.local.config.num_shards
+        needed = plan.working_bytes + total_bytes((plan.cache, plan.state, plan.lora)) + away
+        # Enough free bytes nearly always do. Asking for one block at once would evict engines that fit side by side.
+        for in_one_block in (False, True):
+            for device in self.devices:
+                make_room(device, needed, self, in_one_block)
+            if self._move_in():
+                return
+            if away:
+                self.move_out(weights_too=True)  # or the weights that just came back might cut the block in two
+        memory = allocator.gpu_memory(self._placement.device)
+        found = "" if memory is None else f"; {memory.free:,} are free, and {memory.contiguous:,} of them in one block"
+        raise RuntimeError(
+            f"the GPU has no room for this LLM's cache and work space of {needed:,} bytes{found}. Free other arrays, "
+            "or build it with a smaller cache"
+        )
+
+    def move_out(self, weights_too: bool) -> None:
+        if self.lock.acquire(blocking=False):
+            try:
+                self.drop_buffers()
+                for store in self._stores if weights_too else ():
+                    store.move_out()
+            finally:
+                self.lock.release()
+
+    def close(self) -> None:
+        tenants.discard(self)
+        self._is_closed = True
+        self._forget_buffers()
+        for store in self._stores:
+            store.close()
+
+    def _forget_buffers(self) -> None:
+        self.buffers = None
+        self.lora = {}
+        self.processor_tables = None
+        self.open_masks = {}
+
+    def _move_in(self) -> bool:
+        """False if the allocator has no place for an array."""
+        try:
+            with own_settings(), persistent_cache():
+                for store in self._stores:
+                    store.move_in()
+                cache = self._placement.zeros(self._plan.cache, BY_DEVICE)
+                lora = self._placement.zeros(self._plan.lora, BY_DEVICE)
+                state = self._placement.zeros(self._plan.state, BY_REPLICA)
+                jax.block_until_ready((cache, lora, state))  # a failure may show only then
+                self.lora = lora
+                self.buffers = Buffers(cache, state)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not allocator.is_exhausted(error):
+                raise
+        return self.is_intact

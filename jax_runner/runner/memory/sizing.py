@@ -1,0 +1,279 @@
+"""Sizes the cache, and fits `max_model_len` and `max_num_seqs` to it."""
+
+import bisect
+import dataclasses
+import functools
+import logging
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ...config import DEFAULT_UTILIZATION, EngineConfig
+from ..device import allocator
+from ..device.compile_cache import persistent_cache
+from ..device.startup import host_memory
+from ..distributed.placement import Placement
+from ..plan import RunnerPlan, choose_limits
+from .tenants import make_room
+from .work_space import total_bytes, working_bytes
+
+logger = logging.getLogger("jax_runner")
+
+_CPU_POOL_BYTES = 1 << 30
+_CPU_POOL_TOKENS = 1 << 16  # for small models, which would otherwise fill a gigabyte for nothing
+_INTERPRETED_POOL_BYTES = 8 << 20  # the interpreter copies the pool on every call
+_STATE_SHARE = 0.5  # of the cache's memory that recurrent state takes by default; the rest is for pages and work space
+USABLE_SHARE = 0.95  # the rest is left for fragmentation and for autotuning
+
+
+class _Room(NamedTuple):
+    free: int
+    largest_block: int
+
+
+def claim_share(options: EngineConfig, placement: Placement) -> None:
+    """Comes before an engine's first allocation. On a GPU that JAX hasn't used yet, it takes the share in one piece."""
+    if options.has_cache_size or allocator.gpu_memory(placement.device) is None:
+        return
+    share = _share(options, placement)
+    unused = [device for device in placement.devices if allocator.is_unused(device)]
+    left = placement.least(min((allocator.unclaimed_bytes(device) for device in unused), default=share))
+    # A reservation of up to JAX's own size is made whole or not at all. A larger one shrinks to what there is.
+    needed = min(share, allocator.JAX_DEFAULT_FRACTION * placement.least(_memory_of(placement.device).card))
+    if options.gpu_memory_utilization is not None and left < needed:
+        raise ValueError(
+            f"gpu_memory_utilization={options.gpu_memory_utilization} asks for {_gib(share)}, and other processes "
+            f"have left {_gib(left)}; lower it"
+        )
+    with persistent_cache():
+        for device in unused:
+            allocator.reserve(device, int(share * USABLE_SHARE))
+
+
+def fit_to_memory(sketch: RunnerPlan, options: EngineConfig, placement: Placement) -> RunnerPlan:
+    if allocator.gpu_memory(placement.device) is None:
+        return _fit_to_host(sketch, options, placement)
+    if options.has_cache_size:
+        return _fit_given_cache(sketch, options, placement)
+    return _fit_to_share(sketch, options, placement)
+
+
+def fit_slots(sketch: RunnerPlan, options: EngineConfig, spare_bytes: int) -> RunnerPlan:
+    """Lowers the default of `max_num_seqs` to what the recurrent state leaves room for."""
+    if not (slot_bytes := state_bytes_of(sketch) // sketch.limits.max_num_seqs):
+        return sketch
+    share = _STATE_SHARE if sketch.limits.windows or options.kv_cache_memory_bytes is None else 1
+    most_seqs = max(1, int((options.kv_cache_memory_bytes or spare_bytes) * share) // slot_bytes)
+    limits, dispatcher = choose_limits(sketch.config, sketch.spec, options, most_seqs)
+    return dataclasses.replace(sketch, limits=limits, dispatcher=dispatcher)
+
+
+def bytes_on_empty_card(options: EngineConfig, card_bytes: int) -> int:
+    """What `fit_to_memory` would find available there."""
+    share = card_bytes * (options.gpu_memory_utilization or DEFAULT_UTILIZATION)
+    return int(share if options.has_cache_size else share * USABLE_SHARE)
+
+
+def fit_to_bytes(sketch: RunnerPlan, options: EngineConfig, available: int) -> RunnerPlan:
+    """Sizes the pool so that the whole engine takes at most this much. Raises ValueError if it can't."""
+    return _fit_to_pool(sketch, options, *_count_blocks(sketch, options, available))
+
+
+def _fit_to_pool(sketch: RunnerPlan, options: EngineConfig, num_blocks: int, source: str) -> RunnerPlan:
+    """`source` says what decided the number of blocks."""
+    if not sketch.limits.windows:
+        return sketch
+    limits = dataclasses.replace(sketch.limits, num_blocks=num_blocks)
+    wanted_len = sketch.limits.max_model_len
+    capacity = bisect.bisect_right(range(1, wanted_len + 1), limits.num_pages, key=limits.pages_needed)
+    if capacity < (options.max_model_len or 1):
+        needs = f"max_model_len={wanted_len}" if options.max_model_len else "a request"
+        raise ValueError(
+            f"{needs} can never fit the KV cache: {source} gives {num_blocks} blocks of {block_bytes_of(sketch):,} "
+            f"bytes, which hold {capacity} tokens"
+        )
+    if capacity < wanted_len:
+        logger.warning("max_model_len is lowered from %d to %d, which the KV cache can hold", wanted_len, capacity)
+    limits = dataclasses.replace(limits, max_model_len=capacity)
+    return dataclasses.replace(sketch, limits=limits, is_shortened=capacity < wanted_len)
+
+
+def block_bytes_of(sketch: RunnerPlan) -> int:
+    """0 for a model without attention."""
+    return total_bytes((sketch.cache.pages, sketch.cache.draft_pages)) // max(1, sketch.limits.num_blocks)
+
+
+def state_bytes_of(sketch: RunnerPlan) -> int:
+    """The recurrent state of all slots."""
+    return total_bytes(sketch.cache.states)
+
+
+def fixed_bytes_of(sketch: RunnerPlan) -> int:
+    """All but the pages."""
+    arrays = sketch.weights, sketch.draft_weights, sketch.cache.states, sketch.lora, sketch.state
+    return total_bytes(arrays) + sketch.working_bytes
+
+
+def _blocks_given(sketch: RunnerPlan, options: EngineConfig) -> tuple[int | None, str]:
+    """The pool's size, if the user gave one, and the option that did."""
+    if (blocks := options.num_gpu_blocks_override) is not None:
+        return blocks, f"num_gpu_blocks_override={blocks}"
+    if (size := options.kv_cache_memory_bytes) is None:
+        return None, ""
+    if size < (state_bytes := state_bytes_of(sketch)):
+        raise ValueError(
+            f"kv_cache_memory_bytes={size} is less than the {state_bytes:,} bytes of recurrent state "
+            f"for max_num_seqs={sketch.limits.max_num_seqs}"
+        )
+    return (size - state_bytes) // max(1, block_bytes_of(sketch)), f"kv_cache_memory_bytes={size}"
+
+
+def _fit_to_host(sketch: RunnerPlan, options: EngineConfig, placement: Placement) -> RunnerPlan:
+    sketch = fit_slots(sketch, options, _CPU_POOL_BYTES)
+    available = placement.least(host_memory())
+    if not options.has_cache_size:
+        available = int(available * (options.gpu_memory_utilization or DEFAULT_UTILIZATION))
+    num_blocks, source = _count_blocks(sketch, options, available)
+    if num_blocks and not options.has_cache_size:
+        num_blocks = min(num_blocks, _modest_blocks(sketch, options))
+    return _fit_to_pool(sketch, options, num_blocks, source)
+
+
+def _fit_given_cache(sketch: RunnerPlan, options: EngineConfig, placement: Placement) -> RunnerPlan:
+    """The engine takes what it needs, and no share."""
+    spare_bytes = 0  # for recurrent state, unless the given bytes cover that too
+    if sketch.spec.groups.is_recurrent and options.kv_cache_memory_bytes is None:
+        share = _share(options, placement)
+        _make_room(sketch, placement, int(share * USABLE_SHARE))
+        spare_bytes = int(min(share, _room(sketch, placement).free) * USABLE_SHARE) - total_bytes(sketch.weights)
+    sketch = fit_slots(sketch, options, spare_bytes)
+
+    def available(sketch: RunnerPlan) -> int:
+        _make_room(sketch, placement, _least_bytes(sketch, options))
+        return _room(sketch, placement).free
+
+    _count_blocks(
+        sketch, options, available(sketch)
+    )  # so that nothing is reserved or compiled for a model that can never fit
+    _reserve(sketch, placement, _least_bytes(sketch, options))
+    sketch = _with_work_space(sketch, placement)
+    return fit_to_bytes(sketch, options, available(sketch))
+
+
+def _fit_to_share(sketch: RunnerPlan, options: EngineConfig, placement: Placement) -> RunnerPlan:
+    """The whole engine goes in one block, since free bytes that lie apart may have no place for the cache's arrays."""
+    utilization = options.gpu_memory_utilization
+    share = _share(options, placement)
+    usable = int(share * USABLE_SHARE)
+    _make_room(sketch, placement, usable, in_one_block=True)
+    if utilization is not None and (free := _room(sketch, placement).free) < usable:
+        raise ValueError(
+            f"gpu_memory_utilization={utilization} asks for {_gib(share)}, and JAX has {_gib(free)} free; lower it, "
+            f"or start the process again with a larger {allocator.FRACTION_VARIABLES[0]}"
+        )
+    _reserve(sketch, placement, usable)  # before the autotuner's arrays take regions of their own
+
+    def available() -> int:
+        return int(min(share, _room(sketch, placement).largest_block) * USABLE_SHARE)
+
+    sketch = fit_slots(sketch, options, available() - total_bytes(sketch.weights))
+    _count_blocks(sketch, options, available())  # so that nothing is compiled for a model that can never fit
+    sketch = _with_work_space(sketch, placement)
+    if utilization is not None and (block := _room(sketch, placement).largest_block) < usable:
+        logger.warning(
+            "gpu_memory_utilization=%s asks for %s, and JAX has only %s in one block, so the cache is smaller",
+            utilization,
+            _gib(share),
+            _gib(block),
+        )
+    return fit_to_bytes(sketch, options, available())
+
+
+def _least_bytes(sketch: RunnerPlan, options: EngineConfig) -> int:
+    """With the blocks that were given, or else with one."""
+    given_blocks, _ = _blocks_given(sketch, options)
+    return fixed_bytes_of(sketch) + (1 if given_blocks is None else given_blocks) * block_bytes_of(sketch)
+
+
+def _count_blocks(sketch: RunnerPlan, options: EngineConfig, available: int) -> tuple[int, str]:
+    """How many blocks the pool gets of the bytes that the whole engine may take, and what decided that."""
+    given_blocks, source = _blocks_given(sketch, options)
+    source = source or f"gpu_memory_utilization={options.gpu_memory_utilization or DEFAULT_UTILIZATION}"
+    fixed_bytes = fixed_bytes_of(sketch)
+    if (needed := _least_bytes(sketch, options)) > available:
+        weight_bytes = total_bytes((sketch.weights, sketch.draft_weights))
+        raise ValueError(
+            f"with {source}, the engine needs {_gib(needed)} and has {_gib(available)}: the weights take "
+            f"{_gib(weight_bytes)}, and state and work space {_gib(fixed_bytes - weight_bytes)} "
+            f"for max_num_seqs={sketch.limits.max_num_seqs} and max_model_len={sketch.limits.max_model_len}"
+        )
+    if given_blocks is not None:
+        return given_blocks, source
+    block_bytes = block_bytes_of(sketch)
+    return (available - fixed_bytes) // block_bytes if block_bytes else 0, source
+
+
+def _modest_blocks(sketch: RunnerPlan, options: EngineConfig) -> int:
+    """On a CPU, other programs need the memory too. The pool grows past its default only for a length asked for."""
+    limits = sketch.limits
+    pool_bytes = _CPU_POOL_BYTES - min(state_bytes_of(sketch), int(_CPU_POOL_BYTES * _STATE_SHARE))
+    if sketch.spec.groups.is_interpreted:
+        pool_bytes = _INTERPRETED_POOL_BYTES
+    blocks = min(
+        pool_bytes // block_bytes_of(sketch), -(-max(_CPU_POOL_TOKENS, limits.max_model_len) // limits.page_size)
+    )
+    return max(blocks, -(-limits.pages_needed(options.max_model_len or 1) // len(limits.windows)))
+
+
+def _memory_of(device: jax.Device) -> allocator.GpuMemory:
+    memory = allocator.gpu_memory(device)
+    assert memory is not None
+    return memory
+
+
+def _share(options: EngineConfig, placement: Placement) -> int:
+    card = placement.least(_memory_of(placement.device).card)
+    return int((options.gpu_memory_utilization or DEFAULT_UTILIZATION) * card)
+
+
+def _loaded_bytes(sketch: RunnerPlan) -> int:
+    """Weights that are on the device already, and so count as room for themselves."""
+    return total_bytes(sketch.shapes) if sketch.is_loaded else 0
+
+
+def _room(sketch: RunnerPlan, placement: Placement) -> _Room:
+    """On the engine's fullest device."""
+    memories = [_memory_of(device) for device in placement.devices]
+    free = placement.least(min(memory.free for memory in memories))
+    largest_block = placement.least(min(memory.largest_block for memory in memories))
+    return _Room(free + _loaded_bytes(sketch), largest_block + _loaded_bytes(sketch))
+
+
+def _make_room(sketch: RunnerPlan, placement: Placement, wanted: int, in_one_block: bool = False) -> None:
+    for device in placement.devices:
+        make_room(device, wanted - _loaded_bytes(sketch), in_one_block=in_one_block)
+
+
+def _reserve(sketch: RunnerPlan, placement: Placement, wanted: int) -> None:
+    with persistent_cache():
+        for device in placement.devices:
+            allocator.reserve(device, wanted - _loaded_bytes(sketch))
+
+
+def _with_work_space(sketch: RunnerPlan, placement: Placement) -> RunnerPlan:
+    return dataclasses.replace(sketch, working_bytes=working_bytes(sketch, functools.partial(_compile_on, placement)))
+
+
+def _compile_on(placement: Placement, program: Any, *arguments: Any) -> Any:
+    if placement.mesh is None:
+        sharding = jax.device_put(np.int32(0), placement.device).sharding
+        arguments = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments
+        )
+    with persistent_cache():
+        return program.lower(*arguments).compile()
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB"

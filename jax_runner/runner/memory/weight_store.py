@@ -1,0 +1,91 @@
+"""An engine's weights, which it may share with its caller."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...models.loading.layout import WeightLayout
+from ...models.loading.updates import Update
+from ...models.model import named_weights
+
+
+class WeightStore:
+    def __init__(self, leaves: list[jax.Array], layout: WeightLayout, is_shared: bool) -> None:
+        self.leaves: list[Any] = leaves  # NumPy arrays while moved out
+        self.layout = layout
+        self._shapes = layout.leaves
+        self._paths = list(named_weights(layout.shapes))
+        self._shardings = [leaf.sharding for leaf in leaves]
+        # The caller may hold these too. So they are never written in place, and may be donated away at any time.
+        self._shared = set(range(len(self.leaves))) if is_shared else set()
+        self._model: Any = None
+
+    @property
+    def bytes_away(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves if isinstance(leaf, np.ndarray))
+
+    @property
+    def has_model(self) -> bool:
+        return self._model is not None
+
+    def model(self) -> Any:
+        """The same object until the next update, so that what a caller trains in place is still there."""
+        if self._model is None:
+            self.check()
+            self.move_in()
+            self._shared = set(range(len(self.leaves)))
+            plain = [self.layout.plain(leaf, weight) for leaf, weight in enumerate(self.leaves)]
+            self._model = jax.tree.unflatten(jax.tree.structure(self.layout.shapes), plain)
+        return self._model
+
+    def check(self) -> None:
+        if lost := [self._paths[leaf] for leaf in self._shared if self.leaves[leaf].is_deleted()]:
+            raise RuntimeError(
+                f"{len(lost)} of this LLM's weights, such as {min(lost)}, were donated to a jitted function or "
+                "deleted; give it their successors with update_weights"
+            )
+
+    def check_update(self, updates: Sequence[Update]) -> None:
+        covered: dict[int, int] = {}
+        for update in updates:
+            covered[update.leaf] = covered.get(update.leaf, 0) + update.tensor.size
+        for leaf, count in covered.items():
+            if self._is_lost(leaf) and count < self._shapes[leaf].size:
+                raise ValueError(f"{self._paths[leaf]} was donated away, so an update must give all of it or none")
+
+    def update(self, updates: Sequence[Update]) -> None:
+        self.move_in()
+        self._model = None
+        for leaf, tensor, piece in updates:
+            if piece is None:
+                self.leaves[leaf] = self.layout.stored(leaf, tensor)
+                self._shared.add(leaf)
+                continue
+            if self._is_lost(leaf):
+                self.leaves[leaf] = self.layout.zeros(leaf)
+            elif leaf in self._shared:
+                self.leaves[leaf] = jax.device_put(self.leaves[leaf], self._shardings[leaf], may_alias=False)
+            self._shared.add(leaf)  # if the write is cut short, `check` finds the donated weight
+            written = self.layout.place(self.leaves[leaf], tensor, piece)
+            self.leaves[leaf] = written
+            self._shared.discard(leaf)
+
+    def move_out(self) -> None:
+        """Moving a shared weight would free nothing."""
+        self.leaves = [leaf if at in self._shared else np.array(leaf) for at, leaf in enumerate(self.leaves)]
+
+    def move_in(self) -> None:
+        self.leaves = [
+            jax.device_put(leaf, sharding) if isinstance(leaf, np.ndarray) else leaf
+            for leaf, sharding in zip(self.leaves, self._shardings, strict=False)
+        ]
+
+    def close(self) -> None:
+        self.leaves = []
+        self._shared = set()
+        self._model = None
+
+    def _is_lost(self, leaf: int) -> bool:
+        return leaf in self._shared and self.leaves[leaf].is_deleted()

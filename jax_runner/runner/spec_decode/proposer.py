@@ -1,0 +1,66 @@
+"""The interface of whatever makes drafts.
+
+A proposer's programs run before the model's. They write drafts into a request's history, after its last token, so the
+model and the penalties read them as they would any other. step/verify_drafts.py decides which are kept.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...engine.records import ABSENT, Limits, ScheduledBatch
+from ..distributed.partitions import BY_DEVICE, BY_REPLICA
+from ..step.buckets import Bucket, Dispatcher
+from ..step.program import Program, like_draft_weights, program
+from ..step.request_state import RequestState, gather_slots
+
+# Each returns the cache, the state, and [rows, num_drafts] drafts for the grammars, or None if it made none.
+proposer_program = program(
+    arrays={"weights": like_draft_weights, "cache": BY_DEVICE, "state": BY_REPLICA, "upload": BY_REPLICA},
+    donate=["cache", "state"],
+    returns=(BY_DEVICE, BY_REPLICA, BY_REPLICA),
+)
+
+
+class ProposerCall(NamedTuple):
+    program: Program
+    static: tuple[Any, ...]
+    uploads: list[np.ndarray]  # by replica
+
+
+class Proposer(abc.ABC):
+    """It says what to launch. So steps, warm-up, memory sizing and `inspect` all see the same programs."""
+
+    def __init__(self, limits: Limits, dispatcher: Dispatcher) -> None:
+        self._limits = limits
+        self._dispatcher = dispatcher
+
+    @abc.abstractmethod
+    def calls(self, batches: Sequence[ScheduledBatch], bucket: Bucket) -> list[ProposerCall]:
+        """For a step of these replicas' batches, which the model will run in this bucket."""
+
+    @abc.abstractmethod
+    def dummy_calls(self, bucket: Bucket) -> list[ProposerCall]:
+        """On padding alone, with the costliest last. Those of all buckets together cover every program."""
+
+
+def room_for_drafts(state: RequestState, slots: jax.Array, num_drafts: int) -> tuple[jax.Array, jax.Array]:
+    """[rows] the lengths of the histories, and how many drafts may follow each. Both are 0 on padding."""
+    assert state.max_computed is not None
+    lengths = gather_slots(state.num_computed, slots) + 1
+    counts = jnp.clip(gather_slots(state.max_computed, slots) - lengths, 0, num_drafts)
+    is_real = slots < state.num_slots
+    return jnp.where(is_real, lengths, 0), jnp.where(is_real, counts, 0)
+
+
+def record_drafts(
+    state: RequestState, slots: jax.Array, counts: jax.Array, drafts: jax.Array
+) -> tuple[RequestState, jax.Array]:
+    """Tells the model's step how many each row has. Also returns `drafts`, with ABSENT after each row's last."""
+    assert state.num_drafts is not None
+    state = state._replace(num_drafts=state.num_drafts.at[slots].set(counts, mode="drop"))
+    return state, jnp.where(jnp.arange(drafts.shape[1])[None] < counts[:, None], drafts, ABSENT)

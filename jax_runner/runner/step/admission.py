@@ -1,0 +1,121 @@
+"""How a request gets into its slot. It is cut into segments, so that one small program takes prompts of any length."""
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from jax import lax
+
+from ...engine.records import Admission, Limits, LogitsProcessors
+from ...sampling.sample import SamplingSettings
+from ..distributed.partitions import BY_REPLICA
+from .program import program
+from .request_state import PROCESSOR_FIELDS, RequestState, num_tables, num_words, read_fields
+from .spec import ProgramSpec
+
+_SEGMENT_LEN = 512  # or the next multiple of a page
+_SEGMENTS_PER_UPLOAD = 16
+_HEADER = np.dtype(
+    [
+        ("slot", np.int32),
+        ("segment", np.int32),
+        ("num_computed", np.int32),
+        ("prefill_len", np.int32),
+        ("max_computed", np.int32),
+        ("lora_index", np.int32),
+        ("temperature", np.float32),
+        ("min_p", np.float32),
+        ("top_k", np.int32),
+        ("top_p", np.float32),
+        ("seed", np.uint64),
+        ("processors", PROCESSOR_FIELDS),
+    ]
+)
+_HEADER_WORDS = num_words(_HEADER)
+
+
+def blank_admissions(limits: Limits) -> np.ndarray:
+    """[segments, header + tokens + each table's pages] an upload that admits nobody."""
+    length = _segment_len(limits.page_size)
+    num_pages = num_tables(limits) * length // limits.page_size
+    upload = np.zeros((_SEGMENTS_PER_UPLOAD, _HEADER_WORDS + length + num_pages), np.int32)
+    upload[:, :_HEADER_WORDS].view(_HEADER)["slot"] = limits.max_num_seqs
+    return upload
+
+
+def pack_admissions(admissions: Sequence[Admission], limits: Limits) -> Iterator[np.ndarray]:
+    length = _segment_len(limits.page_size)
+    segments = [(one, segment) for one in admissions for segment in range(-(-len(one.token_ids) // length))]
+    for first in range(0, len(segments), _SEGMENTS_PER_UPLOAD):
+        upload = blank_admissions(limits)
+        for row, (admission, segment) in zip(upload, segments[first:], strict=False):
+            _pack_segment(row, admission, segment, limits)
+        yield upload
+
+
+def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: Limits) -> None:
+    header = row[:_HEADER_WORDS].view(_HEADER)[0]
+    header["slot"] = admission.slot
+    header["segment"] = segment
+    header["num_computed"] = admission.num_computed
+    header["prefill_len"] = len(admission.token_ids)
+    header["max_computed"] = admission.max_computed
+    header["lora_index"] = admission.lora_index
+    for name, value in admission.sampling._asdict().items():
+        header[name] = value
+    settings = (admission.processors or LogitsProcessors())._asdict()
+    settings["is_enabled"] = admission.processors is not None
+    header["processors"] = tuple(settings[name] for name in PROCESSOR_FIELDS.names or ())
+
+    length = _segment_len(limits.page_size)
+    tokens = admission.token_ids[segment * length : (segment + 1) * length]
+    row[_HEADER_WORDS:][: len(tokens)] = tokens
+
+    num_pages = length // limits.page_size
+    by_table = row[_HEADER_WORDS + length :].reshape(-1, num_pages)
+    for entries, table, stride in zip(by_table, admission.pages, limits.page_strides, strict=False):
+        pages = table[segment * num_pages : (segment + 1) * num_pages]
+        entries[: len(pages)] = [page * stride for page in pages]
+
+
+@program(arrays={"state": BY_REPLICA, "upload": BY_REPLICA}, donate=["state"], returns=BY_REPLICA)
+def admit_requests(spec: ProgramSpec, *, state: RequestState, upload: jax.Array) -> RequestState:
+    words, tokens, pages = jnp.split(upload, [_HEADER_WORDS, _HEADER_WORDS + _segment_len(spec.page_size)], axis=1)
+    header = read_fields(words, _HEADER)
+    slots = header["slot"]
+    sampling = SamplingSettings(
+        temperature=header["temperature"],
+        min_p=header["min_p"],
+        top_k=header["top_k"],
+        top_p=header["top_p"],
+        seed=lax.bitcast_convert_type(header["seed"], jnp.uint32),
+    )
+
+    def set_rows(by_slot: jax.Array, values: jax.Array) -> jax.Array:
+        return by_slot.at[slots].set(values, mode="drop")
+
+    def set_segments(tables: jax.Array, values: jax.Array) -> jax.Array:
+        tables = rearrange(tables, "(table slot) column -> table slot column", slot=state.num_slots)
+        values = rearrange(values, "segment (table column) -> table segment column", table=len(tables))
+        width = values.shape[2]
+        columns = header["segment"][:, None] * width + jnp.arange(width, dtype=jnp.int32)[None]
+        tables = tables.at[:, slots[:, None], columns].set(values, mode="drop")
+        return rearrange(tables, "table slot column -> (table slot) column")
+
+    return RequestState(
+        token_ids=set_segments(state.token_ids, tokens),
+        page_table=set_segments(state.page_table, pages),
+        num_computed=set_rows(state.num_computed, header["num_computed"]),
+        prefill_lens=set_rows(state.prefill_lens, header["prefill_len"]),
+        sampling=jax.tree.map(set_rows, state.sampling, sampling),
+        processors=set_rows(state.processors, header["processors"]),
+        max_computed=None if state.max_computed is None else set_rows(state.max_computed, header["max_computed"]),
+        num_drafts=state.num_drafts,
+        lora_indices=None if state.lora_indices is None else set_rows(state.lora_indices, header["lora_index"]),
+    )
+
+
+def _segment_len(page_size: int) -> int:
+    return _SEGMENT_LEN + -_SEGMENT_LEN % page_size

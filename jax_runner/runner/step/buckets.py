@@ -1,0 +1,143 @@
+"""The padded shapes that get a program each, and the one place that chooses among them."""
+
+import bisect
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from ...engine.records import ScheduledBatch
+
+MAX_DEFAULT_PROGRAMS = 24
+_SMALLEST_MIXED = 16  # a smaller step is no faster, and prefills that short are rare
+_FULL_SIZE_TAPS = 4  # layers whose hidden states the largest bucket may return
+_MIDDLE_RUNGS = (384, 192, 768, 1536)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """A batch with `num_actual_tokens` fits if `num_actual_tokens <= num_attn_tokens <= num_input_tokens`.
+
+    Actual tokens are those that were scheduled, input tokens are the padded rows that dense layers see, and attention
+    tokens are the rows that attention covers.
+    """
+
+    num_input_tokens: int
+    num_reqs: int  # padded, and never above max_num_seqs
+    uniform_query_len: int | None  # every request's tokens in a decode bucket; None in a mixed one
+
+    @property
+    def kind(self) -> Literal["decode", "mixed"]:
+        return "mixed" if self.uniform_query_len is None else "decode"
+
+    @property
+    def num_attn_tokens(self) -> int:
+        return self.num_input_tokens if self.uniform_query_len is None else self.num_reqs * self.uniform_query_len
+
+
+class Mode(enum.Enum):
+    COMPILED = "compiled"  # the whole model is one program
+    EAGER = "eager"  # operation by operation; still padded, since JAX compiles each operation per shape
+
+
+class Dispatch(NamedTuple):
+    bucket: Bucket
+    mode: Mode
+    num_actual_tokens: int
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        *,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        token_buckets: Sequence[int] | None = None,  # None: the default ladder
+        decode_query_len: int = 1,
+        eager: bool = False,
+        smallest_default: int = 1,
+        step_overhead: int = 0,  # what a step costs before its first token, in tokens
+    ) -> None:
+        self.decode_query_len = decode_query_len
+        self._mode = Mode.EAGER if eager else Mode.COMPILED
+        self._max_num_seqs = max_num_seqs
+        self._max_tokens = max_num_batched_tokens
+        self._step_overhead = step_overhead
+        if token_buckets is None:
+            self._decode, self._mixed = self._default_buckets(smallest_default)
+        else:
+            self._decode, self._mixed = self._buckets_of(token_buckets, smallest_mixed=1)
+        # Sampling has a ladder of its own, so that a long chunk of one request computes one row of logits.
+        self.sampler_rows = sorted({*_powers_of_two(max_num_seqs), max_num_seqs})
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        return self._decode + self._mixed
+
+    def dispatch(self, query_lens: Sequence[int], has_prefill: bool) -> Dispatch:
+        num_tokens = sum(query_lens)
+        query_len = self.decode_query_len
+        if len(query_lens) > self._max_num_seqs or num_tokens > self._max_tokens:
+            raise RuntimeError(f"a batch of {len(query_lens)} requests and {num_tokens} tokens is over the limits")
+        if not has_prefill and all(length == query_len for length in query_lens):
+            bucket = next(bucket for bucket in self._decode if bucket.num_reqs >= len(query_lens))
+        else:
+            bucket = next(bucket for bucket in self._mixed if bucket.num_input_tokens >= num_tokens)
+        return Dispatch(bucket, self._mode, num_tokens)
+
+    def dispatch_together(self, batches: Sequence[ScheduledBatch]) -> Dispatch:
+        """For all replicas: by the most tokens that any has, and in a decode bucket only if none is prefilling."""
+        largest = batches[0] if len(batches) == 1 else max(batches, key=lambda batch: sum(batch.query_lens))
+        return self.dispatch(largest.query_lens, any(batch.has_prefill for batch in batches))
+
+    def dispatch_dummy(self, bucket: Bucket) -> Dispatch:
+        """A dummy batch is padding alone. A program's work space is fixed, so it needs no made-up requests."""
+        return Dispatch(bucket, self._mode, 0)
+
+    def token_budget(self, num_decodes: int, num_prefill_tokens: int, num_taps: int = 0) -> int:
+        """Ends a step on the edge of a mixed bucket, if the padding that this saves is worth another step.
+
+        `num_taps` is the number of layers whose hidden states the step may be asked for.
+        """
+        most = self.most_tapped_tokens(num_taps) if num_taps else self._max_tokens
+        edges = [bucket.num_input_tokens for bucket in self._mixed]
+        wanted = num_decodes + num_prefill_tokens
+        above = bisect.bisect_left(edges, wanted)
+        if 0 < above < len(edges) and edges[above] > wanted and (edge := edges[above - 1]) > num_decodes:
+            rest = wanted - edge + num_decodes
+            padding_later = edges[bisect.bisect_left(edges, rest)] - rest
+            if edges[above] - wanted > padding_later + self._step_overhead:
+                return min(edge, most)
+        return most
+
+    def most_tapped_tokens(self, num_taps: int) -> int:
+        """A step that returns many layers' states is kept short, or they would take gigabytes from the cache."""
+        edges = [bucket.num_input_tokens for bucket in self._mixed]
+        # It must still hold every decode and some prefill.
+        least = next((edge for edge in edges if edge > self._max_num_seqs * self.decode_query_len), edges[-1])
+        return max([least, *(edge for edge in edges if edge * num_taps <= _FULL_SIZE_TAPS * self._max_tokens)])
+
+    def sampler_rows_for(self, num_rows: int) -> int:
+        return self.sampler_rows[bisect.bisect_left(self.sampler_rows, num_rows)]
+
+    def _buckets_of(self, ladder: Sequence[int], smallest_mixed: int) -> tuple[list[Bucket], list[Bucket]]:
+        rungs = sorted({rung for rung in ladder if rung < self._max_tokens} | {self._max_tokens})
+        decode: list[Bucket] = []
+        for rung in rungs:
+            num_reqs = min(rung // self.decode_query_len, self._max_num_seqs)
+            if num_reqs > (decode[-1].num_reqs if decode else 0):
+                decode.append(Bucket(rung, num_reqs, self.decode_query_len))
+        smallest_mixed = min(smallest_mixed, self._max_tokens)
+        return decode, [Bucket(rung, min(rung, self._max_num_seqs), None) for rung in rungs if rung >= smallest_mixed]
+
+    def _default_buckets(self, smallest: int) -> tuple[list[Bucket], list[Bucket]]:
+        """Powers of two, and some rungs between. Under those a step is cheap, and above them `token_budget` is."""
+        ladder = [rung for rung in _powers_of_two(self._max_tokens) if rung >= smallest]
+        for rung in _MIDDLE_RUNGS:
+            if sum(map(len, self._buckets_of([*ladder, rung], _SMALLEST_MIXED))) <= MAX_DEFAULT_PROGRAMS:
+                ladder.append(rung)
+        return self._buckets_of(ladder, _SMALLEST_MIXED)
+
+
+def _powers_of_two(limit: int) -> list[int]:
+    return [1 << exponent for exponent in range(limit.bit_length())]

@@ -1,0 +1,157 @@
+"""Where each layer's cache lies: in which pages, through which page table, or in a request's slot."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ...attention import AttentionConfig, PagedCache
+from ...attention.paged.context_parallel import kernel_config
+from ...models.cache_spec import CacheSpec, PagedCacheSpec, RecurrentCacheSpec
+from ...models.config import ModelConfig
+
+MAX_RECURRENT_PREFILLS = 16  # in one step; a scan pays for each, whether it is there or not
+_MAX_WASTE = 0.2  # of a sliding group's pages
+
+type BackendChoice = Callable[[AttentionConfig], AttentionConfig]
+
+
+class Cache(NamedTuple):
+    pages: PagedCache | None  # None in a model without attention
+    states: dict[int, dict[str, jax.Array]]  # by recurrent group and by name, [layers * slots, ...]
+    draft_pages: PagedCache | None = None  # a draft model's, under the same page ids; None without one
+
+
+class BorrowedTable(NamedTuple):
+    """The target's page table, through which a draft model finds the pages of all its layers."""
+
+    table: int
+    stride: int
+
+
+class PageLocation(NamedTuple):
+    table: Any  # None if there is only the first
+    first_page: Any  # what to add to the table's entries, in the pool as the layer's group sees it
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheGroups:
+    """Layers with equal cache specs form a group.
+
+    All paged groups share one pool, so that memory goes where the requests need it. That takes pages of one size. So
+    the pool is [depth, pages] cells, and each group is cut into page tables whose layers fill `depth` cells.
+
+    A cell holds one layer's keys. Where groups differ in KV heads or head size, it holds `stride` layers of a narrower
+    group, which sees the same memory as that many times more pages. Its table's entries are multiplied to match.
+    """
+
+    specs: tuple[CacheSpec, ...]  # with page size and backend
+    sizes: tuple[int, ...]  # layers
+    context_size: int = 1  # devices that a context is dealt out among; the specs are those of their kernels
+    borrowed: BorrowedTable | None = None  # None: it has tables of its own
+
+    @classmethod
+    def of(
+        cls, config: ModelConfig, page_size: int, choose_backend: BackendChoice, context_size: int = 1
+    ) -> "CacheGroups":
+        def with_backend(spec: CacheSpec) -> CacheSpec:
+            if not isinstance(spec, PagedCacheSpec):
+                return spec
+            attention = kernel_config(dataclasses.replace(spec.attention, page_size=page_size), context_size)
+            return dataclasses.replace(spec, attention=choose_backend(attention))
+
+        groups = config.cache_groups
+        return cls(tuple(map(with_backend, groups.kinds)), tuple(map(len, groups.members)), context_size)
+
+    @functools.cached_property
+    def paged(self) -> dict[int, PagedCacheSpec]:
+        return {group: spec for group, spec in enumerate(self.specs) if isinstance(spec, PagedCacheSpec)}
+
+    @functools.cached_property
+    def recurrent(self) -> dict[int, RecurrentCacheSpec]:
+        return {group: spec for group, spec in enumerate(self.specs) if isinstance(spec, RecurrentCacheSpec)}
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.recurrent)
+
+    @property
+    def backend(self) -> str:
+        """The attention backends' names."""
+        return "+".join(dict.fromkeys(spec.attention.backend for spec in self.paged.values())) or "none"
+
+    @property
+    def is_interpreted(self) -> bool:
+        return any(spec.attention.interpret for spec in self.paged.values())
+
+    @functools.cached_property
+    def strides(self) -> dict[int, int]:
+        """By paged group, the layers in a cell."""
+        if self.borrowed is not None:
+            return dict.fromkeys(self.paged, self.borrowed.stride)
+        page_sizes = {group: math.prod(spec.page_shape) for group, spec in self.paged.items()}
+        cell_size = math.lcm(*page_sizes.values())
+        return {group: cell_size // size for group, size in page_sizes.items()}
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """As great as can be, for few tables. Full attention's pages grow with the context, so none may be wasted."""
+        if self.borrowed is not None:
+            return -(-sum(self.sizes) // self.borrowed.stride)
+
+        def wastes_little(group: int, depth: int) -> bool:
+            num_unused = -self.sizes[group] % (depth * self.strides[group])
+            return num_unused <= self.sizes[group] * (_MAX_WASTE if self.paged[group].sliding_window else 0)
+
+        depths = range(max(self.sizes), 1, -1)
+        return next((depth for depth in depths if all(wastes_little(group, depth) for group in self.paged)), 1)
+
+    @functools.cached_property
+    def table_groups(self) -> tuple[int, ...]:
+        """By table."""
+        return tuple(
+            group for group, stride in self.strides.items() for _ in range(0, self.sizes[group], self.depth * stride)
+        )
+
+    @property
+    def table_strides(self) -> tuple[int, ...]:
+        return tuple(self.strides[group] for group in self.table_groups)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """By table."""
+        windows = [self.paged[group].sliding_window for group in self.table_groups]
+        return tuple(window and window * self.context_size for window in windows)
+
+    def locate(self, group: int, index: Any, pool_len: int) -> PageLocation:
+        """Of a group's layer. `pool_len` is the number of pages that the group sees."""
+        stride = self.strides[group]
+        table = None
+        if self.borrowed is not None:
+            table = self.borrowed.table
+            index += sum(self.sizes[:group])
+        elif len(self.table_groups) > 1:
+            layers_per_table = self.depth * stride
+            table = self.table_groups.index(group) + index // layers_per_table
+            index %= layers_per_table
+        cell_row, place_in_cell = divmod(index, stride) if stride > 1 else (index, 0)
+        return PageLocation(table, cell_row * (pool_len // self.depth) + place_in_cell)
+
+    def new_cache(self, num_pages: int, num_slots: int) -> Cache:
+        """The pool has the shape that the first paged group sees."""
+        pages = None
+        if self.paged:
+            first = next(iter(self.paged))
+            pages = PagedCache.zeros(self.paged[first].attention, num_pages, self.depth * self.strides[first])
+        states = {
+            group: {
+                state.name: jnp.zeros((self.sizes[group] * num_slots, *state.shape), state.dtype)
+                for state in spec.states
+            }
+            for group, spec in self.recurrent.items()
+        }
+        return Cache(pages, states)

@@ -1,0 +1,75 @@
+"""The context that the engine gives a model: it takes each layer to its cache, and to the kernels."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from ...attention import AttentionMetadata, PagedCache, paged_attention, plan_attention
+from ...attention.paged.context_parallel import context_parallel_attention, plan_context_parallel
+from ...models.config import ModelConfig
+from ...models.context import Context, RecurrentBatch, StateUpdate
+from .cache_groups import MAX_RECURRENT_PREFILLS, Cache, CacheGroups
+
+_CONTEXT_AXIS = "context"
+
+
+class CachedContext(Context):
+    """One step. The metadata's `table_rows` are request slots, and so the rows of the first page table."""
+
+    cache: Cache
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        groups: CacheGroups,
+        cache: Cache,
+        metadata: AttentionMetadata,
+        *,
+        positions: jax.Array,
+        num_slots: int,
+        unroll: bool,
+        taps: tuple[int, ...] = (),
+        lora_mask: jax.Array | None = None,
+    ) -> None:
+        super().__init__(config, positions, cache, unroll, taps, lora_mask)
+        self._groups = groups
+        self._metadata = metadata
+        self._num_slots = num_slots
+        self._plans: dict[int, Any] = {
+            group: plan_attention(spec.attention, metadata)
+            if groups.context_size == 1
+            else plan_context_parallel(spec.attention, metadata, _CONTEXT_AXIS)
+            for group, spec in groups.paged.items()
+        }
+
+    def attend(self, qkv: jax.Array, layer: int) -> jax.Array:
+        group, index = self._cache_place_of(layer)
+        spec = self._groups.paged[group]
+        pool = self.cache.pages
+        assert pool is not None
+        # In this view every page counts as a layer, so the kernels' layer is the offset on page ids.
+        keys = pool.keys.reshape(-1, *spec.page_shape)
+        view = PagedCache(keys, pool.values.reshape(keys.shape), num_layers=len(keys))
+        table, first_page = self._groups.locate(group, index, len(keys))
+
+        plan = self._plans[group]
+        if table is not None:
+            metadata = self._metadata.with_table_rows(self._metadata.table_rows + table * self._num_slots)
+            plan = dataclasses.replace(plan, metadata=metadata)
+        if self._groups.context_size == 1:
+            output, view, _ = paged_attention(spec.attention, qkv, view, plan, first_page)
+        else:
+            output, view = context_parallel_attention(spec.attention, qkv, view, plan, first_page, _CONTEXT_AXIS)
+
+        pool = PagedCache(view.keys.reshape(pool.keys.shape), view.values.reshape(pool.keys.shape), pool.num_layers)
+        self.cache = self.cache._replace(pages=pool)
+        return output
+
+    def with_state(self, layer: int, name: str, update: StateUpdate) -> jax.Array:
+        group, index = self._cache_place_of(layer)
+        states = self.cache.states
+        batch = RecurrentBatch(self._metadata, index * self._num_slots, MAX_RECURRENT_PREFILLS)
+        outputs, pool = update(states[group][name], batch)
+        self.cache = self.cache._replace(states=states | {group: states[group] | {name: pool}})
+        return outputs

@@ -1,0 +1,81 @@
+"""The model's program, of which each bucket has one.
+
+It hands its last hidden states over in one shape for all buckets, so that samplers are compiled by row count alone.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ...models.layers.linear import LoRAStacks, attach_lora
+from ..distributed.partitions import BY_DEVICE, BY_REPLICA
+from .buckets import Bucket
+from .cache_groups import Cache
+from .cached_context import CachedContext
+from .input_batch import InputBatch, prepare_inputs
+from .program import like_weights, program
+from .request_state import RequestState, gather_slots
+from .spec import ProgramSpec, Weights
+
+
+class LastHiddenStates(NamedTuple):
+    hidden: jax.Array  # [max_num_seqs * decode_query_len, hidden] by row: at its last token, and then at its drafts
+    slots: jax.Array  # [max_num_seqs] padding's slot where a row gets no token
+    counts: jax.Array | None  # [max_num_seqs] how many of a row's states are real; None without drafts
+
+
+class AllHiddenStates(NamedTuple):
+    hidden: jax.Array  # [num_input_tokens, hidden]
+    next_token_ids: jax.Array  # [num_input_tokens]
+    tapped: dict[int, jax.Array] | None = None  # [num_input_tokens, hidden] by layer, its input; None: no taps
+
+
+@program(
+    arrays={"weights": like_weights, "cache": BY_DEVICE, "state": BY_REPLICA, "upload": BY_REPLICA, "lora": BY_DEVICE},
+    donate=["cache", "state"],
+    returns=(BY_DEVICE, BY_REPLICA, BY_REPLICA, BY_REPLICA),
+)
+def run_model(
+    spec: ProgramSpec,
+    bucket: Bucket,
+    taps: tuple[int, ...] = (),  # each choice of layers is a program, so that no other step pays to keep their inputs
+    *,
+    weights: Weights,
+    cache: Cache,
+    state: RequestState,
+    upload: jax.Array,
+    lora: LoRAStacks,  # empty without adapters
+) -> tuple[Cache, RequestState, LastHiddenStates, AllHiddenStates | None]:
+    """The last result is None in a decode bucket, which has no prompt to score."""
+    model = spec.model(weights)
+    inputs, state = prepare_inputs(state, upload, bucket, spec.page_size, spec.decode_query_len)
+    lora_mask = None
+    if state.lora_indices is not None:
+        attach_lora(model, lora)
+        lora_mask = jax.nn.one_hot(gather_slots(state.lora_indices, inputs.token_slots), spec.max_loras, dtype=bool)
+    context = CachedContext(
+        model.config,
+        spec.groups,
+        cache,
+        inputs.metadata,
+        positions=inputs.positions,
+        num_slots=state.num_slots,
+        unroll=spec.unroll,
+        taps=taps,
+        lora_mask=lora_mask,
+    )
+    hidden = model.forward(inputs.token_ids, context)
+    last = _last_hidden_states(hidden, inputs, spec.decode_query_len, state.num_slots)
+    states = AllHiddenStates(hidden, inputs.next_token_ids, context.tapped or None) if bucket.kind == "mixed" else None
+    return context.cache, state, last, states
+
+
+def _last_hidden_states(hidden: jax.Array, inputs: InputBatch, query_len: int, num_slots: int) -> LastHiddenStates:
+    metadata = inputs.metadata
+    padding = (0, num_slots - metadata.num_reqs)
+    slots = jnp.pad(inputs.sampling_slots, padding, constant_values=num_slots)
+    counts = jnp.pad(jnp.where(metadata.is_prefilling, 1, jnp.diff(metadata.query_starts)), padding)
+    first_tokens = jnp.pad(metadata.query_starts[1:], padding) - counts
+    tokens = first_tokens[:, None] + jnp.arange(query_len)[None]
+    return LastHiddenStates(jnp.take(hidden, tokens.ravel(), 0, mode="clip"), slots, counts if query_len > 1 else None)

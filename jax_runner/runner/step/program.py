@@ -1,0 +1,92 @@
+"""Makes compiled programs of functions. On a mesh, every device runs the whole function on its part of each array."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from ..distributed.partitions import on_mesh
+from .spec import ProgramSpec
+
+# How an argument lies on the mesh. Weights each lie in their own way, which the spec knows.
+type Partition = PartitionSpec | Callable[[ProgramSpec], list[PartitionSpec]]
+
+
+def like_weights(spec: ProgramSpec) -> list[PartitionSpec]:
+    return list(spec.partitions)
+
+
+def like_draft_weights(spec: ProgramSpec) -> list[PartitionSpec]:
+    return list(spec.draft_model.partitions) if spec.draft_model else []
+
+
+def _usual_options(spec: ProgramSpec, *static: Any) -> dict[str, Any]:
+    return spec.compiler_options
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    function: Callable[..., Any]
+    arrays: Mapping[str, Partition]
+    donate: Sequence[str]
+    returns: Any
+    compiler_options: Callable[..., dict[str, Any]]
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def bind(self, spec: ProgramSpec, *static: Any) -> Callable[..., Any]:
+        """Not compiled. It takes the arrays in their declared order."""
+
+        def bound(*arrays: Any) -> Any:
+            return self.function(spec, *static, **dict(zip(self.arrays, arrays, strict=True)))
+
+        return bound
+
+    def partitions(self, spec: ProgramSpec) -> tuple[Any, ...]:
+        return tuple(one(spec) if callable(one) else one for one in self.arrays.values())
+
+
+def program(
+    *,
+    arrays: Mapping[str, Partition],  # the function's keyword-only parameters, in order
+    donate: Sequence[str] = (),  # those that are updated in place
+    returns: Any,  # how the results lie on the mesh: one partition for all, or a tuple
+    compiler_options: Callable[..., dict[str, Any]] = _usual_options,  # from the spec and the static arguments
+) -> Callable[[Callable[..., Any]], Program]:
+    """Declares a function whose positional parameters are a `ProgramSpec` and then any other static values."""
+
+    def declare(function: Callable[..., Any]) -> Program:
+        parameters = inspect.getfullargspec(function).kwonlyargs
+        if parameters != list(arrays) or not set(donate) <= set(arrays):
+            raise TypeError(f"{function.__name__} takes {parameters}, but declares {list(arrays)} and donates {donate}")
+        return Program(function, arrays, donate, returns, compiler_options)
+
+    return declare
+
+
+# Engines of the same shape share programs, so building one again in a notebook compiles nothing.
+@functools.lru_cache(maxsize=256)
+def jitted(program: Program, spec: ProgramSpec, *static: Any) -> Any:
+    function = program.bind(spec, *static)
+    if spec.mesh is not None:
+        in_specs = program.partitions(spec)
+        function = jax.shard_map(
+            function, mesh=spec.mesh, in_specs=in_specs, out_specs=program.returns, check_vma=False
+        )
+    function.__name__ = program.name
+    donated = [index for index, name in enumerate(program.arrays) if name in program.donate]
+    return jax.jit(function, donate_argnums=donated, compiler_options=program.compiler_options(spec, *static))
+
+
+def lay_out(program: Program, spec: ProgramSpec, *arrays: Any) -> Any:
+    """The shapes that a program takes, from those of one device."""
+    if spec.mesh is None:
+        return arrays
+    partitions = jax.tree.broadcast(program.partitions(spec), arrays)
+    return jax.tree.map(functools.partial(on_mesh, spec.mesh), arrays, partitions)

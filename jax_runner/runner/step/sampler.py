@@ -1,0 +1,138 @@
+"""The programs that follow the model's: the head with a sampler, and log-probabilities. They go by row count.
+
+The host picks among them, so none holds a branch on data.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ...engine.records import Sampler
+from ...sampling.logits_processors import History, ProcessorTables, apply_logits_processors, count_outputs
+from ...sampling.logprobs import LogprobsTensors, gpu_rows_at_once, score, score_hidden, score_hidden_on_gpu
+from ...sampling.sample import greedy, sample
+from ..distributed.partitions import BY_REPLICA
+from .buckets import Bucket
+from .forward import AllHiddenStates, LastHiddenStates
+from .program import like_weights, program
+from .request_state import RequestState, gather_slots
+from .spec import ProgramSpec, Weights
+from .verify_drafts import sampled_positions, verify_drafts
+
+_FEW_ROWS = 16
+
+
+class _Samples(NamedTuple):
+    """Each row takes `decode_query_len` samples: one after its last token, and one after each draft."""
+
+    logits: jax.Array  # [samples, vocab]
+    slots: jax.Array  # [samples]
+    positions: jax.Array  # [samples] where the new token will stand
+
+
+def _sampler_options(spec: ProgramSpec, rows: int, sampler: Sampler) -> dict[str, Any]:
+    """A small sampler leaves the head's product to XLA.
+
+    Held to cuBLAS, it would take 32 MiB of scratch, and for one row JAX 0.11 would copy the whole head to float32.
+    """
+    if rows * spec.decode_query_len <= _FEW_ROWS:
+        spec = dataclasses.replace(spec, uses_cublas=False)
+    return spec.compiler_options
+
+
+@program(
+    arrays={"weights": like_weights, "state": BY_REPLICA, "last": BY_REPLICA},
+    donate=["state"],
+    returns=BY_REPLICA,
+    compiler_options=_sampler_options,
+)
+def sample_tokens(
+    spec: ProgramSpec, rows: int, sampler: Sampler, *, weights: Weights, state: RequestState, last: LastHiddenStates
+) -> tuple[RequestState, jax.Array, jax.Array]:
+    """Adds to the history of each row that gets tokens. Returns [samples] tokens, and their logits."""
+    samples = _compute_logits(spec, rows, weights, state, last)
+    tokens, processed = _sample(sampler, state, samples)
+    state, tokens = _append(state, last, rows, samples, tokens)
+    return state, tokens, processed if spec.processed_logprobs else samples.logits
+
+
+@program(
+    arrays={
+        "weights": like_weights,
+        "state": BY_REPLICA,
+        "last": BY_REPLICA,
+        "tables": BY_REPLICA,
+        "masks": BY_REPLICA,
+    },
+    donate=["state", "tables"],
+    returns=BY_REPLICA,
+    compiler_options=_sampler_options,
+)
+def sample_with_processors(
+    spec: ProgramSpec,
+    rows: int,
+    sampler: Sampler,
+    *,
+    weights: Weights,
+    state: RequestState,
+    last: LastHiddenStates,
+    tables: ProcessorTables,  # by slot
+    masks: jax.Array,  # [samples, words] of the grammars
+) -> tuple[RequestState, jax.Array, jax.Array, ProcessorTables]:
+    """As `sample_tokens`, for a step in which some row has logits processors or a grammar."""
+    samples = _compute_logits(spec, rows, weights, state, last)
+    history = History(state.token_ids, samples.slots, samples.positions, spec.decode_query_len)
+    settings = state.processor_settings(samples.slots)
+    processed = apply_logits_processors(samples.logits, settings, gather_slots(tables, samples.slots), masks, history)
+    tokens, processed = _sample(sampler, state, samples._replace(logits=processed))
+    state, tokens = _append(state, last, rows, samples, tokens)
+    tables = count_outputs(tables, samples.slots, tokens)
+    return state, tokens, processed if spec.processed_logprobs else samples.logits, tables
+
+
+@program(arrays={"logits": BY_REPLICA, "tokens": BY_REPLICA}, returns=BY_REPLICA)
+def token_logprobs(spec: ProgramSpec, rows: int, *, logits: jax.Array, tokens: jax.Array) -> LogprobsTensors:
+    return score(logits, tokens, spec.max_logprobs)
+
+
+@program(arrays={"weights": like_weights, "states": BY_REPLICA}, returns=BY_REPLICA)
+def prompt_logprobs(spec: ProgramSpec, bucket: Bucket, *, weights: Weights, states: AllHiddenStates) -> LogprobsTensors:
+    model = spec.model(weights)
+    if spec.platform != "gpu":
+        return score_hidden(states.hidden, states.next_token_ids, model.logits, spec.max_logprobs)
+    at_once = gpu_rows_at_once(model.config.vocab_size, weights)
+    return score_hidden_on_gpu(states.hidden, states.next_token_ids, model.logits, spec.max_logprobs, at_once)
+
+
+def _compute_logits(
+    spec: ProgramSpec, rows: int, weights: Weights, state: RequestState, last: LastHiddenStates
+) -> _Samples:
+    query_len = spec.decode_query_len
+    logits = spec.model(weights).logits(last.hidden[: rows * query_len])
+    slots = jnp.repeat(last.slots[:rows], query_len).astype(jnp.uint32)  # signed indices would take a launch to wrap
+    if last.counts is None:
+        positions = gather_slots(state.num_computed, slots)
+    else:
+        positions = sampled_positions(state, last.slots[:rows], last.counts[:rows], query_len).ravel()
+    return _Samples(logits, slots, positions)
+
+
+def _sample(sampler: Sampler, state: RequestState, samples: _Samples) -> tuple[jax.Array, jax.Array]:
+    """The tokens, and the logits that they were drawn from."""
+    if sampler is Sampler.GREEDY:
+        return greedy(samples.logits), samples.logits
+    settings = gather_slots(state.sampling, samples.slots)
+    return sample(samples.logits, settings, samples.positions, filtered=sampler is Sampler.FILTERED)
+
+
+def _append(
+    state: RequestState, last: LastHiddenStates, rows: int, samples: _Samples, tokens: jax.Array
+) -> tuple[RequestState, jax.Array]:
+    """Writes the tokens into the histories. With drafts, those that aren't kept come back as REJECTED or ABSENT."""
+    if last.counts is None:
+        token_ids = state.token_ids.at[samples.slots, samples.positions].set(tokens, mode="drop")
+        return state._replace(token_ids=token_ids), tokens
+    state, outcome = verify_drafts(state, last.slots[:rows], last.counts[:rows], tokens.reshape(rows, -1))
+    return state, outcome.ravel()

@@ -1,0 +1,68 @@
+"""What the programs depend on, beside their buckets and the shapes of their arguments."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, PartitionSpec
+
+from .cache_groups import CacheGroups
+
+type Weights = list[jax.Array]  # a model's leaves: a flat list is the quickest for JAX to pass
+
+# What XLA puts in CUDA graphs. A compiler option can only replace this list, not add to it.
+_CAPTURED_BY_DEFAULT = ["CONDITIONAL", "CUBLAS", "CUBLASLT", "CUDNN", "CUSTOM_CALL", "DYNAMIC_SLICE_FUSION", "FUSION"]
+if jax.__version_info__ >= (0, 12, 1):
+    _CAPTURED_BY_DEFAULT.append("COLLECTIVES_KERNEL")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DraftModelSpec:
+    structure: Any
+    partitions: tuple[PartitionSpec, ...]
+    groups: CacheGroups
+
+    def model(self, weights: Weights) -> Any:
+        return jax.tree.unflatten(self.structure, weights)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProgramSpec:
+    structure: Any  # the tree definition of one device's model
+    partitions: tuple[PartitionSpec, ...]  # of its weights over the mesh
+    groups: CacheGroups
+    mesh: Mesh | None  # None: one device
+    page_size: int  # tokens, on all the devices that share a context
+    platform: str  # "gpu" or "cpu"
+    decode_query_len: int  # one more than the drafts of a step
+    ngram_sizes: range  # empty unless drafts are looked up
+    draft_model: DraftModelSpec | None  # None unless a model makes them
+    max_loras: int  # 0 without adapters
+    max_logprobs: int
+    processed_logprobs: bool
+    # A scan compiles faster, and on a CPU runs faster too. On a GPU it would split the step's CUDA graph.
+    unroll: bool
+    uses_cublas: bool = True  # on a GPU; False leaves the products to XLA's autotuner
+    captures_collectives: bool = False  # in CUDA graphs; otherwise every collective ends one
+
+    def model(self, weights: Weights) -> Any:
+        return jax.tree.unflatten(self.structure, weights)
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        if self.platform != "gpu":
+            return {"xla_cpu_prefer_vector_width": 512}
+        # With the cache filling the card, XLA would recompute values in every layer to save memory that it can't save.
+        options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+        # XLA would launch kernel by kernel under a profiler, which would then time a step that nobody runs.
+        options["xla_enable_command_buffers_during_profiling"] = True
+        if self.captures_collectives and self.mesh is not None:
+            options["xla_gpu_enable_command_buffer"] = ",".join((*_CAPTURED_BY_DEFAULT, "COLLECTIVES"))
+        if self.mesh is not None and self.mesh.is_multi_process:
+            # Only process 0 writes the compilation cache, and the others would wait for its share of the tuning.
+            options["xla_gpu_shard_autotuning"] = False
+        if self.uses_cublas:
+            # XLA's own products have a layer's offset in the stack built in, so it would compile and tune every one.
+            # The second option lets cuBLAS read a layer where it lies.
+            options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_dynamic_slice_fusion": True}
+        return options

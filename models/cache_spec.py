@@ -1,0 +1,38 @@
+"""What a layer keeps between steps. The runner allocates and places caches from these alone."""
+
+import dataclasses
+from typing import NamedTuple
+
+from ..attention import AttentionConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class PagedCacheSpec:
+    """Keys and values in pages. A request holds those of its whole context, or only those of a sliding window."""
+
+    attention: AttentionConfig  # the engine sets its page size and its backend
+
+    @property
+    def sliding_window(self) -> int | None:
+        return self.attention.sliding_window
+
+    @property
+    def page_shape(self) -> tuple[int, int, int]:
+        """Of one layer's keys, and of its values."""
+        return self.attention.num_kv_heads, self.attention.page_size, self.attention.head_dim
+
+
+class StateSpec(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # for one request in one layer
+    dtype: str
+
+
+@dataclasses.dataclass(frozen=True)
+class RecurrentCacheSpec:
+    """Arrays of a fixed size, which a request has for as long as it has a slot."""
+
+    states: tuple[StateSpec, ...]
+
+
+type CacheSpec = PagedCacheSpec | RecurrentCacheSpec

@@ -1,0 +1,63 @@
+"""Reads the fields of a transformers config, and refuses values that are wrong or absurd."""
+
+import math
+from typing import Any
+
+from ..layers.activations import ACTIVATIONS
+
+# Each is far above any published model's, and low enough that nothing large is built before memory is checked.
+MAX_LAYERS = 1 << 10
+MAX_HEADS = MAX_HEAD_DIM = 1 << 12
+MAX_POSITIONS = 1 << 30
+_MAX_WIDTH = 1 << 24
+
+
+def size(hf_config: Any, name: str, most: int = _MAX_WIDTH) -> int:
+    return checked_size(name, getattr(hf_config, name, None), most)
+
+
+def checked_size(name: str, value: Any, most: int) -> int:
+    if type(value) is not int or not 1 <= value <= most:
+        raise ValueError(f"config.json has {name}={value!r}; it must be an integer from 1 to {most:,}")
+    return value
+
+
+def number(hf_config: Any, name: str) -> float:
+    return positive_number(name, getattr(hf_config, name, None))
+
+
+def positive_number(name: str, value: Any) -> float:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"config.json has {name}={value!r}; it must be a positive number")
+    return value
+
+
+def activation(hf_config: Any, name: str) -> str:
+    if (value := getattr(hf_config, name, None)) not in tuple(ACTIVATIONS):
+        raise ValueError(f"config.json has {name}={value!r}; these are supported: {', '.join(ACTIVATIONS)}")
+    return str(value)
+
+
+def divisor(hf_config: Any, name: str, of: str) -> int:
+    part = size(hf_config, name)
+    whole = size(hf_config, of)
+    if whole % part:
+        raise ValueError(f"config.json has {name}={part}; it must divide {of}={whole}")
+    return part
+
+
+def refuse(hf_config: Any, name: str, feature: str) -> None:
+    """For a field that turns on something that isn't built."""
+    if value := getattr(hf_config, name, None):
+        raise ValueError(f"config.json has {name}={value!r}; {feature} is not supported")
+
+
+def layer_types(hf_config: Any, allowed: tuple[str, ...], default: str) -> list[str]:
+    count = size(hf_config, "num_hidden_layers", MAX_LAYERS)
+    types = getattr(hf_config, "layer_types", None) or [default] * count
+    if len(types) != count:
+        raise ValueError(f"config.json has {len(types)} layer_types for num_hidden_layers={count}")
+    for name in types:
+        if name not in allowed:
+            raise ValueError(f"config.json has the layer type {name!r}; these are supported: {', '.join(allowed)}")
+    return list(types)

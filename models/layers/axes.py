@@ -1,0 +1,60 @@
+"""Logical axes. A module declares them with each weight, and sharding and loading go by them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+
+# The mesh's axes that a model is split over. Devices that differ only in the second hold the same KV heads.
+SHARD_AXES = ("tensor", "context")
+
+
+class AxisPart(NamedTuple):
+    """A run of an axis, in units that can't be cut, such as heads. sharding/shards.py has a rule for each name."""
+
+    name: str
+    units: int
+    unit_size: int
+
+    @property
+    def size(self) -> int:
+        return self.units * self.unit_size
+
+
+type Axis = tuple[AxisPart, ...]  # a fused weight's has several parts, such as `queries + keys + values`
+
+
+def axis(name: str, units: int, unit_size: int = 1) -> Axis:
+    return (AxisPart(name, units, unit_size),)
+
+
+def axis_size(parts: Axis) -> int:
+    return sum(part.size for part in parts)
+
+
+class ModuleWithAxes(nnx.Module):
+    """The axes are the module's and not the parameters' metadata, so that a model's NNX state holds arrays alone."""
+
+    weight_axes: tuple[tuple[str, tuple[Axis, ...]], ...] = ()
+
+    def declare(self, name: str, axes: tuple[Axis, ...], dtype: Any, stack: tuple[int, ...], fill: int = 0) -> Any:
+        """A new parameter, for the attribute of this name."""
+        self.weight_axes += ((name, axes),)
+        return nnx.Param(jnp.full((*stack, *map(axis_size, axes)), fill, dtype))
+
+
+def named_modules(model: nnx.Module) -> Iterator[tuple[str, Any]]:
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Module):
+            yield ".".join(map(str, path)), node
+
+
+def axes_by_path(model: nnx.Module) -> dict[str, tuple[Axis, ...]]:
+    """Without the stack's axis. A user's own modules declare none."""
+    return {
+        f"{path}.{name}": axes
+        for path, module in named_modules(model)
+        if isinstance(module, ModuleWithAxes)
+        for name, axes in module.weight_axes
+    }

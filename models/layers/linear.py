@@ -1,0 +1,77 @@
+"""Matrix products, with or without LoRA adapters."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from .axes import SHARD_AXES, Axis, ModuleWithAxes, named_modules
+from .spec import BuildOptions
+
+
+def matmul(inputs: jax.Array, weight: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """[..., in] times [out, in], summed in float32 and returned in `dtype`."""
+    # Left alone, a GPU rounds float32 operands to ten bits.
+    precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
+    return jnp.einsum("...i,oi->...o", inputs, weight, precision=precision, preferred_element_type=dtype)
+
+
+@jax.jit
+def _project(inputs: jax.Array, weight: jax.Array) -> jax.Array:
+    """`matmul`, in the inputs' type."""
+    # A CPU has fast 16-bit products only with float32 results. A GPU would pay to write those out.
+    return lax.platform_dependent(
+        cpu=lambda: matmul(inputs, weight).astype(inputs.dtype),
+        default=lambda: matmul(inputs, weight, inputs.dtype),
+    )
+
+
+class LoRAWeights(NamedTuple):
+    """All the adapters that are loaded, side by side, so that two plain products serve any mix of them."""
+
+    shrink: jax.Array  # [max_loras * width, in]
+    expand: jax.Array  # [out, max_loras * width] scaled; a fused weight's parts each have their own columns
+
+    def __call__(self, inputs: jax.Array, lora_mask: jax.Array) -> jax.Array:
+        """`lora_mask` is [tokens, max_loras], and true at most once in a row."""
+        width = len(self.shrink) // lora_mask.shape[1]
+        is_own = jnp.repeat(lora_mask, width, axis=1)
+        shrunk = jnp.where(is_own, _project(inputs, self.shrink), 0)
+        return _project(shrunk, self.expand)
+
+
+type LoRAStacks = dict[str, LoRAWeights]  # by the path of the module that each adds to, and stacked as its weight is
+
+
+class Linear(ModuleWithAxes):
+    lora: LoRAWeights | None = None  # the engine sets it inside a step's program
+
+    def __init__(
+        self, in_axis: Axis, out_axis: Axis, options: BuildOptions, *, bias: bool = False, takes_lora: bool = False
+    ) -> None:
+        # [out, in] is how checkpoints store it, and is twice as fast as [in, out] for few tokens on a CPU.
+        self.weight = self.declare("weight", (out_axis, in_axis), options.dtype, options.stack)
+        self.bias = self.declare("bias", (out_axis,), options.dtype, options.stack) if bias else None
+        self.takes_lora = takes_lora
+        # Only the hidden axis is whole on every device.
+        self.is_row_parallel = options.num_shards > 1 and in_axis != options.hidden_axis
+
+    def __call__(self, inputs: jax.Array, lora_mask: jax.Array | None = None) -> jax.Array:
+        outputs = _project(inputs, self.weight[...])
+        if self.lora is not None and lora_mask is not None:
+            outputs += self.lora(inputs, lora_mask)
+        if self.is_row_parallel:
+            outputs = lax.psum(outputs, SHARD_AXES)
+        if self.bias is not None:
+            outputs += jnp.broadcast_to(self.bias[...], outputs.shape)
+        return outputs
+
+
+def attach_lora(model: nnx.Module, stacks: LoRAStacks) -> None:
+    """They become part of the modules, and so are sliced by layer along with the weights."""
+    modules = dict(named_modules(model))
+    for path, stack in stacks.items():
+        modules[path].lora = nnx.data(stack)

@@ -1,0 +1,33 @@
+"""RMSNorm and LayerNorm."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .axes import Axis, ModuleWithAxes
+from .spec import BuildOptions
+
+
+class Norm(ModuleWithAxes):
+    def __init__(self, features: Axis, options: BuildOptions) -> None:
+        self.kind = options.norm
+        self.eps = options.norm_eps
+        identity = 0 if self.kind == "rms_plus_one" else 1
+        self.weight = self.declare("weight", (features,), options.dtype, options.stack, fill=identity)
+        self.bias = self.declare("bias", (features,), options.dtype, options.stack) if self.kind == "layer" else None
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        """Each kind rounds where transformers does."""
+        values = inputs.astype(jnp.float32)
+        weight = jnp.broadcast_to(self.weight[...], inputs.shape)
+        if self.bias is not None:
+            bias = jnp.broadcast_to(self.bias[...], inputs.shape)
+            centred = values - values.mean(axis=-1, keepdims=True)
+            return (_unit_rms(centred, self.eps) * weight + bias).astype(weight.dtype)
+        if self.kind == "rms_plus_one":
+            return (_unit_rms(values, self.eps) * (1 + weight.astype(jnp.float32))).astype(weight.dtype)
+        return _unit_rms(values, self.eps).astype(weight.dtype) * weight
+
+
+def _unit_rms(values: jax.Array, eps: float) -> jax.Array:
+    return values * lax.rsqrt(jnp.mean(values * values, axis=-1, keepdims=True) + eps)

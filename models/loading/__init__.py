@@ -1,0 +1,1 @@
+"""From checkpoints and adapters to weights on the device."""

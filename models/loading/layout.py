@@ -1,0 +1,85 @@
+"""How weights lie on one device, and how tensors get into them."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+type Tensor = np.ndarray | jax.Array
+
+
+class Piece(NamedTuple):
+    """A checkpoint tensor, and its place in one of the model's weights."""
+
+    name: str  # without the base model's prefix
+    shape: tuple[int, ...]  # as it is stored
+    transposed: bool
+    path: str  # of the weight in the model
+    leaf: int  # the weight's index among the model's leaves
+    start: tuple[int, ...]
+
+    def fills(self, weight: Any) -> bool:
+        return self.shape == weight.shape and not self.transposed
+
+
+class WeightLayout:
+    """Weights go by their index among the model's leaves."""
+
+    def __init__(self, shapes: Any, device: jax.Device) -> None:
+        self.shapes = shapes
+        self.leaves = jax.tree.leaves(shapes)
+        self.device = device
+
+    def zeros(self, leaf: int) -> jax.Array:
+        return jnp.zeros(self.leaves[leaf].shape, self.leaves[leaf].dtype, device=self.device)
+
+    def holds(self, leaf: int, tensor: Tensor) -> bool:
+        """Whether `stored` would take the tensor's own memory."""
+        is_there = isinstance(tensor, jax.Array) and tensor.devices() == {self.device}
+        return is_there and tensor.dtype == self.leaves[leaf].dtype
+
+    def stored(self, leaf: int, tensor: Tensor) -> jax.Array:
+        """A whole weight, as the engine keeps it."""
+        may_alias = isinstance(tensor, jax.Array)  # NumPy's could yet be changed
+        return as_type(jax.device_put(tensor, self.device, may_alias=may_alias), self.leaves[leaf].dtype)
+
+    def plain(self, leaf: int, weight: jax.Array) -> jax.Array:
+        """The reverse of `stored`."""
+        return weight
+
+    def place(self, weight: jax.Array, tensor: Tensor, piece: Piece) -> jax.Array:
+        """Writes the tensor into the weight, which is donated."""
+        tensor, start = jax.device_put((tensor, np.array(piece.start, np.int32)), self.device)
+        return write_at(weight, tensor, start, piece.transposed)
+
+    def compile_updates(self, pieces: Iterable[Piece]) -> None:
+        """The small programs that convert and place weights which come in their own type or in float32."""
+        on_device = functools.partial(jax.ShapeDtypeStruct, sharding=jax.device_put(np.int32(0), self.device).sharding)
+        leaves = [on_device(leaf.shape, leaf.dtype) for leaf in self.leaves]
+        for leaf in leaves:
+            if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype != jnp.float32:
+                _cast.lower(on_device(leaf.shape, jnp.float32), leaf.dtype).compile()
+        for piece in {(one.leaf, one.shape): one for one in pieces}.values():
+            if not piece.fills(leaf := leaves[piece.leaf]):
+                for dtype in {leaf.dtype, np.dtype(np.float32)}:
+                    start = on_device((leaf.ndim,), np.int32)
+                    write_at.lower(leaf, on_device(piece.shape, dtype), start, piece.transposed).compile()
+
+
+def as_type(array: jax.Array, dtype: Any) -> jax.Array:
+    return array if array.dtype == dtype and not getattr(array, "weak_type", False) else _cast(array, dtype)
+
+
+@functools.partial(jax.jit, static_argnames="transposed", donate_argnames="weight")
+def write_at(weight: jax.Array, tensor: jax.Array, start: jax.Array, transposed: bool = False) -> jax.Array:
+    tensor = (tensor.T if transposed else tensor).astype(weight.dtype)
+    return lax.dynamic_update_slice(weight, lax.broadcast_to_rank(tensor, weight.ndim), [*start])
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _cast(array: jax.Array, dtype: Any) -> jax.Array:
+    return lax.convert_element_type(array, dtype)

@@ -1,0 +1,1 @@
+"""Splits a model among devices, along the axes that its layers declare."""

@@ -1,0 +1,102 @@
+"""How weights lie on a mesh: each is one array that holds the devices' shards end to end."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from ..layers.axes import SHARD_AXES
+from ..loading.layout import Piece, Tensor, WeightLayout, as_type, write_at
+from .shards import Split
+
+
+def partition(ndim: int, split: Split | None) -> PartitionSpec:
+    return jax.P() if split is None else jax.P(*[None] * (ndim + split.axis), SHARD_AXES)
+
+
+class MeshWeightLayout(WeightLayout):
+    def __init__(self, shapes: Any, splits: Sequence[Split | None], mesh: Mesh) -> None:
+        super().__init__(shapes, mesh.local_devices[0])
+        self._splits = splits
+        self._mesh = mesh
+
+    def zeros(self, leaf: int) -> jax.Array:
+        whole = self.leaves[leaf]
+        split = self._splits[leaf]
+        return jnp.zeros(_laid_out(whole.shape, split), whole.dtype, device=self._sharding(whole.ndim, split))
+
+    def holds(self, leaf: int, tensor: Tensor) -> bool:
+        return False  # it is only asked so as not to count memory twice, and fused weights are always copied
+
+    def stored(self, leaf: int, tensor: Tensor) -> jax.Array:
+        return as_type(self._spread(tensor, self._splits[leaf]), self.leaves[leaf].dtype)
+
+    def plain(self, leaf: int, weight: jax.Array) -> jax.Array:
+        if (split := self._splits[leaf]) is None:
+            return weight
+        _, places = np.unique(split.indices, return_index=True)
+        is_even = len(places) % len(split.indices) == 0
+        return self._take(weight, places, split.axis, self._sharding(weight.ndim, split if is_even else None))
+
+    def place(self, weight: jax.Array, tensor: Tensor, piece: Piece) -> jax.Array:
+        tensor = tensor.T if piece.transposed else tensor
+        split = self._splits[piece.leaf]
+        start = list(piece.start)
+        if split is not None:  # a piece is a run of whole parts, and so lies alike in every shard
+            first = start[split.axis]
+            length = tensor.shape[split.axis]
+            own = np.flatnonzero((split.indices[0] >= first) & (split.indices[0] < first + length))
+            split = Split(split.axis, split.indices[:, own] - first)
+            start[split.axis] = own[0]
+        write = _writer(self._mesh, partition(weight.ndim, split), partition(tensor.ndim, split))
+        return write(weight, self._spread(tensor, split), self._spread(np.array(start, np.int32), None))
+
+    def compile_updates(self, pieces: Iterable[Piece]) -> None:
+        """Their programs depend on how the new weights will be sharded."""
+
+    def _sharding(self, ndim: int, split: Split | None) -> jax.NamedSharding:
+        return jax.NamedSharding(self._mesh, partition(ndim, split))
+
+    def _spread(self, tensor: Tensor, split: Split | None) -> jax.Array:
+        """From the host, each device is sent only its shard."""
+        sharding = self._sharding(tensor.ndim, split)
+        if isinstance(tensor, jax.Array):
+            if split is None:
+                return jax.device_put(tensor, sharding)
+            return self._take(tensor, split.indices.ravel(), split.axis, sharding)
+
+        def cut(index: Any) -> np.ndarray:
+            return tensor.copy() if split is None else tensor.take(split.indices.ravel()[index[split.axis]], split.axis)
+
+        return jax.make_array_from_callback(_laid_out(tensor.shape, split), sharding, cut)
+
+    def _take(self, array: jax.Array, indices: np.ndarray, axis: int, sharding: jax.NamedSharding) -> jax.Array:
+        if np.array_equal(indices, np.arange(array.shape[axis])):
+            return jax.device_put(array, sharding)
+        # While it is split along another axis, its rows can be rearranged without any device holding all of it.
+        shards = self._mesh.size // self._mesh.shape["data"]
+        across = Split(-1, indices) if axis < -1 and array.shape[-1] % shards == 0 else None
+        array = jax.device_put(array, self._sharding(array.ndim, across))
+        return jax.device_put(_take(array, self._spread(indices.astype(np.int32), None), axis), sharding)
+
+
+def _laid_out(shape: tuple[int, ...], split: Split | None) -> tuple[int, ...]:
+    sizes = list(shape)
+    if split is not None:
+        sizes[split.axis] = split.indices.size
+    return tuple(sizes)
+
+
+@functools.lru_cache(maxsize=64)
+def _writer(mesh: Mesh, weight: PartitionSpec, tensor: PartitionSpec) -> Any:
+    write = jax.shard_map(write_at, mesh=mesh, in_specs=(weight, tensor, jax.P()), out_specs=weight, check_vma=False)
+    return jax.jit(write, donate_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def _take(array: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+    return jnp.take(array, indices, axis, mode="clip")

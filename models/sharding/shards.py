@@ -1,0 +1,103 @@
+"""How the decoder is split among devices.
+
+Each device runs a narrower decoder: some of the heads, some of the MLP and some of the vocabulary. So a fused weight's
+shard is no plain slice of it, but a slice of each of its parts.
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from ..decoder import Decoder
+from ..layers.axes import Axis, AxisPart, axes_by_path
+from ..model import named_weights
+
+_MAX_SHARDS = 256  # in an error's list
+
+
+class _Rule(enum.Enum):
+    DIVIDE = enum.auto()  # the devices must divide the units
+    DIVIDE_OR_COPY = enum.auto()  # where there are fewer units than devices, several devices have the same one
+    PAD = enum.auto()  # the last unit is repeated until they divide
+
+
+# By logical axis. Every device has the whole of any other.
+_RULES = {"heads": _Rule.DIVIDE, "mlp": _Rule.DIVIDE, "kv_heads": _Rule.DIVIDE_OR_COPY, "vocab": _Rule.PAD}
+
+
+class Split(NamedTuple):
+    axis: int  # counted from the end, so that it holds for a stack and for one layer
+    indices: np.ndarray  # [shards, length] what each device has along that axis
+
+
+class Shards(NamedTuple):
+    whole: Any  # the model, with shapes in place of weights
+    local: Any  # one device's
+    splits: Sequence[Split | None]  # by leaf; None: every device has all of it
+
+
+def shard(model: Any, num_shards: int) -> Shards:
+    """`model` has shapes in place of weights."""
+    if num_shards == 1:
+        return Shards(model, model, [None] * len(jax.tree.leaves(model)))
+    if type(model) is not Decoder:
+        raise ValueError(
+            f"tensor_parallel_size={num_shards} can't split your own architecture; data_parallel_size works"
+        )
+    weight_axes = axes_by_path(model)
+    parts = {part for axes in weight_axes.values() for parts in axes for part in parts}
+
+    def can_split(count: int) -> bool:
+        # Stacks that differ only in their KV heads could become alike, and so one stack.
+        is_even = all(_can_split(part, count) for part in parts)
+        return is_even and model.config.shard(count).members == model.config.members
+
+    if not can_split(num_shards):
+        sizes = ", ".join(str(size) for size in range(1, _MAX_SHARDS + 1) if can_split(size))
+        raise ValueError(
+            f"tensor_parallel_size={num_shards} doesn't divide this model's heads and MLP; these do: {sizes}"
+        )
+    local = nnx.eval_shape(lambda: Decoder(model.config.shard(num_shards)))
+    return Shards(model, local, [_split(weight_axes[path], num_shards) for path in named_weights(model)])
+
+
+def _can_split(part: AxisPart, num_shards: int) -> bool:
+    match _RULES.get(part.name):
+        case _Rule.DIVIDE:
+            return part.units % num_shards == 0
+        case _Rule.DIVIDE_OR_COPY:
+            return part.units % num_shards == 0 or num_shards % part.units == 0
+        case _:
+            return True
+
+
+def _split(axes: tuple[Axis, ...], num_shards: int) -> Split | None:
+    """Along the weight's first axis that has a rule."""
+    for position, parts in enumerate(axes, -len(axes)):
+        if any(part.name in _RULES for part in parts):
+            runs = []
+            start = 0
+            for part in parts:
+                runs.append(start + _indices(part, num_shards))
+                start += part.size
+            return Split(position, np.concatenate(runs, axis=1))
+    return None
+
+
+def _indices(part: AxisPart, num_shards: int) -> np.ndarray:
+    """[shards, length] each device's share of one part."""
+    shards = np.arange(num_shards)[:, None]
+    match _RULES.get(part.name):
+        case None:
+            return np.tile(np.arange(part.size), (num_shards, 1))
+        case _Rule.PAD:
+            length = -(-part.units // num_shards) * part.unit_size
+            return np.minimum(shards * length + np.arange(length), part.size - 1)
+        case _:
+            first_units = shards * part.units // num_shards
+            length = max(1, part.units // num_shards) * part.unit_size
+            return first_units * part.unit_size + np.arange(length)

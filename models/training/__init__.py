@@ -1,0 +1,1 @@
+"""Runs a model outside the engine, where it can be differentiated."""
