@@ -62,7 +62,7 @@ def test_no_token_gets_its_own_copy_of_an_adapter(make_llm):
         return lowered.compile().memory_analysis().temp_size_in_bytes, plan
 
     (plain, _), (adapted, plan) = work_space(), work_space(**LORA)
-    smallest_matrix = min(4 * leaf.size // len(leaf) for leaf in jax.tree.leaves(plan.adapter_shapes))
+    smallest_matrix = min(4 * leaf.size // len(leaf) for leaf in jax.tree.leaves(plan.lora_layout.shapes(1)))
     assert adapted - plain < 512 * smallest_matrix / 2
 
 

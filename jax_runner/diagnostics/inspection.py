@@ -9,14 +9,21 @@ import jax
 from ..attention import AttentionConfig
 from ..attention.paged.selection import candidates, configure
 from ..attention.paged.tiles import GPUS
-from ..config import EngineConfig
+from ..config import DEFAULT_UTILIZATION, EngineConfig
 from ..models import Family
 from ..models.loading.checkpoint import Checkpoint
 from ..models.loading.weights import abstract_model
 from ..models.registry import apply_overrides, resolve_model
 from ..runner.device.startup import has_bfloat16, has_cuda_plugin
 from ..runner.distributed.placement import make_mesh
-from ..runner.memory.sizing import block_bytes_of, bytes_on_empty_card, fit_slots, fit_to_bytes, state_bytes_of
+from ..runner.memory.sizing import (
+    TooLittleMemory,
+    block_bytes_of,
+    bytes_on_empty_card,
+    fit_slots,
+    fit_to_bytes,
+    state_bytes_of,
+)
 from ..runner.memory.work_space import total_bytes, working_bytes
 from ..runner.plan import RunnerPlan, sketch_plan
 from ..runner.step.buckets import Bucket
@@ -145,6 +152,10 @@ def _fit(gpu: str, sketch: RunnerPlan, options: EngineConfig) -> tuple[RunnerPla
     objection = None
     try:
         plan = fit_to_bytes(sketch, options, bytes_on_empty_card(options, CARDS[gpu].memory_bytes))
+    except TooLittleMemory as error:
+        utilization = options.gpu_memory_utilization or DEFAULT_UTILIZATION
+        missing_gib = error.missing_bytes / 2**30
+        objection = f"it needs {missing_gib:,.2f} GiB more than gpu_memory_utilization={utilization} gives"
     except ValueError as error:
         objection = str(error)
     return plan, {

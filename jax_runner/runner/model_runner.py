@@ -109,7 +109,7 @@ class ModelRunner:
         if has_processors or masks is not None:
             program = self._program(sample_with_processors, rows, sampler)
             tables = device_state.take_processor_tables()
-            state, tokens, logits, tables = program(weights, state, last, tables, self._upload_masks(rows, masks))
+            state, tables, tokens, logits = program(weights, state, last, tables, self._upload_masks(rows, masks))
             device_state.processor_tables = tables
         else:
             state, tokens, logits = self._program(sample_tokens, rows, sampler)(weights, state, last)

@@ -12,12 +12,12 @@ from einops import rearrange
 from jax import lax
 
 # The bits of `ProcessorTables.token_stats`.
-IS_STOP = 1
-IN_PROMPT = 2
-ONE_OUTPUT = 4  # the bits from this one up count the token in the output
+IS_STOP = np.uint32(1)
+IN_PROMPT = np.uint32(2)
+_ONE_BAD_WORD = np.uint32(1 << 2)  # ten bits count the bad words that the token would complete; only within a step
+ONE_OUTPUT = np.uint32(1 << 12)  # twenty bits count the token in the output
 
 _NO_TOKEN = jnp.iinfo(jnp.int32).max  # out of range, so it isn't counted
-_ONE_BAD_WORD = 1 << 8  # in a step's marks, whose lower bits count the token among the drafts
 
 # The bits of a token's grade.
 _ALLOWED = np.int8(1)
@@ -36,7 +36,7 @@ class ProcessorSettings(NamedTuple):
 
 class ProcessorTables(NamedTuple):
     bias: jax.Array  # [rows, vocab] float32; minus infinity bans a token
-    token_stats: jax.Array  # [rows, vocab] int32
+    token_stats: jax.Array  # [rows, vocab] uint32
     # Bad words lie end to end.
     word_tokens: jax.Array  # [rows, width] the vocabulary's size where unused
     tokens_before: jax.Array  # [rows, width] how many of the same word come before each
@@ -53,8 +53,8 @@ class History(NamedTuple):
 
     def look_back(self, distances: jax.Array) -> jax.Array:
         """[rows, n] the tokens that lie this far before each row's sample."""
-        positions = jnp.maximum(self.lengths[:, None] - distances, 0).astype(jnp.uint32)
-        return self.token_ids.at[self.slots[:, None], positions].get(mode="clip")
+        positions = self.lengths[:, None] - distances
+        return self.token_ids.at[self.slots[:, None], positions].get(mode="clip", wrap_negative_indices=False)
 
 
 def apply_logits_processors(
@@ -65,11 +65,10 @@ def apply_logits_processors(
     history: History,
 ) -> jax.Array:
     vocab_size = logits.shape[1]
-    marks = _mark_tokens(_last_tokens_of_bad_words(settings, tables, history), _drafts(history), vocab_size)
-    is_bad_word = marks >= _ONE_BAD_WORD
-    output_counts = tables.token_stats // ONE_OUTPUT + marks % _ONE_BAD_WORD
-    biased = _apply_bias(logits, settings, tables, history.lengths)
-    penalised = _apply_penalties(biased, settings, tables.token_stats & IN_PROMPT != 0, output_counts)
+    stats = _add_marks(tables.token_stats, _last_tokens_of_bad_words(settings, tables, history), _drafts(history))
+    is_bad_word = stats & (ONE_OUTPUT - _ONE_BAD_WORD) != 0
+    biased = _apply_bias(logits, settings, tables.bias, stats & IS_STOP != 0, history.lengths)
+    penalised = _apply_penalties(biased, settings, stats & IN_PROMPT != 0, stats // ONE_OUTPUT)
     is_allowed = _unpack_masks(masks, vocab_size)
 
     # Something must be sampled. So bad words give way where they would leave nothing, and all processors give way
@@ -95,11 +94,10 @@ def count_outputs(tables: ProcessorTables, slots: jax.Array, tokens: jax.Array) 
 
 
 def _apply_bias(
-    logits: jax.Array, settings: ProcessorSettings, tables: ProcessorTables, lengths: jax.Array
+    logits: jax.Array, settings: ProcessorSettings, bias: jax.Array, is_stop: jax.Array, lengths: jax.Array
 ) -> jax.Array:
     is_early = lengths - settings.prompt_len < settings.min_tokens
-    is_stop = tables.token_stats & IS_STOP != 0
-    biased = jnp.where(is_early[:, None] & is_stop, -jnp.inf, logits + tables.bias)
+    biased = jnp.where(is_early[:, None] & is_stop, -jnp.inf, logits + bias)
     return jnp.where(settings.is_enabled[:, None], biased, logits)
 
 
@@ -121,12 +119,12 @@ def _drafts(history: History) -> jax.Array:
     return jnp.where(distances <= num_drafts, history.look_back(distances), _NO_TOKEN)
 
 
-def _mark_tokens(bad_tokens: jax.Array, drafts: jax.Array, vocab_size: int) -> jax.Array:
-    """[rows, vocab] both kinds in one scatter, since each array would take a launch to clear and one to fill."""
+def _add_marks(token_stats: jax.Array, bad_tokens: jax.Array, drafts: jax.Array) -> jax.Array:
+    """Both kinds in one scatter, and so in one launch."""
     tokens = jnp.concatenate([bad_tokens, drafts], axis=1)
-    amounts = jnp.concatenate([jnp.full_like(bad_tokens, _ONE_BAD_WORD), jnp.ones_like(drafts)], axis=1)
+    amounts = np.repeat([_ONE_BAD_WORD, ONE_OUTPUT], [bad_tokens.shape[1], drafts.shape[1]])
     rows = jnp.arange(len(tokens), dtype=jnp.int32)[:, None]
-    return jnp.zeros((len(tokens), vocab_size), jnp.int32).at[rows, tokens].add(amounts, mode="drop")
+    return token_stats.at[rows, tokens].add(amounts[None], mode="drop")
 
 
 def _apply_penalties(

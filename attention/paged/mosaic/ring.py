@@ -27,17 +27,19 @@ from ..tiles import Tile
 from .layouts import MATRIX, ROWS, indices, swizzle_width, swizzled
 
 
-class Buffers(NamedTuple):
+class RingBuffers(NamedTuple):
     tiles: Ref  # [stages, context tile, head_dim]
     ready: Ref  # [stages]
     free: Ref | None  # [stages]; None without a producer
     edge: Ref | None  # None for keys, whose stray rows are masked out of the scores
 
 
-def ring_scratch(config: AttentionConfig, tile: Tile, consumers: int, has_producer: bool) -> tuple[Buffers, Buffers]:
+def ring_scratch(
+    config: AttentionConfig, tile: Tile, consumers: int, has_producer: bool
+) -> tuple[RingBuffers, RingBuffers]:
     """For keys and for values."""
     copies = max(1, tile.context // config.page_size)
-    keys = Buffers(
+    keys = RingBuffers(
         tiles=swizzled((tile.stages, tile.context, config.head_dim), config.dtype),
         ready=plgpu.Barrier(num_arrivals=copies, num_barriers=tile.stages),
         free=plgpu.Barrier(num_arrivals=consumers, num_barriers=tile.stages) if has_producer else None,
@@ -46,13 +48,13 @@ def ring_scratch(config: AttentionConfig, tile: Tile, consumers: int, has_produc
     return keys, keys._replace(edge=plgpu.Barrier(num_arrivals=copies))
 
 
-def open_ring(buffers: Buffers) -> None:
+def open_ring(buffers: RingBuffers) -> None:
     assert buffers.free is not None
     for stage in range(buffers.tiles.shape[0]):
         plgpu.barrier_arrive(buffers.free.at[stage])
 
 
-def close_ring(buffers: Buffers) -> None:
+def close_ring(buffers: RingBuffers) -> None:
     assert buffers.free is not None
     for stage in range(buffers.tiles.shape[0]):
         plgpu.barrier_wait(buffers.free.at[stage])
@@ -61,7 +63,7 @@ def close_ring(buffers: Buffers) -> None:
 @dataclasses.dataclass(frozen=True)
 class Ring:
     pool: Ref  # the keys or the values
-    buffers: Buffers
+    buffers: RingBuffers
     batch: KernelInputs
     task: Task
     tiles: TileRange

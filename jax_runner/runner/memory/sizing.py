@@ -27,6 +27,15 @@ _STATE_SHARE = 0.5  # of the cache's memory that recurrent state takes by defaul
 USABLE_SHARE = 0.95  # the rest is left for fragmentation and for autotuning
 
 
+class TooLittleMemory(ValueError):
+    def __init__(self, message: str, missing_bytes: int) -> None:
+        super().__init__(message)
+        self.missing_bytes = missing_bytes
+
+    def __reduce__(self) -> Any:
+        return type(self), (str(self), self.missing_bytes)
+
+
 class _Room(NamedTuple):
     free: int
     largest_block: int
@@ -203,10 +212,11 @@ def _count_blocks(sketch: RunnerPlan, options: EngineConfig, available: int) -> 
     fixed_bytes = fixed_bytes_of(sketch)
     if (needed := _least_bytes(sketch, options)) > available:
         weight_bytes = total_bytes((sketch.weights, sketch.draft_weights))
-        raise ValueError(
+        raise TooLittleMemory(
             f"with {source}, the engine needs {_gib(needed)} and has {_gib(available)}: the weights take "
             f"{_gib(weight_bytes)}, and state and work space {_gib(fixed_bytes - weight_bytes)} "
-            f"for max_num_seqs={sketch.limits.max_num_seqs} and max_model_len={sketch.limits.max_model_len}"
+            f"for max_num_seqs={sketch.limits.max_num_seqs} and max_model_len={sketch.limits.max_model_len}",
+            missing_bytes=needed - available,
         )
     if given_blocks is not None:
         return given_blocks, source

@@ -60,7 +60,7 @@ def working_bytes(sketch: RunnerPlan, compile_program: Callable[..., Any]) -> in
 
     rows = sketch.limits.max_num_seqs
     arrays = weights, state, last, sketch.processor_tables, mask_shape(sketch, rows)
-    _, tokens, logits, _ = measure("sampler", sample_with_processors, (rows, Sampler.FILTERED), *arrays)
+    _, _, tokens, logits = measure("sampler", sample_with_processors, (rows, Sampler.FILTERED), *arrays)
     measure("token logprobs", token_logprobs, (rows,), logits, tokens)
     if rows > 1 and sketch.spec.decode_query_len == 1:
         measure("sampler", sample_tokens, (1, Sampler.GREEDY), weights, state, last)

@@ -27,7 +27,7 @@ def pack_table_rows(processors: LogitsProcessors, token_ids: list[int], vocab_si
         bias[list(rules.allowed)] = 0
     bias[list(rules.bias)] += np.array(list(rules.bias.values()), np.float32)
 
-    token_stats: Any = np.zeros(vocab_size, np.int32)
+    token_stats: Any = np.zeros(vocab_size, np.uint32)
     token_stats[list(rules.stop_ids)] |= IS_STOP
     token_stats[token_ids[: processors.prompt_len]] |= IN_PROMPT
     np.add.at(token_stats, token_ids[processors.prompt_len :], ONE_OUTPUT)

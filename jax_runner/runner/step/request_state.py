@@ -68,13 +68,14 @@ class RequestState(NamedTuple):
         return len(self.num_computed)
 
     def processor_settings(self, slots: jax.Array) -> ProcessorSettings:
-        fields = read_fields(gather_slots(self.processors, slots), PROCESSOR_FIELDS)
+        fields = gather_slots(read_fields(self.processors, PROCESSOR_FIELDS), slots)
         return ProcessorSettings(**fields | {"is_enabled": fields["is_enabled"] != 0})
 
 
 def gather_slots[Tree](by_slot: Tree, slots: jax.Array) -> Tree:
     """These slots' rows of an array, or of each in a tree. Padding gets the last slot's, which mean nothing to it."""
-    return jax.tree.map(lambda array: array.at[slots].get(mode="clip"), by_slot)
+    # Wrapping negative indices would take a launch.
+    return jax.tree.map(lambda array: array.at[slots].get(mode="clip", wrap_negative_indices=False), by_slot)
 
 
 def num_tables(limits: Limits) -> int:

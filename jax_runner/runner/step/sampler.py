@@ -80,7 +80,7 @@ def sample_with_processors(
     last: LastHiddenStates,
     tables: ProcessorTables,  # by slot
     masks: jax.Array,  # [samples, words] of the grammars
-) -> tuple[RequestState, jax.Array, jax.Array, ProcessorTables]:
+) -> tuple[RequestState, ProcessorTables, jax.Array, jax.Array]:
     """As `sample_tokens`, for a step in which some row has logits processors or a grammar."""
     samples = _compute_logits(spec, rows, weights, state, last)
     history = History(state.token_ids, samples.slots, samples.positions, spec.decode_query_len)
@@ -88,8 +88,9 @@ def sample_with_processors(
     processed = apply_logits_processors(samples.logits, settings, gather_slots(tables, samples.slots), masks, history)
     tokens, processed = _sample(sampler, state, samples._replace(logits=processed))
     state, tokens = _append(state, last, rows, samples, tokens)
-    tables = count_outputs(tables, samples.slots, tokens)
-    return state, tokens, processed if spec.processed_logprobs else samples.logits, tables
+    tables = count_outputs(tables, *_at_least_two(samples.slots, tokens))
+    # The tables come before the logits, which would otherwise be given the memory of the donated bias.
+    return state, tables, tokens, processed if spec.processed_logprobs else samples.logits
 
 
 @program(arrays={"logits": BY_REPLICA, "tokens": BY_REPLICA}, returns=BY_REPLICA)
@@ -111,7 +112,7 @@ def _compute_logits(
 ) -> _Samples:
     query_len = spec.decode_query_len
     logits = spec.model(weights).logits(last.hidden[: rows * query_len])
-    slots = jnp.repeat(last.slots[:rows], query_len).astype(jnp.uint32)  # signed indices would take a launch to wrap
+    slots = jnp.repeat(last.slots[:rows], query_len)
     if last.counts is None:
         positions = gather_slots(state.num_computed, slots)
     else:
@@ -132,7 +133,13 @@ def _append(
 ) -> tuple[RequestState, jax.Array]:
     """Writes the tokens into the histories. With drafts, those that aren't kept come back as REJECTED or ABSENT."""
     if last.counts is None:
-        token_ids = state.token_ids.at[samples.slots, samples.positions].set(tokens, mode="drop")
+        slots, positions, values = _at_least_two(samples.slots, samples.positions, tokens)
+        token_ids = state.token_ids.at[slots, positions].set(values, mode="drop", wrap_negative_indices=False)
         return state._replace(token_ids=token_ids), tokens
     state, outcome = verify_drafts(state, last.slots[:rows], last.counts[:rows], tokens.reshape(rows, -1))
     return state, outcome.ravel()
+
+
+def _at_least_two(*columns: jax.Array) -> list[jax.Array]:
+    """A scatter of one element takes three launches on a GPU. So it gets a second, which is out of range."""
+    return [jnp.pad(column, (0, 1), constant_values=-1) if len(column) == 1 else column for column in columns]
