@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -17,6 +18,10 @@ settings.load_profile("seeded")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # With fewer threads, interpreted Mosaic kernels would keep to one warpgroup, unlike those that ship.
 os.environ.setdefault("PJRT_NPROC", "4")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("clears_caches") is not None)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,6 +45,7 @@ def device(tmp_path_factory):
             patch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0", prepend=" ")
         device = open_device(0.75)
         jax.jit(abs)(1)  # XLA reads its flags once
+    gc.freeze()  # or every full collection would walk all of JAX again
     return device
 
 

@@ -1,3 +1,4 @@
+import itertools
 import os
 import subprocess
 import sys
@@ -86,4 +87,13 @@ def assert_adapters_match(llm, adapters, names):
 
 def mostly_slow(values, quick):
     """Parameters, of which `make test` runs only those in `quick`."""
+    values = list(values)
+    assert all(value in values for value in quick)
     return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def pairwise(firsts, seconds, quick):
+    """All pairs, for two parameters. `make test` runs only those in `quick`."""
+    pairs = list(itertools.product(firsts, seconds))
+    assert all(pair in pairs for pair in quick)
+    return [pytest.param(*pair, marks=[] if pair in quick else pytest.mark.slow) for pair in pairs]

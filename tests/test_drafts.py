@@ -36,7 +36,11 @@ def acceptance(llm):
 
 @pytest.mark.parametrize(
     ("model", "blocks"),
-    [("llama", 10), ("phi3", 10), pytest.param("gemma3", 6, marks=pytest.mark.slow), ("mistral", 5)],
+    [
+        ("phi3", 10),
+        ("mistral", 5),
+        *(pytest.param(*one, marks=pytest.mark.slow) for one in [("llama", 10), ("gemma3", 6)]),
+    ],
 )
 def test_a_draft_model_under_preemption_prefix_hits_windows_and_longrope(drafting, model, blocks):
     llm, cases = drafting(model, num_gpu_blocks_override=blocks), reference.load(model)

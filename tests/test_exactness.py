@@ -1,5 +1,7 @@
 """The engine gives transformers' results, however the work is scheduled."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from tests.helpers import (
     generate,
     greedy,
     mostly_slow,
+    pairwise,
     prompt_scores,
     require_backend,
     run_python,
@@ -34,19 +37,17 @@ def test_tiny_checkpoints(make_llm, model):
     assert_matches(make_llm(model), reference.load(model), prompt_logprobs=True)
 
 
-def is_quick(model, schedule):
-    has_state = model in ("gemma3", "granite-hybrid")
-    return model in ("llama", "phi3") or schedule.startswith("no ") or (has_state and schedule.startswith("one token"))
+# Every schedule, and every kind of cache. Those that are "no ..." compile nothing of their own.
+QUICK_SCHEDULES = [
+    ("gemma3", "one token a step, pages of 32"),
+    ("granite-hybrid", "chunks of 7, pages of 64"),
+    ("phi3", "everything at once, pages of 128"),
+    ("llama", "eager"),
+    *itertools.product(["llama", "phi3", "gemma3", "granite-hybrid"], ["no overlap", "no prefix cache"]),
+]
 
 
-@pytest.mark.parametrize(
-    ("model", "schedule"),
-    [
-        pytest.param(model, one, marks=[pytest.mark.slow] * (not is_quick(model, one)))
-        for model in FAMILIES
-        for one in SCHEDULES
-    ],
-)
+@pytest.mark.parametrize(("model", "schedule"), pairwise(FAMILIES, SCHEDULES, QUICK_SCHEDULES))
 def test_schedules(make_llm, model, schedule):
     llm, cases = make_llm(model, **SCHEDULES[schedule]), reference.load(model)
     if schedule == "eager":
@@ -57,7 +58,9 @@ def test_schedules(make_llm, model, schedule):
 
 @pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("prefix_caching", [True, False])
-@pytest.mark.parametrize("model", [*PAGED, "granite-hybrid"])
+@pytest.mark.parametrize(
+    "model", mostly_slow([*PAGED, "granite-hybrid"], ["llama", "phi3", "gemma3", "granite-hybrid"])
+)
 def test_preemption(make_llm, model, prefix_caching, overlap):
     blocks = {"mistral": 5, "gemma3": 6, "qwen2": 7}.get(model, 10)  # windows need fewer
     llm = make_llm(
@@ -96,9 +99,14 @@ def test_a_crossing_sequence_is_recomputed_once_and_only_if_it_goes_on(make_llm,
 
 
 # The bounds are a few roundings of logits of size 4; a wrong RoPE factor or page moves them by about 1.
-@pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.25), ("float16", 0.03)])
-@pytest.mark.parametrize("backend", mostly_slow(["xla", "mosaic", "triton"], quick=["xla", "triton"]))
-def test_half_precision(make_llm, device, backend, dtype, bound):
+BOUNDS = {"bfloat16": 0.25, "float16": 0.03}
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"), pairwise(["xla", "mosaic", "triton"], BOUNDS, [("xla", "float16"), ("triton", "bfloat16")])
+)
+def test_half_precision(make_llm, device, backend, dtype):
+    bound = BOUNDS[dtype]
     require_backend(backend, device)
     llm = make_llm("phi3-partial", dtype=dtype, attention_backend=backend)
     cases = [case for case in reference.load("phi3-partial") if len(case["prompt"]) in (7, 39, 41)]

@@ -27,7 +27,7 @@ def spread(make_llm):
 
 @pytest.mark.parametrize(
     ("tensor", "data", "context"),
-    [(2, 2, 1), (4, 1, 2), *(pytest.param(*sizes, marks=slow) for sizes in [(2, 1, 1), (4, 1, 1), (1, 2, 1)])],
+    [(2, 2, 1), *(pytest.param(*sizes, marks=slow) for sizes in [(4, 1, 2), (2, 1, 1), (4, 1, 1), (1, 2, 1)])],
 )
 def test_each_mesh_with_preemption_and_uneven_load_and_no_compiling_after_warmup(
     make_llm, spread, compilations, tensor, data, context

@@ -6,7 +6,7 @@ import pytest
 from jax_runner.engine.outputs.completion import Completion
 from tests import reference
 from tests.engine.test_scheduler import interrupt_at_line
-from tests.helpers import assert_idle, assert_matches, generate, greedy
+from tests.helpers import assert_idle, assert_matches, generate, greedy, mostly_slow
 
 CASES = reference.load("llama")
 
@@ -79,10 +79,11 @@ def test_every_kind_of_call_from_several_threads(llm):
     assert_idle(llm)
 
 
-def test_a_soak_with_aborts_interrupts_and_a_tight_pool(make_llm):
+@pytest.mark.parametrize("num_requests", mostly_slow([1000, 5000], quick=[1000]))
+def test_a_soak_with_aborts_interrupts_and_a_tight_pool(make_llm, num_requests):
     llm, cases, rng = make_llm("phi3", num_gpu_blocks_override=10), reference.load("phi3"), random.Random(0)
     engine, expected, finished, interrupts = llm.llm_engine, {}, 0, 0
-    for index in range(5000):
+    for index in range(num_requests):
         case, count = rng.choice(cases[:-1]), rng.choice([1, 2, 3, 5, 20])
         engine.add_request(str(index), case["prompt"], greedy(max_tokens=count))
         expected[str(index)] = case["tokens"][:count]
@@ -91,11 +92,12 @@ def test_a_soak_with_aborts_interrupts_and_a_tight_pool(make_llm):
             del expected[aborted]
         if rng.random() < 0.02:
             interrupts += interrupt_at_line(rng.randrange(1500), lambda: generate(llm, "cell", greedy(max_tokens=9)))
-        while len(expected) > (6 if index < 4999 else 0):
+        while len(expected) > (6 if index < num_requests - 1 else 0):
             for result in engine.step():
                 if result.finished:
                     assert result.outputs[0].token_ids == expected.pop(result.request_id)
                     finished += 1
-    assert finished > 4000 and interrupts > 50 and llm.stats().num_preemptions > 50
+    assert finished > 0.8 * num_requests and interrupts > num_requests / 100
+    assert llm.stats().num_preemptions > num_requests / 100
     assert not engine.has_unfinished_requests()
     assert_idle(llm)

@@ -8,7 +8,7 @@ from flax import nnx
 
 from jax_runner import LLM
 from tests import reference, tiny
-from tests.helpers import TOLERANCE, assert_idle, assert_matches, generate, greedy
+from tests.helpers import TOLERANCE, assert_idle, assert_matches, generate, greedy, mostly_slow
 
 CASES = reference.load("llama")
 SMALL = {"max_num_seqs": 4, "token_buckets": [32], "num_gpu_blocks_override": 64}
@@ -31,7 +31,13 @@ def addresses(tree):
     return [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(tree)]
 
 
-@pytest.mark.parametrize("model", ["llama", "phi3", "qwen2", "gemma3", "gpt2", "mamba2", "granite-hybrid"])
+@pytest.mark.parametrize(
+    "model",
+    mostly_slow(
+        ["llama", "phi3", "qwen2", "gemma3", "gpt2", "mamba2", "granite-hybrid"],
+        quick=["phi3", "qwen2", "gpt2", "mamba2"],
+    ),
+)
 def test_the_model_the_engine_and_transformers_agree(make_llm, model):
     llm, cases = make_llm(model), reference.load(model)
     prompts = [case["prompt"] for case in cases]
@@ -51,7 +57,7 @@ def test_the_model_the_engine_and_transformers_agree(make_llm, model):
         assert gaps[before:].max(initial=0) < 1e-4 and (not crosses or gaps[:before].max() > 1e-2)
 
 
-@pytest.mark.parametrize("model", ["gemma3", "granite-hybrid"])
+@pytest.mark.parametrize("model", mostly_slow(["gemma3", "granite-hybrid"], quick=["granite-hybrid"]))
 def test_gradients_match_finite_differences(make_llm, model):
     ids, lengths = padded([CASES[8]["prompt"], CASES[1]["prompt"]])
     graph, state = nnx.split(make_llm(model).model)
@@ -82,7 +88,7 @@ def test_bad_input_to_the_model(llm, ids, lengths, message):
         llm.model(ids, lengths)
 
 
-@pytest.mark.parametrize("model", reference.HIDDEN_STATES)
+@pytest.mark.parametrize("model", mostly_slow(reference.HIDDEN_STATES, quick=["llama", "granite-hybrid"]))
 def test_hidden_states_are_transformers(make_llm, model):
     llm, expected = make_llm(model, num_gpu_blocks_override=10), np.array(reference.load_hidden_states(model))
     prompts = [case["prompt"] for case in reference.load(model)]

@@ -13,7 +13,7 @@ from jax_runner.attention.paged.samples import LAYER, PADDING, TOLERANCES, Sampl
 from jax_runner.attention.paged.selection import compute_capability
 from jax_runner.diagnostics.reference import dense_attention
 from jax_runner.diagnostics.suite import CASES, HUGE_POOL, long_rope
-from tests.helpers import require_backend
+from tests.helpers import pairwise, require_backend
 
 
 @pytest.fixture(params=BACKENDS)
@@ -32,26 +32,17 @@ def fault(case, backend, capability, sample=None):
     return disagreement(found, dense_attention(case.sample()), case.config.dtype)
 
 
-# Mosaic's interpreter takes up to a minute a case, so `make test` gives it these.
+# In `make test`, each case runs on one backend at least. Mosaic's interpreter is slow, and the emulator has others.
+ON_MOSAIC = ["head size 96", "shared pages"]
+ON_TRITON = [*ON_MOSAIC, "mixed", "several tasks a block, with drafts", "a short window"]
 QUICK = [
-    "mixed",
-    "decode at tile and page edges",
-    "prefill at tile and page edges",
-    "shared pages",
-    "drafts",
-    "head size 96",
+    *(("xla", name) for name in CASES),
+    *(("triton", name) for name in ON_TRITON),
+    *(("mosaic", name) for name in ON_MOSAIC),
 ]
 
 
-@pytest.mark.parametrize(
-    ("backend", "name"),
-    [
-        pytest.param(one, name, marks=[pytest.mark.slow] * (one == "mosaic" and name not in QUICK))
-        for one in BACKENDS
-        for name in CASES
-    ],
-    indirect=["backend"],
-)
+@pytest.mark.parametrize(("backend", "name"), pairwise(BACKENDS, CASES, QUICK), indirect=["backend"])
 def test_matches_dense_attention(backend, capability, name):
     assert fault(CASES[name], backend, capability) is None
 
@@ -80,7 +71,15 @@ def test_the_suite_fails_if_rope_ignores_prompt_lens(backend, capability, monkey
     assert fault(case, backend, capability, sample).startswith("output")
 
 
-@pytest.mark.parametrize("kernel", ["prefill", "decode"])
+@pytest.mark.parametrize(
+    ("backend", "kernel"),
+    pairwise(
+        BACKENDS,
+        ["prefill", "decode"],
+        [("mosaic", "prefill"), ("triton", "decode"), ("xla", "prefill"), ("xla", "decode")],
+    ),
+    indirect=["backend"],
+)
 def test_each_kernel_computes_its_own_rows_only(backend, capability, kernel):
     case = dataclasses.replace(CASES["mixed"], config=CASES["shared pages"].config)
     config, sample, kernels = case.config_for(backend, capability), case.sample(), get_backend(backend)

@@ -25,9 +25,9 @@ def faults(reports):
     [
         pytest.param("h100", "mosaic", marks=pytest.mark.oldest),
         pytest.param("a100", "triton", marks=pytest.mark.oldest),
-        ("h100", "triton"),
-        ("a6000", "triton"),
-        ("b200", "triton"),
+        pytest.param("h100", "triton", marks=pytest.mark.slow),
+        pytest.param("a6000", "triton", marks=pytest.mark.slow),
+        pytest.param("b200", "triton", marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.parametrize("part", mostly_slow(["Llama-8B", "others"], quick=["Llama-8B"]))

@@ -8,6 +8,7 @@ from jax_runner.diagnostics import inspection
 from jax_runner.diagnostics.compiler_report import Kernel, read_ptxas
 from jax_runner.diagnostics.shapes import SHAPES
 from tests.compiling import for_absent_gpu, known_grids, loops_and_sorts, needs_plugin, sampling_programs
+from tests.helpers import mostly_slow
 
 MIB = 1 << 20
 slow = pytest.mark.slow
@@ -50,8 +51,10 @@ def test_llama_8b_on_an_h100(inspect):
 
 
 @needs_plugin
-def test_smollm2_on_an_h100(inspect):
-    flags = "--gpu", "h100", "--buckets", "decode:30,mixed:32", "--max-num-batched-tokens", "512", "--json"
+@pytest.mark.parametrize("num_layers", mostly_slow([2, 30], quick=[2]))
+def test_smollm2_on_an_h100(inspect, num_layers):
+    flags = "--gpu", "h100", "--buckets", "decode:30,mixed:32", "--max-num-batched-tokens", "32", "--json"
+    flags += "--hf-overrides", json.dumps({"num_hidden_layers": num_layers})
     decode, mixed = json.loads(inspect("SmolLM2-135M", *flags))["buckets"]
     assert decode["num_input_tokens"] == 32
     assert (len(decode["kernels"]), len(mixed["kernels"])) == (3, 4)
@@ -195,6 +198,7 @@ def test_without_the_plugin_it_names_the_extra(monkeypatch):
 
 
 @needs_plugin
+@slow
 def test_sampling_reads_nothing_back_from_the_gpu():
     lines = "".join(for_absent_gpu(sampling_programs)).splitlines()
     assert sum(line.startswith("HloModule") for line in lines) == 3

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from jax_runner.engine.scheduler.page_pool import PagePool
 from tests.engine.fake_device import FakeEngine
+from tests.helpers import pairwise
 
 engines = st.builds(
     FakeEngine,
@@ -201,7 +202,7 @@ def interrupt_at_line(count, function):
     return False
 
 
-@pytest.mark.parametrize(("drafts", "stride"), [(0, 1), (1, 3)])
+@pytest.mark.parametrize(("drafts", "stride"), pairwise([0, 1], [1, 7], quick=[(0, 7), (1, 7)]))
 def test_an_interrupt_at_any_line_loses_nothing(drafts, stride):
     for line in itertools.count(step=stride):
         fake = FakeEngine(pages=5, page_size=2, budget=4, threshold=5, drafts=drafts)

@@ -18,11 +18,12 @@ from jax_runner.runner.step.input_batch import pack_step, prepare_inputs
 from jax_runner.runner.step.program import jitted
 from jax_runner.runner.step.sampler import prompt_logprobs
 from tests import reference
-from tests.helpers import as_prompt, assert_matches, generate, greedy
+from tests.helpers import as_prompt, assert_matches, generate, greedy, pairwise
 
 CASES = reference.load("llama")
 
 
+@pytest.mark.clears_caches
 def test_nothing_compiles_after_warmup(make_llm, compilations):
     jax.clear_caches()
     llm = make_llm("phi3", token_buckets=[2, 24], max_num_seqs=3, num_gpu_blocks_override=10)
@@ -53,6 +54,7 @@ def test_nothing_compiles_after_warmup(make_llm, compilations):
     assert compilations == []
 
 
+@pytest.mark.clears_caches
 def test_programs_grow_with_the_sum_of_the_ladders(make_llm, compilations):
     llm = make_llm(token_buckets=[8, 16], max_num_seqs=2, num_gpu_blocks_override=17)
     jax.clear_caches()
@@ -204,8 +206,9 @@ def test_the_cache_stays_where_it_is(make_llm, model, eager):
     assert addresses() == before
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("has_prefill", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "has_prefill"), pairwise(["float32", "bfloat16"], [False, True], [("float32", True), ("bfloat16", False)])
+)
 def test_work_space_ignores_the_size_of_the_pool_and_of_the_context(make_llm, dtype, has_prefill):
     plan = make_llm(dtype=dtype)._runner.plan
     bucket = plan.dispatcher.dispatch([1], has_prefill).bucket

@@ -9,7 +9,7 @@ from scipy import stats
 from jax_runner import SamplingParams
 from jax_runner.engine.inputs.token_rules import token_rules
 from tests import reference, tiny
-from tests.helpers import as_prompt, assert_idle, generate, greedy
+from tests.helpers import as_prompt, assert_idle, generate, greedy, mostly_slow
 from tests.sampling.test_sampling import distribution
 
 CASES = reference.load("llama")
@@ -47,7 +47,7 @@ def next_distribution(llm, prompt, output, params):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({name: value} for name, value in EVERYTHING.items()),
+        *(pytest.param({name: value}, marks=pytest.mark.slow) for name, value in EVERYTHING.items()),
         {"min_tokens": 2, "stop_token_ids": [70]},
         {**EVERYTHING, "temperature": 1.6, "min_p": 0.1, "top_k": 4, "top_p": 0.9},
     ],
@@ -69,7 +69,7 @@ def test_frequencies_of_three_token_outputs(make_llm, settings):
     assert stats.chisquare(found, expected).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("model", ["llama", "phi3"])
+@pytest.mark.parametrize("model", mostly_slow(["llama", "phi3"], quick=["phi3"]))
 def test_processed_logprobs_in_a_mixed_crowd_with_preemption_and_a_recompute(make_llm, model):
     llm = make_llm(model, logprobs_mode="processed_logprobs", num_gpu_blocks_override=10)
     extras = [EVERYTHING, {}, {"repetition_penalty": 0.5, "temperature": 0}, {"top_k": 5, "temperature": 0.7}]

@@ -32,7 +32,7 @@ from ..work import WHOLE, KernelWork, plan_kernel_work
 from .compat import await_prior_kernel, can_specialise, interpreter, start_next_kernel
 from .layouts import ROWS, row_addressable, swizzled
 from .merge_kernel import merge, partial_shapes
-from .ring import RingBuffers, Ring, close_ring, fetch_steps, open_ring, ring_scratch
+from .ring import Ring, RingBuffers, close_ring, fetch_steps, open_ring, ring_scratch
 from .softmax import attend
 from .staging import RowShape, Staging, await_stores
 
