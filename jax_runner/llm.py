@@ -153,7 +153,7 @@ class LLM:
         self._core.wake_up()
 
     def warmup(self, *, use_tqdm: bool = True) -> None:
-        """Compiles every program that this configuration can use. Without it, each compiles at its first use."""
+        """Compiles every program that generating can use. Without it, each compiles at its first use."""
         self._engine.warmup(use_tqdm)
 
     def log_steps(self) -> contextlib.AbstractContextManager[list[StepRecord]]:
