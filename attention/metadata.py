@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .ragged import owners
+from .ragged import segment_ids
 
 type Integers = jax.Array | np.ndarray | Sequence[int] | Sequence[Sequence[int]]
 
-NO_SLOT = -1
+NO_CACHE_SLOT = -1
 MAX_DECODE_QUERY_LEN = 8
 
 
@@ -28,7 +28,7 @@ class AttentionMetadata:
     table_rows: jax.Array  # [reqs] each request's row, so that no step gathers the whole table
     token_reqs: jax.Array  # [tokens] each token's request; 0 on padding
     positions: jax.Array  # [tokens] 0 on padding
-    cache_slots: jax.Array  # [tokens] page * page_size + offset; NO_SLOT on padding
+    cache_slots: jax.Array  # [tokens] page * page_size + offset; NO_CACHE_SLOT on padding
     page_size: int = dataclasses.field(metadata={"static": True})
     # The most tokens that a request has when it is not prefilling.
     decode_query_len: int = dataclasses.field(metadata={"static": True})
@@ -46,10 +46,10 @@ class AttentionMetadata:
     def with_table_rows(self, table_rows: jax.Array) -> "AttentionMetadata":
         """The same step, for layers whose pages are in other rows of the table."""
         pages = self.page_table[table_rows[self.token_reqs], self.positions // self.page_size]
-        slots = jnp.where(
-            self.cache_slots == NO_SLOT, NO_SLOT, pages * self.page_size + self.positions % self.page_size
+        cache_slots = jnp.where(
+            self.cache_slots == NO_CACHE_SLOT, NO_CACHE_SLOT, pages * self.page_size + self.positions % self.page_size
         )
-        return dataclasses.replace(self, table_rows=table_rows, cache_slots=slots)
+        return dataclasses.replace(self, table_rows=table_rows, cache_slots=cache_slots)
 
 
 def build_metadata(
@@ -79,7 +79,7 @@ def build_metadata(
     query_starts = jnp.cumulative_sum(query_lens, include_initial=True, dtype=jnp.int32)
     token = jnp.arange(num_tokens, dtype=jnp.int32)
     is_real = token < query_starts[-1]
-    token_reqs = jnp.where(is_real, owners(query_starts, token), 0)
+    token_reqs = jnp.where(is_real, segment_ids(query_starts, token), 0)
     positions = jnp.where(is_real, num_computed[token_reqs] + token - query_starts[token_reqs], 0)
     pages = page_table[table_rows[token_reqs], positions // page_size]
     return AttentionMetadata(
@@ -91,7 +91,7 @@ def build_metadata(
         table_rows=table_rows,
         token_reqs=token_reqs,
         positions=positions,
-        cache_slots=jnp.where(is_real, pages * page_size + positions % page_size, NO_SLOT),
+        cache_slots=jnp.where(is_real, pages * page_size + positions % page_size, NO_CACHE_SLOT),
         page_size=page_size,
         decode_query_len=decode_query_len,
         mixed=mixed,

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 
 
-def owners(starts: jax.Array, index: jax.Array) -> jax.Array:
+def segment_ids(starts: jax.Array, index: jax.Array) -> jax.Array:
     """For each index, the `i` with `starts[i] <= index < starts[i + 1]`, or the last one."""
     # The default method is a loop, which would be several launches on a GPU.
     return jnp.searchsorted(starts[1:-1], index, side="right", method="compare_all").astype(jnp.int32)
 
 
-def spread(counts: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
+def expand_counts(counts: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
     """[length] each item's request and its index there. Past the end, the index is at least that request's count."""
     starts = jnp.cumulative_sum(counts, include_initial=True, dtype=jnp.int32)
     items = jnp.arange(length, dtype=jnp.int32)
-    reqs = owners(starts, items)
+    reqs = segment_ids(starts, items)
     return reqs, items - starts[reqs]

@@ -33,7 +33,7 @@ def compare(model: str, drafts: dict[str, Any], cases: list[str], dtype: str) ->
     rows = []
     with LLM(model, **options) as plain, LLM(model, speculative_config=drafts, **options) as drafting:
         for case in cases:
-            (prompt, temperature) = CASES[case]
+            prompt, temperature = CASES[case]
             before = drafting.stats()
             params = SamplingParams(temperature=temperature, seed=0, max_tokens=64, ignore_eos=True)
             engines = {"plain": plain, "drafting": drafting}

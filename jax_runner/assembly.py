@@ -23,7 +23,7 @@ from .models.sharding.shards import Shards
 from .runner.device.compile_cache import persistent_cache
 from .runner.device.startup import open_device
 from .runner.distributed import peers
-from .runner.distributed.placement import Placement, own_settings, place
+from .runner.distributed.placement import Placement, engine_jax_config, place
 from .runner.lora.library import AdapterLibrary
 from .runner.memory.device_state import DeviceState
 from .runner.memory.sizing import claim_share, fit_to_memory
@@ -48,10 +48,10 @@ class Engine:
 
     def warmup(self, progress: bool) -> None:
         """Compiles every program that this configuration can use."""
-        self.runner.placement.meet("warmup")
+        self.runner.placement.barrier("warmup")
         self.core.warmup(progress)
         pieces = () if self.family is None else pieces_of(self.runner.plan.shapes, self.family)
-        with persistent_cache(), own_settings():
+        with persistent_cache(), engine_jax_config():
             self.runner.device_state.weights.layout.compile_updates(pieces)
 
     def __enter__(self) -> Self:
@@ -95,7 +95,7 @@ def _check_peers(sources: Sequence[ModelSource], options: EngineConfig) -> None:
         raise ValueError("the processes were given different models or arguments; every one must build the same LLM")
 
 
-@own_settings()
+@engine_jax_config()
 def _start_runner(
     source: ModelSource, draft: ModelSource | None, options: EngineConfig, placement: Placement
 ) -> ModelRunner:
@@ -141,7 +141,7 @@ def _start_core(runner: ModelRunner, options: EngineConfig) -> EngineCore:
         runner,
         ReplicaRouter(schedulers, limits),
         options.async_scheduling,
-        name_phase=jax.profiler.TraceAnnotation,
+        trace_annotation=jax.profiler.TraceAnnotation,
         lockstep=Lockstep(peers.exchange) if runner.placement.has_peers else None,
     )
 

@@ -170,10 +170,8 @@ class EngineConfig:
         if 0 < max_tokens <= num_drafts:
             raise ValueError(f"max_num_batched_tokens={max_tokens} has no room for a token and its {num_drafts} drafts")
         lora_sizes = f"max_loras={self.max_loras} and max_lora_rank={self.max_lora_rank}"
-        if not self.enable_lora and (self.max_loras, self.max_lora_rank) != (
-            EngineConfig.max_loras,
-            EngineConfig.max_lora_rank,
-        ):
+        has_lora_sizes = self.max_loras != EngineConfig.max_loras or self.max_lora_rank != EngineConfig.max_lora_rank
+        if has_lora_sizes and not self.enable_lora:
             raise ValueError(f"{lora_sizes} need enable_lora=True")
         if self.max_loras * self.max_lora_rank > _MAX_LORA_COLUMNS:
             raise ValueError(f"{lora_sizes} must have a product of at most {_MAX_LORA_COLUMNS}")

@@ -26,7 +26,7 @@ from .models import Model
 from .models.decoder import Decoder
 from .models.loading.generation import sampling_defaults
 from .models.loading.updates import read_updates
-from .runner.distributed.placement import own_settings
+from .runner.distributed.placement import engine_jax_config
 
 type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
@@ -124,10 +124,10 @@ class LLM:
     @property
     def model(self) -> Model:
         """The Flax NNX model, on the engine's own arrays. Changes to it reach the engine through `update_weights`."""
-        with self._core.lock, own_settings():
+        with self._core.lock, engine_jax_config():
             self._runner.device_state.check_open()
             if not self._runner.device_state.weights.has_model:
-                self._runner.placement.meet("model")
+                self._runner.placement.barrier("model")
             return self._runner.device_state.weights.model()
 
     def update_weights(self, weights: Any) -> None:
@@ -139,8 +139,8 @@ class LLM:
         with self._core.lock:
             self._runner.device_state.check_open()
             self._runner.device_state.weights.check_update(updates)
-            self._runner.placement.meet("update_weights")
-            with self._core.invalidating_cache(), own_settings():
+            self._runner.placement.barrier("update_weights")
+            with self._core.invalidating_cache(), engine_jax_config():
                 self._runner.device_state.weights.update(updates)
 
     def sleep(self, level: int = 1) -> None:
@@ -210,7 +210,7 @@ class LLM:
     def _read_prompts(
         self, prompts: Prompts, make_prompt_output: Callable[[int], PromptOutput], use_tqdm: bool, loras: Loras
     ) -> list[np.ndarray]:
-        groups = self._input_processor.process_for_reading(prompts, make_prompt_output, loras)
+        groups = self._input_processor.process_prompts_only(prompts, make_prompt_output, loras)
         client.generate(self._core, groups, "Reading" if use_tqdm else None)
         outputs = [request.prompt_output for request in requests_of(groups)]
         return [output.values for output in outputs if isinstance(output, LogprobArray | HiddenStates)]

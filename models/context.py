@@ -76,17 +76,17 @@ class Context(abc.ABC):
         A scan traces one layer for all. So each is told that it is `first_layer`, and gets a context of its own that
         knows how far past that one it is.
         """
-        group, first_index = self.config.place_of(first_layer)
+        stack_index, first_index = self.config.stacks.place_of(first_layer)
 
-        def run_layer(carry: _Carry, layer: Any) -> tuple[_Carry, None]:
+        def run_layer(carry: _Carry, module: Any) -> tuple[_Carry, None]:
             offset = carry.layer_offset
-            if layer is None:
-                layer = jax.tree.map(operator.itemgetter(first_index + offset), stack)
+            if module is None:
+                module = jax.tree.map(operator.itemgetter(first_index + offset), stack)
             tapped = {
                 tap: jnp.where(tap == first_layer + offset, carry.hidden, kept) for tap, kept in carry.tapped.items()
             }
             context = self._for_layer(carry.cache, offset)
-            outputs = layer(carry.hidden, context, first_layer)
+            outputs = module(carry.hidden, context, first_layer)
             return _Carry(outputs, context.cache, tapped, offset + 1), None
 
         tapped = {tap: hidden for tap in self.taps if first_layer <= tap < first_layer + count}
@@ -95,7 +95,7 @@ class Context(abc.ABC):
             for _ in range(count):
                 carry, _ = run_layer(carry, None)
         else:
-            is_whole_stack = count == len(self.config.members[group])  # a slice of the stack would be a copy
+            is_whole_stack = count == len(self.config.stacks.members[stack_index])  # a slice would be a copy
             carry = carry._replace(layer_offset=jnp.int32(0))
             carry, _ = lax.scan(run_layer, carry, stack if is_whole_stack else None, length=count)
         self.cache = carry.cache

@@ -25,14 +25,15 @@ from jax_runner.diagnostics.sampler_report import (
 )
 from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.diagnostics.suite import CASES, HUGE_POOL, long_rope
-from jax_runner.engine.records import Sampler
+from jax_runner.engine.records import SamplerKind
 from jax_runner.isolation import isolated
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner.device.startup import has_cuda_plugin
+from jax_runner.runner.distributed.partitions import BY_REPLICA
 from jax_runner.runner.step.cache_groups import CacheGroups
 from jax_runner.runner.step.forward import run_model
-from jax_runner.runner.step.program import jitted
+from jax_runner.runner.step.program import jitted, program
 from jax_runner.runner.step.sampler import prompt_logprobs, sample_tokens, token_logprobs
 
 needs_plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="needs JAX's CUDA plugin: the cuda12 or cuda13 extra")
@@ -91,7 +92,7 @@ def sampling_programs():
     weights, cache, state, upload = plan.model_arguments(bucket)
     traced = dataclasses.replace(plan.spec, groups=CacheGroups.of(config, 16, lambda layer: layer))
     *_, last, states = jax.eval_shape(functools.partial(run_model, traced, bucket), weights, cache, state, upload)
-    sampler = compile_for("h100", jitted(sample_tokens, plan.spec, 32, Sampler.FILTERED), weights, state, last)
+    sampler = compile_for("h100", jitted(sample_tokens, plan.spec, 32, SamplerKind.FILTERED), weights, state, last)
     _, tokens, logits = sampler.out_info
     yield sampler.as_text()
     yield compile_for("h100", jitted(token_logprobs, plan.spec, 32), logits, tokens).as_text()
@@ -118,13 +119,14 @@ def loops_and_sorts():
         return lax.fori_loop(0, trips, lambda _, values: jnp.sin(values), logits)
 
     functions = [
-        lambda spec, logits: loop(5, logits),
-        lambda spec, logits: loop(10, logits),
-        lambda spec, logits: lax.fori_loop(0, 3, lambda _, values: loop(5, jnp.cos(values)), logits),
-        lambda spec, logits: jnp.sort(logits),
+        lambda spec, *, logits: loop(5, logits),
+        lambda spec, *, logits: loop(10, logits),
+        lambda spec, *, logits: lax.fori_loop(0, 3, lambda _, values: loop(5, jnp.cos(values)), logits),
+        lambda spec, *, logits: jnp.sort(logits),
     ]
     logits = jax.ShapeDtypeStruct((4, SHAPES["tiny"]["vocab_size"]), "float32")
-    chosen = [SamplerProgram("planted", 4, function, (), (logits,)) for function in functions]
+    declare = program(arrays={"logits": BY_REPLICA}, returns=BY_REPLICA)
+    chosen = [SamplerProgram("planted", 4, declare(function), (), (logits,)) for function in functions]
     yield from report_on_samplers("h100", h100_plan(SHAPES["tiny"]), chosen)
 
 

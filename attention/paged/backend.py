@@ -24,14 +24,14 @@ class AttentionPlan:
     work: Any  # the backend's own
 
 
-class Rows(NamedTuple):
+class QueryBuffer(NamedTuple):
     """Queries, which `prefill` and `decode` replace with their own requests' results.
 
     Each leaves every other row as it was, so one buffer passes through both and nothing has to be joined.
-    The fields are arrays outside a kernel, and refs inside.
+    The fields are arrays outside a kernel, and refs inside. Decode's partial results take the same form.
     """
 
-    values: Any  # [tokens, heads, head_dim]
+    data: Any  # [tokens, heads, head_dim]
     lse: Any | None  # [tokens, heads] float32 log-sum-exp of the scores; None: not wanted
 
 
@@ -49,13 +49,23 @@ class Backend(Protocol):
         """Rotates queries and keys, and stores keys and values. Returns the queries."""
 
     def prefill(
-        self, config: AttentionConfig, rows: Rows, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
-    ) -> Rows:
+        self,
+        config: AttentionConfig,
+        buffer: QueryBuffer,
+        cache: PagedCache,
+        plan: AttentionPlan,
+        first_page: jax.Array,
+    ) -> QueryBuffer:
         """Attention for the requests whose `is_prefilling` is true."""
 
     def decode(
-        self, config: AttentionConfig, rows: Rows, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
-    ) -> Rows:
+        self,
+        config: AttentionConfig,
+        buffer: QueryBuffer,
+        cache: PagedCache,
+        plan: AttentionPlan,
+        first_page: jax.Array,
+    ) -> QueryBuffer:
         """Attention for the real requests whose `is_prefilling` is false."""
 
 

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from einops import rearrange
 from jax import lax
 
-from ..metadata import NO_SLOT, AttentionMetadata, build_metadata
-from .backend import AttentionPlan, Rows, get_backend
+from ..metadata import NO_CACHE_SLOT, AttentionMetadata, build_metadata
+from .backend import AttentionPlan, QueryBuffer, get_backend
 from .cache import PagedCache
 from .config import AttentionConfig
 from .layer import plan_attention
@@ -64,7 +64,7 @@ def plan_context_parallel(config: AttentionConfig, metadata: AttentionMetadata, 
     owner = metadata.token_reqs * parts + within % size
     index = within // size - num_blind.ravel().at[owner].get(mode="clip")
     places = local.query_starts.at[owner].get(mode="clip") + index
-    places = jnp.where((metadata.cache_slots != NO_SLOT) & (index >= 0), places, num_tokens)
+    places = jnp.where((metadata.cache_slots != NO_CACHE_SLOT) & (index >= 0), places, num_tokens)
     return ContextParallelPlan(metadata, config.rope.cos_sin(metadata.positions), plan_attention(config, local), places)
 
 
@@ -77,20 +77,21 @@ def context_parallel_attention(
     first_page = cache.first_page(layer)
     metadata = plan.metadata
     size = lax.axis_size(axis)
-    slots = metadata.cache_slots
     num_tokens = metadata.num_tokens
     own = dataclasses.replace(config, num_heads=config.num_heads // size)
-    slots = jnp.where((slots != NO_SLOT) & (slots % size == lax.axis_index(axis)), slots // size, NO_SLOT)
-    writing = AttentionPlan(own, dataclasses.replace(metadata, cache_slots=slots), plan.cos_sin, None)
+    is_own = (metadata.cache_slots != NO_CACHE_SLOT) & (metadata.cache_slots % size == lax.axis_index(axis))
+    cache_slots = jnp.where(is_own, metadata.cache_slots // size, NO_CACHE_SLOT)
+    writing = AttentionPlan(own, dataclasses.replace(metadata, cache_slots=cache_slots), plan.cos_sin, None)
     queries, cache = backend.rope_and_write(own, qkv[:num_tokens], cache, writing, first_page)
 
     queries = lax.all_gather(queries, axis, axis=1, tiled=True)
-    rows = Rows(jnp.zeros_like(queries).at[plan.places].set(queries, mode="drop"), jnp.zeros(queries.shape[:2], "f4"))
+    placed = jnp.zeros_like(queries).at[plan.places].set(queries, mode="drop")
+    buffer = QueryBuffer(placed, lse=jnp.zeros(queries.shape[:2], jnp.float32))
     table_rows = jnp.repeat(metadata.table_rows, plan.local.metadata.num_reqs // metadata.num_reqs)
     local = dataclasses.replace(plan.local, metadata=dataclasses.replace(plan.local.metadata, table_rows=table_rows))
     if metadata.mixed:
-        rows = backend.prefill(config, rows, cache, local, first_page)
-    values, lse = backend.decode(config, rows, cache, local, first_page)
+        buffer = backend.prefill(config, buffer, cache, local, first_page)
+    values, lse = backend.decode(config, buffer, cache, local, first_page)
     assert lse is not None
     values = values.at[plan.places].get(mode="fill", fill_value=0).astype(jnp.float32)
     lse = lse.at[plan.places].get(mode="fill", fill_value=jnp.finfo(jnp.float32).min)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..metadata import AttentionMetadata
-from .backend import AttentionPlan, Rows, get_backend
+from .backend import AttentionPlan, QueryBuffer, get_backend
 from .cache import PagedCache
 from .config import AttentionConfig
 from .tiles import GPUS
@@ -63,13 +63,13 @@ def _attend(
     first_page = cache.first_page(layer)
     num_tokens = plan.metadata.num_tokens
     queries, cache = backend.rope_and_write(config, qkv[:num_tokens], cache, plan, first_page)
-    rows = Rows(queries, jnp.zeros(queries.shape[:2], jnp.float32) if return_lse else None)
+    buffer = QueryBuffer(queries, jnp.zeros(queries.shape[:2], jnp.float32) if return_lse else None)
     if plan.metadata.mixed:
-        rows = backend.prefill(config, rows, cache, plan, first_page)
-    rows = backend.decode(config, rows, cache, plan, first_page)
+        buffer = backend.prefill(config, buffer, cache, plan, first_page)
+    buffer = backend.decode(config, buffer, cache, plan, first_page)
     if spare := len(qkv) - num_tokens:
-        rows = jax.tree.map(lambda field: jnp.pad(field, [(0, spare)] + [(0, 0)] * (field.ndim - 1)), rows)
-    return Attended(rows.values, cache, rows.lse)
+        buffer = jax.tree.map(lambda field: jnp.pad(field, [(0, spare)] + [(0, 0)] * (field.ndim - 1)), buffer)
+    return Attended(buffer.data, cache, buffer.lse)
 
 
 def _check_shapes(config: AttentionConfig, qkv: jax.Array, cache: PagedCache, metadata: AttentionMetadata) -> None:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ..metadata import AttentionMetadata
-from ..ragged import owners, spread
+from ..ragged import expand_counts, segment_ids
 from .config import AttentionConfig
 
 WHOLE = -1  # in place of a partial result's index: the split is its request's whole context
@@ -73,7 +73,7 @@ def cut_queries(
     """`query_lens` is 0 for a request to leave out. With no `max_blocks`, there is room for any batch."""
     if max_blocks is None:
         max_blocks = metadata.num_reqs + max(0, metadata.num_tokens - metadata.num_reqs) // block_len
-    reqs, index = spread(-(-query_lens // block_len), max_blocks)
+    reqs, index = expand_counts(-(-query_lens // block_len), max_blocks)
     offsets = index * block_len
     counts = jnp.clip(query_lens[reqs] - offsets, 0, block_len)
     context_lens = jnp.where(counts > 0, metadata.seq_lens[reqs] - query_lens[reqs] + offsets + counts, 0)
@@ -102,10 +102,10 @@ def share_contexts(config: AttentionConfig, metadata: AttentionMetadata, num_sha
     shares = jnp.arange(num_shares + 1, dtype=jnp.int32)
     share_bounds = shares * units_each + jnp.minimum(shares, units_over)
 
-    first_shares = owners(share_bounds, req_bounds[:-1])
-    last_shares = owners(share_bounds, req_bounds[1:] - 1)
+    first_shares = segment_ids(share_bounds, req_bounds[:-1])
+    last_shares = segment_ids(share_bounds, req_bounds[1:] - 1)
     num_splits = jnp.where(is_decoding, last_shares - first_shares + 1, 0)
-    reqs, index = spread(num_splits, metadata.num_reqs + num_shares - 1)
+    reqs, index = expand_counts(num_splits, metadata.num_reqs + num_shares - 1)
     split_shares = jnp.where(index < num_splits[reqs], first_shares[reqs] + index, num_shares)
 
     def position_of(bound: jax.Array) -> jax.Array:
@@ -123,7 +123,7 @@ def share_contexts(config: AttentionConfig, metadata: AttentionMetadata, num_sha
         partials=jnp.where(is_cut[reqs], first_partials[reqs] + index, WHOLE),
         first_splits=(split_shares[None] < shares[:, None]).sum(axis=1, dtype=jnp.int32),
     )
-    merged, rank = spread(is_cut.astype(jnp.int32), min(metadata.num_reqs, num_shares))
+    merged, rank = expand_counts(is_cut.astype(jnp.int32), min(metadata.num_reqs, num_shares))
     return work, Merges(merged, first_partials[merged], jnp.where(rank == 0, num_partials[merged], 0))
 
 

@@ -14,7 +14,7 @@ from einops import rearrange
 from jax import lax
 
 from ..metadata import AttentionMetadata
-from ..ragged import spread
+from ..ragged import expand_counts
 
 _CHUNK_LEN = 64
 
@@ -131,7 +131,7 @@ def _scan_chunks(
     length = min(_CHUNK_LEN, num_tokens)
     prefills = min(max_prefills, metadata.num_reqs, num_tokens)
     counts = jnp.where(metadata.is_prefilling, -(-query_lens // length), 0)
-    reqs, index = spread(counts, prefills + (num_tokens - prefills) // length)
+    reqs, index = expand_counts(counts, prefills + (num_tokens - prefills) // length)
     is_used = index < counts[reqs]
     rows = first_row + metadata.table_rows[reqs]
     within = (index * length)[:, None] + jnp.arange(length)[None]

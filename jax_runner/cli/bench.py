@@ -84,7 +84,7 @@ def run(parsed: argparse.Namespace) -> None:
 
 
 def _row(figure: str, results: dict[str, dict[str, Any]]) -> list[str]:
-    (label, form) = _ROWS[figure]
+    label, form = _ROWS[figure]
     unit = 1e9 if figure.endswith("_bytes") else None
     values = [result[figure] for result in results.values()]
     return [label, *("-" if value is None else form.format(value / unit if unit else value) for value in values)]

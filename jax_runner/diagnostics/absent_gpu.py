@@ -36,7 +36,7 @@ def compile_for(gpu: str, jitted: Any, *arguments: Any, **compiler_options: Any)
 def _describe(gpu: str) -> str:
     """As XLA's GpuTargetConfigProto, in text."""
     card = CARDS[gpu]
-    (major, minor) = GPUS[gpu].capability.split(".")
+    major, minor = GPUS[gpu].capability.split(".")
     features = "feature_extension: ACCELERATED_FEATURES" if int(major) >= 9 else ""
     reserved_shared_bytes = 1024 if int(major) >= 8 else 0  # CUDA's own, in every block
     fields = {

@@ -40,16 +40,16 @@ def measure(engine: Engine, jobs: Sequence[Job], sampling: dict[str, Any]) -> di
                 tokens_due += job.output_len
             # The thread's own clock stands still while it waits for the device.
             host_seconds -= time.thread_time()
-            extended = core.step()
+            token_owners = core.step()
             host_seconds += time.thread_time()
-            reads.append((time.perf_counter() - start, extended))
-            tokens_due -= len(extended)
+            reads.append((time.perf_counter() - start, token_owners))
+            tokens_due -= len(token_owners)
         core.outputs(groups)
         seconds = time.perf_counter() - start
 
     times = collections.defaultdict(list)
-    for moment, extended in reads:
-        for request in extended:
+    for moment, token_owners in reads:
+        for request in token_owners:
             times[request].append(moment)
     waits = [times[request][0] - job.arrival_s for job, request in zip(jobs, requests, strict=True)]
     gaps = np.concatenate([np.diff(moments) for moments in times.values()])

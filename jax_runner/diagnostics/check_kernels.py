@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ..attention import AttentionConfig, PagedCache, plan_attention, select_backend
-from ..attention.paged.backend import BACKENDS, AttentionPlan, Rows, get_backend
+from ..attention.paged.backend import BACKENDS, AttentionPlan, QueryBuffer, get_backend
 from ..attention.paged.samples import TOLERANCES, disagreement
 from ..attention.paged.selection import configure, objection_to
 from ..attention.paged.tiles import Tile
@@ -112,15 +112,15 @@ def _run_layers(config: AttentionConfig, queries: jax.Array, cache: PagedCache, 
     backend = get_backend(config.backend)
 
     @jax.jit  # so that all layers share one lowering
-    def attend(rows: Rows, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array) -> Rows:
+    def attend(buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array) -> QueryBuffer:
         if plan.metadata.mixed:
-            rows = backend.prefill(config, rows, cache, plan, first_page)
-        return backend.decode(config, rows, cache, plan, first_page)
+            buffer = backend.prefill(config, buffer, cache, plan, first_page)
+        return backend.decode(config, buffer, cache, plan, first_page)
 
-    rows = Rows(queries, None)
+    buffer = QueryBuffer(queries, None)
     for layer in range(cache.num_layers):
-        rows = attend(rows, cache, plan, cache.first_page(layer))
-    return rows.values
+        buffer = attend(buffer, cache, plan, cache.first_page(layer))
+    return buffer.data
 
 
 def _time_kernels(config: AttentionConfig, batch: Batch, card: Result) -> Result:

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 from ..assembly import Engine
 from ..engine.llm_engine import LLMEngine
 from ..engine.params import SamplingParams
-from ..engine.records import Sampler
+from ..engine.records import SamplerKind
 from ..runner.step.forward import LastHiddenStates
 from .check import Result
 from .dummy_engine import dummy_engine, num_pages, sizes
 from .measuring import attempt, capability, seconds_per_call
 from .shapes import SHAPES
 
-_SETTINGS: dict[Sampler, dict[str, Any]] = {
-    Sampler.GREEDY: {"temperature": 0},
-    Sampler.RANDOM: {"temperature": 0.8, "min_p": 0.05},
-    Sampler.FILTERED: {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
+_SETTINGS: dict[SamplerKind, dict[str, Any]] = {
+    SamplerKind.GREEDY: {"temperature": 0},
+    SamplerKind.RANDOM: {"temperature": 0.8, "min_p": 0.05},
+    SamplerKind.FILTERED: {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
 }
 _PENALTIES: dict[str, Any] = {"repetition_penalty": 1.1, "frequency_penalty": 0.1}
 
@@ -41,19 +41,19 @@ def time_samplers(_: Result) -> Iterator[Result]:
     )
     with engine:
         for has_processors in (False, True):
-            for sampler in Sampler:
+            for sampler in SamplerKind:
                 name = sampler.name.lower() + (" with penalties" if has_processors else "")
                 with _requests_in_every_slot(engine, sampler, has_processors) as last:
                     for rows in row_counts:
                         yield attempt(
                             f"{name}, {rows} rows", _time_sampler, engine, last, rows, sampler, has_processors
                         )
-                        if sampler is Sampler.GREEDY and not has_processors:
+                        if sampler is SamplerKind.GREEDY and not has_processors:
                             yield attempt(f"logprobs, {rows} rows", _time_logprobs, engine, last, rows)
 
 
 @contextlib.contextmanager
-def _requests_in_every_slot(engine: Engine, sampler: Sampler, has_processors: bool) -> Iterator[LastHiddenStates]:
+def _requests_in_every_slot(engine: Engine, sampler: SamplerKind, has_processors: bool) -> Iterator[LastHiddenStates]:
     """Puts real settings on the device, and gives random hidden states to sample from."""
     runner = engine.runner
     loop = LLMEngine(engine.core, engine.input_processor)
@@ -71,18 +71,20 @@ def _requests_in_every_slot(engine: Engine, sampler: Sampler, has_processors: bo
     loop.abort_request(request_ids)
 
 
-def _time_sampler(engine: Engine, last: LastHiddenStates, rows: int, sampler: Sampler, has_processors: bool) -> Result:
+def _time_sampler(
+    engine: Engine, last: LastHiddenStates, rows: int, sampler: SamplerKind, has_processors: bool
+) -> Result:
     return {"ms": _sampling_ms(engine, last, rows, sampler, has_processors, wants_logprobs=False)}
 
 
 def _time_logprobs(engine: Engine, last: LastHiddenStates, rows: int) -> Result:
     """The program reads a sampler's logits, so its time is what it adds to the greedy one's."""
-    alone = _sampling_ms(engine, last, rows, Sampler.GREEDY, has_processors=False, wants_logprobs=False)
-    together = _sampling_ms(engine, last, rows, Sampler.GREEDY, has_processors=False, wants_logprobs=True)
+    alone = _sampling_ms(engine, last, rows, SamplerKind.GREEDY, has_processors=False, wants_logprobs=False)
+    together = _sampling_ms(engine, last, rows, SamplerKind.GREEDY, has_processors=False, wants_logprobs=True)
     return {"ms": together - alone, "ms_with_greedy": together}
 
 
 def _sampling_ms(
-    engine: Engine, last: LastHiddenStates, rows: int, sampler: Sampler, has_processors: bool, wants_logprobs: bool
+    engine: Engine, last: LastHiddenStates, rows: int, sampler: SamplerKind, has_processors: bool, wants_logprobs: bool
 ) -> float:
     return 1e3 * seconds_per_call(engine.runner.sample, last, rows, sampler, has_processors, wants_logprobs)

@@ -1,6 +1,7 @@
 """Dense float64 attention in NumPy. It shares no code with any backend."""
 
 import numpy as np
+from einops import rearrange, repeat
 
 from ..attention import Rope
 from ..attention.paged.samples import Outcome, Sample
@@ -21,11 +22,13 @@ def dense_attention(sample: Sample) -> Outcome:
         pool[sample.slots(req, positions)] = np.stack([keys, values], axis=1)
 
         seen = np.arange(sample.first_seen(row), positions[-1] + 1)
-        keys, values = np.repeat(pool[sample.slots(req, seen)], config.group_size, axis=2).transpose(1, 2, 0, 3)
-        scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * (config.scale or 1 / np.sqrt(config.head_dim))
+        cached = pool[sample.slots(req, seen)]
+        keys, values = repeat(cached, "key kind kv dim -> kind (kv group) key dim", group=config.group_size)
+        queries = rearrange(queries, "token head dim -> head token dim")
+        scores = queries @ keys.mT * (config.scale or 1 / np.sqrt(config.head_dim))
         distance = positions[:, None] - seen
         weights = np.exp(scores) * ((distance >= 0) & (distance < (config.sliding_window or np.inf)))
-        outputs.append((weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1))
+        outputs.append(rearrange(weights / weights.sum(-1, keepdims=True) @ values, "head token dim -> token head dim"))
         lses.append(np.log(weights.sum(-1)).T)
     return Outcome(np.concatenate(outputs), np.concatenate(lses), pool)
 

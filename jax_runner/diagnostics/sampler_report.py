@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..engine.records import Sampler
+from ..engine.records import SamplerKind
 from ..runner.memory.work_space import mask_shape
 from ..runner.plan import RunnerPlan
 from ..runner.step.forward import AllHiddenStates, LastHiddenStates
@@ -51,11 +51,11 @@ def programs_for_rows(plan: RunnerPlan, rows: int) -> Iterator[SamplerProgram]:
     counts = _integers(num_slots) if query_len > 1 else None
     last = LastHiddenStates(_hidden_states(plan, num_slots * query_len), _integers(num_slots), counts)
     plain = plan.weights, plan.state, last
-    adjusted = *plain, plan.processor_tables, mask_shape(plan, rows)
-    for sampler in Sampler:
+    with_tables = *plain, plan.processor_tables, mask_shape(plan, rows)
+    for sampler in SamplerKind:
         name = sampler.name.lower()
         yield SamplerProgram(name, rows, sample_tokens, (rows, sampler), plain)
-        yield SamplerProgram(f"adjusted_{name}", rows, sample_with_processors, (rows, sampler), adjusted)
+        yield SamplerProgram(f"adjusted_{name}", rows, sample_with_processors, (rows, sampler), with_tables)
     logits = jax.ShapeDtypeStruct((rows * query_len, plan.config.vocab_size), "float32")
     yield SamplerProgram("token_logprobs", rows, token_logprobs, (rows,), (logits, _integers(rows * query_len)))
 

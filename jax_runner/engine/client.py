@@ -34,7 +34,7 @@ class EngineClient:
         return bool(self._groups)
 
     @property
-    def has_news(self) -> bool:
+    def has_pending_outputs(self) -> bool:
         return bool(self._inbox)
 
     def check_unused(self, request_id: str) -> None:
@@ -58,7 +58,7 @@ class EngineClient:
                 raise
 
     def take_outputs(self) -> list[RequestOutput]:
-        """Of the requests that have news, whoever's step brought it."""
+        """Of the requests that have new tokens or have ended, in any caller's step."""
         with self._core.lock:
             groups = [self._groups[request_id] for request_id in self._inbox if request_id in self._groups]
             if any(request.is_aborted for request in requests_of(groups)):
@@ -98,7 +98,7 @@ def stream(core: EngineCore, groups: Sequence[RequestGroup], kind: OutputKind) -
         client.add(groups)
         while client.has_unfinished_requests:
             with core.lock:
-                if not client.has_news:
+                if not client.has_pending_outputs:
                     core.step()
                 outputs = client.take_outputs()
             yield from outputs
@@ -114,11 +114,11 @@ def generate(core: EngineCore, groups: Sequence[RequestGroup], label: str | None
         with tqdm(desc=label, total=len(requests), unit=" requests", miniters=0, disable=label is None) as bar:
             while client.has_unfinished_requests:
                 with core.lock:
-                    extended = [] if client.has_news else core.step()
+                    token_owners = [] if client.has_pending_outputs else core.step()
                     finished = client.take_outputs()
                 outputs.update((output.request_id, output) for output in finished)
                 if label is not None:
-                    num_tokens += sum(request in requests for request in extended)
+                    num_tokens += sum(request in requests for request in token_owners)
                     bar.set_postfix_str(f"{num_tokens} tokens", refresh=False)
                     bar.update(sum(len(output.outputs) for output in finished))
     return [outputs[group.id] for group in groups]

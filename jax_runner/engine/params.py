@@ -101,7 +101,7 @@ class SamplingParams:
         if self.n > 1 and self.is_greedy:
             raise ValueError(f"n={self.n} would give the same completion each time; use a temperature above 0")
         self._check_stops()
-        self._check_adjustments()
+        self._check_logits_processors()
         self._check_structure()
 
     @property
@@ -130,12 +130,13 @@ class SamplingParams:
     def _check_structure(self) -> None:
         structure: Any = self.structured_outputs
         if isinstance(structure, Mapping):  # as JSON has it
-            self.structured_outputs = structure = StructuredOutputsParams(**structure)
+            structure = StructuredOutputsParams(**structure)
+            self.structured_outputs = structure
         checks.instance("structured_outputs", structure, StructuredOutputsParams | None, "a StructuredOutputsParams")
         if structure is not None and self.ignore_eos:
             raise ValueError("ignore_eos=True contradicts structured_outputs, whose grammar ends the output")
 
-    def _check_adjustments(self) -> None:
+    def _check_logits_processors(self) -> None:
         for name in ("presence_penalty", "frequency_penalty"):
             setattr(self, name, checks.number(name, getattr(self, name), -_MAX_PENALTY, _MAX_PENALTY))
         self.repetition_penalty = checks.number("repetition_penalty", self.repetition_penalty, *_REPETITION_RANGE)

@@ -45,7 +45,7 @@ class Limits:
         return sum(by_table)
 
 
-class Sampler(enum.IntEnum):
+class SamplerKind(enum.IntEnum):
     """Sampling programs, cheapest first. Each can do the work of those before it."""
 
     GREEDY = 0
@@ -53,7 +53,7 @@ class Sampler(enum.IntEnum):
     FILTERED = 2  # top-k and top-p too
 
 
-class Sampling(NamedTuple):
+class SamplingValues(NamedTuple):
     temperature: float  # 0 is greedy
     min_p: float
     top_k: int  # 0 is off
@@ -61,10 +61,10 @@ class Sampling(NamedTuple):
     seed: int  # 64 bits
 
     @property
-    def sampler(self) -> Sampler:
+    def sampler(self) -> SamplerKind:
         if self.temperature == 0:
-            return Sampler.GREEDY
-        return Sampler.FILTERED if self.top_k or self.top_p < 1 else Sampler.RANDOM
+            return SamplerKind.GREEDY
+        return SamplerKind.FILTERED if self.top_k or self.top_p < 1 else SamplerKind.RANDOM
 
 
 MAX_BAD_WORD_TOKENS = 1024
@@ -80,7 +80,7 @@ class TokenRules(NamedTuple):
 NO_RULES = TokenRules(bias={}, allowed=None, stop_ids=(), bad_words=())
 
 
-class LogitsProcessors(NamedTuple):
+class LogitsProcessorParams(NamedTuple):
     """What changes a request's logits before it samples. The defaults change nothing."""
 
     presence_penalty: float = 0.0
@@ -112,8 +112,12 @@ class Admission(NamedTuple):
     max_computed: int  # no draft may take it further
     lora_index: int  # or NO_LORA
     adapter_to_load: AdapterWeights | None  # None unless it must first be loaded at that index
-    sampling: Sampling
-    processors: LogitsProcessors | None  # None: the logits stay as they are
+    sampling: SamplingValues
+    processors: LogitsProcessorParams | None  # None: the logits stay as they are
+
+    @property
+    def rules(self) -> TokenRules:
+        return NO_RULES if self.processors is None else self.processors.rules
 
 
 class NewPage(NamedTuple):
@@ -135,7 +139,7 @@ class ScheduledBatch(NamedTuple):
     num_decode_rows: int = 0  # they come first
     num_sampled_rows: int = 0  # no later row gets a token
     max_history_tokens: int = 0  # a bound on the decoding rows' lengths together, for a proposer; 0 without drafts
-    sampler: Sampler = Sampler.GREEDY
+    sampler: SamplerKind = SamplerKind.GREEDY
     has_processors: bool = False  # some row has logits processors
     has_grammar: bool = False  # some row has one
     wants_logprobs: bool = False

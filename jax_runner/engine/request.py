@@ -8,9 +8,9 @@ from .outputs.completion import Completion
 from .outputs.prompt_outputs import PromptLogprobs, PromptOutput
 from .outputs.results import CompletionOutput, RequestOutput, TokenLogprobs
 from .params import SamplingParams
-from .records import AdapterWeights, LogitsProcessors, Sampling
+from .records import AdapterWeights, LogitsProcessorParams, SamplingValues
 
-type Inbox = dict[str, None]  # the ids of a client's requests that have news, in order
+type Inbox = dict[str, None]  # the ids of a client's requests that have a new output, in order
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -18,14 +18,14 @@ class Request:
     id: str
     prompt_ids: list[int]
     params: SamplingParams
-    sampling: Sampling
+    sampling: SamplingValues
     completion: Completion
-    processors: LogitsProcessors | None = None  # None: its logits stay as they are
+    processors: LogitsProcessorParams | None = None  # None: its logits stay as they are
     adapter: AdapterWeights | None = None  # None: the base model
     prompt_output: PromptOutput | None = None  # None: nothing is read from its prompt
     sibling_key: bytes = b""  # lets the requests of one prompt share pages even without prefix caching; empty if alone
     inbox: Inbox | None = None  # None: no client is following it
-    is_streamed: bool = False  # every token is news, and not only the end
+    is_streamed: bool = False  # it has an output after every token, and not only at the end
     num_cached_tokens: int | None = None  # None until it is first admitted
     num_in_flight: int = 0  # steps that sampled for it on the device, and that the host hasn't read
     replica: int = 0
@@ -110,11 +110,11 @@ class RequestGroup:
         return self._wrap(completions, prompt_logprobs)
 
     def _prompt_logprobs_so_far(self) -> list[TokenLogprobs | None] | None:
-        scored = self.requests[0].prompt_output
-        if not isinstance(scored, PromptLogprobs):
+        prompt_output = self.requests[0].prompt_output
+        if not isinstance(prompt_output, PromptLogprobs):
             return None
-        if self._prompt_logprobs is None or len(self._prompt_logprobs) != 1 + len(scored.entries):
-            self._prompt_logprobs = [None, *scored.entries]
+        if self._prompt_logprobs is None or len(self._prompt_logprobs) != 1 + len(prompt_output.entries):
+            self._prompt_logprobs = [None, *prompt_output.entries]
         return self._prompt_logprobs
 
     def _wrap(

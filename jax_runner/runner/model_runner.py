@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..engine.records import IDLE, Admission, Limits, LogitsProcessors, MaskSource, Sampler, ScheduledBatch
+from ..engine.records import IDLE, NO_RULES, Admission, Limits, MaskSource, SamplerKind, ScheduledBatch
 from ..models.loading.adapters import Adapter
 from ..sampling.logprobs import LogprobsTensors
 from .device.compile_cache import persistent_cache
 from .distributed.partitions import BY_SHARD
-from .distributed.placement import Placement, own_settings
+from .distributed.placement import Placement, engine_jax_config
 from .launched_step import LaunchedStep
 from .lora.stacks import load_adapter
 from .memory.device_state import Buffers, DeviceState
@@ -24,7 +24,7 @@ from .step.admission import admit_requests, blank_admissions, pack_admissions
 from .step.buckets import Bucket, Dispatch, Dispatcher, Mode
 from .step.forward import AllHiddenStates, LastHiddenStates, run_model
 from .step.input_batch import pack_step
-from .step.processor_tables import admit_processors, pack_masks, pack_table_rows
+from .step.processor_tables import admit_rules, admit_token_counts, pack_masks, pack_rules
 from .step.program import Program, jitted
 from .step.sampler import prompt_logprobs, sample_tokens, sample_with_processors, token_logprobs
 from .step.spec import ProgramSpec
@@ -51,7 +51,7 @@ class ModelRunner:
     def num_programs(self) -> int:
         return sum(program is run_model for program, *_ in self._programs)
 
-    @own_settings()
+    @engine_jax_config()
     def execute(self, batches: Batches, masks: MaskSource | None = None) -> LaunchedStep:
         if any(batch.admissions for batch in batches):
             self._admit([batch.admissions for batch in batches])
@@ -61,7 +61,8 @@ class ModelRunner:
             drafts = self._propose(self.plan.proposer.calls(batches, dispatch.bucket), download=masks is not None)
         last, states = self._run_model(dispatch, batches)
 
-        tokens = logprobs = None
+        tokens = None
+        logprobs = None
         if num_rows := max(batch.num_sampled_rows for batch in batches):
             grammar_masks = None
             if masks is not None:  # the only place where a step waits for the device
@@ -97,7 +98,7 @@ class ModelRunner:
         self,
         last: LastHiddenStates,
         rows: int,
-        sampler: Sampler,
+        sampler: SamplerKind,
         has_processors: bool,
         wants_logprobs: bool,
         masks: Sequence[Mapping[int, bytes]] | None = None,  # by replica; None: no row has a grammar
@@ -128,14 +129,14 @@ class ModelRunner:
             self.placement.download(states.hidden)
         return jax.block_until_ready(last)
 
-    @own_settings()
+    @engine_jax_config()
     def warmup(self, progress: bool) -> None:
-        samplers = list(itertools.product(self.dispatcher.sampler_rows, Sampler, (False, True)))
+        samplers = list(itertools.product(self.dispatcher.sampler_rows, SamplerKind, (False, True)))
         total = len(self.dispatcher.buckets) + len(samplers)
-        nobody = [None] * self.limits.num_replicas
+        no_admissions = [None] * self.limits.num_replicas
         with tqdm(desc="Compiling", total=total, unit=" programs", disable=not progress) as bar:
-            self._admit_requests(nobody)
-            self._admit_processors(nobody)
+            self._admit_requests(no_admissions, has_processors=True)
+            self._admit_rules(no_admissions)
             if self.limits.max_loras:
                 self._load_adapter(None, replica=0, lora_index=self.limits.max_loras)
             for bucket in self.dispatcher.buckets:
@@ -151,34 +152,34 @@ class ModelRunner:
         self._programs = {}
 
     def _admit(self, by_replica: Sequence[Sequence[Admission]]) -> None:
+        has_processors = any(one.processors is not None for own in by_replica for one in own)
         for uploads in itertools.zip_longest(*(pack_admissions(own, self.limits) for own in by_replica)):
-            self._admit_requests(uploads)
-        with_processors = ([one for one in own if one.processors is not None] for own in by_replica)
-        for admissions in itertools.zip_longest(*with_processors):
-            self._admit_processors(admissions)
+            self._admit_requests(uploads, has_processors)
+        with_rules = ([one for one in own if one.rules is not NO_RULES] for own in by_replica)
+        for admissions in itertools.zip_longest(*with_rules):
+            self._admit_rules(admissions)
         for replica, own in enumerate(by_replica):
             for admission in own:
                 if admission.adapter_to_load is not None:
                     self._load_adapter(cast(Adapter, admission.adapter_to_load), replica, admission.lora_index)
 
-    def _admit_requests(self, uploads: Sequence[np.ndarray | None]) -> None:
+    def _admit_requests(self, uploads: Sequence[np.ndarray | None], has_processors: bool) -> None:
         upload = self.placement.upload([blank_admissions(self.limits) if one is None else one for one in uploads])
         cache, state = self.device_state.take_buffers()
         self.device_state.buffers = Buffers(cache, self._program(admit_requests)(state, upload))
+        if has_processors:
+            tables = self.device_state.take_processor_tables()
+            self.device_state.processor_tables = self._program(admit_token_counts)(tables, upload)
 
-    def _admit_processors(self, admissions: Sequence[Admission | None]) -> None:
+    def _admit_rules(self, admissions: Sequence[Admission | None]) -> None:
         def pack(admission: Admission | None) -> Any:
-            vocab_size = self.plan.config.vocab_size
-            if admission is None or admission.processors is None:
-                return np.array([self.limits.max_num_seqs], np.int32), pack_table_rows(
-                    LogitsProcessors(), [], vocab_size
-                )
-            rows = pack_table_rows(admission.processors, admission.token_ids, vocab_size)
-            return np.array([admission.slot], np.int32), rows
+            slot = self.limits.max_num_seqs if admission is None else admission.slot
+            rules = NO_RULES if admission is None else admission.rules
+            return np.array([slot], np.int32), pack_rules(rules, self.plan.config.vocab_size)
 
         slot, rows = self.placement.upload(list(map(pack, admissions)))
         tables = self.device_state.take_processor_tables()
-        self.device_state.processor_tables = self._program(admit_processors)(tables, slot, rows)
+        self.device_state.processor_tables = self._program(admit_rules)(tables, slot, rows)
 
     def _load_adapter(self, adapter: Adapter | None, replica: int, lora_index: int) -> None:
         indices = np.full((self.limits.num_replicas, 1), self.limits.max_loras, np.int32)
@@ -218,10 +219,10 @@ class ModelRunner:
     def _upload_masks(self, rows: int, masks: Sequence[Mapping[int, bytes]] | None) -> jax.Array:
         """A step without grammars uploads nothing, but for the first time."""
         if masks is None:
-            open_masks = self.device_state.open_masks
-            if rows not in open_masks:
-                open_masks[rows] = self._upload_masks(rows, [{}] * self.limits.num_replicas)
-            return open_masks[rows]
+            allow_all_masks = self.device_state.allow_all_masks
+            if rows not in allow_all_masks:
+                allow_all_masks[rows] = self._upload_masks(rows, [{}] * self.limits.num_replicas)
+            return allow_all_masks[rows]
         num_samples = rows * self.limits.decode_query_len
         upload = self.placement.upload([pack_masks(own, num_samples, self.plan.config.vocab_size) for own in masks])
         return upload if isinstance(upload, jax.Array) else jax.device_put(upload, self.placement.device)

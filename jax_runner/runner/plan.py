@@ -176,10 +176,10 @@ def choose_limits(
     defaults = _INTERPRETED if groups.is_interpreted else _CPU if spec.platform == "cpu" else _GPU
     default_tokens = max(defaults.max_num_batched_tokens, (options.max_num_seqs or 0) * query_len)
     max_tokens = options.max_num_batched_tokens or max(options.token_buckets or [default_tokens])
+    default_seqs = min(defaults.max_num_seqs, max_tokens // query_len, most_seqs or max_tokens)
     limits = Limits(
         max_model_len=max_model_len,
-        max_num_seqs=options.max_num_seqs
-        or min(defaults.max_num_seqs, max_tokens // query_len, most_seqs or max_tokens),
+        max_num_seqs=options.max_num_seqs or default_seqs,
         max_num_batched_tokens=max_tokens,
         page_size=spec.page_size,
         num_blocks=1 if groups.windows else 0,

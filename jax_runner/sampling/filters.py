@@ -15,9 +15,9 @@ from .histograms import filter_by_histograms
 _CPU_ROWS_AT_ONCE = 4  # so that all passes over them run from the cache
 
 
-def apply_min_p(logits: jax.Array, min_p: jax.Array, peak: float | None = None) -> jax.Array:
-    """[rows, vocab] logits and [rows] values. 0 keeps everything. `peak` is every row's maximum; None: not known."""
-    return _drop_under(logits, (logits.max(axis=-1) if peak is None else peak) + jnp.log(min_p))
+def apply_min_p(logits: jax.Array, min_p: jax.Array, row_max: float | None = None) -> jax.Array:
+    """[rows, vocab] logits and [rows] values. 0 keeps everything. `row_max` is every row's maximum; None: not known."""
+    return _drop_under(logits, (logits.max(axis=-1) if row_max is None else row_max) + jnp.log(min_p))
 
 
 def apply_top_k_and_top_p(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
@@ -42,8 +42,8 @@ def apply_top_k(logits: jax.Array, top_k: jax.Array) -> jax.Array:
 
 def apply_top_p(logits: jax.Array, top_p: jax.Array) -> jax.Array:
     """Keeps the fewest likeliest tokens that have `top_p` of the probability. 1 keeps everything."""
-    peak = logits.max(axis=-1, keepdims=True)
-    weights = jnp.exp(logits - peak)
+    row_max = logits.max(axis=-1, keepdims=True)
+    weights = jnp.exp(logits - row_max)
     # The likeliest token weighs 1, so the floor keeps it even if top_p has underflowed.
     wanted = jnp.maximum(top_p * weights.sum(axis=-1), 0.5)
     cutoff = _highest_cutoff(logits, lambda kept: jnp.where(kept, weights, 0).sum(axis=-1) >= wanted)

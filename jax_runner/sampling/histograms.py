@@ -15,13 +15,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 from jax import lax
 
 # A histogram is [rows, kinds, bins], with these two kinds of amount.
 _COUNT = 0
 _WEIGHT = 1
 _NUM_KINDS = 2
-_PEAK_WEIGHT = 2.0**42  # two million tokens' weights fit in 63 bits
+_MAX_WEIGHT = 2.0**42  # two million tokens' weights fit in 63 bits
 
 # Additions to one bin wait for each other. So the first digit, where every token takes part, is the widest.
 _FIRST_SHIFT = 18
@@ -87,11 +88,11 @@ def _keys_of(logits: jax.Array) -> jax.Array:
 def _lay_out(logits: jax.Array, has_counts: jax.Array, has_weights: jax.Array) -> _Tokens:
     rows, vocab = logits.shape
     padded = jnp.pad(logits, ((0, 0), (0, -vocab % _CHUNK_SIZE)), constant_values=-jnp.inf)
-    chunks = padded.reshape(rows, -1, 1, _CHUNK_SIZE).swapaxes(0, 1)
+    chunks = rearrange(padded, "row (chunk token) -> chunk row 1 token", token=_CHUNK_SIZE)
     by_kind = jnp.broadcast_to(chunks, (len(chunks), rows, _NUM_KINDS, _CHUNK_SIZE))
     is_count = (np.arange(_NUM_KINDS) == _COUNT)[None, None, :, None]
     is_on = jnp.where(is_count, has_counts[None, :, None, None], has_weights[None, :, None, None])
-    amounts = jnp.where(is_count, 1, jnp.exp(by_kind) * _PEAK_WEIGHT)
+    amounts = jnp.where(is_count, 1, jnp.exp(by_kind) * _MAX_WEIGHT)
     return _Tokens(_keys_of(chunks), jnp.where(is_on & (by_kind > -jnp.inf), amounts, 0))
 
 

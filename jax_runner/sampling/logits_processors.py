@@ -19,13 +19,15 @@ ONE_OUTPUT = np.uint32(1 << 12)  # twenty bits count the token in the output
 
 _NO_TOKEN = jnp.iinfo(jnp.int32).max  # out of range, so it isn't counted
 
-# The bits of a token's grade.
+# The bits of a token's priority.
 _ALLOWED = np.int8(1)
 _UNBANNED_AND_ALLOWED = np.int8(2)
 _UNBANNED_AND_NO_BAD_WORD = np.int8(4)
 
 
 class ProcessorSettings(NamedTuple):
+    """A row is one sample. A request with drafts has several."""
+
     presence_penalty: jax.Array  # [rows] float32
     frequency_penalty: jax.Array  # [rows] float32
     repetition_penalty: jax.Array  # [rows] float32
@@ -35,6 +37,8 @@ class ProcessorSettings(NamedTuple):
 
 
 class ProcessorTables(NamedTuple):
+    """The device keeps a row for each slot, and a sampler gathers one for each sample."""
+
     bias: jax.Array  # [rows, vocab] float32; minus infinity bans a token
     token_stats: jax.Array  # [rows, vocab] uint32
     # Bad words lie end to end.
@@ -65,25 +69,27 @@ def apply_logits_processors(
     history: History,
 ) -> jax.Array:
     vocab_size = logits.shape[1]
-    stats = _add_marks(tables.token_stats, _last_tokens_of_bad_words(settings, tables, history), _drafts(history))
+    stats = _count_bad_words_and_drafts(
+        tables.token_stats, _last_tokens_of_bad_words(settings, tables, history), _drafts(history)
+    )
     is_bad_word = stats & (ONE_OUTPUT - _ONE_BAD_WORD) != 0
     biased = _apply_bias(logits, settings, tables.bias, stats & IS_STOP != 0, history.lengths)
     penalised = _apply_penalties(biased, settings, stats & IN_PROMPT != 0, stats // ONE_OUTPUT)
     is_allowed = _unpack_masks(masks, vocab_size)
 
     # Something must be sampled. So bad words give way where they would leave nothing, and all processors give way
-    # where they leave nothing that the grammar allows. A row's best grade decides both, in one pass.
+    # where they leave nothing that the grammar allows. A row's best priority decides both, in one pass.
     is_unbanned = biased != -jnp.inf
-    grades = (
+    priorities = (
         jnp.where(is_unbanned & ~is_bad_word, _UNBANNED_AND_NO_BAD_WORD, 0)
         | jnp.where(is_unbanned & is_allowed, _UNBANNED_AND_ALLOWED, 0)
         | jnp.where(is_allowed, _ALLOWED, 0)
     )
-    best = grades.max(axis=1, keepdims=True)
-    processed = jnp.where(grades == best, penalised, -jnp.inf)
-    # Token by token from the grades, since a second reading of the masks or a test by row would each take a launch.
-    allowed = grades & _ALLOWED
-    keeps_processors = best & (allowed * _UNBANNED_AND_ALLOWED) != 0
+    best = priorities.max(axis=1, keepdims=True)
+    processed = jnp.where(priorities == best, penalised, -jnp.inf)
+    # Token by token from the priorities, since a second reading of the masks or a test by row would each take a launch.
+    allowed = priorities & _ALLOWED
+    keeps_processors = (best & (allowed << 1)) != 0  # the shift turns _ALLOWED into _UNBANNED_AND_ALLOWED
     return jnp.where(allowed != 0, jnp.where(keeps_processors, processed, logits), -jnp.inf)
 
 
@@ -119,10 +125,10 @@ def _drafts(history: History) -> jax.Array:
     return jnp.where(distances <= num_drafts, history.look_back(distances), _NO_TOKEN)
 
 
-def _add_marks(token_stats: jax.Array, bad_tokens: jax.Array, drafts: jax.Array) -> jax.Array:
+def _count_bad_words_and_drafts(token_stats: jax.Array, bad_tokens: jax.Array, drafts: jax.Array) -> jax.Array:
     """Both kinds in one scatter, and so in one launch."""
     tokens = jnp.concatenate([bad_tokens, drafts], axis=1)
-    amounts = np.repeat([_ONE_BAD_WORD, ONE_OUTPUT], [bad_tokens.shape[1], drafts.shape[1]])
+    amounts = jnp.where(jnp.arange(tokens.shape[1]) < bad_tokens.shape[1], _ONE_BAD_WORD, ONE_OUTPUT)
     rows = jnp.arange(len(tokens), dtype=jnp.int32)[:, None]
     return token_stats.at[rows, tokens].add(amounts[None], mode="drop")
 

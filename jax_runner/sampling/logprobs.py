@@ -1,4 +1,4 @@
-"""Log-probabilities of given tokens and of their likeliest rivals."""
+"""Log-probabilities of given tokens and of the likeliest ones."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,19 +32,20 @@ class _Summary(NamedTuple):
 
     given: jax.Array  # [rows] the given tokens' logits
     num_above: jax.Array  # [rows] how many logits are higher
-    total: jax.Array  # [rows] the sum of exp(logit - the highest)
+    row_sum: jax.Array  # [rows] the sum of exp(logit - the highest)
     candidates: jax.Array  # [rows, top, width] the logits of the groups with the best maxima, which hold the best
     groups: jax.Array  # [rows, top] those groups
 
 
-def score(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
+def compute_logprobs(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
     """[rows, vocab] logits and [rows] tokens."""
     return lax.platform_dependent(
-        cpu=lambda: _score_by_top_k(logits, token_ids, top), default=lambda: score_by_groups(logits, token_ids, top)
+        cpu=lambda: _logprobs_by_top_k(logits, token_ids, top),
+        default=lambda: logprobs_by_groups(logits, token_ids, top),
     )
 
 
-def score_by_groups(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
+def logprobs_by_groups(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
     """The way for a GPU, where `lax.top_k` may sort the whole vocabulary."""
     return _finish(_summarise(logits, token_ids, top), top)
 
@@ -55,7 +56,7 @@ def gpu_rows_at_once(vocab_size: int, weights: Sequence[jax.Array]) -> int:
     return max(1, num_logits // vocab_size // _MIN_ROWS_AT_ONCE) * _MIN_ROWS_AT_ONCE
 
 
-def score_hidden(
+def logprobs_from_hidden(
     hidden: jax.Array, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int = _MIN_ROWS_AT_ONCE
 ) -> LogprobsTensors:
     """Scores [rows, hidden] states in a loop over parts."""
@@ -63,16 +64,16 @@ def score_hidden(
     at_once = min(rows, at_once)
     hidden = jnp.pad(hidden, ((0, -rows % at_once), (0, 0))).reshape(-1, at_once, hidden.shape[1])
     token_ids = jnp.pad(token_ids, (0, -rows % at_once)).reshape(-1, at_once)
-    scores = lax.map(lambda part: score(to_logits(part[0]), part[1], top), (hidden, token_ids))
-    return jax.tree.map(lambda field: lax.collapse(field, 0, 2)[:rows], scores)
+    by_part = lax.map(lambda part: compute_logprobs(to_logits(part[0]), part[1], top), (hidden, token_ids))
+    return jax.tree.map(lambda field: lax.collapse(field, 0, 2)[:rows], by_part)
 
 
-def score_hidden_on_gpu(
+def logprobs_from_hidden_on_gpu(
     hidden: jax.Array, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int
 ) -> LogprobsTensors:
     """A few parts need no loop: they are summarised in turn and finished together, in half the launches."""
     if len(hidden) > _MAX_UNROLLED_PARTS * at_once:
-        return score_hidden(hidden, token_ids, to_logits, top, at_once)
+        return logprobs_from_hidden(hidden, token_ids, to_logits, top, at_once)
     summaries: list[_Summary] = []
     for start in range(0, len(hidden), at_once):
         # The barrier keeps the parts in turn, so that only one's logits are alive.
@@ -82,7 +83,7 @@ def score_hidden_on_gpu(
     return _finish(jax.tree.map(lambda *parts: jnp.concatenate(parts), *summaries), top)
 
 
-def _score_by_top_k(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
+def _logprobs_by_top_k(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
     normaliser = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
     given = jnp.take_along_axis(logits, token_ids[:, None], axis=-1, mode="clip")
     top_logits, top_ids = lax.top_k(logits, top)
@@ -92,7 +93,7 @@ def _score_by_top_k(logits: jax.Array, token_ids: jax.Array, top: int) -> Logpro
 
 def _summarise(logits: jax.Array, token_ids: jax.Array, top: int) -> _Summary:
     rows, vocab = logits.shape
-    num_kept = max(top, 1)  # the best group also gives the peak
+    num_kept = max(top, 1)  # the best group also gives the maximum
     width = 1 << (math.isqrt(vocab // num_kept).bit_length() - 1)  # so that the two sorts are about as long
     groups = jnp.pad(logits, ((0, 0), (0, -vocab % width)), constant_values=-jnp.inf).reshape(rows, -1, width)
     group_ids = lax.broadcasted_iota(jnp.int32, groups.shape[:2], 1)
@@ -102,15 +103,15 @@ def _summarise(logits: jax.Array, token_ids: jax.Array, top: int) -> _Summary:
     terms = (logits > given).astype(jnp.int32), jnp.exp(logits - maxima[:, :1])
     zeros = tuple(np.zeros((), term.dtype) for term in terms)
     # As one reduction, the two sums share their launches.
-    num_above, total = lax.reduce(terms, zeros, lambda one, other: tuple(map(lax.add, one, other)), (1,))
-    return _Summary(given[:, 0], num_above, total, candidates, best_groups)
+    num_above, row_sum = lax.reduce(terms, zeros, lambda one, other: tuple(map(lax.add, one, other)), (1,))
+    return _Summary(given[:, 0], num_above, row_sum, candidates, best_groups)
 
 
 def _finish(summary: _Summary, top: int) -> LogprobsTensors:
     rows, num_kept, width = summary.candidates.shape
     token_ids = summary.groups[:, :, None] * width + lax.broadcasted_iota(jnp.int32, summary.candidates.shape, 2)
     best_logits, best_ids = _take_best(summary.candidates.reshape(rows, -1), token_ids.reshape(rows, -1), num_kept)
-    normaliser = best_logits[:, 0] + jnp.log(summary.total)
+    normaliser = best_logits[:, 0] + jnp.log(summary.row_sum)
     top_logprobs = best_logits[:, :top] - normaliser[:, None]
     return LogprobsTensors(summary.given - normaliser, 1 + summary.num_above, best_ids[:, :top], top_logprobs)
 

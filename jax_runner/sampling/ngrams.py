@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from ..attention.ragged import spread
+from ..attention.ragged import expand_counts
 
 TILE_LEN = 128
 
@@ -28,7 +28,7 @@ def look_up(
         return history.at[slots[rows, None], positions].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
 
     all_rows = jnp.arange(len(slots))
-    rows, index = spread(-(-lengths // TILE_LEN), num_tiles)
+    rows, index = expand_counts(-(-lengths // TILE_LEN), num_tiles)
     # [tiles, TILE_LEN] each position at which a copy could end, and [tiles, longest + TILE_LEN] the tokens before those
     ends = index[:, None] * TILE_LEN + jnp.arange(TILE_LEN, dtype=jnp.int32)[None]
     tokens = tokens_at(rows, ends[:, :1] + jnp.arange(-longest, TILE_LEN, dtype=jnp.int32)[None])

@@ -22,14 +22,14 @@ class SamplingSettings(NamedTuple):
 def greedy(logits: jax.Array) -> jax.Array:
     """[rows] the likeliest tokens. A group is found first: a CPU finds a maximum far faster than its place."""
     groups = _in_groups(logits)
-    group = _place_of_max(groups.max(axis=-1))
-    return group * groups.shape[-1] + _place_of_max(groups[jnp.arange(len(groups)), group])
+    group = _argmax(groups.max(axis=-1))
+    return group * groups.shape[-1] + _argmax(groups[jnp.arange(len(groups)), group])
 
 
 def sample(
     logits: jax.Array,  # [rows, vocab] float32
     settings: SamplingSettings,
-    positions: jax.Array,  # [rows] where the new token will stand
+    positions: jax.Array,  # [rows] of the new tokens
     filtered: bool,  # false promises that no row uses top-k or top-p
 ) -> tuple[jax.Array, jax.Array]:
     """[rows] tokens, and the logits that they were drawn from.
@@ -37,11 +37,11 @@ def sample(
     The noise depends only on seed and position, so batching and preemption can't change it.
     """
     is_greedy = settings.temperature == 0
-    peak = logits.max(axis=-1, keepdims=True)
+    row_max = logits.max(axis=-1, keepdims=True)
     # What follows needs a maximum of exactly 0. XLA may fuse the subtraction with a product that scaled the logits.
-    centred = jnp.where(logits == peak, 0, logits - peak)
+    centred = jnp.where(logits == row_max, 0, logits - row_max)
     scaled = centred / jnp.where(is_greedy, 1, settings.temperature)[:, None]
-    scaled = apply_min_p(scaled, settings.min_p, peak=0.0)
+    scaled = apply_min_p(scaled, settings.min_p, row_max=0.0)
     if filtered:
         scaled = apply_top_k_and_top_p(scaled, settings.top_k, settings.top_p)
     return jax.vmap(_draw)(scaled, is_greedy, settings.seed, positions), scaled
@@ -61,7 +61,7 @@ def _draw(logits: jax.Array, is_greedy: jax.Array, seed: jax.Array, position: ja
     # The barrier keeps the choice in the noise's own launch.
     noise = lax.optimization_barrier(jnp.where(is_greedy, 0, noise))
     masses = jnp.where(is_greedy & (groups < 0), 0, jnp.exp(groups)).sum(axis=-1)
-    group = _place_of_max(jnp.log(jnp.minimum(masses, jnp.where(is_greedy, 1, jnp.inf))) + noise[width:])
+    group = _argmax(jnp.log(jnp.minimum(masses, jnp.where(is_greedy, 1, jnp.inf))) + noise[width:])
     return _token_of_max(groups[group] + noise[:width], group * width + jnp.arange(width, dtype=jnp.int32))
 
 
@@ -72,7 +72,7 @@ def _in_groups(logits: jax.Array) -> jax.Array:
     return jnp.pad(logits, ((0, 0), (0, -vocab % width)), constant_values=-jnp.inf).reshape(rows, -1, width)
 
 
-def _place_of_max(values: jax.Array) -> jax.Array:
+def _argmax(values: jax.Array) -> jax.Array:
     return jnp.argmax(values, axis=-1).astype(jnp.int32)
 
 

@@ -8,10 +8,12 @@ from flax import nnx
 
 # The mesh's axes that a model is split over. Devices that differ only in the second hold the same KV heads.
 SHARD_AXES = ("tensor", "context")
+# The logical axes that are split among them. Every device has the whole of any other.
+SPLIT_AXES = ("heads", "kv_heads", "mlp", "vocab")
 
 
 class AxisPart(NamedTuple):
-    """A run of an axis, in units that can't be cut, such as heads. sharding/shards.py has a rule for each name."""
+    """A run of an axis, in units that can't be cut, such as heads. sharding/shards.py says how each is split."""
 
     name: str
     units: int

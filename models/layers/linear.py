@@ -1,5 +1,7 @@
 """Matrix products, with or without LoRA adapters."""
 
+import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -8,12 +10,27 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from .axes import SHARD_AXES, Axis, ModuleWithAxes, named_modules
+from .axes import SHARD_AXES, SPLIT_AXES, Axis, ModuleWithAxes, named_modules
 from .spec import BuildOptions
 
 
 def matmul(inputs: jax.Array, weight: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """[..., in] times [out, in], summed in float32 and returned in `dtype`."""
+    by_dot = functools.partial(_dot, inputs, weight, dtype)
+    if math.prod(inputs.shape[:-1]) != 1:
+        return by_dot()
+    return lax.platform_dependent(cpu=lambda: _multiply_and_sum(inputs, weight).astype(dtype), default=by_dot)
+
+
+def _multiply_and_sum(inputs: jax.Array, weight: jax.Array) -> jax.Array:
+    """For one row on a CPU. It reads a layer's weights where they lie in the stack, and a dot would copy them first."""
+    products = inputs[..., None, :].astype(jnp.float32) * lax.broadcast_to_rank(weight, inputs.ndim + 1).astype(
+        jnp.float32
+    )
+    return products.sum(axis=-1)
+
+
+def _dot(inputs: jax.Array, weight: jax.Array, dtype: DTypeLike) -> jax.Array:
     # Left alone, a GPU rounds float32 operands to ten bits.
     precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
     return jnp.einsum("...i,oi->...o", inputs, weight, precision=precision, preferred_element_type=dtype)
@@ -56,8 +73,7 @@ class Linear(ModuleWithAxes):
         self.weight = self.declare("weight", (out_axis, in_axis), options.dtype, options.stack)
         self.bias = self.declare("bias", (out_axis,), options.dtype, options.stack) if bias else None
         self.takes_lora = takes_lora
-        # Only the hidden axis is whole on every device.
-        self.is_row_parallel = options.num_shards > 1 and in_axis != options.hidden_axis
+        self.is_row_parallel = options.num_shards > 1 and any(part.name in SPLIT_AXES for part in in_axis)
 
     def __call__(self, inputs: jax.Array, lora_mask: jax.Array | None = None) -> jax.Array:
         outputs = _project(inputs, self.weight[...])

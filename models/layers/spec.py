@@ -43,7 +43,10 @@ class ModuleSpec(abc.ABC):
 
 
 class MixerSpec(ModuleSpec):
-    """Its module is called with [tokens, hidden] inputs, the context and the layer's index."""
+    """Its module is called with [tokens, hidden] inputs, the context, and a `layer` to hand to the context's methods.
+
+    That is not the module's own depth: equal layers in a row share one trace, and all get the index of the first.
+    """
 
     @property
     @abc.abstractmethod

@@ -41,9 +41,7 @@ _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Adapter:
     key: bytes  # a hash of its weights
-    stacks: Mapping[
-        int, LoRAWeights
-    ]  # by the leaf that each adds to: NumPy arrays for one adapter, stacked as the leaf is
+    stacks: Mapping[int, LoRAWeights]  # in NumPy, by the leaf that each adds to, and stacked as that leaf is
 
 
 def adapted_pieces(shapes: Any, family: Family | None) -> list[Piece]:
@@ -71,7 +69,7 @@ def read_adapter(source: Checkpoint, pieces: list[Piece], leaves: list[Any], fam
     used = set()
     stacks: dict[int, Any] = {}
     for leaf in dict.fromkeys(piece.leaf for piece in pieces):
-        (layers, rows, columns) = leaves[leaf].shape
+        layers, rows, columns = leaves[leaf].shape
         dtype = leaves[leaf].dtype
         width = len(first_rows(pieces, leaf)) * max_rank
         stacks[leaf] = np.zeros((layers, width, columns), dtype), np.zeros((layers, rows, width), dtype)
@@ -87,8 +85,8 @@ def read_adapter(source: Checkpoint, pieces: list[Piece], leaves: list[Any], fam
         for name, shape in zip(names, ((rank, columns), (rows, rank)), strict=True):
             tensors.check(name, shape, implied_by=f"{ADAPTER_CONFIG} with this model")
         used.update(names)
-        (layer, row, _) = piece.start
-        (shrink, expand) = stacks[piece.leaf]
+        layer, row, _ = piece.start
+        shrink, expand = stacks[piece.leaf]
         first = first_rows(pieces, piece.leaf).index(row) * max_rank
         with np.errstate(over="ignore", invalid="ignore"):
             shrink[layer, first : first + rank] = tensors.read(names[0])

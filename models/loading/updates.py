@@ -34,7 +34,8 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
     if family is not None and is_flat:
         pieces = {piece.name: piece for piece in pieces_of(shapes, family)}
         if head := tied_head(shapes, family):
-            pieces[head] = embedding = next(piece for piece in pieces.values() if piece.path == "embedding.weight")
+            embedding = next(piece for piece in pieces.values() if piece.path == "embedding.weight")
+            pieces[head] = embedding
             if any(bare_name(name) == embedding.name for name, _ in given):
                 given = [(name, tensor) for name, tensor in given if bare_name(name) != head]
 

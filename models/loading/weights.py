@@ -69,7 +69,7 @@ def pieces_of(model: Any, family: Family) -> Iterator[Piece]:
         *modules, parameter = path.split(".")
         layers: Sequence[int | None] = [None]
         if is_stacked := isinstance(model, Decoder) and modules[0] == "blocks":
-            layers = model.config.members[int(modules.pop(1))]
+            layers = model.config.stacks.members[int(modules.pop(1))]
         module = ".".join(modules)
         whole = weight.shape[1:] if is_stacked else weight.shape
         parts = weight_axes[path][0] if path in weight_axes else ()

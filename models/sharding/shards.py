@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from ..decoder import Decoder
-from ..layers.axes import Axis, AxisPart, axes_by_path
+from ..layers.axes import SPLIT_AXES, Axis, AxisPart, axes_by_path
 from ..model import named_weights
 
 _MAX_SHARDS = 256  # in an error's list
@@ -25,8 +25,7 @@ class _Rule(enum.Enum):
     PAD = enum.auto()  # the last unit is repeated until they divide
 
 
-# By logical axis. Every device has the whole of any other.
-_RULES = {"heads": _Rule.DIVIDE, "mlp": _Rule.DIVIDE, "kv_heads": _Rule.DIVIDE_OR_COPY, "vocab": _Rule.PAD}
+_RULES = dict.fromkeys(SPLIT_AXES, _Rule.DIVIDE) | {"kv_heads": _Rule.DIVIDE_OR_COPY, "vocab": _Rule.PAD}
 
 
 class Split(NamedTuple):
@@ -54,7 +53,7 @@ def shard(model: Any, num_shards: int) -> Shards:
     def can_split(count: int) -> bool:
         # Stacks that differ only in their KV heads could become alike, and so one stack.
         is_even = all(_can_split(part, count) for part in parts)
-        return is_even and model.config.shard(count).members == model.config.members
+        return is_even and model.config.shard(count).stacks.members == model.config.stacks.members
 
     if not can_split(num_shards):
         sizes = ", ".join(str(size) for size in range(1, _MAX_SHARDS + 1) if can_split(size))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, paged_attention, plan_attention
-from jax_runner.attention.paged.backend import BACKENDS, Rows, get_backend
+from jax_runner.attention.paged.backend import BACKENDS, QueryBuffer, get_backend
 from jax_runner.attention.paged.samples import LAYER, PADDING, TOLERANCES, Sample, disagreement
 from jax_runner.attention.paged.selection import compute_capability
 from jax_runner.diagnostics.reference import dense_attention
@@ -90,7 +90,7 @@ def test_each_kernel_computes_its_own_rows_only(backend, capability, kernel):
         queries, cache = kernels.rope_and_write(config, qkv, cache, plan, first_page)
         # Unlike NaN, this shows whether padding was overwritten.
         queries = jnp.where(jnp.isnan(queries), 7, queries)
-        return queries, getattr(kernels, kernel)(config, Rows(queries, None), cache, plan, first_page).values
+        return queries, getattr(kernels, kernel)(config, QueryBuffer(queries, None), cache, plan, first_page).data
 
     before, after = (np.asarray(rows, np.float64) for rows in run_alone(*sample.inputs()))
     is_own = [row.is_prefilling == (kernel == "prefill") for row in case.rows]

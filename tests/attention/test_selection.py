@@ -101,7 +101,7 @@ def test_the_trial_finds_a_replay_that_keeps_its_first_runs_inputs(hopper, monke
         return runs[0]
 
     def stale(config, rows, *rest):
-        return right(config, rows._replace(values=jax.pure_callback(first_queries, rows.values, rows.values)), *rest)
+        return right(config, rows._replace(data=jax.pure_callback(first_queries, rows.data, rows.data)), *rest)
 
     monkeypatch.setattr(triton, "prefill", stale)
     with pytest.raises(ValueError, match=r"disagrees with XLA on cpu, when its program runs again \(run 2\)"):

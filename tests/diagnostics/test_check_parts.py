@@ -15,7 +15,7 @@ from jax_runner.diagnostics.cards import CARDS
 from jax_runner.diagnostics.check_batches import even_batches, padded_metadata, uneven_batches
 from jax_runner.diagnostics.graph_log import graph_figures, native_log
 from jax_runner.diagnostics.shapes import SHAPES
-from jax_runner.engine.records import Sampler
+from jax_runner.engine.records import SamplerKind
 from jax_runner.runner.device.allocator import GpuMemory
 from jax_runner.runner.model_runner import ModelRunner
 from tests.compiling import needs_plugin
@@ -110,7 +110,7 @@ def test_every_sampler_is_timed_on_requests_that_need_it(sampled, monkeypatch):
     monkeypatch.setattr(ModelRunner, "execute", recording)
     assert not any("error" in result for result in check_samplers.time_samplers({}))
     timed = {(sampler, has_processors) for _, sampler, has_processors, *_ in sampled}
-    assert timed == set(scheduled) == set(itertools.product(Sampler, (False, True)))
+    assert timed == set(scheduled) == set(itertools.product(SamplerKind, (False, True)))
 
 
 @pytest.mark.slow

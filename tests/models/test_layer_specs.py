@@ -11,6 +11,8 @@ from flax import nnx
 from jax_runner.attention import AttentionConfig
 from jax_runner.models import Family, ModelConfig, llama_sources
 from jax_runner.models.decoder import Decoder
+from jax_runner.models.layers.axes import axis
+from jax_runner.models.layers.linear import Linear
 from jax_runner.models.layers.mlp import MLPSpec
 from jax_runner.models.loading.weights import abstract_model, pieces_of
 from jax_runner.runner.step.cache_groups import CacheGroups
@@ -61,8 +63,8 @@ def numpy_logprobs(model, tokens):
 
     def convolve(weights, inputs):
         gate, signal = np.split(inputs @ weights["in_proj"]["weight"].T, 2, axis=1)
-        pairs = zip(signal.T, weights["taps"].T, strict=True)
-        mixed = np.array([np.convolve(channel, taps[::-1])[: len(inputs)] for channel, taps in pairs]).T
+        pairs = zip(signal.T, weights["kernel"].T, strict=True)
+        mixed = np.array([np.convolve(channel, kernel[::-1])[: len(inputs)] for channel, kernel in pairs]).T
         return (gate * mixed) @ weights["out_proj"]["weight"].T
 
     state = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), nnx.to_pure_dict(nnx.state(model)))
@@ -155,6 +157,27 @@ def test_the_manuals_new_kind_of_layer_runs_on_a_mesh(make_llm):
     require_devices(2)
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
     exec(example, scope := {"__name__": __name__})
-    conv = scope["ShortConvSpec"](channels=24, num_taps=3, dtype="float32")
+    conv = scope["ShortConvSpec"](channels=24, kernel_size=3, dtype="float32")
     model = make_model(make_config([conv, conv, WIDE], [16] * 3))
+    assert_matches_numpy(make_llm(model, tensor_parallel_size=2), model)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LowRankSpec(MLPSpec):
+    """Every device has the whole of its inner axis."""
+
+    def build(self, options):
+        mlp = super().build(options)
+        rank = axis("rank", self.intermediate_size)
+        mlp.up, mlp.down = Linear(options.hidden_axis, rank + rank, options), Linear(rank, options.hidden_axis, options)
+        return mlp
+
+    def shard(self, num_shards):
+        return self
+
+
+def test_a_product_over_an_axis_that_is_not_split_is_not_summed_over_the_mesh(make_llm):
+    require_devices(2)
+    config = dataclasses.replace(make_config([WIDE], [16]), feed_forwards=[LowRankSpec(intermediate_size=16)])
+    model = make_model(config)
     assert_matches_numpy(make_llm(model, tensor_parallel_size=2), model)

@@ -19,19 +19,11 @@ from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner.step.forward import run_model
 from jax_runner.runner.step.program import jitted
-from jax_runner.speculative_config import SpeculativeConfig
 from tests.compiling import needs_plugin
 
 
 def gpu(capability):
     return types.SimpleNamespace(platform="gpu", compute_capability=capability)
-
-
-def open_checkpoint(folder, device):
-    loading = {"dummy_seed": None, "device": device, "progress": False}
-    return sources.from_checkpoint(
-        folder, revision=None, overrides={}, dtype="auto", tokenizer=None, skip_tokenizer=True, **loading
-    )
 
 
 @pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32"])
@@ -57,9 +49,9 @@ def test_a_type_that_the_user_gave_is_kept():
     ],
 )
 def test_a_model_and_its_draft_model_follow_the_card(checkpoints, name, capability, expected):
-    target = open_checkpoint(checkpoints[name], gpu(capability))
-    speculation = SpeculativeConfig(2, model=checkpoints[name])
-    draft = sources.for_drafts(speculation, target, dummy_seed=None, device=gpu(capability), progress=False)
+    options = EngineConfig(speculative_config={"num_speculative_tokens": 2, "model": checkpoints[name]})
+    target = sources.open_model(checkpoints[name], options, gpu(capability))
+    draft = sources.open_draft_model(target, options, gpu(capability))
     assert target.shapes.config.dtype == expected
     assert draft.shapes.config.dtype == expected
 

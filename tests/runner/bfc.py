@@ -37,7 +37,7 @@ class Allocator:
     """The pool is a list of regions, and a region a list of chunks in the order of their addresses.
 
     `initial` is the preallocation, or None. If `limit` is above it, the pool is JAX 0.12.1's growing reservation: one
-    region that is extended in place. That version's preallocated pools are filled `from_top`.
+    region that is token_owners in place. That version's preallocated pools are filled `from_top`.
     """
 
     def __init__(self, card, limit, initial=None, from_top=False):

@@ -12,7 +12,7 @@ from tests.helpers import run_python
 NAMES = {802: b"CUDA_ERROR_SYSTEM_NOT_READY", 803: b"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", 999: b"CUDA_ERROR_UNKNOWN"}
 
 OPEN_TWICE = """
-from jax_runner.runner.device import driver_failure, open_device
+from jax_runner.runner.device.startup import driver_failure, open_device
 print(open_device(0.9).platform, open_device(0.9).platform, driver_failure())
 """
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jax_runner import SamplingParams
-from jax_runner.engine.records import Sampler
+from jax_runner.engine.records import SamplerKind
 from jax_runner.runner.memory.work_space import total_bytes
 from jax_runner.runner.model_runner import ModelRunner
 from jax_runner.runner.step.buckets import Bucket
@@ -60,11 +60,11 @@ def test_programs_grow_with_the_sum_of_the_ladders(make_llm, compilations):
     jax.clear_caches()
     compilations.clear()
     llm.warmup()
-    buckets, mixed_buckets, row_counts = 3, 2, 2
+    admissions, buckets, mixed_buckets, row_counts = 3, 3, 2, 2
     programs = [
         name for name in compilations if "write_at" not in name and "broadcast" not in name and "convert" not in name
     ]
-    assert len(programs) == 2 + buckets + mixed_buckets + row_counts * (2 * 3 + 1)
+    assert len(programs) == admissions + buckets + mixed_buckets + row_counts * (2 * 3 + 1)
 
 
 def test_warmup_leaves_running_requests_alone(make_llm):
@@ -183,7 +183,7 @@ def test_a_plain_decode_step_is_one_upload_two_programs_and_one_download(llm, mo
     monkeypatch.setattr(type(jnp.zeros(1)), "copy_to_host_async", lambda array: log.append("download"))
     for _ in range(17):  # each request grows into a new page on the way
         llm.llm_engine.step()
-    assert log == ["upload", ("run_model",), ("sample_tokens", Sampler.GREEDY), "download"] * 17
+    assert log == ["upload", ("run_model",), ("sample_tokens", SamplerKind.GREEDY), "download"] * 17
 
 
 @pytest.mark.gpu

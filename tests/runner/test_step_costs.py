@@ -10,18 +10,18 @@ import numpy as np
 import pytest
 
 from jax_runner.diagnostics.sampler_report import programs_for_rows, sampler_programs
-from jax_runner.engine.records import LogitsProcessors, ScheduledBatch
+from jax_runner.engine.records import NO_RULES, ScheduledBatch
 from jax_runner.runner.distributed.partitions import BY_REPLICA
 from jax_runner.runner.memory.work_space import total_bytes
 from jax_runner.runner.step.admission import admit_requests, blank_admissions
 from jax_runner.runner.step.forward import run_model
-from jax_runner.runner.step.processor_tables import admit_processors, pack_table_rows
+from jax_runner.runner.step.processor_tables import admit_rules, admit_token_counts, pack_rules
 from jax_runner.runner.step.program import jitted, program
 from jax_runner.sampling.ngrams import TILE_LEN
 
 SMALL, LARGE = 1 << 12, 1 << 17
 # These pass a large array on, or change a few of its elements in place.
-IN_PLACE = {"scatter", "scatter-add", "reshape", "optimization_barrier"}
+IN_PLACE = {"scatter", "scatter-add", "scatter-max", "reshape", "optimization_barrier"}
 DRAFTS = {"num_speculative_tokens": 3}
 
 
@@ -49,8 +49,9 @@ def cost(plan, function, static, arrays):
 def programs_of_a_step(plan):
     """Those that a step of a few short requests may launch."""
     yield admit_requests, (), (plan.state, blank_admissions(plan.limits))
-    rows = pack_table_rows(LogitsProcessors(), [], plan.config.vocab_size)
-    yield admit_processors, (), (plan.processor_tables, np.zeros(1, np.int32), rows)
+    yield admit_token_counts, (), (plan.processor_tables, blank_admissions(plan.limits))
+    rows = pack_rules(NO_RULES, plan.config.vocab_size)
+    yield admit_rules, (), (plan.processor_tables, np.zeros(1, np.int32), rows)
     for num_decode_rows in (2, 1):
         query_lens = [plan.limits.decode_query_len] * 2
         batch = ScheduledBatch(

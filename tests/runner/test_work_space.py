@@ -11,7 +11,7 @@ import pytest
 from jax_runner.diagnostics.absent_gpu import compile_for
 from jax_runner.diagnostics.cards import COMPILING_ONLY
 from jax_runner.diagnostics.shapes import SHAPES
-from jax_runner.engine.records import Sampler
+from jax_runner.engine.records import SamplerKind
 from jax_runner.isolation import isolated
 from jax_runner.runner.memory.work_space import mask_shape, total_bytes, working_bytes
 from jax_runner.runner.step.forward import run_model
@@ -46,7 +46,7 @@ def needs_of_every_program(plan, compile_program):
                 measure("model", run_model, (bucket, taps), weights, *arguments)
         for call in plan.proposer.dummy_calls(bucket) if plan.proposer else ():
             measure(call.program.name, call.program, call.static, *plan.proposer_arguments(call))
-    for rows, sampler in itertools.product(plan.dispatcher.sampler_rows, Sampler):
+    for rows, sampler in itertools.product(plan.dispatcher.sampler_rows, SamplerKind):
         adjusting = plan.processor_tables, mask_shape(plan, rows)
         measure("sample", sample_with_processors, (rows, sampler), weights, state, last, *adjusting)
         _, tokens, logits = measure("sample", sample_tokens, (rows, sampler), weights, state, last)

@@ -9,7 +9,7 @@ import pytest
 
 from jax_runner.sampling import filters
 from jax_runner.sampling.histograms import filter_by_histograms
-from jax_runner.sampling.logprobs import score_by_groups
+from jax_runner.sampling.logprobs import logprobs_by_groups
 from tests.sampling import seeded_draws
 
 pytestmark = pytest.mark.oldest
@@ -76,7 +76,7 @@ def test_a_long_tail_keeps_its_weight():
 def test_the_best_groups_hold_the_best_tokens(vocab, k):
     clustered = np.sort(make_logits("spread", 4, vocab))
     logits = np.concatenate([clustered, *(make_logits(name, 4, vocab) for name in ("spread", "tied", "mostly banned"))])
-    scores = jax.jit(score_by_groups, static_argnums=2)(logits, np.zeros(len(logits), np.int32), k)
+    scores = jax.jit(logprobs_by_groups, static_argnums=2)(logits, np.zeros(len(logits), np.int32), k)
     expected = np.argsort(-logits, kind="stable")[:, :k]
     logprobs = logits - np.logaddexp.reduce(logits.astype(np.float64), axis=1, keepdims=True)
     np.testing.assert_array_equal(scores.top_ids, expected)

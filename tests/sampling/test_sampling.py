@@ -10,7 +10,7 @@ from scipy import stats
 
 from jax_runner import SamplingParams
 from jax_runner.sampling.filters import apply_min_p, apply_top_k, apply_top_k_and_top_p, apply_top_p
-from jax_runner.sampling.logprobs import gpu_rows_at_once, score_hidden, score_hidden_on_gpu
+from jax_runner.sampling.logprobs import gpu_rows_at_once, logprobs_from_hidden, logprobs_from_hidden_on_gpu
 from jax_runner.sampling.sample import SamplingSettings, sample
 from jax_runner.sampling.sample import greedy as greedy_tokens
 from tests import reference
@@ -94,7 +94,7 @@ def test_frequencies(chosen, varying):
 
 @pytest.mark.parametrize(
     "score",
-    [score_hidden, *(functools.partial(score_hidden_on_gpu, at_once=rows) for rows in (64, 16))],
+    [logprobs_from_hidden, *(functools.partial(logprobs_from_hidden_on_gpu, at_once=rows) for rows in (64, 16))],
     ids=["cpu", "unrolled", "looped"],
 )
 def test_scores_of_a_row_count_that_is_no_multiple_of_the_chunk(score):

@@ -22,7 +22,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...metadata import AttentionMetadata
-from ..backend import AttentionPlan, Rows
+from ..backend import AttentionPlan, QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..grids import MAX_BLOCKS_PER_SM, DecodeGrid, Grid, PrefillGrid, largest_divisor
@@ -62,21 +62,25 @@ def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWor
     return plan_kernel_work(config, metadata, layout.consumers * layout.rows.tokens, grid.num_shares)
 
 
-def prefill(config: AttentionConfig, rows: Rows, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array) -> Rows:
+def prefill(
+    config: AttentionConfig, buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
+) -> QueryBuffer:
     layout = _prefill_layout(config, plan.metadata)
     grid = PrefillGrid.fit(layout.blocks_per_sm * config.num_sms, config.num_heads, plan.work.prefill)
-    refs = jax.tree.map(jax.new_ref, rows)
+    refs = jax.tree.map(jax.new_ref, buffer)
     _launch(config, layout, grid, KernelInputs.of(cache, plan, first_page, plan.work.prefill), refs, ())
     return jax.tree.map(jax.freeze, refs)
 
 
-def decode(config: AttentionConfig, rows: Rows, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array) -> Rows:
+def decode(
+    config: AttentionConfig, buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
+) -> QueryBuffer:
     layout = _decode_layout(config, plan.metadata)
     grid = _decode_grid(config, layout)
-    refs = jax.tree.map(jax.new_ref, rows)
+    refs = jax.tree.map(jax.new_ref, buffer)
     batch = KernelInputs.of(cache, plan, first_page, plan.work.decode)
     partials = _launch(config, layout, grid, batch, refs, partial_shapes(config, plan.metadata, grid.num_shares))
-    merge(config, refs, Rows(*partials), plan, grid.num_shares)
+    merge(config, refs, QueryBuffer(*partials), plan, grid.num_shares)
     return jax.tree.map(jax.freeze, refs)
 
 
@@ -107,7 +111,7 @@ def _launch(
     layout: BlockLayout,
     grid: Grid,
     batch: KernelInputs,
-    rows: Rows,  # refs, updated in place
+    buffer: QueryBuffer,  # refs, updated in place
     partial_types: tuple[jax.ShapeDtypeStruct, ...],  # empty: no context is split
 ) -> tuple[jax.Array, ...]:
     """Returns the partial results."""
@@ -120,7 +124,7 @@ def _launch(
         skipped = group * layout.rows.tokens
         num_tokens = jnp.minimum(jnp.maximum(task.num_tokens - skipped, 0), layout.rows.tokens)
         staging = Staging(layout.rows, staging_smem, lse_smem, loaded, num_tokens, task.head_group * layout.rows.heads)
-        queries_smem[...] = staging.load(rows.values, task.first_token + skipped)
+        queries_smem[...] = staging.load(buffer.data, task.first_token + skipped)
         plgpu.commit_smem()
 
         first_position = task.first_position + skipped
@@ -135,12 +139,12 @@ def _launch(
         staging = dataclasses.replace(staging, num_tokens=num_tokens, first_head=first_head)
 
         def store_whole() -> None:
-            staging.store(rows.values, rows.lse, first_token)
+            staging.store(buffer.data, buffer.lse, first_token)
 
         def store_partial() -> None:
             staging.store(partials[0].at[partial], partials[1].at[partial], skipped)
 
-        staging.put(results, lse if partials or rows.lse is not None else None)
+        staging.put(results, lse if partials or buffer.lse is not None else None)
         if partials:
             lax.cond(partial == WHOLE, store_whole, store_partial)
         else:

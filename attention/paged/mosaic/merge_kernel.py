@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...metadata import AttentionMetadata
-from ..backend import AttentionPlan, Rows
+from ..backend import AttentionPlan, QueryBuffer
 from ..config import AttentionConfig
 from ..tasks import INITIAL_ROW_MAX, Ref
 from ..work import Merges, max_partials
@@ -42,14 +42,16 @@ def partial_shapes(
     return jax.ShapeDtypeStruct((*shape, config.head_dim), config.dtype), jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: AttentionPlan, num_shares: int) -> None:
-    """`rows` holds refs, and `partials` is as `partial_shapes` says."""
+def merge(
+    config: AttentionConfig, buffer: QueryBuffer, partials: QueryBuffer, plan: AttentionPlan, num_shares: int
+) -> None:
+    """`buffer` holds refs, and `partials` is as `partial_shapes` says."""
     width = round_up(config.head_dim, _THREADS)
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // _THREADS)
     at_once = min(pl.cdiv(num_shares, _WANTED_TURNS), _MAX_PARTIALS_AT_ONCE)
     rows_per_partial = plan.metadata.decode_query_len * config.num_heads
 
-    def add_partials(flat: Rows, first_row: jax.Array, count: jax.Array, turn: jax.Array, sums: Sums) -> Sums:
+    def add_partials(flat: QueryBuffer, first_row: jax.Array, count: jax.Array, turn: jax.Array, sums: Sums) -> Sums:
         assert flat.lse is not None
         weighted, row_max, row_sum = sums
         lses = []
@@ -58,7 +60,7 @@ def merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: AttentionPl
             index = turn * at_once + offset
             row = first_row + jnp.minimum(index, count - 1) * rows_per_partial  # the last again, with no weight
             lses.append(jnp.where(index < count, flat.lse[row], -jnp.inf))
-            columns = flat.values.at[pl.ds(row * config.head_dim, width)]
+            columns = flat.data.at[pl.ds(row * config.head_dim, width)]
             values.append(plgpu.load(columns, layout=layout, optimized=False))
         new_row_max = functools.reduce(jnp.maximum, lses, row_max)
         decay = jnp.exp(row_max - new_row_max)
@@ -79,7 +81,7 @@ def merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: AttentionPl
         plgpu.copy_smem_to_gmem(smem.at[pl.ds(0, config.head_dim)], target)
         plgpu.wait_smem_to_gmem(0)
 
-    def merge_kernel(flat: Rows, merges: Merges, query_starts: Ref, smem: Ref) -> None:
+    def merge_kernel(flat: QueryBuffer, merges: Merges, query_starts: Ref, smem: Ref) -> None:
         await_prior_kernel(config.interpret)
         head = lax.axis_index("head")
         req, first_partial, count = (field[lax.axis_index("merge")] for field in merges)
@@ -95,9 +97,9 @@ def merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: AttentionPl
             )
             add = functools.partial(add_partials, flat, first_row, count)
             weighted, row_max, row_sum = lax.fori_loop(0, pl.cdiv(count, at_once), add, empty)
-            store(rows.values.at[first_token + token, head], (weighted / row_sum).astype(config.dtype), smem)
-            if rows.lse is not None:
-                rows.lse[first_token + token, head] = row_max + jnp.log(row_sum)
+            store(buffer.data.at[first_token + token, head], (weighted / row_sum).astype(config.dtype), smem)
+            if buffer.lse is not None:
+                buffer.lse[first_token + token, head] = row_max + jnp.log(row_sum)
 
     plgpu.kernel(
         merge_kernel,

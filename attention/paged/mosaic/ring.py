@@ -151,7 +151,7 @@ def fetch_steps(keys: Ring, values: Ring, count: jax.Array) -> None:
 
 def _zero_outside(tile: Ref, start: jax.Array, end: jax.Array) -> None:
     """A weight of zero is not enough for those rows: they may hold NaN. In pieces, as a producer has few registers."""
-    (tile_len, head_dim) = tile.shape
+    tile_len, head_dim = tile.shape
     width = swizzle_width(tile.shape[1])
 
     @pl.loop(0, tile_len // ROWS * (head_dim // width))

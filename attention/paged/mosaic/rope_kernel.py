@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...metadata import NO_SLOT
+from ...metadata import NO_CACHE_SLOT
 from ..backend import AttentionPlan
 from ..cache import PagedCache
 from ..config import AttentionConfig
@@ -73,7 +73,7 @@ def rope_and_write(
 
         plgpu.copy_smem_to_gmem(q_smem, queries_ref.at[token])
 
-        @pl.when(cache_slot != NO_SLOT)
+        @pl.when(cache_slot != NO_CACHE_SLOT)
         def write_cache() -> None:
             page = first_page_ref[0] + cache_slot // config.page_size
             offset = cache_slot % config.page_size

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from ...metadata import AttentionMetadata
-from ..backend import AttentionPlan, Rows
+from ..backend import AttentionPlan, QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..grids import MAX_BLOCKS_PER_SM, DecodeGrid, Grid, PrefillGrid, largest_divisor
@@ -32,21 +32,27 @@ def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWor
     return plan_kernel_work(config, metadata, block_len, _decode_grid(config, metadata).num_shares)
 
 
-def prefill(config: AttentionConfig, rows: Rows, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array) -> Rows:
+def prefill(
+    config: AttentionConfig, buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
+) -> QueryBuffer:
     tokens, heads = _prefill_shape(config, plan.metadata)
     grid = PrefillGrid.fit(MAX_BLOCKS_PER_SM * config.num_sms, config.num_heads // heads, plan.work.prefill)
     batch = KernelInputs.of(cache, plan, first_page, plan.work.prefill)
-    return _attend(config, config.chosen_tiles.prefill, grid, tokens, heads, batch, rows, None)[0]
+    return _attend(config, config.chosen_tiles.prefill, grid, tokens, heads, batch, buffer, None)[0]
 
 
-def decode(config: AttentionConfig, rows: Rows, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array) -> Rows:
+def decode(
+    config: AttentionConfig, buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
+) -> QueryBuffer:
     tokens, heads = _decode_shape(config, plan.metadata)
     grid = _decode_grid(config, plan.metadata)
     shape = max_partials(plan.metadata, grid.num_shares), tokens, config.num_heads
-    shapes = Rows(jax.ShapeDtypeStruct((*shape, config.head_dim), config.dtype), jax.ShapeDtypeStruct(shape, "float32"))
+    shapes = QueryBuffer(
+        jax.ShapeDtypeStruct((*shape, config.head_dim), config.dtype), jax.ShapeDtypeStruct(shape, "float32")
+    )
     batch = KernelInputs.of(cache, plan, first_page, plan.work.decode)
-    rows, partials = _attend(config, config.chosen_tiles.decode, grid, tokens, heads, batch, rows, shapes)
-    return _merge(config, rows, partials, plan)
+    buffer, partials = _attend(config, config.chosen_tiles.decode, grid, tokens, heads, batch, buffer, shapes)
+    return _merge(config, buffer, partials, plan)
 
 
 def _prefill_shape(config: AttentionConfig, metadata: AttentionMetadata) -> tuple[int, int]:
@@ -74,12 +80,12 @@ def _attend(
     tokens: int,
     heads: int,
     batch: KernelInputs,
-    rows: Rows,
-    partial_shapes: Rows | None,
-) -> tuple[Rows, Rows]:
-    """Returns the rows, and the partial results if there are shapes for them."""
+    buffer: QueryBuffer,
+    partial_shapes: QueryBuffer | None,
+) -> tuple[QueryBuffer, QueryBuffer]:
+    """Returns the buffer, and the partial results if there are shapes for them."""
 
-    def kernel(rows: Rows, batch: KernelInputs, partials: Rows | None) -> None:
+    def kernel(buffer: QueryBuffer, batch: KernelInputs, partials: QueryBuffer | None) -> None:
         def perform(task: Task) -> None:
             first_head = task.head_group * heads
             # Or the rows' addresses would be computed once for all tasks, in registers that the loop needs.
@@ -91,17 +97,17 @@ def _attend(
             is_real = token < task.num_tokens
             mask = is_real[:, None] & (column < config.head_dim)
             queries = plt.load(
-                rows.values.at[task.first_token + token[:, None], head[:, None], column], mask=mask, other=0
+                buffer.data.at[task.first_token + token[:, None], head[:, None], column], mask=mask, other=0
             )
             results, lse = _walk(config, tile, queries, task.first_position + token, batch, task, first_head)
 
-            def store(target: Rows, *index: jax.Array | int, first_token: jax.Array | int) -> None:
+            def store(target: QueryBuffer, *index: jax.Array | int, first_token: jax.Array | int) -> None:
                 where = *index, first_token + token[:, None], head[:, None], column
-                plt.store(target.values.at[where], results.astype(config.dtype), mask=mask)
+                plt.store(target.data.at[where], results.astype(config.dtype), mask=mask)
                 if target.lse is not None:
                     plt.store(target.lse.at[*index, first_token + token, head], lse, mask=is_real)
 
-            pl.when(task.partial == WHOLE)(lambda: store(rows, first_token=task.first_token))
+            pl.when(task.partial == WHOLE)(lambda: store(buffer, first_token=task.first_token))
             if partials is not None:
                 pl.when(task.partial != WHOLE)(lambda: store(partials, task.partial, first_token=0))
 
@@ -110,7 +116,7 @@ def _attend(
     kernel.__name__ = "prefill_kernel" if partial_shapes is None else "decode_kernel"
     # Many drafts of a large group make a decode task as large as a prefill's.
     warps = max(tile.warps, 8 if pl.next_power_of_2(tokens * heads) * config.head_dim > 4096 else 0)
-    return launch(config, kernel, (grid.num_blocks,), rows, batch, partial_shapes, warps, tile.stages)
+    return launch(config, kernel, (grid.num_blocks,), buffer, batch, partial_shapes, warps, tile.stages)
 
 
 def _walk(
@@ -163,10 +169,10 @@ def _walk(
     return weighted * (1 / jnp.maximum(row_sum, 1e-30))[:, None], row_max * math.log(2) + jnp.log(row_sum)
 
 
-def _merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: AttentionPlan) -> Rows:
+def _merge(config: AttentionConfig, buffer: QueryBuffer, partials: QueryBuffer, plan: AttentionPlan) -> QueryBuffer:
     """Joins the partial results of each split context. One block takes one head of one request."""
 
-    def merge_kernel(rows: Rows, inputs: tuple[Rows, Merges, Ref], _: None) -> None:
+    def merge_kernel(buffer: QueryBuffer, inputs: tuple[QueryBuffer, Merges, Ref], _: None) -> None:
         partials, merges, query_starts = inputs
         head = pl.program_id(1)
         column = lanes(config.head_dim)
@@ -182,7 +188,7 @@ def _merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: AttentionP
                 assert partials.lse is not None
                 lse = plt.load(partials.lse.at[partial, token, head], mask=is_ours, other=-jnp.inf)
                 mask = is_ours[:, None] & (column[None] < config.head_dim)
-                values = plt.load(partials.values.at[partial[:, None], token, head, column[None]], mask=mask, other=0)
+                values = plt.load(partials.data.at[partial[:, None], token, head, column[None]], mask=mask, other=0)
                 new_row_max = jnp.maximum(row_max, lse.max())
                 weights = jnp.exp(lse - new_row_max)
                 decay = jnp.exp(row_max - new_row_max)
@@ -196,10 +202,10 @@ def _merge(config: AttentionConfig, rows: Rows, partials: Rows, plan: AttentionP
             )
             weighted, row_max, row_sum = lax.fori_loop(0, pl.cdiv(count, _PARTIALS_AT_ONCE), add_partials, empty)
             merged = (weighted / row_sum).astype(config.dtype)
-            plt.store(rows.values.at[start + token, head, column], merged, mask=column < config.head_dim)
-            if rows.lse is not None:
-                rows.lse[start + token, head] = row_max + jnp.log(row_sum)
+            plt.store(buffer.data.at[start + token, head, column], merged, mask=column < config.head_dim)
+            if buffer.lse is not None:
+                buffer.lse[start + token, head] = row_max + jnp.log(row_sum)
 
     merges = plan.work.merges
     inputs = partials, merges, plan.metadata.query_starts
-    return launch(config, merge_kernel, (len(merges.reqs), config.num_heads), rows, inputs)[0]
+    return launch(config, merge_kernel, (len(merges.reqs), config.num_heads), buffer, inputs)[0]

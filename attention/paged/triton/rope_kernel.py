@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from ...metadata import NO_SLOT
+from ...metadata import NO_CACHE_SLOT
 from ..backend import AttentionPlan
 from ..cache import PagedCache
 from ..config import AttentionConfig
@@ -65,7 +65,7 @@ def rope_and_write(
         move(0, heads, config.rope.num_pairs, queries_ref, (token,), ())
         cache_slot = cache_slots_ref[token]
 
-        @pl.when(cache_slot != NO_SLOT)
+        @pl.when(cache_slot != NO_CACHE_SLOT)
         def write_cache() -> None:
             page = first_page_ref[0] + cache_slot // config.page_size
             offset = cache_slot % config.page_size

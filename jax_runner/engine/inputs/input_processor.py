@@ -15,13 +15,13 @@ from ... import checks
 from ..outputs.completion import Completion
 from ..outputs.prompt_outputs import PromptLogprobs, PromptOutput
 from ..params import LoRARequest, SamplingParams
-from ..records import NO_RULES, AdapterWeights, LogitsProcessors, Sampling, TokenRules
+from ..records import NO_RULES, AdapterWeights, LogitsProcessorParams, SamplingValues, TokenRules
 from ..request import Request, RequestGroup
 from ..structured_output.grammars import GrammarCompiler, GrammarMatcher
 from .prompts import as_prompt_list, parse_prompt
 from .token_rules import token_rules
 
-_GREEDY = Sampling(temperature=0.0, min_p=0.0, top_k=0, top_p=1.0, seed=0)
+_GREEDY = SamplingValues(temperature=0.0, min_p=0.0, top_k=0, top_p=1.0, seed=0)
 
 
 class _TokenizedPrompt(NamedTuple):
@@ -75,15 +75,17 @@ class InputProcessor:
         checked = {key: self._check_params(one) for key, one in distinct_params.items()}
         adapters = self._read_adapters(loras, len(prompts))
         names = names or [f"prompt {index}" for index in range(len(prompts))]
-        tokenized = [self._tokenize(name, prompt, room=1) for name, prompt in zip(names, prompts, strict=True)]
+        tokenized = [
+            self._tokenize(name, prompt, min_output_tokens=1) for name, prompt in zip(names, prompts, strict=True)
+        ]
         return list(map(self._make_group, request_ids, tokenized, (checked[id(one)] for one in params), adapters))
 
     def process_one(self, request_id: str, prompt: Any, params: Any, lora: Any) -> RequestGroup:
         checked = self._check_params(params)
         [adapter] = self._read_adapters([lora], 1)
-        return self._make_group(request_id, self._tokenize("prompt 0", prompt, room=1), checked, adapter)
+        return self._make_group(request_id, self._tokenize("prompt 0", prompt, min_output_tokens=1), checked, adapter)
 
-    def process_for_reading(
+    def process_prompts_only(
         self, prompts: Any, make_prompt_output: Callable[[int], PromptOutput], loras: Any
     ) -> list[RequestGroup]:
         """Requests that only read their prompts, which may therefore fill the context."""
@@ -92,7 +94,7 @@ class InputProcessor:
         params = SamplingParams(temperature=0, max_tokens=1)
         groups = []
         for index, (prompt, adapter) in enumerate(zip(prompts, adapters, strict=True)):
-            text, token_ids = self._tokenize(f"prompt {index}", prompt, room=0)
+            text, token_ids = self._tokenize(f"prompt {index}", prompt, min_output_tokens=0)
             request = Request(
                 id=str(index),
                 prompt_ids=token_ids,
@@ -119,11 +121,11 @@ class InputProcessor:
     ) -> RequestGroup:
         params = checked.params
         prompt_ids = prompt.token_ids
-        room = self._max_model_len - len(prompt_ids)
-        max_tokens = min(params.max_tokens or room, room)
+        max_output_tokens = self._max_model_len - len(prompt_ids)
+        max_tokens = min(params.max_tokens or max_output_tokens, max_output_tokens)
         tokenizer = self.tokenizer.backend_tokenizer if self.tokenizer is not None and params.detokenize else None
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        processors = _logits_processors(checked, len(prompt_ids), room)
+        processors = _logits_processors(checked, len(prompt_ids), max_output_tokens)
         sibling_key = os.urandom(16) if params.n > 1 else b""
         requests = []
         for index in range(params.n):
@@ -143,23 +145,22 @@ class InputProcessor:
             requests[0].prompt_output = PromptLogprobs(prompt_ids, params.prompt_logprobs, tokenizer)
         return RequestGroup(prompt.text, requests)
 
-    def _sampling(self, params: SamplingParams, seed: int) -> Sampling:
+    def _sampling(self, params: SamplingParams, seed: int) -> SamplingValues:
         if params.is_greedy:
             return _GREEDY
         top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
-        return Sampling(params.temperature, params.min_p, top_k, params.top_p, seed % 2**64)
+        return SamplingValues(params.temperature, params.min_p, top_k, params.top_p, seed % 2**64)
 
-    def _tokenize(self, name: str, prompt: Any, room: int) -> _TokenizedPrompt:
-        """`room` is the number of tokens that must still fit after it."""
+    def _tokenize(self, name: str, prompt: Any, min_output_tokens: int) -> _TokenizedPrompt:
         text, token_ids = parse_prompt(name, prompt)
         if token_ids is None:
             token_ids = self.encode(name, text or "", add_special_tokens=True)
         if not token_ids:
             raise ValueError(f"{name} is empty; it needs at least one token")
-        if len(token_ids) + room > self._max_model_len:
-            verb = "leave room for an answer" if room else "fit"
+        if len(token_ids) + min_output_tokens > self._max_model_len:
+            verb = "leave room for an answer" if min_output_tokens else "fit"
             raise ValueError(
-                f"{name} has {len(token_ids)} tokens, and at most {self._max_model_len - room} {verb} "
+                f"{name} has {len(token_ids)} tokens, and at most {self._max_model_len - min_output_tokens} {verb} "
                 f"within max_model_len={self._max_model_len}{self._length_note}"
             )
         self._check_vocabulary(name, token_ids)
@@ -205,16 +206,18 @@ def _one_each(name: str, values: Any, num_prompts: int) -> Sequence[Any]:
     return values
 
 
-def _logits_processors(checked: _CheckedParams, prompt_len: int, room: int) -> LogitsProcessors | None:
+def _logits_processors(
+    checked: _CheckedParams, prompt_len: int, max_output_tokens: int
+) -> LogitsProcessorParams | None:
     params = checked.params
     has_penalties = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
     if checked.rules is None and not has_penalties:
         return None
-    return LogitsProcessors(
+    return LogitsProcessorParams(
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
         repetition_penalty=params.repetition_penalty,
         prompt_len=prompt_len,
-        min_tokens=min(params.min_tokens, room),
+        min_tokens=min(params.min_tokens, max_output_tokens),
         rules=checked.rules or NO_RULES,
     )

@@ -39,13 +39,14 @@ class Completion:
         self._detokenizer: Detokenizer | None = None  # made when it is first needed
         self._num_detokenized = 0
 
-    def add(self, token: int, logprobs: LogprobsArrays | None, row: int) -> None:
+    def add(self, token: int, logprobs: LogprobsArrays | None, sample_index: int) -> None:
         if self.grammar is not None and not self.grammar.accept(token):
             self.check_grammar()
             return
         if logprobs is not None and self._params.logprobs is not None:
-            self.logprobs.append(read_logprobs(token, logprobs, row, self._params.logprobs, self._tokenizer))
-            self._cumulative_logprob += self.logprobs[-1][token].logprob
+            entries = read_logprobs(token, logprobs, sample_index, self._params.logprobs, self._tokenizer)
+            self.logprobs.append(entries)
+            self._cumulative_logprob += entries[token].logprob
         self.token_ids.append(token)
         # Text is far cheaper to make in one piece, so it waits for the end or for a caller, unless it may stop us.
         if token in self._stop_ids or len(self.token_ids) >= self.max_tokens or self._params.stop:
@@ -62,7 +63,9 @@ class Completion:
         del self.logprobs[len(self.token_ids) :]
         chosen = (entry[token].logprob for entry, token in zip(self.logprobs, self.token_ids, strict=False))
         self._cumulative_logprob = sum(chosen)
-        self._detokenizer = self.finish_reason = self._stop_reason = None
+        self.finish_reason = None
+        self._stop_reason = None
+        self._detokenizer = None
         self._num_detokenized = 0
         if self._params.stop:
             for count in range(1, len(self.token_ids) + 1):

@@ -9,12 +9,14 @@ from ..records import LogprobsArrays, SampledBatch
 from .results import Logprob, TokenLogprobs
 
 
-def read_logprobs(token: int, arrays: LogprobsArrays, row: int, top: int, tokenizer: Tokenizer | None) -> TokenLogprobs:
-    entries = {token: Logprob(float(arrays.logprobs[row]), int(arrays.ranks[row]), decode_token(token, tokenizer))}
-    rivals = zip(arrays.top_ids[row, :top].tolist(), arrays.top_logprobs[row, :top].tolist(), strict=True)
-    for rank, (rival, logprob) in enumerate(rivals, 1):
-        text = entries[token].decoded_token if rival == token else decode_token(rival, tokenizer)
-        entries[rival] = Logprob(logprob, rank, text)
+def read_logprobs(
+    token: int, arrays: LogprobsArrays, index: int, top: int, tokenizer: Tokenizer | None
+) -> TokenLogprobs:
+    entries = {token: Logprob(float(arrays.logprobs[index]), int(arrays.ranks[index]), decode_token(token, tokenizer))}
+    top_tokens = zip(arrays.top_ids[index, :top].tolist(), arrays.top_logprobs[index, :top].tolist(), strict=True)
+    for rank, (top_id, logprob) in enumerate(top_tokens, 1):
+        text = entries[token].decoded_token if top_id == token else decode_token(top_id, tokenizer)
+        entries[top_id] = Logprob(logprob, rank, text)
     return entries
 
 
@@ -37,17 +39,17 @@ class PromptOutput(abc.ABC):
     def is_pending(self) -> bool:
         return self.num_known < self._num_wanted
 
-    def take(self, sampled: SampledBatch, first_row: int, chunk: range) -> None:
+    def take(self, sampled: SampledBatch, first_token: int, chunk: range) -> None:
         """Positions that a recompute brings again are ignored: LongRoPE may have changed their factors."""
         start = max(chunk.start, self.num_known)
         stop = min(chunk.stop, self._num_wanted)
         if start < stop:
-            offset = first_row - chunk.start
-            self._store(sampled, rows=slice(start + offset, stop + offset), positions=slice(start, stop))
+            offset = first_token - chunk.start
+            self._store(sampled, tokens=slice(start + offset, stop + offset), positions=slice(start, stop))
             self.num_known = stop
 
     @abc.abstractmethod
-    def _store(self, sampled: SampledBatch, rows: slice, positions: slice) -> None: ...
+    def _store(self, sampled: SampledBatch, tokens: slice, positions: slice) -> None: ...
 
 
 class PromptLogprobs(PromptOutput):
@@ -58,11 +60,11 @@ class PromptLogprobs(PromptOutput):
         self._top = top
         self._tokenizer = tokenizer
 
-    def _store(self, sampled: SampledBatch, rows: slice, positions: slice) -> None:
+    def _store(self, sampled: SampledBatch, tokens: slice, positions: slice) -> None:
         assert sampled.prompt_logprobs is not None
         self.entries[positions] = [
-            read_logprobs(token, sampled.prompt_logprobs, row, self._top, self._tokenizer)
-            for row, token in enumerate(self._prompt_ids[positions.start + 1 : positions.stop + 1], rows.start)
+            read_logprobs(token, sampled.prompt_logprobs, index, self._top, self._tokenizer)
+            for index, token in enumerate(self._prompt_ids[positions.start + 1 : positions.stop + 1], tokens.start)
         ]
 
 
@@ -71,9 +73,9 @@ class LogprobArray(PromptOutput):
         super().__init__(prompt_len - 1)
         self.values = np.empty(prompt_len - 1, np.float32)
 
-    def _store(self, sampled: SampledBatch, rows: slice, positions: slice) -> None:
+    def _store(self, sampled: SampledBatch, tokens: slice, positions: slice) -> None:
         assert sampled.prompt_logprobs is not None
-        self.values[positions] = sampled.prompt_logprobs.logprobs[rows]
+        self.values[positions] = sampled.prompt_logprobs.logprobs[tokens]
 
 
 class HiddenStates(PromptOutput):
@@ -82,6 +84,6 @@ class HiddenStates(PromptOutput):
         self.layers = layers
         self.values = np.empty((len(layers), prompt_len, hidden_size), np.float32)
 
-    def _store(self, sampled: SampledBatch, rows: slice, positions: slice) -> None:
+    def _store(self, sampled: SampledBatch, tokens: slice, positions: slice) -> None:
         for index, layer in enumerate(self.layers):
-            self.values[index, positions] = sampled.hidden_states[layer][rows]
+            self.values[index, positions] = sampled.hidden_states[layer][tokens]

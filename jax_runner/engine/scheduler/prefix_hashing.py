@@ -12,14 +12,14 @@ class PrefixHasher:
     page_size: int
     prefix_caching: bool
     is_recurrent: bool  # some layers keep state by slot, so pages alone are no prefix
-    longest_short_prompt: int  # a longer prefill takes LongRoPE's long factors, and so has other keys
+    long_threshold: int  # LongRoPE's, or else max_model_len; a longer prefill has other factors, and so other keys
 
     def shares_pages(self, request: Request) -> bool:
         return not self.is_recurrent and (self.prefix_caching or bool(request.sibling_key))
 
     def start(self, request: Request) -> None:
         """Comes before each prefill. `request.page_hashes` is then a root, and the pages' that were asked for."""
-        root = b"long" if request.num_known_tokens > self.longest_short_prompt else b"short"
+        root = b"long" if request.num_known_tokens > self.long_threshold else b"short"
         root += request.adapter_key
         if not self.prefix_caching:
             root += request.sibling_key

@@ -12,7 +12,7 @@ from .lora_manager import LoRAManager
 from .prefix_hashing import PrefixHasher
 from .scheduler_output import ScheduledRequest, SchedulerOutput, make_batch
 
-_MAX_OVERTAKES = 256  # of a request that waits for room for its adapter
+_MAX_SKIPS = 256  # how many later requests may go before one that waits for room for its adapter
 
 
 @dataclasses.dataclass(slots=True)
@@ -23,8 +23,8 @@ class RunningRequest:
     blocks: BlockTables
     prefill_len: int  # the prompt, and any output that is replayed after a preemption
     num_computed: int  # including steps that are still in flight, as if none of their drafts were accepted
-    max_computed: int  # where its last token is in flight, or it reaches LongRoPE's threshold
-    needs_long_rope: bool  # it is the threshold, so it will then be computed again with the long factors
+    max_computed: int  # prompt plus max_tokens less one, or LongRoPE's threshold if that comes first
+    needs_long_rope: bool  # the threshold comes first, so there it will be computed again with the long factors
     num_inflight_drafts: int = 0  # pages are reserved for them
 
     @property
@@ -38,7 +38,7 @@ class Scheduler:
         limits: Limits,
         prefix_caching: bool,
         long_threshold: int | None,  # LongRoPE's; None for a model without it
-        token_budget: Callable[[int, int, int], int],  # of a step, by its decode tokens, prefill tokens and taps
+        token_budget: Callable[[int, int, int], int],  # see Dispatcher.token_budget
     ) -> None:
         self.num_preemptions = 0
         self.num_cached_tokens = 0
@@ -46,7 +46,7 @@ class Scheduler:
             page_size=limits.page_size,
             prefix_caching=prefix_caching,
             is_recurrent=limits.is_recurrent,
-            longest_short_prompt=limits.max_model_len if long_threshold is None else long_threshold,
+            long_threshold=limits.max_model_len if long_threshold is None else long_threshold,
         )
         self._limits = limits
         self._token_budget = token_budget
@@ -59,7 +59,7 @@ class Scheduler:
         self.running: dict[Request, RunningRequest] = {}  # oldest first
         self._last_output: SchedulerOutput | None = None  # most steps decode the same rows as the one before
         self._prefilled: list[Request] = []  # in the last step
-        self._num_overtakes = 0  # of the first that is waiting
+        self._num_skips = 0  # requests that went before the first that is waiting
         self._loras = LoRAManager(self._limits.max_loras)
         self._free_slots = list(reversed(range(self._limits.max_num_seqs)))
 
@@ -158,8 +158,9 @@ class Scheduler:
         for request in itertools.islice(self.waiting, len(self._free_slots)):
             num_prefill_tokens += request.num_known_tokens
             prefilling.append(request)
-        taps = {layer for request in prefilling if (output := request.pending_prompt_output) for layer in output.layers}
-        return self._token_budget(num_decodes * self._limits.decode_query_len, num_prefill_tokens, len(taps))
+        prompt_outputs = [output for request in prefilling if (output := request.pending_prompt_output)]
+        hidden_layers = {layer for output in prompt_outputs for layer in output.layers}
+        return self._token_budget(num_decodes * self._limits.decode_query_len, num_prefill_tokens, len(hidden_layers))
 
     def _append_pages(self, request: Request, length: int, new_pages: list[NewPage]) -> bool:
         """Adds pages up to `length`, preempting the newest requests for them. False if that came to this one itself."""
@@ -178,7 +179,7 @@ class Scheduler:
 
     def _admit(self) -> tuple[Request, Admission] | None:
         """Starts the first waiting request whose adapter has room, if there are a slot and pages for its prefill."""
-        eligible = itertools.islice(self.waiting, 1 + _MAX_OVERTAKES - self._num_overtakes)
+        eligible = itertools.islice(self.waiting, 1 + _MAX_SKIPS - self._num_skips)
         request = next((one for one in eligible if self._loras.has_room(one.adapter)), None)
         if request is None or request.num_in_flight or not self._free_slots:
             return None
@@ -189,13 +190,13 @@ class Scheduler:
         if (blocks := self.kv_cache.allocate_prefill(request, max_cached_tokens)) is None:
             return None
 
-        self._num_overtakes = 0 if request is next(iter(self.waiting)) else self._num_overtakes + 1
+        self._num_skips = 0 if request is next(iter(self.waiting)) else self._num_skips + 1
         del self.waiting[request]
         slot = self._free_slots.pop()
         num_computed = blocks.num_cached_blocks * self._limits.page_size
         max_computed = len(request.prompt_ids) + request.completion.max_tokens - 1
-        if needs_long_rope := prefill_len <= self.hasher.longest_short_prompt < max_computed:
-            max_computed = self.hasher.longest_short_prompt
+        if needs_long_rope := prefill_len <= self.hasher.long_threshold < max_computed:
+            max_computed = self.hasher.long_threshold
         self.running[request] = RunningRequest(
             decode_row=ScheduledRequest(request, slot, self._limits.decode_query_len, None, request.sampling.sampler),
             blocks=blocks,

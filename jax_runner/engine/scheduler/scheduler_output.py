@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..records import Admission, NewPage, Sampler, ScheduledBatch
+from ..records import Admission, NewPage, SamplerKind, ScheduledBatch
 from ..request import Request
 
 
@@ -13,7 +13,7 @@ class ScheduledRequest(NamedTuple):
     slot: int
     num_tokens: int
     prefill_start: int | None  # the position of its first token; None if it is decoding
-    sampler: Sampler | None  # None if it gets no token yet
+    sampler: SamplerKind | None  # None if it gets no token yet
 
 
 class SchedulerOutput(NamedTuple):
@@ -24,7 +24,7 @@ class SchedulerOutput(NamedTuple):
 def make_batch(rows: list[ScheduledRequest], admissions: list[Admission], new_pages: list[NewPage]) -> ScheduledBatch:
     # Only the last row can be short of its prefill's end.
     sampling_rows = rows[:-1] if rows[-1].sampler is None else rows
-    sampling = [row.request for row in sampling_rows]
+    sampled_requests = [row.request for row in sampling_rows]
     prefilling = [row.request for row in rows if row.prefill_start is not None]
     prompt_outputs = [output for request in prefilling if (output := request.pending_prompt_output)]
     return ScheduledBatch(
@@ -33,11 +33,11 @@ def make_batch(rows: list[ScheduledRequest], admissions: list[Admission], new_pa
         query_lens=tuple(row.num_tokens for row in rows),
         new_pages=new_pages,
         num_decode_rows=len(rows) - len(prefilling),
-        num_sampled_rows=len(sampling),
-        sampler=max({row.sampler for row in rows if row.sampler is not None}, default=Sampler.GREEDY),
-        has_processors=any(request.processors is not None for request in sampling),
-        has_grammar=any(request.completion.grammar is not None for request in sampling),
-        wants_logprobs=any(request.params.logprobs is not None for request in sampling),
+        num_sampled_rows=len(sampled_requests),
+        sampler=max({row.sampler for row in rows if row.sampler is not None}, default=SamplerKind.GREEDY),
+        has_processors=any(request.processors is not None for request in sampled_requests),
+        has_grammar=any(request.completion.grammar is not None for request in sampled_requests),
+        wants_logprobs=any(request.params.logprobs is not None for request in sampled_requests),
         wants_prompt_logprobs=any(not output.layers for output in prompt_outputs),
         hidden_layers=tuple(sorted({layer for output in prompt_outputs for layer in output.layers})),
     )

@@ -46,7 +46,7 @@ class Placement:
         array.copy_to_host_async()
         return array
 
-    def meet(self, call: str) -> None:
+    def barrier(self, call: str) -> None:
         """Comes before a call's collectives, which would hang if one process made it alone."""
         if self.has_peers and len(set(peers.exchange(call))) > 1:
             raise RuntimeError(f"every process must call {call} at the same point, and not all did")
@@ -108,7 +108,7 @@ def make_mesh(devices: Sequence[Any], options: EngineConfig) -> Mesh:
 
 
 @contextlib.contextmanager
-def own_settings() -> Iterator[None]:
+def engine_jax_config() -> Iterator[None]:
     """A trainer's mesh or transfer guard may be in force around a call."""
     with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
         yield

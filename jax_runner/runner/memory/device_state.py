@@ -11,7 +11,7 @@ from ...sampling.logits_processors import ProcessorTables
 from ..device import allocator
 from ..device.compile_cache import persistent_cache
 from ..distributed.partitions import BY_DEVICE, BY_REPLICA
-from ..distributed.placement import Placement, own_settings
+from ..distributed.placement import Placement, engine_jax_config
 from ..plan import RunnerPlan
 from ..step.cache_groups import Cache
 from ..step.request_state import RequestState
@@ -37,7 +37,7 @@ class DeviceState:
         self.buffers: Buffers | None = None  # None while a launch has them: if it never returns, they count as lost
         self.lora: LoRAStacks = {}
         self.processor_tables: ProcessorTables | None = None  # None until a step needs them
-        self.open_masks: dict[int, jax.Array] = {}  # by rows, grammar masks that allow every token
+        self.allow_all_masks: dict[int, jax.Array] = {}  # by rows, grammar masks that allow every token
         self._plan = plan
         self._placement = placement
         self._draft_store = draft_weights
@@ -126,12 +126,12 @@ class DeviceState:
         self.buffers = None
         self.lora = {}
         self.processor_tables = None
-        self.open_masks = {}
+        self.allow_all_masks = {}
 
     def _move_in(self) -> bool:
         """False if the allocator has no place for an array."""
         try:
-            with own_settings(), persistent_cache():
+            with engine_jax_config(), persistent_cache():
                 for store in self._stores:
                     store.move_in()
                 cache = self._placement.zeros(self._plan.cache, BY_DEVICE)

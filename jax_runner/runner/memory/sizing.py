@@ -162,9 +162,8 @@ def _fit_given_cache(sketch: RunnerPlan, options: EngineConfig, placement: Place
         _make_room(sketch, placement, _least_bytes(sketch, options))
         return _room(sketch, placement).free
 
-    _count_blocks(
-        sketch, options, available(sketch)
-    )  # so that nothing is reserved or compiled for a model that can never fit
+    # This raises before anything is reserved or compiled for a model that can never fit.
+    _count_blocks(sketch, options, available(sketch))
     _reserve(sketch, placement, _least_bytes(sketch, options))
     sketch = _with_work_space(sketch, placement)
     return fit_to_bytes(sketch, options, available(sketch))

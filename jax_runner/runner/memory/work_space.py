@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from ...engine.records import Sampler
+from ...engine.records import SamplerKind
 from ..plan import RunnerPlan
 from ..step.forward import run_model
 from ..step.processor_tables import pack_masks
@@ -60,10 +60,10 @@ def working_bytes(sketch: RunnerPlan, compile_program: Callable[..., Any]) -> in
 
     rows = sketch.limits.max_num_seqs
     arrays = weights, state, last, sketch.processor_tables, mask_shape(sketch, rows)
-    _, _, tokens, logits = measure("sampler", sample_with_processors, (rows, Sampler.FILTERED), *arrays)
+    _, _, tokens, logits = measure("sampler", sample_with_processors, (rows, SamplerKind.FILTERED), *arrays)
     measure("token logprobs", token_logprobs, (rows,), logits, tokens)
     if rows > 1 and sketch.spec.decode_query_len == 1:
-        measure("sampler", sample_tokens, (1, Sampler.GREEDY), weights, state, last)
+        measure("sampler", sample_tokens, (1, SamplerKind.GREEDY), weights, state, last)
 
     step_bytes = sum(result_bytes.values()) + _tapped_bytes(sketch) + total_bytes(mask_shape(sketch, rows))
     return _lazy_bytes(sketch) + _STEPS_IN_FLIGHT * step_bytes + sum(sorted(temp_bytes.values())[-2:])
@@ -78,5 +78,5 @@ def _tapped_bytes(sketch: RunnerPlan) -> int:
 
 def _lazy_bytes(sketch: RunnerPlan) -> int:
     """What is made when it is first needed: the processors' tables, the open masks, and an adapter's upload."""
-    open_masks = [mask_shape(sketch, rows) for rows in sketch.dispatcher.sampler_rows]
-    return total_bytes((sketch.processor_tables, open_masks, sketch.lora_layout.shapes(1)))
+    allow_all_masks = [mask_shape(sketch, rows) for rows in sketch.dispatcher.sampler_rows]
+    return total_bytes((sketch.processor_tables, allow_all_masks, sketch.lora_layout.shapes(1)))

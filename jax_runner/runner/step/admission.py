@@ -1,6 +1,7 @@
 """How a request gets into its slot. It is cut into segments, so that one small program takes prompts of any length."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from einops import rearrange
 from jax import lax
 
-from ...engine.records import Admission, Limits, LogitsProcessors
+from ...engine.records import Admission, Limits, LogitsProcessorParams
 from ...sampling.sample import SamplingSettings
 from ..distributed.partitions import BY_REPLICA
 from .program import program
@@ -65,7 +66,7 @@ def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: L
     header["lora_index"] = admission.lora_index
     for name, value in admission.sampling._asdict().items():
         header[name] = value
-    settings = (admission.processors or LogitsProcessors())._asdict()
+    settings = (admission.processors or LogitsProcessorParams())._asdict()
     settings["is_enabled"] = admission.processors is not None
     header["processors"] = tuple(settings[name] for name in PROCESSOR_FIELDS.names or ())
 
@@ -80,10 +81,20 @@ def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: L
         entries[: len(pages)] = [page * stride for page in pages]
 
 
+class Segments(NamedTuple):
+    header: dict[str, jax.Array]  # [segments] by field
+    token_ids: jax.Array  # [segments, segment_len]
+    pages: jax.Array  # [segments, tables * pages of a segment]
+
+
+def read_segments(spec: ProgramSpec, upload: jax.Array) -> Segments:
+    words, token_ids, pages = jnp.split(upload, [_HEADER_WORDS, _HEADER_WORDS + _segment_len(spec.page_size)], axis=1)
+    return Segments(read_fields(words, _HEADER), token_ids, pages)
+
+
 @program(arrays={"state": BY_REPLICA, "upload": BY_REPLICA}, donate=["state"], returns=BY_REPLICA)
 def admit_requests(spec: ProgramSpec, *, state: RequestState, upload: jax.Array) -> RequestState:
-    words, tokens, pages = jnp.split(upload, [_HEADER_WORDS, _HEADER_WORDS + _segment_len(spec.page_size)], axis=1)
-    header = read_fields(words, _HEADER)
+    header, token_ids, pages = read_segments(spec, upload)
     slots = header["slot"]
     sampling = SamplingSettings(
         temperature=header["temperature"],
@@ -105,7 +116,7 @@ def admit_requests(spec: ProgramSpec, *, state: RequestState, upload: jax.Array)
         return rearrange(tables, "table slot column -> (table slot) column")
 
     return RequestState(
-        token_ids=set_segments(state.token_ids, tokens),
+        token_ids=set_segments(state.token_ids, token_ids),
         page_table=set_segments(state.page_table, pages),
         num_computed=set_rows(state.num_computed, header["num_computed"]),
         prefill_lens=set_rows(state.prefill_lens, header["prefill_len"]),

@@ -94,17 +94,17 @@ class Dispatcher:
         """A dummy batch is padding alone. A program's work space is fixed, so it needs no made-up requests."""
         return Dispatch(bucket, self._mode, 0)
 
-    def token_budget(self, num_decodes: int, num_prefill_tokens: int, num_taps: int = 0) -> int:
+    def token_budget(self, num_decode_tokens: int, num_prefill_tokens: int, num_taps: int = 0) -> int:
         """Ends a step on the edge of a mixed bucket, if the padding that this saves is worth another step.
 
         `num_taps` is the number of layers whose hidden states the step may be asked for.
         """
         most = self.most_tapped_tokens(num_taps) if num_taps else self._max_tokens
         edges = [bucket.num_input_tokens for bucket in self._mixed]
-        wanted = num_decodes + num_prefill_tokens
+        wanted = num_decode_tokens + num_prefill_tokens
         above = bisect.bisect_left(edges, wanted)
-        if 0 < above < len(edges) and edges[above] > wanted and (edge := edges[above - 1]) > num_decodes:
-            rest = wanted - edge + num_decodes
+        if 0 < above < len(edges) and edges[above] > wanted and (edge := edges[above - 1]) > num_decode_tokens:
+            rest = wanted - edge + num_decode_tokens
             padding_later = edges[bisect.bisect_left(edges, rest)] - rest
             if edges[above] - wanted > padding_later + self._step_overhead:
                 return min(edge, most)

@@ -47,6 +47,9 @@ class CacheGroups:
 
     A cell holds one layer's keys. Where groups differ in KV heads or head size, it holds `stride` layers of a narrower
     group, which sees the same memory as that many times more pages. Its table's entries are multiplied to match.
+
+    For example, 4 full and 8 sliding layers with equal heads make three tables of depth 4. If the sliding layers' heads
+    are half as wide, their stride is 2, and all 8 fit one table.
     """
 
     specs: tuple[CacheSpec, ...]  # with page size and backend
@@ -99,7 +102,7 @@ class CacheGroups:
 
     @functools.cached_property
     def depth(self) -> int:
-        """As great as can be, for few tables. Full attention's pages grow with the context, so none may be wasted."""
+        """The greatest that fills full attention's tables, whose pages grow with the context; else 1, which may not."""
         if self.borrowed is not None:
             return -(-sum(self.sizes) // self.borrowed.stride)
 

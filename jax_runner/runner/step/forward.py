@@ -22,7 +22,7 @@ from .spec import ProgramSpec, Weights
 class LastHiddenStates(NamedTuple):
     hidden: jax.Array  # [max_num_seqs * decode_query_len, hidden] by row: at its last token, and then at its drafts
     slots: jax.Array  # [max_num_seqs] padding's slot where a row gets no token
-    counts: jax.Array | None  # [max_num_seqs] how many of a row's states are real; None without drafts
+    num_samples: jax.Array | None  # [max_num_seqs] how many of a row's states are real; None without drafts
 
 
 class AllHiddenStates(NamedTuple):
@@ -75,7 +75,9 @@ def _last_hidden_states(hidden: jax.Array, inputs: InputBatch, query_len: int, n
     metadata = inputs.metadata
     padding = (0, num_slots - metadata.num_reqs)
     slots = jnp.pad(inputs.sampling_slots, padding, constant_values=num_slots)
-    counts = jnp.pad(jnp.where(metadata.is_prefilling, 1, jnp.diff(metadata.query_starts)), padding)
-    first_tokens = jnp.pad(metadata.query_starts[1:], padding) - counts
+    num_samples = jnp.pad(jnp.where(metadata.is_prefilling, 1, jnp.diff(metadata.query_starts)), padding)
+    first_tokens = jnp.pad(metadata.query_starts[1:], padding) - num_samples
     tokens = first_tokens[:, None] + jnp.arange(query_len)[None]
-    return LastHiddenStates(jnp.take(hidden, tokens.ravel(), 0, mode="clip"), slots, counts if query_len > 1 else None)
+    return LastHiddenStates(
+        jnp.take(hidden, tokens.ravel(), 0, mode="clip"), slots, num_samples if query_len > 1 else None
+    )

@@ -9,9 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ...engine.records import Sampler
+from ...engine.records import SamplerKind
 from ...sampling.logits_processors import History, ProcessorTables, apply_logits_processors, count_outputs
-from ...sampling.logprobs import LogprobsTensors, gpu_rows_at_once, score, score_hidden, score_hidden_on_gpu
+from ...sampling.logprobs import (
+    LogprobsTensors,
+    compute_logprobs,
+    gpu_rows_at_once,
+    logprobs_from_hidden,
+    logprobs_from_hidden_on_gpu,
+)
 from ...sampling.sample import greedy, sample
 from ..distributed.partitions import BY_REPLICA
 from .buckets import Bucket
@@ -29,10 +35,10 @@ class _Samples(NamedTuple):
 
     logits: jax.Array  # [samples, vocab]
     slots: jax.Array  # [samples]
-    positions: jax.Array  # [samples] where the new token will stand
+    positions: jax.Array  # [samples] of the new tokens
 
 
-def _sampler_options(spec: ProgramSpec, rows: int, sampler: Sampler) -> dict[str, Any]:
+def _sampler_options(spec: ProgramSpec, rows: int, sampler: SamplerKind) -> dict[str, Any]:
     """A small sampler leaves the head's product to XLA.
 
     Held to cuBLAS, it would take 32 MiB of scratch, and for one row JAX 0.11 would copy the whole head to float32.
@@ -49,7 +55,7 @@ def _sampler_options(spec: ProgramSpec, rows: int, sampler: Sampler) -> dict[str
     compiler_options=_sampler_options,
 )
 def sample_tokens(
-    spec: ProgramSpec, rows: int, sampler: Sampler, *, weights: Weights, state: RequestState, last: LastHiddenStates
+    spec: ProgramSpec, rows: int, sampler: SamplerKind, *, weights: Weights, state: RequestState, last: LastHiddenStates
 ) -> tuple[RequestState, jax.Array, jax.Array]:
     """Adds to the history of each row that gets tokens. Returns [samples] tokens, and their logits."""
     samples = _compute_logits(spec, rows, weights, state, last)
@@ -73,7 +79,7 @@ def sample_tokens(
 def sample_with_processors(
     spec: ProgramSpec,
     rows: int,
-    sampler: Sampler,
+    sampler: SamplerKind,
     *,
     weights: Weights,
     state: RequestState,
@@ -95,16 +101,16 @@ def sample_with_processors(
 
 @program(arrays={"logits": BY_REPLICA, "tokens": BY_REPLICA}, returns=BY_REPLICA)
 def token_logprobs(spec: ProgramSpec, rows: int, *, logits: jax.Array, tokens: jax.Array) -> LogprobsTensors:
-    return score(logits, tokens, spec.max_logprobs)
+    return compute_logprobs(logits, tokens, spec.max_logprobs)
 
 
 @program(arrays={"weights": like_weights, "states": BY_REPLICA}, returns=BY_REPLICA)
 def prompt_logprobs(spec: ProgramSpec, bucket: Bucket, *, weights: Weights, states: AllHiddenStates) -> LogprobsTensors:
     model = spec.model(weights)
     if spec.platform != "gpu":
-        return score_hidden(states.hidden, states.next_token_ids, model.logits, spec.max_logprobs)
+        return logprobs_from_hidden(states.hidden, states.next_token_ids, model.logits, spec.max_logprobs)
     at_once = gpu_rows_at_once(model.config.vocab_size, weights)
-    return score_hidden_on_gpu(states.hidden, states.next_token_ids, model.logits, spec.max_logprobs, at_once)
+    return logprobs_from_hidden_on_gpu(states.hidden, states.next_token_ids, model.logits, spec.max_logprobs, at_once)
 
 
 def _compute_logits(
@@ -113,30 +119,30 @@ def _compute_logits(
     query_len = spec.decode_query_len
     logits = spec.model(weights).logits(last.hidden[: rows * query_len])
     slots = jnp.repeat(last.slots[:rows], query_len)
-    if last.counts is None:
+    if last.num_samples is None:
         positions = gather_slots(state.num_computed, slots)
     else:
-        positions = sampled_positions(state, last.slots[:rows], last.counts[:rows], query_len).ravel()
+        positions = sampled_positions(state, last.slots[:rows], last.num_samples[:rows], query_len).ravel()
     return _Samples(logits, slots, positions)
 
 
-def _sample(sampler: Sampler, state: RequestState, samples: _Samples) -> tuple[jax.Array, jax.Array]:
+def _sample(sampler: SamplerKind, state: RequestState, samples: _Samples) -> tuple[jax.Array, jax.Array]:
     """The tokens, and the logits that they were drawn from."""
-    if sampler is Sampler.GREEDY:
+    if sampler is SamplerKind.GREEDY:
         return greedy(samples.logits), samples.logits
     settings = gather_slots(state.sampling, samples.slots)
-    return sample(samples.logits, settings, samples.positions, filtered=sampler is Sampler.FILTERED)
+    return sample(samples.logits, settings, samples.positions, filtered=sampler is SamplerKind.FILTERED)
 
 
 def _append(
     state: RequestState, last: LastHiddenStates, rows: int, samples: _Samples, tokens: jax.Array
 ) -> tuple[RequestState, jax.Array]:
     """Writes the tokens into the histories. With drafts, those that aren't kept come back as REJECTED or ABSENT."""
-    if last.counts is None:
+    if last.num_samples is None:
         slots, positions, values = _at_least_two(samples.slots, samples.positions, tokens)
         token_ids = state.token_ids.at[slots, positions].set(values, mode="drop", wrap_negative_indices=False)
         return state._replace(token_ids=token_ids), tokens
-    state, outcome = verify_drafts(state, last.slots[:rows], last.counts[:rows], tokens.reshape(rows, -1))
+    state, outcome = verify_drafts(state, last.slots[:rows], last.num_samples[:rows], tokens.reshape(rows, -1))
     return state, outcome.ravel()
 
 

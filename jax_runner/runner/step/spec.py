@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
+from ..device.cpu_options import WIDE_VECTORS, fused_sums
 from .cache_groups import CacheGroups
 
 type Weights = list[jax.Array]  # a model's leaves: a flat list is the quickest for JAX to pass
@@ -51,7 +52,7 @@ class ProgramSpec:
     @property
     def compiler_options(self) -> dict[str, Any]:
         if self.platform != "gpu":
-            return {"xla_cpu_prefer_vector_width": 512}
+            return WIDE_VECTORS | fused_sums()
         # With the cache filling the card, XLA would recompute values in every layer to save memory that it can't save.
         options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
         # XLA would launch kernel by kernel under a profiler, which would then time a step that nobody runs.

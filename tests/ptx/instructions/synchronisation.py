@@ -19,7 +19,7 @@ def finish(warpgroup):
 
 
 @instruction(r"bar\.sync")
-def meet(warpgroup, name, num_threads=None):
+def barrier(warpgroup, name, num_threads=None):
     registers = warpgroup.registers
     warpgroup.require_all_threads()
     if num_threads == NUM_THREADS:

@@ -1,0 +1,89 @@
+"""Decode: the tiles of all contexts lie in one flat list, so a short context never waits for a long one.
+
+A request is one block of queries. Each round takes the next few tiles, and merges them into their requests' softmaxes.
+"""
+
+import operator
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ...metadata import AttentionMetadata
+from ...ragged import segment_ids
+from ..backend import QueryBuffer
+from ..cache import PagedCache
+from ..config import AttentionConfig
+from ..work import QueryBlocks, cut_queries
+from .online_softmax import Softmax, count_tiles, read_queries, score_tiles, weigh_values, write_results
+
+_MIN_TILES_AT_ONCE = 4
+_MAX_TILES_AT_ONCE = 32
+
+
+def plan_decodes(metadata: AttentionMetadata) -> QueryBlocks:
+    """[reqs], with the used blocks first."""
+    query_lens = jnp.where(metadata.is_prefilling, 0, jnp.diff(metadata.query_starts))
+    return cut_queries(metadata, query_lens, metadata.decode_query_len, metadata.num_reqs)
+
+
+def attend_decodes(
+    config: AttentionConfig,
+    buffer: QueryBuffer,
+    cache: PagedCache,
+    metadata: AttentionMetadata,
+    blocks: QueryBlocks,
+    first_page: jax.Array,
+) -> QueryBuffer:
+    queries = read_queries(config, buffer, metadata, blocks, metadata.decode_query_len)
+    tile_starts = jnp.cumulative_sum(count_tiles(config, queries), include_initial=True, dtype=jnp.int32)
+    num_tiles = tile_starts[-1]
+    at_once = min(max(2 * metadata.num_reqs, _MIN_TILES_AT_ONCE), _MAX_TILES_AT_ONCE)
+    # Every used block has a tile, so a round reaches at most this many blocks, and they are neighbours.
+    span = min(at_once, metadata.num_reqs)
+
+    def attend_round(index: jax.Array, softmax: Softmax) -> Softmax:
+        tiles = index * at_once + jnp.arange(at_once, dtype=jnp.int32)
+        owners = segment_ids(tile_starts, tiles)  # [at_once] each tile's block
+        own_queries = jax.tree.map(operator.itemgetter(owners), queries)
+        own_tiles = tiles - tile_starts[owners]
+        scores, values = score_tiles(config, own_queries, own_tiles, cache, metadata.page_table, first_page)
+
+        first_block = jnp.minimum(owners[0], metadata.num_reqs - span)
+        in_span = jnp.where(tiles < num_tiles, owners - first_block, span)
+        before = jax.tree.map(lambda field: lax.dynamic_slice_in_dim(field, first_block, span), softmax)
+        after = _merge_tiles(config, before, scores, values, in_span)
+        return jax.tree.map(
+            lambda field, part: lax.dynamic_update_slice_in_dim(field, part, first_block, 0), softmax, after
+        )
+
+    softmax = lax.fori_loop(0, -(-num_tiles // at_once), attend_round, Softmax.empty(queries))
+    return write_results(config, buffer, queries, softmax)
+
+
+def _merge_tiles(
+    config: AttentionConfig, softmax: Softmax, scores: jax.Array, values: jax.Array, owners: jax.Array
+) -> Softmax:
+    """`owners` is [tiles], each one's block in `softmax`. A tile whose owner is out of range is left out."""
+    row_max = softmax.row_max.at[owners].max(scores.max(-1, keepdims=True), mode="drop")
+    weights = jnp.exp(scores - row_max.at[owners].get(mode="clip"))
+    decay = jnp.exp(softmax.row_max - row_max)
+    return Softmax(
+        weighted=_add_to_owners(softmax.weighted * decay, weigh_values(config, weights, values), owners),
+        row_max=row_max,
+        row_sum=_add_to_owners(softmax.row_sum * decay, weights.sum(-1, keepdims=True), owners),
+    )
+
+
+def _add_to_owners(totals: jax.Array, terms: jax.Array, owners: jax.Array) -> jax.Array:
+    # A GPU's scatter adds in any order, so two equal runs would round differently.
+    return lax.platform_dependent(totals, terms, owners, cpu=add_by_scatter, default=add_by_mask)
+
+
+def add_by_scatter(totals: jax.Array, terms: jax.Array, owners: jax.Array) -> jax.Array:
+    return totals.at[owners].add(terms, mode="drop")
+
+
+def add_by_mask(totals: jax.Array, terms: jax.Array, owners: jax.Array) -> jax.Array:
+    is_own = owners[None] == jnp.arange(len(totals))[:, None]  # [blocks, tiles]
+    return totals + jnp.where(is_own[..., None, None, None], terms[None], 0).sum(axis=1)

@@ -1,0 +1,122 @@
+"""The steps that prefill and decode share: read blocks of queries, score a tile for each, and write the results.
+
+A block's rows are its tokens times the heads that share a KV head.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jax import lax
+
+from ...metadata import AttentionMetadata
+from ..backend import QueryBuffer
+from ..cache import PagedCache
+from ..config import AttentionConfig
+from ..work import QueryBlocks, window_start
+
+_TILE_LEN = 64  # or one page, if that is longer
+MASKED = -1e30  # finite, so that a row with nothing to see yet gets no NaN from inf - inf
+
+
+class Queries(NamedTuple):
+    scaled: jax.Array  # [blocks, kv_heads, rows, head_dim] float32, whose small products are the fastest on a CPU
+    tokens: jax.Array  # [blocks, block_len] in the step; out of range where unused
+    positions: jax.Array  # [blocks, block_len]
+    context_starts: jax.Array  # [blocks] positions
+    context_ends: jax.Array  # [blocks] 0 if unused
+    table_rows: jax.Array  # [blocks]
+
+
+class Softmax(NamedTuple):
+    """Over the tiles so far."""
+
+    weighted: jax.Array  # [blocks, kv_heads, rows, head_dim] the values, summed by exp(score - row_max)
+    row_max: jax.Array  # [blocks, kv_heads, rows, 1]
+    row_sum: jax.Array  # [blocks, kv_heads, rows, 1]
+
+    @classmethod
+    def empty(cls, queries: Queries) -> "Softmax":
+        by_row = jnp.zeros_like(queries.scaled[..., :1])
+        return cls(weighted=jnp.zeros_like(queries.scaled), row_max=by_row + MASKED, row_sum=by_row)
+
+
+def read_queries(
+    config: AttentionConfig, buffer: QueryBuffer, metadata: AttentionMetadata, blocks: QueryBlocks, block_len: int
+) -> Queries:
+    within = jnp.arange(block_len, dtype=jnp.int32)[None]
+    first_tokens = metadata.query_starts[blocks.reqs] + blocks.offsets
+    tokens = jnp.where(within < blocks.counts[:, None], first_tokens[:, None] + within, len(buffer.data))
+    first_positions = metadata.positions.at[first_tokens].get(mode="clip")
+    scaled = buffer.data.at[tokens].get(mode="clip").astype(jnp.float32) * config.score_scale
+    is_used = blocks.counts > 0
+    return Queries(
+        scaled=rearrange(scaled, "block token (kv group) dim -> block kv (token group) dim", kv=config.num_kv_heads),
+        tokens=tokens,
+        positions=first_positions[:, None] + within,
+        context_starts=jnp.where(is_used, window_start(config, first_positions), 0),
+        context_ends=jnp.where(is_used, first_positions + blocks.counts, 0),
+        table_rows=metadata.table_rows[blocks.reqs],
+    )
+
+
+def count_tiles(config: AttentionConfig, queries: Queries) -> jax.Array:
+    """[blocks]. The first tile begins with the page in which the context does."""
+    first_keys = queries.context_starts // config.page_size * config.page_size
+    return -(-(queries.context_ends - first_keys) // _tile_len(config))
+
+
+def score_tiles(
+    config: AttentionConfig,
+    queries: Queries,
+    tiles: jax.Array,  # [blocks] or one for all: which tile of its context each block takes
+    cache: PagedCache,
+    page_table: jax.Array,
+    first_page: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """[blocks, kv_heads, rows, tile_len] masked scores, and [blocks, kv_heads, tile_len, head_dim] values."""
+    tile_len = _tile_len(config)
+    pages_per_tile = tile_len // config.page_size
+    first_entries = (queries.context_starts // config.page_size + tiles * pages_per_tile)[:, None]
+    entries = first_entries + jnp.arange(pages_per_tile)[None]
+    pages = first_page + page_table.at[queries.table_rows[:, None], entries].get(mode="clip")
+    key_positions = first_entries * config.page_size + jnp.arange(tile_len)[None]  # [blocks, tile_len]
+
+    def gather(pool: jax.Array) -> jax.Array:
+        found = pool.at[pages[:, None], jnp.arange(config.num_kv_heads)[None, :, None]].get(mode="clip")
+        return rearrange(found, "block kv page key dim -> block kv (page key) dim").astype(jnp.float32)
+
+    by_row = jnp.repeat(queries.positions, config.group_size, axis=1)[:, None, :, None]
+    by_key = key_positions[:, None, None]
+    is_visible = (by_key <= by_row) & (by_key >= window_start(config, by_row))
+    scores = jnp.einsum("bhqd,bhkd->bhqk", queries.scaled, gather(cache.keys), precision=_precision(config))
+
+    # A weight of zero is not enough for the cache slots outside the context: they may hold NaN.
+    is_written = (key_positions >= queries.context_starts[:, None]) & (key_positions < queries.context_ends[:, None])
+    values = jnp.where(is_written[:, None, :, None], gather(cache.values), 0)
+    return jnp.where(is_visible, scores, MASKED), values
+
+
+def weigh_values(config: AttentionConfig, weights: jax.Array, values: jax.Array) -> jax.Array:
+    return jnp.einsum("bhqk,bhkd->bhqd", weights, values, precision=_precision(config))
+
+
+def write_results(config: AttentionConfig, buffer: QueryBuffer, queries: Queries, softmax: Softmax) -> QueryBuffer:
+    def by_token(array: jax.Array) -> jax.Array:
+        return rearrange(array, "block kv (token group) dim -> block token (kv group) dim", group=config.group_size)
+
+    results = by_token(softmax.weighted / softmax.row_sum).astype(buffer.data.dtype)
+    data = buffer.data.at[queries.tokens].set(results, mode="drop")
+    if buffer.lse is None:
+        return QueryBuffer(data, None)
+    lse = by_token(softmax.row_max + jnp.log(softmax.row_sum))[..., 0]
+    return QueryBuffer(data, buffer.lse.at[queries.tokens].set(lse, mode="drop"))
+
+
+def _tile_len(config: AttentionConfig) -> int:
+    return max(1, _TILE_LEN // config.page_size) * config.page_size
+
+
+def _precision(config: AttentionConfig) -> lax.Precision | None:
+    return lax.Precision.HIGHEST if config.dtype == "float32" else None

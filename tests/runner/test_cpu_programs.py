@@ -1,0 +1,42 @@
+"""The spellings and compiler options that a CPU's speed rests on."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_runner.models.layers.linear import matmul
+from jax_runner.runner.device.cpu_options import fused_sums
+
+pytestmark = pytest.mark.oldest
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("shape", [(200,), (1, 200), (1, 1, 200), (2, 200)])
+def test_a_product_sums_in_float32(dtype, shape):
+    rng = np.random.default_rng(0)
+    inputs, weight = jnp.asarray(rng.normal(size=shape), dtype), jnp.asarray(rng.normal(size=(30, 200)), dtype)
+    expected = np.asarray(inputs, np.float64) @ np.asarray(weight, np.float64).T
+    np.testing.assert_allclose(jax.jit(matmul)(inputs, weight), expected, rtol=0, atol=1e-4, strict=False)
+    assert jax.eval_shape(matmul, inputs, weight).shape == expected.shape
+
+
+@pytest.mark.parametrize(("rows", "is_copied"), [(1, False), (8, True)])
+def test_one_row_reads_a_layer_where_it_lies(device, rows, is_copied):
+    if device.platform != "cpu":
+        pytest.skip("needs a CPU")
+
+    def run_layers(hidden, stack):
+        return jax.lax.scan(lambda hidden, weight: (matmul(hidden, weight, hidden.dtype), None), hidden, stack)[0]
+
+    shapes = jax.ShapeDtypeStruct((rows, 512), "float32"), jax.ShapeDtypeStruct((4, 512, 512), "float32")
+    compiled = jax.jit(run_layers, compiler_options=fused_sums()).lower(*shapes).compile()
+    assert (compiled.memory_analysis().temp_size_in_bytes >= 512 * 512 * 4) == is_copied
+
+
+@pytest.mark.parametrize(
+    "renamed", [{"xla_cpu_no_such_option": "x"}, {"xla_cpu_experimental_ynn_fusion_type": "NO_SUCH_TYPE"}]
+)
+def test_options_that_xla_has_dropped_are_left_out(monkeypatch, renamed):
+    monkeypatch.setattr("jax_runner.runner.device.cpu_options._FUSED_SUMS", renamed)
+    assert fused_sums.__wrapped__() == {}
