@@ -1,6 +1,6 @@
 """Measures the costs around the model: host time, filters, start-up, and growth with the pool and with the queue.
 
-    .venv/bin/python benchmarks/engine_costs.py [host filters start sizes queue]
+    .venv/bin/python benchmarks/engine_costs.py [host filters start sizes lengths outputs queue]
 
 Where two things are compared, they take turns, and the figures are medians.
 """
@@ -28,6 +28,7 @@ from jax_runner.runner.step.input_batch import pack_step
 from jax_runner.sampling.filters import apply_top_k_and_top_p
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LONGEST = 1 << 17
 
 
 def engine(**options: Any) -> LLM:
@@ -37,7 +38,7 @@ def engine(**options: Any) -> LLM:
 def small_engine(**options: Any) -> LLM:
     """The real tokenizer, and little to compute."""
     sizes = {"hidden_size": 72, "intermediate_size": 64, "head_dim": 8, "num_hidden_layers": 2}
-    return engine(load_format="dummy", hf_overrides=sizes, **options)
+    return engine(load_format="dummy", hf_overrides=sizes | {"max_position_embeddings": _LONGEST}, **options)
 
 
 def prompts(count: int, length: int, seed: int) -> list[dict[str, Any]]:
@@ -58,6 +59,11 @@ def in_turns(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, f
             call()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def step_and_wait(llm: LLM) -> None:
+    llm.llm_engine.step()
+    jax.block_until_ready(llm._runner.device_state.buffers)  # or it would run on during the next engine's turn
 
 
 def host() -> None:
@@ -146,13 +152,43 @@ def sizes() -> None:
         for _ in range(8):
             llm.llm_engine.step()
 
-    def step(llm: LLM) -> None:
-        llm.llm_engine.step()
-        jax.block_until_ready(llm._runner.device_state.buffers)  # or it would run on during the next engine's turn
-
-    times = in_turns({name: lambda llm=llm: step(llm) for name, llm in engines.items()}, 100)
+    times = in_turns({name: functools.partial(step_and_wait, llm) for name, llm in engines.items()}, 100)
     for name in ("pool", "max_model_len"):
         print(f"a step with {name} ten times larger: {times[name] / times['base']:.3f} of {times['base'] * 1e3:.1f} ms")
+
+
+def lengths() -> None:
+    """Steps of 32 short requests, with the features that read a request's history."""
+    ngrams = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
+    for name, options, penalty in (("penalties", {}, 1.1), ("n-gram drafts", ngrams, 1.0)):
+        params = SamplingParams(temperature=0, max_tokens=1000, ignore_eos=True, repetition_penalty=penalty)
+        calls = {}
+        for length in (2048, _LONGEST):
+            llm = small_engine(max_model_len=length, num_gpu_blocks_override=_LONGEST // 16, max_num_seqs=32, **options)
+            for index, prompt in enumerate(prompts(32, 16, 0)):
+                llm.llm_engine.add_request(str(index), prompt, params)
+            calls[str(length)] = functools.partial(step_and_wait, llm)
+        short, long = in_turns(calls, 50).values()
+        print(f"a step with {name} and max_model_len={_LONGEST}: {long / short:.2f} of {short * 1e3:.1f} ms with 2048")
+
+
+def outputs() -> None:
+    """The host's time in `llm_engine.step`, for 256 requests whose prompts share their pages."""
+    figures = []
+    for length in (32, 4096):
+        with small_engine(max_num_seqs=256, max_model_len=8192, num_gpu_blocks_override=4096) as llm:
+            for index, prompt in enumerate(prompts(1, length, 0) * 256):
+                llm.llm_engine.add_request(str(index), prompt, greedy(200))
+            while len(llm.llm_engine.step()) < 256:
+                pass
+            times = []
+            for _ in range(30):
+                start = time.thread_time()
+                llm.llm_engine.step()
+                times.append(time.thread_time() - start)
+            figures.append(statistics.median(times))
+    short, long = figures
+    print(f"host time in llm_engine.step with prompts of 4096: {long / short:.2f} of {short * 1e3:.1f} ms with 32")
 
 
 def queue() -> None:
@@ -184,7 +220,7 @@ def queue() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (host, filters, start, sizes, queue)}
+    parts = {part.__name__: part for part in (host, filters, start, sizes, lengths, outputs, queue)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="part", help=f"of {', '.join(parts)} (all)")
     names = parser.parse_args().parts or list(parts)

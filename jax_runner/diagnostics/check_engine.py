@@ -152,8 +152,8 @@ def _verify(engine: Engine) -> Result:
     plain = dataclasses.replace(plan.spec, groups=groups, unroll=False, uses_cublas=False, captures_collectives=False)
     engine.runner.use_spec(plain)
     params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0)
-    groups = engine.input_processor.process(prompt + output.token_ids, params)
-    [scored] = generate(engine.core, groups, label=None)
+    requests = engine.input_processor.process(prompt + output.token_ids, params)
+    [scored] = generate(engine.core, requests, label=None)
     rescored = (scored.prompt_logprobs or [])[len(prompt) :]
     steps = zip(output.token_ids, output.logprobs or (), rescored, strict=True)
     gap = float(np.max([abs(ours[token].logprob - (theirs or {})[token].logprob) for token, ours, theirs in steps]))
