@@ -89,9 +89,9 @@ def sampling_programs():
     family, config = resolve_model(SHAPES["tiny"], "auto", on_gpu=True)
     plan = plan_for("h100", abstract_model(config, family), EngineConfig())
     bucket = plan.dispatcher.dispatch([512], has_prefill=True).bucket
-    weights, cache, state, upload = plan.model_arguments(bucket)
+    weights, cache, state, upload, lora = plan.model_arguments(bucket)
     traced = dataclasses.replace(plan.spec, groups=CacheGroups.of(config, 16, lambda layer: layer))
-    *_, last, states = jax.eval_shape(functools.partial(run_model, traced, bucket), weights, cache, state, upload)
+    *_, last, states = jax.eval_shape(run_model.bind(traced, bucket), weights, cache, state, upload, lora)
     sampler = compile_for("h100", jitted(sample_tokens, plan.spec, 32, SamplerKind.FILTERED), weights, state, last)
     _, tokens, logits = sampler.out_info
     yield sampler.as_text()

@@ -65,7 +65,7 @@ def planted_faults(name):
 def real_activations(model, prompt):
     """Generates two tokens with XLA, and yields how the emulated kernels differ from it in each layer of both steps."""
     from jax_runner import LLM, SamplingParams
-    from jax_runner.runner.step import cache_groups
+    from jax_runner.runner.step import cached_context
 
     reports = []
 
@@ -85,7 +85,7 @@ def real_activations(model, prompt):
         )
         return expected
 
-    cache_groups.paged_attention = attend_both_ways
+    cached_context.paged_attention = attend_both_ways
     sizes = {"max_model_len": 256, "max_num_seqs": 1, "num_gpu_blocks_override": 16, "token_buckets": [1, 160]}
     with LLM(model, dtype="bfloat16", attention_backend="xla", enforce_eager=True, **sizes) as llm:
         llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, ignore_eos=True), use_tqdm=False)

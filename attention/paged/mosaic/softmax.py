@@ -117,6 +117,8 @@ def _visibility(
     the stripes' starts, which are constants. Otherwise the compiler would keep registers for every stripe, and spill.
     """
     stripe = shape[0], _STRIPE_WIDTH
+    # Or parts of the sums below would be kept in registers from one step to the next.
+    first_column = lax.optimization_barrier(first_column)
     own_column = first_column + lax.div(indices(stripe, 0), jnp.int32(rows_per_token))
     last_start = jnp.concatenate([own_column - indices(stripe, 1)] * (shape[1] // _STRIPE_WIDTH), axis=1)
     starts = indices(shape, 1) & -_STRIPE_WIDTH
