@@ -50,7 +50,10 @@ def attend(
     ) -> tuple[Softmax, jax.Array]:
         """Also returns the factor by which earlier weights have shrunk."""
         if masked:
-            is_visible = _visibility(config, shape, first_position - (tiles.start + step) * shape[1], rows_per_token)
+            first_column = first_position - (tiles.start + step) * shape[1]
+            if masks_all:  # or decode would keep parts of the mask from step to step, and spill with heads of 256
+                first_column = lax.optimization_barrier(first_column)
+            is_visible = _visibility(config, shape, first_column, rows_per_token)
             scores = jnp.where(is_visible, scores, -jnp.inf)
         new_row_max = jnp.maximum(row_max, scores.max(axis=1) * scale)
         weights = jnp.exp2(scores * scale - across_columns(new_row_max, shape))
@@ -117,8 +120,6 @@ def _visibility(
     the stripes' starts, which are constants. Otherwise the compiler would keep registers for every stripe, and spill.
     """
     stripe = shape[0], _STRIPE_WIDTH
-    # Or parts of the sums below would be kept in registers from one step to the next.
-    first_column = lax.optimization_barrier(first_column)
     own_column = first_column + lax.div(indices(stripe, 0), jnp.int32(rows_per_token))
     last_start = jnp.concatenate([own_column - indices(stripe, 1)] * (shape[1] // _STRIPE_WIDTH), axis=1)
     starts = indices(shape, 1) & -_STRIPE_WIDTH
