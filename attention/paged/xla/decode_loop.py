@@ -15,7 +15,7 @@ from ..backend import QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..work import QueryBlocks, cut_queries
-from .online_softmax import Softmax, count_tiles, read_queries, score_tiles, weigh_values, write_results
+from .online_softmax import OnlineSoftmax, count_tiles, read_queries, score_tiles, weigh_values, write_results
 
 _MIN_TILES_AT_ONCE = 4
 _MAX_TILES_AT_ONCE = 32
@@ -42,7 +42,7 @@ def attend_decodes(
     # Every used block has a tile, so a round reaches at most this many blocks, and they are neighbours.
     span = min(at_once, metadata.num_reqs)
 
-    def attend_round(index: jax.Array, softmax: Softmax) -> Softmax:
+    def attend_round(index: jax.Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
         tiles = index * at_once + jnp.arange(at_once, dtype=jnp.int32)
         owners = segment_ids(tile_starts, tiles)  # [at_once] each tile's block
         own_queries = jax.tree.map(operator.itemgetter(owners), queries)
@@ -57,18 +57,18 @@ def attend_decodes(
             lambda field, part: lax.dynamic_update_slice_in_dim(field, part, first_block, 0), softmax, after
         )
 
-    softmax = lax.fori_loop(0, -(-num_tiles // at_once), attend_round, Softmax.empty(queries))
+    softmax = lax.fori_loop(0, -(-num_tiles // at_once), attend_round, OnlineSoftmax.empty(queries))
     return write_results(config, buffer, queries, softmax)
 
 
 def _merge_tiles(
-    config: AttentionConfig, softmax: Softmax, scores: jax.Array, values: jax.Array, owners: jax.Array
-) -> Softmax:
+    config: AttentionConfig, softmax: OnlineSoftmax, scores: jax.Array, values: jax.Array, owners: jax.Array
+) -> OnlineSoftmax:
     """`owners` is [tiles], each one's block in `softmax`. A tile whose owner is out of range is left out."""
     row_max = softmax.row_max.at[owners].max(scores.max(-1, keepdims=True), mode="drop")
     weights = jnp.exp(scores - row_max.at[owners].get(mode="clip"))
     decay = jnp.exp(softmax.row_max - row_max)
-    return Softmax(
+    return OnlineSoftmax(
         weighted=_add_to_owners(softmax.weighted * decay, weigh_values(config, weights, values), owners),
         row_max=row_max,
         row_sum=_add_to_owners(softmax.row_sum * decay, weights.sum(-1, keepdims=True), owners),

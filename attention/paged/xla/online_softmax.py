@@ -29,7 +29,7 @@ class Queries(NamedTuple):
     table_rows: jax.Array  # [blocks]
 
 
-class Softmax(NamedTuple):
+class OnlineSoftmax(NamedTuple):
     """Over the tiles so far."""
 
     weighted: jax.Array  # [blocks, kv_heads, rows, head_dim] the values, summed by exp(score - row_max)
@@ -37,7 +37,7 @@ class Softmax(NamedTuple):
     row_sum: jax.Array  # [blocks, kv_heads, rows, 1]
 
     @classmethod
-    def empty(cls, queries: Queries) -> "Softmax":
+    def empty(cls, queries: Queries) -> "OnlineSoftmax":
         by_row = jnp.zeros_like(queries.scaled[..., :1])
         return cls(weighted=jnp.zeros_like(queries.scaled), row_max=by_row + MASKED, row_sum=by_row)
 
@@ -102,7 +102,9 @@ def weigh_values(config: AttentionConfig, weights: jax.Array, values: jax.Array)
     return jnp.einsum("bhqk,bhkd->bhqd", weights, values, precision=_precision(config))
 
 
-def write_results(config: AttentionConfig, buffer: QueryBuffer, queries: Queries, softmax: Softmax) -> QueryBuffer:
+def write_results(
+    config: AttentionConfig, buffer: QueryBuffer, queries: Queries, softmax: OnlineSoftmax
+) -> QueryBuffer:
     def by_token(array: jax.Array) -> jax.Array:
         return rearrange(array, "block kv (token group) dim -> block token (kv group) dim", group=config.group_size)
 

@@ -11,7 +11,7 @@ from ..backend import QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..work import QueryBlocks, cut_queries
-from .online_softmax import Softmax, count_tiles, read_queries, score_tiles, weigh_values, write_results
+from .online_softmax import OnlineSoftmax, count_tiles, read_queries, score_tiles, weigh_values, write_results
 
 _BLOCK_LEN = 32
 _BLOCKS_AT_ONCE = 8
@@ -38,18 +38,18 @@ def attend_prefills(
         blocks = jax.tree.map(operator.itemgetter(index), rounds)
         queries = read_queries(config, buffer, metadata, blocks, _block_len(metadata))
 
-        def add_tile(tile: jax.Array, softmax: Softmax) -> Softmax:
+        def add_tile(tile: jax.Array, softmax: OnlineSoftmax) -> OnlineSoftmax:
             scores, values = score_tiles(config, queries, tile, cache, metadata.page_table, first_page)
             row_max = jnp.maximum(softmax.row_max, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - row_max)
             decay = jnp.exp(softmax.row_max - row_max)
-            return Softmax(
+            return OnlineSoftmax(
                 weighted=softmax.weighted * decay + weigh_values(config, weights, values),
                 row_max=row_max,
                 row_sum=softmax.row_sum * decay + weights.sum(-1, keepdims=True),
             )
 
-        softmax = lax.fori_loop(0, count_tiles(config, queries).max(), add_tile, Softmax.empty(queries))
+        softmax = lax.fori_loop(0, count_tiles(config, queries).max(), add_tile, OnlineSoftmax.empty(queries))
         return write_results(config, buffer, queries, softmax)
 
     return lax.fori_loop(0, jnp.count_nonzero(rounds.counts[:, 0]), attend_round, buffer)
