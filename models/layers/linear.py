@@ -24,10 +24,9 @@ def matmul(inputs: jax.Array, weight: jax.Array, dtype: DTypeLike = jnp.float32)
 
 def _multiply_and_sum(inputs: jax.Array, weight: jax.Array) -> jax.Array:
     """For one row on a CPU. It reads a layer's weights where they lie in the stack, and a dot would copy them first."""
-    products = inputs[..., None, :].astype(jnp.float32) * lax.broadcast_to_rank(weight, inputs.ndim + 1).astype(
-        jnp.float32
-    )
-    return products.sum(axis=-1)
+    row = inputs[..., None, :].astype(jnp.float32)  # [..., 1, in]
+    matrix = lax.broadcast_to_rank(weight, row.ndim).astype(jnp.float32)  # [..., out, in]
+    return (row * matrix).sum(axis=-1)
 
 
 def _dot(inputs: jax.Array, weight: jax.Array, dtype: DTypeLike) -> jax.Array:

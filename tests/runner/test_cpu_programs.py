@@ -1,12 +1,16 @@
 """The spellings and compiler options that a CPU's speed rests on."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.models.layers.linear import matmul
 from jax_runner.runner.device.cpu_options import fused_sums
+from jax_runner.runner.step.program import jitted
 
 pytestmark = pytest.mark.oldest
 
@@ -32,6 +36,23 @@ def test_one_row_reads_a_layer_where_it_lies(device, rows, is_copied):
     shapes = jax.ShapeDtypeStruct((rows, 512), "float32"), jax.ShapeDtypeStruct((4, 512, 512), "float32")
     compiled = jax.jit(run_layers, compiler_options=fused_sums()).lower(*shapes).compile()
     assert (compiled.memory_analysis().temp_size_in_bytes >= 512 * 512 * 4) == is_copied
+
+
+def test_a_draft_model_does_not_copy_its_head_for_one_request(device, make_llm, tmp_path):
+    """XLA would hoist a one-row product's conversion of the head out of the loop over drafts."""
+    if device.platform != "cpu":
+        pytest.skip("needs a CPU")
+
+    sizes = {"vocab_size": 32768}
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["tiny"] | sizes))
+    drafts = {"model": str(tmp_path), "num_speculative_tokens": 3}
+    options = {"load_format": "dummy", "dtype": "bfloat16", "max_num_seqs": 1}
+    plan = make_llm(hf_overrides=sizes, speculative_config=drafts, **options)._runner.plan
+    [bucket] = [bucket for bucket in plan.dispatcher.buckets if bucket.kind == "decode"]
+    [call] = plan.proposer.dummy_calls(bucket)
+    compiled = jitted(call.program, plan.spec, *call.static).lower(*plan.proposer_arguments(call)).compile()
+    head_bytes = sizes["vocab_size"] * SHAPES["tiny"]["hidden_size"] * 2
+    assert compiled.memory_analysis().temp_size_in_bytes < head_bytes
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def propose(
         token_ids = history.at[slots[metadata.token_reqs], metadata.positions].get(mode="clip")
         cache, hidden = _forward(spec, weights, cache, token_ids, metadata, state.num_slots)
         last = hidden[jnp.maximum(metadata.query_starts[1:] - 1, 0)]
-        if spec.platform == "gpu" and len(last) == 1:  # or JAX 0.11 would copy the whole head to float32
+        if len(last) == 1:  # or XLA would copy the whole head to float32: on a CPU, and with JAX 0.11 on a GPU
             last = jnp.pad(last, ((0, 1), (0, 0)))
         logits = model.logits(last)[: len(slots)]
         tokens, _ = sample(logits, settings, positions, filtered=False)
