@@ -66,9 +66,12 @@ class Context(abc.ABC):
         From [tokens, heads + 2 * kv_heads, head_dim] queries, keys and values to [tokens, heads, head_dim].
         """
 
-    @abc.abstractmethod
     def with_state(self, layer: int, name: str, update: StateUpdate) -> jax.Array:
-        """Runs `update` on one of the states in a recurrent layer's cache spec, and returns its outputs."""
+        """Runs `update` on one of the states in a recurrent layer's cache spec, and returns its outputs.
+
+        It is not abstract, since users' contexts for models without such layers define only `attend`.
+        """
+        raise NotImplementedError(f"Layer {layer} is recurrent, so {type(self).__name__} must define `with_state`.")
 
     def repeat(self, stack: Any, first_layer: int, count: int, hidden: jax.Array) -> jax.Array:
         """Runs `count` layers in a row, from their stacked weights.
