@@ -2,7 +2,7 @@
 
 import pytest
 
-from jax_runner.attention.paged.mosaic.attention_kernel import COMPUTE_REGISTERS, PRODUCER_REGISTERS
+from jax_runner.attention.paged.mosaic.attention_kernel import Registers
 from jax_runner.diagnostics.suite import CASES
 from tests.compiling import SERVED, for_absent_gpu, needs_plugin, served_kernels, suite_kernels
 from tests.helpers import mostly_slow
@@ -38,10 +38,12 @@ def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, bac
     assert not faults(reports)
     for report in reports:
         assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
-        if backend == "mosaic" and SERVED[report["name"]][0]["head_dim"] <= 128:
+        head_dim = SERVED[report["name"]][0]["head_dim"]
+        if backend == "mosaic" and head_dim <= 128:
             # Its three warpgroups can only divide the registers that they were launched with.
             [prefill] = [kernel for kernel in report["kernels"] if kernel["name"] == "prefill_kernel"]
-            assert 3 * prefill["registers"] == 2 * COMPUTE_REGISTERS + PRODUCER_REGISTERS
+            registers = Registers.for_heads(head_dim)
+            assert 3 * prefill["registers"] == 2 * registers.compute + registers.producer
         assert report["aliased_bytes"] == report["cache_bytes"]
         assert report["temp_bytes"] < report["cache_bytes"] / 64
 

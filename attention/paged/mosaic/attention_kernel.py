@@ -36,10 +36,21 @@ from .ring import Ring, RingBuffers, close_ring, fetch_steps, open_ring, ring_sc
 from .softmax import attend
 from .staging import RowShape, Staging, await_stores
 
-# Per thread, when three warpgroups share an SM's 65,536. They can only divide what they were launched with, so ptxas
-# must give the kernel the mean of the three, 168: with fewer, an increase would wait for ever.
-COMPUTE_REGISTERS = 232
-PRODUCER_REGISTERS = 40
+
+class Registers(NamedTuple):
+    """Per thread, when three warpgroups share an SM's 65,536.
+
+    They can only divide what they were launched with, so ptxas must give the kernel the mean of the three, 168: with
+    fewer, an increase would wait for ever.
+    """
+
+    compute: int
+    producer: int
+
+    @classmethod
+    def for_heads(cls, head_dim: int) -> "Registers":
+        # Smaller heads leave registers over, and their producer would spill with 40 on JAX 0.11.2.
+        return cls(compute=224, producer=56) if head_dim < 128 else cls(compute=232, producer=40)
 
 
 class BlockLayout(NamedTuple):
@@ -115,6 +126,7 @@ def _launch(
     partial_types: tuple[jax.ShapeDtypeStruct, ...],  # empty: no context is split
 ) -> tuple[jax.Array, ...]:
     """Returns the partial results."""
+    registers = Registers.for_heads(config.head_dim)
 
     def compute(group: jax.Array, task: Task, keys: Ring, values: Ring, partials: list[Ref], own: list[Ref]) -> None:
         # Addresses in these tiles would be computed once for all tasks, in registers that the loop needs. The barrier
@@ -174,14 +186,14 @@ def _launch(
         # share, and spill.
         def consume() -> None:
             if layout.consumers > 1:
-                plgpu.set_max_registers(COMPUTE_REGISTERS, action="increase")
+                plgpu.set_max_registers(registers.compute, action="increase")
             for ring in rings:
                 open_ring(ring)
             take_tasks(fetches=False, computes=True)
 
         def produce() -> None:
             if layout.consumers > 1:
-                plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
+                plgpu.set_max_registers(registers.producer, action="decrease")
             take_tasks(fetches=True, computes=False)
             for ring in rings:
                 close_ring(ring)
