@@ -30,6 +30,7 @@ class Completion:
         self.finish_reason: str | None = None
         self.max_tokens = max_tokens
         self._stop_reason: int | str | None = None
+        self.error: str | None = None  # why it failed
         self._prompt_ids = prompt_ids
         self._params = params
         self._tokenizer = tokenizer
@@ -52,11 +53,16 @@ class Completion:
         if token in self._stop_ids or len(self.token_ids) >= self.max_tokens or self._params.stop:
             self._check_stop(len(self.token_ids))
 
+    def fail(self, error: str) -> None:
+        """Ends it with the tokens that it has."""
+        self.error = error
+        self._stop_reason = error
+        self.finish_reason = "error"
+
     def check_grammar(self) -> None:
         """Ends it if its grammar has failed."""
         if self.grammar is not None and self.grammar.error is not None:
-            self.finish_reason = "error"
-            self._stop_reason = self.grammar.error
+            self.fail(self.grammar.error)
 
     def repair(self) -> None:
         """Derives everything from `token_ids` again, in case an interrupt cut `add` short."""
@@ -75,6 +81,8 @@ class Completion:
         if self.grammar is not None:
             self.grammar.replay(self.token_ids)
             self.check_grammar()
+        if self.error is not None:
+            self.fail(self.error)
 
     def output(self, index: int = 0, skipped_tokens: int = 0, skipped_text: int = 0) -> CompletionOutput:
         if self._num_detokenized < len(self.token_ids):
