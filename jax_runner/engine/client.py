@@ -57,6 +57,13 @@ class EngineClient:
                 self.abort(group.id for group in groups)
                 raise
 
+    def next_outputs(self) -> list[RequestOutput]:
+        """Runs a step, unless another caller's step has left outputs to take. There may be none yet."""
+        with self._core.lock:
+            if not self.has_pending_outputs:
+                self._core.step()
+            return self.take_outputs()
+
     def take_outputs(self) -> list[RequestOutput]:
         """Of the requests that have new tokens or have ended, in any caller's step."""
         with self._core.lock:
@@ -97,11 +104,7 @@ def stream(core: EngineCore, groups: Sequence[RequestGroup], kind: OutputKind) -
     with EngineClient(core, kind) as client:
         client.add(groups)
         while client.has_unfinished_requests:
-            with core.lock:
-                if not client.has_pending_outputs:
-                    core.step()
-                outputs = client.take_outputs()
-            yield from outputs
+            yield from client.next_outputs()
 
 
 def generate(core: EngineCore, groups: Sequence[RequestGroup], label: str | None) -> list[RequestOutput]:
