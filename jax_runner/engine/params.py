@@ -78,7 +78,7 @@ class SamplingParams:
     presence_penalty: float = 0.0  # of tokens in the output
     frequency_penalty: float = 0.0  # of tokens in the output, by their count
     repetition_penalty: float = 1.0  # of tokens in the prompt or the output
-    logit_bias: Mapping[int, float] | None = None  # None: none
+    logit_bias: Mapping[int, float] | None = None  # minus infinity bans a token; None: none
     allowed_token_ids: Sequence[int] | None = None  # None: all
     bad_words: Sequence[str] | None = None  # None: none
     structured_outputs: StructuredOutputsParams | None = None  # None: free text
@@ -155,7 +155,9 @@ def _read_bias(item: tuple[Any, Any]) -> tuple[int, float]:
     if isinstance(token, str) and token.isdecimal():  # as JSON has it
         token = int(token)
     bias = checks.number(f"logit_bias[{token!r}]", bias, -math.inf, math.inf)
-    return checks.integer("each key of logit_bias", token, 0), min(max(bias, -_MAX_BIAS), _MAX_BIAS)
+    if bias != -math.inf:  # which is a ban
+        bias = min(max(bias, -_MAX_BIAS), _MAX_BIAS)
+    return checks.integer("each key of logit_bias", token, 0), bias
 
 
 def _token_ids(name: str, values: Any) -> list[int]:

@@ -16,13 +16,14 @@ def token_rules(
     words = {tuple(ids) for word in params.bad_words or () for ids in _spellings(word, encode)}
     words = {word for word in words if word and max(word) < vocab_size}  # others can't be sampled
     banned = {word[0] for word in words if len(word) == 1}
+    banned |= {token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf}
     longer = sorted(word for word in words if len(word) > 1)
     if (count := sum(map(len, longer))) > MAX_BAD_WORD_TOKENS:
         raise ValueError(f"bad_words has {count} tokens in words of several, and the limit is {MAX_BAD_WORD_TOKENS}")
     stop_ids = {token for token in (*eos_ids, *(params.stop_token_ids or ())) if 0 <= token < vocab_size}
     excluded = banned | stop_ids if params.min_tokens else banned
     if all(token in excluded for token in params.allowed_token_ids or range(vocab_size)):
-        raise ValueError("allowed_token_ids, bad_words and min_tokens together leave no token to sample")
+        raise ValueError("logit_bias, allowed_token_ids, bad_words and min_tokens together leave no token to sample")
     bias = {**(params.logit_bias or {}), **dict.fromkeys(banned, -math.inf)}
     return TokenRules(bias, params.allowed_token_ids, sorted(stop_ids), longer)
 
