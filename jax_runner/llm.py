@@ -16,6 +16,7 @@ from .config import EngineConfig
 from .engine import client
 from .engine.client import OutputKind
 from .engine.inputs.chat import Conversation, chat_prompts
+from .engine.inputs.chat_template_file import load_chat_template
 from .engine.inputs.prompts import Prompt
 from .engine.llm_engine import LLMEngine
 from .engine.outputs.prompt_outputs import HiddenStates, LogprobArray, PromptOutput
@@ -80,20 +81,20 @@ class LLM:
         *,
         use_tqdm: bool = True,
         lora_request: Loras = None,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """`generate` for one conversation or a list of them, through the chat template."""
-        checks.instance("chat_template", chat_template, str | None, "a string")
+        """`generate` for one conversation or a list of them, through the chat template. See docs/chat.md."""
         checks.flag("add_generation_prompt", add_generation_prompt)
         checks.flag("continue_final_message", continue_final_message)
-        checks.instance("tools", tools, list | tuple | None, "a list")
         checks.instance("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a dictionary")
         options = {
-            "chat_template": chat_template,
+            "chat_template": load_chat_template(chat_template, self._input_processor.tokenizer),
+            "chat_template_content_format": chat_template_content_format,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,

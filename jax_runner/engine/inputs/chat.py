@@ -25,6 +25,7 @@ def chat_prompts(
         raise ValueError("this tokenizer has no chat template; pass chat_template=..., or use generate")
     if reserved := template_options.keys() & {"conversation", "messages", "tokenize"}:
         raise ValueError(f"chat_template_kwargs must not set {', '.join(sorted(reserved))}")
+    checks.instance("tools", template_options.get("tools"), list | tuple | None, "a list")
     checks.instance("messages", messages, list | tuple, "a list of messages, or a list of such lists")
     conversations = messages if messages and isinstance(messages[0], list | tuple) else [messages]
     prompts = []
