@@ -26,6 +26,8 @@ class Request:
     sibling_key: bytes = b""  # lets the requests of one prompt share pages even without prefix caching; empty if alone
     inbox: Inbox | None = None  # None: no client is following it
     is_streamed: bool = False  # it has an output after every token, and not only at the end
+    index: int = 0  # among its siblings
+    changed_siblings: set[int] | None = None  # its group's, by index; None if it is alone
     num_cached_tokens: int | None = None  # None until it is first admitted
     num_in_flight: int = 0  # steps that sampled for it on the device, and that the host hasn't read
     replica: int = 0
@@ -55,6 +57,9 @@ class Request:
         return self.prompt_ids[start:stop] + generated
 
     def notify(self) -> None:
+        """Says that it has a new output, or is about to."""
+        if self.changed_siblings is not None:
+            self.changed_siblings.add(self.index)
         if self.inbox is not None:
             self.inbox[self.id] = None
 
@@ -69,12 +74,24 @@ class _Sent(NamedTuple):
 
 @dataclasses.dataclass(eq=False, slots=True)
 class RequestGroup:
+    """Only a few of thousands of siblings run in a step, so its methods look only at those that have changed."""
+
     prompt: str | None  # None for a prompt given as ids
     requests: list[Request]  # `n` of them, with one id. The first has the prompt's output.
+    _changed: set[int] | None = None  # the indices that have notified since the last output; None if n is 1
+    _first_unfinished: int = 0  # all before it have finished
+    _snapshots: list[CompletionOutput] | None = None  # by index; None before the first unfinished output
     _sent: list[_Sent] | None = None  # by index; None before the first delta
     # All outputs share these copies, so that a step's cost doesn't follow the prompt's length. None until one is made.
     _prompt_token_ids: list[int] | None = None
     _prompt_logprobs: list[TokenLogprobs | None] | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.requests) > 1:
+            self._changed = set()
+            for index, request in enumerate(self.requests):
+                request.index = index
+                request.changed_siblings = self._changed
 
     @property
     def id(self) -> str:
@@ -82,24 +99,39 @@ class RequestGroup:
 
     @property
     def is_finished(self) -> bool:
-        return all(request.is_finished for request in self.requests)
+        while self._first_unfinished < len(self.requests):
+            if not self.requests[self._first_unfinished].is_finished:
+                return False
+            self._first_unfinished += 1
+        return True
 
     def output(self) -> RequestOutput:
-        """Everything so far."""
-        is_finished = self.is_finished
-        completions = [
-            request.completion.output(index) if is_finished else request.completion.snapshot(index)
-            for index, request in enumerate(self.requests)
-        ]
+        """Everything so far. It has no outputs while the prompt is being scored."""
+        if self.is_finished:
+            completions = [request.completion.output(index) for index, request in enumerate(self.requests)]
+        elif self._changed is None:
+            completions = [self.requests[0].completion.snapshot(0)]
+        elif self._is_scoring_prompt():
+            return self._wrap([], None)
+        else:
+            if self._snapshots is None:
+                self._snapshots = [request.completion.snapshot(index) for index, request in enumerate(self.requests)]
+            for index in self._changed:
+                self._snapshots[index] = self.requests[index].completion.snapshot(index)
+            self._changed.clear()
+            completions = self._snapshots.copy()
         return self._wrap(completions, self._prompt_logprobs_so_far())
 
     def delta(self) -> RequestOutput:
-        """What is new since the last one. It has no outputs if nothing is."""
+        """What is new since the last one. It has no outputs if nothing is, or while the prompt is being scored."""
+        if self._sent is None and self._is_scoring_prompt():
+            return self._wrap([], None)
         prompt_logprobs = self._prompt_logprobs_so_far() if self._sent is None else None
         all_sent = self._sent or [_Sent()] * len(self.requests)
         completions = []
-        for index, (request, sent) in enumerate(zip(self.requests, all_sent, strict=True)):
-            completion = request.completion
+        for index in (0,) if self._changed is None else sorted(self._changed):
+            completion = self.requests[index].completion
+            sent = all_sent[index]
             has_ended = completion.finish_reason is not None  # an error comes with no token
             if len(completion.token_ids) > sent.num_tokens or has_ended != sent.has_ended:
                 new = completion.output(index, sent.num_tokens, sent.num_characters)
@@ -107,7 +139,14 @@ class RequestGroup:
                 all_sent[index] = _Sent(len(completion.token_ids), sent.num_characters + len(new.text), has_ended)
         if completions:
             self._sent = all_sent
+        if self._changed is not None:
+            self._changed.clear()
         return self._wrap(completions, prompt_logprobs)
+
+    def _is_scoring_prompt(self) -> bool:
+        """A sibling on another replica, or one that hits the prefix cache, can get a token before that is done."""
+        first = self.requests[0]
+        return first.pending_prompt_output is not None and not first.is_finished
 
     def _prompt_logprobs_so_far(self) -> list[TokenLogprobs | None] | None:
         prompt_output = self.requests[0].prompt_output

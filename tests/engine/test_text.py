@@ -6,7 +6,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from jax_runner import SamplingParams
 from jax_runner.engine.outputs.completion import Completion
 from jax_runner.engine.outputs.detokenizer import Detokenizer
-from jax_runner.engine.outputs.prompt_outputs import decode_token
+from jax_runner.engine.outputs.stops import StopConditions
+from jax_runner.engine.outputs.vocabulary import Vocabulary
 from jax_runner.engine.request import Request, RequestGroup
 from tests import tiny
 
@@ -37,6 +38,16 @@ def encode(text, tokenizer=BYTES):
     return tokenizer.encode(text, add_special_tokens=False).ids
 
 
+def detokenizer(tokenizer, prompt_ids):
+    return Detokenizer(Vocabulary(tokenizer, tiny.VOCAB_SIZE), prompt_ids, skip_special_tokens=True)
+
+
+def new_completion(tokenizer, prompt_ids, params, max_tokens, eos_ids=()):
+    vocabulary = Vocabulary(tokenizer, tiny.VOCAB_SIZE)
+    stops = StopConditions(params, frozenset(eos_ids), vocabulary)
+    return Completion(prompt_ids, params, max_tokens, stops, vocabulary)
+
+
 def whole_characters(tokenizer, ids):
     """The text of the ids, from their bytes and without the tokenizer's decoder."""
     if tokenizer is PIECES:
@@ -54,20 +65,15 @@ def test_only_new_whole_characters_come_wherever_the_prompt_ends(tokenizer, text
     ids = encode(text, tokenizer)
     for cut in range(1, len(ids)):
         expected = text.removeprefix(whole_characters(tokenizer, ids[:cut]))
-        stream = Detokenizer(tokenizer, ids[:cut], skip_special_tokens=True)
-        for token in ids[cut:]:
-            stream.add([token])
-            assert expected.startswith(stream.text)
-        assert stream.text == expected
+        stream = detokenizer(tokenizer, ids[:cut])
+        assert "".join(stream.add([token]) for token in ids[cut:]) == expected
 
 
 @pytest.mark.oldest
 @given(st.lists(st.sampled_from([0x80, 0xE6, 0x9D, 0xB1, 0x41, 256, 258, 259]), max_size=12))
 def test_invalid_bytes_never_raise_or_swallow_later_text(noise):
-    stream = Detokenizer(PIECES, encode("a", PIECES), skip_special_tokens=True)
-    for token in [*noise, *encode("ab", PIECES)]:
-        stream.add([token])
-    assert stream.text.endswith(" ab")
+    stream = detokenizer(PIECES, encode("a", PIECES))
+    assert "".join(stream.add([token]) for token in [*noise, *encode("ab", PIECES)]).endswith(" ab")
 
 
 @pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "pieces"])
@@ -78,7 +84,7 @@ def test_text_does_not_depend_on_how_often_it_is_read(tokenizer, text, data):
     start, end, read_at = (data.draw(st.integers(1, len(ids))) for _ in range(3))
     outputs = []
     for reads in (range(99), [read_at], []):
-        completion = Completion(ids[:start], SamplingParams(), max(end - start, 1), frozenset(), tokenizer)
+        completion = new_completion(tokenizer, ids[:start], SamplingParams(), max(end - start, 1))
         for count, token in enumerate(ids[start:end]):
             completion.add(token, None, 0)
             if count in reads:
@@ -97,7 +103,7 @@ def test_text_does_not_depend_on_how_often_it_is_read(tokenizer, text, data):
 def test_deltas_add_up_and_never_show_part_of_a_stop_string(tokenizer, text, stops, include):
     prompt, ids = encode("Q:", tokenizer), encode("Q:" + text, tokenizer)
     params, tokens = SamplingParams(stop=stops, include_stop_str_in_output=include), ids[len(prompt) :]
-    completion = Completion(prompt, params, len(tokens), frozenset(), tokenizer)
+    completion = new_completion(tokenizer, prompt, params, len(tokens))
     group, deltas = RequestGroup(None, [Request("id", prompt, params, None, completion)]), []
     while completion.finish_reason is None:
         completion.add(tokens[len(deltas)], None, 0)
@@ -110,7 +116,7 @@ def test_deltas_add_up_and_never_show_part_of_a_stop_string(tokenizer, text, sto
 
 
 def complete(tokens, max_tokens=99, **params):
-    completion = Completion(encode("Q:"), SamplingParams(**params), max_tokens, frozenset([tiny.EOS]), BYTES)
+    completion = new_completion(BYTES, encode("Q:"), SamplingParams(**params), max_tokens, [tiny.EOS])
     for token in tokens:
         if completion.finish_reason is None:
             completion.add(token, None, 0)
@@ -143,4 +149,5 @@ def test_endings(text, params, expected):
 
 
 def test_a_decoded_token_keeps_its_space():
-    assert [decode_token(token, PIECES) for token in (257, 259)] == ["a", " a"]
+    vocabulary = Vocabulary(PIECES, tiny.VOCAB_SIZE)
+    assert [vocabulary.decode_token(token, []) for token in (257, 259)] == ["a", " a"]

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from ... import checks
 from ..outputs.completion import Completion
 from ..outputs.prompt_outputs import PromptLogprobs, PromptOutput
+from ..outputs.stops import StopConditions
+from ..outputs.vocabulary import Vocabulary
 from ..params import LoRARequest, SamplingParams
 from ..records import NO_RULES, AdapterWeights, LogitsProcessorParams, SamplingValues, TokenRules
 from ..request import Request, RequestGroup
@@ -31,6 +33,7 @@ class _TokenizedPrompt(NamedTuple):
 
 class _CheckedParams(NamedTuple):
     params: SamplingParams
+    stops: StopConditions
     rules: TokenRules | None  # None if it has none
     grammar: Any  # a compiled one; None without structured_outputs
 
@@ -49,6 +52,7 @@ class InputProcessor:
         read_adapter: Callable[[LoRARequest], AdapterWeights] | None = None,  # None: adapters are off
     ) -> None:
         self.tokenizer = tokenizer
+        self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer.backend_tokenizer, vocab_size)
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
         self._max_model_len = max_model_len
@@ -92,6 +96,7 @@ class InputProcessor:
         prompts = as_prompt_list(prompts)
         adapters = self._read_adapters(loras, len(prompts))
         params = SamplingParams(temperature=0, max_tokens=1)
+        stops = StopConditions(params, self._eos_ids, vocabulary=None)
         groups = []
         for index, (prompt, adapter) in enumerate(zip(prompts, adapters, strict=True)):
             text, token_ids = self._tokenize(f"prompt {index}", prompt, min_output_tokens=0)
@@ -100,7 +105,7 @@ class InputProcessor:
                 prompt_ids=token_ids,
                 params=params,
                 sampling=_GREEDY,
-                completion=Completion(token_ids, params, max_tokens=1, eos_ids=self._eos_ids, tokenizer=None),
+                completion=Completion(token_ids, params, max_tokens=1, stops=stops, vocabulary=None),
                 adapter=adapter,
                 prompt_output=make_prompt_output(len(token_ids)),
             )
@@ -123,7 +128,7 @@ class InputProcessor:
         prompt_ids = prompt.token_ids
         max_output_tokens = self._max_model_len - len(prompt_ids)
         max_tokens = min(params.max_tokens or max_output_tokens, max_output_tokens)
-        tokenizer = self.tokenizer.backend_tokenizer if self.tokenizer is not None and params.detokenize else None
+        vocabulary = self._vocabulary if params.detokenize else None
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         processors = _logits_processors(checked, len(prompt_ids), max_output_tokens)
         sibling_key = os.urandom(16) if params.n > 1 else b""
@@ -135,14 +140,14 @@ class InputProcessor:
                 prompt_ids=prompt_ids,
                 params=params,
                 sampling=self._sampling(params, seed + index),
-                completion=Completion(prompt_ids, params, max_tokens, self._eos_ids, tokenizer, grammar),
+                completion=Completion(prompt_ids, params, max_tokens, checked.stops, vocabulary, grammar),
                 processors=processors,
                 adapter=adapter,
                 sibling_key=sibling_key,
             )
             requests.append(request)
         if params.prompt_logprobs is not None:
-            requests[0].prompt_output = PromptLogprobs(prompt_ids, params.prompt_logprobs, tokenizer)
+            requests[0].prompt_output = PromptLogprobs(prompt_ids, params.prompt_logprobs, vocabulary)
         return RequestGroup(prompt.text, requests)
 
     def _sampling(self, params: SamplingParams, seed: int) -> SamplingValues:
@@ -179,7 +184,8 @@ class InputProcessor:
             self._check_vocabulary(name, list(getattr(params, name) or ()))
         encode = functools.partial(self.encode, "one of bad_words", add_special_tokens=False)
         grammar = None if params.structured_outputs is None else self._grammars.compile(params.structured_outputs)
-        return _CheckedParams(params, token_rules(params, self._eos_ids, self._vocab_size, encode), grammar)
+        stops = StopConditions(params, self._eos_ids, self._vocabulary)
+        return _CheckedParams(params, stops, token_rules(params, self._eos_ids, self._vocab_size, encode), grammar)
 
     def _read_adapters(self, loras: Any, count: int) -> list[AdapterWeights | None]:
         loras = _one_each("lora_request", loras, count)

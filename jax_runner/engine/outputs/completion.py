@@ -1,16 +1,14 @@
 """What a request has produced so far, and whether that is the end."""
 
-from tokenizers import Tokenizer
-
 from ..params import SamplingParams
 from ..records import LogprobsArrays
 from ..structured_output.grammars import GrammarMatcher
-from .detokenizer import Detokenizer
 from .prompt_outputs import read_logprobs
 from .results import CompletionOutput, TokenLogprobs
-from .snapshots import set_snapshots
-
-_NO_IDS: frozenset[int] = frozenset()
+from .snapshots import Snapshot, with_snapshots
+from .stops import StopConditions
+from .text import CompletionText
+from .vocabulary import CONTEXT_TOKENS, Vocabulary
 
 
 class Completion:
@@ -19,8 +17,8 @@ class Completion:
         prompt_ids: list[int],
         params: SamplingParams,
         max_tokens: int,
-        eos_ids: frozenset[int],
-        tokenizer: Tokenizer | None,  # None: no text
+        stops: StopConditions,
+        vocabulary: Vocabulary | None,  # None: no text
         grammar: GrammarMatcher | None = None,  # None: any token may come
     ) -> None:
         self.grammar = grammar
@@ -33,11 +31,10 @@ class Completion:
         self.error: str | None = None  # why it failed
         self._prompt_ids = prompt_ids
         self._params = params
-        self._tokenizer = tokenizer
-        self._stop_ids = _NO_IDS if params.ignore_eos else eos_ids  # shared, so that a queued request stays small
-        if params.stop_token_ids:
-            self._stop_ids = self._stop_ids.union(params.stop_token_ids)
-        self._detokenizer: Detokenizer | None = None  # made when it is first needed
+        self._vocabulary = vocabulary
+        self._stops = stops
+        self._stop_ids = stops.token_ids
+        self._text: CompletionText | None = None  # made when it is first needed
         self._num_detokenized = 0
 
     def add(self, token: int, logprobs: LogprobsArrays | None, sample_index: int) -> None:
@@ -45,7 +42,8 @@ class Completion:
             self.check_grammar()
             return
         if logprobs is not None and self._params.logprobs is not None:
-            entries = read_logprobs(token, logprobs, sample_index, self._params.logprobs, self._tokenizer)
+            context = (self._prompt_ids[-CONTEXT_TOKENS:] + self.token_ids[-CONTEXT_TOKENS:])[-CONTEXT_TOKENS:]
+            entries = read_logprobs(token, logprobs, sample_index, self._params.logprobs, self._vocabulary, context)
             self.logprobs.append(entries)
             self._cumulative_logprob += entries[token].logprob
         self.token_ids.append(token)
@@ -56,8 +54,13 @@ class Completion:
     def fail(self, error: str) -> None:
         """Ends it with the tokens that it has."""
         self.error = error
+        self._update_text()  # now, as nothing repairs a request that has left the engine
+        if self._text is not None:
+            self._text.finish(may_stop=False)
         self._stop_reason = error
         self.finish_reason = "error"
+        if self.grammar is not None:
+            self.grammar.release()
 
     def check_grammar(self) -> None:
         """Ends it if its grammar has failed."""
@@ -71,31 +74,25 @@ class Completion:
         self._cumulative_logprob = sum(chosen)
         self.finish_reason = None
         self._stop_reason = None
-        self._detokenizer = None
+        self._text = None
         self._num_detokenized = 0
+        if self.grammar is not None:
+            self.grammar.replay(self.token_ids)
         if self._params.stop:
             for count in range(1, len(self.token_ids) + 1):
                 self._check_stop(count)
-        elif self.token_ids:
-            self._check_stop(len(self.token_ids))
-        if self.grammar is not None:
-            self.grammar.replay(self.token_ids)
-            self.check_grammar()
+        self._update_text()
+        self.check_grammar()
         if self.error is not None:
             self.fail(self.error)
 
     def output(self, index: int = 0, skipped_tokens: int = 0, skipped_text: int = 0) -> CompletionOutput:
-        if self._num_detokenized < len(self.token_ids):
-            self._check_stop(len(self.token_ids))
-        params = self._params
-        text = self._detokenizer.text if self._detokenizer else ""
-        if self.finish_reason is None and params.stop and not params.include_stop_str_in_output:
-            # The end may yet turn out to be the start of a stop string.
-            text = text[: max(0, len(text) + 1 - max(map(len, params.stop)))]
-        has_logprobs = params.logprobs is not None
+        self._update_text()
+        text = self._text
+        has_logprobs = self._params.logprobs is not None
         return CompletionOutput(
             index=index,
-            text=text[skipped_text:],
+            text="" if text is None else text.characters[skipped_text : text.length],
             token_ids=self.token_ids[skipped_tokens:],
             cumulative_logprob=self._cumulative_logprob if has_logprobs else None,
             logprobs=self.logprobs[skipped_tokens:] if has_logprobs else None,
@@ -104,13 +101,28 @@ class Completion:
         )
 
     def snapshot(self, index: int) -> CompletionOutput:
-        """It equals `output(index)`, and copies no tokens until they are read."""
-        output = self.output(index, skipped_tokens=len(self.token_ids))
-        if output.logprobs is None:
-            set_snapshots(output, token_ids=self.token_ids)
-        else:
-            set_snapshots(output, token_ids=self.token_ids, logprobs=self.logprobs)
-        return output
+        """It equals `output(index)`, and copies neither tokens nor text until they are read."""
+        self._update_text()
+        output = CompletionOutput(
+            index=index,
+            text="",
+            token_ids=[],
+            cumulative_logprob=None,
+            logprobs=None,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
+        snapshots: dict[str, Snapshot] = {"token_ids": (self.token_ids, len(self.token_ids))}
+        if self._text is not None:
+            snapshots["text"] = (self._text.characters, self._text.length)
+        if self._params.logprobs is not None:
+            output.cumulative_logprob = self._cumulative_logprob
+            snapshots["logprobs"] = (self.logprobs, len(self.logprobs))
+        return with_snapshots(output, snapshots)
+
+    def _update_text(self) -> None:
+        if self._num_detokenized < len(self.token_ids):
+            self._check_stop(len(self.token_ids))
 
     def _check_stop(self, num_tokens: int) -> None:
         """Brings the finish reason and the text up to this many tokens."""
@@ -119,34 +131,27 @@ class Completion:
         is_stop_token = token in self._stop_ids
         if is_stop_token:
             self.finish_reason = "stop"
-            self._stop_reason = token if token in (params.stop_token_ids or ()) else None
+            self._stop_reason = token if token in self._stops.own_token_ids else None
         elif num_tokens >= self.max_tokens:
             self.finish_reason = "length"
+
+        if self._vocabulary is not None:
+            text = self._text or self._start_text(self._vocabulary)
+            is_left_out = is_stop_token and not params.include_stop_str_in_output
+            may_stop = num_tokens > params.min_tokens
+            text.add(self.token_ids[self._num_detokenized : num_tokens - 1 if is_left_out else num_tokens], may_stop)
+            if self.finish_reason:
+                text.finish(may_stop)
+            if text.stop_string is not None:
+                self.finish_reason = "stop"
+                self._stop_reason = text.stop_string
+        self._num_detokenized = num_tokens
         if self.finish_reason and self.grammar is not None:
             self.grammar.release()
-        if self._tokenizer is None:
-            return
 
-        if self._detokenizer is None:
-            self._detokenizer = self._new_detokenizer(self._tokenizer)
-        detokenizer = self._detokenizer
-        searched_len = len(detokenizer.text)
-        is_left_out = is_stop_token and not params.include_stop_str_in_output
-        detokenizer.add(self.token_ids[self._num_detokenized : num_tokens - 1 if is_left_out else num_tokens])
-        self._num_detokenized = num_tokens
-        if self.finish_reason:
-            detokenizer.flush()
-
-        may_stop = num_tokens > params.min_tokens
-        if params.stop and may_stop and (match := detokenizer.find_stop(params.stop, searched_len)):
-            start, stop = match
-            end = start + len(stop) if params.include_stop_str_in_output else start
-            detokenizer.text = detokenizer.text[:end]
-            self.finish_reason = "stop"
-            self._stop_reason = stop
-
-    def _new_detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
+    def _start_text(self, vocabulary: Vocabulary) -> CompletionText:
         prompt_ids = self._prompt_ids
         if self.grammar is not None:  # a prompt that ends inside a character must add nothing to a grammar's text
-            prompt_ids = tokenizer.encode("a", add_special_tokens=False).ids
-        return Detokenizer(tokenizer, prompt_ids, self._params.skip_special_tokens)
+            prompt_ids = vocabulary.tokenizer.encode("a", add_special_tokens=False).ids
+        self._text = CompletionText(vocabulary, prompt_ids, self._params, self._stops)
+        return self._text

@@ -1,77 +1,97 @@
-"""Turns tokens into text as they come, and watches for stop strings."""
+"""Turns tokens into text as they come."""
 
 from collections.abc import Sequence
 
-from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-_BROKEN = "\ufffd"  # what the bytes of a partial character decode to
-_CONTEXT_TOKENS = 8
+from .vocabulary import BROKEN, CONTEXT_TOKENS, Vocabulary
+
 _MAX_CHARACTER_BYTES = 4
 _GROUP_TOKENS = 16
+_MAX_HELD_TOKENS = 16
 
 
 class Detokenizer:
-    """The text that a request's tokens add to its prompt. It only ever grows by whole characters."""
+    """Gives the text that a request's tokens add to its prompt, in pieces of whole characters."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
-        self.text = ""
-        self._tokenizer = tokenizer
+    def __init__(self, vocabulary: Vocabulary, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
+        self._tokenizer = vocabulary.tokenizer
         self._skip_special_tokens = skip_special_tokens
-        self._detokenizer = DecodeStream(skip_special_tokens=skip_special_tokens)
+        self._textless_ids = vocabulary.textless_ids(skip_special_tokens)
+        self._stream = DecodeStream(skip_special_tokens=skip_special_tokens)
         self._given: list[int] = []  # the tokens of the last piece
         self._held: list[int] = []  # those since
+        self._set_aside: list[str] = []  # text that is held too, and whose tokens have been dropped
         # A token's spacing depends on what precedes it, so the stream first reads the prompt's end. If that stops
         # inside a character, the stream holds some of the prompt's text back, and will give it with the next piece.
         context = self._context(prompt_ids)
         seen = self._decode(context)
-        groups = [[token] for token in context] if _BROKEN in seen else [list(context)]
-        self._owed_to_prompt = max(0, len(seen.rstrip(_BROKEN)) - sum(len(self._step(group)) for group in groups))
+        groups = [[token] for token in context] if BROKEN in seen else [list(context)]
+        num_given = sum(len(self._step(group)) for group in groups)
+        self._num_repeated = max(0, len(seen.rstrip(BROKEN)) - num_given)  # at the start of the stream's next piece
 
-    def add(self, token_ids: list[int]) -> None:
+    def add(self, token_ids: list[int]) -> str:
         """The text is the same however tokens are grouped: one broken character could spoil a group's whole ones."""
-        if len(token_ids) > 1 and _BROKEN in self._decode(self._given + self._held + token_ids):
+        if not self._textless_ids.isdisjoint(token_ids):  # the stream would hold them, and decode them at every step
+            token_ids = [token for token in token_ids if token not in self._textless_ids]
+        if not token_ids:
+            return ""
+        if len(token_ids) > 1 and BROKEN in self._decode(self._given + self._held + token_ids):
             size = _GROUP_TOKENS if len(token_ids) > _GROUP_TOKENS else 1
-            for start in range(0, len(token_ids), size):
-                self.add(token_ids[start : start + size])
-        elif token_ids:
-            self._append(self._step(token_ids))
+            return "".join(self.add(token_ids[start : start + size]) for start in range(0, len(token_ids), size))
+        if piece := self._step(token_ids):
+            return self._release(piece) if self._num_repeated or self._set_aside else piece
+        if len(self._held) > _MAX_HELD_TOKENS:
+            self._shorten_held()
+        return ""
 
-    def flush(self) -> None:
-        """Adds the whole characters that are held back behind a partial one."""
-        if self._held:
-            self._append(self._decode(self._given + self._held).rstrip(_BROKEN)[len(self._decode(self._given)) :])
+    def flush(self) -> str:
+        """The whole characters that are held back behind a partial one. Nothing may be added afterwards."""
+        return self._release(self._held_text()).rstrip(BROKEN) if self._held else ""
 
-    def find_stop(self, stops: Sequence[str], searched_len: int) -> tuple[int, str] | None:
-        """The start of the stop string that is complete soonest after `searched_len` characters, and that string."""
-        found = [(self.text.find(stop, max(0, searched_len - len(stop) + 1)), stop) for stop in stops]
-        matches = [(start + len(stop), start, stop) for start, stop in found if start >= 0]
-        return min(matches)[1:] if matches else None
-
-    def _append(self, piece: str) -> None:
-        if piece:
-            self.text += piece[self._owed_to_prompt :]
-            self._owed_to_prompt = 0
+    def _release(self, piece: str) -> str:
+        text = "".join(self._set_aside) + piece[self._num_repeated :]
+        self._set_aside = []
+        self._num_repeated = 0
+        return text
 
     def _step(self, token_ids: list[int]) -> str:
         self._held += token_ids
         try:
-            piece = self._detokenizer.step(self._tokenizer, token_ids)
+            piece = self._stream.step(self._tokenizer, token_ids)
         except Exception:  # tokenizers raises the bare class
-            # With byte fallback, an invalid byte spoils the bytes before it, which were already given as text.
-            piece = self._decode(self._held)
-            self._detokenizer = DecodeStream(token_ids, self._skip_special_tokens)
+            piece = self._held_text()
+            self._stream = DecodeStream(token_ids, self._skip_special_tokens)
         if piece:
             self._given = self._held
             self._held = []
         return piece or ""
 
+    def _held_text(self) -> str:
+        given = self._decode(self._given)
+        text = self._decode(self._given + self._held)
+        # With byte fallback, an invalid byte spoils the bytes before it, which were already given as text.
+        return text[len(given) :] if text.startswith(given) else self._decode(self._held)
+
+    def _shorten_held(self) -> None:
+        """The stream decodes all that it holds at every step, so a run of invalid bytes would cost its square."""
+        text = self._held_text()
+        # The last tokens may start a character. With byte fallback, the first ones spoil the rest of the run.
+        kept = self._held[:_MAX_CHARACTER_BYTES] + self._held[-_MAX_CHARACTER_BYTES:]
+        kept_text = self._decode(kept)
+        if text.endswith(BROKEN) and kept_text.endswith(BROKEN):
+            self._set_aside.append(text[self._num_repeated : -1])  # only the last character can still change
+            self._num_repeated = len(kept_text) - 1
+            self._given = []
+            self._held = kept
+            self._stream = DecodeStream(kept, self._skip_special_tokens)
+
     def _context(self, prompt_ids: Sequence[int]) -> Sequence[int]:
         """The prompt's last tokens, from the start of a character where one is near."""
-        latest = max(0, len(prompt_ids) - _CONTEXT_TOKENS)
+        latest = max(0, len(prompt_ids) - CONTEXT_TOKENS)
         for start in range(latest, max(-1, latest - _MAX_CHARACTER_BYTES), -1):
             openings = (prompt_ids[start : start + 1 + extra] for extra in range(_MAX_CHARACTER_BYTES))
-            if any(not self._decode(opening).startswith(_BROKEN) for opening in openings):
+            if any(not self._decode(opening).startswith(BROKEN) for opening in openings):
                 return prompt_ids[start:]
         return prompt_ids[latest:]
 

@@ -1,31 +1,25 @@
 """What a request reads out of its prompt as the chunks pass: log-probabilities or hidden states."""
 
 import abc
+from collections.abc import Sequence
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from ..records import LogprobsArrays, SampledBatch
 from .results import Logprob, TokenLogprobs
+from .vocabulary import CONTEXT_TOKENS, Vocabulary
 
 
 def read_logprobs(
-    token: int, arrays: LogprobsArrays, index: int, top: int, tokenizer: Tokenizer | None
+    token: int, arrays: LogprobsArrays, index: int, top: int, vocabulary: Vocabulary | None, context: Sequence[int]
 ) -> TokenLogprobs:
-    entries = {token: Logprob(float(arrays.logprobs[index]), int(arrays.ranks[index]), decode_token(token, tokenizer))}
+    """`context` is the last few tokens before this position."""
+    text = vocabulary and vocabulary.decode_token(token, context)
+    entries = {token: Logprob(float(arrays.logprobs[index]), int(arrays.ranks[index]), text)}
     top_tokens = zip(arrays.top_ids[index, :top].tolist(), arrays.top_logprobs[index, :top].tolist(), strict=True)
     for rank, (top_id, logprob) in enumerate(top_tokens, 1):
-        text = entries[token].decoded_token if top_id == token else decode_token(top_id, tokenizer)
-        entries[top_id] = Logprob(logprob, rank, text)
+        entries[top_id] = Logprob(logprob, rank, vocabulary and vocabulary.decode_token(top_id, context))
     return entries
-
-
-def decode_token(token: int, tokenizer: Tokenizer | None) -> str | None:
-    if tokenizer is None:
-        return None
-    # SentencePiece decoders drop the space that opens a text, so the token is read after a copy of itself.
-    once, twice = (tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
-    return " " + once if twice == f"{once} {once}" else once
 
 
 class PromptOutput(abc.ABC):
@@ -53,19 +47,21 @@ class PromptOutput(abc.ABC):
 
 
 class PromptLogprobs(PromptOutput):
-    def __init__(self, prompt_ids: list[int], top: int, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, prompt_ids: list[int], top: int, vocabulary: Vocabulary | None) -> None:
         super().__init__(len(prompt_ids) - 1)
         self.entries: list[TokenLogprobs] = []  # from the second token on
         self._prompt_ids = prompt_ids
         self._top = top
-        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
 
     def _store(self, sampled: SampledBatch, tokens: slice, positions: slice) -> None:
         assert sampled.prompt_logprobs is not None
-        self.entries[positions] = [
-            read_logprobs(token, sampled.prompt_logprobs, index, self._top, self._tokenizer)
-            for index, token in enumerate(self._prompt_ids[positions.start + 1 : positions.stop + 1], tokens.start)
-        ]
+        entries = []
+        for index, position in enumerate(range(positions.start + 1, positions.stop + 1), tokens.start):
+            token = self._prompt_ids[position]
+            context = self._prompt_ids[max(0, position - CONTEXT_TOKENS) : position]
+            entries.append(read_logprobs(token, sampled.prompt_logprobs, index, self._top, self._vocabulary, context))
+        self.entries[positions] = entries
 
 
 class LogprobArray(PromptOutput):

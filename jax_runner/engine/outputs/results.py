@@ -23,8 +23,8 @@ class CompletionOutput(SnapshotFields):
     token_ids: list[int]
     cumulative_logprob: float | None  # None unless logprobs were asked for
     logprobs: list[TokenLogprobs] | None  # None unless they were asked for
-    finish_reason: str | None  # "stop", "length", or "error" if its grammar failed; None while the request runs
-    stop_reason: int | str | None  # the caller's stop token or string, or the grammar's error; None for any other end
+    finish_reason: str | None  # "stop", "length", or "error" if it failed; None while the request runs
+    stop_reason: int | str | None  # the caller's stop token or string, or why it failed; None for any other end
 
     def __repr__(self) -> str:
         content = f"text={display.short(self.text)}" if self.text else f"token_ids={display.short(self.token_ids)}"

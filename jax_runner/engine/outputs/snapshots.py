@@ -1,10 +1,12 @@
-"""Fields that hold the start of a growing list, and copy it only if they are read.
+"""Fields that hold the start of a growing list or text, and copy it only if they are read.
 
 `llm_engine.step` returns each request's whole output at every step. Copying it would cost the square of its length, and
 sharing the list would change the outputs that a caller has kept.
 """
 
 from typing import Any
+
+type Snapshot = tuple[Any, int]  # something that can be sliced and only ever grows, and the length that it had
 
 
 class _WithDictionary:
@@ -13,7 +15,7 @@ class _WithDictionary:
 
 class SnapshotFields(_WithDictionary):
     __slots__ = ("_uncopied",)
-    _uncopied: dict[str, tuple[list[Any], int]]  # by field, its list and the length that the list had
+    _uncopied: dict[str, Snapshot]  # by field
 
     def __getattr__(self, name: str) -> Any:
         """Python calls it only for an attribute that isn't set."""
@@ -33,8 +35,9 @@ class SnapshotFields(_WithDictionary):
         return self.__dict__
 
 
-def set_snapshots(owner: SnapshotFields, **lists: list[Any]) -> None:
-    """Sets these fields to the lists as they are now. Afterwards, the lists may only grow."""
-    owner._uncopied = {name: (values, len(values)) for name, values in lists.items()}
-    for name in lists:
+def with_snapshots[Owner: SnapshotFields](owner: Owner, snapshots: dict[str, Snapshot]) -> Owner:
+    """Puts the snapshots in place of the fields that they are named after."""
+    owner._uncopied = snapshots
+    for name in snapshots:
         delattr(owner, name)
+    return owner
