@@ -1,12 +1,17 @@
 """The `jax-runner` command."""
 
 import argparse
+import contextlib
+import os
 import sys
+import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from . import bench, chat, check, generate, inspect
+from .output import show
 
+_COMMANDS = {"generate": generate, "chat": chat, "inspect": inspect, "check": check, "bench": bench}
 _INTERRUPTED = 130
 
 
@@ -14,26 +19,57 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\n")
 
+    def print_help(self, file: Any = None) -> None:
+        show(self.format_help(), end="")  # argparse would hide a write that fails
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    parsed = argparse.Namespace()
+    try:
+        _make_parser().parse_args(arguments, parsed)
+        parsed.run(parsed)
+    except (Exception, KeyboardInterrupt) as error:
+        with contextlib.suppress(OSError):  # standard error may be the same closed pipe
+            _report(error, is_debugging="debug" in parsed)
+        return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+    finally:
+        _drop_unwritable_output()
+    return 0
+
+
+def _make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jax-runner", description="An LLM inference engine in JAX.", allow_abbrev=False)
+    _add_debug(parser)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in {
-        "generate": generate,
-        "chat": chat,
-        "inspect": inspect,
-        "check": check,
-        "bench": bench,
-    }.items():
+    for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        _add_debug(command)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    parsed = parser.parse_args(arguments)
-    try:
-        parsed.run(parsed)
-    except (ValueError, TypeError) as error:
-        print("jax-runner: error:", *str(error).split(), file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return _INTERRUPTED
-    return 0
+    return parser
+
+
+def _add_debug(parser: argparse.ArgumentParser) -> None:
+    # With a default, the command's would replace a --debug that came before it.
+    parser.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help="show an error's traceback")
+
+
+def _report(error: BaseException, is_debugging: bool) -> None:
+    if is_debugging:
+        traceback.print_exception(error)
+    if isinstance(error, KeyboardInterrupt):
+        return
+    message = str(error)
+    if not isinstance(error, ValueError | TypeError):  # not bad input, so its type is part of the news
+        message = f"{type(error).__name__}: {message}" + ("" if is_debugging else " (--debug shows the traceback)")
+    print("jax-runner: error:", *message.split(), file=sys.stderr)
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes both streams again as it exits, and would report the same failure a second time."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())

@@ -2,13 +2,13 @@
 
 import argparse
 import dataclasses
-import json
 import os
 from typing import Any
 
 from ..diagnostics.workloads import WORKLOADS
 from ..engine.params import SamplingParams
 from . import flags
+from .output import show, strict_json
 from .tables import table
 
 _SIZES: flags.Flags = {
@@ -77,10 +77,10 @@ def run(parsed: argparse.Namespace) -> None:
     setting = {"model": parsed.model, "dtype": plan.config.dtype, "device": device.device_kind}
     setting |= {"backend": plan.spec.groups.backend, "cores": os.cpu_count(), "seed": seed, "sampling": sampling}
     if parsed.json:
-        print(json.dumps({**setting, "workloads": results}, indent=2))
+        show(strict_json({**setting, "workloads": results}, indent=2))
     else:
-        print("{model} in {dtype} on {device}, with {backend} attention and {sampling}\n".format(**setting))
-        print(table([["", *results], *(_row(figure, results) for figure in _ROWS)]))
+        show("{model} in {dtype} on {device}, with {backend} attention and {sampling}\n".format(**setting))
+        show(table([["", *results], *(_row(figure, results) for figure in _ROWS)]))
 
 
 def _row(figure: str, results: dict[str, dict[str, Any]]) -> list[str]:

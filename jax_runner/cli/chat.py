@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..engine.params import LoRARequest, SamplingParams
 from . import flags
+from .output import WriteError, show
 
 if TYPE_CHECKING:
     from ..assembly import Engine
@@ -52,7 +53,7 @@ def run(parsed: argparse.Namespace) -> None:
                         answer = _answer(engine, asked, params, lora, is_terminal)
                         conversation = [*asked, {"role": "assistant", "content": answer}]
                     except ValueError as error:
-                        if not is_terminal:
+                        if not is_terminal or isinstance(error, WriteError):
                             raise
                         print(f"{error}; /reset starts again", file=sys.stderr)
 
@@ -69,17 +70,22 @@ def _answer(
 
     name = "the conversation"
     answer = ""
-    is_cut = False
+    finish_reason = None
+    stop_reason = None
     prompts = chat_prompts(engine.input_processor, conversation, FOR_AN_ANSWER, name)
     groups = engine.input_processor.process(prompts, params, lora, names=[name])
     deltas = stream(engine.core, groups, OutputKind.DELTA)
     interrupts = [KeyboardInterrupt] if is_terminal else []
     with contextlib.suppress(*interrupts), contextlib.closing(deltas):
         for delta in deltas:
-            answer += delta.outputs[0].text
-            is_cut = delta.outputs[0].finish_reason == "length"
-            print(delta.outputs[0].text, end="", flush=True)
-    print(flush=True)
-    if is_cut:
+            [output] = delta.outputs
+            answer += output.text
+            finish_reason = output.finish_reason
+            stop_reason = output.stop_reason
+            show(output.text, end="")
+    show("")
+    if finish_reason == "error":
+        raise ValueError(f"the answer ended in an error: {stop_reason}")
+    if finish_reason == "length":
         print("The answer was cut off by --max-tokens or --max-model-len", file=sys.stderr)
     return answer

@@ -1,12 +1,12 @@
 """Test the kernels and the engine on this machine's GPU, and measure their speed."""
 
 import argparse
-import json
 import sys
 from pathlib import Path
 from typing import Any
 
 from ..diagnostics.check import PARTS, run_check
+from .output import show, strict_json, writing_to
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,16 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> None:
     if parsed.output:
-        try:
+        with writing_to(f"--output {parsed.output}"):
             parsed.output.open("a").close()  # now, rather than after minutes of work
-        except OSError as error:
-            raise ValueError(f"--output {parsed.output} can't be written: {error.strerror}") from error
-    report = run_check(parsed.parts, _show)
-    text = json.dumps(report, indent=2)
+    report = run_check(parsed.parts, _show_progress)
+    text = strict_json(report, indent=2)
     if parsed.output:
-        parsed.output.write_text(text + "\n")
+        with writing_to(f"--output {parsed.output}"):
+            parsed.output.write_text(text + "\n")
     if parsed.json or not parsed.output:
-        print(text)
+        show(text)
     print(report["label"], file=sys.stderr)
     if "error" in report:
         raise ValueError(report["error"])
@@ -41,7 +40,7 @@ def _parts(text: str) -> list[str]:
     return text.split(",")
 
 
-def _show(part: str, result: dict[str, Any]) -> None:
+def _show_progress(part: str, result: dict[str, Any]) -> None:
     figures = [f"{name}={value:.4g}" for name, value in result.items() if isinstance(value, float)]
     figures += [f"{name}=unknown" for name, value in result.items() if value is None and name != "error"]
     outcome = f"FAILED: {result['error']}" if result.get("error") else " ".join(figures) or "ok"

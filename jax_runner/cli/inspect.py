@@ -1,7 +1,6 @@
 """Compile a model for a GPU that you don't have, and see how it would fit."""
 
 import argparse
-import json
 import re
 from typing import Any
 
@@ -10,6 +9,7 @@ from tqdm.auto import tqdm
 from ..diagnostics.cards import CARDS, COMPILING_ONLY
 from ..isolation import isolated
 from . import flags
+from .output import show, strict_json
 from .tables import table
 
 
@@ -31,7 +31,7 @@ def run(parsed: argparse.Namespace) -> None:
     programs = list(tqdm(results, "Compiling", total, unit=" programs", disable=None))
     report["buckets"] = programs[:num_buckets]
     report["samplers"] = programs[num_buckets:]
-    print(json.dumps(report, indent=2) if parsed.json else _as_text(report))
+    show(strict_json(report, indent=2) if parsed.json else _as_text(report))
 
 
 def _buckets(text: str) -> list[tuple[str, int]]:

@@ -1,0 +1,192 @@
+"""Runs a job's prompts through a bounded window, so that memory doesn't follow their number."""
+
+import argparse
+import contextlib
+import dataclasses
+import random
+from collections.abc import Generator, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..engine.client import EngineClient, OutputKind
+from ..engine.outputs.results import CompletionOutput, RequestOutput
+from ..engine.params import LoRARequest
+from ..engine.request import RequestGroup
+from . import flags
+from .prompt_files import Entry
+
+if TYPE_CHECKING:
+    from ..assembly import Engine
+
+MAX_TOKENS = 64
+_MAX_INTERPRETED_TOKENS = 4  # each takes seconds
+
+_TRIAL_ENTRIES = 2000  # this many are tokenized before any work, within the next limit
+_TRIAL_CHARS = 2**20
+_WINDOW_STEPS = 2  # the window holds this many steps' worth of requests, so that a free slot is never idle
+_WINDOW_CHARS = 2**24
+_REFILL_CHARS = 2**18  # tokenized between two steps; more than a step can compute
+_MAX_REMEMBERED_CHARS = 2**20
+
+
+class SeededEntry(NamedTuple):
+    entry: Entry
+    seed: int | None  # None if it has its own
+
+
+class JobSurvey(NamedTuple):
+    num_entries: int
+    last_line: int
+    trial: list[Entry]  # the first ones and the longest, which is the likeliest not to fit
+
+
+def survey(entries: Iterable[Entry], parsed: argparse.Namespace) -> JobSurvey:
+    """Checks all that needs no model, in one pass. There must be an entry."""
+    check_settings = _SettingsChecker(parsed)
+    trial: list[Entry] = []
+    longest: list[Entry] = []
+    num_entries = 0
+    num_chars = 0
+    for entry in entries:
+        if entry.sampling:
+            check_settings(entry)
+        if num_entries < _TRIAL_ENTRIES and num_chars < _TRIAL_CHARS:
+            trial.append(entry)
+            num_chars += entry.size
+        elif not longest or entry.size > longest[0].size:
+            longest = [entry]
+        num_entries += 1
+    return JobSurvey(num_entries, entry.line, trial + longest)
+
+
+class _SettingsChecker:
+    """Checking a line's settings costs ten times what reading it does, and most lines repeat another's."""
+
+    def __init__(self, parsed: argparse.Namespace) -> None:
+        self._parsed = parsed
+        self._passed: set[str] = set()
+        self._num_chars = 0
+
+    def __call__(self, entry: Entry) -> None:
+        seed = entry.sampling.get("seed")
+        is_plain_seed = type(seed) is int and 0 <= seed < 2**63
+        key = repr(entry.sampling | {"seed": 0} if is_plain_seed else entry.sampling)
+        if key in self._passed:
+            return
+        with _blaming(entry.name):
+            flags.sampling_params(self._parsed, entry.sampling, MAX_TOKENS)
+        if self._num_chars < _MAX_REMEMBERED_CHARS:
+            self._passed.add(key)
+            self._num_chars += len(key)
+
+
+def with_seeds(entries: Iterable[Entry], seed: int) -> Iterator[SeededEntry]:
+    """The seeds that `LLM(seed=seed).generate` draws for these prompts. Skipping one later changes no other's."""
+    seeds = random.Random(seed)
+    for entry in entries:
+        has_none = entry.sampling.get("seed", -1) == -1
+        yield SeededEntry(entry, seeds.getrandbits(64) if has_none else None)
+
+
+class BatchRunner:
+    def __init__(self, engine: "Engine", parsed: argparse.Namespace, lora: LoRARequest | None) -> None:
+        self._engine = engine
+        self._parsed = parsed
+        self._lora = lora
+        is_interpreted = engine.runner.plan.spec.groups.is_interpreted
+        self._max_tokens = _MAX_INTERPRETED_TOKENS if is_interpreted else MAX_TOKENS
+        limits = engine.runner.limits
+        self._max_requests = _WINDOW_STEPS * limits.max_num_seqs * limits.num_replicas
+
+    def check(self, entries: Iterable[Entry]) -> None:
+        """Raises for the first that the engine would refuse."""
+        plain = flags.sampling_params(self._parsed, {}, self._max_tokens)
+        self._engine.input_processor.process([[0]], plain, self._lora)  # so that no line is blamed for a flag
+        for entry in entries:
+            self._make_group(entry, None)
+
+    def run(self, entries: Iterable[SeededEntry]) -> Generator[tuple[Entry, RequestOutput], None, None]:
+        """Results as they finish. An entry that the engine refuses gets one too, which ends in an error."""
+        waiting = iter(entries)
+        is_exhausted = False
+        window: dict[str, Entry] = {}
+        num_requests = 0
+        num_chars = 0
+        with EngineClient(self._engine.core, OutputKind.FINAL_ONLY) as client:
+            while window or not is_exhausted:
+                groups = []
+                max_chars = min(num_chars + _REFILL_CHARS, _WINDOW_CHARS)
+                while not is_exhausted and num_requests < self._max_requests and num_chars < max_chars:
+                    if (seeded := next(waiting, None)) is None:
+                        is_exhausted = True
+                        break
+                    try:
+                        group = self._make_group(*seeded)
+                    except ValueError as error:
+                        yield seeded.entry, _refusal(seeded.entry, error)
+                        continue
+                    groups.append(group)
+                    window[group.id] = seeded.entry
+                    num_requests += len(group.requests)
+                    num_chars += seeded.entry.size
+                if groups:
+                    client.add(groups)
+                for result in client.next_outputs() if window else ():
+                    entry = window.pop(result.request_id)
+                    num_requests -= len(result.outputs)
+                    num_chars -= entry.size
+                    yield entry, result
+
+    def _make_group(self, entry: Entry, seed: int | None) -> RequestGroup:
+        with _blaming(entry.name):
+            params = flags.sampling_params(self._parsed, entry.sampling, self._max_tokens)
+            if seed is not None:
+                params = dataclasses.replace(params, seed=seed)
+            [group] = self._engine.input_processor.process(
+                [self._prompt(entry)], params, self._lora, names=[entry.name]
+            )
+        return group
+
+    def _prompt(self, entry: Entry) -> Any:
+        from ..engine.inputs.chat import FOR_AN_ANSWER, chat_prompts
+
+        messages = messages_of(entry, self._parsed.chat)
+        if messages is None:
+            return entry.prompt
+        options = FOR_AN_ANSWER | {"tools": entry.extras.get("tools")}
+        return chat_prompts(self._engine.input_processor, [messages], options, entry.name)[0]
+
+
+def messages_of(entry: Entry, as_chat: bool) -> Any:
+    """None for a prompt that goes through no chat template."""
+    if as_chat and entry.prompt is not None and entry.prompt.keys() == {"prompt"}:
+        return [{"role": "user", "content": entry.prompt["prompt"]}]
+    return entry.messages
+
+
+def _refusal(entry: Entry, error: ValueError) -> RequestOutput:
+    output = CompletionOutput(
+        index=0,
+        text="",
+        token_ids=[],
+        cumulative_logprob=None,
+        logprobs=None,
+        finish_reason="error",
+        stop_reason=str(error),
+    )
+    return RequestOutput(
+        request_id=entry.name,
+        prompt=(entry.prompt or {}).get("prompt"),
+        prompt_token_ids=[],
+        prompt_logprobs=None,
+        outputs=[output],
+        finished=True,
+        num_cached_tokens=0,
+    )
+
+
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(str(error) if name in str(error) else f"{name}: {error}") from error

@@ -1,0 +1,55 @@
+"""One prompt of a file, and the fields that every format gives it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from ...engine.params import SamplingParams
+
+PROMPT_KEYS = frozenset({"prompt", "prompt_token_ids", "messages"})
+SAMPLING_KEYS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
+KNOWN_KEYS = PROMPT_KEYS | SAMPLING_KEYS | {"tools"}
+
+
+class Entry(NamedTuple):
+    line: int  # where it starts; in a JSON array, its place. Either counts from 1.
+    name: str  # what messages call it
+    size: int  # its characters in the file
+    prompt: dict[str, Any] | None  # None for a conversation
+    messages: Any  # None for a plain prompt
+    sampling: dict[str, Any]  # what the line sets for itself
+    extras: dict[str, Any]  # its other keys, which are handed back with the result
+
+
+def text_entry(line: int, name: str, text: str) -> Entry:
+    return Entry(line, name, len(text), {"prompt": text}, None, {}, {})
+
+
+def entry_of(line: int, name: str, size: int, fields: dict[str, Any]) -> Entry:
+    """Nulls count as absent, but for `max_tokens`, where one means something."""
+    prompt = {}
+    sampling = {}
+    extras = {}
+    for key, value in fields.items():
+        if key in SAMPLING_KEYS:
+            if value is not None or key == "max_tokens":
+                sampling[key] = value
+        elif key not in PROMPT_KEYS:
+            extras[key] = value
+        elif value is not None:
+            prompt[key] = value
+    messages = prompt.pop("messages", None)
+    if bool(prompt) == (messages is not None):
+        raise ValueError(
+            f'{name} has the keys {list(fields)!s:.200}; it needs either "messages", or "prompt" or "prompt_token_ids"'
+        )
+    if not isinstance(prompt.get("prompt", ""), str):
+        raise ValueError(f"the prompt of {name} must be a string, not {prompt['prompt']!r:.40}")
+    if prompt in ({"prompt": ""}, {"prompt_token_ids": []}):
+        raise ValueError(f"{name} is empty; it needs at least one token")
+    return Entry(line, name, size, prompt or None, messages, sampling, extras)
+
+
+def field_name(written: str) -> str:
+    """Our name for a field, such as max_tokens for "Max tokens". Any other keeps its spelling."""
+    name = "_".join(written.lower().replace("-", " ").split())
+    return name if name in KNOWN_KEYS else written.strip()

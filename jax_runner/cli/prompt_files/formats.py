@@ -1,0 +1,105 @@
+"""Chooses a file's reader, by its name and its first lines. Where they disagree, the user must choose."""
+
+import collections
+import contextlib
+import csv
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .csv_files import TableHeader, find_header, read_table
+from .entries import Entry
+from .json_files import array_items, is_part_of_a_prompt, read_json_array, read_json_lines
+from .source import PromptSource
+from .text_files import check_first_line, read_presumed_text, read_text
+
+type Reader = Callable[[PromptSource], Iterator[Entry]]
+
+FORMATS: dict[str, Reader] = {"text": read_text, "jsonl": read_json_lines, "json": read_json_array, "csv": read_table}
+
+_OBJECT_OR_IDS = re.compile(r'\s*((\[\s*)?\{\s*"|\[\s*\d+\s*(,\s*\d+\s*)*+\]\s*$|\[[\d\s,]{1000})')
+_PROMPT_FIELD = re.compile(r"""\s*([\[{].*)?["'](prompt|prompt_token_ids|messages)["']\s*:""", re.IGNORECASE)
+_NUM_PROBED_ITEMS = 50
+
+
+def read_entries(source: PromptSource, form: str | None) -> Iterator[Entry]:
+    """`form` is a key of `FORMATS`, or None to tell it from the file."""
+    entries: Iterator[Entry] = iter(())
+    if head := source.head():
+        reader = _choose_reader(source, head) if form is None else FORMATS[form]
+        entries = reader(source)
+    if (first := next(entries, None)) is None:
+        raise ValueError(f"{source.name} has no prompts")
+    return itertools.chain([first], entries)
+
+
+def _choose_reader(source: PromptSource, head: dict[int, str]) -> Reader:
+    number, first = next(iter(head.items()))
+    check_first_line(source, number, first)
+    suffix = Path(source.name).suffix.lower()
+    is_json = suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".txt" and _OBJECT_OR_IDS.match(first))
+    if first.lstrip().startswith("[") and _is_one_array(source, first, is_known_json=bool(is_json)):
+        return read_json_array
+    if is_json:
+        return read_json_lines
+    if suffix in (".csv", ".tsv"):
+        return read_table
+    _check_not_json(source, head)
+    header = find_header(head)
+    if header is None or header.line == max(head):
+        return read_presumed_text
+    is_first = header.line == number
+    share = _share_of_full_rows(header, head)
+    if is_first and share == 1:
+        return read_table
+    if is_first or share >= 0.5:
+        raise _ambiguous(source, header.line, "the header of a table", "csv")
+    return read_presumed_text
+
+
+def _is_one_array(source: PromptSource, first_line: str, is_known_json: bool) -> bool:
+    items = itertools.islice(array_items(source), _NUM_PROBED_ITEMS)
+    try:
+        first, _ = next(items)
+        if is_part_of_a_prompt(first):  # on one line, such a list is a line of JSON Lines
+            return "".join(first_line.split()) in ("[", "[{")
+        if not is_known_json:
+            collections.deque(items, maxlen=0)  # text may start with a list, but doesn't go on as one
+    except (StopIteration, ValueError):
+        return is_known_json
+    return True
+
+
+def _check_not_json(source: PromptSource, head: dict[int, str]) -> None:
+    number, first = next(iter(head.items()))
+    is_one_quotation = len(head) == 1 and first.startswith('"') and "\\" not in first
+    if first.strip() in ("[", "{") or (all(map(_is_json, head.values())) and not is_one_quotation):
+        raise _ambiguous(source, number, "JSON", "jsonl or json")
+    for number, line in head.items():
+        if _PROMPT_FIELD.match(line):
+            raise _ambiguous(source, number, "JSON", "jsonl or json")
+
+
+def _is_json(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), str | list | dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _share_of_full_rows(header: TableHeader, head: dict[int, str]) -> float:
+    """How many of the first rows have as many cells as the header. Any text would, under a header of one."""
+    widths = []
+    with contextlib.suppress(csv.Error):  # the head may end within a cell
+        for cells in header.reader(f"{line}\n" for number, line in head.items() if number > header.line):
+            widths.append(len(cells))
+    return widths.count(len(header.names)) / len(widths) if widths and len(header.names) > 1 else 0
+
+
+def _ambiguous(source: PromptSource, number: int, likeness: str, form: str) -> ValueError:
+    return ValueError(
+        f"line {number} of {source.name} looks like {likeness}, but the file may be plain text; give --input-format "
+        f"{form}, or --input-format text if each line is a prompt"
+    )
