@@ -1,0 +1,100 @@
+"""What a chat template's source says about the messages that it expects."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+# transformers' own tag marks spans for training, and plain Jinja can't parse it.
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    words: frozenset[str]  # a variable or a field that isn't among them is never read by name
+    knows_developer: bool
+    loops_over_content: bool  # so it expects a list of parts
+
+
+@functools.lru_cache(32)
+def parse_template(source: str) -> ChatTemplate:
+    import jinja2
+
+    try:
+        tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", source))
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"the chat template is not valid Jinja, at line {error.lineno}: {error}") from error
+    except RecursionError as error:
+        raise ValueError("the chat template is nested too deeply") from error
+    return ChatTemplate(
+        source=source,
+        words=frozenset(re.findall(r"\w+", source)),
+        knows_developer="'developer'" in source or '"developer"' in source,
+        loops_over_content=_loops_over_content(tree),
+    )
+
+
+def _loops_over_content(tree: Any) -> bool:
+    """It goes by names and ignores their scopes, so that it decides as vLLM does."""
+    from jinja2 import nodes
+
+    conversations = _aliases(tree, "messages")
+    loops = list(tree.find_all(nodes.For))
+    contents = {f"{_variable(loop.target)}.content" for loop in loops if _variable(loop.iter) in conversations}
+    if any(_variable(loop.iter) in contents for loop in loops):
+        return True
+
+    # Of each loop in a macro, the parameters that are given a message's content.
+    parameters: dict[int, set[str]] = {}
+    for macro in tree.find_all(nodes.Macro):
+        given_content = {name for name, value in _arguments(tree, macro) if _variable(value) in contents}
+        parameters.update((id(loop), given_content) for loop in macro.find_all(nodes.For))
+    over_names = (loop for loop in loops if isinstance(loop.iter, nodes.Name))
+    return any(loop.iter.name in parameters.get(id(loop), {"content"}) for loop in over_names)
+
+
+def _aliases(tree: Any, name: str) -> set[str]:
+    """The variable, and those that are set to it or to a part of it."""
+    from jinja2 import nodes
+
+    set_from: dict[str, list[str]] = {}
+    for assignment in tree.find_all(nodes.Assign):
+        target = _variable(assignment.target)
+        value = assignment.node
+        if isinstance(value, nodes.Call) and _variable(value.node) == "namespace":
+            for field in value.kwargs:
+                set_from.setdefault(_variable(field.value), []).append(f"{target}.{field.key}")
+        elif target:
+            set_from.setdefault(_variable(value), []).append(target)
+    aliases = [name]
+    for alias in aliases:
+        aliases.extend(set_from.pop(alias, ()))
+    return set(aliases)
+
+
+def _arguments(tree: Any, macro: Any) -> Iterator[tuple[str, Any]]:
+    """Each parameter's name with the expression that it gets, in every call of the macro."""
+    from jinja2 import nodes
+
+    for call in tree.find_all(nodes.Call):
+        if _variable(call.node) == macro.name:
+            yield from zip((parameter.name for parameter in macro.args), call.args, strict=False)
+            yield from ((keyword.key, keyword.value) for keyword in call.kwargs)
+
+
+def _variable(node: Any) -> str:
+    """An expression's dotted name, whatever filters and slices follow it. Empty if it has none."""
+    from jinja2 import nodes
+
+    match node:
+        case nodes.Name(name=name):
+            return str(name)
+        case nodes.NSRef(name=name, attr=field):
+            return f"{name}.{field}"
+        case nodes.Getattr(node=owner, attr=field) | nodes.Getitem(node=owner, arg=nodes.Const(value=field)):
+            return f"{_variable(owner)}.{field}"
+        case nodes.Filter(node=inner) | nodes.Test(node=inner) | nodes.Getitem(node=inner, arg=nodes.Slice()):
+            return _variable(inner)
+    return ""
