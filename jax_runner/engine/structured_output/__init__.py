@@ -1,1 +1,1 @@
-"""GrammarCompiler, through llguidance."""
+"""Structured output, through llguidance."""

@@ -1,6 +1,7 @@
 """Structured output: compiles grammars with llguidance, and follows a request through one."""
 
 import functools
+import io
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from ..params import StructuredOutputsParams
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 TRIAL_SECONDS = 5
 _UNTRIED_CHARACTERS = 1 << 12  # too few for a deep chain of rules, and llguidance's own limits bound the rest
+_CACHED_VOCABULARIES = 4  # one for each set of tags that grammars name as tokens
 
 
 class GrammarMatcher:
@@ -59,39 +61,54 @@ class GrammarMatcher:
 class GrammarCompiler:
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
         self._eos_ids = sorted(token for token in eos_ids if 0 <= token < vocab_size)
+        build = functools.partial(_build_vocabulary, tokenizer, vocab_size, self._eos_ids)
+        self._vocabulary = functools.lru_cache(maxsize=_CACHED_VOCABULARIES)(build)
 
     def compile(self, params: StructuredOutputsParams) -> Any:
         """A matcher at its start."""
         if self._tokenizer is None or not self._eos_ids:
             raise ValueError("structured_outputs needs a tokenizer, and an end-of-sequence token to finish with")
-        return _compile(self._vocabulary, params.kind, _source(params))
+        from .tokens import referenced_tags
+
+        source = _source(params)
+        # A tag that the grammar names as a token is no text to it, or /.*/ </think> would never leave the /.*/.
+        reserved_ids = referenced_tags(source, self._tags) if params.kind == "grammar" else frozenset()
+        return _compile(self._vocabulary(reserved_ids), params.kind, source)
 
     @functools.cached_property
-    def _vocabulary(self) -> Any:
-        from llguidance import hf
+    def _tags(self) -> dict[str, int]:
+        from .tokens import text_tags
 
-        # The model may have more tokens than the tokenizer, or fewer.
-        size = max(self._vocab_size, len(self._tokenizer))
-        try:
-            return hf.from_tokenizer(self._tokenizer, n_vocab=size, eos_token=self._eos_ids)
-        except ValueError as error:
-            raise ValueError(f"structured_outputs can't work with this tokenizer: {error}") from error
+        return text_tags(self._tokenizer.backend_tokenizer)
+
+
+def _build_vocabulary(tokenizer: Any, size: int, eos_ids: list[int], reserved_ids: frozenset[int]) -> Any:
+    from .tokens import grammar_vocabulary
+
+    try:
+        return grammar_vocabulary(tokenizer.backend_tokenizer, size, eos_ids, reserved_ids)
+    except ValueError as error:
+        raise ValueError(f"structured_outputs can't work with this tokenizer: {error}") from error
 
 
 def _source(params: StructuredOutputsParams) -> str:
     value = getattr(params, params.kind)
+    parts = [value] if isinstance(value, str) else json.JSONEncoder(allow_nan=False).iterencode(value)
+    source = io.StringIO(newline="")
     try:
-        text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
-        text.encode()
+        for part in parts:  # so that a huge schema is never written out whole
+            if source.tell() + len(part) > MAX_GRAMMAR_CHARACTERS:
+                break
+            part.encode()
+            source.write(part)
+        else:
+            return source.getvalue()
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"structured_outputs.{params.kind} can't be written as JSON or UTF-8: {error}") from error
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise ValueError(
-            f"structured_outputs.{params.kind} has {len(text):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}"
-        )
-    return text
+    raise ValueError(
+        f"structured_outputs.{params.kind} has too many characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}"
+    )
 
 
 @functools.lru_cache(maxsize=32)
