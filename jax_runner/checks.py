@@ -2,8 +2,46 @@
 
 import math
 import numbers
-from collections.abc import Collection, Mapping
+import reprlib
+from collections.abc import Collection, Mapping, Sized
 from typing import Any
+
+_SHOWN_CHARACTERS = 80
+_SHOWN_ITEMS = 12
+_SHOWN_BITS = 256
+
+
+class _BriefRepr(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to write thousands of digits."""
+        return repr(x) if x.bit_length() <= _SHOWN_BITS else f"an integer of {x.bit_length():,} bits"
+
+    def repr_bytes(self, x: bytes, level: int) -> str:
+        return repr(x[:_SHOWN_CHARACTERS])
+
+    repr_bytearray = repr_bytes
+
+
+_BRIEF_REPR = _BriefRepr(
+    maxlevel=3,
+    maxlist=_SHOWN_ITEMS,
+    maxtuple=_SHOWN_ITEMS,
+    maxdict=_SHOWN_ITEMS,
+    maxstring=_SHOWN_CHARACTERS,
+    maxother=_SHOWN_CHARACTERS,
+)
+
+
+def brief(value: Any) -> str:
+    """A value for a message. It is short, and the whole of a huge one is never written out."""
+    return _BRIEF_REPR.repr(value)[:_SHOWN_CHARACTERS]
+
+
+def length(values: Sized) -> int:
+    """`len`, even of a range that is too long for it."""
+    if isinstance(values, range) and values:
+        return (values[-1] - values[0]) // values.step + 1
+    return len(values)
 
 
 def _plain(value: Any) -> Any:
@@ -14,10 +52,10 @@ def _plain(value: Any) -> Any:
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
+        raise TypeError(f"{name} must be an integer, not {brief(value)}")
     if not low <= int(value) <= high:
         allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-        raise ValueError(f"{name} must be {allowed}, not {value}")
+        raise ValueError(f"{name} must be {allowed}, not {brief(value)}")
     return int(value)
 
 
@@ -28,15 +66,19 @@ def optional_integer(name: str, value: Any, low: float = -math.inf, high: float 
 def number(name: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:
     value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not low <= float(value) <= high or (above_low and value == low):
-        raise ValueError(f"{name} must be in {'(' if above_low else '['}{low:g}, {high:g}], not {value}")
+        raise TypeError(f"{name} must be a number, not {brief(value)}")
+    try:
+        is_inside = low <= float(value) <= high
+    except OverflowError:
+        raise ValueError(f"{name} must fit in a float, and is {brief(value)}") from None
+    if not is_inside or (above_low and value == low):
+        raise ValueError(f"{name} must be in {'(' if above_low else '['}{low:g}, {high:g}], not {brief(value)}")
     return float(value)
 
 
 def instance(name: str, value: Any, kinds: Any, description: str) -> None:
     if not isinstance(value, kinds):
-        raise TypeError(f"{name} must be {description}, not {value!r:.80}")
+        raise TypeError(f"{name} must be {description}, not {brief(value)}")
 
 
 def flag(name: str, value: Any) -> None:
@@ -45,7 +87,7 @@ def flag(name: str, value: Any) -> None:
 
 def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:
     if value not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {brief(value)}")
 
 
 def refuse_unbuilt(given: Mapping[str, Any], neutral: Mapping[str, Any]) -> None:
@@ -54,4 +96,4 @@ def refuse_unbuilt(given: Mapping[str, Any], neutral: Mapping[str, Any]) -> None
         if name not in neutral:
             raise TypeError(f"{name} is not an option of jax-runner")
         if value is not None and (getattr(value, "ndim", 0) > 0 or value != neutral[name]):
-            raise ValueError(f"{name}={value!r:.80} is not supported yet; leave it out, or at {neutral[name]!r}")
+            raise ValueError(f"{name}={brief(value)} is not supported yet; leave it out, or at {neutral[name]!r}")

@@ -13,6 +13,7 @@ _REPETITION_RANGE = (1e-6, 1e6)  # so that logits stay finite
 _MAX_BIAS = 100
 _GREEDY_UNDER = 1e-5
 _MAX_N = 16384
+_MAX_ENTRIES = 1 << 20  # in each list; four times the largest vocabulary
 _MAX_TEMPERATURE = 1e30  # finite in float32
 
 
@@ -121,11 +122,11 @@ class SamplingParams:
     def _check_stops(self) -> None:
         self.stop = _strings("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
         if self.stop and not self.detokenize:
-            raise ValueError(f"stop={self.stop!r} needs detokenize=True")
+            raise ValueError(f"stop={checks.brief(self.stop)} needs detokenize=True")
         self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens={self.min_tokens} must be at most max_tokens={self.max_tokens}")
+            raise ValueError(f"min_tokens={checks.brief(self.min_tokens)} must be at most max_tokens={self.max_tokens}")
 
     def _check_structure(self) -> None:
         structure: Any = self.structured_outputs
@@ -142,6 +143,7 @@ class SamplingParams:
         self.repetition_penalty = checks.number("repetition_penalty", self.repetition_penalty, *_REPETITION_RANGE)
         if self.logit_bias is not None:
             checks.instance("logit_bias", self.logit_bias, Mapping, "a dictionary from token ids to numbers")
+            _check_num_entries("logit_bias", len(self.logit_bias))
             self.logit_bias = dict(map(_read_bias, self.logit_bias.items()))
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
@@ -154,10 +156,11 @@ def _read_bias(item: tuple[Any, Any]) -> tuple[int, float]:
     token, bias = item
     if isinstance(token, str) and token.isdecimal():  # as JSON has it
         token = int(token)
-    bias = checks.number(f"logit_bias[{token!r}]", bias, -math.inf, math.inf)
+    token = checks.integer("each key of logit_bias", token, 0)
+    bias = checks.number(f"logit_bias[{token}]", bias, -math.inf, math.inf)
     if bias != -math.inf:  # which is a ban
         bias = min(max(bias, -_MAX_BIAS), _MAX_BIAS)
-    return checks.integer("each key of logit_bias", token, 0), bias
+    return token, bias
 
 
 def _token_ids(name: str, values: Any) -> list[int]:
@@ -173,10 +176,18 @@ def _strings(name: str, values: Any) -> list[str]:
     return strings
 
 
+def _check_num_entries(name: str, count: int) -> None:
+    if count > _MAX_ENTRIES:
+        raise ValueError(f"{name} has {count:,} entries; the limit is {_MAX_ENTRIES:,}")
+
+
 def _as_list(name: str, values: Any) -> list[Any]:
     if values is None:
         return []
-    values = values.tolist() if hasattr(values, "__array__") else values
+    if hasattr(values, "__array__"):
+        _check_num_entries(name, math.prod(getattr(values, "shape", ())))
+        values = values.tolist()
     checks.instance(name, values, list | tuple | set | frozenset | range, "a list")
+    _check_num_entries(name, checks.length(values))
     # A set's order differs between processes.
     return sorted(values, key=repr) if isinstance(values, set | frozenset) else list(values)

@@ -17,13 +17,26 @@ from ..outputs.prompt_outputs import PromptLogprobs, PromptOutput
 from ..outputs.stops import StopConditions
 from ..outputs.vocabulary import Vocabulary
 from ..params import LoRARequest, SamplingParams
-from ..records import NO_RULES, AdapterWeights, LogitsProcessorParams, SamplingValues, TokenRules
+from ..records import MAX_BAD_WORD_TOKENS, NO_RULES, AdapterWeights, LogitsProcessorParams, SamplingValues, TokenRules
 from ..request import Request, RequestGroup
 from ..structured_output.grammars import GrammarCompiler, GrammarMatcher
 from .prompts import as_prompt_list, parse_prompt
+from .text_length import TextLengthChecker
 from .token_rules import token_rules
 
 _GREEDY = SamplingValues(temperature=0.0, min_p=0.0, top_k=0, top_p=1.0, seed=0)
+# All that stop conditions and token rules are made from.
+_RULE_FIELDS = (
+    "stop",
+    "stop_token_ids",
+    "include_stop_str_in_output",
+    "ignore_eos",
+    "skip_special_tokens",
+    "min_tokens",
+    "logit_bias",
+    "allowed_token_ids",
+    "bad_words",
+)
 
 
 class _TokenizedPrompt(NamedTuple):
@@ -53,6 +66,7 @@ class InputProcessor:
     ) -> None:
         self.tokenizer = tokenizer
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer.backend_tokenizer, vocab_size)
+        self._text_length = None if tokenizer is None else TextLengthChecker(tokenizer.backend_tokenizer)
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
         self._max_model_len = max_model_len
@@ -60,6 +74,7 @@ class InputProcessor:
         self._length_note = length_note
         self._read_adapter = read_adapter
         self._grammars = GrammarCompiler(tokenizer, vocab_size, eos_ids)
+        self._last_checked: _CheckedParams | None = None
         self._seeds = random.Random(seed)
         self._request_ids = map(str, itertools.count())
 
@@ -113,8 +128,18 @@ class InputProcessor:
         return groups
 
     def encode(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
-        if self.tokenizer is None:
+        """It refuses a text that is far too long for the model, without tokenizing it all."""
+        return self._encode_within(name, text, add_special_tokens, self._max_model_len)
+
+    def _encode_within(self, name: str, text: str, add_special_tokens: bool, max_tokens: int) -> list[int]:
+        if self._text_length is None:
             raise ValueError(f'{name} is text, and there is no tokenizer; give {{"prompt_token_ids": ids}}')
+        encode_piece = functools.partial(self._encode_whole, name, add_special_tokens=False)
+        if excess := self._text_length.excess(text, max_tokens, encode_piece):
+            raise ValueError(f"{name} {excess} within max_model_len={self._max_model_len}{self._length_note}")
+        return self._encode_whole(name, text, add_special_tokens)
+
+    def _encode_whole(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -157,35 +182,58 @@ class InputProcessor:
         return SamplingValues(params.temperature, params.min_p, top_k, params.top_p, seed % 2**64)
 
     def _tokenize(self, name: str, prompt: Any, min_output_tokens: int) -> _TokenizedPrompt:
-        text, token_ids = parse_prompt(name, prompt)
+        check_length = functools.partial(self._check_length, name, min_output_tokens)
+        text, token_ids = parse_prompt(name, prompt, check_length)
         if token_ids is None:
             token_ids = self.encode(name, text or "", add_special_tokens=True)
+            check_length(len(token_ids))
         if not token_ids:
             raise ValueError(f"{name} is empty; it needs at least one token")
-        if len(token_ids) + min_output_tokens > self._max_model_len:
-            verb = "leave room for an answer" if min_output_tokens else "fit"
-            raise ValueError(
-                f"{name} has {len(token_ids)} tokens, and at most {self._max_model_len - min_output_tokens} {verb} "
-                f"within max_model_len={self._max_model_len}{self._length_note}"
-            )
         self._check_vocabulary(name, token_ids)
         return _TokenizedPrompt(text, token_ids)
+
+    def _check_length(self, name: str, min_output_tokens: int, num_tokens: int) -> None:
+        if num_tokens + min_output_tokens > self._max_model_len:
+            verb = "leave room for an answer" if min_output_tokens else "fit"
+            raise ValueError(
+                f"{name} has {num_tokens} tokens, and at most {self._max_model_len - min_output_tokens} {verb} "
+                f"within max_model_len={self._max_model_len}{self._length_note}"
+            )
 
     def _check_params(self, params: SamplingParams) -> _CheckedParams:
         checks.instance("sampling_params", params, SamplingParams, "a SamplingParams")
         params = params.clone()
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name) or 0) > self._max_logprobs:
-                raise ValueError(f"{name} must be at most max_logprobs={self._max_logprobs}, not {count}")
+                raise ValueError(f"{name} must be at most max_logprobs={self._max_logprobs}, not {checks.brief(count)}")
+        last = self._last_checked
+        if last is not None and all(getattr(params, name) == getattr(last.params, name) for name in _RULE_FIELDS):
+            # Requests that come one by one, or that differ only in their seeds, then share one copy of long lists.
+            for name in _RULE_FIELDS:
+                setattr(params, name, getattr(last.params, name))
+            stops = last.stops
+            rules = last.rules
+        else:
+            rules = self._token_rules(params)
+            stops = StopConditions(params, self._eos_ids, self._vocabulary)
+        grammar = None if params.structured_outputs is None else self._grammars.compile(params.structured_outputs)
+        checked = _CheckedParams(params, stops, rules, grammar)
+        self._last_checked = checked
+        return checked
+
+    def _token_rules(self, params: SamplingParams) -> TokenRules | None:
         for name, instead in (("stop", "stop_token_ids"), ("bad_words", "logit_bias")):
             if getattr(params, name) and self.tokenizer is None:
-                raise ValueError(f"{name}={getattr(params, name)!r} needs a tokenizer; use {instead}")
+                raise ValueError(f"{name}={checks.brief(getattr(params, name))} needs a tokenizer; use {instead}")
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             self._check_vocabulary(name, list(getattr(params, name) or ()))
-        encode = functools.partial(self.encode, "one of bad_words", add_special_tokens=False)
-        grammar = None if params.structured_outputs is None else self._grammars.compile(params.structured_outputs)
-        stops = StopConditions(params, self._eos_ids, self._vocabulary)
-        return _CheckedParams(params, stops, token_rules(params, self._eos_ids, self._vocab_size, encode), grammar)
+        encode = functools.partial(
+            self._encode_within,
+            "one of bad_words",
+            add_special_tokens=False,
+            max_tokens=max(self._max_model_len, MAX_BAD_WORD_TOKENS),
+        )
+        return token_rules(params, self._eos_ids, self._vocab_size, encode)
 
     def _read_adapters(self, loras: Any, count: int) -> list[AdapterWeights | None]:
         loras = _one_each("lora_request", loras, count)
@@ -200,7 +248,7 @@ class InputProcessor:
 
     def _check_vocabulary(self, name: str, ids: Sequence[int]) -> None:
         if ids and (min(ids) < 0 or max(ids) >= self._vocab_size):
-            outside = next(token for token in ids if not 0 <= token < self._vocab_size)
+            outside = checks.brief(next(token for token in ids if not 0 <= token < self._vocab_size))
             raise ValueError(f"{name} has the id {outside}; the vocabulary's ids are 0 to {self._vocab_size - 1}")
 
 

@@ -1,7 +1,8 @@
 """The forms that a prompt may have."""
 
+import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,24 +20,30 @@ class ParsedPrompt(NamedTuple):
     token_ids: list[int] | None  # None for one that is still to be tokenized
 
 
-def parse_prompt(name: str, prompt: Any) -> ParsedPrompt:
+def parse_prompt(name: str, prompt: Any, check_length: Callable[[int], None]) -> ParsedPrompt:
+    """`check_length` gets the number of its ids before they are copied."""
     if _is_ids(prompt):
         prompt = {"prompt_token_ids": prompt}
     checks.instance(name, prompt, str | Mapping, _FORMS)
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not fields or fields.keys() - {"prompt", "prompt_token_ids"}:
-        raise ValueError(f"{name} has the keys {list(fields)}; it must be {_FORMS}")
+        raise ValueError(f"{name} has the keys {checks.brief(list(fields))}; it must be {_FORMS}")
     text = fields.get("prompt")
     has_ids = "prompt_token_ids" in fields
     if text is not None or not has_ids:
         checks.instance(f"the text of {name}", text, str, "a string")
-    return ParsedPrompt(text, _read_ids(name, fields["prompt_token_ids"]) if has_ids else None)
+    return ParsedPrompt(text, _read_ids(name, fields["prompt_token_ids"], check_length) if has_ids else None)
 
 
 def as_prompt_list(prompts: Any) -> Sequence[Any]:
     """From one prompt, a list of them, or a matrix with one in each row."""
     if hasattr(prompts, "__array__"):
-        prompts = np.asarray(prompts).tolist()
+        array = np.asarray(prompts)
+        if array.ndim > 1:
+            return list(array)
+        if array.ndim == 1 and array.size and _is_number(array[0]):
+            return [array]
+        prompts = array.tolist()
     return prompts if isinstance(prompts, list | tuple) and not (prompts and _is_number(prompts[0])) else [prompts]
 
 
@@ -50,8 +57,10 @@ def _is_ids(prompt: Any) -> bool:
     return getattr(prompt, "ndim", 0) > 0
 
 
-def _read_ids(name: str, ids: Any) -> list[int]:
+def _read_ids(name: str, ids: Any, check_length: Callable[[int], None]) -> list[int]:
     if hasattr(ids, "__array__"):
+        check_length(math.prod(np.shape(ids)))
         ids = np.asarray(ids).tolist()
     checks.instance(f"prompt_token_ids of {name}", ids, list | tuple | range, "a list of integers")
+    check_length(checks.length(ids))
     return [token if type(token) is int else checks.integer(f"each id of {name}", token) for token in ids]
