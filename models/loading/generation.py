@@ -1,15 +1,50 @@
 """What a checkpoint says about generating: its EOS tokens and its sampling defaults."""
 
+import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
+logger = logging.getLogger("jax_runner")
+
+_DEFAULT_MAX_TOKENS = 16
 _SAMPLING_FIELDS = {
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
     "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+    "skip_special_tokens": "skip_special_tokens",
+}
+# The others that change tokens in transformers, with the value at which each does nothing.
+_UNBUILT_FIELDS = {
+    "begin_suppress_tokens": None,
+    "constraints": None,
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "max_time": None,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "token_healing": False,
+    "top_h": None,
+    "typical_p": 1,
+    "watermarking_config": None,
 }
 
 
@@ -28,10 +63,36 @@ def eos_ids(config: Mapping[str, Any], generation_config: Mapping[str, Any], tok
     return frozenset(found)
 
 
-def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """Arguments for `SamplingParams`."""
+def sampling_defaults(generation_config: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """Arguments for `SamplingParams`. It warns of the fields that would change tokens, and can't be followed."""
+    given = {name: value for name, value in generation_config.items() if value is not None}
+    defaults = {ours: given[theirs] for theirs, ours in _SAMPLING_FIELDS.items() if theirs in given}
+    if given.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    if "max_tokens" not in defaults and defaults.get("min_tokens", 0) > _DEFAULT_MAX_TOKENS:
+        defaults["max_tokens"] = defaults["min_tokens"]
+
+    ignored = [name for name, neutral in _UNBUILT_FIELDS.items() if given.get(name, neutral) not in (neutral, [])]
+    if "max_length" in given and "max_new_tokens" not in given:
+        ignored.append("max_length")
+    bias: dict[int, float] = {}
+    for name, biases in _sequence_biases(given).items():
+        bias |= {ids[0]: amount for ids, amount in biases if len(ids) == 1 and 0 <= ids[0] < vocab_size}
+        if any(len(ids) > 1 for ids, _ in biases):
+            ignored.append(f"the sequences of several tokens in {name}")
+    if bias:
+        defaults["logit_bias"] = bias
+    if ignored:
+        logger.warning("these settings of generation_config.json are not followed: %s", ", ".join(ignored))
+    return defaults
+
+
+def _sequence_biases(given: Mapping[str, Any]) -> dict[str, list[tuple[list[int], float]]]:
+    """By field. Bans come last, so that they win."""
+    ends = given.get("eos_token_id", [])
+    never_banned = [[token] for token in (ends if isinstance(ends, list) else [ends])]  # as in transformers
     return {
-        ours: generation_config[theirs]
-        for theirs, ours in _SAMPLING_FIELDS.items()
-        if generation_config.get(theirs) is not None
+        "sequence_bias": [(ids, amount) for ids, amount in given.get("sequence_bias", ())],
+        "bad_words_ids": [(ids, -math.inf) for ids in given.get("bad_words_ids", ()) if ids not in never_banned],
+        "suppress_tokens": [([token], -math.inf) for token in given.get("suppress_tokens", ())],
     }
