@@ -10,7 +10,7 @@ from scipy import stats
 from jax_runner import SamplingParams
 from jax_runner.sampling.ngrams import TILE_LEN, look_up
 from tests import reference, tiny
-from tests.helpers import as_prompt, assert_adapters_match, assert_idle, assert_matches, generate, greedy
+from tests.helpers import as_prompt, assert_adapters_match, assert_idle, assert_matches, generate, greedy, mostly_slow
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 CASES = reference.load("llama")
@@ -89,6 +89,13 @@ def test_a_model_that_drafts_for_itself_is_always_right(drafting):
         generate(llm, [as_prompt(case) for case in CASES[:3]], greedy(temperature=1, seed=1, max_tokens=41))
     assert acceptance(llm) == 1 and len(steps) <= 12
     assert (steps[1].num_actual_tokens, steps[1].num_attn_tokens, steps[1].num_input_tokens) == (12, 16, 32)
+
+
+@pytest.mark.parametrize("model", mostly_slow(["mistral", "gemma3"], quick=["mistral"]))
+def test_a_model_with_a_window_that_drafts_for_itself_is_always_right(drafting, model):
+    llm = drafting(model, noise=0, num_gpu_blocks_override=5 if model == "mistral" else 64)
+    assert_matches(llm, reference.load(model))
+    assert acceptance(llm) == 1
 
 
 SETTINGS = [

@@ -18,7 +18,7 @@ from ..models.sharding.mesh_layout import partition
 from ..models.sharding.shards import Shards, shard
 from ..sampling.logits_processors import ProcessorTables
 from .lora.stacks import LoRALayout
-from .spec_decode.draft_model import DraftModelProposer, borrow_page_table
+from .spec_decode.draft_model import DraftModelProposer, borrow_page_table, kept_windows
 from .spec_decode.ngram import NgramProposer
 from .spec_decode.proposer import Proposer, ProposerCall
 from .step.buckets import Bucket, Dispatcher
@@ -184,7 +184,7 @@ def choose_limits(
         page_size=spec.page_size,
         num_blocks=1 if groups.windows else 0,
         max_logprobs=options.max_logprobs,
-        windows=groups.windows,
+        windows=kept_windows(spec),
         page_strides=groups.table_strides,
         is_recurrent=groups.is_recurrent,
         max_num_prefills=MAX_RECURRENT_PREFILLS if groups.is_recurrent else None,

@@ -50,12 +50,21 @@ def borrow_page_table(draft: CacheGroups, target: CacheGroups) -> CacheGroups:
     kept = None if None in windows else max(filter(None, windows))
     table = windows.index(kept)
     specs = list(draft.paged.values())
-    if kept is not None:  # it starts a token further back, and must not read pages that are gone
-        widest = max(1, (kept - target.context_size) // draft.context_size)
+    if kept is not None:  # it must not read pages that are gone
+        widest = max(1, kept // draft.context_size)
         for group, spec in enumerate(specs):
             attention = dataclasses.replace(spec.attention, sliding_window=min(spec.sliding_window or widest, widest))
             specs[group] = dataclasses.replace(spec, attention=attention)
     return dataclasses.replace(draft, specs=tuple(specs), borrowed=BorrowedTable(table, target.table_strides[table]))
+
+
+def kept_windows(spec: ProgramSpec) -> tuple[int | None, ...]:
+    """By table, the tokens whose pages a request keeps. A draft model starts a token before its target."""
+    windows = list(spec.groups.windows)
+    borrowed = None if spec.draft_model is None else spec.draft_model.groups.borrowed
+    if borrowed is not None and (window := windows[borrowed.table]) is not None:
+        windows[borrowed.table] = window + (DRAFT_QUERY_LEN - 1) * spec.groups.context_size
+    return tuple(windows)
 
 
 @proposer_program
@@ -95,7 +104,7 @@ def propose(
             last = jnp.pad(last, ((0, 1), (0, 0)))
         logits = model.logits(last)[: len(slots)]
         tokens, _ = sample(logits, settings, positions, filtered=False)
-        tokens = jnp.minimum(tokens, logits.shape[1] - 1)
+        tokens = jnp.clip(tokens, 0, logits.shape[1] - 1)  # logits that aren't finite only make a bad draft
         history = history.at[jnp.where(is_wanted, slots, state.num_slots), positions].set(tokens, mode="drop")
         return (cache, history), tokens
 
