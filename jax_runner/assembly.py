@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import jax
 
-from . import checks
+from . import checks, interrupts
 from .attention import AttentionConfig, select_backend
 from .config import DEFAULT_UTILIZATION, EngineConfig
 from .engine.core import EngineCore
@@ -20,7 +20,7 @@ from .engine.scheduler.scheduler import Scheduler
 from .models import Family, Model
 from .models.loading.weights import pieces_of
 from .models.sharding.shards import Shards
-from .runner.device.compile_cache import persistent_cache
+from .runner.device.compile_cache import persistent_cache, remove_damaged_entries
 from .runner.device.startup import open_device
 from .runner.distributed import peers
 from .runner.distributed.placement import Placement, engine_jax_config, place
@@ -51,7 +51,7 @@ class Engine:
         self.runner.placement.barrier("warmup")
         self.core.warmup(progress)
         pieces = () if self.family is None else pieces_of(self.runner.plan.shapes, self.family)
-        with persistent_cache(), engine_jax_config():
+        with interrupts.held(), persistent_cache(), engine_jax_config():
             self.runner.device_state.weights.layout.compile_updates(pieces)
 
     def __enter__(self) -> Self:
@@ -61,14 +61,17 @@ class Engine:
         self.core.close()
 
 
+@interrupts.held()
 def start_engine(model: str | os.PathLike[str] | Model, **arguments: Any) -> Engine:
     """It takes `LLM`'s arguments."""
     options = EngineConfig.from_arguments(arguments)
     checks.instance("model", model, str | os.PathLike | Model, "a Hub name, a folder or a jax_runner.models.Model")
     device = _start_device(options)
+    remove_damaged_entries()
     placement = place(device, options)
     source = open_model(model, options, device)
     draft = open_draft_model(source, options, device)
+    interrupts.deliver()
     if placement.has_peers:
         _check_peers([source] if draft is None else [source, draft], options)
     runner = _start_runner(source, draft, options, placement)

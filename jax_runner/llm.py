@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from . import checks, profiling
+from . import checks, interrupts, profiling
 from .assembly import start_engine
 from .config import EngineConfig
 from .engine import client
@@ -125,7 +126,7 @@ class LLM:
     @property
     def model(self) -> Model:
         """The Flax NNX model, on the engine's own arrays. Changes to it reach the engine through `update_weights`."""
-        with self._core.lock, engine_jax_config():
+        with self._core.lock, interrupts.held(), engine_jax_config():
             self._runner.device_state.check_open()
             if not self._runner.device_state.weights.has_model:
                 self._runner.placement.barrier("model")
@@ -136,13 +137,13 @@ class LLM:
 
         It empties the prefix cache, and unfinished requests go on under the new weights. A bad update changes nothing.
         """
-        updates = read_updates(weights, self._runner.plan.shapes, self._engine.family)
-        with self._core.lock:
+        with self._core.lock, interrupts.held():
+            updates = read_updates(weights, self._runner.plan.shapes, self._engine.family)
             self._runner.device_state.check_open()
             self._runner.device_state.weights.check_update(updates)
             self._runner.placement.barrier("update_weights")
-            with self._core.invalidating_cache(), engine_jax_config():
-                self._runner.device_state.weights.update(updates)
+            with engine_jax_config():
+                self._core.invalidate_cache(lambda: self._runner.device_state.weights.update(updates))
 
     def sleep(self, level: int = 1) -> None:
         """Frees the cache until `wake_up`. The weights stay where they are."""
@@ -179,7 +180,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         try:
-            return SamplingParams(**sampling_defaults(self._engine.generation_config))
+            return SamplingParams(**self._sampling_defaults)
         except (ValueError, TypeError) as error:
             raise ValueError(f"generation_config.json can't be followed, so pass sampling_params: {error}") from error
 
@@ -204,6 +205,11 @@ class LLM:
         device = self._runner.placement.device
         return f"LLM({name}, {config.dtype}, max_model_len={limits.max_model_len}, on {device.device_kind})"
 
+    @functools.cached_property
+    def _sampling_defaults(self) -> dict[str, Any]:
+        """Read once, since it may warn."""
+        return sampling_defaults(self._engine.generation_config, self._runner.plan.config.vocab_size)
+
     def _process_inputs(self, prompts: Prompts, sampling_params: Params, loras: Loras) -> list[RequestGroup]:
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         return self._input_processor.process(prompts, params, loras)
@@ -213,5 +219,8 @@ class LLM:
     ) -> list[np.ndarray]:
         groups = self._input_processor.process_prompts_only(prompts, make_prompt_output, loras)
         client.generate(self._core, groups, "Reading" if use_tqdm else None)
+        for index, request in enumerate(requests_of(groups)):
+            if request.pending_prompt_output is not None:
+                raise RuntimeError(f"prompt {index} can't be read: {request.completion.error}")
         outputs = [request.prompt_output for request in requests_of(groups)]
         return [output.values for output in outputs if isinstance(output, LogprobArray | HiddenStates)]

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import jax
 
-from . import checks
+from . import checks, interrupts
 
 _running: list[Path] = []
 
 
+@interrupts.held()
 def start(folder: str | os.PathLike[str]) -> None:
     checks.instance("folder", folder, str | os.PathLike, "a path")
     path = Path(folder).expanduser().absolute()
@@ -23,6 +24,7 @@ def start(folder: str | os.PathLike[str]) -> None:
     _running.append(path)
 
 
+@interrupts.held()
 def stop() -> Path:
     if not _running:
         raise RuntimeError("no profile is running; call start_profile() first")

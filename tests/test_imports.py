@@ -15,7 +15,7 @@ from tests.helpers import ROOT, run_python
 # package that isn't listed, any order without a cycle will do.
 ORDERS = {
     "jax_runner": [
-        "attention checks isolation",
+        "attention checks interrupts isolation",
         "engine models sampling speculative_config profiling",
         "config",
         "runner",

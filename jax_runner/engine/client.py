@@ -9,6 +9,7 @@ from typing import Self
 
 from tqdm.auto import tqdm
 
+from .. import interrupts
 from .core import EngineCore
 from .outputs.results import RequestOutput
 from .request import Inbox, RequestGroup, requests_of
@@ -68,20 +69,22 @@ class EngineClient:
         """Of the requests that have new tokens or have ended, in any caller's step."""
         with self._core.lock:
             groups = [self._groups[request_id] for request_id in self._inbox if request_id in self._groups]
-            if any(request.is_aborted for request in requests_of(groups)):
+            if self._core.is_closed and any(request.is_aborted for request in requests_of(groups)):
                 raise RuntimeError("this LLM was closed while it was generating")
             if self._output_kind is OutputKind.FINAL_ONLY:
                 groups = [group for group in groups if group.is_finished]
             outputs = self._core.outputs(groups, deltas=self._output_kind is OutputKind.DELTA) if groups else []
-            for output in outputs:
-                if output.finished:
-                    del self._groups[output.request_id]
+            finished_ids = [output.request_id for output in outputs if output.finished]
+            outputs = [output for output in outputs if output.outputs]
+            # Last, so that after an interrupt before this, the next call has these outputs.
             self._inbox.clear()
-        return [output for output in outputs if output.outputs]
+            for request_id in finished_ids:
+                del self._groups[request_id]
+            return outputs
 
     def abort(self, request_ids: Iterable[str]) -> None:
         """Drops requests, with no further output. Ids that are unknown or finished are ignored."""
-        with self._core.lock:
+        with self._core.lock, interrupts.held():
             known = [request_id for request_id in dict.fromkeys(request_ids) if request_id in self._groups]
             requests = requests_of(self._groups[request_id] for request_id in known)
             for request in requests:
@@ -114,7 +117,9 @@ def generate(core: EngineCore, groups: Sequence[RequestGroup], label: str | None
     num_tokens = 0
     with EngineClient(core, OutputKind.FINAL_ONLY) as client:
         client.add(groups)
-        with tqdm(desc=label, total=len(requests), unit=" requests", miniters=0, disable=label is None) as bar:
+        with interrupts.held():  # tqdm would keep its own lock
+            bar = tqdm(desc=label, total=len(requests), unit=" requests", miniters=0, disable=label is None)
+        try:
             while client.has_unfinished_requests:
                 with core.lock:
                     token_owners = [] if client.has_pending_outputs else core.step()
@@ -122,6 +127,10 @@ def generate(core: EngineCore, groups: Sequence[RequestGroup], label: str | None
                 outputs.update((output.request_id, output) for output in finished)
                 if label is not None:
                     num_tokens += sum(request in requests for request in token_owners)
-                    bar.set_postfix_str(f"{num_tokens} tokens", refresh=False)
-                    bar.update(sum(len(output.outputs) for output in finished))
+                    with interrupts.held():
+                        bar.set_postfix_str(f"{num_tokens} tokens", refresh=False)
+                        bar.update(sum(len(output.outputs) for output in finished))
+        finally:
+            with interrupts.held():
+                bar.close()
     return [outputs[group.id] for group in groups]

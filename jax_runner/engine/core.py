@@ -2,24 +2,47 @@
 
 import contextlib
 import functools
+import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple
 
 import numpy as np
 
+from .. import interrupts
 from .lockstep import Lockstep
 from .output_processor import OutputProcessor
 from .outputs.results import RequestOutput, Stats, StepRecord
 from .records import ABSENT, Runner, StepFuture
 from .request import Request, RequestGroup
 from .scheduler.router import ReplicaRouter
+from .scheduler.scheduler import Scheduler
 from .scheduler.scheduler_output import SchedulerOutput
 from .stats import StatsCollector
+
+logger = logging.getLogger("jax_runner")
+
+type _Method[**Arguments, Result] = Callable[Concatenate["EngineCore", Arguments], Result]
 
 
 class _InFlight(NamedTuple):
     scheduled: list[SchedulerOutput]  # by replica
     future: StepFuture
+
+
+def _update[**Arguments, Result](
+    on_device: bool = False,  # it needs the cache and the weights
+) -> Callable[[_Method[Arguments, Result]], _Method[Arguments, Result]]:
+    """For a method that reads or changes the loop's state."""
+
+    def decorate(method: _Method[Arguments, Result]) -> _Method[Arguments, Result]:
+        @functools.wraps(method)
+        def locked(core: "EngineCore", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+            return core._run_update(functools.partial(method, core, *arguments, **keywords), on_device)
+
+        return locked
+
+    return decorate
 
 
 class EngineCore:
@@ -31,8 +54,8 @@ class EngineCore:
         trace_annotation: Callable[[str], Any] = contextlib.nullcontext,  # for a profiler
         lockstep: Lockstep | None = None,  # None: there is one process
     ) -> None:
-        self.lock = runner.device_state.lock
         self.is_asleep = False
+        self.is_closed = False
         self._runner = runner
         self._device_state = runner.device_state
         self._router = router
@@ -40,67 +63,74 @@ class EngineCore:
         self._trace_annotation = trace_annotation
         self._lockstep = lockstep
         self._stats = StatsCollector(runner, router.schedulers)
-        self._output_processor = OutputProcessor(router.schedulers, self._stats, runner.limits.decode_query_len)
+        self._output_processor = OutputProcessor(self._stats, runner.limits.decode_query_len)
         self._unfinished: dict[Request, None] = {}  # oldest first
         self._aborted: list[Request] = []  # and not yet removed
         self._in_flight: _InFlight | None = None
         self._is_updating = False
         self._is_consistent = True
+        self._was_evicted = False  # with unfinished requests, and it has not stepped since
+        self._has_warned_of_eviction = False
 
+    @property
+    def lock(self) -> threading.RLock:
+        return self._device_state.lock
+
+    @_update(on_device=True)
     def add(self, requests: Sequence[Request]) -> None:
-        with self._locked_update(on_device=True):
-            if self._lockstep is not None:
-                self._lockstep.note(requests)
-            for request in requests:
-                self._unfinished[request] = None
-                self._router.add(request)
+        if self._lockstep is not None:
+            self._lockstep.note(requests)
+        for request in requests:
+            self._unfinished[request] = None
+            self._router.add(request)
 
     def abort(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            request.is_aborted = True
-        with self.lock:
+        with self.lock, interrupts.held():
+            for request in requests:
+                request.is_aborted = True
             self._aborted += requests
             # The garbage collector may close a stream in the middle of a step. Then the next update removes them.
             if not self._is_updating:
-                with self._locked_update():
-                    pass  # entering removes them
+                self._run_update(lambda: None, on_device=False)
 
+    @_update(on_device=True)
     def step(self) -> list[Request]:
         """Launches a step and reads one: with `async_scheduling`, the one before.
 
         Returns each new token's request, for progress bars.
         """
-        with self._locked_update(on_device=True):
-            token_owners: list[Request] = []
-            launched = self._launch(token_owners)
-            self._read_in_flight(token_owners)
-            self._in_flight = launched
-            if not self._async_scheduling:
-                self._read_in_flight(token_owners)
+        token_owners: list[Request] = []
+        if self._was_evicted:
+            self._catch_up(token_owners)
             return token_owners
+        launched = self._launch(token_owners)
+        self._read_in_flight(token_owners)
+        self._in_flight = launched
+        if not self._async_scheduling:
+            self._read_in_flight(token_owners)
+        return token_owners
 
+    @_update()  # it brings their text up to date
     def outputs(self, groups: Iterable[RequestGroup], deltas: bool = False) -> list[RequestOutput]:
-        with self._locked_update():  # it brings their text up to date
-            return [group.delta() if deltas else group.output() for group in groups]
+        return [group.delta() if deltas else group.output() for group in groups]
 
+    @_update()
     def reset_prefix_cache(self) -> bool:
-        with self._locked_update():
-            return self._router.reset_prefix_cache()
+        return self._router.reset_prefix_cache()
 
+    @_update()
     def stats(self) -> Stats:
-        with self._locked_update():
-            return self._stats.stats()
+        return self._stats.stats()
 
+    @_update(on_device=True)
     def warmup(self, progress: bool) -> None:
-        with self._locked_update(on_device=True):
-            self._runner.warmup(progress)
+        self._runner.warmup(progress)
 
-    @contextlib.contextmanager
-    def invalidating_cache(self) -> Iterator[None]:
-        """For a change after which the cache means nothing. Unfinished requests will be computed again."""
-        with self._locked_update():
-            self._requeue_all()
-            yield
+    @_update()
+    def invalidate_cache(self, change: Callable[[], None]) -> None:
+        """Makes a change after which the cache means nothing. Unfinished requests will be computed again."""
+        self._requeue_all()
+        change()
 
     @contextlib.contextmanager
     def logging_steps(self) -> Iterator[list[StepRecord]]:
@@ -113,22 +143,32 @@ class EngineCore:
             with self.lock:
                 self._stats.logs = [other for other in self._stats.logs if other is not log]
 
+    @_update()
     def sleep(self) -> None:
-        with self.invalidating_cache():
-            self.is_asleep = True
-            self._device_state.drop_buffers()
+        self._requeue_all()
+        self.is_asleep = True
+        self._device_state.drop_buffers()
 
+    @_update()
     def wake_up(self) -> None:
-        with self._locked_update():
-            self._restore()
-            self.is_asleep = False
+        self._restore()
+        self.is_asleep = False
 
     def close(self) -> None:
-        with self.lock:
+        with self.lock, interrupts.held():
             self._device_state.close()
+            self.is_closed = True
             self.is_asleep = False
             self.abort(list(self._unfinished))
             self._in_flight = None
+
+    def _catch_up(self, token_owners: list[Request]) -> None:
+        """Runs until a request is further on. Engines that evict each other in turn would otherwise never get on."""
+        num_unfinished = len(self._unfinished)
+        while self._unfinished and len(self._unfinished) == num_unfinished and not token_owners:
+            self._in_flight = self._launch(token_owners)
+            self._read_in_flight(token_owners)
+        self._was_evicted = False
 
     def _launch(self, token_owners: list[Request]) -> _InFlight | None:
         with self._trace_annotation("jax_runner.schedule"):
@@ -154,8 +194,8 @@ class EngineCore:
         with self._trace_annotation("jax_runner.wait"):
             results = future.result()
         with self._trace_annotation("jax_runner.read"):
-            for one, sampled in zip(scheduled, results, strict=True):
-                for request in self._output_processor.process(one.rows, sampled, token_owners):
+            for scheduler, one, sampled in zip(self._router.schedulers, scheduled, results, strict=True):
+                for request in self._output_processor.process(scheduler, one.rows, sampled, token_owners):
                     self._finish(request)
 
     def _grammar_masks(
@@ -164,13 +204,15 @@ class EngineCore:
         """A grammar needs the last step's token, so that step is read early, while the model is running this one."""
         self._read_in_flight(token_owners)
         with self._trace_annotation("jax_runner.grammar"):
-            return list(map(self._replica_masks, scheduled, drafts))
+            return list(map(self._replica_masks, self._router.schedulers, scheduled, drafts))
 
-    def _replica_masks(self, scheduled: SchedulerOutput, drafts: np.ndarray | None) -> dict[int, bytes]:
+    def _replica_masks(
+        self, scheduler: Scheduler, scheduled: SchedulerOutput, drafts: np.ndarray | None
+    ) -> dict[int, bytes]:
         masks: dict[int, bytes] = {}
         for index, row in enumerate(scheduled.rows[: scheduled.batch.num_sampled_rows]):
             completion = row.request.completion
-            if completion.grammar is None or row.request.is_finished:
+            if completion.grammar is None or row.request.is_finished or row.request in scheduler.retrying:
                 continue
             own_drafts = [] if drafts is None or row.prefill_start is not None else drafts[index].tolist()
             own_masks = completion.grammar.masks([draft for draft in own_drafts if draft != ABSENT])
@@ -185,11 +227,13 @@ class EngineCore:
         self._router.remove(request)
         self._unfinished.pop(request, None)
 
-    @contextlib.contextmanager
-    def _locked_update(self, on_device: bool = False) -> Iterator[None]:
-        """Ctrl-C can land between any two lines. So nothing is undone: after an update that didn't complete, the
-        next one rebuilds all state from the requests' tokens."""
-        with self.lock:
+    def _run_update[Result](self, update: Callable[[], Result], on_device: bool) -> Result:
+        """Ctrl-C is held, but other exceptions can land between any two lines. So nothing is undone: after an update
+        that didn't complete, the next one rebuilds all state from the requests' tokens.
+
+        This is no context manager, since one that is interrupted as it starts or ends would keep the lock.
+        """
+        with self.lock, interrupts.held():
             if on_device:
                 if self.is_asleep:
                     raise RuntimeError("this LLM is asleep; call wake_up() first")
@@ -205,15 +249,22 @@ class EngineCore:
                     self._restore()
                 while self._aborted:
                     self._finish(self._aborted.pop())
-                yield
+                result = update()
                 self._is_consistent = True
+                return result
             finally:
                 self._is_updating = False
 
     def _restore(self) -> None:
-        if not self._device_state.is_intact:
-            self._device_state.restore()
-            self._requeue_all()
+        if self._device_state.is_intact:
+            return
+        if self._device_state.is_evicted and self._unfinished:
+            self._was_evicted = True
+            if not self._has_warned_of_eviction:
+                logger.warning("another LLM needed this one's memory, so its unfinished requests are computed again")
+                self._has_warned_of_eviction = True
+        self._device_state.restore()
+        self._requeue_all()
 
     def _requeue_all(self) -> None:
         self._in_flight = None

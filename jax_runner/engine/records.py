@@ -156,6 +156,7 @@ IDLE = ScheduledBatch()
 # In place of a sampled token, and of a draft.
 REJECTED = -1  # it follows a draft that was rejected
 ABSENT = -2  # the row had fewer drafts
+NON_FINITE = -3  # in place of a sampled token only: its logits had a NaN, or no finite maximum
 
 # Called once the model is running, with each replica's [decode rows, num_drafts] drafts, or None if it has none.
 # Returns, for each replica, bit masks of the allowed tokens, by their index in `SampledBatch.token_ids`.
@@ -194,7 +195,11 @@ class DeviceMemory(Protocol):
 
     @property
     def lock(self) -> threading.RLock:
-        """Held by whoever is using it."""
+        """Held by whoever is using it. Raises RuntimeError in a forked child, which can't."""
+
+    @property
+    def is_evicted(self) -> bool:
+        """It isn't intact because another engine needed the memory."""
 
     @property
     def is_intact(self) -> bool:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from .. import interrupts
 from ..engine.records import IDLE, NO_RULES, Admission, Limits, MaskSource, SamplerKind, ScheduledBatch
 from ..models.loading.adapters import Adapter
 from ..sampling.logprobs import LogprobsTensors
@@ -142,9 +143,11 @@ class ModelRunner:
             for bucket in self.dispatcher.buckets:
                 last = self.dummy_run(bucket)
                 bar.update()
+                interrupts.deliver()
             for rows, sampler, has_processors in samplers:
                 jax.block_until_ready(self.sample(last, rows, sampler, has_processors, wants_logprobs=True))
                 bar.update()
+                interrupts.deliver()
 
     def use_spec(self, spec: ProgramSpec) -> None:
         """Compiles later steps another way, on the same weights and cache."""

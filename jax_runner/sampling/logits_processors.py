@@ -90,7 +90,8 @@ def apply_logits_processors(
     # Token by token from the priorities, since a second reading of the masks or a test by row would each take a launch.
     allowed = priorities & _ALLOWED
     keeps_processors = (best & (allowed << 1)) != 0  # the shift turns _ALLOWED into _UNBANNED_AND_ALLOWED
-    return jnp.where(allowed != 0, jnp.where(keeps_processors, processed, logits), -jnp.inf)
+    processed = jnp.where(allowed != 0, jnp.where(keeps_processors, processed, logits), -jnp.inf)
+    return jnp.where(logits < jnp.inf, processed, logits)  # no ban may hide a NaN or an overflow from the sampler
 
 
 def count_outputs(tables: ProcessorTables, slots: jax.Array, tokens: jax.Array) -> ProcessorTables:

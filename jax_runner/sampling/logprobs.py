@@ -85,6 +85,7 @@ def logprobs_from_hidden_on_gpu(
 
 def _logprobs_by_top_k(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
     normaliser = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    normaliser = jnp.where(jnp.isfinite(normaliser), normaliser, jnp.nan)  # or an overflow would pass for a ban
     given = jnp.take_along_axis(logits, token_ids[:, None], axis=-1, mode="clip")
     top_logits, top_ids = lax.top_k(logits, top)
     ranks = 1 + (logits > given).sum(axis=-1, dtype=jnp.int32)

@@ -10,6 +10,8 @@ from jax import lax
 
 from .filters import apply_min_p, apply_top_k_and_top_p
 
+NON_FINITE = -3  # the token of a row that has a NaN, or no finite maximum; `engine.records` has it for the host
+
 
 class SamplingSettings(NamedTuple):
     temperature: jax.Array  # [rows] float32; 0 is greedy
@@ -21,9 +23,12 @@ class SamplingSettings(NamedTuple):
 
 def greedy(logits: jax.Array) -> jax.Array:
     """[rows] the likeliest tokens. A group is found first: a CPU finds a maximum far faster than its place."""
-    groups = _in_groups(logits)
+    groups = _in_groups(_nan_as_infinity(logits))
+    width = groups.shape[-1]
     group = _argmax(groups.max(axis=-1))
-    return group * groups.shape[-1] + _argmax(groups[jnp.arange(len(groups)), group])
+    members = groups[jnp.arange(len(groups)), group]  # [rows, width]
+    tokens = group[:, None] * width + jnp.arange(width, dtype=jnp.int32)[None]
+    return jax.vmap(_token_of_max)(members, jnp.where(jnp.isfinite(members), tokens, NON_FINITE))
 
 
 def sample(
@@ -37,6 +42,7 @@ def sample(
     The noise depends only on seed and position, so batching and preemption can't change it.
     """
     is_greedy = settings.temperature == 0
+    logits = _nan_as_infinity(logits)
     row_max = logits.max(axis=-1, keepdims=True)
     # What follows needs a maximum of exactly 0. XLA may fuse the subtraction with a product that scaled the logits.
     centred = jnp.where(logits == row_max, 0, logits - row_max)
@@ -44,10 +50,12 @@ def sample(
     scaled = apply_min_p(scaled, settings.min_p, row_max=0.0)
     if filtered:
         scaled = apply_top_k_and_top_p(scaled, settings.top_k, settings.top_p)
-    return jax.vmap(_draw)(scaled, is_greedy, settings.seed, positions), scaled
+    return jax.vmap(_draw)(scaled, is_greedy, jnp.isfinite(row_max[:, 0]), settings.seed, positions), scaled
 
 
-def _draw(logits: jax.Array, is_greedy: jax.Array, seed: jax.Array, position: jax.Array) -> jax.Array:
+def _draw(
+    logits: jax.Array, is_greedy: jax.Array, is_finite: jax.Array, seed: jax.Array, position: jax.Array
+) -> jax.Array:
     """Draws a group of tokens and then one of its members: exact, with noise for 2 * sqrt(vocab) values only.
 
     One uniform draw against cumulative sums would need less still, but rounding in any logit would move every
@@ -62,7 +70,13 @@ def _draw(logits: jax.Array, is_greedy: jax.Array, seed: jax.Array, position: ja
     noise = lax.optimization_barrier(jnp.where(is_greedy, 0, noise))
     masses = jnp.where(is_greedy & (groups < 0), 0, jnp.exp(groups)).sum(axis=-1)
     group = _argmax(jnp.log(jnp.minimum(masses, jnp.where(is_greedy, 1, jnp.inf))) + noise[width:])
-    return _token_of_max(groups[group] + noise[:width], group * width + jnp.arange(width, dtype=jnp.int32))
+    tokens = jnp.where(is_finite, group * width + jnp.arange(width, dtype=jnp.int32), NON_FINITE)
+    return _token_of_max(groups[group] + noise[:width], tokens)
+
+
+def _nan_as_infinity(logits: jax.Array) -> jax.Array:
+    """So that the maximum, which is needed anyway, tells whether a row is sound, and no filter meets a NaN."""
+    return jnp.where(jnp.isnan(logits), jnp.inf, logits)
 
 
 def _in_groups(logits: jax.Array) -> jax.Array:
@@ -82,7 +96,7 @@ def _token_of_max(values: jax.Array, tokens: jax.Array) -> jax.Array:
     def better(one: tuple[jax.Array, ...], other: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         value, token = one
         other_value, other_token = other
-        is_one = (value > other_value) | jnp.isnan(value) | ((value == other_value) & (token < other_token))
+        is_one = (value > other_value) | ((value == other_value) & (token < other_token))
         return lax.select(is_one, value, other_value), lax.select(is_one, token, other_token)
 
     worst = np.float32(-np.inf), np.int32(np.iinfo(np.int32).max)

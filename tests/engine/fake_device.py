@@ -36,6 +36,7 @@ def solo_run(prompt, max_tokens, ignore_eos, max_model_len, adapter):
 class FakeRunner:
     num_programs = 0
     is_intact = True
+    is_evicted = False
 
     def __init__(self, limits, threshold):
         self.limits, self.lock, self.batches = limits, threading.RLock(), []

@@ -123,6 +123,19 @@ def test_building_an_engine_again_takes_the_old_ones_memory_and_loses_nothing(ma
     assert_matches(new, CASES)
 
 
+def test_two_engines_that_evict_each_other_at_every_step_both_finish(make_llm, small_gpu, caplog):
+    engines = [make_llm(num_gpu_blocks_override=None).llm_engine for _ in range(2)]
+    case = CASES[-1]
+    assert len(case["prompt"]) > 32  # so one step doesn't even reach a token
+    finished = []
+    for engine in engines:
+        engine.add_request("only", as_prompt(case), greedy(max_tokens=4))
+    for engine in engines * 4:
+        finished += [result.outputs[0].token_ids for result in engine.step() if result.finished]
+    assert finished == [case["tokens"][:4]] * 2
+    assert caplog.text.count("another LLM needed this one's memory") == 2
+
+
 def test_an_engine_that_moved_its_weights_out_comes_back(llm):
     llm._runner.device_state.move_out(weights_too=True)
     assert_matches(llm, CASES)

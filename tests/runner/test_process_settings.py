@@ -4,9 +4,10 @@ import json
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from jax_runner.runner.device.compile_cache import _apply, persistent_cache
+from jax_runner.runner.device.compile_cache import _apply, persistent_cache, remove_damaged_entries
 from tests.helpers import run_python
 
 FOLDER, MIN_SECONDS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
@@ -59,6 +60,31 @@ def test_the_users_cache_settings_hold(tmp_path, monkeypatch, request, settings,
         jax.jit(lambda x: x + 1)(jnp.zeros(3))
     assert [folder.name for folder in tmp_path.iterdir() if any(folder.iterdir())] == written
     assert {name: jax.config.values[name] for name in settings} == settings
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("damage", [lambda entry: entry[: len(entry) // 2], lambda entry: b"", lambda entry: bytes(99)])
+def test_a_damaged_cache_entry_is_written_again(tmp_path, monkeypatch, request, recwarn, damage):
+    def start_and_compile():
+        remove_damaged_entries()
+        with persistent_cache():
+            jax.jit(lambda x: x + 1).lower(np.float32(0)).compile()
+            jax.jit(lambda x: x + 2).lower(np.float32(0)).compile()
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    before = {name: jax.config.values[name] for name in (FOLDER, MIN_SECONDS)}
+    request.addfinalizer(lambda: _apply(before))
+    _apply({FOLDER: None, MIN_SECONDS: 1.0})
+    start_and_compile()
+    start_and_compile()
+    damaged, sound = tmp_path.glob("jax-runner/*-cache")
+    written_at = sound.stat().st_mtime_ns
+    size = damaged.stat().st_size
+    damaged.write_bytes(damage(damaged.read_bytes()))
+    start_and_compile()
+    assert damaged.stat().st_size > 0.9 * size
+    assert sound.stat().st_mtime_ns == written_at
+    assert not recwarn.list
 
 
 def test_a_platform_that_the_user_chose_is_kept():

@@ -93,6 +93,12 @@ class KVCacheManager:
                     self.pool.cache(pages[entry], (table, page_hash))
             blocks.num_cached_blocks = entry + 1
 
+    def uncache(self, request: Request) -> None:
+        """Takes every page of its tokens out of the prefix cache."""
+        for page_hash in request.page_hashes:
+            for table in range(len(self._windows)):
+                self.pool.uncache((table, page_hash))
+
     def free(self, blocks: BlockTables) -> None:
         # Block by block, since a prefix is of use only while all tables have it.
         entries = range(min(blocks.first_held, default=0), max(map(len, blocks.tables), default=0))

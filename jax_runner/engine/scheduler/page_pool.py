@@ -42,6 +42,10 @@ class PagePool:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
 
+    def uncache(self, key: PageKey) -> None:
+        if (page := self._page_by_key.pop(key, None)) is not None:
+            del self._key_by_page[page]
+
     def free(self, pages: Sequence[int]) -> None:
         # The tail goes first, and so is evicted first: it is useless without the pages before it.
         for page in reversed(pages):

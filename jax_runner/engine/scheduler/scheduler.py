@@ -57,6 +57,8 @@ class Scheduler:
         self.kv_cache = KVCacheManager(self._limits, self.hasher)
         self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that can drop any member at once
         self.running: dict[Request, RunningRequest] = {}  # oldest first
+        self.retrying: set[Request] = set()  # waiting to start again without the prefix cache; see `reject_pages`
+        self._with_prefix_hits: set[Request] = set()  # at their last admission
         self._last_output: SchedulerOutput | None = None  # most steps decode the same rows as the one before
         self._prefilled: list[Request] = []  # in the last step
         self._num_skips = 0  # requests that went before the first that is waiting
@@ -129,7 +131,22 @@ class Scheduler:
         if request in self.running:
             self._free(request)
         self.waiting.pop(request, None)
+        self.retrying.discard(request)
+        self._with_prefix_hits.discard(request)
         request.page_hashes = []
+
+    def reject_pages(self, request: Request) -> None:
+        """For a request whose numbers aren't finite, so that no other finds its pages.
+
+        Zero times NaN is NaN, so one bad token also spoils the pages before it in its step. A request that found
+        pages in the cache may thus be blameless, and starts again without them.
+        """
+        if request in self.running:
+            self._free(request)
+        self.kv_cache.uncache(request)
+        if request in self._with_prefix_hits:
+            self.retrying.add(request)
+            self._put_first(request)
 
     def _free_after_last_step(self) -> None:
         """Takes out the requests that it took to `max_computed`, and the pages that its chunks left behind."""
@@ -187,6 +204,8 @@ class Scheduler:
         # The last token is always computed, for its logits; and so is every token whose output is still wanted.
         prompt_output = request.pending_prompt_output
         max_cached_tokens = prefill_len - 1 if prompt_output is None else prompt_output.num_known
+        if request in self.retrying:
+            max_cached_tokens = 0
         if (blocks := self.kv_cache.allocate_prefill(request, max_cached_tokens)) is None:
             return None
 
@@ -194,6 +213,10 @@ class Scheduler:
         del self.waiting[request]
         slot = self._free_slots.pop()
         num_computed = blocks.num_cached_blocks * self._limits.page_size
+        self.retrying.discard(request)
+        self._with_prefix_hits.discard(request)
+        if num_computed:
+            self._with_prefix_hits.add(request)
         max_computed = len(request.prompt_ids) + request.completion.max_tokens - 1
         if needs_long_rope := prefill_len <= self.hasher.long_threshold < max_computed:
             max_computed = self.hasher.long_threshold
@@ -247,6 +270,9 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         """It waits at the front of the queue, to be computed again."""
         self._free(request)
+        self._put_first(request)
+
+    def _put_first(self, request: Request) -> None:
         self.add(request)
         self.waiting.move_to_end(request, last=False)
 

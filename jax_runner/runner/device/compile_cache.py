@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 _MIN_SECONDS = "jax_persistent_cache_min_compile_time_secs"
 _JAX_DEFAULT_MIN_SECONDS = 1.0
+_CLOCK_SLACK_SECONDS = 2  # files have a coarser clock
 _settings_lock = threading.RLock()
 
 
@@ -37,6 +39,32 @@ def persistent_cache() -> Iterator[None]:
             yield
         finally:
             _apply(theirs)
+
+
+def remove_damaged_entries() -> None:
+    """JAX never replaces an entry, so one that a kill or a full disk cut short would be compiled in every run.
+
+    Each is checked once after it has changed. A directory that the user has chosen is left alone.
+    """
+    try:
+        from jax._src.compilation_cache import compress_executable, decompress_executable
+    except ImportError:
+        return
+    if jax.config.values["jax_compilation_cache_dir"] is not None or (folder := _own_folder()) is None:
+        return
+    magic = compress_executable(b"")[:1]  # environments with other compressors share the folder
+    stamp = folder / f"checked-{magic.hex()}"
+    started = time.time() - _CLOCK_SLACK_SECONDS
+    with contextlib.suppress(OSError):  # another process may be doing the same
+        last_checked = stamp.stat().st_mtime if stamp.exists() else 0
+        for path in folder.glob("*-cache"):
+            if path.stat().st_ctime >= last_checked and (entry := path.read_bytes())[:1] in (magic, b"", b"\0"):
+                try:
+                    decompress_executable(entry)
+                except Exception:  # each compressor has its own
+                    path.unlink()
+        stamp.touch()
+        os.utime(stamp, (started, started))
 
 
 def _own_folder() -> Path | None:

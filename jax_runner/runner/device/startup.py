@@ -13,14 +13,27 @@ from . import allocator, driver
 logger = logging.getLogger("jax_runner")
 
 _fell_back_to_cpu = False  # so `jax_platforms` is ours, and not the user's choice
+_owner_pid: int | None = None  # of the process in which the first engine started
 
 
 def open_device(memory_fraction: float, preallocate: bool = True) -> jax.Device:
     """JAX's default device. If JAX hasn't started, it takes this share of a GPU, at once or as it is needed."""
+    global _owner_pid
+    check_not_forked()
     device = _default_device() if _has_started() else _start(memory_fraction, preallocate)
+    _owner_pid = os.getpid()
     if device.platform == "cpu" and (failure := driver_failure()):
         _warn_once(f"running on the CPU, because {failure}. JAX_PLATFORMS=cpu chooses the CPU without this warning")
     return device
+
+
+def check_not_forked() -> None:
+    """A child has none of JAX's threads, so it would wait for them for ever."""
+    if _owner_pid not in (None, os.getpid()):
+        raise RuntimeError(
+            "an LLM can't be used in a process that was forked after JAX started; use threads, or start the process "
+            'with multiprocessing.get_context("spawn") and build an LLM there'
+        )
 
 
 def driver_failure() -> str | None:

@@ -10,6 +10,7 @@ from ...models.layers.linear import LoRAStacks
 from ...sampling.logits_processors import ProcessorTables
 from ..device import allocator
 from ..device.compile_cache import persistent_cache
+from ..device.startup import check_not_forked
 from ..distributed.partitions import BY_DEVICE, BY_REPLICA
 from ..distributed.placement import Placement, engine_jax_config
 from ..plan import RunnerPlan
@@ -33,11 +34,12 @@ class DeviceState:
     ) -> None:
         self.weights = weights
         self.devices = placement.devices
-        self.lock = threading.RLock()
+        self.is_evicted = False
         self.buffers: Buffers | None = None  # None while a launch has them: if it never returns, they count as lost
         self.lora: LoRAStacks = {}
         self.processor_tables: ProcessorTables | None = None  # None until a step needs them
         self.allow_all_masks: dict[int, jax.Array] = {}  # by rows, grammar masks that allow every token
+        self._lock = threading.RLock()
         self._plan = plan
         self._placement = placement
         self._draft_store = draft_weights
@@ -46,6 +48,11 @@ class DeviceState:
         self.restore()
         if not placement.has_peers:  # one process can't move out alone
             tenants.add(self)
+
+    @property
+    def lock(self) -> threading.RLock:
+        check_not_forked()  # every use starts here, and in a child another thread's hold on the lock would never end
+        return self._lock
 
     @property
     def draft_weights(self) -> list[jax.Array]:
@@ -96,6 +103,7 @@ class DeviceState:
             for device in self.devices:
                 make_room(device, needed, self, in_one_block)
             if self._move_in():
+                self.is_evicted = False
                 return
             if away:
                 self.move_out(weights_too=True)  # or the weights that just came back might cut the block in two
@@ -109,6 +117,7 @@ class DeviceState:
     def move_out(self, weights_too: bool) -> None:
         if self.lock.acquire(blocking=False):
             try:
+                self.is_evicted = True
                 self.drop_buffers()
                 for store in self._stores if weights_too else ():
                     store.move_out()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ... import interrupts
 from ...config import DEFAULT_UTILIZATION, EngineConfig
 from ..device import allocator
 from ..device.compile_cache import persistent_cache
@@ -275,6 +276,7 @@ def _with_work_space(sketch: RunnerPlan, placement: Placement) -> RunnerPlan:
 
 
 def _compile_on(placement: Placement, program: Any, *arguments: Any) -> Any:
+    interrupts.deliver()
     if placement.mesh is None:
         sharding = jax.device_put(np.int32(0), placement.device).sharding
         arguments = jax.tree.map(
