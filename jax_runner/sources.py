@@ -18,7 +18,7 @@ from .models.loading.generation import eos_ids
 from .models.loading.layout import WeightLayout
 from .models.loading.tensor_files import fingerprint
 from .models.loading.updates import read_updates
-from .models.loading.weights import abstract_model, load_weights, random_weights
+from .models.loading.weights import abstract_model, load_weights, random_weights, with_stored_head
 from .models.registry import apply_overrides, family_of, is_auto, resolve_dtype, resolve_model
 from .runner.device.startup import has_bfloat16
 
@@ -67,11 +67,15 @@ def _from_checkpoint(
         tokenizer = Checkpoint(tokenizer).tokenizer()
     elif tokenizer is None and wants_tokenizer and not options.skip_tokenizer_init:
         tokenizer = checkpoint.tokenizer()
+    if not is_dummy:
+        shapes = with_stored_head(shapes, family, checkpoint)
 
     def load(layout: WeightLayout) -> list[jax.Array]:
         if is_dummy:
             return random_weights(layout, family, options.seed or 0, options.use_tqdm_on_load)
-        return load_weights(layout, family, checkpoint.weight_files(), options.use_tqdm_on_load)
+        weights = load_weights(layout, family, checkpoint.weight_files(), options.use_tqdm_on_load)
+        checkpoint.check_unchanged()
+        return weights
 
     ends = eos_ids(raw_config, generation_config, tokenizer)
     return ModelSource(

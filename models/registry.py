@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .config import ModelConfig
@@ -11,8 +12,11 @@ from .families import BUILT_IN, fields
 from .family import Family, RawConfig
 from .hf_config import OPTIONAL_FIELDS, import_transformers, rope_parameters
 
+logger = logging.getLogger("jax_runner")
+
 DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_HEAD_SUFFIX = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")  # of an architecture's name
 
 _families = {family.architecture: family for family in BUILT_IN}
 
@@ -29,9 +33,21 @@ def resolve_model(
 ) -> tuple[Family, ModelConfig]:
     """`has_bfloat16` is False for a GPU before Ampere, where XLA would compute every bfloat16 product in float32."""
     family = find_family(raw_config)
+    if (architectures := raw_config.get("architectures")) and _named_family(architectures) is not family:
+        logger.warning(
+            "config.json has architectures=%s; as in transformers, its model_type decides, so it is loaded as %s",
+            architectures,
+            family.architecture,
+        )
     if quantization := raw_config.get("quantization_config"):
         method = quantization.get("quant_method", "") if isinstance(quantization, Mapping) else ""
-        raise ValueError(f"config.json has a quantization_config {method!r}; quantized checkpoints are not supported")
+        raise ValueError(
+            f"config.json has a quantization_config {method!r}; quantized checkpoints are not supported, so use the "
+            "one that it was made from. If its weights are no longer quantized, pass "
+            'hf_overrides={"quantization_config": None}'
+        )
+    if family in BUILT_IN:
+        _refuse_general_variants(raw_config)
     stored_dtype = raw_config.get("dtype") or raw_config.get("torch_dtype")
     if is_auto(dtype) and not has_bfloat16:
         dtype = "float32" if family.overflows_float16 else "float16"
@@ -40,6 +56,14 @@ def resolve_model(
         raise ValueError(f"{family.architecture}'s activations overflow in float16; use dtype='bfloat16' or 'float32'")
     config = family.configure(read_config(family, raw_config), name)
     return family, dataclasses.replace(config, architecture=family.architecture)
+
+
+def _refuse_general_variants(raw_config: RawConfig) -> None:
+    """transformers follows these fields in any family."""
+    if raw_config.get("is_causal") is False:
+        raise ValueError("config.json has is_causal=False; attention that isn't causal is not supported")
+    if raw_config.get("per_layer_config"):
+        raise ValueError("config.json has a per_layer_config; settings that differ by layer are not supported")
 
 
 def family_of(config: ModelConfig) -> Family | None:
@@ -71,6 +95,11 @@ def apply_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, An
     raw_config = next(filter(None, text_configs), raw_config)
     if not overrides:
         return dict(raw_config)
+    chosen = overrides.get("architectures")
+    if isinstance(chosen, list) and (
+        named := _named_family(chosen)
+    ):  # or the checkpoint's model_type would overrule it
+        overrides = {"model_type": named.model_type, **overrides}
     family = find_family({**raw_config, **overrides})
     merged = family.merge_overrides(raw_config, overrides)
     defaults = read_config(family, {})
@@ -87,15 +116,38 @@ def find_family(raw_config: Mapping[str, Any]) -> Family:
         raise ValueError(f"config.json has architectures={architectures!r}; it must be a list of names")
     if not architectures and model_type is None:
         raise ValueError("config.json has no architectures and no model_type; use a checkpoint in transformers' format")
+    named = _named_family(architectures or [])
+    typed = next((family for family in _families.values() if family.model_type == model_type), None)
+    if named is not None:
+        # transformers goes by the model type alone. A registered family is meant for the architecture that it names.
+        return typed if typed is not None and typed in BUILT_IN and named in BUILT_IN else named
+    if typed is not None and not (architectures and _is_another_model(raw_config, typed)):
+        return typed
+    advice = "register_model adds others"
+    if typed is not None:
+        advice += f'. To load it by its model_type, pass hf_overrides={{"architectures": ["{typed.architecture}"]}}'
+    raise ValueError(
+        f"the architecture {architectures or model_type} is not supported; these are: {', '.join(_families)}. {advice}"
+    )
+
+
+def _named_family(architectures: Sequence[Any]) -> Family | None:
     for family in _families.values():
         # A checkpoint that was saved from the base model is named after that.
-        names = (family.architecture, re.sub("(ForCausalLM|LMHeadModel)$", "Model", family.architecture))
-        if any(name in architectures for name in names) if architectures else family.model_type == model_type:
+        base_model = re.sub("(ForCausalLM|LMHeadModel)$", "Model", family.architecture)
+        if family.architecture in architectures or base_model in architectures:
             return family
-    raise ValueError(
-        f"the architecture {architectures or model_type} is not supported; these are: {', '.join(_families)}. "
-        "register_model adds others"
-    )
+    return None
+
+
+def _is_another_model(raw_config: RawConfig, family: Family) -> bool:
+    """Whether `architectures` names other code, rather than a wrapper, a subclass or another head of this family."""
+    if raw_config.get("auto_map"):
+        return True
+    stems = {_HEAD_SUFFIX.sub("", str(name)) for name in raw_config["architectures"]}
+    stems.discard(_HEAD_SUFFIX.sub("", family.architecture))
+    configs = [getattr(import_transformers(), f"{stem}Config", None) for stem in stems]
+    return any(getattr(config, "model_type", family.model_type) != family.model_type for config in configs)
 
 
 def is_auto(dtype: Any) -> bool:

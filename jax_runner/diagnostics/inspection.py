@@ -1,5 +1,6 @@
 """Compiles an engine's programs for an absent GPU, and says how it would fit."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,9 +11,9 @@ from ..attention import AttentionConfig
 from ..attention.paged.selection import candidates, configure
 from ..attention.paged.tiles import GPUS
 from ..config import DEFAULT_UTILIZATION, EngineConfig
-from ..models import Family
+from ..models import Family, ModelConfig
 from ..models.loading.checkpoint import Checkpoint
-from ..models.loading.weights import abstract_model
+from ..models.loading.weights import abstract_model, with_stored_head
 from ..models.registry import apply_overrides, resolve_model
 from ..runner.device.startup import has_bfloat16, has_cuda_plugin
 from ..runner.distributed.placement import make_mesh
@@ -47,11 +48,12 @@ def inspect(
         raise ValueError("inspect needs JAX's CUDA plugin, but no GPU; install jax-runner[cuda12] or [cuda13]")
     model = arguments.pop("model")
     options = EngineConfig(**arguments)
-    raw_config = apply_overrides(Checkpoint(model, options.revision).config(), options.hf_overrides or {})
+    checkpoint = Checkpoint(model, options.revision)
+    raw_config = apply_overrides(checkpoint.config(), options.hf_overrides or {})
     family, config = resolve_model(
         raw_config, options.dtype, on_gpu=True, has_bfloat16=has_bfloat16(GPUS[gpu].capability)
     )
-    sketch = plan_for(gpu, abstract_model(config, family), options, family)
+    sketch = plan_for(gpu, _shapes(checkpoint, family, config, options), options, family)
     buckets = sketch.dispatcher.buckets if wanted is None else [_find_bucket(sketch, *one) for one in wanted]
     others = []
 
@@ -106,6 +108,15 @@ def inspect(
     yield from report_on_samplers(gpu, plan, samplers)
 
 
+def _shapes(checkpoint: Checkpoint, family: Family, config: ModelConfig, options: EngineConfig) -> Any:
+    """Weights that are at hand say whether a tied model has a head of its own. None are needed."""
+    shapes = abstract_model(config, family)
+    if options.load_format != "dummy" and checkpoint.has_weights():
+        with contextlib.suppress(ValueError):
+            return with_stored_head(shapes, family, checkpoint)
+    return shapes
+
+
 def _report(
     gpu: str, plan: RunnerPlan, program: Program, static: tuple[Any, ...], arrays: Any, layers: Sequence[Any] = ()
 ) -> Any:
@@ -123,10 +134,11 @@ def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None
 
     draft_shapes = None
     if (speculation := options.speculation).model is not None:
-        raw_config = apply_overrides(Checkpoint(speculation.model, speculation.revision).config(), {})
+        checkpoint = Checkpoint(speculation.model, speculation.revision)
+        raw_config = apply_overrides(checkpoint.config(), {})
         draft_family, config = resolve_model(raw_config, shapes.config.dtype, on_gpu=True)
         check_vocabularies(config, shapes.config)
-        draft_shapes = abstract_model(config, draft_family)
+        draft_shapes = _shapes(checkpoint, draft_family, config, options)
     mesh = make_mesh(absent_devices(gpu, options.num_devices), options) if options.num_devices > 1 else None
     sketch = sketch_plan(shapes, options, first_choice, "gpu", family=family, draft_shapes=draft_shapes, mesh=mesh)
     available = bytes_on_empty_card(options, CARDS[gpu].memory_bytes)

@@ -78,7 +78,14 @@ FAMILY = Family(
     model_type="gemma3_text",
     configure=configure,
     sources=sources,
-    prefixes=("model.", "language_model.model.", "model.language_model.", "language_model."),
+    prefixes=(
+        "model.",
+        "language_model.",
+        "language_model.model.",
+        "model.language_model.",
+        "language_model.model.model.",  # transformers 5.10 to 5.23 could write these two
+        "model.language_model.model.",
+    ),
     overflows_float16=True,
     text_config=text_config,
     merge_overrides=merge_gemma_overrides,

@@ -8,6 +8,7 @@ from .llama import LAYER, llama_config, llama_sources
 
 
 def configure(hf_config: Any, dtype: str) -> ModelConfig:
+    hf_config.layer_types = None  # transformers gives every layer the window, whatever this says
     return llama_config(hf_config, dtype, partial_rotary=True)
 
 

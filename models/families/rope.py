@@ -21,7 +21,10 @@ def build_rope(parameters: Parameters, head_dim: int, max_positions: int) -> tup
     """The rotary embedding, and the longest context that it is meant for."""
     kind = parameters["rope_type"]
     if kind not in _KINDS:
-        raise ValueError(f"RoPE type {kind!r} is not supported; the supported types are {', '.join(_KINDS)}")
+        message = f"RoPE type {kind!r} is not supported; the supported types are {', '.join(_KINDS)}"
+        if kind == "dynamic":
+            message += f'. Up to {max_positions} tokens, hf_overrides={{"rope_scaling": None}} gives the same model'
+        raise ValueError(message)
     for name in _POSITIVE:
         for value in np.ravel([] if parameters.get(name) is None else parameters[name]).tolist():
             positive_number(name, value)

@@ -1,16 +1,50 @@
-"""Reads single tensors from a set of safetensors files."""
+"""Reads single tensors from a set of safetensors files.
 
+The safetensors library maps a file into memory, so a trainer that truncates it would kill the process with SIGBUS.
+Plain reads only come up short.
+"""
+
+import contextlib
 import hashlib
+import io
 import json
+import math
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_FLOAT_TYPES = {"BF16": np.dtype(jnp.bfloat16), "F16": np.dtype("<f2"), "F32": np.dtype("<f4"), "F64": np.dtype("<f8")}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_COMPARED_AT_ONCE = 1 << 20  # values
+
+
+class FileVersion(NamedTuple):
+    """It changes when a file is written or replaced. Inode numbers are left out, as some mounts don't keep them."""
+
+    target: str
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+def file_version(path: Path) -> FileVersion | None:
+    """None for a file that is gone."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return FileVersion(os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def check_version(path: Path, version: FileVersion | None) -> None:
+    if file_version(path) != version:
+        raise ValueError(
+            f"{path} was replaced, truncated or changed during loading; load it again once it is completely saved"
+        )
 
 
 class _Stored(NamedTuple):
@@ -18,25 +52,30 @@ class _Stored(NamedTuple):
     file: Path
     shape: tuple[int, ...]
     dtype: str
+    start: int  # in bytes, from the start of the file
+    end: int
 
 
 class TensorFiles:
-    """Tensors go by their bare names, such as without the base model's prefix."""
+    """Tensors go by their bare names, such as without the base model's prefix.
+
+    Each tensor comes from its file as that was when this was made, or reading it raises `ValueError`.
+    """
 
     def __init__(self, files: list[Path], bare_name: Callable[[str], str] = str) -> None:
+        self._versions = {path: file_version(path) for path in files}
         self._stored: dict[str, _Stored] = {}
+        self.repeated: list[str] = []  # the names that several files hold
         for path in files:
-            try:
-                with safe_open(path, "numpy") as file:
-                    for name in file.offset_keys():
-                        tensor = file.get_slice(name)
-                        stored = _Stored(name, path, tuple(tensor.get_shape()), tensor.get_dtype())
-                        if (other := self._stored.setdefault(bare_name(name), stored)).name != name:
-                            raise ValueError(f"the checkpoint has both {other.name} and {name}; remove one")
-            except (SafetensorError, OSError) as error:
-                cut = _first_cut_tensor(path)
-                fault = f"is truncated, inside the tensor {cut}" if cut else "is truncated or is not a safetensors file"
-                raise ValueError(f"{path} {fault}; download it again ({error})") from error
+            with self._open(path) as file:
+                tensors = _read_header(path, file)
+            for stored in tensors:
+                name = bare_name(stored.name)
+                if other := self._stored.get(name):
+                    if other.name != stored.name:
+                        raise ValueError(f"the checkpoint has both {other.name} and {stored.name}; remove one")
+                    self.repeated.append(stored.name)
+                self._stored[name] = stored  # the last file's counts, as in transformers
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -44,30 +83,69 @@ class TensorFiles:
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored)
 
+    def add_alias(self, alias: str, name: str) -> None:
+        """Gives a tensor a second name, unless another has that."""
+        self._stored.setdefault(alias, self._stored[name])
+
     def stored_name(self, name: str) -> str:
         """For a tensor that is missing, the name that its neighbours suggest."""
         if name in self._stored:
             return self._stored[name].name
         module = name.partition(".")[0] + "."
-        prefixes = (stored.name.removesuffix(bare) for bare, stored in self._stored.items() if bare.startswith(module))
+        prefixes = (
+            stored.name.removesuffix(bare)
+            for bare, stored in self._stored.items()
+            if bare.startswith(module) and stored.name.endswith(bare)
+        )
         return next(prefixes, "") + name
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._stored[name].shape
 
     def check(self, name: str, shape: tuple[int, ...], implied_by: str = "config.json") -> None:
         stored = self._stored.get(name)
         if stored is None:
             raise ValueError(f"the checkpoint has no tensor {self.stored_name(name)}")
-        if stored.dtype not in _FLOAT_TYPES:
-            raise ValueError(
-                f"the tensor {stored.name} has type {stored.dtype}; quantized weights are not supported, "
-                f"only {', '.join(_FLOAT_TYPES)}"
-            )
+        _float_type(stored)
         if stored.shape != shape:
             raise ValueError(f"the tensor {stored.name} has shape {stored.shape}, and {implied_by} implies {shape}")
 
     def read(self, name: str) -> np.ndarray:
-        # Closing the file each time keeps its mapped pages from adding up to the whole checkpoint.
-        with safe_open(self._stored[name].file, "numpy") as file:
-            return file.get_tensor(self._stored[name].name)
+        stored = self._stored[name]
+        return self._read_values(stored, 0, math.prod(stored.shape)).reshape(stored.shape)
+
+    def are_equal(self, name: str, other_name: str) -> bool:
+        """By value, whatever their types."""
+        pair = (self._stored[name], self._stored[other_name])
+        if pair[0].shape != pair[1].shape:
+            return False
+        size = math.prod(pair[0].shape)
+        for first in range(0, size, _COMPARED_AT_ONCE):
+            count = min(_COMPARED_AT_ONCE, size - first)
+            one, other = (self._read_values(stored, first, count) for stored in pair)
+            has_same_bits = one.dtype == other.dtype and one.tobytes() == other.tobytes()
+            if not has_same_bits and not np.array_equal(one.astype(np.float64), other.astype(np.float64)):
+                return False
+        return True
+
+    def _read_values(self, stored: _Stored, first: int, count: int) -> np.ndarray:
+        values = np.empty(count, _float_type(stored))
+        with self._open(stored.file) as file:
+            file.seek(stored.start + first * values.itemsize)
+            num_bytes = file.readinto(values.view(np.uint8).data)
+        if num_bytes != values.nbytes:
+            raise ValueError(f"{stored.file} is truncated, inside the tensor {stored.name}; download it again")
+        return values
+
+    @contextlib.contextmanager
+    def _open(self, path: Path) -> Iterator[io.BufferedReader]:
+        try:
+            with path.open("rb") as file:
+                yield file
+        except OSError as error:
+            check_version(path, self._versions[path])
+            raise ValueError(f"{path} can't be read: {error}") from error
+        check_version(path, self._versions[path])
 
 
 def fingerprint(files: list[Path]) -> str:
@@ -81,13 +159,43 @@ def fingerprint(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _first_cut_tensor(path: Path) -> str | None:
-    """The tensor in which a truncated file ends, which safetensors doesn't say. None if the header doesn't tell."""
+def _float_type(stored: _Stored) -> np.dtype:
+    if stored.dtype not in _FLOAT_TYPES:
+        raise ValueError(
+            f"the tensor {stored.name} has type {stored.dtype}; quantized weights are not supported, "
+            f"only {', '.join(_FLOAT_TYPES)}"
+        )
+    return _FLOAT_TYPES[stored.dtype]
+
+
+def _read_header(path: Path, file: io.BufferedReader) -> list[_Stored]:
+    """The tensors in the order of their data, which must fill the rest of the file."""
+    file_size = os.fstat(file.fileno()).st_size
+    header_size = int.from_bytes(file.read(8), "little")
+    data_start = 8 + header_size
     try:
-        with path.open("rb") as file:
-            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
-            data_bytes = path.stat().st_size - file.tell()
-        ends = [(entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"]
-        return min(end for end in ends if end[0] > data_bytes)[1]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return None
+        if header_size > _MAX_HEADER_BYTES or data_start > file_size:
+            raise ValueError("it has no whole header")
+        header = json.loads(file.read(header_size).decode())
+        header.pop("__metadata__", None)
+        tensors = [_parse_entry(path, name, entry, data_start) for name, entry in header.items()]
+        tensors.sort(key=lambda stored: (stored.start, stored.end))
+        ends = [data_start, *(stored.end for stored in tensors)]
+        if [stored.start for stored in tensors] != ends[:-1] or ends[-1] < file_size:
+            raise ValueError("its tensors overlap or leave gaps")
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is truncated or is not a safetensors file; download it again ({error})") from error
+    if cut := next((stored for stored in tensors if stored.end > file_size), None):
+        raise ValueError(f"{path} is truncated, inside the tensor {cut.name}; download it again")
+    return tensors
+
+
+def _parse_entry(path: Path, name: str, entry: dict[str, Any], data_start: int) -> _Stored:
+    shape = tuple(entry["shape"])
+    start, end = entry["data_offsets"]
+    if not all(type(number) is int and number >= 0 for number in (*shape, start, end, end - start)):
+        raise ValueError(f"{name} has an impossible shape or place")
+    dtype = entry["dtype"]
+    if dtype in _FLOAT_TYPES and end - start != math.prod(shape) * _FLOAT_TYPES[dtype].itemsize:
+        raise ValueError(f"{name} has {end - start} bytes for the shape {shape}")
+    return _Stored(name, path, shape, dtype, data_start + start, data_start + end)

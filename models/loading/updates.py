@@ -12,7 +12,8 @@ from flax import nnx
 from ..family import UNUSED_TENSORS, Family
 from ..model import named_weights
 from .layout import Piece
-from .weights import pieces_of, tied_head
+from .matching import embedding_piece, tied_head
+from .weights import pieces_of
 
 
 class Update(NamedTuple):
@@ -34,7 +35,7 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
     if family is not None and is_flat:
         pieces = {piece.name: piece for piece in pieces_of(shapes, family)}
         if head := tied_head(shapes, family):
-            embedding = next(piece for piece in pieces.values() if piece.path == "embedding.weight")
+            embedding = embedding_piece(pieces.values())
             pieces[head] = embedding
             if any(bare_name(name) == embedding.name for name, _ in given):
                 given = [(name, tensor) for name, tensor in given if bare_name(name) != head]

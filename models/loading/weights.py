@@ -1,6 +1,8 @@
 """Fills a model's weights on the device, one checkpoint tensor at a time, so that no second copy is ever held."""
 
+import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,8 +19,11 @@ from ..decoder import Decoder
 from ..family import Family, Source
 from ..layers.axes import Axis, axes_by_path
 from ..model import named_weights
+from .checkpoint import Checkpoint
 from .layout import Piece, Tensor, WeightLayout
-from .tensor_files import TensorFiles
+from .matching import embedding_piece, match_pieces, open_tensors, plain_name, tied_head
+
+logger = logging.getLogger("jax_runner")
 
 
 def abstract_model(config: ModelConfig, family: Family | None) -> Any:
@@ -27,19 +32,31 @@ def abstract_model(config: ModelConfig, family: Family | None) -> Any:
 
 
 def load_weights(layout: WeightLayout, family: Family, files: list[Path], progress: bool) -> list[jax.Array]:
-    shapes = layout.shapes
-    tensors = TensorFiles(files, family.bare_name)
-    pieces = list(pieces_of(shapes, family))
-    for piece in pieces:
-        tensors.check(piece.name, piece.shape)
-    if head := tied_head(shapes, family):
-        embedding = next(piece.name for piece in pieces if piece.path == "embedding.weight")
-        if head in tensors and not np.array_equal(tensors.read(head), tensors.read(embedding)):
-            raise ValueError(
-                f"config.json ties the embeddings, but {head} differs from {tensors.stored_name(embedding)}; "
-                'to use both, pass hf_overrides={"tie_word_embeddings": False}'
-            )
+    tensors = open_tensors(files, family)
+    pieces = match_pieces(tensors, list(pieces_of(layout.shapes, family)), layout.shapes, family)
     return _fill(layout, pieces, lambda piece: tensors.read(piece.name), progress)
+
+
+def with_stored_head(shapes: Any, family: Family, checkpoint: Checkpoint) -> Any:
+    """The model, untied if its config ties the embeddings and the checkpoint has a head that differs from them."""
+    head = tied_head(shapes, family)
+    if head is None:
+        return shapes
+    # Without a head to compare, the download can wait until the model is known to fit.
+    remote_names = checkpoint.remote_tensor_names()
+    if remote_names is not None and not any(plain_name(name, family) == head for name in remote_names):
+        return shapes
+    tensors = open_tensors(checkpoint.weight_files(), family)
+    embedding = embedding_piece(pieces_of(shapes, family)).name
+    if head not in tensors or embedding not in tensors or tensors.are_equal(head, embedding):
+        return shapes
+    logger.warning(
+        "config.json ties the embeddings, but %s differs from %s; as in transformers, both are used. "
+        'Set "tie_word_embeddings" to false to silence this',
+        tensors.stored_name(head),
+        tensors.stored_name(embedding),
+    )
+    return abstract_model(dataclasses.replace(shapes.config, tied_embeddings=False), family)
 
 
 def random_weights(layout: WeightLayout, family: Family, seed: int, progress: bool) -> list[jax.Array]:
@@ -53,13 +70,6 @@ def random_weights(layout: WeightLayout, family: Family, seed: int, progress: bo
         return _random_tensor(jax.device_put(seeds.integers(2**31, dtype=np.int32), device), piece.shape, mean)
 
     return _fill(layout, list(pieces_of(shapes, family)), draw, progress)
-
-
-def tied_head(model: Any, family: Family) -> str | None:
-    """The name of a tensor that a checkpoint may hold as a copy of the embedding."""
-    if isinstance(model, Decoder) and model.head is None and (head := family.sources(model.config).get("head")):
-        return f"{head[0].name}.weight"
-    return None
 
 
 def pieces_of(model: Any, family: Family) -> Iterator[Piece]:
@@ -110,7 +120,7 @@ def _fill(
     layout: WeightLayout, pieces: list[Piece], read: Callable[[Piece], Tensor], progress: bool
 ) -> list[jax.Array]:
     weights = list(map(layout.zeros, range(len(layout.leaves))))
-    total = sum(leaf.size for leaf in layout.leaves)
+    total = sum(math.prod(piece.shape) for piece in pieces)
     with tqdm(desc="Loading", total=total, unit=" weights", unit_scale=True, disable=not progress) as bar:
         for piece in pieces:
             # Waiting keeps tensors from piling up in the device's queue.

@@ -3,11 +3,13 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from jax_runner import register_model
 from jax_runner.models import Family, llama_config, llama_sources, registry
+from jax_runner.models.layers.activations import ACTIVATIONS
 from jax_runner.models.registry import apply_overrides
 from tests import reference, tiny
 from tests.helpers import ROOT, assert_matches
@@ -57,6 +59,9 @@ def test_a_family_that_transformers_does_not_know(make_llm, own_registry, tmp_pa
         ("qwen2", {"quantization_config": {"quant_method": "awq"}}, "'awq'; quantized"),
         ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ("qwen2", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported"),
+        ("llama", {"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}, "by its model_type, pass hf_over"),
+        ("llama", {"is_causal": False}, "isn't causal"),
+        ("mistral", {"per_layer_config": {"1": {"sliding_window": 4}}}, "per_layer_config"),
         ("mistral", {"sliding_window": 0}, "sliding_window=0"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50.0"),
         ("gemma3", {"use_bidirectional_attention": True}, "isn't causal"),
@@ -100,6 +105,38 @@ def test_overrides_of_gemmas_rope_hold_in_both_spellings():
     rewritten = registry.read_config(registry.find_family(GEMMA), GEMMA).to_dict()
     for change in ({"rope_theta": 100.0}, {"rope_local_base_freq": 9.0}, {"rope_scaling": None}, {"vocab_size": 9}):
         assert resolve(rewritten, **change) == resolve(GEMMA, **change) == resolve(GEMMA | change) != resolve(GEMMA)
+
+
+@pytest.mark.parametrize(
+    ("model", "architecture"),
+    [
+        ("llama", "FSDPLlamaForCausalLM"),
+        ("llama", "LLaMAForCausalLM"),
+        ("llama", "LlamaForSequenceClassification"),
+        ("qwen2", "LlamaForCausalLM"),
+        ("gpt2", "PeftModelForCausalLM"),
+        ("gemma3", "Gemma3ForConditionalGeneration"),
+        ("gemma3", "Gemma3TextModel"),
+    ],
+)
+def test_the_model_type_decides_as_in_transformers(caplog, model, architecture):
+    assert resolve(tiny.CONFIGS[model] | {"architectures": [architecture]}) == resolve(tiny.CONFIGS[model])
+    assert caplog.text.count("its model_type decides") == 1
+
+
+def test_an_override_of_the_architecture_beats_the_model_type():
+    assert resolve(tiny.CONFIGS["llama"], architectures=["MistralForCausalLM"]).architecture == "MistralForCausalLM"
+
+
+def test_every_layer_of_phi3_has_the_window():
+    config = tiny.CONFIGS["phi3"] | {"sliding_window": 8, "layer_types": ["full_attention"] * 2}
+    assert [layer.sliding_window for layer in resolve(config).layers] == [8, 8]
+
+
+@pytest.mark.parametrize(("name", "expected"), [("gelu_fast", [-0.158808, 1.954598]), ("relu2", [0, 4])])
+def test_rarer_activations(name, expected):
+    activation = ACTIVATIONS[resolve(tiny.CONFIGS["llama"], hidden_act=name).activation]
+    assert activation(np.float32([-1, 2])).tolist() == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_window_that_never_slides_is_no_window():

@@ -37,7 +37,8 @@ def test_the_index_decides_among_shards_and_a_stray_file(make_llm, folder):
     weight_map = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
     for shard in set(weight_map.values()):
         save_file({name: tensors[name] for name in tensors if weight_map[name] == shard}, folder / shard)
-    for stray in ("model.safetensors", "consolidated.safetensors"):
+    (folder / "model.safetensors").unlink()
+    for stray in ("model-3.safetensors", "consolidated.safetensors"):
         save_file({name: -tensor for name, tensor in tensors.items()}, folder / stray)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     assert_matches(make_llm(folder), CASES)
@@ -138,7 +139,6 @@ def test_a_missing_file_is_named(make_llm, folder, name, message):
         ({"partial_rotary_factor": 0.5}, "llama rotates whole heads"),
         ({"architectures": 5}, "architectures=5"),
         ({"rope_thetta": 10.0}, "'rope_thetta', which is not a field"),
-        ({"tie_word_embeddings": True}, "lm_head.weight differs from model.embed_tokens.weight"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
     ],
 )

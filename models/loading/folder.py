@@ -1,0 +1,107 @@
+"""Reads the files of a folder, or of a repository on the Hugging Face Hub."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from .advice import GGUF_ADVICE
+from .tensor_files import FileVersion, check_version, file_version
+
+LFS_POINTER = b"version https://git-lfs"
+
+
+class _Silent(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*arguments, **options)
+
+
+class Folder:
+    def __init__(self, name: str | os.PathLike[str], revision: str | None, first_files: Sequence[str]) -> None:
+        """From the Hub, `first_files` are fetched now. They may be patterns."""
+        self.name = os.fspath(name)
+        self._versions: dict[Path, FileVersion | None] = {}  # of each file, when it was first read
+        path = Path(os.path.expanduser(self.name))
+        self._on_hub = not (self.name and path.is_dir())
+        if not self._on_hub:
+            if revision is not None:
+                raise ValueError(f"revision={revision!r} applies to Hub names, and {self.name!r} is a folder")
+            self.folder = path
+        elif path.suffix == ".gguf":
+            raise ValueError(f"{self.name!r} can't be loaded; {GGUF_ADVICE}")
+        elif path.exists() or path.is_absolute() or self.name.startswith((".", "~")) or self.name.count("/") > 1:
+            raise ValueError(f"{self.name!r} is not a folder; give a checkpoint's folder or its name on the Hub")
+        else:
+            self.folder = self._download(first_files, revision)
+
+    def check_unchanged(self) -> None:
+        """Raises if a file has changed since it was first read, as the files may then be from different saves."""
+        for path, version in self._versions.items():
+            check_version(path, version)
+
+    def _has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def _fetch(self, names: Sequence[str]) -> None:
+        if self._on_hub and not all(map(self._has, names)):
+            self._download(names, revision=self.folder.name)  # a snapshot's folder is named after its commit
+
+    def _optional_json(self, name: str) -> dict[str, Any]:
+        return self.read_json(name) if self._has(name) else {}
+
+    def _read(self, name: str, size: int = -1) -> bytes:
+        path = self.folder / name
+        self._versions.setdefault(path, file_version(path))
+        try:
+            with path.open("rb") as file:
+                content = file.read(size)
+        except OSError as error:
+            raise ValueError(f"{path} can't be read: {error}") from error
+        if content.startswith(LFS_POINTER):
+            raise ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
+        return content
+
+    def _read_text(self, name: str) -> str:
+        content = self._read(name)
+        try:
+            return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{self.folder / name} is not UTF-8: {error}") from error
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        text = self._read_text(name)
+        try:
+            content = json.loads(text, object_hook=_tagged_float)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{self.folder / name} can't be read as JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ValueError(f"{self.folder / name} must hold a JSON object, not a {type(content).__name__}")
+        return content
+
+    def _download(self, names: Sequence[str], revision: str | None) -> Path:
+        from huggingface_hub import errors, snapshot_download
+
+        try:
+            # Only weights take long enough for a bar.
+            bar: Any = None if any(name.endswith(".safetensors") for name in names) else _Silent
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(names), tqdm_class=bar))
+        except errors.GatedRepoError as error:
+            raise ValueError(f"{self.name!r} is gated; accept its terms on the Hub and run `hf auth login`") from error
+        except errors.RevisionNotFoundError as error:
+            raise ValueError(f"{self.name!r} has no revision {revision!r} on the Hub") from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise ValueError(f"{self.name!r} is neither a folder nor a model that you can see on the Hub") from error
+        except Exception as error:  # the HTTP client's errors share no base with the Hub's
+            raise ValueError(
+                f"{self.name!r} is not a folder, is not whole in the Hub cache, and could not be downloaded; "
+                f"check the name and the network ({type(error).__name__}: {str(error).partition('\n')[0]})"
+            ) from error
+
+
+def _tagged_float(found: dict[str, Any]) -> Any:
+    """transformers 5 writes infinity as {"__float__": "Infinity"}."""
+    return float(str(found["__float__"])) if found.keys() == {"__float__"} else found

@@ -1,0 +1,108 @@
+"""Matches a checkpoint's tensors with those that a model needs, and says what to do where they differ."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..decoder import Decoder
+from ..family import Family
+from .layout import Piece
+from .tensor_files import TensorFiles
+
+logger = logging.getLogger("jax_runner")
+
+# What torch.compile, FSDP and activation checkpointing put anywhere in a name, and DDP, PEFT and TRL in front of it.
+_INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.)+")
+_EMBEDDING = "embedding.weight"
+_HEAD = "head.weight"
+
+
+def plain_name(stored_name: str, family: Family) -> str:
+    """The bare name, without what a trainer's wrappers added."""
+    return family.bare_name(_OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", stored_name)))
+
+
+def open_tensors(files: list[Path], family: Family) -> TensorFiles:
+    tensors = TensorFiles(files, family.bare_name)
+    for name in list(tensors):
+        tensors.add_alias(plain_name(tensors.stored_name(name), family), name)
+    return tensors
+
+
+def tied_head(model: Any, family: Family) -> str | None:
+    """The name of a tensor that a checkpoint may hold as a copy of the embedding."""
+    if isinstance(model, Decoder) and model.head is None and (head := family.sources(model.config).get("head")):
+        return f"{head[0].name}.weight"
+    return None
+
+
+def embedding_piece(pieces: Iterable[Piece]) -> Piece:
+    return next(piece for piece in pieces if piece.path == _EMBEDDING)
+
+
+def match_pieces(tensors: TensorFiles, pieces: list[Piece], model: Any, family: Family) -> list[Piece]:
+    """The pieces that the checkpoint holds. The others are biases, which stay zero."""
+    head = tied_head(model, family)
+    if head is not None and head in tensors:
+        tensors.add_alias(embedding_piece(pieces).name, head)  # of two tied tensors, some writers keep only the head
+
+    absent = _absent_biases(tensors, pieces) if isinstance(model, Decoder) else {}
+    held = [piece for piece in pieces if piece.name not in absent]
+    for piece in held:
+        try:
+            tensors.check(piece.name, piece.shape)
+        except ValueError as error:
+            raise ValueError(f"{error}{_advice(tensors, piece, pieces)}") from None
+
+    used = {tensors.stored_name(piece.name) for piece in held}
+    if head is not None:
+        used.add(tensors.stored_name(head))
+    stored_names = dict.fromkeys(map(tensors.stored_name, tensors))
+    if unused := [name for name in stored_names if name not in used and not re.search(family.unused_tensors, name)]:
+        logger.warning("the model that config.json describes does not use the stored %s", _some(unused))
+    if absent:
+        logger.warning("the checkpoint lacks %s; as in transformers, such a bias is zero", _some([*absent.values()]))
+    if tensors.repeated:
+        logger.warning("several shards hold %s; as in transformers, the last shard counts", _some(tensors.repeated))
+    return held
+
+
+def _absent_biases(tensors: TensorFiles, pieces: list[Piece]) -> dict[str, str]:
+    """From bare to stored names, of the biases that no layer has. One that only some layers lack was lost."""
+
+    def kind(piece: Piece) -> str:
+        return re.sub(r"\.\d+\.", ".", piece.name)
+
+    biases = [piece for piece in pieces if piece.name.endswith(".bias")]
+    held_kinds = {kind(piece) for piece in biases if piece.name in tensors}
+    return {piece.name: tensors.stored_name(piece.name) for piece in biases if kind(piece) not in held_kinds}
+
+
+def _advice(tensors: TensorFiles, piece: Piece, pieces: list[Piece]) -> str:
+    """For a tensor that is missing or doesn't fit."""
+    if piece.name in tensors:
+        shape = tensors.shape(piece.name)
+        if shape == piece.shape:
+            return ""
+        if 0 in shape or len(shape) < len(piece.shape):
+            return "; a DeepSpeed or FSDP run must gather the whole weights before it saves them"
+        if piece.path == _EMBEDDING and shape[1:] == piece.shape[1:]:
+            return f'; if the vocabulary was resized, pass hf_overrides={{"vocab_size": {shape[0]}}}'
+        return "; use the config.json that was saved with these weights, or correct it with hf_overrides"
+    if any(".base_layer." in name for name in tensors):
+        return "; it holds a PEFT model with its adapter unmerged, so save the result of merge_and_unload() instead"
+    if any(name.endswith((".qweight", ".weight_packed")) for name in tensors):
+        return "; quantized weights are not supported, so use the checkpoint that they were made from"
+    if piece.path == _HEAD:
+        return '; if the model shares its embedding with its head, pass hf_overrides={"tie_word_embeddings": True}'
+    if not any(other.name in tensors for other in pieces):
+        names = _some([tensors.stored_name(name) for name in tensors] or ["nothing"])
+        return f"; it holds {names}, so save the model itself, unwrapped, with transformers' save_pretrained"
+    return "; check that the save finished, and that config.json belongs to these weights"
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
