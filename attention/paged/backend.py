@@ -36,7 +36,10 @@ class QueryBuffer(NamedTuple):
 
 
 class Backend(Protocol):
-    """A backend is a module with these functions. `first_page` is the layer's offset on page ids."""
+    """A backend is a module with these functions.
+
+    `first_page` is the layer's offset on page ids. `sinks` is [heads], or None for a softmax over the keys alone.
+    """
 
     def unsupported(self, config: AttentionConfig, capability: str | None) -> str | None:
         """Why it can't run this on a GPU of that compute capability, or on a CPU for None. None if it can."""
@@ -48,6 +51,9 @@ class Backend(Protocol):
     ) -> tuple[jax.Array, PagedCache]:
         """Rotates queries and keys, and stores keys and values. Returns the queries."""
 
+    def rotate_queries(self, config: AttentionConfig, queries: jax.Array, plan: AttentionPlan) -> jax.Array:
+        """In place of `rope_and_write`, for a layer that reads another's keys and values."""
+
     def prefill(
         self,
         config: AttentionConfig,
@@ -55,6 +61,7 @@ class Backend(Protocol):
         cache: PagedCache,
         plan: AttentionPlan,
         first_page: jax.Array,
+        sinks: jax.Array | None = None,
     ) -> QueryBuffer:
         """Attention for the requests whose `is_prefilling` is true."""
 
@@ -65,6 +72,7 @@ class Backend(Protocol):
         cache: PagedCache,
         plan: AttentionPlan,
         first_page: jax.Array,
+        sinks: jax.Array | None = None,
     ) -> QueryBuffer:
         """Attention for the real requests whose `is_prefilling` is false."""
 

@@ -1,6 +1,7 @@
 """What is fixed about an attention layer when it is compiled."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 
@@ -18,6 +19,8 @@ class AttentionConfig:
     rope: Rope = dataclasses.field(default_factory=Rope)
     sliding_window: int | None = None  # how many tokens a query sees, its own included; None: all before it
     scale: float | None = None  # of the scores; None: head_dim ** -0.5
+    score_cap: float | None = None  # scaled scores become cap * tanh(scores / cap); None: they are left alone
+    has_sinks: bool = False  # each head has a logit that joins its softmax's denominator, and has no value
 
     # `select_backend` sets the next four.
     backend: str = "xla"
@@ -40,6 +43,8 @@ class AttentionConfig:
             raise ValueError(f"rope has {self.rope.num_pairs} frequencies, and head_dim={self.head_dim} is too small")
         if self.scale is not None and not self.scale > 0:
             raise ValueError(f"scale must be above 0, not {self.scale}")
+        if self.score_cap is not None and not 0 < self.score_cap < math.inf:
+            raise ValueError(f"score_cap must be above 0 and finite, not {self.score_cap}")
 
     @property
     def group_size(self) -> int:

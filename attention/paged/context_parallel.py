@@ -2,7 +2,7 @@
 
 It runs inside `shard_map`, on the ordinary kernels. The queries at p, p + n, p + 2n and so on see one more local key
 each, which is plain causal attention. So each request becomes n shorter ones, and the devices' results are merged by
-their log-sum-exps.
+their log-sum-exps. A head's sink joins only that merge, so it counts once.
 
 The config is that of the kernels: the query heads of all n devices, and a local page and window. The metadata is that
 of whole sequences, whose pages are n times as long.
@@ -20,7 +20,7 @@ from ..metadata import NO_CACHE_SLOT, AttentionMetadata, build_metadata
 from .backend import AttentionPlan, QueryBuffer, get_backend
 from .cache import PagedCache
 from .config import AttentionConfig
-from .layer import plan_attention
+from .layer import check_sinks, plan_attention
 
 
 @jax.tree_util.register_dataclass
@@ -68,9 +68,17 @@ def plan_context_parallel(config: AttentionConfig, metadata: AttentionMetadata, 
     return ContextParallelPlan(metadata, config.rope.cos_sin(metadata.positions), plan_attention(config, local), places)
 
 
-@functools.partial(jax.jit, static_argnames=("config", "axis"))
+@functools.partial(jax.jit, static_argnames=("config", "axis", "write_cache"))
 def context_parallel_attention(
-    config: AttentionConfig, qkv: jax.Array, cache: PagedCache, plan: ContextParallelPlan, layer: jax.Array, axis: str
+    config: AttentionConfig,
+    qkv: jax.Array,
+    cache: PagedCache,
+    plan: ContextParallelPlan,
+    layer: jax.Array,
+    axis: str,
+    *,
+    sinks: jax.Array | None = None,  # [this device's heads]
+    write_cache: bool = True,
 ) -> tuple[jax.Array, PagedCache]:
     """As `paged_attention`, for this device's query heads. All devices on the axis have the same keys and values."""
     backend = get_backend(config.backend)
@@ -79,10 +87,14 @@ def context_parallel_attention(
     size = lax.axis_size(axis)
     num_tokens = metadata.num_tokens
     own = dataclasses.replace(config, num_heads=config.num_heads // size)
+    check_sinks(own, sinks)
     is_own = (metadata.cache_slots != NO_CACHE_SLOT) & (metadata.cache_slots % size == lax.axis_index(axis))
     cache_slots = jnp.where(is_own, metadata.cache_slots // size, NO_CACHE_SLOT)
     writing = AttentionPlan(own, dataclasses.replace(metadata, cache_slots=cache_slots), plan.cos_sin, None)
-    queries, cache = backend.rope_and_write(own, qkv[:num_tokens], cache, writing, first_page)
+    if write_cache:
+        queries, cache = backend.rope_and_write(own, qkv[:num_tokens], cache, writing, first_page)
+    else:
+        queries = backend.rotate_queries(own, qkv[:num_tokens], writing)
 
     queries = lax.all_gather(queries, axis, axis=1, tiled=True)
     placed = jnp.zeros_like(queries).at[plan.places].set(queries, mode="drop")
@@ -100,5 +112,8 @@ def context_parallel_attention(
     partials = jnp.concatenate([values, lse[..., None]], axis=-1)
     partials = rearrange(partials, "token (device head) width -> token device head width", device=size)
     values, lse = jnp.split(lax.all_to_all(partials, axis, 1, 1), [config.head_dim], axis=-1)
-    merged = (values * jax.nn.softmax(lse, axis=1)).sum(axis=1).astype(qkv.dtype)
+    if sinks is not None:  # one more part, which has no values
+        sink_lse = jnp.broadcast_to(sinks.astype(jnp.float32)[None, None, :, None], lse[:, :1].shape)
+        lse = jnp.concatenate([lse, sink_lse], axis=1)
+    merged = (values * jax.nn.softmax(lse, axis=1)[:, :size]).sum(axis=1).astype(qkv.dtype)
     return jnp.pad(merged, ((0, len(qkv) - num_tokens), (0, 0), (0, 0))), cache

@@ -18,7 +18,7 @@ class Attended(NamedTuple):
 
     output: jax.Array  # [tokens, heads, head_dim]
     cache: PagedCache
-    lse: jax.Array | None  # [tokens, heads] float32 natural log-sum-exp of the scaled scores; None unless asked for
+    lse: jax.Array | None  # [tokens, heads] float32 natural log-sum-exp of scores and sink; None unless asked for
 
 
 @functools.partial(jax.jit, static_argnames="config")
@@ -38,42 +38,64 @@ def paged_attention(
     plan: AttentionPlan,
     layer: jax.Array | int = 0,
     *,
+    sinks: jax.Array | None = None,  # [heads] logits, exactly if the config has sinks
+    write_cache: bool = True,
     return_lse: bool = False,
 ) -> Attended:
-    """Adds a step's tokens to the cache, and returns their causal attention. Padding writes nothing."""
+    """Adds a step's tokens to the cache, and returns their causal attention. Padding writes nothing.
+
+    Without `write_cache`, `qkv` holds only the queries, and an earlier call has stored this step's keys and values.
+    """
     if not isinstance(plan, AttentionPlan) or plan.config != config:
         raise ValueError("plan must come from plan_attention, with the same config")
-    _check_shapes(config, qkv, cache, plan.metadata)
+    _check_shapes(config, qkv, cache, plan.metadata, write_cache)
+    check_sinks(config, sinks)
     if not isinstance(layer, jax.Array) and not 0 <= layer < cache.num_layers:
         raise ValueError(f"layer must be between 0 and {cache.num_layers - 1}, not {layer}")
-    return _attend(config, qkv, cache, plan, layer, return_lse)
+    return _attend(config, qkv, cache, plan, layer, sinks, write_cache, return_lse)
 
 
 # Inside a larger program, this jit lets all layers share one lowering of the kernels.
-@functools.partial(jax.jit, static_argnames=("config", "return_lse"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("config", "write_cache", "return_lse"), donate_argnames="cache")
 def _attend(
     config: AttentionConfig,
     qkv: jax.Array,
     cache: PagedCache,
     plan: AttentionPlan,
     layer: jax.Array | int,
+    sinks: jax.Array | None,
+    write_cache: bool,
     return_lse: bool,
 ) -> Attended:
     backend = get_backend(config.backend)
     first_page = cache.first_page(layer)
     num_tokens = plan.metadata.num_tokens
-    queries, cache = backend.rope_and_write(config, qkv[:num_tokens], cache, plan, first_page)
+    if write_cache:
+        queries, cache = backend.rope_and_write(config, qkv[:num_tokens], cache, plan, first_page)
+    else:
+        queries = backend.rotate_queries(config, qkv[:num_tokens], plan)
     buffer = QueryBuffer(queries, jnp.zeros(queries.shape[:2], jnp.float32) if return_lse else None)
     if plan.metadata.mixed:
-        buffer = backend.prefill(config, buffer, cache, plan, first_page)
-    buffer = backend.decode(config, buffer, cache, plan, first_page)
+        buffer = backend.prefill(config, buffer, cache, plan, first_page, sinks)
+    buffer = backend.decode(config, buffer, cache, plan, first_page, sinks)
     if spare := len(qkv) - num_tokens:
         buffer = jax.tree.map(lambda field: jnp.pad(field, [(0, spare)] + [(0, 0)] * (field.ndim - 1)), buffer)
     return Attended(buffer.data, cache, buffer.lse)
 
 
-def _check_shapes(config: AttentionConfig, qkv: jax.Array, cache: PagedCache, metadata: AttentionMetadata) -> None:
-    token = (config.num_heads + 2 * config.num_kv_heads, config.head_dim)
+def check_sinks(config: AttentionConfig, sinks: jax.Array | None) -> None:
+    if config.has_sinks != (sinks is not None):
+        raise ValueError(f"sinks must be given exactly if the config has them, and has_sinks={config.has_sinks}")
+    if sinks is not None and (sinks.shape != (config.num_heads,) or sinks.dtype not in (config.dtype, "float32")):
+        wanted = f"{config.num_heads} in float32 or its own dtype"
+        raise ValueError(f"sinks is {sinks.dtype}{list(sinks.shape)}, and the config needs {wanted}")
+
+
+def _check_shapes(
+    config: AttentionConfig, qkv: jax.Array, cache: PagedCache, metadata: AttentionMetadata, write_cache: bool
+) -> None:
+    heads = config.num_heads + 2 * config.num_kv_heads if write_cache else config.num_heads
+    token = (heads, config.head_dim)
     page = (config.num_kv_heads, config.page_size, config.head_dim)
     for name, array, shape in (("qkv", qkv, token), ("the cache", cache.keys, page)):
         if array.shape[1:] != shape or array.dtype != config.dtype:

@@ -42,17 +42,20 @@ class Outcome(NamedTuple):
     pool: np.ndarray  # [2, layers * pages, kv_heads, page_size, head_dim] keys and values after the step
 
 
-@functools.partial(jax.jit, static_argnames=("config", "layer", "return_lse"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("config", "layer", "write_cache", "return_lse"), donate_argnames="cache")
 def plan_and_attend(
     config: AttentionConfig,
     layer: int,
+    write_cache: bool,
     return_lse: bool,
     qkv: jax.Array,
     cache: PagedCache,
     metadata: AttentionMetadata,
+    sinks: jax.Array | None,
 ) -> Attended:
     """One program, as an engine's step is, and so one CUDA graph."""
-    return paged_attention(config, qkv, cache, plan_attention(config, metadata), layer, return_lse=return_lse)
+    plan = plan_attention(config, metadata)
+    return paged_attention(config, qkv, cache, plan, layer, sinks=sinks, write_cache=write_cache, return_lse=return_lse)
 
 
 class Sample:
@@ -63,9 +66,14 @@ class Sample:
         num_tokens: int,
         shared_pages: int = 0,
         seed: int = 0,
+        write_cache: bool = True,
     ) -> None:
-        """The first two rows start with the same `shared_pages` pages."""
+        """The first two rows start with the same `shared_pages` pages.
+
+        Without `write_cache`, `qkv` holds only queries, and the pool has the step's keys and values already.
+        """
         self.config = config
+        self.write_cache = write_cache
         self.rows = rows
         self.num_tokens = num_tokens
         self.starts = np.cumsum([0] + [row.query_len for row in rows])
@@ -83,12 +91,19 @@ class Sample:
             self.table[self.table_rows[1], :shared_pages] = self.table[self.table_rows[0], :shared_pages]
 
         self.pool = np.full((2, 2 * self.num_pages, config.num_kv_heads, size, config.head_dim), np.nan)
-        self.qkv = np.full((num_tokens, config.num_heads + 2 * config.num_kv_heads, config.head_dim), np.nan)
-        self.qkv[: self.starts[-1]] = self.rounded(rng.normal(size=self.qkv[: self.starts[-1]].shape))
+        heads = config.num_heads + 2 * config.num_kv_heads if write_cache else config.num_heads
+        qkv = rng.normal(size=(self.starts[-1], heads, config.head_dim))
+        # A model with a large scale has small queries. Scores far above 1 would magnify a last bit of the rotation.
+        qkv[:, : config.num_heads] /= max(1, config.score_scale * config.head_dim**0.5)
+        self.qkv = np.full((num_tokens, heads, config.head_dim), np.nan)
+        self.qkv[: self.starts[-1]] = self.rounded(qkv)
         for req, row in enumerate(rows):
             if row.query_len:
-                where = self.slots(req, np.arange(self.first_seen(row), row.computed))
+                num_cached = row.computed if write_cache else row.computed + row.query_len
+                where = self.slots(req, np.arange(self.first_seen(row), num_cached))
                 self.pool[where] = self.rounded(rng.normal(size=self.pool[where].shape))
+        # From a small part of a short context's weight to most of a long one's.
+        self.sinks = self.rounded(rng.permutation(np.linspace(7, 0, config.num_heads))) if config.has_sinks else None
 
     def first_seen(self, row: SampleRequest) -> int:
         return max(0, row.computed + 1 - (self.config.sliding_window or row.computed + 1))
@@ -119,6 +134,9 @@ class Sample:
         )
         return qkv, PagedCache(keys, values, num_layers=2), metadata
 
+    def device_sinks(self) -> jax.Array | None:
+        return None if self.sinks is None else jax.device_put(self.sinks.astype(jnp.dtype(self.config.dtype)))
+
     def run(self, config: AttentionConfig, return_lse: bool = True, least_elements: int = 0) -> Outcome:
         """With the sample's shape, and any backend. Without `return_lse`, the outcome's is empty.
 
@@ -130,7 +148,8 @@ class Sample:
         if layers:
             keys, values = (jnp.pad(pool, [(spare, 0), (0, 0), (0, 0), (0, 0)]) for pool in (cache.keys, cache.values))
             cache = PagedCache(keys, values, layers + cache.num_layers)
-        attended = plan_and_attend(config, layers + LAYER, return_lse, qkv, cache, metadata)
+        sinks = self.device_sinks()
+        attended = plan_and_attend(config, layers + LAYER, self.write_cache, return_lse, qkv, cache, metadata, sinks)
         found = attended.output, attended.lse, attended.cache.keys[spare:], attended.cache.values[spare:]
         output, lse, *pool = (np.asarray([] if array is None else array).astype(np.float64) for array in found)
         return Outcome(output[: self.starts[-1]], lse[: self.starts[-1]], np.stack(pool))

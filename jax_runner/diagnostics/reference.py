@@ -19,17 +19,23 @@ def dense_attention(sample: Sample) -> Outcome:
         qkv = sample.qkv[sample.starts[req] : sample.starts[req + 1]]
         queries, keys, values = np.split(qkv, [config.num_heads, config.num_heads + config.num_kv_heads], axis=1)
         queries, keys = (sample.rounded(_rotate(x, positions, row.prompt_len, config.rope)) for x in (queries, keys))
-        pool[sample.slots(req, positions)] = np.stack([keys, values], axis=1)
+        if sample.write_cache:
+            pool[sample.slots(req, positions)] = np.stack([keys, values], axis=1)
 
         seen = np.arange(sample.first_seen(row), positions[-1] + 1)
         cached = pool[sample.slots(req, seen)]
         keys, values = repeat(cached, "key kind kv dim -> kind (kv group) key dim", group=config.group_size)
         queries = rearrange(queries, "token head dim -> head token dim")
         scores = queries @ keys.mT * (config.scale or 1 / np.sqrt(config.head_dim))
+        if config.score_cap is not None:
+            scores = np.tanh(scores / config.score_cap) * config.score_cap
         distance = positions[:, None] - seen
         weights = np.exp(scores) * ((distance >= 0) & (distance < (config.sliding_window or np.inf)))
-        outputs.append(rearrange(weights / weights.sum(-1, keepdims=True) @ values, "head token dim -> token head dim"))
-        lses.append(np.log(weights.sum(-1)).T)
+        totals = weights.sum(-1)  # [heads, tokens]
+        if sample.sinks is not None:
+            totals += np.exp(sample.sinks)[:, None]
+        outputs.append(rearrange(weights / totals[..., None] @ values, "head token dim -> token head dim"))
+        lses.append(np.log(totals).T)
     return Outcome(np.concatenate(outputs), np.concatenate(lses), pool)
 
 

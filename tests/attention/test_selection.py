@@ -79,9 +79,9 @@ def test_auto_passes_over_a_backend_that_is_wrong(hopper, monkeypatch, kernel, s
 def test_the_trial_runs_the_decode_kernel_of_drafts(hopper, monkeypatch):
     right = triton.decode
 
-    def wrong_with_drafts(config, rows, cache, plan, first_page):
+    def wrong_with_drafts(config, rows, cache, plan, *rest):
         scale = 0.2 if plan.metadata.decode_query_len > 1 else config.scale
-        return right(dataclasses.replace(config, scale=scale), rows, cache, plan, first_page)
+        return right(dataclasses.replace(config, scale=scale), rows, cache, plan, *rest)
 
     monkeypatch.setattr(triton, "decode", wrong_with_drafts)
     config = AttentionConfig(**SHAPE, scale=0.13)

@@ -3,11 +3,12 @@
 import jax
 
 from ..config import AttentionConfig
+from ..xla import rotate_queries
 from .attention_kernel import decode, plan_work, prefill
 from .compat import CAN_INTERPRET
 from .rope_kernel import rope_and_write
 
-__all__ = ["decode", "plan_work", "prefill", "rope_and_write", "unsupported"]
+__all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries", "unsupported"]
 
 
 def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
@@ -26,4 +27,6 @@ def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
     for tile in config.tiles or ():
         if tile.rows not in (64, 128) or tile.context not in (64, 128, 256) or tile.stages < 1:
             return f"takes tiles of 64 or 128 rows by 64, 128 or 256 keys, in at least one stage, not {tile}"
+    if config.has_sinks or config.score_cap is not None:
+        return "takes neither sinks nor a score cap"
     return None

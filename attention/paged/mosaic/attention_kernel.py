@@ -74,7 +74,12 @@ def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWor
 
 
 def prefill(
-    config: AttentionConfig, buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
+    config: AttentionConfig,
+    buffer: QueryBuffer,
+    cache: PagedCache,
+    plan: AttentionPlan,
+    first_page: jax.Array,
+    sinks: jax.Array | None = None,
 ) -> QueryBuffer:
     layout = _prefill_layout(config, plan.metadata)
     grid = PrefillGrid.fit(layout.blocks_per_sm * config.num_sms, config.num_heads, plan.work.prefill)
@@ -84,7 +89,12 @@ def prefill(
 
 
 def decode(
-    config: AttentionConfig, buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
+    config: AttentionConfig,
+    buffer: QueryBuffer,
+    cache: PagedCache,
+    plan: AttentionPlan,
+    first_page: jax.Array,
+    sinks: jax.Array | None = None,
 ) -> QueryBuffer:
     layout = _decode_layout(config, plan.metadata)
     grid = _decode_grid(config, layout)

@@ -33,7 +33,12 @@ def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWor
 
 
 def prefill(
-    config: AttentionConfig, buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
+    config: AttentionConfig,
+    buffer: QueryBuffer,
+    cache: PagedCache,
+    plan: AttentionPlan,
+    first_page: jax.Array,
+    sinks: jax.Array | None = None,
 ) -> QueryBuffer:
     tokens, heads = _prefill_shape(config, plan.metadata)
     grid = PrefillGrid.fit(MAX_BLOCKS_PER_SM * config.num_sms, config.num_heads // heads, plan.work.prefill)
@@ -42,7 +47,12 @@ def prefill(
 
 
 def decode(
-    config: AttentionConfig, buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
+    config: AttentionConfig,
+    buffer: QueryBuffer,
+    cache: PagedCache,
+    plan: AttentionPlan,
+    first_page: jax.Array,
+    sinks: jax.Array | None = None,
 ) -> QueryBuffer:
     tokens, heads = _decode_shape(config, plan.metadata)
     grid = _decode_grid(config, plan.metadata)

@@ -13,11 +13,11 @@ from ..backend import AttentionPlan, QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..work import QueryBlocks
-from .cache_writes import rope_and_write
+from .cache_writes import rope_and_write, rotate_queries
 from .decode_loop import attend_decodes, plan_decodes
 from .prefill_loop import attend_prefills, plan_prefills
 
-__all__ = ["decode", "plan_work", "prefill", "rope_and_write", "unsupported"]
+__all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries", "unsupported"]
 
 
 class Work(NamedTuple):
@@ -34,12 +34,22 @@ def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> Work:
 
 
 def prefill(
-    config: AttentionConfig, buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
+    config: AttentionConfig,
+    buffer: QueryBuffer,
+    cache: PagedCache,
+    plan: AttentionPlan,
+    first_page: jax.Array,
+    sinks: jax.Array | None = None,
 ) -> QueryBuffer:
-    return attend_prefills(config, buffer, cache, plan.metadata, plan.work.prefill, first_page)
+    return attend_prefills(config, buffer, cache, plan.metadata, plan.work.prefill, first_page, sinks)
 
 
 def decode(
-    config: AttentionConfig, buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
+    config: AttentionConfig,
+    buffer: QueryBuffer,
+    cache: PagedCache,
+    plan: AttentionPlan,
+    first_page: jax.Array,
+    sinks: jax.Array | None = None,
 ) -> QueryBuffer:
-    return attend_decodes(config, buffer, cache, plan.metadata, plan.work.decode, first_page)
+    return attend_decodes(config, buffer, cache, plan.metadata, plan.work.decode, first_page, sinks)

@@ -12,12 +12,16 @@ from ..config import AttentionConfig
 from ..rope import rotate
 
 
+def rotate_queries(config: AttentionConfig, queries: jax.Array, plan: AttentionPlan) -> jax.Array:
+    return rotate(config.rope, queries, plan.cos_sin, plan.metadata.prompt_lens[plan.metadata.token_reqs])
+
+
 def rope_and_write(
     config: AttentionConfig, qkv: jax.Array, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
 ) -> tuple[jax.Array, PagedCache]:
     metadata = plan.metadata
     kv_heads = config.num_kv_heads
-    rotated = rotate(config.rope, qkv[:, :-kv_heads], plan.cos_sin, metadata.prompt_lens[metadata.token_reqs])
+    rotated = rotate_queries(config, qkv[:, :-kv_heads], plan)  # keys rotate alike
 
     cache_slots = metadata.cache_slots[:, None]
     pages = jnp.where(cache_slots == NO_CACHE_SLOT, len(cache.keys), first_page + cache_slots // config.page_size)

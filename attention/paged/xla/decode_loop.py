@@ -34,6 +34,7 @@ def attend_decodes(
     metadata: AttentionMetadata,
     blocks: QueryBlocks,
     first_page: jax.Array,
+    sinks: jax.Array | None,
 ) -> QueryBuffer:
     queries = read_queries(config, buffer, metadata, blocks, metadata.decode_query_len)
     tile_starts = jnp.cumulative_sum(count_tiles(config, queries), include_initial=True, dtype=jnp.int32)
@@ -57,7 +58,7 @@ def attend_decodes(
             lambda field, part: lax.dynamic_update_slice_in_dim(field, part, first_block, 0), softmax, after
         )
 
-    softmax = lax.fori_loop(0, -(-num_tiles // at_once), attend_round, OnlineSoftmax.empty(queries))
+    softmax = lax.fori_loop(0, -(-num_tiles // at_once), attend_round, OnlineSoftmax.start(queries, sinks))
     return write_results(config, buffer, queries, softmax)
 
 

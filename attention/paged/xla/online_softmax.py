@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from einops import rearrange
+from einops import rearrange, repeat
 from jax import lax
 
 from ...metadata import AttentionMetadata
@@ -37,9 +37,15 @@ class OnlineSoftmax(NamedTuple):
     row_sum: jax.Array  # [blocks, kv_heads, rows, 1]
 
     @classmethod
-    def empty(cls, queries: Queries) -> "OnlineSoftmax":
+    def start(cls, queries: Queries, sinks: jax.Array | None) -> "OnlineSoftmax":
+        """Before the first tile. A sink is a score that has been seen already, with a value of zero."""
+        weighted = jnp.zeros_like(queries.scaled)
         by_row = jnp.zeros_like(queries.scaled[..., :1])
-        return cls(weighted=jnp.zeros_like(queries.scaled), row_max=by_row + MASKED, row_sum=by_row)
+        if sinks is None:
+            return cls(weighted, row_max=by_row + MASKED, row_sum=by_row)
+        sizes = {"kv": weighted.shape[1], "token": queries.tokens.shape[1]}
+        row_sinks = repeat(sinks.astype(jnp.float32), "(kv group) -> 1 kv (token group) 1", **sizes)
+        return cls(weighted, row_max=by_row + jnp.maximum(row_sinks, MASKED), row_sum=by_row + 1)
 
 
 def read_queries(
@@ -91,6 +97,8 @@ def score_tiles(
     by_key = key_positions[:, None, None]
     is_visible = (by_key <= by_row) & (by_key >= window_start(config, by_row))
     scores = jnp.einsum("bhqd,bhkd->bhqk", queries.scaled, gather(cache.keys), precision=_precision(config))
+    if config.score_cap is not None:
+        scores = config.score_cap * jnp.tanh(scores / config.score_cap)
 
     # A weight of zero is not enough for the cache slots outside the context: they may hold NaN.
     is_written = (key_positions >= queries.context_starts[:, None]) & (key_positions < queries.context_ends[:, None])

@@ -33,6 +33,7 @@ def attend_prefills(
     metadata: AttentionMetadata,
     rounds: QueryBlocks,
     first_page: jax.Array,
+    sinks: jax.Array | None,
 ) -> QueryBuffer:
     def attend_round(index: jax.Array, buffer: QueryBuffer) -> QueryBuffer:
         blocks = jax.tree.map(operator.itemgetter(index), rounds)
@@ -49,7 +50,8 @@ def attend_prefills(
                 row_sum=softmax.row_sum * decay + weights.sum(-1, keepdims=True),
             )
 
-        softmax = lax.fori_loop(0, count_tiles(config, queries).max(), add_tile, OnlineSoftmax.empty(queries))
+        start = OnlineSoftmax.start(queries, sinks)
+        softmax = lax.fori_loop(0, count_tiles(config, queries).max(), add_tile, start)
         return write_results(config, buffer, queries, softmax)
 
     return lax.fori_loop(0, jnp.count_nonzero(rounds.counts[:, 0]), attend_round, buffer)
