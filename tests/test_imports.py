@@ -27,7 +27,7 @@ ORDERS = {
     ],
     "jax_runner.attention": ["ragged", "metadata", "paged recurrent"],
     "jax_runner.models": [
-        "cache_spec context hf_config",
+        "cache_spec context hf_config matmul",
         "layers",
         "config",
         "training",

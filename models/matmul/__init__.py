@@ -1,0 +1,16 @@
+"""The grouped product of a layer of experts, and its kernels. docs/experts.md describes it."""
+
+from .config import Activation, ExpertShape, MatmulBackend
+from .experts import ExpertWeights, apply_experts, grouped_matmul
+from .selection import select_matmul_backend, untried_matmul_backend
+
+__all__ = [
+    "Activation",
+    "ExpertShape",
+    "ExpertWeights",
+    "MatmulBackend",
+    "apply_experts",
+    "grouped_matmul",
+    "select_matmul_backend",
+    "untried_matmul_backend",
+]

@@ -1,0 +1,43 @@
+"""What a backend of the grouped product provides."""
+
+import importlib
+from typing import NamedTuple, Protocol, cast
+
+import jax
+
+from .config import Activation, ExpertShape, MatmulBackend
+from .tiling import ExpertTiles
+
+BACKENDS = ("mosaic", "triton", "xla")  # in order of preference
+
+
+class Projection(NamedTuple):
+    """One matrix for every expert of every layer. The fields are arrays outside a kernel, and refs inside."""
+
+    weights: jax.Array  # [layers * experts, out, in]; for a gated product, the gate's rows and then up's
+    bias: jax.Array | None  # [layers * experts, out]; None: no bias
+
+
+class MatmulKernels(Protocol):
+    """A backend is a module with these functions."""
+
+    def unsupported(self, shape: ExpertShape, capability: str | None) -> str | None:
+        """Why it can't run this on a GPU of that compute capability, or on a CPU for None. None if it can."""
+
+    def tile_rows(self, backend: MatmulBackend, num_tokens: int, rows_per_expert: float) -> int:
+        """The height of a tile, when an expert gets that many rows on average."""
+
+    def multiply(
+        self,
+        backend: MatmulBackend,
+        rows: jax.Array,
+        tiles: ExpertTiles,
+        projection: Projection,
+        activation: Activation | None,
+    ) -> jax.Array:
+        """See `grouped_matmul`."""
+
+
+def get_kernels(name: str) -> MatmulKernels:
+    """Imports them on first use, so that a JAX without one Pallas dialect loses only that backend."""
+    return cast(MatmulKernels, importlib.import_module(f".{name}", __package__))

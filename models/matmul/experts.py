@@ -1,0 +1,72 @@
+"""A layer's experts: sort the tokens' choices into tiles, multiply twice, and sum each token's results."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from .backend import Projection, get_kernels
+from .config import Activation, MatmulBackend
+from .tiling import ExpertTiles, sort_assignments
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ExpertWeights:
+    """The experts of a stack of layers, one layer after another."""
+
+    up: jax.Array  # [layers * experts, 2 * intermediate, hidden] the gate's rows, then up's
+    down: jax.Array  # [layers * experts, hidden, intermediate]
+    up_bias: jax.Array | None  # [layers * experts, 2 * intermediate]; None: no bias
+    down_bias: jax.Array | None  # [layers * experts, hidden]; None: no bias
+    num_experts: int = dataclasses.field(metadata={"static": True})  # of one layer, on this device
+
+
+# Jitted, so that unrolled layers are traced and lowered once.
+@functools.partial(jax.jit, static_argnames=("backend", "activation"))
+def apply_experts(
+    backend: MatmulBackend,
+    inputs: jax.Array,  # [tokens, hidden]
+    expert_ids: jax.Array,  # [tokens, k] int32
+    routing_weights: jax.Array,  # [tokens, k] float32
+    weights: ExpertWeights,
+    activation: Activation,
+    first_expert: jax.Array | int = 0,  # the layer's offset in the stack
+) -> jax.Array:
+    """The weighted sum of each token's experts, [tokens, hidden].
+
+    An id outside `range(weights.num_experts)` reaches no expert and adds exactly zero, whatever its row and weight hold.
+    """
+    tile_rows = get_kernels(backend.name).tile_rows(backend, len(inputs), expert_ids.size / weights.num_experts)
+    assignments = sort_assignments(expert_ids, weights.num_experts, tile_rows, first_expert)
+    rows = inputs.at[assignments.row_tokens].get(mode="fill", fill_value=0)
+    inner = grouped_matmul(backend, rows, assignments.tiles, Projection(weights.up, weights.up_bias), activation)
+    outputs = grouped_matmul(backend, inner, assignments.tiles, Projection(weights.down, weights.down_bias))
+    return _combine(outputs, assignments.rows, routing_weights)
+
+
+def grouped_matmul(
+    backend: MatmulBackend,
+    rows: jax.Array,  # [tiles, tile rows, in]
+    tiles: ExpertTiles,
+    projection: Projection,
+    activation: Activation | None = None,  # joins the two halves of the outputs, before they are rounded; None: no gate
+) -> jax.Array:
+    """Each tile times its expert's matrix, summed in float32: [tiles, tile rows, out], in the rows' type.
+
+    An unused tile reads no weights, and its results hold anything.
+    """
+    return get_kernels(backend.name).multiply(backend, rows, tiles, projection, activation)
+
+
+def _combine(outputs: jax.Array, rows: jax.Array, routing_weights: jax.Array) -> jax.Array:
+    """Unrolled over a token's choices, so that the gathers and the sum are one pass with nothing written between."""
+    outputs = outputs.reshape(-1, outputs.shape[-1])
+    total = jnp.zeros((len(rows), outputs.shape[-1]), jnp.float32)
+    for row, weight in zip(rows.T, routing_weights.T, strict=True):
+        # Both factors are masked, since either may be NaN, and each is the other's gradient.
+        is_real = row >= 0
+        result = outputs.at[row].get(mode="clip", wrap_negative_indices=False).astype(jnp.float32)
+        total += jnp.where(is_real, weight, 0)[:, None] * jnp.where(is_real[:, None], result, 0)
+    return total.astype(outputs.dtype)
