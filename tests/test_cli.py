@@ -64,7 +64,7 @@ def test_json_lines_are_written_as_they_finish(command, llm, tmp_path, monkeypat
     "line",
     [
         *(b'{"prompt": "cut', b"5", b'{"text": "a"}', b'""', b'"\xff"', b'{"prompt": 5}', b"[999]"),
-        *(b'{"prompt": "a", "top_p": 2}', b'{"prompt": "a", "logprobs": 99}', b'{"messages": [{"role": "user"}]}'),
+        *(b'{"prompt": "a", "top_p": 2}', b'{"prompt": "a", "logprobs": 99}', b'{"messages": [{"content": "a"}]}'),
     ],
 )
 def test_a_bad_line_is_named_before_work_starts(command, tmp_path, capsys, monkeypatch, line):

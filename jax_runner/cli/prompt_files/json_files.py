@@ -99,7 +99,7 @@ class _JsonScanner:
                 raise self.error(error.msg) from error
             except (ValueError, RecursionError) as error:
                 raise self.error(str(error)) from error
-            if end == len(self._buffer) and self._read_more():  # a number may go on
+            if end + _LONGEST_TOKEN > len(self._buffer) and self._read_more():  # a number may go on
                 continue
             size = end - self._position
             self._check_size(size)

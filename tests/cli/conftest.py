@@ -1,0 +1,8 @@
+import pytest
+
+from tests.test_cli import SMALL
+
+
+@pytest.fixture
+def command(checkpoints):
+    return ["generate", "--model", str(checkpoints["llama"]), *SMALL, "--max-tokens", "4"]
