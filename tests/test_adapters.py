@@ -74,7 +74,7 @@ def test_no_token_gets_its_own_copy_of_an_adapter(make_llm):
         ({"r": 17}, {}, "rank 17, above max_lora_rank=16"),
         ({"r": 5}, {}, r"has shape \(4, 64\).*implies \(5, 64\)"),
         ({"r": "4"}, {}, "must be a rank"),
-        ({"bias": "all"}, {}, "bias='all'"),
+        ({"bias": "all"}, {f"{Q}.base_layer.bias": np.zeros(64)}, "bias='all'"),
         ({"peft_type": "IA3"}, {}, "only LORA"),
         ({"init_lora_weights": "pissa_niter_4"}, {}, "changes the base weights"),
         ({"rank_pattern": {"(": 1}}, {}, "unusable rank_pattern"),

@@ -2,40 +2,34 @@
 
 import dataclasses
 import hashlib
-import math
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..decoder import Decoder
 from ..family import Family
 from ..layers.axes import named_modules
 from ..layers.linear import Linear, LoRAWeights
+from .adapter_config import ADAPTER_CONFIG, MERGE_ADVICE, AdapterConfig
 from .checkpoint import Checkpoint
 from .layout import Piece
+from .matching import open_tensors, plain_name, tied_head
 from .tensor_files import TensorFiles
 from .weights import pieces_of
 
-ADAPTER_CONFIG = "adapter_config.json"
+logger = logging.getLogger("jax_runner")
+
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_PEFT_PREFIX = "base_model.model."
-_UNSUPPORTED = {
-    "use_dora": "DoRA",
-    "modules_to_save": "training whole modules",
-    "trainable_token_indices": "training embeddings",
-    "lora_bias": "training biases",
-    "layer_replication": "repeating layers",
-    "target_parameters": "adapting bare parameters",
-    "alora_invocation_tokens": "Activated LoRA",
-    "use_qalora": "QALoRA",
-    "use_bdlora": "block-diagonal LoRA",
-    "arrow_config": "Arrow routing",
-    "kasa_config": "KaSA",
-}
-# These take part of the base weights into the adapter, which is then right only beside what they left.
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+_PICKLED_WEIGHTS = "adapter_model.bin"
+# A state dict that was saved without PEFT's help still has the adapter's name in its keys.
+_ADAPTER_NAME = re.compile(r"(\.lora_[AB])\.([^.]+)(\.weight)$")
+_TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
+_GATHER_ADVICE = "a DeepSpeed or FSDP run must gather the whole weights before it saves them"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,88 +53,186 @@ def first_rows(pieces: list[Piece], leaf: int) -> list[int]:
     return sorted({piece.start[1] for piece in pieces if piece.leaf == leaf})
 
 
-def read_adapter(source: Checkpoint, pieces: list[Piece], leaves: list[Any], family: Family, max_rank: int) -> Adapter:
-    config = _read_config(source)
+@dataclasses.dataclass(frozen=True)
+class AdapterReader:
+    shapes: Any  # of the whole model
+    family: Family
+    pieces: list[Piece]  # those that an adapter may add to
+    max_rank: int
+    base_files: Callable[[], list[Path]] | None  # None if the model's weights came from no files
 
-    def bare_name(name: str) -> str:
-        return family.bare_name(name.removeprefix(_PEFT_PREFIX)) if name.startswith(_PEFT_PREFIX) else name
+    def read(self, source: Checkpoint) -> Adapter:
+        config = AdapterConfig.read(source, self.family)
+        tensors = self._open_tensors(source)
+        held = [piece for piece in self.pieces if any(name in tensors for name in _halves(piece))]
+        self._check_other_tensors(tensors, held, config)
+        modules = {piece: self._module_name(tensors, piece) for piece in held}
+        applied = self._targeted(config, modules)
+        if (rank := max((config.rank(modules[piece]) for piece in applied), default=0)) > self.max_rank:
+            raise ValueError(
+                f"it has rank {rank}, above max_lora_rank={self.max_rank}; build the LLM with max_lora_rank={rank}"
+            )
+        for piece, module in modules.items():
+            _check_shapes(tensors, piece, config.rank(module), config)
 
-    tensors = TensorFiles(source.weight_files(ADAPTER_WEIGHTS), bare_name)
-    used = set()
-    stacks: dict[int, Any] = {}
-    for leaf in dict.fromkeys(piece.leaf for piece in pieces):
-        layers, rows, columns = leaves[leaf].shape
-        dtype = leaves[leaf].dtype
-        width = len(first_rows(pieces, leaf)) * max_rank
-        stacks[leaf] = np.zeros((layers, width, columns), dtype), np.zeros((layers, rows, width), dtype)
+        stacks = self._zero_stacks()
+        for piece in applied:
+            self._place(stacks[piece.leaf], tensors, piece, config.scale(modules[piece]), modules[piece])
+        digest = hashlib.sha256()
+        for halves in stacks.values():
+            for half in halves:
+                digest.update(half.view(np.uint8).data)
+        return Adapter(digest.digest(), {leaf: LoRAWeights(*halves) for leaf, halves in stacks.items()})
 
-    for piece in pieces:
-        names = [piece.name.removesuffix("weight") + f"lora_{half}.weight" for half in "AB"]
-        if not any(name in tensors for name in names):
-            continue
-        stored = tensors.stored_name(next(name for name in names if name in tensors))
-        module = stored.removeprefix(_PEFT_PREFIX).partition(".lora_")[0]
-        rank, scale = _rank_and_scale(config, module, max_rank)
-        rows, columns = piece.shape[::-1] if piece.transposed else piece.shape
-        for name, shape in zip(names, ((rank, columns), (rows, rank)), strict=True):
-            tensors.check(name, shape, implied_by=f"{ADAPTER_CONFIG} with this model")
-        used.update(names)
-        layer, row, _ = piece.start
-        shrink, expand = stacks[piece.leaf]
-        first = first_rows(pieces, piece.leaf).index(row) * max_rank
-        with np.errstate(over="ignore", invalid="ignore"):
-            shrink[layer, first : first + rank] = tensors.read(names[0])
-            expand[layer, row : row + rows, first : first + rank] = tensors.read(names[1]).astype(np.float32) * scale
+    def _open_tensors(self, source: Checkpoint) -> TensorFiles:
+        if (source.folder / _PICKLED_WEIGHTS).is_file() and not (source.folder / ADAPTER_WEIGHTS).is_file():
+            raise ValueError(
+                f"it has only {_PICKLED_WEIGHTS}, a pickle, which can run code and is never loaded. If you trust it, "
+                "load it with PEFT and call save_pretrained(folder, safe_serialization=True)"
+            )
+        files = source.weight_files(ADAPTER_WEIGHTS)
+        stored_names = list(TensorFiles(files))
+        if not stored_names:
+            raise ValueError(f"{ADAPTER_WEIGHTS} holds no tensors; {_GATHER_ADVICE}")
+        adapter_names = {match[2] for match in map(_ADAPTER_NAME.search, stored_names) if match}
+        if len(adapter_names) > 1:
+            raise ValueError(
+                f"it holds the adapters {sorted(adapter_names)!r:.200}; save each with PEFT's save_pretrained"
+            )
+        return TensorFiles(files, lambda name: plain_name(_ADAPTER_NAME.sub(r"\1\3", name), self.family))
+
+    def _check_other_tensors(self, tensors: TensorFiles, held: list[Piece], config: AdapterConfig) -> None:
+        """Those that aren't LoRA weights of a projection must make no difference to text."""
+        used = {name for piece in held for name in _halves(piece)}
+        others = [name for name in tensors if name not in used and not _TRAINING_STATE.search(name)]
+        embeddings = self._embeddings()
+        skipped = []
+        copies = []
+        for name in others:
+            stored = tensors.stored_name(name)
+            if re.search(self.family.unused_tensors, name):
+                skipped.append(stored)
+            elif name in embeddings:
+                copies.append(name)
+            elif name.endswith(".bias") and config.bias != "none":
+                raise ValueError(
+                    f"{ADAPTER_CONFIG} has bias={config.bias!r}; training biases is not supported. {MERGE_ADVICE}"
+                )
+            else:
+                raise ValueError(
+                    f"it has the tensor {stored}; only LoRA weights of this model's attention and MLP projections are "
+                    f"supported. Check that it was trained on this model{config.base_note}. {MERGE_ADVICE}"
+                )
+        for name in copies:
+            self._check_copy(tensors, name, embeddings[name])
+        if skipped:
+            logger.warning("skipping the adapter's %s, which text doesn't use", _some(skipped))
+
+    def _embeddings(self) -> dict[str, list[str]]:
+        """For the embedding and the head, the names that a checkpoint may hold it under."""
+        pieces = pieces_of(self.shapes, self.family)
+        names = [piece.name for piece in pieces if piece.path in ("embedding.weight", "head.weight")]
+        if head := tied_head(self.shapes, self.family):
+            return {name: [*names, head] for name in (*names, head)}
+        return {name: [name] for name in names}
+
+    def _check_copy(self, tensors: TensorFiles, name: str, base_names: list[str]) -> None:
+        """PEFT may save the embedding and the head beside an adapter, and loads them over the model's own."""
+        fault = "which can't be compared with this model's"
+        if self.base_files is not None:
+            base = open_tensors(self.base_files(), self.family)
+            base_name = next((one for one in base_names if one in base), None)
+            fault = "which differs from this model's"
+            if base_name is not None and base.shape(base_name) == tensors.shape(name):
+                saved = tensors.read(name)
+                # The trainer may have loaded the model in another type.
+                if np.array_equal(base.read(base_name).astype(saved.dtype, copy=False), saved):
+                    return
+        raise ValueError(
+            f"it holds the whole of {tensors.stored_name(name)}, {fault}. If it was neither trained nor resized, save "
+            f"the adapter with save_embedding_layers=False. {MERGE_ADVICE}"
+        )
+
+    def _module_name(self, tensors: TensorFiles, piece: Piece) -> str:
+        """As the trainer's model called it, which is what the config's patterns are written for."""
+        stored = tensors.stored_name(next(name for name in _halves(piece) if name in tensors))
+        module = plain_name(stored, dataclasses.replace(self.family, prefixes=())).partition(".lora_")[0]
+        # Only a model that was compiled before PEFT got it has that wrapper in its modules' names.
+        return f"_orig_mod.{module}" if "base_model.model._orig_mod." in stored else module
+
+    def _targeted(self, config: AdapterConfig, modules: Mapping[Piece, str]) -> list[Piece]:
+        """PEFT goes by the config, where that and the tensors disagree."""
+        if not modules or not config.has_targets:
+            return list(modules)
+        first, first_module = next(iter(modules.items()))
+        prefix = first_module.removesuffix(_bare_module(first))
+        targeted = [piece for piece in self.pieces if config.targets(prefix + _bare_module(piece))]
+        applied = [piece for piece in targeted if piece in modules]
+        if not applied:
+            # The tensors were likely renamed for another wrapper of the model, and the config wasn't.
+            logger.warning("%s targets none of the adapter's modules, so all of them are applied", ADAPTER_CONFIG)
+            return list(modules)
+        if untargeted := [module for piece, module in modules.items() if piece not in applied]:
+            logger.warning("skipping the adapter's %s, which %s doesn't target", _some(untargeted), ADAPTER_CONFIG)
+        if absent := [prefix + _bare_module(piece) for piece in targeted if piece not in modules]:
+            logger.warning("the adapter has no weights for %s, which %s targets", _some(absent), ADAPTER_CONFIG)
+        return applied
+
+    def _zero_stacks(self) -> dict[int, tuple[Any, Any]]:
+        leaves = jax.tree.leaves(self.shapes)
+        stacks = {}
+        for leaf in dict.fromkeys(piece.leaf for piece in self.pieces):
+            layers, rows, columns = leaves[leaf].shape
+            dtype = leaves[leaf].dtype
+            width = len(first_rows(self.pieces, leaf)) * self.max_rank
+            stacks[leaf] = np.zeros((layers, width, columns), dtype), np.zeros((layers, rows, width), dtype)
+        return stacks
+
+    def _place(
+        self, stack: tuple[np.ndarray, np.ndarray], tensors: TensorFiles, piece: Piece, scale: float, module: str
+    ) -> None:
+        shrink, expand = stack
+        lora_a, lora_b = map(tensors.read, _halves(piece))
         # Other requests multiply it by zero, so it would spoil theirs too.
-        if not (np.isfinite(shrink[layer]).all() and np.isfinite(expand[layer]).all()):
-            raise ValueError(f"the adapter of {module} is not finite in {shrink.dtype}")
-
-    if unused := [name for name in tensors if name not in used]:
-        raise ValueError(
-            f"it has the tensor {tensors.stored_name(unused[0])}; only LoRA weights of this model's attention and MLP "
-            "projections are supported"
-        )
-    if not used:
-        raise ValueError(f"{ADAPTER_WEIGHTS} holds no tensors")
-    digest = hashlib.sha256()
-    for halves in stacks.values():
-        for half in halves:
-            digest.update(half.view(np.uint8).data)
-    return Adapter(digest.digest(), {leaf: LoRAWeights(*halves) for leaf, halves in stacks.items()})
-
-
-def _read_config(source: Checkpoint) -> Mapping[str, Any]:
-    if not (source.folder / ADAPTER_CONFIG).is_file():
-        raise ValueError(f"it has no {ADAPTER_CONFIG}, so it is not a PEFT adapter")
-    config = source.read_json(ADAPTER_CONFIG)
-    if (kind := config.get("peft_type") or "LORA") != "LORA":
-        raise ValueError(f"{ADAPTER_CONFIG} has peft_type={kind!r}; only LORA is supported")
-    for name, feature in _UNSUPPORTED.items():
-        if config.get(name):
-            raise ValueError(f"{ADAPTER_CONFIG} has {name}={config[name]!r:.80}; {feature} is not supported")
-    if (bias := config.get("bias") or "none") != "none":
-        raise ValueError(f"{ADAPTER_CONFIG} has bias={bias!r}; training biases is not supported")
-    if str(start := config.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
-        raise ValueError(
-            f"{ADAPTER_CONFIG} has init_lora_weights={start!r}, which changes the base weights; "
-            "save it as a plain LoRA adapter"
-        )
-    return config
+        if not (np.isfinite(lora_a).all() and np.isfinite(lora_b).all()):
+            raise ValueError(f"the adapter of {module} is not finite; its training diverged, so use an earlier save")
+        with np.errstate(over="ignore", invalid="ignore"):
+            lora_a = lora_a.astype(shrink.dtype)
+            lora_b = (lora_b.astype(np.float32) * scale).astype(expand.dtype)
+        if not (np.isfinite(lora_a).all() and np.isfinite(lora_b).all()):
+            raise ValueError(
+                f"the adapter of {module} is not finite in {shrink.dtype}; check lora_alpha, or use a wider dtype"
+            )
+        layer, row, _ = piece.start
+        rows, rank = lora_b.shape
+        first = first_rows(self.pieces, piece.leaf).index(row) * self.max_rank
+        shrink[layer, first : first + rank] = lora_a
+        expand[layer, row : row + rows, first : first + rank] = lora_b
 
 
-def _rank_and_scale(config: Mapping[str, Any], module: str, max_rank: int) -> tuple[int, float]:
-    def setting(name: str, patterns: str) -> Any:
+def _bare_module(piece: Piece) -> str:
+    return piece.name.removesuffix(".weight")
+
+
+def _halves(piece: Piece) -> list[str]:
+    return [f"{_bare_module(piece)}.lora_{half}.weight" for half in "AB"]
+
+
+def _check_shapes(tensors: TensorFiles, piece: Piece, rank: int, config: AdapterConfig) -> None:
+    """A and B have the same layout whatever the weight's, so fan_in_fan_out makes no difference."""
+    rows, columns = piece.shape[::-1] if piece.transposed else piece.shape
+    for name, shape in zip(_halves(piece), ((rank, columns), (rows, rank)), strict=True):
         try:
-            pairs = (config.get(patterns) or {}).items()
-            found = [value for pattern, value in pairs if re.fullmatch(rf"(.*\.)?({pattern})", module)]
-        except (AttributeError, re.error) as error:
-            raise ValueError(f"{ADAPTER_CONFIG} has an unusable {patterns}: {error}") from error
-        return found[0] if found else config.get(name, 8)  # PEFT's default for both
+            tensors.check(name, shape, implied_by=f"{ADAPTER_CONFIG} with this model")
+        except ValueError as error:
+            if name not in tensors or tensors.shape(name) == shape:
+                advice = "save the adapter again with PEFT"
+            elif len(tensors.shape(name)) < 2 or 0 in tensors.shape(name):
+                advice = _GATHER_ADVICE
+            else:
+                advice = f"check its rank, and that it was trained on this model{config.base_note}"
+            raise ValueError(f"{error}; {advice}") from None
 
-    rank = setting("r", "rank_pattern")
-    alpha = setting("lora_alpha", "alpha_pattern")
-    if type(rank) is not int or rank < 1 or type(alpha) not in (int, float):
-        raise ValueError(f"{ADAPTER_CONFIG} has r={rank!r} and lora_alpha={alpha!r}; they must be a rank and a number")
-    if rank > max_rank:
-        raise ValueError(f"it has rank {rank}, above max_lora_rank={max_rank}")
-    return rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+def _some(names: list[str]) -> str:
+    return f"{names[0]} (of {len(names)} in all)"
