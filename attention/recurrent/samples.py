@@ -1,0 +1,118 @@
+"""Small seeded batches for the trial, for `jax-runner check` and for the tests."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..metadata import AttentionMetadata, build_metadata
+from .config import RecurrentBackend, ScanShape
+from .recurrence import run_scan
+from .work import ScanTokens
+
+# As shares of the largest expected value. A GPU multiplies in TF32 for a 16-bit model, which keeps 10 bits.
+FLOAT32_TOLERANCE = 2e-5
+TF32_TOLERANCE = 1e-2
+
+
+class ScanRequest(NamedTuple):
+    slot: int
+    num_tokens: int  # 0: padding
+    num_computed: int
+    prompt_len: int
+
+
+NO_REQUEST = ScanRequest(0, 0, 0, 0)
+
+
+class ScanOutcome(NamedTuple):
+    outputs: np.ndarray  # [real tokens, heads, value_dim]
+    pool: np.ndarray  # [2 * slots, *state_shape]
+
+
+@dataclasses.dataclass(frozen=True)
+class ScanSample:
+    """A step of the second of two layers. NaN fills the padding, and every slot that no request goes on from."""
+
+    shape: ScanShape
+    requests: Sequence[ScanRequest]
+    tokens: ScanTokens  # of NumPy arrays
+    pool: np.ndarray  # [2 * slots, *state_shape]
+    mixed: bool
+
+    @classmethod
+    def draw(
+        cls, shape: ScanShape, requests: Sequence[ScanRequest], num_tokens: int, seed: int = 0, mixed: bool = True
+    ) -> "ScanSample":
+        rng = np.random.default_rng(seed)
+
+        def normal(*sizes: int) -> np.ndarray:
+            return rng.standard_normal(sizes, np.float32)
+
+        def unit_vectors() -> np.ndarray:
+            vectors = normal(num_tokens, shape.num_groups, shape.key_dim)
+            return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+        tokens = ScanTokens(
+            queries=unit_vectors(),
+            keys=unit_vectors(),
+            values=normal(num_tokens, shape.num_heads, shape.value_dim),
+            log_decay=-np.abs(normal(num_tokens, shape.num_heads)) / 50,  # so that a state outlasts several chunks
+            beta=rng.random((num_tokens, shape.num_heads), np.float32) if shape.has_delta_rule else None,
+        )
+        for field in jax.tree.leaves(tokens):
+            field[sum(request.num_tokens for request in requests) :] = np.nan
+        num_slots = len(requests) + 1
+        pool = np.full((2 * num_slots, *shape.state_shape), np.nan, np.float32)
+        for request in requests:
+            if request.num_computed:
+                pool[num_slots + request.slot] = normal(*shape.state_shape)
+        return cls(shape, requests, tokens, pool, mixed)
+
+    @property
+    def num_slots(self) -> int:
+        return len(self.pool) // 2
+
+    def metadata(self) -> AttentionMetadata:
+        return scan_metadata(self.requests, self.num_slots, len(self.tokens.values), self.mixed)
+
+    def run(self, backend: RecurrentBackend, least_elements: int = 0) -> ScanOutcome:
+        """The sample's pool lies behind `least_elements` others."""
+        skipped = -(-least_elements // self.pool[0].size)
+        pool = jnp.pad(self.pool, [(skipped, 0), (0, 0), (0, 0), (0, 0)])
+        first_row = skipped + self.num_slots
+        outputs, pool = run_scan(self.shape, backend, self.tokens, pool, self.metadata(), first_row, len(self.requests))
+        num_real = sum(request.num_tokens for request in self.requests)
+        return ScanOutcome(np.asarray(outputs)[:num_real], np.asarray(pool[skipped:]))
+
+
+def scan_metadata(requests: Sequence[ScanRequest], num_slots: int, num_tokens: int, mixed: bool) -> AttentionMetadata:
+    slots, query_lens, num_computed, prompt_lens = np.asarray(requests, np.int32).T
+    return build_metadata(
+        query_lens=query_lens,
+        num_computed=num_computed,
+        prompt_lens=prompt_lens,
+        page_table=np.zeros((num_slots, 1), np.int32),
+        table_rows=slots,
+        num_tokens=num_tokens,
+        page_size=2**20,  # a scan reads no pages, so one holds any request
+        mixed=mixed,
+    )
+
+
+def tolerance_for(shape: ScanShape, backend: RecurrentBackend) -> float:
+    return FLOAT32_TOLERANCE if shape.dtype == "float32" or backend.gpu is None else TF32_TOLERANCE
+
+
+def scan_disagreement(found: ScanOutcome, expected: ScanOutcome, tolerance: float) -> str | None:
+    for name, ours, theirs in zip(("outputs", "states"), found, expected, strict=True):
+        is_known = ~np.isnan(theirs)
+        if (np.isnan(ours) == is_known).any():
+            return f"its {name} have NaN in other places"
+        error = np.abs(ours[is_known] - theirs[is_known]).max(initial=0)
+        if not error <= tolerance * np.abs(theirs[is_known]).max(initial=0):
+            return f"its {name} are off by {error:.2g}"
+    return None
