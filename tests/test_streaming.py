@@ -101,3 +101,14 @@ def test_a_soak_with_aborts_interrupts_and_a_tight_pool(make_llm, num_requests):
     assert llm.stats().num_preemptions > num_requests / 100
     assert not engine.has_unfinished_requests()
     assert_idle(llm)
+
+
+@pytest.mark.slow
+def test_two_replicas_stream_all_of_a_cached_prompts_logprobs(make_llm, device):
+    if len(device.client.devices()) < 2:
+        pytest.skip("needs 2 devices")
+    llm = make_llm(data_parallel_size=2)
+    params = greedy(temperature=1, n=4, max_tokens=3, prompt_logprobs=0)
+    for _ in range(2):
+        deltas = list(llm.stream(list(range(100)), params))
+        assert [len(delta.prompt_logprobs) for delta in deltas if delta.prompt_logprobs] == [100]

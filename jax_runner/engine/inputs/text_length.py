@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 PIECE_CHARACTERS = 1 << 16  # a text no longer than this is simply tokenized
 _USUAL_TOKEN_CHARACTERS = 4
 _MAX_COMPOSED = 4  # the most characters that Unicode composes into one
+_LAST_BYTES = range(0xC0)  # those that a character can end in
 # Normalizers and pre-tokenizers that never shorten a text, unless their behaviour is to remove what they split at.
 _KEEPING_STEPS = {"NFD", "NFKD", "Lowercase", "Prepend", "ByteLevel", "Metaspace", "Digits", "Split", "Punctuation"}
 
@@ -25,7 +26,7 @@ class TextLengthChecker:
             return None
         kept = self._without_stripped_space(text, max_tokens)
         max_characters = max_tokens * self._max_token_characters
-        if len(kept) > max_characters:
+        if len(kept) - sum(map(kept.count, self._unknown_characters or ())) > max_characters:
             return f"has {len(text):,} characters, and at most {max_characters:,.0f} can fit"
         num_tokens = 0
         for start in range(0, len(kept), PIECE_CHARACTERS):
@@ -53,12 +54,29 @@ class TextLengthChecker:
 
     @functools.cached_property
     def _max_token_characters(self) -> float:
-        """The most characters of a text that one token can stand for. It is infinite if the tokenizer can drop some."""
-        steps = [*_steps(self._tokenizer.normalizer), *_steps(self._tokenizer.pre_tokenizer)]
-        is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
-        if not _spells_everything(self._tokenizer.model, is_byte_level):
+        """The most characters of a text that one token can stand for. It is infinite if there is no such bound."""
+        if self._unknown_characters is None:
             return math.inf
-        return self._longest_token * math.prod(map(_shrinkage, steps))
+        return self._longest_token * math.prod(map(_shrinkage, self._all_steps))
+
+    @functools.cached_property
+    def _unknown_characters(self) -> list[str] | None:
+        """Those of which a run is dropped, or becomes one token. None if they are too many to list."""
+        model = self._tokenizer.model
+        if not isinstance(model, models.BPE) or model.continuing_subword_prefix or model.end_of_word_suffix:
+            return None
+        if model.unk_token is not None and not model.fuse_unk:
+            return []
+        if model.byte_fallback and all(model.token_to_id(f"<0x{byte:02X}>") is not None for byte in range(256)):
+            return []
+        if any(step["type"] == "ByteLevel" for step in self._all_steps):
+            unknown = [chr(byte) for byte in _LAST_BYTES if model.token_to_id(_byte_level_symbol(byte)) is None]
+            return unknown if "".join(unknown).isascii() else None
+        return None
+
+    @functools.cached_property
+    def _all_steps(self) -> list[dict[str, Any]]:
+        return [*_steps(self._tokenizer.normalizer), *_steps(self._tokenizer.pre_tokenizer)]
 
 
 def _steps(component: Any) -> Iterator[dict[str, Any]]:
@@ -83,14 +101,7 @@ def _shrinkage(step: dict[str, Any]) -> float:
     return math.inf
 
 
-def _spells_everything(model: Any, is_byte_level: bool) -> bool:
-    """Otherwise a run of unknown characters is dropped, or becomes one token."""
-    if not isinstance(model, models.BPE):
-        return False
-    if model.unk_token is not None and not model.fuse_unk:
-        return True
-    if model.byte_fallback:
-        return all(model.token_to_id(f"<0x{byte:02X}>") is not None for byte in range(256))
-    if model.continuing_subword_prefix or model.end_of_word_suffix:
-        return False
-    return is_byte_level and all(model.token_to_id(byte) is not None for byte in pre_tokenizers.ByteLevel.alphabet())
+def _byte_level_symbol(last_byte: int) -> str:
+    """The character with this number ends in this byte in UTF-8."""
+    [(symbols, _)] = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str(chr(last_byte))
+    return symbols[-1]

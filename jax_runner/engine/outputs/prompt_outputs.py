@@ -14,11 +14,12 @@ def read_logprobs(
     token: int, arrays: LogprobsArrays, index: int, top: int, vocabulary: Vocabulary | None, context: Sequence[int]
 ) -> TokenLogprobs:
     """`context` is the last few tokens before this position."""
-    text = vocabulary and vocabulary.decode_token(token, context)
+    text = None if vocabulary is None else vocabulary.decode_token(token, context)
     entries = {token: Logprob(float(arrays.logprobs[index]), int(arrays.ranks[index]), text)}
     top_tokens = zip(arrays.top_ids[index, :top].tolist(), arrays.top_logprobs[index, :top].tolist(), strict=True)
     for rank, (top_id, logprob) in enumerate(top_tokens, 1):
-        entries[top_id] = Logprob(logprob, rank, vocabulary and vocabulary.decode_token(top_id, context))
+        text = None if vocabulary is None else vocabulary.decode_token(top_id, context)
+        entries[top_id] = Logprob(logprob, rank, text)
     return entries
 
 

@@ -34,6 +34,7 @@ class StopStrings:
 
     def __init__(self, strings: Iterable[str]) -> None:
         self._strings = sorted(strings)
+        self.first_characters = frozenset(string[0] for string in self._strings)
         self.start = _State(length=0, candidates=range(len(self._strings)), fallback=None, completed=None)
 
     def follow(self, state: _State, character: str) -> _State:
@@ -71,8 +72,10 @@ class StopSearch:
 
     def feed(self, piece: str) -> StopMatch | None:
         """The first string that this piece completes; of several at one character, the longest."""
-        match = None
         state = self._state
+        if not state.length and self._strings.first_characters.isdisjoint(piece):  # as most tokens are
+            return None
+        match = None
         for end, character in enumerate(piece, 1):
             state = state.transitions.get(character) or self._strings.follow(state, character)
             if state.completed is not None and match is None:

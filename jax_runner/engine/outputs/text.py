@@ -44,9 +44,9 @@ class CompletionText:
         self._includes_stop = params.include_stop_str_in_output
         self._num_withheld = stops.num_withheld
         self._detokenizer = Detokenizer(vocabulary, prompt_ids, params.skip_special_tokens)
-        self._search = stops.strings and StopSearch(stops.strings)
+        self._search = None if stops.strings is None else StopSearch(stops.strings)
         # This one reads the text with its skipped special tokens in their places.
-        self._special_search = stops.special_strings and StopSearch(stops.special_strings)
+        self._special_search = None if stops.special_strings is None else StopSearch(stops.special_strings)
         self._skipped: list[tuple[int, int]] = []  # the position and the length of each that it has read
 
     @property
