@@ -214,7 +214,15 @@ def test_a_job_that_still_runs_is_not_resumed(job, command, capsys):
     assert "needs --output" in capsys.readouterr().err
 
 
-def test_resuming_after_a_signal(job, one_engine, monkeypatch, capsys):
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored, and children inherit that."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_resuming_after_a_signal(job, one_engine, interruptible, monkeypatch, capsys):
     assert job.run() == 0
     expected = job.results()
     job.target.unlink()
@@ -235,7 +243,7 @@ def test_resuming_after_a_signal(job, one_engine, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_resuming_after_a_process_is_interrupted_and_killed(job):
+def test_resuming_after_a_process_is_interrupted_and_killed(job, interruptible):
     job.give(LINES * 100)
     assert job.run() == 0
     expected = job.results()
@@ -243,7 +251,7 @@ def test_resuming_after_a_process_is_interrupted_and_killed(job):
     program = [sys.executable, "-m", "jax_runner", *job.arguments, "--resume"]
     for stop, status in ((signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)):
         size = job.target.stat().st_size
-        with subprocess.Popen(program, env=os.environ | {"PYTHONPATH": str(ROOT)}, stderr=subprocess.DEVNULL) as child:
+        with subprocess.Popen(program, env=os.environ | {"PYTHONPATH": str(ROOT)}) as child:
             while job.target.stat().st_size < size + 5000:
                 with pytest.raises(subprocess.TimeoutExpired):
                     child.wait(0.01)
