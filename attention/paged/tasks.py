@@ -1,5 +1,6 @@
 """How a Pallas block reads its tasks. Both dialects read scalars alike, so they share this."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from .work import WHOLE, DecodeWork, PrefillWork, window_start
 
 type Ref = Any  # a buffer or barrier inside a kernel; Pallas has no one public type for these
 
+LOG2_E = math.log2(math.e)
 INITIAL_ROW_MAX = -1e30  # finite, so that a row with nothing to see gets no NaN from inf - inf
 
 
@@ -35,10 +37,16 @@ class KernelInputs(NamedTuple):
     seq_lens: Ref
     is_prefilling: Ref
     work: PrefillWork | DecodeWork
+    sinks: Ref | None
 
     @classmethod
     def of(
-        cls, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array, work: PrefillWork | DecodeWork
+        cls,
+        cache: PagedCache,
+        plan: AttentionPlan,
+        first_page: jax.Array,
+        work: PrefillWork | DecodeWork,
+        sinks: jax.Array | None,
     ) -> "KernelInputs":
         metadata = plan.metadata
         return cls(
@@ -51,6 +59,7 @@ class KernelInputs(NamedTuple):
             metadata.seq_lens,
             plan.work.is_prefilling,
             work,
+            sinks,
         )
 
 
@@ -65,6 +74,18 @@ class Task(NamedTuple):
     context_start: jax.Array  # slots outside [context_start, context_end) may hold NaN, or have no page
     context_end: jax.Array
     partial: jax.Array | int  # or WHOLE
+
+    @property
+    def counts_sinks(self) -> jax.Array:
+        """Of a context's splits, only the last does. So the merge needs to know nothing of them."""
+        return self.context_end == self.first_position + self.num_tokens
+
+
+def cap_scores(config: AttentionConfig, products: jax.Array) -> tuple[jax.Array, float]:
+    """From the products of queries and keys. The scores in base 2 are the first result times the second."""
+    if config.score_cap is None:
+        return products, config.score_scale * LOG2_E
+    return jnp.tanh(products * (config.score_scale / config.score_cap)), config.score_cap * LOG2_E
 
 
 def for_each_task(

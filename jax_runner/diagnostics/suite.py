@@ -27,9 +27,10 @@ class Case:
     num_tokens: int
     shared_pages: int
     num_sms: int | None  # None: the GPU's; a number pins how work is shared out
+    write_cache: bool = True
 
     def sample(self) -> Sample:
-        return Sample(self.config, self.rows, self.num_tokens, self.shared_pages)
+        return Sample(self.config, self.rows, self.num_tokens, self.shared_pages, write_cache=self.write_cache)
 
     def config_for(self, backend: str, capability: str | None) -> AttentionConfig:
         config = configure(self.config, backend, capability)
@@ -37,11 +38,16 @@ class Case:
 
 
 def _case(
-    rows: Sequence[SampleRequest], num_tokens: int, shared_pages: int = 0, num_sms: int | None = None, **shape: Any
+    rows: Sequence[SampleRequest],
+    num_tokens: int,
+    shared_pages: int = 0,
+    num_sms: int | None = None,
+    write_cache: bool = True,
+    **shape: Any,
 ) -> Case:
     shape = {"num_heads": 3, "num_kv_heads": 1, "head_dim": 64} | shape
     config = AttentionConfig(**{"rope": long_rope(shape["head_dim"] // 2), **shape})
-    return Case(config, rows, num_tokens, shared_pages, num_sms)
+    return Case(config, rows, num_tokens, shared_pages, num_sms, write_cache)
 
 
 _MIXED = [
@@ -56,6 +62,7 @@ _MIXED = [
 _BRIEF = [decoding(200), SampleRequest(250, 11, 261), PADDING, decoding(9)]
 _CROWDED = [decoding(33), SampleRequest(500, 70, 570), decoding(700), PADDING, SampleRequest(0, 7, 7), decoding(130)]
 _DRAFTS = [decoding(259, 8), decoding(9, 2), PADDING, decoding(130, 5)]
+_GEMMA_4 = {"head_dim": 512, "scale": 1.0, "rope": Rope(tuple(1e6 ** (-np.arange(64) / 256)) + (0.0,) * 192)}
 
 CASES = {
     "mixed": _case(_MIXED, 96, num_heads=6, num_kv_heads=2),
@@ -86,4 +93,18 @@ CASES = {
     "a long window": _case(
         [decoding(900), SampleRequest(610, 130, 740), decoding(50)], 160, num_heads=1, sliding_window=400
     ),
+    "sinks and a score cap, only reading": _case(
+        [*_BRIEF, decoding(259, 5)], 32, write_cache=False, num_heads=6, num_kv_heads=2, has_sinks=True, score_cap=1.5
+    ),
+    "sinks of a group of 8, in a window": _case(_CROWDED, 80, num_heads=8, has_sinks=True, sliding_window=128),
+    "sinks of a group of 16, with drafts": _case(_DRAFTS, 16, num_heads=16, head_dim=128, has_sinks=True),
+    "head size 512": _case([*_BRIEF, decoding(70, 3)], 32, num_heads=2, **_GEMMA_4),
+    "head size 512, several tasks a block": _case(
+        _CROWDED, 80, num_sms=1, num_heads=2, num_kv_heads=2, head_dim=512, rope=long_rope(128), sliding_window=100
+    ),
+    "head size 512, with drafts, only reading": _case(
+        _DRAFTS, 16, write_cache=False, num_heads=18, page_size=64, has_sinks=True, score_cap=4.0, **_GEMMA_4
+    ),
+    "head size 256, a quarter rotated": _case(_BRIEF, 16, num_heads=6, head_dim=256, rope=long_rope(32)),
+    "a group of 12, half rotated": _case(_BRIEF, 16, num_heads=12, head_dim=128, rope=long_rope(32)),
 }

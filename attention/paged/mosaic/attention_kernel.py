@@ -3,12 +3,18 @@
 A prefill task is a run of one request's tokens, for one head. One or two warpgroups compute, and one fetches.
 A decode task is a split of one request's context, for all its tokens and a whole query group, so each key and value is
 read once for the group. With one compute warpgroup it fetches for itself, and two blocks fit an SM.
+Two compute warpgroups divide a task's tokens, unless its heads are wide. No warpgroup has registers for results of 512
+columns, so the two then take the same rows: both compute all scores, and each weighs half the columns of the values.
 
 Barriers: ring.py has those of keys and values, and staging.py those of the rows. All of a block's warpgroups go through
-the same tasks, each at its own pace. Each compute warpgroup has its own query tiles. It fills the swizzled one after
-the last task's wgmmas have finished, and commits it before this task's first. One whose rows are all past the last
-token still takes every step, so that the producer's counts hold. Tasks share nothing that is written: a request's
+the same tasks, each at its own pace. Each compute warpgroup has its own staging tile. It fills its swizzled query tile
+after the last task's wgmmas have finished, and commits it before this task's first. One whose rows are all past the
+last token still takes every step, so that the producer's counts hold. Tasks share nothing that is written: a request's
 splits only read its queries, and the merge kernel replaces them.
+
+Two warpgroups that divide the columns share one swizzled query tile. Each fills its own columns of it, and reads and
+writes only those in global memory. They meet twice a task, by arriving on `meeting` and waiting there: before the fill,
+when both have finished the last task's wgmmas, and after it, when both have committed.
 """
 
 import dataclasses
@@ -30,11 +36,13 @@ from ..tasks import KernelInputs, Ref, Task, for_each_task, tile_range
 from ..tiles import Tile
 from ..work import WHOLE, KernelWork, plan_kernel_work
 from .compat import await_prior_kernel, can_specialise, interpreter, start_next_kernel
-from .layouts import ROWS, row_addressable, swizzled
+from .layouts import MAX_COLUMNS, ROWS, row_addressable, swizzled
 from .merge_kernel import merge, partial_shapes
 from .ring import Ring, RingBuffers, close_ring, fetch_steps, open_ring, ring_scratch
-from .softmax import attend
-from .staging import RowShape, Staging, await_stores
+from .softmax import attend, start_softmax
+from .staging import RowShape, Staging, await_stores, await_tile
+
+_WIDE_PIECE = 128  # columns of a wide head that are staged at once; shared memory has no room for more
 
 
 class Registers(NamedTuple):
@@ -59,18 +67,36 @@ class BlockLayout(NamedTuple):
     name: str
     tile: Tile
     rows: RowShape  # of each compute warpgroup
-    consumers: int  # compute warpgroups
+    row_parts: int  # compute warpgroups that divide the tokens
+    column_parts: int  # compute warpgroups that divide the columns; one of the two counts is 1
     has_producer: bool
+
+    @property
+    def consumers(self) -> int:
+        return self.row_parts * self.column_parts
 
     @property
     def blocks_per_sm(self) -> int:
         return 1 if self.has_producer else MAX_BLOCKS_PER_SM
 
 
+class RowBuffers(NamedTuple):
+    staging: Ref  # [consumers, ROWS, columns of a piece]
+    lse: Ref  # [consumers, ROWS]
+    loaded: Ref  # [consumers]
+    queries: Ref  # [row parts, ROWS, head_dim] swizzled
+    meeting: Ref | None  # None unless warpgroups divide the columns
+
+    def meet(self) -> None:
+        if self.meeting is not None:
+            plgpu.barrier_arrive(self.meeting)
+            plgpu.barrier_wait(self.meeting)
+
+
 def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWork:
     layout = _prefill_layout(config, metadata)
     grid = _decode_grid(config, _decode_layout(config, metadata))
-    return plan_kernel_work(config, metadata, layout.consumers * layout.rows.tokens, grid.num_shares)
+    return plan_kernel_work(config, metadata, layout.row_parts * layout.rows.tokens, grid.num_shares)
 
 
 def prefill(
@@ -84,7 +110,7 @@ def prefill(
     layout = _prefill_layout(config, plan.metadata)
     grid = PrefillGrid.fit(layout.blocks_per_sm * config.num_sms, config.num_heads, plan.work.prefill)
     refs = jax.tree.map(jax.new_ref, buffer)
-    _launch(config, layout, grid, KernelInputs.of(cache, plan, first_page, plan.work.prefill), refs, ())
+    _launch(config, layout, grid, KernelInputs.of(cache, plan, first_page, plan.work.prefill, sinks), refs, ())
     return jax.tree.map(jax.freeze, refs)
 
 
@@ -99,7 +125,7 @@ def decode(
     layout = _decode_layout(config, plan.metadata)
     grid = _decode_grid(config, layout)
     refs = jax.tree.map(jax.new_ref, buffer)
-    batch = KernelInputs.of(cache, plan, first_page, plan.work.decode)
+    batch = KernelInputs.of(cache, plan, first_page, plan.work.decode, sinks)
     partials = _launch(config, layout, grid, batch, refs, partial_shapes(config, plan.metadata, grid.num_shares))
     merge(config, refs, QueryBuffer(*partials), plan, grid.num_shares)
     return jax.tree.map(jax.freeze, refs)
@@ -108,8 +134,9 @@ def decode(
 def _prefill_layout(config: AttentionConfig, metadata: AttentionMetadata) -> BlockLayout:
     tile = config.chosen_tiles.prefill
     has_producer = can_specialise(config.interpret)
-    consumers = min(tile.rows // ROWS, pl.cdiv(metadata.num_tokens, ROWS)) if has_producer else 1
-    return BlockLayout("prefill_kernel", tile, RowShape(min(ROWS, metadata.num_tokens), 1), consumers, has_producer)
+    row_parts = min(tile.rows // ROWS, pl.cdiv(metadata.num_tokens, ROWS)) if has_producer else 1
+    rows = RowShape(min(ROWS, metadata.num_tokens), 1)
+    return BlockLayout("prefill_kernel", tile, rows, row_parts, _column_parts(config), has_producer)
 
 
 def _decode_layout(config: AttentionConfig, metadata: AttentionMetadata) -> BlockLayout:
@@ -117,10 +144,15 @@ def _decode_layout(config: AttentionConfig, metadata: AttentionMetadata) -> Bloc
     query_len = min(metadata.decode_query_len, metadata.num_tokens)
     tokens_if_shared = pl.cdiv(query_len, tile.rows // ROWS if can_specialise(config.interpret) else 1)
     heads = largest_divisor(config.group_size, max(1, ROWS // tokens_if_shared // 2 * 2))
-    consumers = pl.cdiv(query_len, ROWS // RowShape(1, heads).rows_per_token)
+    row_parts = pl.cdiv(query_len, ROWS // RowShape(1, heads).rows_per_token)
     # Heads of 256 leave no registers for fetching, and no shared memory for a second block.
-    has_producer = can_specialise(config.interpret) and (consumers > 1 or config.head_dim > 128)
-    return BlockLayout("decode_kernel", tile, RowShape(pl.cdiv(query_len, consumers), heads), consumers, has_producer)
+    has_producer = can_specialise(config.interpret) and (row_parts > 1 or config.head_dim > 128)
+    rows = RowShape(pl.cdiv(query_len, row_parts), heads)
+    return BlockLayout("decode_kernel", tile, rows, row_parts, _column_parts(config), has_producer)
+
+
+def _column_parts(config: AttentionConfig) -> int:
+    return pl.cdiv(config.head_dim, MAX_COLUMNS) if can_specialise(config.interpret) else 1
 
 
 def _decode_grid(config: AttentionConfig, layout: BlockLayout) -> DecodeGrid:
@@ -137,42 +169,67 @@ def _launch(
 ) -> tuple[jax.Array, ...]:
     """Returns the partial results."""
     registers = Registers.for_heads(config.head_dim)
+    width = config.head_dim // layout.column_parts  # of a warpgroup's results
+    piece_width = _WIDE_PIECE if config.head_dim > MAX_COLUMNS else width
+    pieces = range(0, width, piece_width)
 
-    def compute(group: jax.Array, task: Task, keys: Ring, values: Ring, partials: list[Ref], own: list[Ref]) -> None:
+    def compute(group: jax.Array, task: Task, keys: Ring, values: Ring, partials: list[Ref], own: RowBuffers) -> None:
         # Addresses in these tiles would be computed once for all tasks, in registers that the loop needs. The barrier
         # stops that, and with one consumer the remainder makes them constants.
         group = lax.rem(lax.optimization_barrier(group), jnp.int32(layout.consumers))
-        staging_smem, lse_smem, loaded, queries_smem = (ref.at[group] for ref in own)
-        skipped = group * layout.rows.tokens
+        row_part = lax.rem(group, jnp.int32(layout.row_parts))
+        column_part = 0 if layout.column_parts == 1 else group
+        skipped = row_part * layout.rows.tokens
         num_tokens = jnp.minimum(jnp.maximum(task.num_tokens - skipped, 0), layout.rows.tokens)
-        staging = Staging(layout.rows, staging_smem, lse_smem, loaded, num_tokens, task.head_group * layout.rows.heads)
-        queries_smem[...] = staging.load(buffer.data, task.first_token + skipped)
-        plgpu.commit_smem()
+        first_head = task.head_group * layout.rows.heads
+        start = start_softmax(keys.batch.sinks, first_head, layout.rows, task.counts_sinks)
+
+        def stage(piece: int, num_tokens: jax.Array, first_head: jax.Array) -> Staging:
+            refs = own.staging.at[group], own.lse.at[group], own.loaded.at[group]
+            return Staging(layout.rows, *refs, num_tokens, first_head, column_part * width + piece)
+
+        queries = own.queries.at[row_part]
+        own.meet()
+        for piece in pieces:
+            staging = stage(piece, num_tokens, first_head)
+            queries[:, pl.ds(staging.first_column, piece_width)] = staging.load(buffer.data, task.first_token + skipped)
+            plgpu.commit_smem()
+        own.meet()
 
         first_position = task.first_position + skipped
+        values = dataclasses.replace(values, part=column_part)
         # Decode waits for memory, so masking every tile costs it nothing, and one loop needs fewer registers.
         results, lse = attend(
-            config, queries_smem, first_position, layout.rows.rows_per_token, keys, values, masks_all=bool(partials)
+            config, queries, first_position, layout.rows.rows_per_token, keys, values, start, masks_all=bool(partials)
         )
 
         # Or the boxes' predicates and addresses would be kept from the load, in registers that the loop needs.
-        place = num_tokens, task.first_token + skipped, staging.first_head, jnp.int32(task.partial)
+        place = num_tokens, task.first_token + skipped, first_head, jnp.int32(task.partial)
         num_tokens, first_token, first_head, partial = lax.optimization_barrier(place)
-        staging = dataclasses.replace(staging, num_tokens=num_tokens, first_head=first_head)
 
-        def store_whole() -> None:
-            staging.store(buffer.data, buffer.lse, first_token)
+        def store(piece: int) -> None:
+            staging = stage(piece, num_tokens, first_head)
+            has_lse = piece == 0
 
-        def store_partial() -> None:
-            staging.store(partials[0].at[partial], partials[1].at[partial], skipped)
+            def store_whole() -> None:
+                staging.store(buffer.data, buffer.lse if has_lse else None, first_token)
 
-        staging.put(results, lse if partials or buffer.lse is not None else None)
-        if partials:
-            lax.cond(partial == WHOLE, store_whole, store_partial)
-        else:
-            store_whole()
+            def store_partial() -> None:
+                staging.store(partials[0].at[partial], partials[1].at[partial] if has_lse else None, skipped)
 
-    def kernel(batch: KernelInputs, *partials: Ref, rings: tuple[RingBuffers, RingBuffers], own: list[Ref]) -> None:
+            needs_lse = has_lse and (partials or buffer.lse is not None)
+            staging.put(results[:, piece : piece + piece_width], lse if needs_lse else None)
+            if partials:
+                lax.cond(partial == WHOLE, store_whole, store_partial)
+            else:
+                store_whole()
+
+        store(0)
+        for piece in pieces[1:]:
+            await_tile()
+            store(piece)
+
+    def kernel(batch: KernelInputs, *partials: Ref, rings: tuple[RingBuffers, RingBuffers], own: RowBuffers) -> None:
         group = lax.axis_index("warpgroup")
 
         def perform(task: Task, fetches: bool, computes: bool) -> None:
@@ -215,8 +272,13 @@ def _launch(
         else:
             take_tasks(fetches=True, computes=True)
 
-    tile = (layout.consumers, ROWS, config.head_dim), config.dtype
-    loaded = plgpu.Barrier(num_arrivals=layout.rows.num_boxes, num_barriers=layout.consumers)
+    own = RowBuffers(
+        staging=row_addressable((layout.consumers, ROWS, piece_width), config.dtype),
+        lse=row_addressable((layout.consumers, ROWS), jnp.float32),
+        loaded=plgpu.Barrier(num_arrivals=layout.rows.num_boxes, num_barriers=layout.consumers),
+        queries=swizzled((layout.row_parts, ROWS, config.head_dim), config.dtype),
+        meeting=plgpu.Barrier(num_arrivals=layout.column_parts) if layout.column_parts > 1 else None,
+    )
     return plgpu.kernel(
         kernel,
         out_type=partial_types,
@@ -226,14 +288,10 @@ def _launch(
         thread_name="warpgroup",
         kernel_name=layout.name,
         scratch_types={
-            "rings": ring_scratch(config, layout.tile, layout.consumers, layout.has_producer),
-            "own": [
-                row_addressable(*tile),
-                row_addressable((layout.consumers, ROWS), jnp.float32),
-                loaded,
-                swizzled(*tile),
-            ],
+            "rings": ring_scratch(config, layout.tile, layout.consumers, layout.has_producer, layout.column_parts),
+            "own": own,
         },
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        # A row's maximum and sum stay within a warp, and wide heads need the room that reductions would reserve.
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=interpreter(config.interpret),
     )(batch)

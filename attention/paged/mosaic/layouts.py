@@ -11,7 +11,9 @@ from jax.typing import DTypeLike
 
 from ..tasks import Ref
 
+THREADS = 128  # of a warpgroup
 ROWS = 64  # the height of a wgmma
+MAX_COLUMNS = 256  # of a wgmma, of a TMA box, and of the results that a warpgroup has registers for
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
 PER_COLUMN = MATRIX.reduce(0)
@@ -21,13 +23,14 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def swizzle_width(head_dim: int) -> int:
-    return math.gcd(head_dim, 64)
+def swizzle_width(*lengths: int) -> int:
+    """It must divide an operand's width, and the length that a wgmma sums over."""
+    return math.gcd(*lengths, 64)
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory that wgmma can read. TMA fills it in whole groups of 8 rows."""
-    width = swizzle_width(shape[-1])
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, width: int | None = None) -> Any:
+    """Shared memory that wgmma can read. TMA fills it in whole groups of 8 rows. With no `width`, the widest swizzle."""
+    width = width or swizzle_width(shape[-1])
     transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
@@ -39,6 +42,11 @@ def row_addressable(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     a multiple of 8: a slice that starts inside the pattern is addressed wrongly, which only the emulator shows.
     """
     return plgpu.SMEM(shape, dtype, transforms=())
+
+
+def strided(width: int) -> Any:
+    """A vector in which each thread has one run of neighbours."""
+    return plgpu.Layout.WG_STRIDED((width,), vec_size=width // THREADS)
 
 
 def load_any(ref: Ref, layout: Any = MATRIX) -> jax.Array:

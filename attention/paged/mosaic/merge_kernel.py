@@ -21,9 +21,8 @@ from ..config import AttentionConfig
 from ..tasks import INITIAL_ROW_MAX, Ref
 from ..work import Merges, max_partials
 from .compat import await_prior_kernel, interpreter
-from .layouts import round_up, row_addressable
+from .layouts import THREADS, round_up, row_addressable, strided
 
-_THREADS = 128
 # A turn issues all its loads at once. These bounds keep turns few where a request can have many splits, and registers
 # few where it can't.
 _WANTED_TURNS = 3
@@ -46,8 +45,8 @@ def merge(
     config: AttentionConfig, buffer: QueryBuffer, partials: QueryBuffer, plan: AttentionPlan, num_shares: int
 ) -> None:
     """`buffer` holds refs, and `partials` is as `partial_shapes` says."""
-    width = round_up(config.head_dim, _THREADS)
-    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // _THREADS)
+    width = round_up(config.head_dim, THREADS)
+    layout = strided(width)
     at_once = min(pl.cdiv(num_shares, _WANTED_TURNS), _MAX_PARTIALS_AT_ONCE)
     rows_per_partial = plan.metadata.decode_query_len * config.num_heads
 

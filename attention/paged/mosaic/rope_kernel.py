@@ -1,13 +1,17 @@
 """Rotates queries and keys by the factors that `prompt_lens` selects, and writes keys and values into the pages.
 
 One block takes one token, with its heads as the rows of a tile, so every copy is a whole TMA box wherever the
-token's cache slot is.
+token's cache slot is. A tile of wide heads would not fit the registers. Each of those is long enough to be spread over
+the threads, so it goes from global memory to registers and back.
 
-Barriers: the three loads arrive on `loaded`, which is awaited before any read. `commit_smem` orders the rotation
-before the three stores, and the block waits for those before it gives up its shared memory.
+Barriers: the tile's loads, one for each of queries, keys and values that `qkv` holds, arrive on `loaded`, which is
+awaited before any read. `commit_smem` orders the rotation before the stores, and the block waits for those before it
+gives up its shared memory. Wide heads need no barrier.
 """
 
 import dataclasses
+import itertools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,77 +25,156 @@ from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..tasks import Ref
 from .compat import await_prior_kernel, interpreter, store_any
-from .layouts import PER_COLUMN, ROWS, across_rows, load_any, round_up, row_addressable
+from .layouts import MAX_COLUMNS, PER_COLUMN, ROWS, across_rows, load_any, round_up, row_addressable, strided
+
+_WIDE_HEADS_AT_ONCE = 16  # their loads all come before their stores, so that the latencies overlap
+
+
+class Inputs(NamedTuple):
+    """Arrays outside the kernel, and refs to global memory inside."""
+
+    qkv: Ref
+    cos_sin: Ref
+    token_reqs: Ref
+    prompt_lens: Ref
+    cache_slots: Ref
+    first_page: Ref | None  # None if nothing is written
+
+    def cos_sin_of(self, config: AttentionConfig, token: jax.Array) -> Ref:
+        """[2, pairs]."""
+        is_long = self.prompt_lens[self.token_reqs[token]] > config.rope.longest_short_prompt
+        return self.cos_sin.at[is_long.astype(jnp.int32), token]
+
+    def slot_in(self, pool: Ref, cache_slot: jax.Array) -> Ref:
+        """[kv_heads, head_dim]."""
+        assert self.first_page is not None
+        page_size = pool.shape[2]
+        return pool.at[self.first_page[0] + cache_slot // page_size, :, cache_slot % page_size]
+
+
+class TileBuffers(NamedTuple):
+    rotated: Ref  # [a multiple of ROWS, head_dim] queries, then keys; the surplus rows are computed and never stored
+    values: Ref  # [kv_heads, head_dim]
+    loaded: Ref
 
 
 def rope_and_write(
     config: AttentionConfig, qkv: jax.Array, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
 ) -> tuple[jax.Array, PagedCache]:
-    heads = config.num_heads
-    kv_heads = config.num_kv_heads
-    head_dim = config.head_dim
-    pairs = config.rope.num_pairs
-    first_key_row = round_up(heads, 2)
-    rotated_rows = round_up(first_key_row + kv_heads, ROWS)  # the surplus rows are computed and never stored
-    keys_ref = jax.new_ref(cache.keys)
-    values_ref = jax.new_ref(cache.values)
-    metadata = plan.metadata
+    keys = jax.new_ref(cache.keys)
+    values = jax.new_ref(cache.values)
+    queries = _launch(config, qkv, plan, (keys, values), first_page[None])
+    return queries, dataclasses.replace(cache, keys=jax.freeze(keys), values=jax.freeze(values))
 
-    def rope_and_write_kernel(
-        qkv_ref: Ref,
-        cos_sin_ref: Ref,
-        token_reqs_ref: Ref,
-        prompt_lens_ref: Ref,
-        cache_slots_ref: Ref,
-        first_page_ref: Ref,
-        queries_ref: Ref,
-        qk_smem: Ref,
-        v_smem: Ref,
-        loaded: Ref,
-    ) -> None:
+
+def rotate_queries(config: AttentionConfig, queries: jax.Array, plan: AttentionPlan) -> jax.Array:
+    return _launch(config, queries, plan, (), None)
+
+
+def _launch(
+    config: AttentionConfig,
+    qkv: jax.Array,
+    plan: AttentionPlan,
+    pools: tuple[Ref, ...],  # keys and values, updated in place; empty: `qkv` holds only queries
+    first_page: jax.Array | None,
+) -> jax.Array:
+    """Returns the queries."""
+
+    def rope_and_write_kernel(inputs: Inputs, queries: Ref, buffers: TileBuffers | None = None) -> None:
         await_prior_kernel(config.interpret)
-        token = lax.axis_index("token")
-        q_smem = qk_smem.at[pl.ds(0, heads)]
-        k_smem = qk_smem.at[pl.ds(first_key_row, kv_heads)]
-        for first_head, smem in ((0, q_smem), (heads, k_smem), (heads + kv_heads, v_smem)):
-            plgpu.copy_gmem_to_smem(qkv_ref.at[token, pl.ds(first_head, smem.shape[0])], smem, loaded)
-        is_long = prompt_lens_ref[token_reqs_ref[token]] > config.rope.longest_short_prompt
-        cos_sin = cos_sin_ref.at[is_long.astype(jnp.int32), token]
-        cache_slot = cache_slots_ref[token]
+        if buffers is None:
+            _move_wide_heads(config, inputs, lax.axis_index("token"), queries, pools)
+        else:
+            _move_tile(config, inputs, lax.axis_index("token"), queries, pools, buffers)
 
-        plgpu.barrier_wait(loaded)
-        for row in range(0, rotated_rows if pairs else 0, ROWS):
-            cos, sin = (across_rows(load_any(cos_sin.at[which], PER_COLUMN), (ROWS, pairs)) for which in range(2))
-            piece = qk_smem.at[pl.ds(row, ROWS)]
-            rows = load_any(piece).astype(jnp.float32)  # whole: see `row_addressable`
-            first = rows[:, :pairs]
-            second = rows[:, pairs : 2 * pairs]
-            rest = [rows[:, 2 * pairs :]] if 2 * pairs < head_dim else []
-            rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=1)
-            store_any(piece, rotated.astype(qkv.dtype))
-        plgpu.commit_smem()
-
-        plgpu.copy_smem_to_gmem(q_smem, queries_ref.at[token])
-
-        @pl.when(cache_slot != NO_CACHE_SLOT)
-        def write_cache() -> None:
-            page = first_page_ref[0] + cache_slot // config.page_size
-            offset = cache_slot % config.page_size
-            plgpu.copy_smem_to_gmem(k_smem, keys_ref.at[page, :, offset])
-            plgpu.copy_smem_to_gmem(v_smem, values_ref.at[page, :, offset])
-
-        plgpu.wait_smem_to_gmem(0)
-
-    queries = plgpu.kernel(
+    rotated_rows = _first_key_row(config) + config.num_kv_heads if pools else config.num_heads
+    buffers = TileBuffers(
+        rotated=row_addressable((round_up(rotated_rows, ROWS), config.head_dim), qkv.dtype),
+        values=row_addressable((config.num_kv_heads, config.head_dim), qkv.dtype),
+        loaded=plgpu.Barrier(num_arrivals=1 + len(pools)),
+    )
+    metadata = plan.metadata
+    return plgpu.kernel(
         rope_and_write_kernel,
-        out_type=jax.ShapeDtypeStruct((len(qkv), heads, head_dim), qkv.dtype),
+        out_type=jax.ShapeDtypeStruct((len(qkv), config.num_heads, config.head_dim), qkv.dtype),
         grid=(len(qkv),),
         grid_names=("token",),
-        scratch_types=[
-            row_addressable((rotated_rows, head_dim), qkv.dtype),
-            row_addressable((kv_heads, head_dim), qkv.dtype),
-            plgpu.Barrier(num_arrivals=3),
-        ],
+        scratch_types=[] if config.head_dim > MAX_COLUMNS else [buffers],
         interpret=interpreter(config.interpret),
-    )(qkv, plan.cos_sin, metadata.token_reqs, metadata.prompt_lens, metadata.cache_slots, first_page[None])
-    return queries, dataclasses.replace(cache, keys=jax.freeze(keys_ref), values=jax.freeze(values_ref))
+    )(Inputs(qkv, plan.cos_sin, metadata.token_reqs, metadata.prompt_lens, metadata.cache_slots, first_page))
+
+
+def _first_key_row(config: AttentionConfig) -> int:
+    return round_up(config.num_heads, 2)  # see `row_addressable`
+
+
+def _move_tile(
+    config: AttentionConfig,
+    inputs: Inputs,
+    token: jax.Array,
+    queries: Ref,
+    pools: tuple[Ref, ...],
+    buffers: TileBuffers,
+) -> None:
+    pairs = config.rope.num_pairs
+    q_smem = buffers.rotated.at[pl.ds(0, config.num_heads)]
+    kv_smem = [buffers.rotated.at[pl.ds(_first_key_row(config), config.num_kv_heads)], buffers.values] if pools else []
+    first_head = 0
+    for smem in (q_smem, *kv_smem):
+        plgpu.copy_gmem_to_smem(inputs.qkv.at[token, pl.ds(first_head, smem.shape[0])], smem, buffers.loaded)
+        first_head += smem.shape[0]
+    cos_sin = inputs.cos_sin_of(config, token)
+    cache_slot = inputs.cache_slots[token]
+
+    plgpu.barrier_wait(buffers.loaded)
+    for row in range(0, buffers.rotated.shape[0] if pairs else 0, ROWS):
+        cos, sin = (across_rows(load_any(cos_sin.at[which], PER_COLUMN), (ROWS, pairs)) for which in range(2))
+        piece = buffers.rotated.at[pl.ds(row, ROWS)]
+        rows = load_any(piece).astype(jnp.float32)  # whole: see `row_addressable`
+        rest = [rows[:, 2 * pairs :]] if 2 * pairs < config.head_dim else []
+        rotated = jnp.concatenate([*_turn(rows[:, :pairs], rows[:, pairs : 2 * pairs], cos, sin), *rest], axis=1)
+        store_any(piece, rotated.astype(config.dtype))
+    plgpu.commit_smem()
+
+    def write_cache() -> None:
+        for smem, pool in zip(kv_smem, pools, strict=True):
+            plgpu.copy_smem_to_gmem(smem, inputs.slot_in(pool, cache_slot))
+
+    plgpu.copy_smem_to_gmem(q_smem, queries.at[token])
+    if pools:
+        pl.when(cache_slot != NO_CACHE_SLOT)(write_cache)
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _move_wide_heads(
+    config: AttentionConfig, inputs: Inputs, token: jax.Array, queries: Ref, pools: tuple[Ref, ...]
+) -> None:
+    pairs = config.rope.num_pairs
+    width = pairs or MAX_COLUMNS  # of a run of columns; the first two runs of a head are rotated
+    columns = [pl.ds(start, width) for start in range(0, config.head_dim, width)]
+    cos_sin = [load_any(inputs.cos_sin_of(config, token).at[which], strided(width)) for which in range(2) if pairs]
+    cache_slot = inputs.cache_slots[token]
+
+    def move(first_head: int, target: Ref, rotates: bool) -> None:
+        """`target` is [heads, head_dim]."""
+        for heads in itertools.batched(range(target.shape[0]), _WIDE_HEADS_AT_ONCE):
+            sources = [inputs.qkv.at[token, first_head + head] for head in heads]
+            loaded = [[load_any(source.at[run], strided(width)) for run in columns] for source in sources]
+            for head, runs in zip(heads, loaded, strict=True):
+                if rotates and pairs:
+                    runs[:2] = _turn(runs[0].astype(jnp.float32), runs[1].astype(jnp.float32), *cos_sin)
+                for run, value in zip(columns, runs, strict=True):
+                    target[head, run] = value.astype(config.dtype)
+
+    def write_cache() -> None:
+        keys, values = (inputs.slot_in(pool, cache_slot) for pool in pools)
+        move(config.num_heads, keys, rotates=True)
+        move(config.num_heads + config.num_kv_heads, values, rotates=False)
+
+    move(0, queries.at[token], rotates=True)
+    if pools:
+        pl.when(cache_slot != NO_CACHE_SLOT)(write_cache)
+
+
+def _turn(first: jax.Array, second: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return first * cos - second * sin, second * cos + first * sin

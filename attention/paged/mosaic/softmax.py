@@ -18,9 +18,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..config import AttentionConfig
-from ..tasks import INITIAL_ROW_MAX, Ref
+from ..tasks import INITIAL_ROW_MAX, LOG2_E, Ref, cap_scores
 from .layouts import ROWS, across_columns, filled, indices
 from .ring import Ring
+from .staging import RowShape
 
 _STRIPE_WIDTH = 8
 
@@ -31,6 +32,21 @@ class Softmax(NamedTuple):
     row_sum: jax.Array  # [ROWS] the sum of all weights so far
 
 
+def start_softmax(
+    sinks: Ref | None, first_head: jax.Array, rows: RowShape, counts_sinks: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """[ROWS] `row_max` and `row_sum` before the first key. A sink is a score that has been seen, and has no value."""
+    if sinks is None:
+        return filled((ROWS,), INITIAL_ROW_MAX), filled((ROWS,), 0)
+    stripe = ROWS, _STRIPE_WIDTH
+    row_heads = lax.rem(indices(stripe, 0), jnp.int32(rows.rows_per_token))
+    logits = filled(stripe, INITIAL_ROW_MAX)
+    for head in range(rows.heads):  # a warpgroup can't gather
+        logit = jnp.maximum(sinks[first_head + head].astype(jnp.float32) * LOG2_E, INITIAL_ROW_MAX)
+        logits = jnp.where(row_heads == head, jnp.where(counts_sinks, logit, INITIAL_ROW_MAX), logits)
+    return logits.max(axis=1), filled((ROWS,), 0) + jnp.where(counts_sinks, 1.0, 0.0)
+
+
 def attend(
     config: AttentionConfig,
     queries: Ref,
@@ -38,17 +54,18 @@ def attend(
     rows_per_token: int,
     keys: Ring,
     values: Ring,
+    start: tuple[jax.Array, jax.Array],  # from `start_softmax`
     masks_all: bool,  # or only the tiles that need it
 ) -> tuple[jax.Array, jax.Array]:
-    """[ROWS, head_dim] results and their [ROWS] log-sum-exp. A row that sees nothing gives 0 and -inf."""
+    """[ROWS, values' width] results and their [ROWS] log-sum-exp. A row that sees nothing gives 0 and -inf."""
     tiles = keys.tiles
-    shape = (ROWS, keys.buffers.tiles.shape[1])
-    scale = config.score_scale * math.log2(math.e)
+    shape = (ROWS, keys.tile_len)
 
     def update(
         step: jax.Array, scores: jax.Array, row_max: jax.Array, row_sum: jax.Array, masked: bool
     ) -> tuple[Softmax, jax.Array]:
         """Also returns the factor by which earlier weights have shrunk."""
+        scores, scale = cap_scores(config, scores)
         if masked:
             first_column = first_position - (tiles.start + step) * shape[1]
             if masks_all:  # or decode would keep parts of the mask from step to step, and spill with heads of 256
@@ -83,18 +100,18 @@ def attend(
                 ref[...] = value
 
         results = last._replace(weights=filled(shape, 0)), last.row_max
-        start = plgpu.ACC.init(filled(shape, 0)), plgpu.ACC.init(weighted), *results
-        _, weighted, softmax, decay = pl.run_state(multiply_and_update)(start)
+        state = plgpu.ACC.init(filled(shape, 0)), plgpu.ACC.init(weighted), *results
+        _, weighted, softmax, decay = pl.run_state(multiply_and_update)(state)
         values.release(step - 1)
         return weighted * across_columns(decay, weighted.shape), narrowed(softmax)
 
     key_tile = keys.wait(jnp.int32(0)).transpose((1, 0))
     scores = pl.run_state(lambda ref: plgpu.wgmma(ref, queries, key_tile))(plgpu.ACC.init(filled(shape, 0)))
     keys.release(jnp.int32(0))
-    softmax, _ = update(jnp.int32(0), scores, filled((ROWS,), INITIAL_ROW_MAX), filled((ROWS,), 0), masked=True)
+    softmax, _ = update(jnp.int32(0), scores, *start, masked=True)
     keys.wait_for_next(jnp.int32(0))
 
-    carry = filled((ROWS, config.head_dim), 0), narrowed(softmax)
+    carry = filled((ROWS, values.width), 0), narrowed(softmax)
     one, clear_start, clear_end, end = (jnp.maximum(tile - tiles.start, 1) for tile in tiles)
     if masks_all:
         clear_end = one

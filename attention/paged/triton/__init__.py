@@ -4,9 +4,8 @@ JAX has deprecated that dialect. Nothing outside this folder imports it, so its 
 """
 
 from ..config import AttentionConfig
-from ..xla import rotate_queries
 from .attention_kernel import decode, plan_work, prefill
-from .rope_kernel import rope_and_write
+from .rope_kernel import rope_and_write, rotate_queries
 
 __all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries", "unsupported"]
 
@@ -14,8 +13,6 @@ __all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries",
 def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
     if capability is not None and float(capability) < 8:
         return f"needs an Ampere GPU or newer, and this one has compute capability {capability}"
-    if config.head_dim > 256 or config.head_dim % 16:
-        return f"takes head sizes that are multiples of 16 up to 256, not {config.head_dim}"
-    if config.has_sinks or config.score_cap is not None:
-        return "takes neither sinks nor a score cap"
+    if config.head_dim > 512 or config.head_dim % 16:
+        return f"takes head sizes that are multiples of 16 up to 512, not {config.head_dim}"
     return None

@@ -18,7 +18,7 @@ from ..backend import AttentionPlan, QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..grids import MAX_BLOCKS_PER_SM, DecodeGrid, Grid, PrefillGrid, largest_divisor
-from ..tasks import INITIAL_ROW_MAX, KernelInputs, Ref, Task, for_each_task, tile_range
+from ..tasks import INITIAL_ROW_MAX, LOG2_E, KernelInputs, Ref, Task, cap_scores, for_each_task, tile_range
 from ..tiles import Tile
 from ..work import WHOLE, KernelWork, Merges, max_partials, plan_kernel_work
 from .launch import lanes, launch
@@ -42,7 +42,7 @@ def prefill(
 ) -> QueryBuffer:
     tokens, heads = _prefill_shape(config, plan.metadata)
     grid = PrefillGrid.fit(MAX_BLOCKS_PER_SM * config.num_sms, config.num_heads // heads, plan.work.prefill)
-    batch = KernelInputs.of(cache, plan, first_page, plan.work.prefill)
+    batch = KernelInputs.of(cache, plan, first_page, plan.work.prefill, sinks)
     return _attend(config, config.chosen_tiles.prefill, grid, tokens, heads, batch, buffer, None)[0]
 
 
@@ -60,7 +60,7 @@ def decode(
     shapes = QueryBuffer(
         jax.ShapeDtypeStruct((*shape, config.head_dim), config.dtype), jax.ShapeDtypeStruct(shape, "float32")
     )
-    batch = KernelInputs.of(cache, plan, first_page, plan.work.decode)
+    batch = KernelInputs.of(cache, plan, first_page, plan.work.decode, sinks)
     buffer, partials = _attend(config, config.chosen_tiles.decode, grid, tokens, heads, batch, buffer, shapes)
     return _merge(config, buffer, partials, plan)
 
@@ -109,7 +109,8 @@ def _attend(
             queries = plt.load(
                 buffer.data.at[task.first_token + token[:, None], head[:, None], column], mask=mask, other=0
             )
-            results, lse = _walk(config, tile, queries, task.first_position + token, batch, task, first_head)
+            kv_head = lax.div(first_head, jnp.int32(config.group_size))
+            results, lse = _walk(config, tile, queries, task.first_position + token, head, batch, task, kv_head)
 
             def store(target: QueryBuffer, *index: jax.Array | int, first_token: jax.Array | int) -> None:
                 where = *index, first_token + token[:, None], head[:, None], column
@@ -134,15 +135,14 @@ def _walk(
     tile: Tile,
     queries: jax.Array,  # [rows, columns]
     positions: jax.Array,  # [rows]
+    heads: jax.Array,  # [rows]
     batch: KernelInputs,
     task: Task,
-    first_head: jax.Array,
+    kv_head: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """The results and their log-sum-exp. A row that sees nothing gives 0 and -inf."""
-    tile_len = tile.context // 2 if config.dtype == "float32" else tile.context  # the same bytes
+    tile_len = max(tile.context // 2, _MIN_DOT_SIZE) if config.dtype == "float32" else tile.context  # the same bytes
     tiles = tile_range(config, task, tile_len)
-    scale = config.score_scale * math.log2(math.e)
-    kv_head = lax.div(first_head, jnp.int32(config.group_size))
     first_page = batch.first_page[0]
     column = lanes(config.head_dim)[None]
     page_size = jnp.int32(config.page_size)
@@ -161,11 +161,11 @@ def _walk(
         where = page[:, None], kv_head, lax.rem(key_position, page_size)[:, None], column
         mask = in_context[:, None] & (column < config.head_dim)
 
-        scores = dot(queries, plt.load(batch.keys.at[where], mask=mask, other=0), 1) * scale
+        scores, scale = cap_scores(config, dot(queries, plt.load(batch.keys.at[where], mask=mask, other=0), 1))
         is_visible = key_position[None] <= positions[:, None]
         if config.sliding_window is not None:
             is_visible &= key_position[None] + config.sliding_window > positions[:, None]
-        scores = jnp.where(is_visible, scores, -jnp.inf)
+        scores = jnp.where(is_visible, scores * scale, -jnp.inf)
         new_row_max = jnp.maximum(row_max, scores.max(axis=1))
         weights = jnp.exp2(scores - new_row_max[:, None])
         decay = jnp.exp2(row_max - new_row_max)
@@ -173,8 +173,13 @@ def _walk(
         weighted = weighted * decay[:, None] + dot(weights.astype(config.dtype), values, 0)
         return weighted, new_row_max, row_sum * decay + weights.sum(axis=1)
 
-    per_row = jnp.zeros(len(queries), jnp.float32)
-    start: tuple[jax.Array, ...] = jnp.zeros(queries.shape, jnp.float32), per_row + INITIAL_ROW_MAX, per_row
+    row_max = jnp.full(len(queries), INITIAL_ROW_MAX, jnp.float32)
+    row_sum = jnp.zeros(len(queries), jnp.float32)
+    if batch.sinks is not None:  # a score that has been seen already, with a value of zero
+        sinks = plt.load(batch.sinks.at[heads]).astype(jnp.float32) * LOG2_E
+        row_max = jnp.where(task.counts_sinks, jnp.maximum(sinks, row_max), row_max)
+        row_sum = jnp.where(task.counts_sinks, 1, row_sum)
+    start: tuple[jax.Array, ...] = jnp.zeros(queries.shape, jnp.float32), row_max, row_sum
     weighted, row_max, row_sum = lax.fori_loop(tiles.start, tiles.end, add_tile, start)
     return weighted * (1 / jnp.maximum(row_sum, 1e-30))[:, None], row_max * math.log(2) + jnp.log(row_sum)
 

@@ -20,11 +20,27 @@ _HEADS_AT_ONCE = 16
 def rope_and_write(
     config: AttentionConfig, qkv: jax.Array, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
 ) -> tuple[jax.Array, PagedCache]:
+    (keys, values), queries = _rotate(config, qkv, plan, (cache.keys, cache.values), first_page[None])
+    return queries, dataclasses.replace(cache, keys=keys, values=values)
+
+
+def rotate_queries(config: AttentionConfig, queries: jax.Array, plan: AttentionPlan) -> jax.Array:
+    return _rotate(config, queries, plan, (), None)[1]
+
+
+def _rotate(
+    config: AttentionConfig,
+    qkv: jax.Array,
+    plan: AttentionPlan,
+    pools: tuple[jax.Array, ...],  # keys and values; empty: `qkv` holds only queries
+    first_page: jax.Array | None,  # [1]; None without pools
+) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    """Returns the pools and the queries."""
     heads = config.num_heads
     kv_heads = config.num_kv_heads
     head_dim = config.head_dim
 
-    def rope_and_write_kernel(pools: tuple[Ref, Ref], inputs: tuple[Ref, ...], queries_ref: Ref) -> None:
+    def rope_and_write_kernel(pools: tuple[Ref, ...], inputs: tuple[Ref, ...], queries_ref: Ref) -> None:
         qkv_ref, cos_sin_ref, token_reqs_ref, prompt_lens_ref, cache_slots_ref, first_page_ref = inputs
         token = pl.program_id(0)
         is_long = prompt_lens_ref[token_reqs_ref[token]] > config.rope.longest_short_prompt
@@ -63,6 +79,8 @@ def rope_and_write(
                     store(2 * pairs, rest, load(2 * pairs, rest))
 
         move(0, heads, config.rope.num_pairs, queries_ref, (token,), ())
+        if not pools:
+            return
         cache_slot = cache_slots_ref[token]
 
         @pl.when(cache_slot != NO_CACHE_SLOT)
@@ -73,7 +91,6 @@ def rope_and_write(
             move(heads + kv_heads, kv_heads, 0, pools[1], (page,), (offset,))
 
     metadata = plan.metadata
-    inputs = qkv, plan.cos_sin, metadata.token_reqs, metadata.prompt_lens, metadata.cache_slots, first_page[None]
+    inputs = qkv, plan.cos_sin, metadata.token_reqs, metadata.prompt_lens, metadata.cache_slots, first_page
     shape = jax.ShapeDtypeStruct((len(qkv), heads, head_dim), qkv.dtype)
-    pools, queries = launch(config, rope_and_write_kernel, (len(qkv),), (cache.keys, cache.values), inputs, shape)
-    return queries, dataclasses.replace(cache, keys=pools[0], values=pools[1])
+    return launch(config, rope_and_write_kernel, (len(qkv),), pools, inputs, shape)

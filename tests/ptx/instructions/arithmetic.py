@@ -22,6 +22,7 @@ _FUNCTIONS = {
     "rcp": np.reciprocal,
     "rem": np.fmod,
     "sub": np.subtract,
+    "tanh": np.tanh,
     "xor": np.bitwise_xor,
 }
 _COMPARISONS = {
@@ -46,6 +47,7 @@ def elementwise(warpgroup, target, *sources, name, type):
 
 
 @instruction(r"(?P<name>ex2|lg2|rcp)\.(?:approx|rn)(?P<flushes>\.ftz)?\.f32")
+@instruction(r"(?P<name>tanh)\.approx(?P<flushes>)\.f32")
 def special_function(warpgroup, target, source, *, name, flushes):
     def flush(values):
         is_subnormal = np.abs(values) < np.finfo(np.float32).smallest_normal
