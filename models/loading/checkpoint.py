@@ -136,7 +136,7 @@ class Checkpoint(Folder):
             return _shards(self._weight_map(named)) if named.endswith(".json") and self._has(named) else [named]
         if not self._has(_INDEX):
             return [_WEIGHTS]
-        if self._on_hub and not self._has(_WEIGHTS) and _WEIGHTS in self._file_names():
+        if not self._has(_WEIGHTS) and self._hub_has(_WEIGHTS):
             self._fetch([_WEIGHTS])
         if not self._has(_WEIGHTS):
             return _shards(self._weight_map(_INDEX))
@@ -201,11 +201,11 @@ class Checkpoint(Folder):
             raise ValueError(f"{self.name!r} is a PEFT adapter, not a model; load {model} with {ADAPTER_ADVICE}")
 
     def _file_names(self) -> list[str]:
-        """The Hub's list, or else the folder's, with the inner files that may explain why one is missing."""
+        """Those that may explain why a file is missing."""
         if self._on_hub:
             from huggingface_hub import list_repo_files
 
-            with contextlib.suppress(Exception):  # without a network, the cache must do
+            with contextlib.suppress(Exception):  # it only improves a message
                 return list_repo_files(self.name, revision=self.folder.name)
         patterns = ("*", "*/config.json", "snapshots/*/config.json", "*/*.distcp", "*/*_model_states.pt")
         paths = (path for pattern in patterns for path in self.folder.glob(pattern))

@@ -1,5 +1,6 @@
 """Reads the files of a folder, or of a repository on the Hugging Face Hub."""
 
+import contextlib
 import json
 import os
 from collections.abc import Sequence
@@ -45,6 +46,15 @@ class Folder:
 
     def _has(self, name: str) -> bool:
         return (self.folder / name).is_file()
+
+    def _hub_has(self, name: str) -> bool:
+        """It asks once and doesn't retry, so a filled cache stays quick without a network."""
+        if self._on_hub:
+            from huggingface_hub import file_exists
+
+            with contextlib.suppress(Exception):  # the HTTP client's errors share no base with the Hub's
+                return file_exists(self.name, name, revision=self.folder.name)
+        return False
 
     def _fetch(self, names: Sequence[str]) -> None:
         if self._on_hub and not all(map(self._has, names)):
