@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from .backend import Projection, get_kernels
 from .config import Activation, MatmulBackend
-from .tiling import ExpertTiles, sort_assignments
+from .fusion import is_fusable
+from .tiling import ExpertTiles, list_chosen_experts, sort_assignments
 
 
 @jax.tree_util.register_dataclass
@@ -36,11 +37,16 @@ def apply_experts(
 ) -> jax.Array:
     """The weighted sum of each token's experts, [tokens, hidden].
 
-    An id outside `range(weights.num_experts)` reaches no expert and adds exactly zero, whatever its row and weight hold.
+    An id outside `range(weights.num_experts)` reaches no expert and adds exactly zero, even from a row of NaN.
     """
     tile_rows = get_kernels(backend.name).tile_rows(backend, len(inputs), expert_ids.size / weights.num_experts)
-    assignments = sort_assignments(expert_ids, weights.num_experts, tile_rows, first_expert)
-    rows = inputs.at[assignments.row_tokens].get(mode="fill", fill_value=0)
+    # In a gradient, a token's NaN would reach every expert that had its row.
+    if len(inputs) <= tile_rows and not backend.differentiable:
+        assignments = list_chosen_experts(expert_ids, weights.num_experts, tile_rows, first_expert)
+        rows = jnp.pad(inputs, [(0, tile_rows - len(inputs)), (0, 0)])[None]
+    else:
+        assignments = sort_assignments(expert_ids, weights.num_experts, tile_rows, first_expert)
+        rows = inputs.at[assignments.row_tokens].get(mode="fill", fill_value=0)
     inner = grouped_matmul(backend, rows, assignments.tiles, Projection(weights.up, weights.up_bias), activation)
     outputs = grouped_matmul(backend, inner, assignments.tiles, Projection(weights.down, weights.down_bias))
     return _combine(outputs, assignments.rows, routing_weights)
@@ -48,16 +54,21 @@ def apply_experts(
 
 def grouped_matmul(
     backend: MatmulBackend,
-    rows: jax.Array,  # [tiles, tile rows, in]
+    rows: jax.Array,  # [tiles, tile rows, in], or [1, tile rows, in] if all tiles have the same rows
     tiles: ExpertTiles,
     projection: Projection,
-    activation: Activation | None = None,  # joins the two halves of the outputs, before they are rounded; None: no gate
+    activation: Activation | None = None,  # joins the two halves of the outputs; None: no gate
 ) -> jax.Array:
     """Each tile times its expert's matrix, summed in float32: [tiles, tile rows, out], in the rows' type.
 
-    An unused tile reads no weights, and its results hold anything.
+    An unused tile reads no weights, and its results hold anything. Gated results must go straight to another
+    `grouped_matmul`, since Mosaic lets the next kernel start early and XLA's own may read before they wait.
     """
-    return get_kernels(backend.name).multiply(backend, rows, tiles, projection, activation)
+    multiply = functools.partial(get_kernels(backend.name).multiply, backend, rows, tiles, projection)
+    if activation is None or backend.name == "xla" or is_fusable(activation):
+        return multiply(activation)
+    gate, up = jnp.split(multiply(None).astype(jnp.float32), 2, axis=-1)
+    return activation(gate, up).astype(rows.dtype)
 
 
 def _combine(outputs: jax.Array, rows: jax.Array, routing_weights: jax.Array) -> jax.Array:

@@ -19,12 +19,13 @@ class ExpertTiles(NamedTuple):
     """The tiles in use come first, in the order of their experts."""
 
     experts: jax.Array  # [tiles] each one's place in the stack of weights; anything for an unused tile
-    count: jax.Array  # [1] how many are in use
+    count: jax.Array  # [1] or [tiles] how many are in use, in every entry
 
 
 class SortedAssignments(NamedTuple):
     tiles: ExpertTiles
-    row_tokens: jax.Array  # [tiles, tile rows] the token in each row; past the last token in an empty row
+    # [tiles, tile rows] the token in each row, or one past the last in an empty row. None: row i always has token i.
+    row_tokens: jax.Array | None
     rows: jax.Array  # [tokens, k] each assignment's row, counted through all tiles; -1 if it reaches no expert
 
 
@@ -38,6 +39,27 @@ def max_tiles(num_assignments: int, num_experts: int, tile_rows: int) -> int:
     """Enough for any routing: at worst, every expert's last tile holds one row."""
     num_chosen = min(num_assignments, num_experts)
     return num_chosen + (num_assignments - num_chosen) // tile_rows
+
+
+def list_chosen_experts(
+    expert_ids: jax.Array, num_experts: int, tile_rows: int, first_expert: jax.Array | int
+) -> SortedAssignments:
+    """For tokens that fit one tile. Every chosen expert then takes them all, so no row has to be placed or copied."""
+    ids = expert_ids.ravel()
+    is_real = (ids >= 0) & (ids < num_experts)
+    opens_tile = is_real & (_count_earlier_equals(ids) == 0)
+    tile = _count(opens_tile[None, :] & (ids[None, :] < ids[:, None]))
+
+    all_tiles = jnp.arange(min(len(ids), num_experts), dtype=jnp.int32)
+    is_in_tile = opens_tile[None, :] & (tile[None, :] == all_tiles[:, None])  # [tiles, assignments]
+    # One sum of two arrays is one launch. That is why every tile gets the count.
+    own_expert = jnp.where(is_in_tile, first_expert + ids[None, :], 0)
+    all_openers = jnp.broadcast_to(opens_tile.astype(jnp.int32), own_expert.shape)
+    experts, count = lax.reduce((own_expert, all_openers), (0, 0), _add_pairs, (1,))
+
+    tokens = lax.broadcasted_iota(jnp.int32, expert_ids.shape, 0).ravel()
+    rows = jnp.where(is_real, tile * tile_rows + tokens, -1).reshape(expert_ids.shape)
+    return SortedAssignments(ExpertTiles(experts, count), None, rows)
 
 
 def sort_assignments(
@@ -62,7 +84,7 @@ type Sorted = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
 
 
 def _sort_by_comparing(ids: jax.Array, num_experts: int, num_tiles: int, tile_rows: int) -> Sorted:
-    """For a decode step: three reductions in a row, none of which grows with the number of experts."""
+    """Three reductions in a row, none of which grows with the number of experts."""
     is_real = ids < num_experts
     index = jnp.arange(len(ids), dtype=jnp.int32)
     place_in_tile = _count_earlier_equals(ids) % tile_rows
@@ -102,6 +124,10 @@ def _count_earlier_equals(ids: jax.Array) -> jax.Array:
     """Along the last axis."""
     is_equal = ids[..., :, None] == ids[..., None, :]
     return _count(jnp.tril(is_equal, -1))
+
+
+def _add_pairs(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    return left[0] + right[0], left[1] + right[1]
 
 
 def _count(mask: jax.Array) -> jax.Array:

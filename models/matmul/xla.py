@@ -30,10 +30,11 @@ def multiply(
 
     def multiply_tile(tile: jax.Array, outputs: jax.Array) -> jax.Array:
         own = jax.tree.map(lambda stack: stack[tiles.experts[tile]], projection)
-        return outputs.at[tile].set(_project(activation, rows[tile], own))
+        return outputs.at[tile].set(_project(activation, rows[tile if len(rows) > 1 else 0], own))
 
     out_size = projection.weights.shape[1] // (2 if activation else 1)
-    return lax.fori_loop(0, tiles.count[0], multiply_tile, jnp.zeros_like(rows, shape=(*rows.shape[:2], out_size)))
+    outputs = jnp.zeros((len(tiles.experts), rows.shape[1], out_size), rows.dtype)
+    return lax.fori_loop(0, tiles.count[0], multiply_tile, outputs)
 
 
 def _multiply_at_once(
