@@ -152,7 +152,7 @@ def _start_core(runner: ModelRunner, options: EngineConfig) -> EngineCore:
 def _start_input_processor(source: ModelSource, plan: RunnerPlan, options: EngineConfig) -> InputProcessor:
     library = None
     if options.enable_lora and source.family is not None:
-        library = AdapterLibrary(plan.lora_layout, source.family, options.max_loras)
+        library = AdapterLibrary(plan.lora_layout, source.family, options.max_loras, source.weight_files)
     return InputProcessor(
         tokenizer=source.tokenizer,
         vocab_size=plan.config.vocab_size,

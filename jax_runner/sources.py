@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -32,6 +33,7 @@ class ModelSource:
     eos_ids: frozenset[int]
     load: Callable[[WeightLayout], list[jax.Array]]  # the slow part, left until all else is known to fit
     fingerprint: Callable[[], str] = lambda: ""  # tells checkpoints of one shape apart; empty for other weights
+    weight_files: Callable[[], list[Path]] | None = None  # None: its weights came from no files
     is_in_memory: bool = False  # so its weights may be the caller's own
     is_loaded: Callable[[WeightLayout], bool] = lambda layout: False  # `load` will allocate nothing
 
@@ -86,6 +88,7 @@ def _from_checkpoint(
         eos_ids=ends,
         load=load,
         fingerprint=lambda: "" if is_dummy else fingerprint(checkpoint.weight_files()),
+        weight_files=None if is_dummy else checkpoint.weight_files,
     )
 
 

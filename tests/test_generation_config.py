@@ -27,6 +27,11 @@ def test_do_sample_false_is_greedy_whatever_the_temperature(make_llm, tmp_path, 
     assert caplog.text.count("are not followed: num_beams") == 1
 
 
+def test_an_early_checkpoint_has_its_defaults_in_its_config(make_llm, tmp_path):
+    tiny.write_checkpoint(tmp_path, tiny.CONFIGS["llama"] | {"do_sample": False, "repetition_penalty": 1.2})
+    assert make_llm(tmp_path).get_default_sampling_params() == SamplingParams(temperature=0, repetition_penalty=1.2)
+
+
 def test_a_suppressed_token_gives_way_to_the_second_likeliest(make_llm, tmp_path):
     llm = engine_with(make_llm, tmp_path, do_sample=False, suppress_tokens=[CASE["tokens"][0], 10**6])
     params = llm.get_default_sampling_params()

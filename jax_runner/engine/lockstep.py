@@ -19,8 +19,12 @@ class Lockstep:
         self._digest = hashlib.sha256()
 
     def note(self, requests: Iterable[Request]) -> None:
+        prompt_ids = None
         for request in requests:
-            self._add(request.prompt_ids, request.sampling, request.adapter_key, request.params)
+            if request.prompt_ids is not prompt_ids:  # siblings share all this
+                prompt_ids = request.prompt_ids
+                self._add(prompt_ids, request.adapter_key, request.params)
+            self._add(request.sampling)
 
     def agree(self, batches: Sequence[ScheduledBatch]) -> None:
         for batch in batches:

@@ -57,7 +57,10 @@ class Checkpoint(Folder):
         return self.read_json("config.json")
 
     def generation_config(self) -> dict[str, Any]:
-        return self._optional_json("generation_config.json")
+        """Early checkpoints have these fields in config.json, whose EOS ids are read after any overrides."""
+        if self._has("generation_config.json"):
+            return self.read_json("generation_config.json")
+        return self._optional_json("config.json") | {"eos_token_id": None}
 
     def has_tokenizer(self) -> bool:
         return any(map(self._has, _VOCABULARIES))

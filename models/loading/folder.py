@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ... import interrupts
 from .advice import GGUF_ADVICE
 from .tensor_files import FileVersion, check_version, file_version
 
@@ -98,7 +99,8 @@ class Folder:
         try:
             # Only weights take long enough for a bar.
             bar: Any = None if any(name.endswith(".safetensors") for name in names) else _Silent
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(names), tqdm_class=bar))
+            with interrupts.allowed():
+                return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(names), tqdm_class=bar))
         except errors.GatedRepoError as error:
             raise ValueError(f"{self.name!r} is gated; accept its terms on the Hub and run `hf auth login`") from error
         except errors.RevisionNotFoundError as error:
