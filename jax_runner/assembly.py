@@ -24,6 +24,7 @@ from .runner.device.compile_cache import persistent_cache, remove_damaged_entrie
 from .runner.device.startup import open_device
 from .runner.distributed import peers
 from .runner.distributed.placement import Placement, engine_jax_config, place
+from .runner.kernel_backends import tried_backend
 from .runner.lora.library import AdapterLibrary
 from .runner.memory.device_state import DeviceState
 from .runner.memory.sizing import claim_share, fit_to_memory
@@ -119,6 +120,7 @@ def _start_runner(
             options,
             choose_backend,
             placement.device.platform,
+            choose_kernels=lambda shape: tried_backend(shape, options.attention_backend, placement.device),
             family=source.family,
             draft_shapes=None if draft is None else draft.shapes,
             mesh=placement.mesh,

@@ -90,6 +90,7 @@ class EngineConfig:
     tensor_parallel_size: int = _option(1, "devices that the model is split over")
     data_parallel_size: int = _option(1, "replicas, each with its own devices")
     decode_context_parallel_size: int = _option(1, "devices that share a sequence's cache")
+    enable_expert_parallel: bool = _option(False, "give each device whole experts, and not a slice of each")
     capture_collectives: bool = _option(False, "keep the collectives among GPUs inside CUDA graphs")
     use_tqdm_on_load: bool = _option(True, None, shapes_programs=False, may_differ_by_host=True)
 

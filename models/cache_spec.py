@@ -22,6 +22,13 @@ class PagedCacheSpec:
         return self.attention.num_kv_heads, self.attention.page_size, self.attention.head_dim
 
 
+@dataclasses.dataclass(frozen=True)
+class SharedCacheSpec:
+    """The layer keeps nothing. It reads the pages of an earlier one, with that one's heads, RoPE and window."""
+
+    source: int  # that layer
+
+
 class StateSpec(NamedTuple):
     name: str
     shape: tuple[int, ...]  # for one request in one layer
@@ -35,4 +42,4 @@ class RecurrentCacheSpec:
     states: tuple[StateSpec, ...]
 
 
-type CacheSpec = PagedCacheSpec | RecurrentCacheSpec
+type CacheSpec = PagedCacheSpec | SharedCacheSpec | RecurrentCacheSpec

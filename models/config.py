@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from ..attention import AttentionConfig
 from .cache_spec import CacheSpec, PagedCacheSpec
 from .layers.attention import AttentionSpec
+from .layers.embedding import PerLayerInputSpec
 from .layers.mlp import MLPSpec
 from .layers.spec import FeedForwardSpec, LayerSpec, MixerSpec, NormKind
 
@@ -59,6 +60,8 @@ class ModelConfig:
     residual_scale: float = 1.0  # of what a layer adds
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap); None: they stay
+    per_layer_inputs: PerLayerInputSpec | None = None  # None: layers have no inputs of their own
+    layer_scalars: bool = False  # each layer ends by scaling the whole residual stream
     num_shards: int = 1  # above 1, the layers have the sizes of one device
 
     def __post_init__(self) -> None:
@@ -90,6 +93,13 @@ class ModelConfig:
         return Grouping([layer.mixer.cache for layer in self.layer_specs])
 
     @property
+    def kernel_shapes(self) -> list[Hashable]:
+        """What the engine chooses backends for, beside attention."""
+        specs = [spec for layer in self.stacks.kinds for spec in (layer.mixer, layer.feed_forward) if spec is not None]
+        shapes = (spec.kernel_shape(self.hidden_size, self.dtype) for spec in specs)
+        return list(dict.fromkeys(shape for shape in shapes if shape is not None))
+
+    @property
     def long_threshold(self) -> int | None:
         """LongRoPE's; None for a model without it."""
         return next(iter(self._long_thresholds), None)
@@ -115,13 +125,17 @@ class ModelConfig:
         ]
         return dataclasses.replace(self, dtype=dtype, layers=tuple(layers))
 
-    def shard(self, num_shards: int) -> "ModelConfig":
+    def shard(self, num_shards: int, by_expert: bool = False) -> "ModelConfig":
         """The narrower model that each device runs under tensor parallelism."""
+
+        def shard_feed_forward(spec: FeedForwardSpec) -> FeedForwardSpec:
+            return spec.shard_by_expert(num_shards) if by_expert else spec.shard(num_shards)
+
         specs = self.layer_specs
         return dataclasses.replace(
             self,
             layers=tuple(layer.mixer.shard(num_shards) for layer in specs),
-            feed_forwards=tuple(layer.feed_forward and layer.feed_forward.shard(num_shards) for layer in specs),
+            feed_forwards=tuple(layer.feed_forward and shard_feed_forward(layer.feed_forward) for layer in specs),
             num_shards=num_shards,
         )
 

@@ -2,8 +2,7 @@
 
 import abc
 import copy
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..attention import AttentionMetadata
+from .cache_spec import SharedCacheSpec
 
 if TYPE_CHECKING:
     from .config import ModelConfig
@@ -26,6 +26,13 @@ class RecurrentBatch(NamedTuple):
 
 # From a pool of state, [rows, *the spec's shape], to a layer's outputs and the new pool.
 type StateUpdate = Callable[[jax.Array, RecurrentBatch], tuple[jax.Array, jax.Array]]
+
+
+class WholeStack:
+    """Marks a module that is called with all its layers' weights, and reads those at `Context.stack_index`.
+
+    A kernel can read them where they lie, but a slice that is handed to one is a copy.
+    """
 
 
 class _Carry(NamedTuple):
@@ -56,6 +63,14 @@ class Context(abc.ABC):
         self.taps = taps
         self.tapped: dict[int, jax.Array] = {}
         self.lora_mask = lora_mask
+        self.is_real: jax.Array | None = None  # [tokens] false on padding; None: it isn't known
+        self.backends: Mapping[Hashable, Any] = {}  # by kernel shape; a layer with none runs as for training
+        self.per_layer_inputs: jax.Array | None = None  # [layers, tokens, size]; None: the model has none
+        self.routed_experts: dict[int, jax.Array] = {}  # [tokens, top_k] by layer that has experts
+        # Of the running layer. In a scan they are traced.
+        self.depth: jax.Array | int = 0
+        self.stack_index: jax.Array | int = 0
+        self._routing: jax.Array | None = None
         self._unroll = unroll
         self._layer_offset: jax.Array | int = 0
 
@@ -63,8 +78,16 @@ class Context(abc.ABC):
     def attend(self, qkv: jax.Array, layer: int) -> jax.Array:
         """Causal attention as `config.layers[layer]` describes it, RoPE included.
 
-        From [tokens, heads + 2 * kv_heads, head_dim] queries, keys and values to [tokens, heads, head_dim].
+        From [tokens, heads + 2 * kv_heads, head_dim] queries, keys and values to [tokens, heads, head_dim]. A layer
+        that reads another's cache gives only its queries.
         """
+
+    def attend_with_sinks(self, qkv: jax.Array, layer: int, sinks: jax.Array) -> jax.Array:
+        """`attend`, with [heads] logits that join each softmax and have no values."""
+        raise NotImplementedError(f"Layer {layer} has sinks, so {type(self).__name__} must define `attend_with_sinks`.")
+
+    def note_routing(self, expert_ids: jax.Array) -> None:
+        self._routing = expert_ids
 
     def with_state(self, layer: int, name: str, update: StateUpdate) -> jax.Array:
         """Runs `update` on one of the states in a recurrent layer's cache spec, and returns its outputs.
@@ -81,26 +104,33 @@ class Context(abc.ABC):
         """
         stack_index, first_index = self.config.stacks.place_of(first_layer)
 
-        def run_layer(carry: _Carry, module: Any) -> tuple[_Carry, None]:
+        def run_layer(carry: _Carry, module: Any) -> tuple[_Carry, jax.Array | None]:
             offset = carry.layer_offset
             if module is None:
-                module = jax.tree.map(operator.itemgetter(first_index + offset), stack)
+                module = _layer_of(stack, first_index + offset)
             tapped = {
                 tap: jnp.where(tap == first_layer + offset, carry.hidden, kept) for tap, kept in carry.tapped.items()
             }
             context = self._for_layer(carry.cache, offset)
+            context.depth = first_layer + offset
+            context.stack_index = first_index + offset
             outputs = module(carry.hidden, context, first_layer)
-            return _Carry(outputs, context.cache, tapped, offset + 1), None
+            return _Carry(outputs, context.cache, tapped, offset + 1), context._routing
 
         tapped = {tap: hidden for tap in self.taps if first_layer <= tap < first_layer + count}
         carry = _Carry(hidden, self.cache, tapped, layer_offset=0)
         if self._unroll or count == 1:
+            routings = []
             for _ in range(count):
-                carry, _ = run_layer(carry, None)
+                carry, routing = run_layer(carry, None)
+                routings.append(routing)
         else:
             is_whole_stack = count == len(self.config.stacks.members[stack_index])  # a slice would be a copy
+            is_scanned = is_whole_stack and not any(map(_takes_whole_stack, jax.tree.leaves(stack, _takes_whole_stack)))
             carry = carry._replace(layer_offset=jnp.int32(0))
-            carry, _ = lax.scan(run_layer, carry, stack if is_whole_stack else None, length=count)
+            carry, stacked = lax.scan(run_layer, carry, stack if is_scanned else None, length=count)
+            routings = [] if stacked is None else list(stacked)
+        self.routed_experts |= {layer: one for layer, one in enumerate(routings, first_layer) if one is not None}
         self.cache = carry.cache
         self.tapped = self.tapped | carry.tapped
         return carry.hidden
@@ -113,5 +143,23 @@ class Context(abc.ABC):
 
     def _cache_place_of(self, layer: int) -> tuple[int, Any]:
         """The running layer's cache group, and its index there, which may be traced."""
+        if (source := self._kv_source_of(layer)) is not None:
+            return self.config.cache_groups.place_of(source)
         group, index = self.config.cache_groups.place_of(layer)
         return group, index + self._layer_offset
+
+    def _kv_source_of(self, layer: int) -> int | None:
+        """The layer whose cache this one reads. None if it has its own."""
+        group, _ = self.config.cache_groups.place_of(layer)
+        spec = self.config.cache_groups.kinds[group]
+        return spec.source if isinstance(spec, SharedCacheSpec) else None
+
+
+def _takes_whole_stack(node: Any) -> bool:
+    return isinstance(node, WholeStack)
+
+
+def _layer_of(stack: Any, index: jax.Array | int) -> Any:
+    return jax.tree.map(
+        lambda node: node if _takes_whole_stack(node) else node[index], stack, is_leaf=_takes_whole_stack
+    )

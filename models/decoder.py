@@ -10,14 +10,15 @@ from jax import lax
 
 from .config import ModelConfig
 from .context import Context
-from .layers.axes import SHARD_AXES, axis
+from .layers.axes import SHARD_AXES, ModuleWithAxes, axis
+from .layers.embedding import PerLayerEmbedding, PerLayerInput, look_up
 from .layers.linear import Linear, matmul
 from .layers.norm import Norm
 from .layers.spec import BuildOptions, LayerSpec
 from .model import Model
 
 
-class DecoderLayer(nnx.Module):
+class DecoderLayer(ModuleWithAxes):
     """Its mixer and its feed-forward part are the attributes that their specs name."""
 
     def __init__(self, spec: LayerSpec, config: ModelConfig, options: BuildOptions) -> None:
@@ -27,17 +28,24 @@ class DecoderLayer(nnx.Module):
         setattr(self, spec.mixer.name, spec.mixer.build(options))
         self.mixer_output_norm = Norm(options.hidden_axis, options) if config.output_norms else None
         if spec.feed_forward is not None:
-            self.mlp_norm = Norm(options.hidden_axis, options)
+            self.mlp_norm = None if spec.feed_forward.normalises_inputs else Norm(options.hidden_axis, options)
             setattr(self, spec.feed_forward.name, spec.feed_forward.build(options))
             self.mlp_output_norm = Norm(options.hidden_axis, options) if config.output_norms else None
+        self.own_input = None if config.per_layer_inputs is None else PerLayerInput(config.per_layer_inputs, options)
+        self.has_scalar = config.layer_scalars
+        if self.has_scalar:
+            self.layer_scalar = self.declare("layer_scalar", (axis("scalar", 1),), options.dtype, options.stack, fill=1)
 
     def __call__(self, hidden: jax.Array, context: Context, layer: int) -> jax.Array:
         mixer = getattr(self, self.spec.mixer.name)
         hidden = self._add(hidden, mixer(self.mixer_norm(hidden), context, layer), self.mixer_output_norm)
-        if self.spec.feed_forward is None:
-            return hidden
-        feed_forward = getattr(self, self.spec.feed_forward.name)
-        return self._add(hidden, feed_forward(self.mlp_norm(hidden), context), self.mlp_output_norm)
+        if self.spec.feed_forward is not None:
+            feed_forward = getattr(self, self.spec.feed_forward.name)
+            inputs = hidden if self.mlp_norm is None else self.mlp_norm(hidden)
+            hidden = self._add(hidden, feed_forward(inputs, context), self.mlp_output_norm)
+        if self.own_input is not None and context.per_layer_inputs is not None:
+            hidden += self.own_input(hidden, context.per_layer_inputs[context.depth], context.lora_mask)
+        return hidden * self.layer_scalar[None] if self.has_scalar else hidden
 
     def _add(self, hidden: jax.Array, update: jax.Array, norm: Norm | None) -> jax.Array:
         if norm is not None:
@@ -60,6 +68,11 @@ class Decoder(Model):
         positions = axis("positions", config.max_positions or 0)
         self.embedding = Linear(hidden, vocab, options)
         self.positions = Linear(hidden, positions, options) if config.learned_positions else None
+        self.per_layer_embedding = (
+            None
+            if config.per_layer_inputs is None
+            else PerLayerEmbedding(config.per_layer_inputs, len(config.layers), options)
+        )
         stacks = [
             DecoderLayer(spec, config, dataclasses.replace(options, stack=(len(layers),)))
             for spec, layers in zip(config.stacks.kinds, config.stacks.members, strict=True)
@@ -71,7 +84,9 @@ class Decoder(Model):
     def forward(self, token_ids: jax.Array, context: Context) -> jax.Array:
         config = self.config
         # The scale is rounded to the model's type first, as it was in Gemma's training.
-        hidden = self._embed(token_ids) * config.embedding_scale
+        hidden = look_up(self.embedding.weight[...], token_ids, config.num_shards) * config.embedding_scale
+        if self.per_layer_embedding is not None:
+            context.per_layer_inputs = self.per_layer_embedding(token_ids, hidden)
         if self.positions is not None:
             hidden += jnp.take(self.positions.weight[...], context.positions, axis=0, mode="clip")
         if config.float32_residual:
@@ -93,13 +108,6 @@ class Decoder(Model):
         if config.logit_cap is not None:
             logits = config.logit_cap * jnp.tanh(logits / config.logit_cap)
         return logits
-
-    def _embed(self, token_ids: jax.Array) -> jax.Array:
-        table = self.embedding.weight[...]
-        if self.config.num_shards == 1:
-            return jnp.take(table, token_ids, axis=0, mode="clip")
-        rows = token_ids - lax.axis_index(SHARD_AXES) * len(table)
-        return lax.psum(table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False), SHARD_AXES)
 
 
 def _scaled(values: jax.Array, scale: float) -> jax.Array:

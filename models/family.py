@@ -1,6 +1,7 @@
 """What a model family has to say: how to read its config, and what its tensors are called."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -41,11 +42,22 @@ class Family:
     text_config: Callable[[RawConfig], RawConfig | None] = lambda raw_config: None
     merge_overrides: Callable[[RawConfig, RawConfig], dict[str, Any]] = merge_overrides  # config.json and hf_overrides
     older_fields: tuple[str, ...] = ()  # of config.json, which transformers reads and keeps no attribute for
-    older_names: tuple[tuple[str, str], ...] = ()  # a tensor's name in early checkpoints, and its name today
+    older_names: tuple[tuple[str, str], ...] = ()  # the end of a tensor's name in early checkpoints, and today's
     # A pattern for the tensors that `update_weights` skips. It refuses other unknown names, which are likely slips.
     unused_tensors: str = UNUSED_TENSORS
+    has_mtp_layers: bool = False  # a checkpoint's layers past the model's last predict further tokens, and are skipped
+    interleaves_experts: bool = False  # they are stored as [experts, in, out], where gate and up alternate
+    fields_by_layer: tuple[str, ...] = ()  # those that `configure` follows in a `per_layer_config`
+
+    def is_unused(self, name: str, config: ModelConfig) -> bool:
+        """For a tensor that fills no weight, whether that is as it should be."""
+        layer = re.search(r"\blayers\.(\d+)\.", name)
+        is_mtp = self.has_mtp_layers and layer is not None and int(layer[1]) >= len(config.layers)
+        return is_mtp or re.search(self.unused_tensors, name) is not None
 
     def bare_name(self, name: str) -> str:
         """A checkpoint's tensor, by the name that `sources` gives it."""
-        name = dict(self.older_names).get(name, name)
+        for older, newer in self.older_names:
+            if name.endswith(older):
+                name = name.removesuffix(older) + newer
         return min((name.removeprefix(prefix) for prefix in self.prefixes), key=len, default=name)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,12 @@ logger = logging.getLogger("jax_runner")
 DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _HEAD_SUFFIX = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")  # of an architecture's name
+# By a field that shows each, wherever it stands in a config. The last that is found is named.
+_UNBUILT_VARIANTS = {
+    '"vision_config"': "a tower for images",
+    '"kv_lora_rank"': "latent attention",
+    '"index_topk"': "sparse attention",
+}
 
 _families = {family.architecture: family for family in BUILT_IN}
 
@@ -47,7 +54,7 @@ def resolve_model(
             'hf_overrides={"quantization_config": None}'
         )
     if family in BUILT_IN:
-        _refuse_general_variants(raw_config)
+        _refuse_general_variants(raw_config, family)
     stored_dtype = raw_config.get("dtype") or raw_config.get("torch_dtype")
     if is_auto(dtype) and not has_bfloat16:
         dtype = "float32" if family.overflows_float16 else "float16"
@@ -58,12 +65,15 @@ def resolve_model(
     return family, dataclasses.replace(config, architecture=family.architecture)
 
 
-def _refuse_general_variants(raw_config: RawConfig) -> None:
+def _refuse_general_variants(raw_config: RawConfig, family: Family) -> None:
     """transformers follows these fields in any family."""
     if raw_config.get("is_causal") is False:
         raise ValueError("config.json has is_causal=False; attention that isn't causal is not supported")
-    if raw_config.get("per_layer_config"):
-        raise ValueError("config.json has a per_layer_config; settings that differ by layer are not supported")
+    by_layer = raw_config.get("per_layer_config") or {}
+    if not isinstance(by_layer, Mapping) or not all(isinstance(own, Mapping) for own in by_layer.values()):
+        raise ValueError(f"config.json has per_layer_config={by_layer!r:.80}; it must map layers to their fields")
+    if others := {name for own in by_layer.values() for name in own} - set(family.fields_by_layer):
+        raise ValueError(f"config.json has a per_layer_config; a {min(others)} that differs by layer is not supported")
 
 
 def family_of(config: ModelConfig) -> Family | None:
@@ -74,6 +84,10 @@ def read_config(family: Family, raw_config: RawConfig) -> Any:
     """transformers' object, which settles defaults and the spellings of its different versions."""
     transformers = import_transformers()
     is_known = family.model_type in transformers.CONFIG_MAPPING
+    if not is_known and family in BUILT_IN:
+        raise ValueError(
+            f"{family.architecture} needs a newer transformers than {transformers.__version__}; upgrade it"
+        )
     own_names = transformers.CONFIG_MAPPING[family.model_type].attribute_map if is_known else {}
     for name in ("num_hidden_layers", own_names.get("num_hidden_layers", "")):  # it makes lists of this length
         if name in raw_config:
@@ -124,6 +138,9 @@ def find_family(raw_config: Mapping[str, Any]) -> Family:
     if typed is not None and not (architectures and _is_another_model(raw_config, typed)):
         return typed
     advice = "register_model adds others"
+    for name, variant in _UNBUILT_VARIANTS.items():
+        if name in json.dumps(raw_config, default=str):
+            advice = f"It has {variant}, which is not built"
     if typed is not None:
         advice += f'. To load it by its model_type, pass hf_overrides={{"architectures": ["{typed.architecture}"]}}'
     raise ValueError(

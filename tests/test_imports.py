@@ -27,7 +27,8 @@ ORDERS = {
     ],
     "jax_runner.attention": ["ragged", "metadata", "paged recurrent"],
     "jax_runner.models": [
-        "cache_spec context hf_config matmul",
+        "cache_spec hf_config matmul",
+        "context",
         "layers",
         "config",
         "training",
@@ -51,7 +52,7 @@ ORDERS = {
         "llm_engine",
     ],
     "jax_runner.runner": [
-        "device launched_step",
+        "device kernel_backends launched_step",
         "distributed",
         "step",
         "lora spec_decode",

@@ -7,6 +7,8 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from tests import tiny_experts
+
 VOCAB_SIZE = 300
 BOS, EOS = 256, 257
 THRESHOLD = 40  # LongRoPE's; not on a page's edge
@@ -146,6 +148,9 @@ CONFIGS = {
         **_MULTIPLIERS,
     ),
 }
+EXPERT_CONFIGS = tiny_experts.configs(_family, CONFIGS["granite-hybrid"], WINDOW)
+CONFIGS |= EXPERT_CONFIGS
+_EXPERT_TYPES = {config["model_type"] for config in EXPERT_CONFIGS.values()} - {"granitemoehybrid"}
 # docs/models.md adds these from outside the package.
 OUTSIDE_CONFIGS = {"granite": _family("Granite", "granite", **_MULTIPLIERS), "olmo": _family("Olmo", "olmo")}
 
@@ -216,6 +221,12 @@ def _shapes(config):
     shapes = {"model.embed_tokens.weight": (VOCAB_SIZE, hidden)} | ({"model.norm.weight": (hidden,)} if norms else {})
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (VOCAB_SIZE, hidden)
+    if kind in _EXPERT_TYPES or config.get("num_local_experts"):
+        mamba = _mamba_tensors("mamba", groups=1, taps=3, bias=True)
+        for layer in range(config["num_hidden_layers"]):
+            own = tiny_experts.layer_shapes(config, layer, mamba)
+            shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in own.items()}
+        return shapes | tiny_experts.other_shapes(config)
     for layer in range(config["num_hidden_layers"]):
         modules = _mlp(config) | {f"{name}_layernorm": (hidden,) for name in norms}
         if kind == "granitemoehybrid" and config["layer_types"][layer] == "mamba":
@@ -238,9 +249,10 @@ def tensors(config):
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
         if name.endswith("A_log"):  # some heads forget at once, and some remember the whole of the longest prompt
             return np.linspace(-5, 1, shape[0]) + noise / 10
-        is_scale = (
-            ("norm" in name or ".ln_" in name) and name.endswith("weight") and "gemma" not in config["model_type"]
-        )
+        if (special := tiny_experts.draw(config, name, noise)) is not None:
+            return special
+        adds_one = config["model_type"].startswith(("gemma3", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
+        is_scale = ("norm" in name or ".ln_" in name) and name.endswith("weight") and not adds_one
         return is_scale + noise * 1.5 / np.sqrt(shape[-1])
 
     return {name: draw(name, shape).astype(np.float32) for name, shape in _shapes(config).items()}
@@ -284,6 +296,11 @@ ADAPTERS = {
         | {"rank_pattern": {"up_proj": 7}, "alpha_pattern": {"layers.1.self_attn.o_proj": 3}},
     ),
     "lora-phi3": ("phi3", {"r": 5, "lora_alpha": 2, "target_modules": ["qkv_proj", "gate_up_proj", "down_proj"]}),
+    "lora-qwen3.5": (
+        "qwen3.5-moe",
+        {"r": 4, "lora_alpha": 2, "target_modules": ["q_proj", "v_proj", "in_proj_qkv", "in_proj_b", "out_proj"]},
+    ),
+    "lora-gemma4": ("gemma4", {"r": 4, "lora_alpha": 2, "target_modules": [*_ALL_PROJECTIONS, "per_layer_projection"]}),
     "lora-gpt2": ("gpt2", {"r": 2, "lora_alpha": 1, "fan_in_fan_out": True, "target_modules": ["c_attn", "c_proj"]}),
 }
 

@@ -12,11 +12,13 @@ from ..attention.paged.selection import candidates, configure
 from ..attention.paged.tiles import GPUS
 from ..config import DEFAULT_UTILIZATION, EngineConfig
 from ..models import Family, ModelConfig
+from ..models.layers.moe import MoESpec
 from ..models.loading.checkpoint import Checkpoint
 from ..models.loading.weights import abstract_model, with_stored_head
 from ..models.registry import apply_overrides, resolve_model
 from ..runner.device.startup import has_bfloat16, has_cuda_plugin
 from ..runner.distributed.placement import make_mesh
+from ..runner.kernel_backends import untried_backend
 from ..runner.memory.sizing import (
     TooLittleMemory,
     block_bytes_of,
@@ -140,14 +142,31 @@ def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None
         check_vocabularies(config, shapes.config)
         draft_shapes = _shapes(checkpoint, draft_family, config, options)
     mesh = make_mesh(absent_devices(gpu, options.num_devices), options) if options.num_devices > 1 else None
-    sketch = sketch_plan(shapes, options, first_choice, "gpu", family=family, draft_shapes=draft_shapes, mesh=mesh)
+    sketch = sketch_plan(
+        shapes,
+        options,
+        first_choice,
+        "gpu",
+        choose_kernels=lambda shape: untried_backend(shape, name, capability),
+        family=family,
+        draft_shapes=draft_shapes,
+        mesh=mesh,
+    )
     available = bytes_on_empty_card(options, CARDS[gpu].memory_bytes)
     return fit_slots(sketch, options, available - total_bytes(sketch.weights))
 
 
 def decode_step_bytes(model: Any) -> int:
-    """The weights that a step must read: all but the tables in which it only looks up rows."""
-    return total_bytes(model) - total_bytes((model.positions, None if model.head is None else model.embedding))
+    """The weights that one request's step must read: not the tables in which it looks up rows, nor other experts."""
+    tables = [model.positions, None if model.head is None else model.embedding]
+    if model.per_layer_embedding is not None:
+        tables.append(model.per_layer_embedding.table)
+    unread = total_bytes(tables)
+    for stack in model.blocks:
+        if isinstance(spec := stack.spec.feed_forward, MoESpec):
+            router = spec.router
+            unread += total_bytes(stack.moe.experts) * (router.num_experts - router.top_k) // router.num_experts
+    return total_bytes(model) - unread
 
 
 def _find_bucket(plan: RunnerPlan, kind: str, num_tokens: int) -> Bucket:

@@ -13,10 +13,12 @@ from ..models import Family, ModelConfig
 from ..models.cache_spec import PagedCacheSpec
 from ..models.families.fields import MAX_POSITIONS
 from ..models.layers.linear import LoRAStacks
+from ..models.layers.moe import MoESpec
 from ..models.loading.adapters import adapted_pieces
 from ..models.sharding.mesh_layout import partition
 from ..models.sharding.shards import Shards, shard
 from ..sampling.logits_processors import ProcessorTables
+from .kernel_backends import KernelChoice, untried_backend
 from .lora.stacks import LoRALayout
 from .spec_decode.draft_model import DraftModelProposer, borrow_page_table, kept_windows
 from .spec_decode.ngram import NgramProposer
@@ -120,6 +122,7 @@ def sketch_plan(
     choose_backend: BackendChoice,
     platform: str,
     *,
+    choose_kernels: KernelChoice = untried_backend,
     family: Family | None = None,
     draft_shapes: Any = None,
     mesh: Mesh | None = None,
@@ -127,6 +130,9 @@ def sketch_plan(
     """Everything that doesn't depend on the device's memory. The pool has one block."""
     config = shapes.config
     speculation = options.speculation
+    has_experts = any(isinstance(layer.feed_forward, MoESpec) for layer in config.stacks.kinds)
+    if options.enable_expert_parallel and not has_experts:
+        raise ValueError("enable_expert_parallel=True needs a model with experts")
     shards, groups = _split(shapes, options, choose_backend)
     if speculation.num_drafts and groups.is_recurrent:
         raise ValueError("speculative_config doesn't work with recurrent layers, whose state can't take a draft back")
@@ -136,10 +142,12 @@ def sketch_plan(
         draft_shards, draft_model = _plan_draft_model(draft_shapes, groups, options, choose_backend)
     if mesh is not None and groups.is_interpreted and "mosaic" in groups.backend:
         raise ValueError("attention_backend='mosaic' can't be interpreted on several devices; use 'triton' or 'xla'")
+    kernel_shapes = [shape for one in (shards, draft_shards) if one for shape in one.local.config.kernel_shapes]
     spec = ProgramSpec(
         structure=jax.tree.structure(shards.local),
         partitions=_partitions(shards),
         groups=groups,
+        backends=tuple((shape, choose_kernels(shape)) for shape in dict.fromkeys(kernel_shapes)),
         mesh=mesh,
         page_size=options.block_size * groups.context_size,
         platform=platform,
@@ -207,7 +215,7 @@ def choose_limits(
 def _split(shapes: Any, options: EngineConfig, choose_backend: BackendChoice) -> tuple[Shards, CacheGroups]:
     count = options.tensor_parallel_size
     context_size = options.decode_context_parallel_size
-    shards = shard(shapes, count)
+    shards = shard(shapes, count, options.enable_expert_parallel)
     caches = shapes.config.cache_groups.kinds
     kv_heads = [cache.attention.num_kv_heads for cache in caches if isinstance(cache, PagedCacheSpec)]
     if (copies := max(1, count // max(kv_heads, default=count))) % context_size:

@@ -1,6 +1,6 @@
 """One short file per family: its config mapping and its tensors' names."""
 
-from . import gemma3, gpt2, granite, llama, mamba2, mistral, phi3, qwen
+from . import gemma3, gemma4, glm4_moe, gpt2, gpt_oss, granite, llama, mamba2, mistral, phi3, qwen, qwen3_5, qwen3_moe
 
 BUILT_IN = (
     llama.FAMILY,
@@ -12,4 +12,11 @@ BUILT_IN = (
     gpt2.FAMILY,
     mamba2.FAMILY,
     granite.FAMILY,
+    qwen3_moe.FAMILY,
+    qwen3_5.NEXT,
+    qwen3_5.DENSE,
+    qwen3_5.MOE,
+    glm4_moe.FAMILY,
+    gemma4.FAMILY,
+    gpt_oss.FAMILY,
 )

@@ -10,6 +10,7 @@ MAX_LAYERS = 1 << 10
 MAX_HEADS = MAX_HEAD_DIM = 1 << 12
 MAX_POSITIONS = 1 << 30
 _MAX_WIDTH = 1 << 24
+_MAX_CONV_LEN = 64
 
 
 def size(hf_config: Any, name: str, most: int = _MAX_WIDTH) -> int:
@@ -44,6 +45,12 @@ def divisor(hf_config: Any, name: str, of: str) -> int:
     if whole % part:
         raise ValueError(f"config.json has {name}={part}; it must divide {of}={whole}")
     return part
+
+
+def conv_len(hf_config: Any, name: str) -> int:
+    if (length := size(hf_config, name, _MAX_CONV_LEN)) == 1:
+        raise ValueError(f"config.json has {name}=1; it must be at least 2")
+    return length
 
 
 def refuse(hf_config: Any, name: str, feature: str) -> None:

@@ -7,16 +7,9 @@ from ..family import Family, RawConfig, Source, Sources
 from ..hf_config import ROPE_FIELDS, given_rope, merge_overrides, rope_dictionary, without_rope
 from . import fields
 from .llama import FULL, LAYER, SLIDING, llama_config, llama_sources
+from .multimodal import TEXT_PREFIXES, text_config_of
 
 _LOCAL_THETA = "rope_local_base_freq"  # the sliding layers' `rope_theta`, in transformers 4
-
-
-def text_config(raw_config: RawConfig) -> RawConfig | None:
-    if raw_config.get("model_type") != "gemma3" or not isinstance(text := raw_config.get("text_config"), dict):
-        return None
-    shared = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
-    outer = {name: raw_config[name] for name in shared if raw_config.get(name) is not None}
-    return text | outer | {"architectures": [FAMILY.architecture], "model_type": FAMILY.model_type}
 
 
 def merge_gemma_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, Any]:
@@ -78,16 +71,9 @@ FAMILY = Family(
     model_type="gemma3_text",
     configure=configure,
     sources=sources,
-    prefixes=(
-        "model.",
-        "language_model.",
-        "language_model.model.",
-        "model.language_model.",
-        "language_model.model.model.",  # transformers 5.10 to 5.23 could write these two
-        "model.language_model.model.",
-    ),
+    prefixes=TEXT_PREFIXES,
     overflows_float16=True,
-    text_config=text_config,
+    text_config=text_config_of("gemma3", "Gemma3ForCausalLM"),
     merge_overrides=merge_gemma_overrides,
     older_fields=(_LOCAL_THETA, "sliding_window_pattern"),
 )

@@ -9,8 +9,6 @@ from ..family import Family, Source, Sources
 from ..layers.mamba import Mamba2Spec
 from . import fields
 
-_MAX_CONV_LEN = 64
-
 
 class Mamba2Fields(NamedTuple):
     """What a family's config calls each setting."""
@@ -29,15 +27,12 @@ def mamba2_spec(hf_config: Any, dtype: str, names: Mamba2Fields) -> Mamba2Spec:
     is_pair = len(limits) == 2 and all(isinstance(limit, int | float) for limit in limits)
     if not is_pair or not 0 <= limits[0] <= limits[1]:
         raise ValueError(f"config.json has time_step_limit={limits!r}; it must be two numbers in order, from 0 up")
-    conv_len = fields.size(hf_config, names.conv_len, _MAX_CONV_LEN)
-    if conv_len == 1:
-        raise ValueError(f"config.json has {names.conv_len}=1; it must be at least 2")
     config = Mamba2Config(
         num_heads=fields.size(hf_config, names.num_heads, fields.MAX_HEADS),
         head_dim=fields.size(hf_config, names.head_dim, fields.MAX_HEAD_DIM),
         state_size=fields.size(hf_config, names.state_size, fields.MAX_HEAD_DIM),
         num_groups=fields.divisor(hf_config, names.num_groups, names.num_heads),
-        conv_len=conv_len,
+        conv_len=fields.conv_len(hf_config, names.conv_len),
         dtype=dtype,
     )
     return Mamba2Spec(

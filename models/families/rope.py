@@ -28,7 +28,7 @@ def build_rope(parameters: Parameters, head_dim: int, max_positions: int) -> tup
     for name in _POSITIVE:
         for value in np.ravel([] if parameters.get(name) is None else parameters[name]).tolist():
             positive_number(name, value)
-    rotary_dim = int(head_dim * (parameters.get("partial_rotary_factor") or 1.0))
+    rotary_dim = head_dim if kind == "proportional" else int(head_dim * _rotated_part(parameters))
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise ValueError(f"config.json rotates {rotary_dim} of {head_dim} dimensions; it must be an even part of them")
     try:
@@ -44,12 +44,22 @@ def build_rope(parameters: Parameters, head_dim: int, max_positions: int) -> tup
     return rope, max_positions
 
 
+def _rotated_part(parameters: Parameters) -> float:
+    return parameters.get("partial_rotary_factor") or 1.0
+
+
 def _default(unscaled: np.ndarray, parameters: Parameters, max_positions: int) -> Rope:
     return Rope(_frozen(unscaled))
 
 
 def _linear(unscaled: np.ndarray, parameters: Parameters, max_positions: int) -> Rope:
     return Rope(_frozen(unscaled / parameters["factor"]))
+
+
+def _proportional(unscaled: np.ndarray, parameters: Parameters, max_positions: int) -> Rope:
+    """Pairs span the whole head, and the slowest stand still."""
+    is_rotated = np.arange(len(unscaled)) < int(_rotated_part(parameters) * len(unscaled))
+    return Rope(_frozen(np.where(is_rotated, unscaled, 0) / (parameters.get("factor") or 1)))
 
 
 def _llama3(unscaled: np.ndarray, parameters: Parameters, max_positions: int) -> Rope:
@@ -108,6 +118,7 @@ def _frozen(frequencies: np.ndarray) -> tuple[float, ...]:
 _KINDS: dict[str, Callable[[np.ndarray, Parameters, int], Rope]] = {
     "default": _default,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -1,9 +1,11 @@
 """Activation functions, by their names in transformers."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
 
@@ -17,3 +19,23 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "relu2": lambda values: jax.nn.relu(values) ** 2,
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class GatedActivation:
+    name: str
+
+    def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return ACTIVATIONS[self.name](gate) * up
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClampedSwiGLU:
+    """gpt-oss's."""
+
+    alpha: float
+    limit: float
+
+    def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        gate = jnp.minimum(gate, self.limit)
+        return gate * jax.nn.sigmoid(self.alpha * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)

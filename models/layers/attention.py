@@ -6,14 +6,13 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from einops import rearrange
-from flax import nnx
 
 from ...attention import AttentionConfig
-from ..cache_spec import PagedCacheSpec
+from ..cache_spec import PagedCacheSpec, SharedCacheSpec
 from ..context import Context
-from .axes import axis
+from .axes import ModuleWithAxes, axis
 from .linear import Linear
-from .norm import Norm
+from .norm import Norm, unit_rms
 from .spec import BuildOptions, MixerSpec
 
 
@@ -25,10 +24,20 @@ class AttentionSpec(MixerSpec):
     qk_norm: bool = False  # each head's queries and keys are normalised before RoPE
     qkv_bias: bool = False
     out_bias: bool = False
+    v_norm: bool = False  # with `qk_norm`, values are normalised too, with no weights
+    keys_are_values: bool = False  # one projection gives both, before their norms
+    has_output_gate: bool = False  # each head's queries are followed by a gate on its output
+    kv_source: int | None = None  # the earlier layer whose keys and values it reads; None: it has its own
 
     @property
-    def cache(self) -> PagedCacheSpec:
-        return PagedCacheSpec(self.config)
+    def cache(self) -> PagedCacheSpec | SharedCacheSpec:
+        return PagedCacheSpec(self.config) if self.kv_source is None else SharedCacheSpec(self.kv_source)
+
+    @property
+    def projection(self) -> str:
+        if self.kv_source is not None:
+            return "q"
+        return "qk" if self.keys_are_values else "qkv"
 
     def build(self, options: BuildOptions) -> "Attention":
         return Attention(self, options)
@@ -43,26 +52,55 @@ class AttentionSpec(MixerSpec):
         return dataclasses.replace(self, config=dataclasses.replace(self.config, dtype=dtype))
 
 
-class Attention(nnx.Module):
+class Attention(ModuleWithAxes):
+    """Its first projection is named for what it gives: `qkv`, `qk` or `q`."""
+
     def __init__(self, spec: AttentionSpec, options: BuildOptions) -> None:
-        self.num_heads = spec.config.num_heads
-        self.num_kv_heads = spec.config.num_kv_heads
-        self.head_dim = spec.config.head_dim
-        heads = axis("heads", self.num_heads, self.head_dim)
-        kv_heads = axis("kv_heads", self.num_kv_heads, self.head_dim)
-        one_head = axis("head_dim", self.head_dim)
+        self.spec = spec
+        self.eps = options.norm_eps
+        config = spec.config
+        heads = axis("heads", config.num_heads, config.head_dim)
+        queries = axis("heads", config.num_heads, 2 * config.head_dim) if spec.has_output_gate else heads
+        kv_heads = axis("kv_heads", config.num_kv_heads, config.head_dim)
+        one_head = axis("head_dim", config.head_dim)
         hidden = options.hidden_axis
-        self.qkv = Linear(hidden, heads + kv_heads + kv_heads, options, bias=spec.qkv_bias, takes_lora=True)
+        projected = queries + kv_heads * len(spec.projection.removeprefix("q"))
+        setattr(self, spec.projection, Linear(hidden, projected, options, bias=spec.qkv_bias, takes_lora=True))
         self.q_norm = Norm(one_head, options) if spec.qk_norm else None
-        self.k_norm = Norm(one_head, options) if spec.qk_norm else None
+        self.k_norm = Norm(one_head, options) if spec.qk_norm and spec.kv_source is None else None
         self.out = Linear(heads, hidden, options, bias=spec.out_bias, takes_lora=True)
+        if config.has_sinks:
+            self.sinks = self.declare("sinks", (axis("heads", config.num_heads),), options.dtype, options.stack)
 
     def __call__(self, inputs: jax.Array, context: Context, layer: int) -> jax.Array:
-        qkv = rearrange(self.qkv(inputs, context.lora_mask), "token (head dim) -> token head dim", dim=self.head_dim)
-        if self.q_norm is not None and self.k_norm is not None:
-            # Choosing by head is one kernel on a GPU, where splitting and joining would be three.
-            head = jnp.arange(qkv.shape[1])[None, :, None]
-            normalised = jnp.where(head < self.num_heads, self.q_norm(qkv), self.k_norm(qkv))
-            qkv = jnp.where(head < self.num_heads + self.num_kv_heads, normalised, qkv)
-        attended = context.attend(qkv, layer)
+        spec = self.spec
+        config = spec.config
+        projected = getattr(self, spec.projection)(inputs, context.lora_mask)
+        qkv = rearrange(projected, "token (head dim) -> token head dim", dim=config.head_dim)
+        gate = None
+        if spec.has_output_gate:
+            paired, others = jnp.split(qkv, [2 * config.num_heads], axis=1)
+            queries, gate = rearrange(paired, "token (head kind) dim -> kind token head dim", kind=2)
+            qkv = jnp.concatenate([queries, others], axis=1)
+        if spec.projection == "qk":
+            qkv = jnp.concatenate([qkv, qkv[:, config.num_heads :]], axis=1)
+        qkv = self._normalise(qkv)
+        if config.has_sinks:
+            attended = context.attend_with_sinks(qkv, layer, self.sinks[...])
+        else:
+            attended = context.attend(qkv, layer)
+        if gate is not None:
+            attended = (attended * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(attended.dtype)
         return self.out(rearrange(attended, "token head dim -> token (head dim)"), context.lora_mask)
+
+    def _normalise(self, qkv: jax.Array) -> jax.Array:
+        if self.q_norm is None:
+            return qkv
+        if self.k_norm is None:
+            return self.q_norm(qkv)
+        config = self.spec.config
+        values = unit_rms(qkv.astype(jnp.float32), self.eps).astype(qkv.dtype) if self.spec.v_norm else qkv
+        # Choosing by head is one kernel on a GPU, where splitting and joining would be three.
+        head = jnp.arange(qkv.shape[1])[None, :, None]
+        normalised = jnp.where(head < config.num_heads, self.q_norm(qkv), self.k_norm(qkv))
+        return jnp.where(head < config.num_heads + config.num_kv_heads, normalised, values)

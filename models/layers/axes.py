@@ -10,6 +10,9 @@ from flax import nnx
 SHARD_AXES = ("tensor", "context")
 # The logical axes that are split among them. Every device has the whole of any other.
 SPLIT_AXES = ("heads", "kv_heads", "mlp", "vocab")
+# So is one of these two: the first with expert parallelism, and else the second.
+EXPERTS = "experts"
+EXPERT_MLP = "expert_mlp"
 
 
 class AxisPart(NamedTuple):

@@ -74,11 +74,12 @@ class Linear(ModuleWithAxes):
         self.takes_lora = takes_lora
         self.is_row_parallel = options.num_shards > 1 and any(part.name in SPLIT_AXES for part in in_axis)
 
-    def __call__(self, inputs: jax.Array, lora_mask: jax.Array | None = None) -> jax.Array:
+    def __call__(self, inputs: jax.Array, lora_mask: jax.Array | None = None, sums_shards: bool = True) -> jax.Array:
+        """Without `sums_shards`, a row-parallel layer with no bias gives this device's part of the sum."""
         outputs = _project(inputs, self.weight[...])
         if self.lora is not None and lora_mask is not None:
             outputs += self.lora(inputs, lora_mask)
-        if self.is_row_parallel:
+        if self.is_row_parallel and sums_shards:
             outputs = lax.psum(outputs, SHARD_AXES)
         if self.bias is not None:
             outputs += jnp.broadcast_to(self.bias[...], outputs.shape)

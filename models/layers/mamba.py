@@ -10,11 +10,13 @@ from einops import rearrange
 from jax import lax
 
 from ...attention.recurrent import mamba2
+from ...attention.recurrent.backend import RecurrentBackend
 from ...attention.recurrent.mamba2 import Mamba2Config, ScanInputs
 from ..cache_spec import RecurrentCacheSpec, StateSpec
 from ..context import Context, RecurrentBatch
 from .activations import ACTIVATIONS
 from .axes import SHARD_AXES, Axis, ModuleWithAxes, axis
+from .convolution import Convolution
 from .linear import Linear
 from .spec import BuildOptions, MixerSpec
 
@@ -39,6 +41,9 @@ class Mamba2Spec(MixerSpec):
     def build(self, options: BuildOptions) -> "Mamba2":
         return Mamba2(self, options)
 
+    def kernel_shape(self, hidden_size: int, dtype: str) -> Mamba2Config:
+        return self.config
+
     def shard(self, num_shards: int) -> Self:
         num_heads = self.config.num_heads // num_shards
         num_groups = max(1, self.config.num_groups // num_shards)
@@ -47,22 +52,6 @@ class Mamba2Spec(MixerSpec):
 
     def with_dtype(self, dtype: str) -> Self:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, dtype=dtype))
-
-
-class Convolution(ModuleWithAxes):
-    def __init__(self, channels: Axis, spec: Mamba2Spec, options: BuildOptions) -> None:
-        axes = channels, axis("in_channels", 1), axis("taps", spec.config.conv_len)
-        self.weight = self.declare("weight", axes, options.dtype, options.stack)
-        self.bias = self.declare("bias", (channels,), options.dtype, options.stack) if spec.conv_bias else None
-
-    def __call__(self, inputs: jax.Array, context: Context, layer: int) -> jax.Array:
-        taps = rearrange(self.weight[...], "channel 1 tap -> tap channel")
-
-        def convolve(pool: jax.Array, batch: RecurrentBatch) -> tuple[jax.Array, jax.Array]:
-            return mamba2.convolve(inputs, taps, pool, batch.metadata, batch.first_row)
-
-        outputs = context.with_state(layer, "conv", convolve)
-        return outputs if self.bias is None else outputs + self.bias[None]
 
 
 class GatedNorm(ModuleWithAxes):
@@ -94,7 +83,7 @@ class Mamba2(ModuleWithAxes):
         channels = inner + groups + groups  # x, B and C
         projected = inner + channels + heads  # the gate, the convolution's inputs, and the time step
         self.in_proj = Linear(options.hidden_axis, projected, options, bias=spec.projection_bias)
-        self.conv1d = Convolution(channels, spec, options)
+        self.conv1d = Convolution(channels, config.conv_len, options, bias=spec.conv_bias)
         # These two end up in an exponent, so they stay in float32.
         self.A_log = self.declare("A_log", (heads,), jnp.float32, options.stack)
         self.dt_bias = self.declare("dt_bias", (heads,), jnp.float32, options.stack)
@@ -116,9 +105,10 @@ class Mamba2(ModuleWithAxes):
         time_step = jnp.clip(jax.nn.softplus(time_step + self.dt_bias[None]), *self.spec.time_step_limits)
         log_decay = -jnp.exp(self.A_log[None]) * time_step
         scan_inputs = ScanInputs(values * time_step[..., None], log_decay, keys, queries)
+        backend = context.backends.get(config, RecurrentBackend(differentiable=True))
 
         def scan(pool: jax.Array, batch: RecurrentBatch) -> tuple[jax.Array, jax.Array]:
-            return mamba2.scan(config, scan_inputs, pool, batch.metadata, batch.first_row, batch.max_prefills)
+            return mamba2.scan(config, scan_inputs, pool, batch.metadata, batch.first_row, batch.max_prefills, backend)
 
         outputs = context.with_state(layer, "ssm", scan) + values * self.D[None, :, None]
         return self.out_proj(self.norm(rearrange(outputs, "token head dim -> token (head dim)"), gate))

@@ -38,7 +38,7 @@ class MLP(nnx.Module):
         self.up = Linear(options.hidden_axis, gate_and_up, options, bias=spec.bias, takes_lora=True)
         self.down = Linear(inner, options.hidden_axis, options, bias=spec.bias, takes_lora=True)
 
-    def __call__(self, inputs: jax.Array, context: Context) -> jax.Array:
+    def __call__(self, inputs: jax.Array, context: Context, sums_shards: bool = True) -> jax.Array:
         activation = ACTIVATIONS[self.spec.activation]
         projected = self.up(inputs, context.lora_mask).astype(jnp.float32)
         if self.spec.is_gated:
@@ -46,4 +46,4 @@ class MLP(nnx.Module):
             activated = activation(gate) * up
         else:
             activated = activation(projected)
-        return self.down(activated.astype(inputs.dtype), context.lora_mask)
+        return self.down(activated.astype(inputs.dtype), context.lora_mask, sums_shards)

@@ -23,11 +23,13 @@ class Norm(ModuleWithAxes):
         if self.bias is not None:
             bias = jnp.broadcast_to(self.bias[...], inputs.shape)
             centred = values - values.mean(axis=-1, keepdims=True)
-            return (_unit_rms(centred, self.eps) * weight + bias).astype(weight.dtype)
+            return (unit_rms(centred, self.eps) * weight + bias).astype(weight.dtype)
         if self.kind == "rms_plus_one":
-            return (_unit_rms(values, self.eps) * (1 + weight.astype(jnp.float32))).astype(weight.dtype)
-        return _unit_rms(values, self.eps).astype(weight.dtype) * weight
+            return (unit_rms(values, self.eps) * (1 + weight.astype(jnp.float32))).astype(weight.dtype)
+        if self.kind == "rms_float32":
+            return (unit_rms(values, self.eps) * weight.astype(jnp.float32)).astype(weight.dtype)
+        return unit_rms(values, self.eps).astype(weight.dtype) * weight
 
 
-def _unit_rms(values: jax.Array, eps: float) -> jax.Array:
+def unit_rms(values: jax.Array, eps: float) -> jax.Array:
     return values * lax.rsqrt(jnp.mean(values * values, axis=-1, keepdims=True) + eps)

@@ -5,12 +5,13 @@ A spec is a frozen description that builds a module. docs/architecture.md shows 
 
 import abc
 import dataclasses
+from collections.abc import Hashable
 from typing import Any, ClassVar, Literal, Self
 
 from ..cache_spec import CacheSpec
 from .axes import Axis, axis
 
-type NormKind = Literal["rms", "rms_plus_one", "layer"]
+type NormKind = Literal["rms", "rms_float32", "rms_plus_one", "layer"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,10 @@ class ModuleSpec(abc.ABC):
     def shard(self, num_shards: int) -> Self:
         """One device's part under tensor parallelism."""
 
+    def kernel_shape(self, hidden_size: int, dtype: str) -> Hashable | None:
+        """What the engine chooses a backend for, and its module's key in `Context.backends`. None: it needs none."""
+        return None
+
 
 class MixerSpec(ModuleSpec):
     """Its module is called with [tokens, hidden] inputs, the context, and a `layer` to hand to the context's methods.
@@ -58,6 +63,12 @@ class MixerSpec(ModuleSpec):
 
 class FeedForwardSpec(ModuleSpec):
     """Its module is called with [tokens, hidden] inputs and the context."""
+
+    normalises_inputs: ClassVar[bool] = False  # so it is given the residual stream itself
+
+    def shard_by_expert(self, num_shards: int) -> Self:
+        """One device's part under expert parallelism."""
+        return self.shard(num_shards)
 
 
 @dataclasses.dataclass(frozen=True)

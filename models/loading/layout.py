@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 from jax import lax
 
 type Tensor = np.ndarray | jax.Array
@@ -21,9 +22,10 @@ class Piece(NamedTuple):
     path: str  # of the weight in the model
     leaf: int  # the weight's index among the model's leaves
     start: tuple[int, ...]
+    interleaved: bool = False  # along its last axis, the weight's two parts alternate
 
     def fills(self, weight: Any) -> bool:
-        return self.shape == weight.shape and not self.transposed
+        return self.shape == weight.shape and not self.transposed and not self.interleaved
 
 
 class WeightLayout:
@@ -54,7 +56,7 @@ class WeightLayout:
     def place(self, weight: jax.Array, tensor: Tensor, piece: Piece) -> jax.Array:
         """Writes the tensor into the weight, which is donated."""
         tensor, start = jax.device_put((tensor, np.array(piece.start, np.int32)), self.device)
-        return write_at(weight, tensor, start, piece.transposed)
+        return write_at(weight, tensor, start, piece.transposed, piece.interleaved)
 
     def compile_updates(self, pieces: Iterable[Piece]) -> None:
         """The small programs that convert and place weights which come in their own type or in float32."""
@@ -67,16 +69,26 @@ class WeightLayout:
             if not piece.fills(leaf := leaves[piece.leaf]):
                 for dtype in {leaf.dtype, np.dtype(np.float32)}:
                     start = on_device((leaf.ndim,), np.int32)
-                    write_at.lower(leaf, on_device(piece.shape, dtype), start, piece.transposed).compile()
+                    tensor = on_device(piece.shape, dtype)
+                    write_at.lower(leaf, tensor, start, piece.transposed, piece.interleaved).compile()
 
 
 def as_type(array: jax.Array, dtype: Any) -> jax.Array:
     return array if array.dtype == dtype and not getattr(array, "weak_type", False) else _cast(array, dtype)
 
 
-@functools.partial(jax.jit, static_argnames="transposed", donate_argnames="weight")
-def write_at(weight: jax.Array, tensor: jax.Array, start: jax.Array, transposed: bool = False) -> jax.Array:
-    tensor = (tensor.T if transposed else tensor).astype(weight.dtype)
+def arrange(tensor: Any, transposed: bool, interleaved: bool) -> Any:
+    """From a checkpoint's order of values to the model's."""
+    if interleaved:
+        tensor = rearrange(tensor, "... (row part) -> ... (part row)", part=2)
+    return tensor.swapaxes(-1, -2) if transposed else tensor
+
+
+@functools.partial(jax.jit, static_argnames=("transposed", "interleaved"), donate_argnames="weight")
+def write_at(
+    weight: jax.Array, tensor: jax.Array, start: jax.Array, transposed: bool = False, interleaved: bool = False
+) -> jax.Array:
+    tensor = arrange(tensor, transposed, interleaved).astype(weight.dtype)
     return lax.dynamic_update_slice(weight, lax.broadcast_to_rank(tensor, weight.ndim), [*start])
 
 

@@ -61,7 +61,7 @@ def match_pieces(tensors: TensorFiles, pieces: list[Piece], model: Any, family: 
     if head is not None:
         used.add(tensors.stored_name(head))
     stored_names = dict.fromkeys(map(tensors.stored_name, tensors))
-    if unused := [name for name in stored_names if name not in used and not re.search(family.unused_tensors, name)]:
+    if unused := [name for name in stored_names if name not in used and not family.is_unused(name, model.config)]:
         logger.warning("the model that config.json describes does not use the stored %s", _some(unused))
     if absent:
         logger.warning("the checkpoint lacks %s; as in transformers, such a bias is zero", _some([*absent.values()]))

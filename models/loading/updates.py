@@ -11,6 +11,7 @@ from flax import nnx
 
 from ..family import UNUSED_TENSORS, Family
 from ..model import named_weights
+from .experts import single_expert_pieces
 from .layout import Piece
 from .matching import embedding_piece, tied_head
 from .weights import pieces_of
@@ -34,6 +35,7 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
     is_flat = isinstance(weights, Mapping) and not any(isinstance(value, Mapping) for value in weights.values())
     if family is not None and is_flat:
         pieces = {piece.name: piece for piece in pieces_of(shapes, family)}
+        pieces |= {single.name: single for piece in pieces.values() for single in single_expert_pieces(piece)}
         if head := tied_head(shapes, family):
             embedding = embedding_piece(pieces.values())
             pieces[head] = embedding
@@ -44,7 +46,7 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
     for name, tensor in given:
         piece = pieces.get(bare_name(name))
         if piece is None and name not in by_path:
-            if re.search(UNUSED_TENSORS if family is None else family.unused_tensors, name):
+            if re.search(UNUSED_TENSORS, name) if family is None else family.is_unused(name, shapes.config):
                 continue
             raise ValueError(
                 f"weights has {name!r}, which this model has not; its names are like {next(iter(pieces or by_path))!r}"

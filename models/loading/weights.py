@@ -14,16 +14,20 @@ import numpy as np
 from flax import nnx
 from tqdm.auto import tqdm
 
+from ... import interrupts
 from ..config import ModelConfig
 from ..decoder import Decoder
 from ..family import Family, Source
-from ..layers.axes import Axis, axes_by_path
+from ..layers.axes import EXPERTS, Axis, axes_by_path
 from ..model import named_weights
 from .checkpoint import Checkpoint
+from .experts import as_stored
 from .layout import Piece, Tensor, WeightLayout
 from .matching import embedding_piece, match_pieces, open_tensors, plain_name, tied_head
 
 logger = logging.getLogger("jax_runner")
+
+_OTHER_SCALES = ("layer_scalar", "router.scale", "per_expert_scale", "delta.norm.weight")
 
 
 def abstract_model(config: ModelConfig, family: Family | None) -> Any:
@@ -33,7 +37,7 @@ def abstract_model(config: ModelConfig, family: Family | None) -> Any:
 
 def load_weights(layout: WeightLayout, family: Family, files: list[Path], progress: bool) -> list[jax.Array]:
     tensors = open_tensors(files, family)
-    pieces = match_pieces(tensors, list(pieces_of(layout.shapes, family)), layout.shapes, family)
+    pieces = match_pieces(tensors, as_stored(pieces_of(layout.shapes, family), tensors), layout.shapes, family)
     return _fill(layout, pieces, lambda piece: tensors.read(piece.name), progress)
 
 
@@ -66,7 +70,7 @@ def random_weights(layout: WeightLayout, family: Family, seed: int, progress: bo
 
     def draw(piece: Piece) -> jax.Array:
         is_scale = piece.path.endswith(("norm.weight", "norm.scale")) and shapes.config.norm != "rms_plus_one"
-        mean = 1.0 if is_scale else 0.0
+        mean = 1.0 if is_scale or piece.path.endswith(_OTHER_SCALES) else 0.0
         return _random_tensor(jax.device_put(seeds.integers(2**31, dtype=np.int32), device), piece.shape, mean)
 
     return _fill(layout, list(pieces_of(shapes, family)), draw, progress)
@@ -87,19 +91,23 @@ def pieces_of(model: Any, family: Family) -> Iterator[Piece]:
         shapes = _source_shapes(own_sources, whole, parts)
         if (num_rows := sum(map(_num_rows, shapes))) != _num_rows(whole):
             raise ValueError(f"the sources of {module} give {num_rows} rows, and its {parameter} has shape {whole}")
+        holds_experts = any(part.name == EXPERTS for part in parts)
+        is_oss_layout = holds_experts and family.interleaves_experts
+        interleaved = is_oss_layout and len(weight_axes[path][1]) == 2
 
         for index, layer in enumerate(layers):
             first_row = 0
             for source, shape in zip(own_sources, shapes, strict=True):
                 start = tuple(first_row if axis == 0 else 0 for axis in range(len(whole)))
-                transposed = source.transposed and len(shape) == 2
+                transposed = len(shape) == 3 if is_oss_layout else source.transposed and len(shape) == 2
                 yield Piece(
                     name=f"{source.name.format(layer=layer)}.{parameter}".lstrip("."),
-                    shape=shape[::-1] if transposed else shape,
+                    shape=(*shape[:-2], shape[-1], shape[-2]) if transposed else shape,
                     transposed=transposed,
                     path=path,
                     leaf=leaf,
                     start=(index, *start) if is_stacked else start,
+                    interleaved=interleaved,
                 )
                 first_row += _num_rows(shape)
 
@@ -126,6 +134,7 @@ def _fill(
             # Waiting keeps tensors from piling up in the device's queue.
             weights[piece.leaf] = layout.place(weights[piece.leaf], read(piece), piece).block_until_ready()
             bar.update(math.prod(piece.shape))
+            interrupts.deliver()
     return weights
 
 

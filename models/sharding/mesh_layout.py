@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from ..layers.axes import SHARD_AXES
-from ..loading.layout import Piece, Tensor, WeightLayout, as_type, write_at
+from ..loading.layout import Piece, Tensor, WeightLayout, arrange, as_type, write_at
 from .shards import Split
 
 
@@ -43,17 +44,22 @@ class MeshWeightLayout(WeightLayout):
         return self._take(weight, places, split.axis, self._sharding(weight.ndim, split if is_even else None))
 
     def place(self, weight: jax.Array, tensor: Tensor, piece: Piece) -> jax.Array:
-        tensor = tensor.T if piece.transposed else tensor
+        tensor = arrange(tensor, piece.transposed, piece.interleaved)
         split = self._splits[piece.leaf]
         start = list(piece.start)
+        write: Any = write_at
+        weight_partition = partition(weight.ndim, split)
+        if split is not None and tensor.ndim < -split.axis:
+            write = _write_expert
+            split = None
         if split is not None:  # a piece is a run of whole parts, and so lies alike in every shard
             first = start[split.axis]
             length = tensor.shape[split.axis]
             own = np.flatnonzero((split.indices[0] >= first) & (split.indices[0] < first + length))
             split = Split(split.axis, split.indices[:, own] - first)
             start[split.axis] = own[0]
-        write = _writer(self._mesh, partition(weight.ndim, split), partition(tensor.ndim, split))
-        return write(weight, self._spread(tensor, split), self._spread(np.array(start, np.int32), None))
+        writer = _writer(write, self._mesh, weight_partition, partition(tensor.ndim, split))
+        return writer(weight, self._spread(tensor, split), self._spread(np.array(start, np.int32), None))
 
     def compile_updates(self, pieces: Iterable[Piece]) -> None:
         """Their programs depend on how the new weights will be sharded."""
@@ -91,9 +97,18 @@ def _laid_out(shape: tuple[int, ...], split: Split | None) -> tuple[int, ...]:
     return tuple(sizes)
 
 
+def _write_expert(weight: jax.Array, tensor: jax.Array, start: jax.Array) -> jax.Array:
+    """Into [layers, this device's experts, rows, columns]. A device that hasn't the expert writes what it had."""
+    num_own = weight.shape[1]
+    is_own = start[1] // num_own == lax.axis_index(SHARD_AXES)
+    start = start.at[1].set(start[1] % num_own)
+    before = lax.dynamic_slice(weight, [*start], (1, 1, *tensor.shape))[0, 0]
+    return write_at(weight, jnp.where(is_own, tensor.astype(weight.dtype), before), start)
+
+
 @functools.lru_cache(maxsize=64)
-def _writer(mesh: Mesh, weight: PartitionSpec, tensor: PartitionSpec) -> Any:
-    write = jax.shard_map(write_at, mesh=mesh, in_specs=(weight, tensor, jax.P()), out_specs=weight, check_vma=False)
+def _writer(write: Any, mesh: Mesh, weight: PartitionSpec, tensor: PartitionSpec) -> Any:
+    write = jax.shard_map(write, mesh=mesh, in_specs=(weight, tensor, jax.P()), out_specs=weight, check_vma=False)
     return jax.jit(write, donate_argnums=0)
 
 

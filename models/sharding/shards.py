@@ -5,7 +5,7 @@ shard is no plain slice of it, but a slice of each of its parts.
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from ..decoder import Decoder
-from ..layers.axes import SPLIT_AXES, Axis, AxisPart, axes_by_path
+from ..layers.axes import EXPERT_MLP, EXPERTS, SPLIT_AXES, Axis, AxisPart, axes_by_path
 from ..model import named_weights
 
 _MAX_SHARDS = 256  # in an error's list
@@ -24,6 +24,8 @@ class _Rule(enum.Enum):
     DIVIDE_OR_COPY = enum.auto()  # where there are fewer units than devices, several devices have the same one
     PAD = enum.auto()  # the last unit is repeated until they divide
 
+
+type _Rules = Mapping[str, _Rule]  # by logical axis; one that has none isn't split
 
 _RULES = dict.fromkeys(SPLIT_AXES, _Rule.DIVIDE) | {"kv_heads": _Rule.DIVIDE_OR_COPY, "vocab": _Rule.PAD}
 
@@ -39,8 +41,8 @@ class Shards(NamedTuple):
     splits: Sequence[Split | None]  # by leaf; None: every device has all of it
 
 
-def shard(model: Any, num_shards: int) -> Shards:
-    """`model` has shapes in place of weights."""
+def shard(model: Any, num_shards: int, by_expert: bool = False) -> Shards:
+    """`model` has shapes in place of weights. With `by_expert`, a device has whole experts, and not a slice of each."""
     if num_shards == 1:
         return Shards(model, model, [None] * len(jax.tree.leaves(model)))
     if type(model) is not Decoder:
@@ -48,24 +50,24 @@ def shard(model: Any, num_shards: int) -> Shards:
             f"tensor_parallel_size={num_shards} can't split your own architecture; data_parallel_size works"
         )
     weight_axes = axes_by_path(model)
+    rules = _RULES | {EXPERTS if by_expert else EXPERT_MLP: _Rule.DIVIDE}
     parts = {part for axes in weight_axes.values() for parts in axes for part in parts}
 
     def can_split(count: int) -> bool:
         # Stacks that differ only in their KV heads could become alike, and so one stack.
-        is_even = all(_can_split(part, count) for part in parts)
-        return is_even and model.config.shard(count).stacks.members == model.config.stacks.members
+        is_even = all(_can_split(part, count, rules) for part in parts)
+        return is_even and model.config.shard(count, by_expert).stacks.members == model.config.stacks.members
 
     if not can_split(num_shards):
         sizes = ", ".join(str(size) for size in range(1, _MAX_SHARDS + 1) if can_split(size))
-        raise ValueError(
-            f"tensor_parallel_size={num_shards} doesn't divide this model's heads and MLP; these do: {sizes}"
-        )
-    local = nnx.eval_shape(lambda: Decoder(model.config.shard(num_shards)))
-    return Shards(model, local, [_split(weight_axes[path], num_shards) for path in named_weights(model)])
+        divided = "heads, MLP and number of experts" if by_expert else "heads and MLP"
+        raise ValueError(f"tensor_parallel_size={num_shards} doesn't divide this model's {divided}; these do: {sizes}")
+    local = nnx.eval_shape(lambda: Decoder(model.config.shard(num_shards, by_expert)))
+    return Shards(model, local, [_split(weight_axes[path], num_shards, rules) for path in named_weights(model)])
 
 
-def _can_split(part: AxisPart, num_shards: int) -> bool:
-    match _RULES.get(part.name):
+def _can_split(part: AxisPart, num_shards: int, rules: _Rules) -> bool:
+    match rules.get(part.name):
         case _Rule.DIVIDE:
             return part.units % num_shards == 0
         case _Rule.DIVIDE_OR_COPY:
@@ -74,23 +76,23 @@ def _can_split(part: AxisPart, num_shards: int) -> bool:
             return True
 
 
-def _split(axes: tuple[Axis, ...], num_shards: int) -> Split | None:
+def _split(axes: tuple[Axis, ...], num_shards: int, rules: _Rules) -> Split | None:
     """Along the weight's first axis that has a rule."""
     for position, parts in enumerate(axes, -len(axes)):
-        if any(part.name in _RULES for part in parts):
+        if any(part.name in rules for part in parts):
             runs = []
             start = 0
             for part in parts:
-                runs.append(start + _indices(part, num_shards))
+                runs.append(start + _indices(part, num_shards, rules))
                 start += part.size
             return Split(position, np.concatenate(runs, axis=1))
     return None
 
 
-def _indices(part: AxisPart, num_shards: int) -> np.ndarray:
+def _indices(part: AxisPart, num_shards: int, rules: _Rules) -> np.ndarray:
     """[shards, length] each device's share of one part."""
     shards = np.arange(num_shards)[:, None]
-    match _RULES.get(part.name):
+    match rules.get(part.name):
         case None:
             return np.tile(np.arange(part.size), (num_shards, 1))
         case _Rule.PAD:

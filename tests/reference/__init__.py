@@ -6,7 +6,7 @@ from pathlib import Path
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = {"gpt2-124m": "openai-community/gpt2", "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 # Of the last prompt but one, and of all layers: a few positions and dimensions.
-HIDDEN_STATES = ("llama", "phi3", "gemma3", "gpt2", "mamba2", "granite-hybrid")
+HIDDEN_STATES = ("llama", "phi3", "gemma3", "gpt2", "mamba2", "granite-hybrid", "qwen3.5-moe", "gemma4")
 HIDDEN_SAMPLE = slice(None), slice(None, None, 23), slice(None, None, 21)
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -1,9 +1,11 @@
 """The context that the engine gives a model: it takes each layer to its cache, and to the kernels."""
 
 import dataclasses
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from ...attention import AttentionMetadata, PagedCache, paged_attention, plan_attention
 from ...attention.paged.context_parallel import context_parallel_attention, plan_context_parallel
@@ -29,10 +31,13 @@ class CachedContext(Context):
         positions: jax.Array,
         num_slots: int,
         unroll: bool,
+        backends: Mapping[Hashable, Any],
         taps: tuple[int, ...] = (),
         lora_mask: jax.Array | None = None,
     ) -> None:
         super().__init__(config, positions, cache, unroll, taps, lora_mask)
+        self.is_real = jnp.arange(len(positions)) < metadata.query_starts[-1]
+        self.backends = backends
         self._groups = groups
         self._metadata = metadata
         self._num_slots = num_slots
@@ -44,6 +49,12 @@ class CachedContext(Context):
         }
 
     def attend(self, qkv: jax.Array, layer: int) -> jax.Array:
+        return self._attend(qkv, layer, sinks=None)
+
+    def attend_with_sinks(self, qkv: jax.Array, layer: int, sinks: jax.Array) -> jax.Array:
+        return self._attend(qkv, layer, sinks)
+
+    def _attend(self, qkv: jax.Array, layer: int, sinks: jax.Array | None) -> jax.Array:
         group, index = self._cache_place_of(layer)
         spec = self._groups.paged[group]
         pool = self.cache.pages
@@ -57,10 +68,12 @@ class CachedContext(Context):
         if table is not None:
             metadata = self._metadata.with_table_rows(self._metadata.table_rows + table * self._num_slots)
             plan = dataclasses.replace(plan, metadata=metadata)
+        arguments = spec.attention, qkv, view, plan, first_page
+        write_cache = self._kv_source_of(layer) is None
         if self._groups.context_size == 1:
-            output, view, _ = paged_attention(spec.attention, qkv, view, plan, first_page)
+            output, view, _ = paged_attention(*arguments, sinks=sinks, write_cache=write_cache)
         else:
-            output, view = context_parallel_attention(spec.attention, qkv, view, plan, first_page, _CONTEXT_AXIS)
+            output, view = context_parallel_attention(*arguments, _CONTEXT_AXIS, sinks=sinks, write_cache=write_cache)
 
         pool = PagedCache(view.keys.reshape(pool.keys.shape), view.values.reshape(pool.keys.shape), pool.num_layers)
         self.cache = self.cache._replace(pages=pool)

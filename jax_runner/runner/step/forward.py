@@ -62,6 +62,7 @@ def run_model(
         positions=inputs.positions,
         num_slots=state.num_slots,
         unroll=spec.unroll,
+        backends=dict(spec.backends),
         taps=taps,
         lora_mask=lora_mask,
     )

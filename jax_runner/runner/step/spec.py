@@ -1,6 +1,7 @@
 """What the programs depend on, beside their buckets and the shapes of their arguments."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -32,6 +33,7 @@ class ProgramSpec:
     structure: Any  # the tree definition of one device's model
     partitions: tuple[PartitionSpec, ...]  # of its weights over the mesh
     groups: CacheGroups
+    backends: tuple[tuple[Hashable, Hashable], ...]  # each of the models' kernel shapes, and its backend
     mesh: Mesh | None  # None: one device
     page_size: int  # tokens, on all the devices that share a context
     platform: str  # "gpu" or "cpu"

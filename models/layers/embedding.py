@@ -1,0 +1,64 @@
+"""Tables with a row for each token: the usual one, and Gemma 4's, which gives every layer an input of its own."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from flax import nnx
+from jax import lax
+
+from .activations import ACTIVATIONS
+from .axes import SHARD_AXES, axis
+from .linear import Linear
+from .norm import Norm
+from .spec import BuildOptions
+
+
+def look_up(table: jax.Array, token_ids: jax.Array, num_shards: int) -> jax.Array:
+    """`table` is one device's rows."""
+    if num_shards == 1:
+        return jnp.take(table, token_ids, axis=0, mode="clip")
+    rows = token_ids - lax.axis_index(SHARD_AXES) * len(table)
+    return lax.psum(table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False), SHARD_AXES)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PerLayerInputSpec:
+    vocab_size: int
+    size: int  # of one layer's input
+    activation: str
+
+
+class PerLayerEmbedding(nnx.Module):
+    def __init__(self, spec: PerLayerInputSpec, num_layers: int, options: BuildOptions) -> None:
+        self.size = spec.size
+        self.num_shards = options.num_shards
+        all_layers = axis("layers", num_layers, spec.size)
+        self.table = Linear(all_layers, axis("vocab", -(-spec.vocab_size // options.num_shards)), options)
+        self.projection = Linear(options.hidden_axis, all_layers, options)
+        self.norm = Norm(axis("layer_input", spec.size), options)
+
+    def __call__(self, token_ids: jax.Array, embedded: jax.Array) -> jax.Array:
+        """[layers, tokens, size]"""
+        looked_up = look_up(self.table.weight[...], token_ids, self.num_shards) * self.size**0.5
+        projected = self.projection(embedded) * embedded.shape[-1] ** -0.5
+        looked_up, projected = (
+            rearrange(part, "token (layer size) -> layer token size", size=self.size) for part in (looked_up, projected)
+        )
+        return (self.norm(projected) + looked_up) * 0.5**0.5
+
+
+class PerLayerInput(nnx.Module):
+    """What a layer adds to the residual stream from its own input."""
+
+    def __init__(self, spec: PerLayerInputSpec, options: BuildOptions) -> None:
+        self.activation = spec.activation
+        size = axis("layer_input", spec.size)
+        self.gate = Linear(options.hidden_axis, size, options, takes_lora=True)
+        self.projection = Linear(size, options.hidden_axis, options, takes_lora=True)
+        self.norm = Norm(options.hidden_axis, options)
+
+    def __call__(self, hidden: jax.Array, own_input: jax.Array, lora_mask: jax.Array | None) -> jax.Array:
+        gate = ACTIVATIONS[self.activation](self.gate(hidden, lora_mask).astype(jnp.float32))
+        return self.norm(self.projection((gate * own_input).astype(hidden.dtype), lora_mask))

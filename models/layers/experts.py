@@ -1,0 +1,83 @@
+"""A layer's experts: gated MLPs, of which each token passes through a few."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..context import Context, WholeStack
+from ..matmul import ExpertShape, ExpertWeights, MatmulBackend, apply_experts
+from .activations import ClampedSwiGLU, GatedActivation
+from .axes import EXPERT_MLP, EXPERTS, SHARD_AXES, ModuleWithAxes, axis
+from .routers import Routing
+from .spec import BuildOptions
+
+_NO_EXPERT = -1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    num_experts: int
+    intermediate_size: int
+    activation: GatedActivation | ClampedSwiGLU
+    bias: bool = False
+    is_expert_parallel: bool = False  # a device has some whole experts, and not a slice of each
+
+    def kernel_shape(self, hidden_size: int, dtype: str) -> ExpertShape:
+        return ExpertShape(
+            num_experts=self.num_experts, hidden_size=hidden_size, intermediate_size=self.intermediate_size, dtype=dtype
+        )
+
+    def shard(self, num_shards: int, by_expert: bool) -> Self:
+        if by_expert:
+            return dataclasses.replace(self, num_experts=self.num_experts // num_shards, is_expert_parallel=True)
+        return dataclasses.replace(self, intermediate_size=self.intermediate_size // num_shards)
+
+
+class Experts(ModuleWithAxes, WholeStack):
+    """Its weights have the names that transformers gives them."""
+
+    def __init__(self, spec: ExpertsSpec, options: BuildOptions) -> None:
+        self.spec = spec
+        self.kernel_shape = spec.kernel_shape(options.hidden_size, options.dtype)
+        self.is_sliced = options.num_shards > 1 and not spec.is_expert_parallel
+        inner = axis(EXPERT_MLP, spec.intermediate_size)
+        hidden = options.hidden_axis
+
+        def declare(name: str, *axes: Any) -> Any:
+            return self.declare(name, (axis(EXPERTS, spec.num_experts), *axes), options.dtype, options.stack)
+
+        self.gate_up_proj = declare("gate_up_proj", inner + inner, hidden)
+        self.down_proj = declare("down_proj", hidden, inner)
+        self.gate_up_proj_bias = declare("gate_up_proj_bias", inner + inner) if spec.bias else None
+        self.down_proj_bias = declare("down_proj_bias", hidden) if spec.bias else None
+
+    def __call__(self, inputs: jax.Array, routing: Routing, context: Context) -> jax.Array:
+        """On a mesh, it is this device's part of a sum."""
+        num_experts = self.spec.num_experts
+        context.note_routing(routing.expert_ids)
+        expert_ids = routing.expert_ids
+        if self.spec.is_expert_parallel:
+            expert_ids -= lax.axis_index(SHARD_AXES) * num_experts  # the other devices' are then out of range
+        if context.is_real is not None:
+            expert_ids = jnp.where(context.is_real[:, None], expert_ids, _NO_EXPERT)
+
+        weights = ExpertWeights(
+            up=_end_to_end(self.gate_up_proj),
+            down=_end_to_end(self.down_proj),
+            up_bias=_end_to_end(self.gate_up_proj_bias),
+            down_bias=_end_to_end(self.down_proj_bias),
+            num_experts=num_experts,
+        )
+        if self.is_sliced and weights.down_bias is not None:  # every device has it, and the sum must count it once
+            weights = dataclasses.replace(weights, down_bias=weights.down_bias * (lax.axis_index(SHARD_AXES) == 0))
+        backend = context.backends.get(self.kernel_shape, MatmulBackend(differentiable=True))
+        first_expert = context.stack_index * num_experts
+        return apply_experts(backend, inputs, expert_ids, routing.weights, weights, self.spec.activation, first_expert)
+
+
+def _end_to_end(stack: Any) -> Any:
+    """From [layers, experts, ...] to [layers * experts, ...]."""
+    return None if stack is None else lax.collapse(stack[...], 0, 2)

@@ -1,0 +1,123 @@
+"""Routers: each chooses `top_k` experts for a token, and weighs them."""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jax import lax
+
+from .axes import Axis, ModuleWithAxes, axis
+from .linear import Linear, matmul
+from .norm import unit_rms
+from .spec import BuildOptions
+
+
+class Routing(NamedTuple):
+    expert_ids: jax.Array  # [tokens, top_k] int32
+    weights: jax.Array  # [tokens, top_k] float32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RouterSpec(abc.ABC):
+    """Its module is called with [tokens, hidden] inputs, and returns a `Routing`. Every device has all of it."""
+
+    num_experts: int
+    top_k: int
+
+    @property
+    def experts_axis(self) -> Axis:
+        return axis("routed", self.num_experts)
+
+    @abc.abstractmethod
+    def build(self, options: BuildOptions) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SoftmaxRouterSpec(RouterSpec):
+    renormalises: bool = True  # the softmax is over the chosen experts, and not over all
+    bias: bool = False
+
+    def build(self, options: BuildOptions) -> "SoftmaxRouter":
+        return SoftmaxRouter(self, options)
+
+
+class SoftmaxRouter(ModuleWithAxes):
+    def __init__(self, spec: SoftmaxRouterSpec, options: BuildOptions) -> None:
+        self.spec = spec
+        self.weight = self.declare("weight", (spec.experts_axis, options.hidden_axis), options.dtype, options.stack)
+        self.bias = self.declare("bias", (spec.experts_axis,), options.dtype, options.stack) if spec.bias else None
+
+    def __call__(self, inputs: jax.Array) -> Routing:
+        logits = matmul(inputs, self.weight[...])
+        if self.bias is not None:
+            logits += self.bias[None]
+        chosen, expert_ids = lax.top_k(logits, self.spec.top_k)
+        normaliser = jax.nn.logsumexp(chosen if self.spec.renormalises else logits, axis=-1, keepdims=True)
+        return Routing(expert_ids, jnp.exp(chosen - normaliser))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SigmoidRouterSpec(RouterSpec):
+    """GLM's. A bias that balances the load has a say in the choice, and none in the weights."""
+
+    num_groups: int = 1
+    top_groups: int = 1  # experts come only from the groups whose two best score highest
+    renormalises: bool = True
+    scale: float = 1.0
+
+    def build(self, options: BuildOptions) -> "SigmoidRouter":
+        return SigmoidRouter(self, options)
+
+
+class SigmoidRouter(ModuleWithAxes):
+    def __init__(self, spec: SigmoidRouterSpec, options: BuildOptions) -> None:
+        self.spec = spec
+        experts = spec.experts_axis
+        self.weight = self.declare("weight", (experts, options.hidden_axis), options.dtype, options.stack)
+        # Its values differ by less than bfloat16 can tell.
+        self.e_score_correction_bias = self.declare("e_score_correction_bias", (experts,), jnp.float32, options.stack)
+
+    def __call__(self, inputs: jax.Array) -> Routing:
+        spec = self.spec
+        scores = jax.nn.sigmoid(matmul(inputs, self.weight[...]))
+        biased = scores + self.e_score_correction_bias[None]
+        if spec.top_groups < spec.num_groups:
+            biased = self._in_best_groups(biased)
+        _, expert_ids = lax.top_k(biased, spec.top_k)
+        weights = jnp.take_along_axis(scores, expert_ids, axis=-1, mode="clip")
+        if spec.renormalises:
+            weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
+        return Routing(expert_ids, weights * spec.scale)
+
+    def _in_best_groups(self, scores: jax.Array) -> jax.Array:
+        groups = rearrange(scores, "token (group expert) -> token group expert", group=self.spec.num_groups)
+        _, best = lax.top_k(lax.top_k(groups, 2)[0].sum(axis=-1), self.spec.top_groups)
+        is_kept = jax.nn.one_hot(best, self.spec.num_groups, dtype=bool).any(axis=1)  # [tokens, groups]
+        return jnp.where(is_kept[..., None], groups, -jnp.inf).reshape(scores.shape)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScaledRouterSpec(RouterSpec):
+    """Gemma 4's. It normalises its own inputs, and learns a scale for each expert."""
+
+    def build(self, options: BuildOptions) -> "ScaledRouter":
+        return ScaledRouter(self, options)
+
+
+class ScaledRouter(ModuleWithAxes):
+    def __init__(self, spec: ScaledRouterSpec, options: BuildOptions) -> None:
+        self.top_k = spec.top_k
+        self.eps = options.norm_eps
+        experts = spec.experts_axis
+        self.proj = Linear(options.hidden_axis, experts, options)
+        self.scale = self.declare("scale", (options.hidden_axis,), options.dtype, options.stack, fill=1)
+        self.per_expert_scale = self.declare("per_expert_scale", (experts,), options.dtype, options.stack, fill=1)
+
+    def __call__(self, inputs: jax.Array) -> Routing:
+        scaled = unit_rms(inputs.astype(jnp.float32), self.eps) * self.scale[None] * inputs.shape[-1] ** -0.5
+        chosen, expert_ids = lax.top_k(matmul(scaled.astype(inputs.dtype), self.proj.weight[...]), self.top_k)
+        expert_scales = jnp.take(self.per_expert_scale[...], expert_ids, mode="clip")
+        return Routing(expert_ids, jax.nn.softmax(chosen, axis=-1) * expert_scales)
