@@ -22,8 +22,8 @@ def select_recurrent_backend(
     """A backend that works on the device, JAX's first by default.
 
     `name` is the engine's `attention_backend`, so a backend that can't take the shape gives way to the next in silence.
-    One that fails its trial does so with a warning under "auto", and raises ValueError if it was named. On a CPU, "auto"
-    is "xla", and a named Pallas backend is interpreted.
+    One that fails its trial does so with a warning under "auto", and raises ValueError if it was named. On a CPU,
+    "auto" is "xla", and a named Pallas backend is interpreted.
     """
     device = device or jax.local_devices()[0]
     capability = compute_capability(device)

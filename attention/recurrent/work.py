@@ -37,6 +37,10 @@ class Runs(NamedTuple):
     slot: Any  # [runs]
     has_state: Any  # [runs] 1 if the run goes on from the state in its slot, and 0 if it starts from zeros
 
+    def at(self, index: jax.Array) -> "Runs":
+        """One run, as scalars."""
+        return Runs(1, *(field[index] for field in self[1:]))
+
 
 def list_decodes(metadata: AttentionMetadata) -> Runs:
     """One token for each real request that is not prefilling."""
