@@ -14,7 +14,7 @@ class MatmulBackend:
     """`select_matmul_backend` makes one for a device. The default is plain XLA, which runs anywhere."""
 
     name: str = "xla"
-    gpu: str | None = None  # the closest of the known GPUs; None: a CPU, or XLA on any device
+    gpu: str | None = None  # the closest of the known GPUs; None: a CPU
     num_sms: int = 2  # the kernels' grids fill this many; the interpreter runs them block by block
     interpret: bool = False  # run Pallas kernels in JAX's interpreter, on the CPU
     differentiable: bool = False  # for `jax.grad`: it has no loop of unknown length, and copies the chosen experts

@@ -24,15 +24,13 @@ def select_matmul_backend(shape: ExpertShape, name: str = "auto", device: jax.De
     if capability is None:
         return untried_matmul_backend(shape, name, None)
     for option in _candidates(shape, name, capability):
-        if option.name == "xla":
-            break
         chosen = dataclasses.replace(option, num_sms=getattr(device, "core_count", option.num_sms))
         if not (failure := trial(chosen, shape, device)):
-            return chosen
+            break
         if chosen.name == name:
             raise ValueError(f"with attention_backend={name!r}, the experts' product {failure}; use 'auto' or 'xla'")
         warnings.warn(f"the {chosen.name} backend of the experts' product {failure}; trying the next", stacklevel=2)
-    return MatmulBackend()
+    return chosen
 
 
 def untried_matmul_backend(shape: ExpertShape, name: str, capability: str | None) -> MatmulBackend:
@@ -63,9 +61,7 @@ def _candidates(shape: ExpertShape, name: str, capability: str | None) -> Iterat
 
 
 def _configure(name: str, capability: str | None) -> MatmulBackend:
-    if name == "xla":
-        return MatmulBackend()
     if capability is None:
-        return MatmulBackend(name, interpret=True)
+        return MatmulBackend(name, interpret=name != "xla")
     gpu = closest_gpu(capability)
     return MatmulBackend(name, gpu, GPUS[gpu].num_sms)

@@ -15,10 +15,12 @@ _NUM_SMS = 2  # so that each block has several tasks
 @functools.cache
 def trial(backend: MatmulBackend, shape: ExpertShape, device: jax.Device) -> str | None:
     """How the backend fails at the model's sizes, or None if it agrees with XLA."""
+    if backend.name == "xla":
+        return None
     crowded = dataclasses.replace(backend, num_sms=_NUM_SMS)
     samples = trial_samples(shape)
     with jax.default_device(device):
-        expected = [sample.run(MatmulBackend()) for sample in samples]
+        expected = [sample.run(MatmulBackend("xla", backend.gpu)) for sample in samples]
         try:
             # XLA records a CUDA graph in a program's first runs, and replays it after.
             found = [sample.run(crowded) for sample in 2 * samples]

@@ -11,6 +11,8 @@ from .config import Activation, ExpertShape, MatmulBackend
 from .tiling import ExpertTiles, fitting_rows
 
 _MAX_ROWS = 128
+# On a CPU, a dot copies and repacks its expert first, which takes as long as about this many one-row products.
+_ROWS_PER_DOT = 8
 
 
 def unsupported(shape: ExpertShape, capability: str | None) -> str | None:
@@ -18,8 +20,11 @@ def unsupported(shape: ExpertShape, capability: str | None) -> str | None:
 
 
 def tile_rows(backend: MatmulBackend, num_tokens: int, rows_per_expert: float) -> int:
-    # Without a limit, the differentiable product copies at most one and a half times a layer's weights.
-    return fitting_rows(num_tokens, rows_per_expert, 1, num_tokens if backend.differentiable else _MAX_ROWS)
+    if backend.differentiable:  # with no limit, it copies at most one and a half times a layer's weights
+        return fitting_rows(num_tokens, rows_per_expert, least=1, most=num_tokens)
+    if backend.gpu is None and rows_per_expert <= _ROWS_PER_DOT:
+        return 1
+    return fitting_rows(num_tokens, rows_per_expert, least=1, most=_MAX_ROWS)
 
 
 def multiply(

@@ -1,0 +1,74 @@
+"""Which backend a device and a shape get, and what a failed trial does."""
+
+import types
+
+import pytest
+
+from jax_runner.models.matmul import (
+    ExpertShape,
+    MatmulBackend,
+    select_matmul_backend,
+    selection,
+    triton,
+    untried_matmul_backend,
+)
+from jax_runner.models.matmul.trial import trial
+
+SHAPE = ExpertShape(128, 2048, 768)
+HOPPER = types.SimpleNamespace(platform="gpu", compute_capability="9.0", core_count=114)
+
+
+@pytest.mark.parametrize(
+    ("shape", "capability", "expected"),
+    [
+        (SHAPE, None, MatmulBackend()),
+        (SHAPE, "9.0", MatmulBackend("mosaic", "h100", 132)),
+        (SHAPE, "8.0", MatmulBackend("triton", "a100", 108)),
+        (SHAPE, "7.5", MatmulBackend("xla", "t4", 40)),
+        (ExpertShape(8, 64, 32), "9.0", MatmulBackend("triton", "h100", 132)),
+        (ExpertShape(8, 2880, 360), "9.0", MatmulBackend("xla", "h100", 132)),
+        (ExpertShape(8, 64, 64, "float32"), "9.0", MatmulBackend("xla", "h100", 132)),
+    ],
+)
+def test_auto_takes_the_first_that_fits(shape, capability, expected):
+    assert untried_matmul_backend(shape, "auto", capability) == expected
+
+
+def test_a_named_backend_that_does_not_fit_gives_way_with_a_warning():
+    with pytest.warns(UserWarning, match="mosaic backend .* multiples of 16 from 64, not 32"):
+        assert untried_matmul_backend(ExpertShape(8, 64, 32), "mosaic", "9.0").name == "triton"
+
+
+def test_a_named_backend_is_interpreted_on_a_cpu():
+    assert untried_matmul_backend(SHAPE, "triton", None) == MatmulBackend("triton", interpret=True)
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(ValueError, match="'flash' is not supported"):
+        select_matmul_backend(SHAPE, "flash")
+    with pytest.raises(ValueError, match="num_experts must be at least 1"):
+        ExpertShape(0, 64, 64)
+    with pytest.raises(ValueError, match="only the xla backend is differentiable"):
+        MatmulBackend("triton", differentiable=True)
+
+
+def test_a_failed_trial_is_passed_over_unless_the_backend_was_named(monkeypatch):
+    monkeypatch.setattr(selection, "trial", lambda backend, *_: "failed" if backend.name == "mosaic" else None)
+    with pytest.warns(UserWarning, match="mosaic backend .* failed; trying the next"):
+        assert select_matmul_backend(SHAPE, "auto", HOPPER) == MatmulBackend("triton", "h100", 114)
+    with pytest.raises(ValueError, match=r"attention_backend='mosaic'.* failed; use 'auto'"):
+        select_matmul_backend(SHAPE, "mosaic", HOPPER)
+
+
+def test_the_trial_reports_a_kernel_that_raises(device, monkeypatch):
+    monkeypatch.setattr(triton, "multiply", lambda *_: 1 / 0)
+    assert "ZeroDivisionError" in trial(MatmulBackend("triton", interpret=True), ExpertShape(8, 16, 16), device)
+
+
+@pytest.mark.slow
+def test_the_trial_tells_a_wrong_kernel_from_a_right_one(device, monkeypatch):
+    backend = MatmulBackend("triton", interpret=True)
+    assert trial(backend, ExpertShape(8, 32, 16), device) is None
+    multiply = triton.multiply
+    monkeypatch.setattr(triton, "multiply", lambda *arguments: 1.1 * multiply(*arguments))
+    assert "disagrees with XLA" in trial(backend, ExpertShape(8, 16, 32), device)
