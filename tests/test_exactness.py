@@ -21,7 +21,8 @@ from tests.helpers import (
 from tests.hub import require_checkpoint
 
 PAGED = ["llama", "phi3", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"]
-FAMILIES = [*PAGED, "mamba2", "granite-hybrid"]
+PAGED_WITH_EXPERTS = ["qwen3-moe", "glm4-moe", "gemma4", "gemma4-moe", "gpt-oss"]
+FAMILIES = [*PAGED, "mamba2", "granite-hybrid", *tiny.EXPERT_CONFIGS]
 SCHEDULES = {
     "one token a step, pages of 32": {"token_buckets": [1], "max_num_seqs": 1, "block_size": 32},
     "chunks of 7, pages of 64": {"token_buckets": [7], "block_size": 64},
@@ -32,7 +33,7 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.parametrize("model", tiny.CONFIGS)
+@pytest.mark.parametrize("model", mostly_slow(tiny.CONFIGS, quick=tiny.CONFIGS.keys() - {"qwen3.5"}))
 def test_tiny_checkpoints(make_llm, model):
     assert_matches(make_llm(model), reference.load(model), prompt_logprobs=True)
 
@@ -59,10 +60,13 @@ def test_schedules(make_llm, model, schedule):
 @pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("prefix_caching", [True, False])
 @pytest.mark.parametrize(
-    "model", mostly_slow([*PAGED, "granite-hybrid"], ["llama", "phi3", "gemma3", "granite-hybrid"])
+    "model",
+    mostly_slow([*PAGED, "granite-hybrid", *tiny.EXPERT_CONFIGS], ["llama", "phi3", "gemma3", "granite-hybrid"]),
 )
 def test_preemption(make_llm, model, prefix_caching, overlap):
-    blocks = {"mistral": 5, "gemma3": 6, "qwen2": 7}.get(model, 10)  # windows need fewer
+    blocks = {"mistral": 5, "gemma3": 6, "qwen2": 7, "gemma4": 7, "gemma4-moe": 7, "gpt-oss": 7}.get(
+        model, 10
+    )  # windows need fewer
     llm = make_llm(
         model, num_gpu_blocks_override=blocks, enable_prefix_caching=prefix_caching, async_scheduling=overlap
     )
@@ -70,7 +74,7 @@ def test_preemption(make_llm, model, prefix_caching, overlap):
     assert llm.stats().num_preemptions > 0
 
 
-@pytest.mark.parametrize("model", PAGED)
+@pytest.mark.parametrize("model", [*PAGED, *PAGED_WITH_EXPERTS])
 def test_prefix_hits_leave_at_least_one_token_to_compute(make_llm, model):
     llm, cases = make_llm(model), reference.load(model)
     assert_matches(llm, cases)

@@ -25,7 +25,7 @@ ORDERS = {
         "cli",
         "__main__",
     ],
-    "jax_runner.attention": ["ragged", "metadata", "paged recurrent"],
+    "jax_runner.attention": ["ragged", "metadata", "paged", "recurrent"],
     "jax_runner.models": [
         "cache_spec hf_config matmul",
         "context",

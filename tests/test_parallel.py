@@ -81,6 +81,26 @@ def test_other_families(spread, model, tensor, data, context):
     assert_matches(spread(model, tensor, data, context), reference.load(model), prompt_logprobs=True)
 
 
+@pytest.mark.parametrize(
+    ("model", "tensor", "data", "context", "by_expert"),
+    [
+        ("gpt-oss", 2, 1, 1, True),
+        pytest.param("gpt-oss", 4, 1, 2, False, marks=slow),
+        pytest.param("qwen3-moe", 4, 1, 1, False, marks=slow),
+        pytest.param("glm4-moe", 2, 2, 1, True, marks=slow),
+        pytest.param("granite-moe", 2, 1, 1, False, marks=slow),
+        pytest.param("qwen3-next", 2, 1, 1, True, marks=slow),
+        pytest.param("qwen3.5", 2, 1, 1, False, marks=slow),
+        pytest.param("qwen3.5-moe", 2, 2, 1, False, marks=slow),
+        pytest.param("gemma4", 4, 1, 2, False, marks=slow),
+        pytest.param("gemma4-moe", 2, 1, 1, True, marks=slow),
+    ],
+)
+def test_experts_gated_delta_nets_sinks_and_shared_keys(spread, model, tensor, data, context, by_expert):
+    llm = spread(model, tensor, data, context, enable_expert_parallel=by_expert)
+    assert_matches(llm, reference.load(model), prompt_logprobs=True)
+
+
 @slow
 def test_a_context_on_four_devices_with_windows_and_a_vocabulary_that_does_not_divide(make_llm, spread):
     """Its first prompt is shorter than the number of devices."""

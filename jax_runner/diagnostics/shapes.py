@@ -26,6 +26,21 @@ def _llama3(stretch: float) -> dict[str, Any]:
     }
 
 
+_QWEN3_5 = {
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+_GEMMA4 = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "vocab_size": 262144,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "final_logit_softcapping": 30.0,
+}
+
 SHAPES = {
     "tiny": _llama(128, 256, 2, 2, 1, vocab_size=256, max_position_embeddings=256),
     "SmolLM2-135M": _llama(
@@ -65,5 +80,58 @@ SHAPES = {
         "attention_multiplier": 1 / 64,
         "logits_scaling": 8,
         "layer_types": ["attention" if layer % 10 == 5 else "mamba" for layer in range(40)],
+    },
+    "Phi-3.5-mini": {
+        **_llama(3072, 8192, 32, 32, 32, architectures=["Phi3ForCausalLM"], vocab_size=32064),
+        "max_position_embeddings": 131072,
+        "original_max_position_embeddings": 4096,
+        "sliding_window": 262144,
+        # The factors aren't the published ones, which makes no difference to a program.
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [32.0] * 48},
+    },
+    "Qwen3-30B-A3B": {
+        **_llama(2048, 6144, 48, 32, 4, architectures=["Qwen3MoeForCausalLM"], vocab_size=151936),
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+    "Qwen3.5-9B": _llama(4096, 12288, 32, 16, 4, architectures=["Qwen3_5ForCausalLM"], **_QWEN3_5),
+    "Qwen3.5-35B-A3B": {
+        **_llama(2048, 512, 40, 16, 2, architectures=["Qwen3_5MoeForCausalLM"], **_QWEN3_5),
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+    "Gemma-4-E4B": {
+        **_llama(2560, 10240, 42, 8, 2, **_GEMMA4),
+        "max_position_embeddings": 131072,
+        "sliding_window": 512,
+        "num_kv_shared_layers": 18,
+        "hidden_size_per_layer_input": 256,
+    },
+    "Gemma-4-26B-A4B": {
+        **_llama(2816, 2112, 30, 16, 8, **_GEMMA4),
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 2,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    # Without its quantization.
+    "gpt-oss-20b": {
+        **_llama(2880, 2880, 24, 64, 8, architectures=["GptOssForCausalLM"], vocab_size=201088),
+        "head_dim": 64,
+        "max_position_embeddings": 131072,
+        "sliding_window": 128,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
     },
 }

@@ -29,6 +29,7 @@ _PICKLED_WEIGHTS = "adapter_model.bin"
 # A state dict that was saved without PEFT's help still has the adapter's name in its keys.
 _ADAPTER_NAME = re.compile(r"(\.lora_[AB])\.([^.]+)(\.weight)$")
 _TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
+_ON_EXPERTS = re.compile(r"\.(experts|router|gate|shared_expert_gate|block_sparse_moe)\.")
 _GATHER_ADVICE = "a DeepSpeed or FSDP run must gather the whole weights before it saves them"
 
 
@@ -114,6 +115,10 @@ class AdapterReader:
                 skipped.append(stored)
             elif name in embeddings:
                 copies.append(name)
+            elif _ON_EXPERTS.search(name):
+                raise ValueError(
+                    f"it has the tensor {stored}; adapters on experts and routers are not supported. {MERGE_ADVICE}"
+                )
             elif name.endswith(".bias") and config.bias != "none":
                 raise ValueError(
                     f"{ADAPTER_CONFIG} has bias={config.bias!r}; training biases is not supported. {MERGE_ADVICE}"

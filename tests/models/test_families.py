@@ -52,10 +52,10 @@ def test_a_family_that_transformers_does_not_know(make_llm, own_registry, tmp_pa
 @pytest.mark.parametrize(
     ("model", "fields", "message"),
     [
-        ("granite-hybrid", {"num_local_experts": 4}, "num_local_experts=4; a mixture of experts"),
+        ("granite-hybrid", {"num_local_experts": 1}, "num_experts_per_tok=2; it must be an integer from 1 to 1"),
         ("granite-hybrid", {"position_embedding_type": "alibi"}, "'alibi'"),
         ("granite-hybrid", {"mamba_n_groups": 3}, "mamba_n_groups=3; it must divide"),
-        ("qwen3", {"architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM.* is not supported"),
+        ("qwen3", {"architectures": ["Qwen2MoeForCausalLM"]}, "Qwen2MoeForCausalLM.* is not supported"),
         ("qwen2", {"quantization_config": {"quant_method": "awq"}}, "'awq'; quantized"),
         ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ("qwen2", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported"),
@@ -76,11 +76,15 @@ def test_a_variant_that_is_not_supported_is_refused_by_name(model, fields, messa
         resolve(tiny.CONFIGS[model] | fields)
 
 
-@pytest.mark.parametrize("model", ["llama", "qwen2", "gemma3", "gpt2", "mamba2", "granite-hybrid"])
+@pytest.mark.parametrize(
+    "model", ["llama", "qwen2", "gemma3", "gpt2", "mamba2", "granite-hybrid", *tiny.EXPERT_CONFIGS]
+)
 def test_absurd_sizes_are_refused_before_anything_is_allocated(make_llm, tmp_path, monkeypatch, model):
     monkeypatch.setattr("jax_runner.models.loading.weights._fill", None)
     config = tiny.CONFIGS[model]
-    harmless = ["_token_id", "window", "_multiplier", "_scalar"] + ["^intermediate_size"] * (model == "granite-hybrid")
+    harmless = ["_token_id", "window", "_multiplier", "_scalar", "_interval", "nextn"]
+    harmless += ["^intermediate_size"] * (model in ("granite-hybrid", "qwen3.5-moe"))
+    harmless += ["_per_layer_input"] * (model == "gemma4-moe")
     for name in [name for name in config if type(config[name]) is int and not re.search("|".join(harmless), name)]:
         (tmp_path / "config.json").write_text(json.dumps(config | {name: 2**40}))
         with pytest.raises(ValueError, match=r"config\.json"):
