@@ -55,8 +55,7 @@ class SoftmaxRouter(ModuleWithAxes):
         if self.bias is not None:
             logits += self.bias[None]
         chosen, expert_ids = lax.top_k(logits, self.spec.top_k)
-        normaliser = jax.nn.logsumexp(chosen if self.spec.renormalises else logits, axis=-1, keepdims=True)
-        return Routing(expert_ids, jnp.exp(chosen - normaliser))
+        return Routing(expert_ids, _softmax_of_best(chosen, chosen if self.spec.renormalises else logits))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -120,4 +119,10 @@ class ScaledRouter(ModuleWithAxes):
         scaled = unit_rms(inputs.astype(jnp.float32), self.eps) * self.scale[None] * inputs.shape[-1] ** -0.5
         chosen, expert_ids = lax.top_k(matmul(scaled.astype(inputs.dtype), self.proj.weight[...]), self.top_k)
         expert_scales = jnp.take(self.per_expert_scale[...], expert_ids, mode="clip")
-        return Routing(expert_ids, jax.nn.softmax(chosen, axis=-1) * expert_scales)
+        return Routing(expert_ids, _softmax_of_best(chosen, chosen) * expert_scales)
+
+
+def _softmax_of_best(chosen: jax.Array, among: jax.Array) -> jax.Array:
+    """`chosen` is sorted, so the maximum takes no launch of its own."""
+    best = chosen[:, :1]
+    return jnp.exp(chosen - best) / jnp.exp(among - best).sum(axis=-1, keepdims=True)
