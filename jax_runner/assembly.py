@@ -32,6 +32,7 @@ from .runner.memory.weight_store import WeightStore
 from .runner.model_runner import ModelRunner
 from .runner.plan import RunnerPlan, sketch_plan
 from .runner.spec_decode.draft_model import DRAFT_QUERY_LEN
+from .runner.step.routed_experts import routing_shape
 from .sources import ModelSource, open_draft_model, open_model
 
 logger = logging.getLogger("jax_runner")
@@ -135,8 +136,11 @@ def _start_runner(
 
 def _start_core(runner: ModelRunner, options: EngineConfig) -> EngineCore:
     limits = runner.limits
-    if options.enable_prefix_caching and limits.is_recurrent:
-        logger.warning("prefix caching is off, because this model's recurrent state is not kept by prefix")
+    if options.enable_prefix_caching and limits.is_recurrent and not limits.num_snapshots:
+        logger.warning(
+            "prefix caching is off, because no memory is spare for snapshots of the recurrent state; "
+            "give the cache more, or lower max_num_seqs or max_model_len"
+        )
     long_threshold = runner.plan.config.long_threshold
     schedulers = [
         Scheduler(limits, options.enable_prefix_caching, long_threshold, runner.dispatcher.token_budget)
@@ -164,4 +168,5 @@ def _start_input_processor(source: ModelSource, plan: RunnerPlan, options: Engin
         seed=options.seed or 0,
         length_note=", which is all that the KV cache can hold" if plan.is_shortened else "",
         read_adapter=library,
+        routing_shape=routing_shape(plan.config),
     )

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from ..engine.outputs.results import RequestOutput
+from ..engine.outputs.results import CompletionOutput, RequestOutput
 from . import flags
 from .batch import SeededEntry, messages_of
 from .output import strict_json, writing_to
@@ -36,10 +36,7 @@ class ResultFormat:
     def line(self, entry: Entry, result: RequestOutput) -> str:
         """The entry's own keys come back under "extra", where they can't collide with ours."""
         record = self._opening(entry) | {"prompt": result.prompt, "text": result.outputs[0].text}
-        record["outputs"] = [
-            {name: value for name, value in dataclasses.asdict(output).items() if value is not None}
-            for output in result.outputs
-        ]
+        record["outputs"] = list(map(_output_record, result.outputs))
         if result.prompt_logprobs is not None:
             record["prompt_logprobs"] = dataclasses.asdict(result)["prompt_logprobs"]
         if entry.extras:
@@ -216,6 +213,13 @@ def _lock(name: str, file: BinaryIO) -> None:
             raise ValueError(f"--output {name} is being written by another job") from error
         except OSError:  # some network file systems have no locks
             pass
+
+
+def _output_record(output: CompletionOutput) -> dict[str, Any]:
+    record = {name: value for name, value in dataclasses.asdict(output).items() if value is not None}
+    if output.routed_experts is not None:
+        record["routed_experts"] = output.routed_experts.tolist()
+    return record
 
 
 def _agree(one: bytes, other: bytes) -> bool:

@@ -198,6 +198,8 @@ def _fit(gpu: str, sketch: RunnerPlan, options: EngineConfig) -> tuple[RunnerPla
         "cache_bytes": 0 if objection else total_bytes(plan.cache),
         "cache_tokens": 0 if objection else plan.limits.num_blocks * plan.limits.page_size,
         "recurrent_state_bytes": total_bytes(sketch.cache.states),
+        "num_snapshots": plan.limits.num_snapshots,
+        "snapshot_bytes": total_bytes(plan.snapshots),
         "max_num_seqs": plan.limits.max_num_seqs,
         "max_model_len": plan.limits.max_model_len,
     }

@@ -212,7 +212,9 @@ class EngineCore:
         masks: dict[int, bytes] = {}
         for index, row in enumerate(scheduled.rows[: scheduled.batch.num_sampled_rows]):
             completion = row.request.completion
-            if completion.grammar is None or row.request.is_finished or row.request in scheduler.retrying:
+            if completion.grammar is None or row.sampler is None:
+                continue
+            if row.request.is_finished or row.request in scheduler.retrying:
                 continue
             own_drafts = [] if drafts is None or row.prefill_start is not None else drafts[index].tolist()
             own_masks = completion.grammar.masks([draft for draft in own_drafts if draft != ABSENT])

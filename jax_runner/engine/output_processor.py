@@ -25,6 +25,7 @@ class OutputProcessor:
         """For one replica. Returns the requests that have now finished, and adds each token's to `token_owners`."""
         token_ids = sampled.token_ids
         logprobs = sampled.logprobs
+        routed_experts = sampled.routed_experts
         query_len = self._query_len
         finished: list[Request] = []
         next_token = 0  # among those that the step computed
@@ -45,6 +46,8 @@ class OutputProcessor:
             if completion.finish_reason is not None or request.is_aborted or request in scheduler.retrying:
                 continue
 
+            if routed_experts is not None:
+                _take_routed_experts(row, routed_experts[first_token:next_token], num_kept)
             fault = None
             if row.prefill_start is not None and (prompt_output := request.pending_prompt_output) is not None:
                 fault = _find_fault(prompt_output, sampled, slice(first_token, next_token))
@@ -63,6 +66,7 @@ class OutputProcessor:
                     if completion.finish_reason is not None:
                         break
             if fault is not None:
+                completion.drop_unused_routing()
                 scheduler.reject_pages(request)
                 if request not in scheduler.retrying:
                     completion.fail(_NOT_FINITE.format(fault))
@@ -79,6 +83,17 @@ class OutputProcessor:
             self._stats.num_draft_tokens += num_step_tokens - 1
             self._stats.num_accepted_tokens += num_kept - 1
         return num_step_tokens, num_kept
+
+
+def _take_routed_experts(row: ScheduledRequest, choices: np.ndarray, num_kept: int) -> None:
+    """It comes before the row's tokens are added."""
+    request = row.request
+    if (own := request.completion.routed_experts) is None:
+        return
+    if row.prefill_start is None:
+        own.take(request.num_known_tokens - 1, choices[:num_kept])
+    else:
+        own.take(row.prefill_start, choices)
 
 
 def _find_fault(prompt_output: PromptOutput, sampled: SampledBatch, tokens: slice) -> str | None:

@@ -83,6 +83,7 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None  # None: all
     bad_words: Sequence[str] | None = None  # None: none
     structured_outputs: StructuredOutputsParams | None = None  # None: free text
+    routed_experts: bool = False  # whether to report the experts that each token was sent to
 
     def __post_init__(self) -> None:
         self.temperature = checks.number("temperature", self.temperature, 0, _MAX_TEMPERATURE)
@@ -95,7 +96,7 @@ class SamplingParams:
         self.max_tokens = checks.optional_integer("max_tokens", self.max_tokens, 1)
         self.logprobs = checks.optional_integer("logprobs", self.logprobs, 0)
         self.prompt_logprobs = checks.optional_integer("prompt_logprobs", self.prompt_logprobs, 0)
-        for name in ("include_stop_str_in_output", "ignore_eos", "detokenize", "skip_special_tokens"):
+        for name in ("include_stop_str_in_output", "ignore_eos", "detokenize", "skip_special_tokens", "routed_experts"):
             checks.flag(name, getattr(self, name))
 
         self.n = checks.integer("n", self.n, 1, _MAX_N)

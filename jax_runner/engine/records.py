@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+_SNAPSHOT_TOKENS = 128
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -21,6 +23,8 @@ class Limits:
     windows: tuple[int | None, ...] = (None,)
     page_strides: tuple[int, ...] = (1,)  # by table, what the runner multiplies page ids by; see CacheGroups
     is_recurrent: bool = False  # some layers keep state by slot, so pages alone are no prefix
+    num_snapshots: int = 0  # of that state; with none, such a model has no prefix cache
+    min_snapshot_interval: int = _SNAPSHOT_TOKENS
     max_num_prefills: int | None = None  # rows in a step; None: as many as there are requests
     num_drafts: int = 0  # the most that a request has in a step
     max_loras: int = 0  # adapters on the device at once
@@ -33,6 +37,11 @@ class Limits:
     @property
     def num_pages(self) -> int:
         return self.num_blocks * len(self.windows)
+
+    @property
+    def snapshot_interval(self) -> int:
+        """The most tokens that a next turn or a sibling computes again. It is an even number of pages."""
+        return self.min_snapshot_interval + -self.min_snapshot_interval % (2 * self.page_size)
 
     def pages_needed(self, length: int) -> int:
         """The fewest with which a request can reach this length."""
@@ -129,6 +138,13 @@ class NewPage(NamedTuple):
     page: int
 
 
+class StateCopy(NamedTuple):
+    """Of all recurrent layers' state, between a request's slot and a snapshot."""
+
+    slot: int
+    snapshot: int
+
+
 class ScheduledBatch(NamedTuple):
     """One replica's step. It holds no sequence lengths: the device has those. With the defaults, it is idle."""
 
@@ -145,6 +161,10 @@ class ScheduledBatch(NamedTuple):
     wants_logprobs: bool = False
     wants_prompt_logprobs: bool = False
     hidden_layers: tuple[int, ...] = ()  # whose inputs are wanted, in order; one past the last is the final norm's
+    wants_routed_experts: bool = False
+    # Both come before the model runs, and the saves before the loads.
+    snapshot_saves: Sequence[StateCopy] = ()  # of slots as the last step left them
+    snapshot_loads: Sequence[StateCopy] = ()  # for admissions with a prefix hit
 
     @property
     def has_prefill(self) -> bool:
@@ -170,11 +190,20 @@ class LogprobsArrays(NamedTuple):
     top_logprobs: np.ndarray  # [rows, max_logprobs]
 
 
+class RoutingShape(NamedTuple):
+    """Of one token's choices of experts."""
+
+    num_layers: int  # with experts or without
+    top_k: int
+    dtype: np.dtype
+
+
 class SampledBatch(NamedTuple):
     token_ids: list[int]  # decode_query_len for each row; only those of rows that finished their prefill mean anything
     logprobs: LogprobsArrays | None  # of token_ids; None unless wanted
     prompt_logprobs: LogprobsArrays | None  # by computed token, of the token that follows it; None unless wanted
     hidden_states: Mapping[int, np.ndarray]  # [computed tokens, hidden] for each of `hidden_layers`
+    routed_experts: np.ndarray | None = None  # [computed tokens, layers, top_k]; None unless wanted
 
 
 class StepFuture(Protocol):

@@ -50,6 +50,14 @@ class Request:
     def num_known_tokens(self) -> int:
         return len(self.prompt_ids) + len(self.completion.token_ids)
 
+    @property
+    def max_cached_tokens(self) -> int:
+        """The last token is always computed, for its logits; and so is every token whose output is still wanted."""
+        prompt_output = self.pending_prompt_output
+        most = self.num_known_tokens - 1 if prompt_output is None else prompt_output.num_known
+        routed_experts = self.completion.routed_experts
+        return most if routed_experts is None else min(most, routed_experts.num_known)
+
     def token_ids(self, start: int, stop: int) -> list[int]:
         """A slice of the prompt followed by the output."""
         prompt_len = len(self.prompt_ids)

@@ -20,6 +20,7 @@ class LaunchedStep:
     logprobs: LogprobsTensors | None
     prompt_logprobs: LogprobsTensors | None
     hidden_states: dict[int, jax.Array]  # by layer
+    routed_experts: jax.Array | None
 
     def result(self) -> list[SampledBatch]:
         return list(map(self._result_of, range(self.num_replicas)))
@@ -38,4 +39,5 @@ class LaunchedStep:
             logprobs=own_logprobs(self.logprobs),
             prompt_logprobs=own_logprobs(self.prompt_logprobs),
             hidden_states={layer: own(states) for layer, states in self.hidden_states.items()},
+            routed_experts=None if self.routed_experts is None else own(self.routed_experts),
         )

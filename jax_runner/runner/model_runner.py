@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from .. import interrupts
-from ..engine.records import IDLE, NO_RULES, Admission, Limits, MaskSource, SamplerKind, ScheduledBatch
+from ..engine.records import IDLE, NO_RULES, Admission, Limits, MaskSource, SamplerKind, ScheduledBatch, StateCopy
 from ..models.loading.adapters import Adapter
 from ..sampling.logprobs import LogprobsTensors
 from .device.compile_cache import persistent_cache
@@ -29,8 +29,10 @@ from .step.processor_tables import admit_rules, admit_token_counts, pack_masks, 
 from .step.program import Program, jitted
 from .step.sampler import prompt_logprobs, sample_tokens, sample_with_processors, token_logprobs
 from .step.spec import ProgramSpec
+from .step.state_snapshots import load_snapshot, pack_copy, save_snapshot
 
 type Batches = Sequence[ScheduledBatch]
+type Copies = Iterable[Sequence[StateCopy | None]]  # by launch and by replica
 
 
 class ModelRunner:
@@ -56,11 +58,16 @@ class ModelRunner:
     def execute(self, batches: Batches, masks: MaskSource | None = None) -> LaunchedStep:
         if any(batch.admissions for batch in batches):
             self._admit([batch.admissions for batch in batches])
+        if self.limits.num_snapshots:
+            self._copy_states(
+                saves=itertools.zip_longest(*(batch.snapshot_saves for batch in batches)),
+                loads=itertools.zip_longest(*(batch.snapshot_loads for batch in batches)),
+            )
         dispatch = self.dispatcher.dispatch_together(batches)
         drafts = None
         if self.plan.proposer is not None:
             drafts = self._propose(self.plan.proposer.calls(batches, dispatch.bucket), download=masks is not None)
-        last, states = self._run_model(dispatch, batches)
+        routed_experts, last, states = self._run_model(dispatch, batches)
 
         tokens = None
         logprobs = None
@@ -85,6 +92,9 @@ class ModelRunner:
                 hidden_states[layer] = self.placement.download((states.tapped or {}).get(layer, states.hidden))
             if any(batch.wants_prompt_logprobs for batch in batches):
                 logprobs_of_prompts = self._prompt_logprobs(dispatch.bucket, states)
+        wanted_experts = None
+        if routed_experts is not None and any(batch.wants_routed_experts for batch in batches):
+            wanted_experts = self.placement.download(routed_experts)
         return LaunchedStep(
             num_attn_tokens=dispatch.bucket.num_attn_tokens,
             num_input_tokens=dispatch.bucket.num_input_tokens,
@@ -93,6 +103,7 @@ class ModelRunner:
             logprobs=logprobs,
             prompt_logprobs=logprobs_of_prompts,
             hidden_states=hidden_states,
+            routed_experts=wanted_experts,
         )
 
     def sample(
@@ -124,7 +135,10 @@ class ModelRunner:
         if self.plan.proposer is not None:
             for call in self.plan.proposer.dummy_calls(bucket):
                 self._propose([call], download=True)
-        last, states = self._run_model(self.dispatcher.dispatch_dummy(bucket), [IDLE] * self.limits.num_replicas)
+        idle = [IDLE] * self.limits.num_replicas
+        routed_experts, last, states = self._run_model(self.dispatcher.dispatch_dummy(bucket), idle)
+        if routed_experts is not None:
+            self.placement.download(routed_experts)  # on several hosts, that is a program
         if states is not None:
             self._prompt_logprobs(bucket, states)
             self.placement.download(states.hidden)
@@ -140,6 +154,9 @@ class ModelRunner:
             self._admit_rules(no_admissions)
             if self.limits.max_loras:
                 self._load_adapter(None, replica=0, lora_index=self.limits.max_loras)
+            if self.limits.num_snapshots:
+                no_copies = [[None] * self.limits.num_replicas]
+                self._copy_states(saves=no_copies, loads=no_copies)
             for bucket in self.dispatcher.buckets:
                 last = self.dummy_run(bucket)
                 bar.update()
@@ -191,6 +208,18 @@ class ModelRunner:
         shards = self.placement.upload(self.plan.lora_layout.pack(adapter), BY_SHARD)
         self.device_state.lora = self._program(load_adapter)(self.device_state.lora, index, shards)
 
+    def _copy_states(self, saves: Copies, loads: Copies) -> None:
+        device_state = self.device_state
+        cache, state = device_state.take_buffers()
+        states = cache.states
+        for copies in saves:
+            upload = self.placement.upload(list(map(pack_copy, copies)))
+            device_state.snapshots = self._program(save_snapshot)(states, device_state.snapshots, upload)
+        for copies in loads:
+            upload = self.placement.upload(list(map(pack_copy, copies)))
+            states = self._program(load_snapshot)(states, device_state.snapshots, upload)
+        device_state.buffers = Buffers(cache._replace(states=states), state)
+
     def _propose(self, calls: Sequence[ProposerCall], download: bool) -> jax.Array | None:
         """The drafts on their way to the host, if they are wanted there and any were made."""
         downloaded = None
@@ -203,7 +232,9 @@ class ModelRunner:
                 downloaded = self.placement.download(drafts)
         return downloaded
 
-    def _run_model(self, dispatch: Dispatch, batches: Batches) -> tuple[LastHiddenStates, AllHiddenStates | None]:
+    def _run_model(
+        self, dispatch: Dispatch, batches: Batches
+    ) -> tuple[jax.Array | None, LastHiddenStates, AllHiddenStates | None]:
         bucket = dispatch.bucket
         upload = self.placement.upload([pack_step(batch, bucket, self.limits) for batch in batches])
         # The final hidden states need no tap: every mixed program hands them over.
@@ -215,9 +246,10 @@ class ModelRunner:
             program = self._program(run_model, *static)
         device_state = self.device_state
         cache, state = device_state.take_buffers()
-        cache, state, last, states = program(device_state.weights.leaves, cache, state, upload, device_state.lora)
+        weights = device_state.weights.leaves
+        cache, state, routed_experts, last, states = program(weights, cache, state, upload, device_state.lora)
         device_state.buffers = Buffers(cache, state)
-        return last, states
+        return routed_experts, last, states
 
     def _upload_masks(self, rows: int, masks: Sequence[Mapping[int, bytes]] | None) -> jax.Array:
         """A step without grammars uploads nothing, but for the first time."""

@@ -13,7 +13,6 @@ from ..models import Family, ModelConfig
 from ..models.cache_spec import PagedCacheSpec
 from ..models.families.fields import MAX_POSITIONS
 from ..models.layers.linear import LoRAStacks
-from ..models.layers.moe import MoESpec
 from ..models.loading.adapters import adapted_pieces
 from ..models.sharding.mesh_layout import partition
 from ..models.sharding.shards import Shards, shard
@@ -24,10 +23,11 @@ from .spec_decode.draft_model import DraftModelProposer, borrow_page_table, kept
 from .spec_decode.ngram import NgramProposer
 from .spec_decode.proposer import Proposer, ProposerCall
 from .step.buckets import Bucket, Dispatcher
-from .step.cache_groups import MAX_RECURRENT_PREFILLS, BackendChoice, Cache, CacheGroups
+from .step.cache_groups import MAX_RECURRENT_PREFILLS, BackendChoice, Cache, CacheGroups, RecurrentStates
 from .step.input_batch import pack_step
 from .step.processor_tables import table_shapes
 from .step.request_state import RequestState
+from .step.routed_experts import routing_shape
 from .step.spec import DraftModelSpec, ProgramSpec
 
 
@@ -88,6 +88,13 @@ class RunnerPlan:
         return jax.eval_shape(new_cache)
 
     @property
+    def snapshots(self) -> RecurrentStates:
+        """They lie as the slots' state does."""
+        if not self.limits.num_snapshots:
+            return {}
+        return jax.eval_shape(lambda: self.spec.groups.new_states(self.limits.num_snapshots))
+
+    @property
     def state(self) -> RequestState:
         return jax.eval_shape(lambda: RequestState.zeros(self.limits))
 
@@ -130,8 +137,7 @@ def sketch_plan(
     """Everything that doesn't depend on the device's memory. The pool has one block."""
     config = shapes.config
     speculation = options.speculation
-    has_experts = any(isinstance(layer.feed_forward, MoESpec) for layer in config.stacks.kinds)
-    if options.enable_expert_parallel and not has_experts:
+    if options.enable_expert_parallel and routing_shape(config) is None:
         raise ValueError("enable_expert_parallel=True needs a model with experts")
     shards, groups = _split(shapes, options, choose_backend)
     if speculation.num_drafts and groups.is_recurrent:

@@ -1,4 +1,4 @@
-"""A runner in plain Python. Its pages hold whole contexts rather than keys, and it checks all that it reads."""
+"""A runner in plain Python. Its pages and states hold whole contexts, and it checks all that it reads."""
 
 import dataclasses
 import itertools
@@ -7,21 +7,29 @@ import threading
 import types
 import zlib
 
+import numpy as np
+
 from jax_runner import LoRARequest, SamplingParams
 from jax_runner.engine.core import EngineCore
 from jax_runner.engine.inputs.input_processor import InputProcessor
 from jax_runner.engine.llm_engine import LLMEngine
-from jax_runner.engine.records import ABSENT, NO_LORA, REJECTED, Limits, SampledBatch
+from jax_runner.engine.records import ABSENT, NO_LORA, NON_FINITE, REJECTED, Limits, RoutingShape, SampledBatch
 from jax_runner.engine.scheduler.router import ReplicaRouter
 from jax_runner.engine.scheduler.scheduler import Scheduler
 from jax_runner.runner.step.buckets import Dispatcher
 
 VOCAB_SIZE = 12
 EOS = 0
+ROUTING = RoutingShape(num_layers=1, top_k=2, dtype=np.dtype(np.uint8))
 
 
 def next_token(context, adapter):
     return zlib.crc32(adapter + bytes(context)) % VOCAB_SIZE
+
+
+def routing(context, is_long):
+    """Of the context's last token."""
+    return [[zlib.crc32(bytes(context)) % 256, is_long]]
 
 
 def solo_run(prompt, max_tokens, ignore_eos, max_model_len, adapter):
@@ -49,6 +57,7 @@ class FakeRunner:
     def drop_buffers(self):
         for replica in self.replicas:
             replica.slots, replica.cache, replica.adapters = {}, {}, {}
+            replica.states, replica.snapshots = {}, {}
 
     def execute(self, batches, masks):
         self.batches += batches
@@ -60,6 +69,9 @@ class FakeReplica:
     def __init__(self, limits, threshold):
         self.limits, self.threshold, self.num_steps = limits, threshold, 0
         self.slots, self.cache, self.adapters, self.num_loads = {}, {}, {}, 0
+        self.states = {}  # by slot
+        self.snapshots = {}
+        self.is_spoilt = lambda tokens: False  # whether the logits after these aren't finite
 
     def execute(self, batch):
         self.num_steps += 1
@@ -67,6 +79,7 @@ class FakeReplica:
         assert all(batch.query_lens) and sum(batch.query_lens) <= self.limits.max_num_batched_tokens
         for one in batch.admissions:
             self.admit(one)
+        self.copy_states(batch)
         rows = [self.slots[slot] for slot in batch.slots]
         for table, slot, entry, page in batch.new_pages:
             assert slot in batch.slots and entry == len(self.slots[slot].pages[table])
@@ -83,9 +96,28 @@ class FakeReplica:
             for table, window in enumerate(self.limits.windows if count else ()):
                 for position in range(max(0, row.computed - window + 1) if window else 0, row.computed + count):
                     assert self.cache[self.place(row, table, position)] == self.key(row, table, position)
+        for slot, row, count in zip(batch.slots, rows, counts, strict=True) if self.limits.is_recurrent else ():
+            assert not row.computed or self.states[slot] == self.key(row, None, row.computed - 1)
+            self.states[slot] = self.key(row, None, row.computed + count - 1)
+        routed_experts = self.route(rows, counts) if batch.wants_routed_experts else None
         sampled = [self.sample(row, count) for row, count in zip(rows, counts, strict=True)]
         assert all(run[0] == ABSENT for run in sampled[batch.num_sampled_rows :])
-        return SampledBatch([token for run in sampled for token in run], None, None, {})
+        return SampledBatch([token for run in sampled for token in run], None, None, {}, routed_experts)
+
+    def copy_states(self, batch):
+        for slot, snapshot in batch.snapshot_saves:
+            assert 0 <= snapshot < self.limits.num_snapshots
+            self.snapshots[snapshot] = self.states[slot]
+        for slot, snapshot in batch.snapshot_loads:
+            self.states[slot] = self.snapshots[snapshot]
+
+    def route(self, rows, counts):
+        choices = [
+            routing(row.tokens[: position + 1], row.prefill > self.threshold)
+            for row, count in zip(rows, counts, strict=True)
+            for position in range(row.computed, row.computed + count)
+        ]
+        return np.array(choices, ROUTING.dtype)
 
     def admit(self, one):
         if one.adapter_to_load is not None:
@@ -134,6 +166,8 @@ class FakeReplica:
             if run[-1:] != row.tokens[position : position + 1]:
                 row.tokens[position:], row.computed = run[-1:], position
                 break
+        if run and self.is_spoilt(row.tokens[: row.computed]):
+            run[-1] = NON_FINITE
         return (
             run + [REJECTED] * (len(positions) - len(run)) + [ABSENT] * (self.limits.decode_query_len - len(positions))
         )
@@ -156,7 +190,10 @@ class FakeEngine:
         drafts=0,
         adapter_slots=2,
         replicas=1,
+        snapshots=None,  # None: it has no recurrent state
+        interval=4,
     ):
+        drafts = drafts if snapshots is None else 0
         budget = max(budget, 1 + drafts)
         self.limits = Limits(
             max_model_len=1,
@@ -166,6 +203,9 @@ class FakeEngine:
             num_blocks=pages,
             max_logprobs=0,
             windows=windows,
+            is_recurrent=snapshots is not None,
+            num_snapshots=snapshots or 0,
+            min_snapshot_interval=interval,
             max_num_prefills=prefills,
             num_drafts=drafts,
             max_loras=adapter_slots,
@@ -188,12 +228,13 @@ class FakeEngine:
             max_logprobs=0,
             seed=0,
             read_adapter=lambda lora: types.SimpleNamespace(key=lora.lora_path.encode()),
+            routing_shape=ROUTING,
         )
         self.engine = LLMEngine(self.core, input_processor)
         self.expected, self.finished = {}, {}
 
-    def add(self, name, prompt, max_tokens, ignore_eos=True, n=1, adapter=""):
-        params = SamplingParams(n=n, max_tokens=max_tokens, ignore_eos=ignore_eos)
+    def add(self, name, prompt, max_tokens, ignore_eos=True, n=1, adapter="", routed_experts=False):
+        params = SamplingParams(n=n, max_tokens=max_tokens, ignore_eos=ignore_eos, routed_experts=routed_experts)
         lora = LoRARequest(adapter, 1, adapter) if adapter else None
         self.engine.add_request(name, {"prompt_token_ids": prompt}, params, lora_request=lora)
         self.expected[name] = solo_run(prompt, max_tokens, ignore_eos, self.limits.max_model_len, adapter.encode())
@@ -223,4 +264,17 @@ class FakeEngine:
         assert self.finished.keys() == self.expected.keys()
         for name, result in self.finished.items():
             assert [output.token_ids for output in result.outputs] == [self.expected[name]] * len(result.outputs)
+            for output in result.outputs:
+                if output.routed_experts is not None:
+                    assert output.routed_experts.tolist() == self.first_routing(result.prompt_token_ids, output)
         assert all(scheduler.kv_cache.pool.num_free == self.limits.num_pages for scheduler in self.schedulers)
+        for manager in filter(None, (scheduler.snapshots for scheduler in self.schedulers)):
+            assert not (manager._noted or manager._queued or manager._wanted or manager._running or manager._upcoming)
+            places = [*manager.pool._blank, *manager.pool._minor.values(), *manager.pool._major.values()]
+            assert sorted(places) == list(range(self.limits.num_snapshots))
+
+    def first_routing(self, prompt, output):
+        """As each position was first computed, before LongRoPE could turn the sequence long."""
+        tokens = prompt + output.token_ids
+        threshold = self.runner.replicas[0].threshold
+        return [routing(tokens[:length], max(length, len(prompt)) > threshold) for length in range(1, len(tokens))]

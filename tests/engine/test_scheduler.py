@@ -24,6 +24,7 @@ engines = st.builds(
     drafts=st.just(0) | st.integers(1, 4),
     adapter_slots=st.integers(1, 2),
     replicas=st.sampled_from([1, 1, 3]),
+    snapshots=st.none() | st.sampled_from([0, 1, 2, 12]),
 )
 # Prompts from a few stems, so that prefixes are often shared.
 prompts = st.builds(
@@ -34,7 +35,7 @@ events = st.tuples(prompts, st.integers(1, 25), st.booleans(), st.integers(0, 4)
 
 @settings(max_examples=600)
 @given(engines, st.lists(events, min_size=3, max_size=10))
-def test_pages_are_conserved_and_results_equal_solo_runs(fake, events):
+def test_pages_and_snapshots_are_conserved_and_results_equal_solo_runs(fake, events):
     for index, (prompt, max_tokens, ignore_eos, steps, aborted) in enumerate(events):
         fake.add(
             str(index),
@@ -43,6 +44,7 @@ def test_pages_are_conserved_and_results_equal_solo_runs(fake, events):
             ignore_eos,
             n=1 + (index % 3 == 2),
             adapter=["", "", "a", "b", "c"][max_tokens % 5],
+            routed_experts=max_tokens % 4 == 0,
         )
         for _ in range(steps):
             fake.step()

@@ -3,6 +3,7 @@
 Run `python -m tests.reference.write` in an environment that has torch; see docs/development.md.
 """
 
+import functools
 import json
 import tempfile
 from pathlib import Path
@@ -20,6 +21,7 @@ TEXTS = [
     "東京は日本の",
     "A lighthouse keeper wrote down the weather every morning: the wind, the clouds and the height of the waves. " * 4,
 ]
+ROUTED_EXPERTS = ("gpt-oss", "glm4-moe", "qwen3.5-moe")
 CLEAR_LEAD = 2e-4  # of the best token over the second; a closer race could go either way in float32
 
 
@@ -69,7 +71,36 @@ def write_adapters():
             write(name, [describe(merged, prompt, tiny.NEW_TOKENS) for prompt in tiny.prompts()[2::2]])
 
 
+@torch.no_grad()
+def routing_of(model, token_ids):
+    """[tokens, layers, k] as the experts' modules are given it, in ascending order. A dense layer has zeros."""
+    layers = model.model.layers
+    choices = torch.zeros(len(token_ids), len(layers), model.config.num_experts_per_tok, dtype=torch.long)
+
+    def note(index, module, arguments, keywords):
+        [expert_ids] = [one for one in (*arguments, *keywords.values()) if not one.is_floating_point()]
+        choices[:, index] = expert_ids.sort().values
+
+    for index, layer in enumerate(layers):
+        if hasattr(layer.mlp, "experts"):
+            layer.mlp.experts.register_forward_pre_hook(functools.partial(note, index), with_kwargs=True)
+    model(torch.tensor([token_ids]), use_cache=False)
+    return choices.tolist()
+
+
+def write_routed_experts():
+    """For the last prompt but one, and its output but the last token."""
+    results = []
+    for name in ROUTED_EXPERTS:
+        with tempfile.TemporaryDirectory() as folder:
+            model = load(tiny.write_checkpoint(Path(folder), tiny.CONFIGS[name]))
+            case = describe(model, tiny.prompts()[-2], tiny.NEW_TOKENS)
+            results.append({"model": name, "experts": routing_of(model, case["prompt"] + case["tokens"][:-1])})
+    write("routed-experts", results)
+
+
 def main():
+    write_routed_experts()
     write_adapters()
     hidden_states = []
     for name, config in (tiny.CONFIGS | tiny.OUTSIDE_CONFIGS).items():

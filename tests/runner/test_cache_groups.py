@@ -1,8 +1,11 @@
 """Sliding windows and recurrent state in the whole engine."""
 
+import dataclasses
+
 import pytest
 
 from jax_runner.attention import AttentionConfig
+from jax_runner.config import EngineConfig
 from jax_runner.models.cache_spec import PagedCacheSpec
 from jax_runner.runner.memory import sizing
 from jax_runner.runner.step.cache_groups import CacheGroups
@@ -38,11 +41,11 @@ def test_a_pool_of_one_window_serves_any_length(make_llm, caplog):
     assert caplog.messages == ["max_model_len is lowered from 256 to 96, which the KV cache can hold"]
 
 
-@pytest.mark.parametrize("model", ["mamba2", "granite-hybrid"])
-def test_prefix_caching_is_off_for_recurrent_state_with_one_line(make_llm, caplog, model):
-    llm, cases = make_llm(model), reference.load(model)[-2:]
+def test_prefix_caching_is_off_with_one_line_if_no_snapshot_has_room(make_llm, caplog):
+    size = sizing.state_bytes_of(make_llm("mamba2")._runner.plan)
+    llm, cases = make_llm("mamba2", kv_cache_memory_bytes=size), reference.load("mamba2")[-2:]
     assert [result.num_cached_tokens for _ in range(2) for result in assert_matches(llm, cases)] == [0] * 4
-    make_llm(model, enable_prefix_caching=False)
+    make_llm("mamba2", kv_cache_memory_bytes=size, enable_prefix_caching=False)
     [line] = caplog.messages
     assert "prefix caching is off" in line
 
@@ -51,6 +54,30 @@ def test_more_short_prompts_than_a_step_can_start(make_llm):
     llm, [case] = make_llm("mamba2", max_num_seqs=32), reference.load("mamba2")[:1]
     outputs = generate(llm, [as_prompt(case)] * 32, greedy(max_tokens=3))
     assert [output.token_ids for output in outputs] == [case["tokens"][:3]] * 32
+
+
+def test_snapshots_take_only_what_is_spare(make_llm):
+    def sizes(spare_bytes, **options):
+        limits = make_llm(
+            "granite-hybrid", kv_cache_memory_bytes=4 * SLOT_BYTES + spare_bytes, **options
+        )._runner.limits
+        assert limits.num_blocks == (spare_bytes - limits.num_snapshots * SLOT_BYTES) // BLOCK_BYTES
+        return limits.num_snapshots, limits.max_model_len
+
+    assert sizes(12 * SLOT_BYTES) == (3, 256)
+    assert sizes(1000 * SLOT_BYTES) == (16, 256)
+    long = {"hf_overrides": {"max_position_embeddings": 4096}}
+    assert sizes(256 * BLOCK_BYTES + SLOT_BYTES, **long) == (1, 4096)
+    assert sizes(255 * BLOCK_BYTES, **long) == (0, 4080)
+
+
+@pytest.mark.parametrize(("spare_slots", "num_snapshots"), [(0, 0), (8, 2)])
+def test_given_blocks_fit_before_any_snapshot(make_llm, spare_slots, num_snapshots):
+    plan = make_llm("granite-hybrid")._runner.plan
+    sketch = dataclasses.replace(plan, limits=dataclasses.replace(plan.limits, num_snapshots=0))
+    available = sizing.fixed_bytes_of(sketch) + 64 * BLOCK_BYTES + spare_slots * SLOT_BYTES
+    limits = sizing.fit_to_bytes(sketch, EngineConfig(num_gpu_blocks_override=64), available).limits
+    assert (limits.num_blocks, limits.num_snapshots) == (64, num_snapshots)
 
 
 def test_state_and_pages_share_the_memory_budget(make_llm, monkeypatch, device):

@@ -39,7 +39,7 @@ def needs_of_every_program(plan, compile_program):
     taps = tuple(range(len(plan.config.layers)))
     for bucket in plan.dispatcher.buckets:
         weights, *arguments = plan.model_arguments(bucket)
-        _, state, last, states = measure("model", run_model, (bucket,), weights, *arguments)
+        _, state, _, last, states = measure("model", run_model, (bucket,), weights, *arguments)
         if bucket.kind == "mixed":
             measure("prompts", prompt_logprobs, (bucket,), weights, states)
             if bucket.num_input_tokens <= plan.dispatcher.most_tapped_tokens(len(taps)):
@@ -91,7 +91,7 @@ def count_with(plan, temp_bytes_of):
     "is_large",
     [
         pytest.param(lambda name, results: name == "sample_tokens" and len(results[1]) == 1, id="sampler"),
-        pytest.param(lambda name, results: name == "run_model" and results[3] is None, id="model"),
+        pytest.param(lambda name, results: name == "run_model" and results[-1] is None, id="model"),
         pytest.param(lambda name, results: name == "prompt_logprobs" and len(results.ranks) == 1, id="prompts"),
     ],
 )

@@ -14,10 +14,19 @@ from typing import Any, NamedTuple
 from ... import checks
 from ..outputs.completion import Completion
 from ..outputs.prompt_outputs import PromptLogprobs, PromptOutput
+from ..outputs.routed_experts import RoutedExperts
 from ..outputs.stops import StopConditions
 from ..outputs.vocabulary import Vocabulary
 from ..params import LoRARequest, SamplingParams
-from ..records import MAX_BAD_WORD_TOKENS, NO_RULES, AdapterWeights, LogitsProcessorParams, SamplingValues, TokenRules
+from ..records import (
+    MAX_BAD_WORD_TOKENS,
+    NO_RULES,
+    AdapterWeights,
+    LogitsProcessorParams,
+    RoutingShape,
+    SamplingValues,
+    TokenRules,
+)
 from ..request import Request, RequestGroup
 from ..structured_output.grammars import GrammarCompiler, GrammarMatcher
 from .prompts import as_prompt_list, parse_prompt
@@ -63,6 +72,7 @@ class InputProcessor:
         seed: int,
         length_note: str = "",  # why max_model_len is what it is
         read_adapter: Callable[[LoRARequest], AdapterWeights] | None = None,  # None: adapters are off
+        routing_shape: RoutingShape | None = None,  # None: the model has no experts
     ) -> None:
         self.tokenizer = tokenizer
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer.backend_tokenizer, vocab_size)
@@ -73,6 +83,7 @@ class InputProcessor:
         self._max_logprobs = max_logprobs
         self._length_note = length_note
         self._read_adapter = read_adapter
+        self._routing_shape = routing_shape
         self._grammars = GrammarCompiler(tokenizer, vocab_size, eos_ids)
         self._last_checked: _CheckedParams | None = None
         self._seeds = random.Random(seed)
@@ -157,15 +168,17 @@ class InputProcessor:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         processors = _logits_processors(checked, len(prompt_ids), max_output_tokens)
         sibling_key = os.urandom(16) if params.n > 1 else b""
+        routing_shape = self._routing_shape if params.routed_experts else None
         requests = []
         for index in range(params.n):
             grammar = None if checked.grammar is None else GrammarMatcher(checked.grammar)
+            experts = None if routing_shape is None else RoutedExperts(routing_shape)
             request = Request(
                 id=request_id,
                 prompt_ids=prompt_ids,
                 params=params,
                 sampling=self._sampling(params, seed + index),
-                completion=Completion(prompt_ids, params, max_tokens, checked.stops, vocabulary, grammar),
+                completion=Completion(prompt_ids, params, max_tokens, checked.stops, vocabulary, grammar, experts),
                 processors=processors,
                 adapter=adapter,
                 sibling_key=sibling_key,
@@ -206,6 +219,8 @@ class InputProcessor:
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name) or 0) > self._max_logprobs:
                 raise ValueError(f"{name} must be at most max_logprobs={self._max_logprobs}, not {checks.brief(count)}")
+        if params.routed_experts and self._routing_shape is None:
+            raise ValueError("routed_experts=True needs a model with experts, and this one has none")
         last = self._last_checked
         if last is not None and all(getattr(params, name) == getattr(last.params, name) for name in _RULE_FIELDS):
             # Requests that come one by one, or that differ only in their seeds, then share one copy of long lists.

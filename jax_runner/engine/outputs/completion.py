@@ -1,10 +1,13 @@
 """What a request has produced so far, and whether that is the end."""
 
+import numpy as np
+
 from ..params import SamplingParams
 from ..records import LogprobsArrays
 from ..structured_output.grammars import GrammarMatcher
 from .prompt_outputs import read_logprobs
 from .results import CompletionOutput, TokenLogprobs
+from .routed_experts import RoutedExperts
 from .snapshots import Snapshot, with_snapshots
 from .stops import StopConditions
 from .text import CompletionText
@@ -20,8 +23,10 @@ class Completion:
         stops: StopConditions,
         vocabulary: Vocabulary | None,  # None: no text
         grammar: GrammarMatcher | None = None,  # None: any token may come
+        routed_experts: RoutedExperts | None = None,  # None: they weren't asked for
     ) -> None:
         self.grammar = grammar
+        self.routed_experts = routed_experts
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self._cumulative_logprob = 0.0
@@ -67,9 +72,15 @@ class Completion:
         if self.grammar is not None and self.grammar.error is not None:
             self.fail(self.grammar.error)
 
+    def drop_unused_routing(self) -> None:
+        """Forgets the choices of experts that have led to no token."""
+        if self.routed_experts is not None:
+            self.routed_experts.truncate(self._num_routed(len(self.token_ids)))
+
     def repair(self) -> None:
         """Derives everything from `token_ids` again, in case an interrupt cut `add` short."""
         del self.logprobs[len(self.token_ids) :]
+        self.drop_unused_routing()
         chosen = (entry[token].logprob for entry, token in zip(self.logprobs, self.token_ids, strict=False))
         self._cumulative_logprob = sum(chosen)
         self.finish_reason = None
@@ -90,6 +101,7 @@ class Completion:
         self._update_text()
         text = self._text
         has_logprobs = self._params.logprobs is not None
+        routing = self._routing_after(skipped_tokens)
         return CompletionOutput(
             index=index,
             text="" if text is None else text.characters[skipped_text : text.length],
@@ -98,6 +110,7 @@ class Completion:
             logprobs=self.logprobs[skipped_tokens:] if has_logprobs else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            routed_experts=None if routing is None else routing.copy(),
         )
 
     def snapshot(self, index: int) -> CompletionOutput:
@@ -111,6 +124,7 @@ class Completion:
             logprobs=None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            routed_experts=None if self.routed_experts is None else self._routing_after(0),
         )
         snapshots: dict[str, Snapshot] = {"token_ids": (self.token_ids, len(self.token_ids))}
         if self._text is not None:
@@ -119,6 +133,15 @@ class Completion:
             output.cumulative_logprob = self._cumulative_logprob
             snapshots["logprobs"] = (self.logprobs, len(self.logprobs))
         return with_snapshots(output, snapshots)
+
+    def _routing_after(self, skipped_tokens: int) -> np.ndarray | None:
+        if self.routed_experts is None:
+            return None
+        return self.routed_experts.view(self._num_routed(skipped_tokens), self._num_routed(len(self.token_ids)))
+
+    def _num_routed(self, num_tokens: int) -> int:
+        """The positions that were computed for this many tokens of output."""
+        return len(self._prompt_ids) + num_tokens - 1 if num_tokens else 0
 
     def _update_text(self) -> None:
         if self._num_detokenized < len(self.token_ids):

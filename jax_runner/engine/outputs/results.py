@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from . import display
 from .snapshots import SnapshotFields
 
@@ -25,6 +27,18 @@ class CompletionOutput(SnapshotFields):
     logprobs: list[TokenLogprobs] | None  # None unless they were asked for
     finish_reason: str | None  # "stop", "length", or "error" if it failed; None while the request runs
     stop_reason: int | str | None  # the caller's stop token or string, or why it failed; None for any other end
+    # [tokens, layers, top_k] for the prompt and the output but its last token; None unless they were asked for
+    routed_experts: np.ndarray | None = dataclasses.field(default=None, compare=False)
+
+    def __eq__(self, other: object) -> bool:
+        """The generated one would ask for the truth of an array."""
+        if not isinstance(other, CompletionOutput):
+            return NotImplemented
+        if self._compared() != other._compared():
+            return False
+        if self.routed_experts is None or other.routed_experts is None:
+            return self.routed_experts is other.routed_experts
+        return np.array_equal(self.routed_experts, other.routed_experts)
 
     def __repr__(self) -> str:
         content = f"text={display.short(self.text)}" if self.text else f"token_ids={display.short(self.token_ids)}"
@@ -32,6 +46,9 @@ class CompletionOutput(SnapshotFields):
 
     def _repr_html_(self) -> str:
         return display.table([self._row()])
+
+    def _compared(self) -> list[object]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self) if field.compare]
 
     def _row(self) -> tuple[str, object]:
         return (

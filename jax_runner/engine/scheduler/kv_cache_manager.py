@@ -10,6 +10,7 @@ from ..records import Limits, NewPage
 from ..request import Request
 from .page_pool import PagePool
 from .prefix_hashing import PrefixHasher
+from .snapshot_pool import SnapshotPool
 
 
 @dataclasses.dataclass(slots=True)
@@ -23,10 +24,12 @@ class BlockTables:
 
 
 class KVCacheManager:
-    def __init__(self, limits: Limits, hasher: PrefixHasher) -> None:
+    def __init__(self, limits: Limits, hasher: PrefixHasher, snapshots: SnapshotPool | None) -> None:
+        """With `snapshots`, a prefix is of use only up to one of them."""
         self.pool = PagePool(limits.num_pages)
         self._limits = limits
         self._hasher = hasher
+        self._snapshots = snapshots
         self._page_size = limits.page_size
         self._windows = limits.windows
         self._num_sliding = sum(window is not None for window in limits.windows)
@@ -35,8 +38,7 @@ class KVCacheManager:
         """Pages for all its known tokens, starting with the longest cached prefix. None if too few are free."""
         self._hasher.start(request)
         max_cached_blocks = max_cached_tokens // self._page_size if self._hasher.shares_pages(request) else 0
-        tables = self._find_longest_prefix(request, max_cached_blocks)
-        num_cached = len(tables[0]) if tables else 0
+        num_cached, tables = self._find_longest_prefix(request, max_cached_blocks)
         num_new = self._num_blocks(request.num_known_tokens) - num_cached
         first_held = [self._first_needed(window, num_cached * self._page_size) for window in self._windows]
         cached = [page for pages, first in zip(tables, first_held, strict=True) for page in pages[first:]]
@@ -105,8 +107,8 @@ class KVCacheManager:
         held = list(zip(blocks.tables, blocks.first_held, strict=True))
         self.pool.free([pages[entry] for entry in entries for pages, first in held if first <= entry < len(pages)])
 
-    def _find_longest_prefix(self, request: Request, max_blocks: int) -> list[list[int]]:
-        """By table, the pages of the longest prefix that is cached as far back as each table's window reaches."""
+    def _find_longest_prefix(self, request: Request, max_blocks: int) -> tuple[int, list[list[int]]]:
+        """The longest that is cached as far back as each table's window reaches: its blocks, and its pages by table."""
         tables: list[list[int]] = [[] for _ in self._windows]
         longest = 0
         shortest_possible = 0
@@ -120,9 +122,9 @@ class KVCacheManager:
                     shortest_possible = max(shortest_possible, past)
             if shortest_possible > max_blocks:
                 break
-            if shortest_possible <= entry + 1:
+            if shortest_possible <= entry + 1 and (self._snapshots is None or page_hash in self._snapshots):
                 longest = entry + 1
-        return [pages[:longest] for pages in tables]
+        return longest, [pages[:longest] for pages in tables]
 
     def _first_needed(self, window: int | None, position: int) -> int:
         """The first entry that the token at this position reads."""

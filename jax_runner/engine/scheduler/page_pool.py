@@ -38,6 +38,10 @@ class PagePool:
         return page
 
     def cache(self, page: int, key: PageKey) -> None:
+        """It takes over from an unused page with the same key, whose eviction would leave a hole in a live prefix."""
+        if (older := self._page_by_key.get(key)) is not None and older in self._free:
+            self.uncache(key)
+            self._free.move_to_end(older, last=False)
         if key not in self._page_by_key:
             self._page_by_key[key] = page
             self._key_by_page[page] = key

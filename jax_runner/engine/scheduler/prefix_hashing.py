@@ -11,11 +11,11 @@ from ..request import Request
 class PrefixHasher:
     page_size: int
     prefix_caching: bool
-    is_recurrent: bool  # some layers keep state by slot, so pages alone are no prefix
+    can_resume: bool  # False if some layers keep state by slot, and there is no room for snapshots of it
     long_threshold: int  # LongRoPE's, or else max_model_len; a longer prefill has other factors, and so other keys
 
     def shares_pages(self, request: Request) -> bool:
-        return not self.is_recurrent and (self.prefix_caching or bool(request.sibling_key))
+        return self.can_resume and (self.prefix_caching or bool(request.sibling_key))
 
     def start(self, request: Request) -> None:
         """Comes before each prefill. `request.page_hashes` is then a root, and the pages' that were asked for."""

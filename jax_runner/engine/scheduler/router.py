@@ -11,6 +11,7 @@ from .scheduler_output import SchedulerOutput
 
 _IDLE_STEP = SchedulerOutput(IDLE, [])
 _HIT_WORTH = 2  # in tokens of load: a hit shortens this request's wait, and spares the others the work too
+_PREFIXES_WITHOUT_POOL = 1 << 16  # remembered for a model that has only snapshots
 
 
 @dataclasses.dataclass
@@ -71,7 +72,7 @@ class ReplicaRouter:
         for page_hash in reversed(hashes):  # a tail is forgotten first, as it is evicted first
             replica.prefixes[page_hash] = None
             replica.prefixes.move_to_end(page_hash)
-        while len(replica.prefixes) > self._limits.num_blocks:
+        while len(replica.prefixes) > (self._limits.num_blocks or _PREFIXES_WITHOUT_POOL):
             replica.prefixes.popitem(last=False)
         return index
 

@@ -11,8 +11,9 @@ from .kv_cache_manager import BlockTables, KVCacheManager
 from .lora_manager import LoRAManager
 from .prefix_hashing import PrefixHasher
 from .scheduler_output import ScheduledRequest, SchedulerOutput, make_batch
+from .snapshot_manager import SnapshotManager
 
-_MAX_SKIPS = 256  # how many later requests may go before one that waits for room for its adapter
+_MAX_SKIPS = 256  # how many later requests may go before one that waits for room for its adapter, or for a snapshot
 
 
 @dataclasses.dataclass(slots=True)
@@ -45,7 +46,7 @@ class Scheduler:
         self.hasher = PrefixHasher(
             page_size=limits.page_size,
             prefix_caching=prefix_caching,
-            is_recurrent=limits.is_recurrent,
+            can_resume=not limits.is_recurrent or limits.num_snapshots > 0,
             long_threshold=limits.max_model_len if long_threshold is None else long_threshold,
         )
         self._limits = limits
@@ -54,12 +55,13 @@ class Scheduler:
 
     def restart(self) -> None:
         """Forgets all requests, and all that the device holds."""
-        self.kv_cache = KVCacheManager(self._limits, self.hasher)
+        self.reset_prefix_cache()
         self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that can drop any member at once
         self.running: dict[Request, RunningRequest] = {}  # oldest first
         self.retrying: set[Request] = set()  # waiting to start again without the prefix cache; see `reject_pages`
         self._with_prefix_hits: set[Request] = set()  # at their last admission
         self._last_output: SchedulerOutput | None = None  # most steps decode the same rows as the one before
+        self._prefilling: dict[Request, None] = {}  # running, and short of their prefill's end; oldest first
         self._prefilled: list[Request] = []  # in the last step
         self._num_skips = 0  # requests that went before the first that is waiting
         self._loras = LoRAManager(self._limits.max_loras)
@@ -67,7 +69,9 @@ class Scheduler:
 
     def reset_prefix_cache(self) -> None:
         """Only while nothing is running."""
-        self.kv_cache = KVCacheManager(self._limits, self.hasher)
+        self.snapshots = SnapshotManager(self._limits, self.hasher) if self._limits.num_snapshots else None
+        snapshot_pool = None if self.snapshots is None else self.snapshots.pool
+        self.kv_cache = KVCacheManager(self._limits, self.hasher, snapshot_pool)
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -75,6 +79,10 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput | None:
         """The next step, or None if nothing can run until the step in flight is read."""
         self._free_after_last_step()
+        if self.snapshots is not None:
+            self.snapshots.look_ahead(itertools.islice(self.waiting, 1 + _MAX_SKIPS))
+            for request, running in self.running.items():
+                self.snapshots.advance(request, running.num_computed)
         rows: list[ScheduledRequest] = []
         new_pages: list[NewPage] = []
         admissions: list[Admission] = []
@@ -83,12 +91,11 @@ class Scheduler:
         query_len = self._limits.decode_query_len
         history_tokens = 0
 
-        # Running requests come first. This runs for every token, so a plain decode makes no call and no object.
+        # Decodes come first. This runs for every token, so a plain decode makes no call and no object.
         for request, running in list(self.running.items()):
             if budget == 0 or request not in self.running:
                 break
             if running.num_computed < running.prefill_len:
-                budget = self._schedule_prefill(request, budget, rows, new_pages)
                 continue
             length = running.num_computed + running.num_inflight_drafts + query_len
             needs_pages = length > running.blocks.capacity
@@ -102,7 +109,11 @@ class Scheduler:
             history_tokens += length
             budget -= query_len
 
-        # Then waiting ones. Admitting right after a preemption would only cause the next one.
+        for request in list(self._prefilling):
+            if budget:
+                budget = self._schedule_prefill(request, budget, rows, new_pages)
+
+        # Then waiting requests. Admitting right after a preemption would only cause the next one.
         while budget and self.num_preemptions == preemptions_before and (admitted := self._admit()):
             request, admission = admitted
             admissions.append(admission)
@@ -117,6 +128,9 @@ class Scheduler:
             batch = make_batch(rows, admissions, new_pages)
         if self._limits.num_drafts:
             batch = batch._replace(max_history_tokens=history_tokens)
+        if self.snapshots is not None:
+            saves, loads = self.snapshots.take_copies()
+            batch = batch._replace(snapshot_saves=saves, snapshot_loads=loads)
         self._last_output = SchedulerOutput(batch, rows)
         return self._last_output
 
@@ -133,10 +147,12 @@ class Scheduler:
         self.waiting.pop(request, None)
         self.retrying.discard(request)
         self._with_prefix_hits.discard(request)
+        if self.snapshots is not None:
+            self.snapshots.remove(request)
         request.page_hashes = []
 
     def reject_pages(self, request: Request) -> None:
-        """For a request whose numbers aren't finite, so that no other finds its pages.
+        """For a request whose numbers aren't finite, so that no other finds its pages or its snapshots.
 
         Zero times NaN is NaN, so one bad token also spoils the pages before it in its step. A request that found
         pages in the cache may thus be blameless, and starts again without them.
@@ -144,6 +160,8 @@ class Scheduler:
         if request in self.running:
             self._free(request)
         self.kv_cache.uncache(request)
+        if self.snapshots is not None:
+            self.snapshots.uncache(request)
         if request in self._with_prefix_hits:
             self.retrying.add(request)
             self._put_first(request)
@@ -163,15 +181,12 @@ class Scheduler:
 
     def _budget(self) -> int:
         """Prefix hits and a full pool can make the step smaller than this expects, which costs only padding."""
-        num_decodes = len(self.running)
+        prefilling = list(self._prefilling)
+        num_decodes = len(self.running) - len(prefilling)
         num_prefill_tokens = 0
-        prefilling = []
-        if self.running:
-            newest, running = next(reversed(self.running.items()))  # no other can be in the middle of its prefill
-            if running.num_computed < running.prefill_len:
-                num_decodes -= 1
-                num_prefill_tokens = running.prefill_len - running.num_computed
-                prefilling.append(newest)
+        for request in prefilling:
+            running = self.running[request]
+            num_prefill_tokens += running.prefill_len - running.num_computed
         for request in itertools.islice(self.waiting, len(self._free_slots)):
             num_prefill_tokens += request.num_known_tokens
             prefilling.append(request)
@@ -195,17 +210,15 @@ class Scheduler:
         return True
 
     def _admit(self) -> tuple[Request, Admission] | None:
-        """Starts the first waiting request whose adapter has room, if there are a slot and pages for its prefill."""
+        """Starts the first waiting request that is ready, if there are a slot and pages for its prefill."""
+        if not self.waiting or not self._free_slots:
+            return None
         eligible = itertools.islice(self.waiting, 1 + _MAX_SKIPS - self._num_skips)
-        request = next((one for one in eligible if self._loras.has_room(one.adapter)), None)
-        if request is None or request.num_in_flight or not self._free_slots:
+        request = next(filter(self._is_ready, eligible), None)
+        if request is None or request.num_in_flight:
             return None
         prefill_len = request.num_known_tokens
-        # The last token is always computed, for its logits; and so is every token whose output is still wanted.
-        prompt_output = request.pending_prompt_output
-        max_cached_tokens = prefill_len - 1 if prompt_output is None else prompt_output.num_known
-        if request in self.retrying:
-            max_cached_tokens = 0
+        max_cached_tokens = 0 if request in self.retrying else request.max_cached_tokens
         if (blocks := self.kv_cache.allocate_prefill(request, max_cached_tokens)) is None:
             return None
 
@@ -228,6 +241,9 @@ class Scheduler:
             max_computed=max_computed,
             needs_long_rope=needs_long_rope,
         )
+        self._prefilling[request] = None
+        if self.snapshots is not None:
+            self.snapshots.start(request, slot, num_computed)
         if request.num_cached_tokens is None:
             request.num_cached_tokens = num_computed
             self.num_cached_tokens += num_computed
@@ -244,6 +260,11 @@ class Scheduler:
             processors=request.processors,
         )
 
+    def _is_ready(self, request: Request) -> bool:
+        if self.snapshots is not None and self.snapshots.must_wait(request):
+            return False
+        return self._loras.has_room(request.adapter)
+
     def _schedule_prefill(
         self, request: Request, budget: int, rows: list[ScheduledRequest], new_pages: list[NewPage]
     ) -> int:
@@ -251,19 +272,27 @@ class Scheduler:
         running = self.running[request]
         start = running.num_computed
         end = min(running.prefill_len, start + budget, self.kv_cache.max_prefill_len(running.blocks))
-        is_last_chunk = end == running.prefill_len
+        leaves_budget = end == running.prefill_len
+        if self.snapshots is not None:
+            if (stop := self.snapshots.next_stop(request, end)) is not None:
+                end = stop
+                # Sliding tables take their pages chunk by chunk, so two unfinished prefills could starve each other.
+                leaves_budget = not any(self._limits.windows)
+            elif end < running.prefill_len:
+                end = self.snapshots.align(start, end)
         if end > start:
             running.num_computed = end
             new_pages += self.kv_cache.append(running.blocks, running.slot, end)
             # Each layer writes the whole step's keys before it reads any, so this very step may share these pages.
             self.kv_cache.cache_full_blocks(request, running.blocks, end)
             sampler = None
-            if is_last_chunk:
+            if end == running.prefill_len:
+                del self._prefilling[request]
                 sampler = running.decode_row.sampler
                 request.num_in_flight += 1
             rows.append(ScheduledRequest(request, running.slot, end - start, start, sampler))
             self._prefilled.append(request)
-        if not is_last_chunk or len(self._prefilled) == self._limits.max_num_prefills:
+        if not leaves_budget or len(self._prefilled) == self._limits.max_num_prefills:
             return 0
         return budget - (end - start)
 
@@ -282,5 +311,8 @@ class Scheduler:
         self._last_output = None
         self.kv_cache.cache_full_blocks(request, running.blocks, running.num_computed)
         self.kv_cache.free(running.blocks)
+        self._prefilling.pop(request, None)
+        if self.snapshots is not None:
+            self.snapshots.free(request, running.num_computed)
         self._loras.release(request.adapter)
         self._free_slots.append(running.slot)

@@ -22,9 +22,11 @@ class SchedulerOutput(NamedTuple):
 
 
 def make_batch(rows: list[ScheduledRequest], admissions: list[Admission], new_pages: list[NewPage]) -> ScheduledBatch:
-    # Only the last row can be short of its prefill's end.
-    sampling_rows = rows[:-1] if rows[-1].sampler is None else rows
-    sampled_requests = [row.request for row in sampling_rows]
+    sampled_requests = [row.request for row in rows if row.sampler is not None]
+    # A chunk that stops for a snapshot gets no token, and may come before rows that do.
+    num_sampled_rows = len(rows)
+    while num_sampled_rows and rows[num_sampled_rows - 1].sampler is None:
+        num_sampled_rows -= 1
     prefilling = [row.request for row in rows if row.prefill_start is not None]
     prompt_outputs = [output for request in prefilling if (output := request.pending_prompt_output)]
     return ScheduledBatch(
@@ -33,11 +35,12 @@ def make_batch(rows: list[ScheduledRequest], admissions: list[Admission], new_pa
         query_lens=tuple(row.num_tokens for row in rows),
         new_pages=new_pages,
         num_decode_rows=len(rows) - len(prefilling),
-        num_sampled_rows=len(sampled_requests),
+        num_sampled_rows=num_sampled_rows,
         sampler=max({row.sampler for row in rows if row.sampler is not None}, default=SamplerKind.GREEDY),
         has_processors=any(request.processors is not None for request in sampled_requests),
         has_grammar=any(request.completion.grammar is not None for request in sampled_requests),
         wants_logprobs=any(request.params.logprobs is not None for request in sampled_requests),
         wants_prompt_logprobs=any(not output.layers for output in prompt_outputs),
         hidden_layers=tuple(sorted({layer for output in prompt_outputs for layer in output.layers})),
+        wants_routed_experts=any(row.request.params.routed_experts for row in rows),
     )

@@ -1,4 +1,4 @@
-"""What an engine keeps on its devices: weights, cache, request state and adapters."""
+"""What an engine keeps on its devices: weights, cache, snapshots, request state and adapters."""
 
 import contextlib
 import threading
@@ -14,7 +14,7 @@ from ..device.startup import check_not_forked
 from ..distributed.partitions import BY_DEVICE, BY_REPLICA
 from ..distributed.placement import Placement, engine_jax_config
 from ..plan import RunnerPlan
-from ..step.cache_groups import Cache
+from ..step.cache_groups import Cache, RecurrentStates
 from ..step.request_state import RequestState
 from .tenants import make_room, tenants
 from .weight_store import WeightStore
@@ -36,6 +36,7 @@ class DeviceState:
         self.devices = placement.devices
         self.is_evicted = False
         self.buffers: Buffers | None = None  # None while a launch has them: if it never returns, they count as lost
+        self.snapshots: RecurrentStates = {}  # apart from the cache, so that no model program takes them
         self.lora: LoRAStacks = {}
         self.processor_tables: ProcessorTables | None = None  # None until a step needs them
         self.allow_all_masks: dict[int, jax.Array] = {}  # by rows, grammar masks that allow every token
@@ -87,7 +88,7 @@ class DeviceState:
         return tables
 
     def drop_buffers(self) -> None:
-        buffers = self.buffers
+        buffers = self.buffers, self.snapshots
         self._forget_buffers()
         with contextlib.suppress(RuntimeError):
             jax.block_until_ready(buffers)  # or the memory would be freed only later
@@ -97,7 +98,7 @@ class DeviceState:
         self._forget_buffers()
         plan = self._plan
         away = sum(store.bytes_away for store in self._stores) // plan.shards.local.config.num_shards
-        needed = plan.working_bytes + total_bytes((plan.cache, plan.state, plan.lora)) + away
+        needed = plan.working_bytes + total_bytes((plan.cache, plan.snapshots, plan.state, plan.lora)) + away
         # Enough free bytes nearly always do. Asking for one block at once would evict engines that fit side by side.
         for in_one_block in (False, True):
             for device in self.devices:
@@ -133,6 +134,7 @@ class DeviceState:
 
     def _forget_buffers(self) -> None:
         self.buffers = None
+        self.snapshots = {}
         self.lora = {}
         self.processor_tables = None
         self.allow_all_masks = {}
@@ -144,9 +146,11 @@ class DeviceState:
                 for store in self._stores:
                     store.move_in()
                 cache = self._placement.zeros(self._plan.cache, BY_DEVICE)
+                snapshots = self._placement.zeros(self._plan.snapshots, BY_DEVICE)
                 lora = self._placement.zeros(self._plan.lora, BY_DEVICE)
                 state = self._placement.zeros(self._plan.state, BY_REPLICA)
-                jax.block_until_ready((cache, lora, state))  # a failure may show only then
+                jax.block_until_ready((cache, snapshots, lora, state))  # a failure may show only then
+                self.snapshots = snapshots
                 self.lora = lora
                 self.buffers = Buffers(cache, state)
         except (jax.errors.JaxRuntimeError, ValueError) as error:

@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import functools
 import logging
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 
 from ... import interrupts
 from ...config import DEFAULT_UTILIZATION, EngineConfig
+from ...engine.records import Limits
 from ..device import allocator
 from ..device.compile_cache import persistent_cache
 from ..device.startup import host_memory
@@ -25,6 +27,10 @@ _CPU_POOL_BYTES = 1 << 30
 _CPU_POOL_TOKENS = 1 << 16  # for small models, which would otherwise fill a gigabyte for nothing
 _INTERPRETED_POOL_BYTES = 8 << 20  # the interpreter copies the pool on every call
 _STATE_SHARE = 0.5  # of the cache's memory that recurrent state takes by default; the rest is for pages and work space
+_SNAPSHOT_SHARE = 0.25  # of the memory that the slots' state leaves
+_SNAPSHOTS_PER_SLOT = 4  # the most that are of use: a request keeps three, and may share a prefix
+_FEW_SNAPSHOTS = 16  # for the siblings of the prompts that a step starts
+_LONG_ENOUGH = 1 << 15  # snapshots may shorten a default max_model_len to this, unless the cache's size was given
 USABLE_SHARE = 0.95  # the rest is left for fragmentation and for autotuning
 
 
@@ -87,7 +93,39 @@ def bytes_on_empty_card(options: EngineConfig, card_bytes: int) -> int:
 
 def fit_to_bytes(sketch: RunnerPlan, options: EngineConfig, available: int) -> RunnerPlan:
     """Sizes the pool so that the whole engine takes at most this much. Raises ValueError if it can't."""
+    sketch = _fit_snapshots(sketch, options, available)
     return _fit_to_pool(sketch, options, *_count_blocks(sketch, options, available))
+
+
+def _fit_snapshots(
+    sketch: RunnerPlan, options: EngineConfig, available: int, most_bytes: float = math.inf
+) -> RunnerPlan:
+    """Snapshots of the recurrent state get a share of what is spare, so they never keep an engine from fitting."""
+    limits = sketch.limits
+    if not (slot_bytes := state_bytes_of(sketch) // limits.max_num_seqs):
+        return sketch
+    spare_bytes = available - fixed_bytes_of(sketch)
+    if options.num_gpu_blocks_override is not None or not limits.windows:
+        snapshot_bytes = (available - _least_bytes(sketch, options)) * _SNAPSHOT_SHARE
+        if options.num_gpu_blocks_override is None and options.kv_cache_memory_bytes is not None:
+            most_bytes = min(most_bytes, options.kv_cache_memory_bytes - state_bytes_of(sketch))
+    else:  # they take from the pages, but not from those of the longest request
+        length = options.max_model_len or min(limits.max_model_len, _LONG_ENOUGH)
+        if options.kv_cache_memory_bytes is not None:
+            spare_bytes = options.kv_cache_memory_bytes - state_bytes_of(sketch)
+            length = limits.max_model_len
+        snapshot_bytes = spare_bytes * _SNAPSHOT_SHARE
+        most_bytes = min(most_bytes, spare_bytes - _blocks_for(limits, length) * block_bytes_of(sketch))
+    num_snapshots = min(_most_snapshots(limits, options), max(0, int(min(snapshot_bytes, most_bytes)) // slot_bytes))
+    return dataclasses.replace(sketch, limits=dataclasses.replace(limits, num_snapshots=num_snapshots))
+
+
+def _most_snapshots(limits: Limits, options: EngineConfig) -> int:
+    if not options.enable_prefix_caching:
+        return _FEW_SNAPSHOTS
+    # Whoever counts out the blocks may need the rest of the card.
+    per_slot = _SNAPSHOTS_PER_SLOT if options.num_gpu_blocks_override is None else 1
+    return max(_FEW_SNAPSHOTS, per_slot * limits.max_num_seqs)
 
 
 def _fit_to_pool(sketch: RunnerPlan, options: EngineConfig, num_blocks: int, source: str) -> RunnerPlan:
@@ -121,7 +159,7 @@ def state_bytes_of(sketch: RunnerPlan) -> int:
 
 def fixed_bytes_of(sketch: RunnerPlan) -> int:
     """All but the pages."""
-    arrays = sketch.weights, sketch.draft_weights, sketch.cache.states, sketch.lora, sketch.state
+    arrays = sketch.weights, sketch.draft_weights, sketch.cache.states, sketch.snapshots, sketch.lora, sketch.state
     return total_bytes(arrays) + sketch.working_bytes
 
 
@@ -136,7 +174,8 @@ def _blocks_given(sketch: RunnerPlan, options: EngineConfig) -> tuple[int | None
             f"kv_cache_memory_bytes={size} is less than the {state_bytes:,} bytes of recurrent state "
             f"for max_num_seqs={sketch.limits.max_num_seqs}"
         )
-    return (size - state_bytes) // max(1, block_bytes_of(sketch)), f"kv_cache_memory_bytes={size}"
+    page_bytes = size - state_bytes - total_bytes(sketch.snapshots)
+    return page_bytes // max(1, block_bytes_of(sketch)), f"kv_cache_memory_bytes={size}"
 
 
 def _fit_to_host(sketch: RunnerPlan, options: EngineConfig, placement: Placement) -> RunnerPlan:
@@ -144,6 +183,8 @@ def _fit_to_host(sketch: RunnerPlan, options: EngineConfig, placement: Placement
     available = placement.least(host_memory())
     if not options.has_cache_size:
         available = int(available * (options.gpu_memory_utilization or DEFAULT_UTILIZATION))
+    modest_bytes = _CPU_POOL_BYTES * _STATE_SHARE if options.kv_cache_memory_bytes is None else math.inf
+    sketch = _fit_snapshots(sketch, options, available, modest_bytes)
     num_blocks, source = _count_blocks(sketch, options, available)
     if num_blocks and not options.has_cache_size:
         num_blocks = min(num_blocks, _modest_blocks(sketch, options))
@@ -233,7 +274,11 @@ def _modest_blocks(sketch: RunnerPlan, options: EngineConfig) -> int:
     blocks = min(
         pool_bytes // block_bytes_of(sketch), -(-max(_CPU_POOL_TOKENS, limits.max_model_len) // limits.page_size)
     )
-    return max(blocks, -(-limits.pages_needed(options.max_model_len or 1) // len(limits.windows)))
+    return max(blocks, _blocks_for(limits, options.max_model_len or 1))
+
+
+def _blocks_for(limits: Limits, length: int) -> int:
+    return -(-limits.pages_needed(length) // len(limits.windows))
 
 
 def _memory_of(device: jax.Device) -> allocator.GpuMemory:

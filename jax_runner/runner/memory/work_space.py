@@ -50,7 +50,7 @@ def working_bytes(sketch: RunnerPlan, compile_program: Callable[..., Any]) -> in
     largest = {bucket.kind: bucket for bucket in sketch.dispatcher.buckets}
     one_token = [bucket for bucket in sketch.dispatcher.buckets if bucket.num_input_tokens == 1]
     for bucket in dict.fromkeys([largest["mixed"], *one_token]):
-        _, state, last, states = measure("model", run_model, (bucket,), *sketch.model_arguments(bucket))
+        _, state, _, last, states = measure("model", run_model, (bucket,), *sketch.model_arguments(bucket))
         if states is not None:
             measure("prompt logprobs", prompt_logprobs, (bucket,), weights, states)
     if sketch.proposer is not None:

@@ -18,11 +18,12 @@ MAX_RECURRENT_PREFILLS = 16  # in one step; a scan pays for each, whether it is 
 _MAX_WASTE = 0.2  # of a sliding group's pages
 
 type BackendChoice = Callable[[AttentionConfig], AttentionConfig]
+type RecurrentStates = dict[int, dict[str, jax.Array]]  # by recurrent group and by name, [layers * slots, ...]
 
 
 class Cache(NamedTuple):
     pages: PagedCache | None  # None in a model without attention
-    states: dict[int, dict[str, jax.Array]]  # by recurrent group and by name, [layers * slots, ...]
+    states: RecurrentStates
     draft_pages: PagedCache | None = None  # a draft model's, under the same page ids; None without one
 
 
@@ -150,11 +151,13 @@ class CacheGroups:
         if self.paged:
             first = next(iter(self.paged))
             pages = PagedCache.zeros(self.paged[first].attention, num_pages, self.depth * self.strides[first])
-        states = {
+        return Cache(pages, self.new_states(num_slots))
+
+    def new_states(self, num_slots: int) -> RecurrentStates:
+        return {
             group: {
                 state.name: jnp.zeros((self.sizes[group] * num_slots, *state.shape), state.dtype)
                 for state in spec.states
             }
             for group, spec in self.recurrent.items()
         }
-        return Cache(pages, states)

@@ -16,6 +16,7 @@ from .cached_context import CachedContext
 from .input_batch import InputBatch, prepare_inputs
 from .program import like_weights, program
 from .request_state import RequestState, gather_slots
+from .routed_experts import stack_routed_experts
 from .spec import ProgramSpec, Weights
 
 
@@ -34,7 +35,7 @@ class AllHiddenStates(NamedTuple):
 @program(
     arrays={"weights": like_weights, "cache": BY_DEVICE, "state": BY_REPLICA, "upload": BY_REPLICA, "lora": BY_DEVICE},
     donate=["cache", "state"],
-    returns=(BY_DEVICE, BY_REPLICA, BY_REPLICA, BY_REPLICA),
+    returns=(BY_DEVICE, BY_REPLICA, BY_REPLICA, BY_REPLICA, BY_REPLICA),
 )
 def run_model(
     spec: ProgramSpec,
@@ -46,8 +47,11 @@ def run_model(
     state: RequestState,
     upload: jax.Array,
     lora: LoRAStacks,  # empty without adapters
-) -> tuple[Cache, RequestState, LastHiddenStates, AllHiddenStates | None]:
-    """The last result is None in a decode bucket, which has no prompt to score."""
+) -> tuple[Cache, RequestState, jax.Array | None, LastHiddenStates, AllHiddenStates | None]:
+    """The third result is the routed experts, or None in a model without any.
+
+    The last is None in a decode bucket, which has no prompt to score.
+    """
     model = spec.model(weights)
     inputs, state = prepare_inputs(state, upload, bucket, spec.page_size, spec.decode_query_len)
     lora_mask = None
@@ -69,7 +73,8 @@ def run_model(
     hidden = model.forward(inputs.token_ids, context)
     last = _last_hidden_states(hidden, inputs, spec.decode_query_len, state.num_slots)
     states = AllHiddenStates(hidden, inputs.next_token_ids, context.tapped or None) if bucket.kind == "mixed" else None
-    return context.cache, state, last, states
+    routed_experts = stack_routed_experts(model.config, context.routed_experts, bucket.num_input_tokens)
+    return context.cache, state, routed_experts, last, states
 
 
 def _last_hidden_states(hidden: jax.Array, inputs: InputBatch, query_len: int, num_slots: int) -> LastHiddenStates:
