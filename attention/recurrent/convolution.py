@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ..metadata import AttentionMetadata
 from .slots import read_states, write_states
@@ -21,7 +22,8 @@ def convolve(
     starts = metadata.query_starts
     query_lens = jnp.diff(starts)
     kept = len(taps) - 1
-    rows = first_row + metadata.table_rows
+    # As a constant, it would make each layer's kernels differ, and XLA would compile them all.
+    rows = lax.optimization_barrier(jnp.asarray(first_row, jnp.int32)) + metadata.table_rows
     history = read_states(pool, rows, metadata.seq_lens > query_lens).reshape(-1, inputs.shape[1])
     known = jnp.concatenate([history, inputs])
 

@@ -11,7 +11,7 @@ from ..metadata import AttentionMetadata
 from .config import RecurrentBackend, ScanShape
 from .work import Runs, ScanTokens, list_decodes
 
-RECURRENT_BACKENDS = ("triton", "xla")  # in order of preference
+RECURRENT_BACKENDS = ("mosaic", "triton", "xla")  # in order of preference
 
 
 class ScanKernels(Protocol):

@@ -48,28 +48,14 @@ class ScanSample:
         cls, shape: ScanShape, requests: Sequence[ScanRequest], num_tokens: int, seed: int = 0, mixed: bool = True
     ) -> "ScanSample":
         rng = np.random.default_rng(seed)
-
-        def normal(*sizes: int) -> np.ndarray:
-            return rng.standard_normal(sizes, np.float32)
-
-        def unit_vectors() -> np.ndarray:
-            vectors = normal(num_tokens, shape.num_groups, shape.key_dim)
-            return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
-
-        tokens = ScanTokens(
-            queries=unit_vectors(),
-            keys=unit_vectors(),
-            values=normal(num_tokens, shape.num_heads, shape.value_dim),
-            log_decay=-np.abs(normal(num_tokens, shape.num_heads)) / 50,  # so that a state outlasts several chunks
-            beta=rng.random((num_tokens, shape.num_heads), np.float32) if shape.has_delta_rule else None,
-        )
+        tokens = draw_tokens(shape, num_tokens, rng)
         for field in jax.tree.leaves(tokens):
             field[sum(request.num_tokens for request in requests) :] = np.nan
         num_slots = len(requests) + 1
         pool = np.full((2 * num_slots, *shape.state_shape), np.nan, np.float32)
         for request in requests:
             if request.num_computed:
-                pool[num_slots + request.slot] = normal(*shape.state_shape)
+                pool[num_slots + request.slot] = rng.standard_normal(shape.state_shape, np.float32)
         return cls(shape, requests, tokens, pool, mixed)
 
     @property
@@ -87,6 +73,23 @@ class ScanSample:
         outputs, pool = run_scan(self.shape, backend, self.tokens, pool, self.metadata(), first_row, len(self.requests))
         num_real = sum(request.num_tokens for request in self.requests)
         return ScanOutcome(np.asarray(outputs)[:num_real], np.asarray(pool[skipped:]))
+
+
+def draw_tokens(shape: ScanShape, num_tokens: int, rng: np.random.Generator) -> ScanTokens:
+    def normal(*sizes: int) -> np.ndarray:
+        return rng.standard_normal(sizes, np.float32)
+
+    def unit_vectors() -> np.ndarray:
+        vectors = normal(num_tokens, shape.num_groups, shape.key_dim)
+        return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+    return ScanTokens(
+        queries=unit_vectors(),
+        keys=unit_vectors(),
+        values=normal(num_tokens, shape.num_heads, shape.value_dim),
+        log_decay=-np.abs(normal(num_tokens, shape.num_heads)) / 50,  # so that a state outlasts several chunks
+        beta=rng.random((num_tokens, shape.num_heads), np.float32) if shape.has_delta_rule else None,
+    )
 
 
 def scan_metadata(requests: Sequence[ScanRequest], num_slots: int, num_tokens: int, mixed: bool) -> AttentionMetadata:

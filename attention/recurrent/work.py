@@ -3,13 +3,18 @@
 The lists depend on the metadata alone, so XLA computes them once for all layers.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ..metadata import AttentionMetadata
 from ..ragged import expand_counts
+
+# A few waves on any GPU. With blocks for every run of a bucket, those of its padding would take time to start and end.
+_MAX_BLOCKS = 4096
 
 
 class ScanTokens(NamedTuple):
@@ -37,10 +42,6 @@ class Runs(NamedTuple):
     slot: Any  # [runs]
     has_state: Any  # [runs] 1 if the run goes on from the state in its slot, and 0 if it starts from zeros
 
-    def at(self, index: jax.Array) -> "Runs":
-        """One run, as scalars."""
-        return Runs(1, *(field[index] for field in self[1:]))
-
 
 def list_decodes(metadata: AttentionMetadata) -> Runs:
     """One token for each real request that is not prefilling."""
@@ -59,6 +60,21 @@ def list_chunks(metadata: AttentionMetadata, max_prefills: int, chunk_len: int) 
     counts = jnp.where(metadata.is_prefilling, -(-jnp.diff(metadata.query_starts) // chunk_len), 0)
     prefills = _most_prefills(metadata, max_prefills)
     return _list_runs(metadata, counts, chunk_len, prefills + (metadata.num_tokens - prefills) // chunk_len)
+
+
+def blocks_per_part(runs: Runs, num_parts: int) -> int:
+    """A kernel cuts each run's work into parts. This many blocks take turns at the runs of one part."""
+    return min(len(runs.slot), -(-_MAX_BLOCKS // num_parts))
+
+
+def for_each_run(refs: Runs, first: jax.Array, stride: int, perform: Callable[[Runs], None]) -> None:
+    """Inside a kernel, calls `perform` with the scalars of every `stride`th real run."""
+    total = refs.total[0]
+
+    def take_turn(turn: jax.Array, _: None) -> None:
+        perform(Runs(total, *(field[first + turn * stride] for field in refs[1:])))
+
+    lax.fori_loop(0, lax.div(total - first + (stride - 1), stride), take_turn, None)
 
 
 def _most_prefills(metadata: AttentionMetadata, max_prefills: int) -> int:

@@ -1,9 +1,64 @@
 """Checks the recurrent kernels against the recurrence in float64, and times them at published shapes."""
 
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ..attention.recurrent.samples import ScanOutcome, ScanSample
+from ..attention import AttentionMetadata
+from ..attention.recurrent.backend import candidates
+from ..attention.recurrent.config import RecurrentBackend, ScanShape
+from ..attention.recurrent.recurrence import run_scan
+from ..attention.recurrent.samples import (
+    NO_REQUEST,
+    ScanOutcome,
+    ScanRequest,
+    ScanSample,
+    draw_tokens,
+    scan_disagreement,
+    scan_metadata,
+    tolerance_for,
+)
+from ..attention.recurrent.trial import trial_samples
+from ..attention.recurrent.work import ScanTokens
+from .check import Result
+from .measuring import attempt, capability, seconds_per_call, share
+from .suite import HUGE_POOL
+
+# Qwen3-Next's and Granite-4.0-H-Micro's.
+PUBLISHED_SHAPES = {
+    "gated delta": ScanShape(32, num_groups=16, key_dim=128, value_dim=128, has_delta_rule=True, dtype="bfloat16"),
+    "Mamba-2": ScanShape(64, num_groups=1, key_dim=128, value_dim=64, has_delta_rule=False, dtype="bfloat16"),
+}
+TINY_SHAPE = ScanShape(4, num_groups=2, key_dim=40, value_dim=20, has_delta_rule=True, dtype="bfloat16")
+_DECODES = ((32, 32), (256, 256), (1, 1), (8, 256))  # real requests, and their bucket's
+_PREFILL_LEN = 8192
+_LAYERS = 36  # so that even one request's states outgrow an H100's L2 cache
+_MAX_STATES = 1024  # of all timed layers together, which is 2 GiB
+
+
+def check_scans(card: Result) -> Iterator[Result]:
+    """Correctness comes first, so that a slow machine skips only timings."""
+    shapes = PUBLISHED_SHAPES if capability() else {"gated delta": TINY_SHAPE}
+    runs = [
+        (f"{mixer}, {backend.name}", shape, backend)
+        for mixer, shape in shapes.items()
+        for backend in candidates(shape, "auto" if capability() else "triton", capability())
+    ]
+    elements = HUGE_POOL if capability() else 0
+    for name, shape, backend in runs:
+        yield attempt(f"{name}, past element {elements}", _compare, shape, backend, elements)
+    timed = [(name, shape, backend) for name, shape, backend in runs if backend.name != "xla"] or runs
+    for num_real, num_reqs in _DECODES if capability() else [(1, 2)]:
+        for name, shape, backend in timed:
+            label = f"{name}, decode of {num_real} in {num_reqs}"
+            yield attempt(label, _time_decode, shape, backend, num_real, num_reqs, card)
+    for name, shape, backend in timed if capability() else []:
+        if backend.name != "mosaic":  # its prefill is Triton's
+            yield attempt(f"{name}, prefill of {_PREFILL_LEN}", _time_prefill, shape, backend, _PREFILL_LEN)
 
 
 def token_by_token(sample: ScanSample) -> ScanOutcome:
@@ -26,3 +81,56 @@ def token_by_token(sample: ScanSample) -> ScanOutcome:
             state += np.einsum("hv,hk->hvk", update, keys)
             outputs.append(np.einsum("hvk,hk->hv", state, tokens.queries[token, groups]))
     return ScanOutcome(np.reshape(outputs, (-1, shape.num_heads, shape.value_dim)), pool)
+
+
+def _compare(shape: ScanShape, backend: RecurrentBackend, least_elements: int) -> Result:
+    sample = trial_samples(shape)[0]
+    found = sample.run(backend, least_elements)
+    return {"error": scan_disagreement(found, token_by_token(sample), tolerance_for(shape, backend))}
+
+
+def _time_decode(shape: ScanShape, backend: RecurrentBackend, num_real: int, num_reqs: int, card: Result) -> Result:
+    """Of one layer. The bytes are the real requests' states, read once and written once."""
+    requests = [ScanRequest(slot, num_tokens=1, num_computed=1, prompt_len=1) for slot in range(num_real)]
+    seconds = _seconds_per_layer(shape, backend, requests + [NO_REQUEST] * (num_reqs - num_real), mixed=False)
+    rate = 2 * num_real * 4 * math.prod(shape.state_shape) / seconds / 1e9
+    return {"ms": 1e3 * seconds, "gb_per_s": rate, "share_of_copy": share(rate, card, "copy_gb_per_s")}
+
+
+def _time_prefill(shape: ScanShape, backend: RecurrentBackend, prompt_len: int) -> Result:
+    request = ScanRequest(slot=0, num_tokens=prompt_len, num_computed=0, prompt_len=prompt_len)
+    return {"ms": 1e3 * _seconds_per_layer(shape, backend, [request], mixed=True)}
+
+
+def _seconds_per_layer(
+    shape: ScanShape, backend: RecurrentBackend, requests: Sequence[ScanRequest], mixed: bool
+) -> float:
+    num_slots = 1 + max(request.slot for request in requests)
+    num_layers = min(_LAYERS, _MAX_STATES // num_slots) if capability() else 1
+    num_tokens = sum(max(1, request.num_tokens) for request in requests)
+    metadata = scan_metadata(requests, num_slots, num_tokens, mixed)
+    tokens = jax.device_put(draw_tokens(shape, num_tokens, np.random.default_rng(0)))
+    pool = jnp.zeros((num_layers * num_slots, *shape.state_shape), jnp.float32)
+
+    def run_layers() -> jax.Array:
+        nonlocal pool
+        outputs, pool = _run_layers(shape, backend, num_layers, tokens, pool, metadata)
+        return outputs
+
+    return seconds_per_call(run_layers) / num_layers
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "backend", "num_layers"), donate_argnames="pool")
+def _run_layers(
+    shape: ScanShape,
+    backend: RecurrentBackend,
+    num_layers: int,
+    tokens: ScanTokens,
+    pool: jax.Array,
+    metadata: AttentionMetadata,
+) -> tuple[jax.Array, jax.Array]:
+    """Each layer's outputs are the next one's values."""
+    for first_row in range(0, len(pool), len(pool) // num_layers):
+        outputs, pool = run_scan(shape, backend, tokens, pool, metadata, first_row, max_prefills=1)
+        tokens = tokens._replace(values=outputs)
+    return tokens.values, pool

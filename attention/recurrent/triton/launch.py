@@ -12,11 +12,9 @@ from jax.experimental.pallas import triton as plt
 from ...paged.tasks import Ref
 from ...paged.triton.launch import lanes
 from ..config import RecurrentBackend, ScanShape
-from ..work import Runs
+from ..work import Runs, blocks_per_part, for_each_run
 
 MIN_DOT_SIZE = 16
-# A few waves on any GPU. With a block for every run of a bucket, those of its padding would take time to start and end.
-_MAX_BLOCKS = 4096
 
 
 def launch_over_runs(
@@ -36,19 +34,17 @@ def launch_over_runs(
     """
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), outputs)
     aliased = [leaf for leaf in jax.tree.leaves(outputs) if not isinstance(leaf, jax.ShapeDtypeStruct)]
-    stride = min(len(runs.slot), pl.cdiv(_MAX_BLOCKS, num_parts))
+    stride = blocks_per_part(runs, num_parts)
 
     def body(_aliased: Any, run_refs: Runs, input_refs: Any, output_refs: Any) -> None:
         part = pl.program_id(0)
-        first = pl.program_id(1)
 
-        def perform(turn: jax.Array, _: None) -> None:
-            run = run_refs.at(first + turn * stride)
+        def perform(run: Runs) -> None:
             # Or the part's addresses would be computed once for all runs, in registers that the kernel needs.
             opaque_zero = jnp.minimum(run.num_tokens, 0)
             kernel(part + opaque_zero, run, input_refs, output_refs)
 
-        lax.fori_loop(0, lax.div(run_refs.total[0] - first + (stride - 1), stride), perform, None)
+        for_each_run(run_refs, pl.program_id(1), stride, perform)
 
     [results] = pl.pallas_call(
         body,

@@ -1,0 +1,24 @@
+"""The part "recurrent" of `jax-runner check`."""
+
+import pytest
+
+from jax_runner.attention.recurrent import samples
+from jax_runner.diagnostics.check_recurrent import check_scans
+
+
+def test_it_compares_every_backend_and_times_decode():
+    results = list(check_scans({"copy_gb_per_s": 2.0}))
+    assert [result.get("error") for result in results] == [None] * len(results)
+    assert {"triton", "xla"} <= {result["name"].split(", ")[1] for result in results if "element" in result["name"]}
+    decodes = [result for result in results if "decode" in result["name"]]
+    assert decodes
+    assert all(result["share_of_copy"] == pytest.approx(result["gb_per_s"] / 2) for result in decodes)
+
+
+def test_it_reports_a_wrong_result(monkeypatch):
+    def faulty_scan(*arguments, run_scan=samples.run_scan):
+        outputs, pool = run_scan(*arguments)
+        return 1.05 * outputs, pool
+
+    monkeypatch.setattr(samples, "run_scan", faulty_scan)
+    assert "outputs are off" in next(check_scans({}))["error"]
