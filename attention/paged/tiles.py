@@ -49,13 +49,13 @@ _TRITON_A100 = {  # its products take all operands from registers
     64: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
     128: Tiles(Tile(128, 32, 4, warps=8), Tile(128, 32, 4)),
     256: Tiles(Tile(64, 32, 2, warps=8), Tile(128, 32, 2)),
-    512: Tiles(Tile(16, 32, 2, warps=8), Tile(16, 32, 2, warps=8)),
+    512: Tiles(Tile(32, 32, 2, warps=8), Tile(32, 32, 2, warps=8)),
 }
 _TRITON_SMALL = {  # for 99 KiB of shared memory
     64: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
     128: Tiles(Tile(128, 32, 3, warps=8), Tile(128, 32, 3)),
     256: Tiles(Tile(64, 32, 2, warps=8), Tile(64, 32, 2)),
-    512: Tiles(Tile(16, 16, 2, warps=8), Tile(16, 16, 2, warps=8)),
+    512: Tiles(Tile(32, 16, 2, warps=8), Tile(32, 16, 2, warps=8)),
 }
 _TILES = {
     ("mosaic", "h100"): _MOSAIC,

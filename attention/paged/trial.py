@@ -4,8 +4,12 @@ import dataclasses
 import functools
 
 import jax
+import numpy as np
 
+from ..metadata import AttentionMetadata
+from .backend import get_backend
 from .config import AttentionConfig
+from .layer import plan_attention
 from .samples import PADDING, Outcome, Sample, SampleRequest, decoding, disagreement
 
 
@@ -20,6 +24,7 @@ def trial(config: AttentionConfig, device: jax.Device, decode_query_len: int) ->
     with jax.default_device(device):
         try:
             expected = [sample.run(reference, return_lse=False) for sample in samples]
+            expected_queries = _rotated_queries(reference, samples[0])
         except jax.errors.JaxRuntimeError as error:
             raise RuntimeError(
                 f"{device.device_kind} can't run XLA's attention. A fault in a kernel does that for the rest of a "
@@ -27,12 +32,15 @@ def trial(config: AttentionConfig, device: jax.Device, decode_query_len: int) ->
             ) from error
         try:
             found = _run_repeatedly(config, samples)
+            found_queries = _rotated_queries(config, samples[0])
         except Exception as error:  # tracing, lowering, ptxas and the driver each raise their own
             return f"failed on {device.device_kind} ({type(error).__name__}: {str(error).strip().partition('\n')[0]})"
     for run, outcome in enumerate(found):
         if difference := disagreement(outcome, expected[run % len(samples)], config.dtype):
             when = f", when its program runs again (run {run + 1})" if run else ""
             return f"disagrees with XLA on {device.device_kind}{when}: {difference}"
+    if difference := disagreement(found_queries, expected_queries, config.dtype):
+        return f"disagrees with XLA on {device.device_kind}, when it rotates queries alone: {difference}"
     return None
 
 
@@ -64,3 +72,16 @@ def _run_repeatedly(config: AttentionConfig, samples: list[Sample]) -> list[Outc
     outcomes += [sample.run(config, return_lse=False) for sample in samples]
     del placeholders
     return outcomes
+
+
+def _rotated_queries(config: AttentionConfig, sample: Sample) -> Outcome:
+    """From the one kernel that differs in a layer that doesn't write the cache."""
+    qkv, _, metadata = sample.inputs()
+    queries = np.asarray(_rotate(config, qkv, metadata)).astype(np.float64)
+    return Outcome(queries[: sample.starts[-1]], lse=np.empty(0), pool=np.empty(0))
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def _rotate(config: AttentionConfig, qkv: jax.Array, metadata: AttentionMetadata) -> jax.Array:
+    plan = plan_attention(config, metadata)
+    return get_backend(config.backend).rotate_queries(config, qkv[:, : config.num_heads], plan)

@@ -54,12 +54,22 @@ def planted_faults(name):
     """Yields each fault's name, and what was found for each place that it was planted in. The first is no fault."""
     case = CASES[name]
     config = case.config_for("mosaic", HOPPER)
-    sound = emulator.Emulator(Schedule.LATE)
-    yield "none", [_fault_of(sound, case, config)]
-    [prefill] = [kernel for kernel, _ in sound.launches if kernel.name == "prefill_kernel"]
+    sound_fault, prefill = _sound_prefill(case, config)
+    yield "none", [sound_fault]
     for fault, (plant, schedule) in FAULTS.items():
         machines = [emulator.Emulator(schedule, replacements={prefill.name: faulty}) for faulty in plant(prefill)]
         yield fault, [_fault_of(machine, case, config) for machine in machines]
+
+
+def missed_meetings(name):
+    """Yields what is found in the sound prefill kernel, and then without each of the waits at `meeting`."""
+    case = CASES[name]
+    config = case.config_for("mosaic", HOPPER)
+    fault, prefill = _sound_prefill(case, config)
+    yield fault
+    for faulty in faults.drop_waits(prefill, barrier="meeting"):
+        machines = (emulator.Emulator(schedule, replacements={prefill.name: faulty}) for schedule in Schedule)
+        yield next(filter(None, (_fault_of(machine, case, config) for machine in machines)), None)
 
 
 def real_activations(model, prompt):
@@ -90,6 +100,14 @@ def real_activations(model, prompt):
     with LLM(model, dtype="bfloat16", attention_backend="xla", enforce_eager=True, **sizes) as llm:
         llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, ignore_eos=True), use_tqdm=False)
     yield from reports
+
+
+def _sound_prefill(case, config):
+    """What is found with nothing planted, and the prefill kernel."""
+    machine = emulator.Emulator(Schedule.LATE)
+    fault = _fault_of(machine, case, config)
+    [prefill] = [kernel for kernel, _ in machine.launches if kernel.name == "prefill_kernel"]
+    return fault, prefill
 
 
 def _fault_of(machine, case, config):

@@ -34,9 +34,24 @@ def fault(case, backend, capability, sample=None):
 
 # In `make test`, each case runs on one backend at least. Mosaic's interpreter is slow, and the emulator has others.
 ON_MOSAIC = ["head size 96", "shared pages"]
-ON_TRITON = [*ON_MOSAIC, "mixed", "several tasks a block, with drafts", "a short window"]
+ON_TRITON = [
+    *ON_MOSAIC,
+    "mixed",
+    "several tasks a block, with drafts",
+    "a short window",
+    "sinks and a score cap, only reading",
+]
+# XLA has no path of its own for these.
+SHAPES_FOR_KERNELS = [
+    "sinks of a group of 16, with drafts",
+    "head size 512, several tasks a block",
+    "head size 512, with drafts, only reading",
+    "head size 256, a quarter rotated",
+    "a group of 12, half rotated",
+]
 QUICK = [
-    *(("xla", name) for name in CASES),
+    *(("xla", name) for name in CASES if name not in SHAPES_FOR_KERNELS),
+    ("triton", "head size 512"),
     *(("triton", name) for name in ON_TRITON),
     *(("mosaic", name) for name in ON_MOSAIC),
 ]
@@ -55,11 +70,21 @@ def test_float32_and_other_head_sizes(backend, capability):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["mosaic"], indirect=True)
-@pytest.mark.parametrize("name", ["head size 96", "drafts of a group of 16"])
+@pytest.mark.parametrize("name", ["head size 96", "drafts of a group of 16", "head size 512"])
 def test_mosaic_with_one_warpgroup(backend, capability, monkeypatch, name):
     monkeypatch.setenv("PJRT_NPROC", "2")
     case = dataclasses.replace(CASES[name], num_sms=1)  # a config of its own, so that it is traced again
     assert fault(case, backend, capability) is None
+
+
+@pytest.mark.slow
+def test_sinks_in_float32_may_be_absent_or_take_all_the_weight(backend, capability, monkeypatch):
+    case = CASES["sinks and a score cap, only reading"]
+    sample = case.sample()
+    sample.sinks = np.array([-np.inf, -300, 0.123, 3.21, 30, 300])
+    monkeypatch.setattr(sample, "device_sinks", lambda: jnp.asarray(sample.sinks, jnp.float32))
+    found = sample.run(case.config_for(backend, capability))
+    assert disagreement(found, dense_attention(sample), case.config.dtype) is None
 
 
 def test_the_suite_fails_if_rope_ignores_prompt_lens(backend, capability, monkeypatch):

@@ -4,11 +4,14 @@ import pytest
 
 from jax_runner.attention.paged.mosaic.attention_kernel import Registers
 from jax_runner.diagnostics.suite import CASES
-from tests.compiling import SERVED, for_absent_gpu, needs_plugin, served_kernels, suite_kernels
+from tests.attention.compiling import SERVED, compiled, served_kernels, suite_kernels
+from tests.compiling import needs_plugin
 from tests.helpers import mostly_slow
 
 pytestmark = needs_plugin
 KERNELS = {"rope_and_write_kernel", "prefill_kernel", "decode_kernel", "merge_kernel"}
+OTHERS = [name for name in SERVED if name != "Llama-8B"]
+PARTS = [["Llama-8B"], *(OTHERS[first::4] for first in range(4))]  # a process each
 
 
 def faults(reports):
@@ -30,16 +33,16 @@ def faults(reports):
         pytest.param("b200", "triton", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("part", mostly_slow(["Llama-8B", "others"], quick=["Llama-8B"]))
+@pytest.mark.parametrize("part", mostly_slow(range(len(PARTS)), quick=[0]))
 def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, backend, part):
-    names = [name for name in SERVED if (name == "Llama-8B") != (part == "others")]
-    reports = for_absent_gpu(served_kernels, gpu, backend, names)
+    names = PARTS[part]
+    reports = compiled(served_kernels, gpu, backend, names)
     assert [report["name"] for report in reports] == names
     assert not faults(reports)
     for report in reports:
         assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
-        head_dim = SERVED[report["name"]][0]["head_dim"]
-        if backend == "mosaic" and head_dim <= 128:
+        head_dim = SERVED[report["name"]][0].head_dim
+        if backend == "mosaic" and head_dim != 256:
             # Its three warpgroups can only divide the registers that they were launched with.
             [prefill] = [kernel for kernel in report["kernels"] if kernel["name"] == "prefill_kernel"]
             registers = Registers.for_heads(head_dim)
@@ -49,9 +52,9 @@ def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, bac
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", range(2))
+@pytest.mark.parametrize("part", range(4))
 def test_mosaic_compiles_for_every_case_of_the_suite(part):
-    names = list(CASES)[part::2]
-    reports = for_absent_gpu(suite_kernels, "h100", "mosaic", names)
+    names = list(CASES)[part::4]
+    reports = compiled(suite_kernels, "h100", "mosaic", names)
     assert [len(report["kernels"]) >= 3 for report in reports] == [True] * len(names)
     assert not faults(reports)

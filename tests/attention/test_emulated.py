@@ -9,7 +9,7 @@ from jax_runner.attention.paged.samples import TOLERANCES
 from jax_runner.attention.paged.tiles import GPUS
 from jax_runner.diagnostics.cards import CARDS
 from jax_runner.diagnostics.suite import CASES
-from tests.attention.emulating import FAULTS, emulated, planted_faults, real_activations, suite_case
+from tests.attention.emulating import FAULTS, emulated, missed_meetings, planted_faults, real_activations, suite_case
 from tests.compiling import needs_plugin
 from tests.ptx.block import Schedule
 from tests.ptx.kernel import REGISTERS_PER_SM
@@ -21,7 +21,7 @@ FEW_SMS = 2  # so that each block has several tasks
 QUICK = {("head size 96", FEW_SMS), ("drafts of a group of 16", H100_SMS)}
 RUNS = [
     *((name, FEW_SMS) for name in CASES),
-    *((name, H100_SMS) for name in ("mixed", "drafts of a group of 16", "a long window")),
+    *((name, H100_SMS) for name in ("mixed", "drafts of a group of 16", "a long window", "head size 512")),
 ]
 
 
@@ -83,6 +83,14 @@ def test_planted_faults_are_caught():
         assert all(re.search(symptoms[fault], message or "") for message in messages), (fault, messages)
     # The first keys' and the last values', and both in each of the two loops.
     assert len(found["a dropped wait for keys or values"]) >= 6
+
+
+@pytest.mark.slow
+def test_warpgroups_that_share_their_queries_must_meet():
+    sound, *faulty = emulated(missed_meetings, "head size 512, several tasks a block")
+    assert sound is None
+    assert len(faulty) == 2
+    assert all(faulty), faulty
 
 
 @pytest.mark.slow

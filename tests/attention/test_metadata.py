@@ -55,6 +55,8 @@ def test_a_bad_batch_is_refused(change, message):
         ({"sliding_window": 0}, "sliding_window must be at least 1"),
         ({"rope": Rope((1.0,) * 33)}, "33 frequencies"),
         ({"scale": 0.0}, "scale"),
+        ({"score_cap": 0.0}, "score_cap must be above 0"),
+        ({"score_cap": float("inf")}, "score_cap must be above 0 and finite"),
         ({"dtype": "int8"}, "dtype"),
         ({"gpu": "h200"}, "gpu"),
     ],
@@ -79,6 +81,23 @@ def test_a_bad_call_keeps_the_cache(shape, dtype, layer, message):
     with pytest.raises(ValueError, match=message):
         paged_attention(config, jnp.zeros(shape, dtype), cache, plan, layer)
     assert not cache.keys.is_deleted()
+
+
+@pytest.mark.parametrize(
+    ("has_sinks", "options", "message"),
+    [
+        (True, {}, "has_sinks=True"),
+        (False, {"sinks": np.zeros(4, np.float32)}, "has_sinks=False"),
+        (True, {"sinks": np.zeros(3, np.float32)}, r"sinks is float32\[3\]"),
+        (True, {"sinks": np.zeros(4, np.int32)}, r"sinks is int32\[4\]"),
+        (False, {"write_cache": False}, r"the config needs bfloat16\[n, 4, 64\]"),
+    ],
+)
+def test_sinks_and_queries_must_fit_the_call(has_sinks, options, message):
+    config = AttentionConfig(**SHAPE, has_sinks=has_sinks)
+    plan = plan_attention(config, build_metadata(**BATCH))
+    with pytest.raises(ValueError, match=message):
+        paged_attention(config, jnp.zeros((4, 8, 64), "bfloat16"), PagedCache.zeros(config, 3), plan, **options)
 
 
 def test_rope_takes_arrays_and_refuses_half_a_longrope():

@@ -1,6 +1,7 @@
 """A GPU is stood in for by the CPU with a compute capability, whose kernels are interpreted."""
 
 import dataclasses
+import functools
 import sys
 
 import jax
@@ -11,7 +12,7 @@ from jax_runner import assembly
 from jax_runner.attention import AttentionConfig, Rope, select_backend
 from jax_runner.attention.paged import selection, triton
 from jax_runner.attention.paged.backend import get_backend
-from jax_runner.diagnostics.suite import long_rope
+from jax_runner.diagnostics.suite import CASES, long_rope
 
 SHAPE = {"num_heads": 1, "num_kv_heads": 1, "head_dim": 64}
 
@@ -22,6 +23,9 @@ SHAPE = {"num_heads": 1, "num_kv_heads": 1, "head_dim": 64}
         ("9.0", {"head_dim": 128, "rope": Rope((1.0,) * 48)}, "mosaic:h100 triton:h100 xla:h100"),
         ("9.0", {"head_dim": 80}, "triton:h100 xla:h100"),
         ("9.0", {"rope": Rope((1.0,) * 10)}, "triton:h100 xla:h100"),
+        ("9.0", {"head_dim": 512, "rope": Rope((1.0,) * 256)}, "mosaic:h100 triton:h100 xla:h100"),
+        ("9.0", {"head_dim": 512, "rope": Rope((1.0,) * 64)}, "triton:h100 xla:h100"),
+        ("9.0", {"head_dim": 1024}, "xla:h100"),
         ("9.0", {"head_dim": 24}, "xla:h100"),
         ("9.0", {"dtype": "float32"}, "xla:h100"),
         ("8.0", {}, "triton:a100 xla:a100"),
@@ -90,6 +94,27 @@ def test_the_trial_runs_the_decode_kernel_of_drafts(hopper, monkeypatch):
         select_backend(config, "triton")
     with pytest.raises(ValueError, match=r"decode_query_lens must hold 1 to 8, not \[9\]"):
         select_backend(config, decode_query_lens=[9])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "fault", "fields"),
+    [
+        ("decode", lambda right, *arguments: right(*arguments[:-1], None), {"has_sinks": True}),
+        ("prefill", lambda right, *arguments: right(*arguments[:-1], None), {"has_sinks": True, "scale": 0.1}),
+        ("rotate_queries", lambda right, config, queries, plan: queries, {"rope": long_rope(16)}),
+    ],
+)
+def test_the_trial_finds_dropped_sinks_and_unrotated_queries(hopper, monkeypatch, kernel, fault, fields):
+    monkeypatch.setattr(triton, kernel, functools.partial(fault, getattr(triton, kernel)))
+    with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
+        select_backend(AttentionConfig(**SHAPE, **fields), "triton", decode_query_lens=[1])
+
+
+@pytest.mark.slow
+def test_wide_heads_with_a_scale_of_one_pass_the_trial(hopper):
+    config = dataclasses.replace(CASES["head size 512"].config, has_sinks=True, score_cap=50.0)
+    assert select_backend(config, "triton", decode_query_lens=[1]).backend == "triton"
 
 
 def test_the_trial_finds_a_replay_that_keeps_its_first_runs_inputs(hopper, monkeypatch):

@@ -2,9 +2,11 @@
 
 A prefill task is a run of one request's tokens, for one head. One or two warpgroups compute, and one fetches.
 A decode task is a split of one request's context, for all its tokens and a whole query group, so each key and value is
-read once for the group. With one compute warpgroup it fetches for itself, and two blocks fit an SM.
-Two compute warpgroups divide a task's tokens, unless its heads are wide. No warpgroup has registers for results of 512
-columns, so the two then take the same rows: both compute all scores, and each weighs half the columns of the values.
+read once for the group. With one compute warpgroup and heads of at most 128, it fetches for itself, and two blocks fit
+an SM.
+
+Two compute warpgroups divide a task's tokens, unless its heads are wide, of 512 columns. No warpgroup has registers for
+such results, so the two then take the same rows: both compute all scores, and each weighs half the values' columns.
 
 Barriers: ring.py has those of keys and values, and staging.py those of the rows. All of a block's warpgroups go through
 the same tasks, each at its own pace. Each compute warpgroup has its own staging tile. It fills its swizzled query tile

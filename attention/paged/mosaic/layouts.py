@@ -29,7 +29,7 @@ def swizzle_width(*lengths: int) -> int:
 
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, width: int | None = None) -> Any:
-    """Shared memory that wgmma can read. TMA fills it in whole groups of 8 rows. With no `width`, the widest swizzle."""
+    """Shared memory that wgmma can read. TMA fills it in whole groups of 8 rows. `width` defaults to the widest."""
     width = width or swizzle_width(shape[-1])
     transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
