@@ -30,11 +30,9 @@ def decode(
         def step(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             outputs, pool = carry
             token = jax.tree.map(lambda field: field[index], chosen)
-            row = rows[index]
-            state = _advance(shape, token, jnp.where(has_state[index], pool[row], 0))
-            pool = lax.dynamic_update_index_in_dim(pool, state, row, axis=0)
-            # From the new pool: were the outputs to read the old one, XLA would copy it.
-            return lax.dynamic_update_index_in_dim(outputs, _read_out(shape, token, pool[row]), index, axis=0), pool
+            state = _advance(shape, token, jnp.where(has_state[index], pool[rows[index]], 0))
+            output, pool = write_states(pool, rows[index], is_real[index], state, _read_out(shape, token, state))
+            return lax.dynamic_update_index_in_dim(outputs, output, index, axis=0), pool
 
         outputs, pool = lax.fori_loop(0, decodes.total[0], step, (jnp.zeros_like(chosen.values), pool))
     places = jnp.where(is_real, decodes.first_token, len(tokens.values))
