@@ -201,8 +201,9 @@ def _launch(
         first_position = task.first_position + skipped
         values = dataclasses.replace(values, part=column_part)
         # Decode waits for memory, so masking every tile costs it nothing, and one loop needs fewer registers.
+        masks_all = bool(partials)
         results, lse = attend(
-            config, queries, first_position, layout.rows.rows_per_token, keys, values, start, masks_all=bool(partials)
+            config, own.queries, row_part, first_position, layout.rows.rows_per_token, keys, values, start, masks_all
         )
 
         # Or the boxes' predicates and addresses would be kept from the load, in registers that the loop needs.

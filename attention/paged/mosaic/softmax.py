@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..config import AttentionConfig
 from ..tasks import INITIAL_ROW_MAX, LOG2_E, Ref, cap_scores
-from .layouts import ROWS, across_columns, filled, indices
+from .layouts import MAX_COLUMNS, ROWS, across_columns, filled, indices
 from .ring import Ring
 from .staging import RowShape
 
@@ -49,7 +49,8 @@ def start_softmax(
 
 def attend(
     config: AttentionConfig,
-    queries: Ref,
+    query_tiles: Ref,  # [row parts, ROWS, head_dim]
+    row_part: jax.Array,
     first_position: jax.Array,
     rows_per_token: int,
     keys: Ring,
@@ -60,6 +61,10 @@ def attend(
     """[ROWS, values' width] results and their [ROWS] log-sum-exp. A row that sees nothing gives 0 and -inf."""
     tiles = keys.tiles
     shape = (ROWS, keys.tile_len)
+
+    def afresh(index: jax.Array) -> jax.Array:
+        """Or JAX 0.11.2 would keep all 32 wgmma descriptors of a wide tile in registers, and spill."""
+        return lax.optimization_barrier(index) if config.head_dim > MAX_COLUMNS else index
 
     def update(
         step: jax.Array, scores: jax.Array, row_max: jax.Array, row_sum: jax.Array, masked: bool
@@ -83,6 +88,7 @@ def attend(
 
     def turn(step: jax.Array, carry: tuple[jax.Array, Softmax], masked: bool) -> tuple[jax.Array, Softmax]:
         weighted, last = carry
+        queries = query_tiles.at[afresh(row_part)]
         key_tile = keys.tile(step)
         value_tile = values.wait(step - 1)
 
@@ -105,7 +111,8 @@ def attend(
         values.release(step - 1)
         return weighted * across_columns(decay, weighted.shape), narrowed(softmax)
 
-    key_tile = keys.wait(jnp.int32(0)).transpose((1, 0))
+    queries = query_tiles.at[afresh(row_part)]
+    key_tile = keys.wait(afresh(jnp.int32(0))).transpose((1, 0))
     scores = pl.run_state(lambda ref: plgpu.wgmma(ref, queries, key_tile))(plgpu.ACC.init(filled(shape, 0)))
     keys.release(jnp.int32(0))
     softmax, _ = update(jnp.int32(0), scores, *start, masked=True)
