@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,16 +77,20 @@ class ExpertSample:
         count, hidden, inner, dtype = dataclasses.astuple(self.shape)
         is_chosen = np.concatenate([np.zeros(FIRST_EXPERT, bool), np.isin(np.arange(count), expert_ids)])
 
-        def draw(scale: float, *sizes: int) -> np.ndarray:
+        def draw(scale: float, *sizes: int) -> Any:
             shape = len(is_chosen), *sizes
             values = rng.normal(scale=scale, size=min(int(np.prod(shape)), _MOST_DRAWN))
             stack = np.resize(values.astype(jnp.dtype(dtype)), shape)
             stack[~is_chosen] = np.nan
             return stack
 
-        matrices = draw(hidden**-0.5, 2 * inner, hidden), draw(inner**-0.5, hidden, inner)
-        biases = (draw(0.5, 2 * inner), draw(0.5, hidden)) if self.has_bias else (None, None)
-        return ExpertWeights(*matrices, *biases, count)  # type: ignore[arg-type]
+        return ExpertWeights(
+            up=draw(hidden**-0.5, 2 * inner, hidden),
+            down=draw(inner**-0.5, hidden, inner),
+            up_bias=draw(0.5, 2 * inner) if self.has_bias else None,
+            down_bias=draw(0.5, hidden) if self.has_bias else None,
+            num_experts=count,
+        )
 
 
 def mismatch(found: np.ndarray, expected: np.ndarray, dtype: str) -> str | None:

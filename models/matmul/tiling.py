@@ -19,7 +19,7 @@ class ExpertTiles(NamedTuple):
     """The tiles in use come first, in the order of their experts."""
 
     experts: jax.Array  # [tiles] each one's place in the stack of weights; anything for an unused tile
-    count: jax.Array  # [1] or [tiles] how many are in use, in every entry
+    num_used: jax.Array  # [1] or [tiles] how many are in use, in every entry
 
 
 class SortedAssignments(NamedTuple):

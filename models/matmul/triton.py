@@ -72,7 +72,7 @@ def multiply(
         is_own = start + jnp.arange(width, dtype=jnp.int32) >= own_start
         parts = [pl.ds(part * out_size + start, width) for part in range(num_parts)]
 
-        @pl.when(tile < tiles.count[0])
+        @pl.when(tile < tiles.num_used[0])
         def multiply_tile() -> None:
             expert = tiles.experts[tile]
 

@@ -39,14 +39,14 @@ def multiply(
 
     out_size = projection.weights.shape[1] // (2 if activation else 1)
     outputs = jnp.zeros((len(tiles.experts), rows.shape[1], out_size), rows.dtype)
-    return lax.fori_loop(0, tiles.count[0], multiply_tile, outputs)
+    return lax.fori_loop(0, tiles.num_used[0], multiply_tile, outputs)
 
 
 def _multiply_at_once(
     activation: Activation | None, rows: jax.Array, tiles: ExpertTiles, projection: Projection
 ) -> jax.Array:
     """A loop's gradient would add up a whole stack of weights for every tile. A gather's is one scatter."""
-    is_used = jnp.arange(len(rows)) < tiles.count[0]
+    is_used = jnp.arange(len(rows)) < tiles.num_used[0]
     experts = jnp.where(is_used, tiles.experts, len(projection.weights))
     own = jax.tree.map(lambda stack: stack.at[experts].get(mode="fill", fill_value=0), projection)
     return jax.vmap(functools.partial(_project, activation))(rows, own)

@@ -76,7 +76,7 @@ def planted_faults(name):
     """Yields each fault's name, and what was found for each place in the gated kernel that it was planted in."""
     plants = {
         "no wait for operands": functools.partial(faults.drop_waits, barrier="ready"),
-        "no wait for wgmmas": functools.partial(faults.drop, opcode="wgmma.wait_group"),
+        "no wait before a refill": _drop_waits_before_refills,
         "no wait for stores": functools.partial(faults.drop, opcode="cp.async.bulk.wait_group"),
         "no wait for the prior kernel": functools.partial(faults.drop, opcode="griddepcontrol.wait"),
     }
@@ -86,6 +86,13 @@ def planted_faults(name):
     for fault, plant in plants.items():
         machines = [Emulator(Schedule.LATE, replacements={gated.name: faulty}) for faulty in plant(gated)]
         yield fault, [_fault_of(machine, EXPERT_CASES[name]) for machine in machines]
+
+
+def _drop_waits_before_refills(kernel):
+    """Those leave wgmmas running. Of the waits for all, each accumulator has one that would do for both."""
+    waits = [one for one in kernel.program.instructions if one.opcode.startswith("wgmma.wait_group")]
+    faulty = faults.drop(kernel, "wgmma.wait_group")
+    return [one for one, wait in zip(faulty, waits, strict=True) if wait.operands[0] > 0]
 
 
 def _fault_of(machine, sample, gate=None):

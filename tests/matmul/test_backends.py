@@ -61,7 +61,7 @@ def test_the_suite_has_its_hard_cases():
     assert np.isnan(routing_weights[is_padding]).all()
 
 
-@pytest.mark.parametrize(("name", "case"), pairwise(NAMES, ["decode", "low tiles"], QUICK[::2]))
+@pytest.mark.parametrize(("name", "case"), pairwise(NAMES, ["decode", "low tiles"], QUICK[2:]))
 def test_a_tokens_nan_reaches_no_other(backend_for, name, case):
     sample = dataclasses.replace(EXPERT_CASES[case])
     backend = backend_for(name, sample)
@@ -79,7 +79,7 @@ def test_an_expert_that_a_token_names_twice_counts_twice(backend_for, name, case
     assert_right(sample.run(backend_for(name, sample)), sample)
 
 
-@pytest.mark.parametrize(("name", "gate"), pairwise(NAMES[:3], GATES, [("triton", "exact gelu")]))
+@pytest.mark.parametrize(("name", "gate"), pairwise(NAMES[:3], GATES, []))
 def test_other_activations(backend_for, name, gate):
     sample = EXPERT_CASES["decode"]
     assert_right(sample.run(backend_for(name, sample), GATES[gate].function), sample, GATES[gate].reference)

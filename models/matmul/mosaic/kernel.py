@@ -102,7 +102,7 @@ class MatmulBlock:
     scratch: MatmulScratch
 
     def run(self) -> None:
-        all_tasks = self.tiles.count[0] * self.blocking.tasks_per_tile
+        all_tasks = self.tiles.num_used[0] * self.blocking.tasks_per_tile
         num_tasks = _div(all_tasks - lax.axis_index("block") + self.num_blocks - 1, self.num_blocks)
         num_steps = num_tasks * self.blocking.num_steps
         pl.loop(0, jnp.minimum(num_steps, self.blocking.stages - 1))(self._fetch)
@@ -140,8 +140,9 @@ class MatmulBlock:
         stage = _rem(step, self.blocking.stages)
         ready = self.scratch.ready.at[stage]
         length = min(self.blocking.width, SLAB)
+        weights: Ref = self.projection.weights
         for index, first_row in enumerate(self._runs(task)):
-            source = self.projection.weights.at[task.expert, pl.ds(first_row, length), inputs]
+            source = weights.at[task.expert, pl.ds(first_row, length), inputs]
             plgpu.copy_gmem_to_smem(source, self.scratch.weights.at[stage, pl.ds(index * length, length)], ready)
         rows = self.rows.at[task.tile if self.rows.shape[0] > 1 else 0]
         plgpu.copy_gmem_to_smem(rows.at[:, inputs], self.scratch.rows.at[stage], ready)
