@@ -68,9 +68,10 @@ def test_gradients_match_finite_differences(make_llm, model):
     norms = np.array([np.linalg.norm(leaf) for leaf in jax.tree.leaves(gradients)])
     assert (norms > 0).all()
     # Each weight moves equally far, so that none hides behind a larger gradient.
-    step = jax.tree.map(lambda leaf: 1e-3 * np.asarray(leaf) / np.linalg.norm(leaf), gradients)
+    distance = 2.5e-4 if model == "gemma4" else 1e-3  # its loss curves more, and the error goes with the square of this
+    step = jax.tree.map(lambda leaf: distance * np.asarray(leaf) / np.linalg.norm(leaf), gradients)
     ahead, behind = (loss(jax.tree.map(move, state, step))[0] for move in (np.add, np.subtract))
-    assert (ahead - behind) / 2e-3 == pytest.approx(norms.sum(), rel=5e-3)
+    assert (ahead - behind) / (2 * distance) == pytest.approx(norms.sum(), rel=5e-3)
 
 
 @pytest.mark.parametrize(
