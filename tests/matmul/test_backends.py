@@ -41,7 +41,7 @@ def assert_right(found, sample, *activation):
     assert mismatch(np.asarray(found, np.float64), dense_experts(sample, *activation), sample.shape.dtype) is None
 
 
-QUICK = [("mosaic", "decode"), ("triton", "prefill"), ("xla", "low tiles"), ("xla in tiles", "decode")]
+QUICK = [("mosaic", "decode"), ("triton", "decode"), ("xla", "low tiles"), ("xla in tiles", "decode")]
 
 
 @pytest.mark.oldest

@@ -15,7 +15,6 @@ from tests.ptx.memory import SHARED_START
 
 pytestmark = [needs_plugin, pytest.mark.oldest]
 RUNS = {
-    "decode": [("Qwen3-30B-A3B", 8)],
     "middle heights": [("Qwen3-30B-A3B", num_tokens) for num_tokens in (32, 128, 256, 512)],
     "all at decode": [(model, 8) for model in compiling.PUBLISHED],
     "all at prefill": [(model, 8192) for model in compiling.PUBLISHED],
@@ -32,9 +31,9 @@ def in_own_process(generator, *arguments, variables=EMULATING):
     return list(isolated(f"{compiling.__name__}:{generator.__name__}", *arguments, variables=variables))
 
 
-@pytest.mark.parametrize("target", mostly_slow(TARGETS, quick=[("h100", "mosaic", "decode")]), ids="-".join)
-def test_a_layer_is_one_command_buffer_and_nothing_spills(target):
-    gpu, backend, runs = target
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpu", "backend", "runs"), TARGETS)
+def test_a_layer_is_one_command_buffer_and_nothing_spills(gpu, backend, runs):
     reports = in_own_process(compiling.published_layers, gpu, backend, RUNS[runs], variables=COMPILING_ONLY)
     assert len(reports) == len(RUNS[runs])
     for report in reports:
