@@ -119,14 +119,14 @@ def test_bad_words(llm, prompt, bad_words, expected):
 def test_n_completions_share_the_prompts_pages(make_llm, model, prefix_caching):
     llm, case = make_llm(model, enable_prefix_caching=prefix_caching), reference.load(model)[-1]
     [result] = llm.generate(as_prompt(case), greedy(n=6, temperature=1, seed=5, max_tokens=4, prompt_logprobs=0))
-    computed = 6 * 131 if model == "granite-hybrid" else 131 + 5 * 3
+    computed = 131 + 5 * (35 if model == "granite-hybrid" else 3)  # from the snapshot, or from the last full page
     assert llm.stats().num_actual_tokens == computed + 6 * 3
     assert [output.index for output in result.outputs] == list(range(6))
     assert len(result.prompt_logprobs) == 131
     alone = llm.generate([as_prompt(case)] * 6, [greedy(temperature=1, seed=5 + n, max_tokens=4) for n in range(6)])
     assert [output.token_ids for output in result.outputs] == [one.outputs[0].token_ids for one in alone]
     assert len({tuple(output.token_ids) for output in result.outputs}) > 1
-    assert (alone[0].num_cached_tokens > 0) == (prefix_caching and model != "granite-hybrid")
+    assert (alone[0].num_cached_tokens > 0) == prefix_caching
     assert_idle(llm)
 
 

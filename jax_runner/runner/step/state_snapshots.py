@@ -3,13 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from einops import rearrange
-from jax import lax
 
 from ...engine.records import StateCopy
 from ..distributed.partitions import BY_DEVICE, BY_REPLICA
 from .cache_groups import RecurrentStates
 from .program import program
+from .request_state import gather_slots
 from .spec import ProgramSpec
 
 _ARRAYS = {"states": BY_DEVICE, "snapshots": BY_DEVICE, "upload": BY_REPLICA}
@@ -45,13 +44,11 @@ def _copy(
     is_real: jax.Array,
 ) -> RecurrentStates:
     def copy_rows(source: jax.Array, target: jax.Array, num_layers: int) -> jax.Array:
-        source = rearrange(source, "(layer index) ... -> layer index ...", layer=num_layers)
-        target = rearrange(target, "(layer index) ... -> layer index ...", layer=num_layers)
-        new = lax.dynamic_slice_in_dim(source, source_index, 1, axis=1, allow_negative_indices=False)
-        old = lax.dynamic_slice_in_dim(target, target_index, 1, axis=1, allow_negative_indices=False)
-        rows = jnp.where(is_real, new, old)
-        target = lax.dynamic_update_slice_in_dim(target, rows, target_index, axis=1, allow_negative_indices=False)
-        return rearrange(target, "layer index ... -> (layer index) ...")
+        layers = jnp.arange(num_layers, dtype=jnp.int32)
+        source_rows = layers * (len(source) // num_layers) + source_index
+        target_rows = jnp.where(is_real, layers * (len(target) // num_layers) + target_index, len(target) + layers)
+        rows = gather_slots(source, source_rows)
+        return target.at[target_rows].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
     return {
         group: {name: copy_rows(sources[group][name], pool, spec.groups.sizes[group]) for name, pool in pools.items()}
