@@ -91,16 +91,16 @@ class BatchRunner:
     def __init__(self, engine: "Engine", parsed: argparse.Namespace, lora: LoRARequest | None) -> None:
         self._engine = engine
         self._parsed = parsed
-        self._lora = lora
         is_interpreted = engine.runner.plan.spec.groups.is_interpreted
         self._max_tokens = _MAX_INTERPRETED_TOKENS if is_interpreted else MAX_TOKENS
+        plain = flags.sampling_params(parsed, {}, self._max_tokens)
+        [probe] = engine.input_processor.process([[0]], plain, lora)  # so that no line is blamed for a flag
+        self._adapter = probe.requests[0].adapter  # read once, since a trainer may replace it during the job
         limits = engine.runner.limits
         self._max_requests = _WINDOW_STEPS * limits.max_num_seqs * limits.num_replicas
 
     def check(self, entries: Iterable[Entry]) -> None:
         """Raises for the first that the engine would refuse."""
-        plain = flags.sampling_params(self._parsed, {}, self._max_tokens)
-        self._engine.input_processor.process([[0]], plain, self._lora)  # so that no line is blamed for a flag
         for entry in entries:
             self._make_group(entry, None)
 
@@ -141,9 +141,9 @@ class BatchRunner:
             params = flags.sampling_params(self._parsed, entry.sampling, self._max_tokens)
             if seed is not None:
                 params = dataclasses.replace(params, seed=seed)
-            [group] = self._engine.input_processor.process(
-                [self._prompt(entry)], params, self._lora, names=[entry.name]
-            )
+            [group] = self._engine.input_processor.process([self._prompt(entry)], params, names=[entry.name])
+        for request in group.requests:
+            request.adapter = self._adapter
         return group
 
     def _prompt(self, entry: Entry) -> Any:

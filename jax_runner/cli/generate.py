@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     files = parser.add_argument_group("files", "Each result is written as a line of JSON as soon as it is finished.")
     files.add_argument("--input", metavar="FILE", help="a file of prompts or conversations; - is standard input")
     files.add_argument(
-        "--input-format", choices=FORMATS, help="csv takes tabs and semicolons too (by its name and its first lines)"
+        "--input-format",
+        choices=FORMATS,
+        help="csv takes tabs too, and tsv has no quoting (by its name and first lines)",
     )
     files.add_argument("--output", metavar="FILE", help="a new file for the results (standard output)")
     files.add_argument("--resume", action="store_true", help="go on with an --output file that was cut short")
@@ -41,10 +43,10 @@ def run(parsed: argparse.Namespace) -> None:
     flags.sampling_params(parsed, {}, MAX_TOKENS)
     if parsed.resume and parsed.output is None:
         raise ValueError("--resume needs --output, the file to go on with")
-    form = ResultFormat(parsed)
     with contextlib.ExitStack() as stack:
         read = stack.enter_context(_open_entries(parsed))
         job = survey(read(), parsed)
+        form = ResultFormat(parsed)
         progress = JobProgress(with_seeds(read(), getattr(parsed, "seed", 0)))
         write: Callable[[str], None] = show
         if parsed.output is not None:

@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import itertools
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from .prompt_files import Entry
 
 _OPENING = b'{"line":'
 _DIGEST_CHARS = 12
+_DECISIVE_FLAGS = ("chat", "seed", "revision", "dtype", "hf_overrides", "load_format", "logprobs_mode")
 
 
 class ResultFormat:
@@ -28,10 +28,9 @@ class ResultFormat:
 
     def __init__(self, parsed: argparse.Namespace) -> None:
         self._as_chat = parsed.chat
-        # Only the last part of a path counts, so that a job can move to another machine.
-        weights = [Path(os.path.abspath(name)).name for name in (parsed.model, parsed.lora) if name is not None]
-        settings = flags.given(parsed, flags.SAMPLING)
-        self._flags_digest = _digest([weights, settings, getattr(parsed, "seed", None), parsed.chat])
+        sources = [_identity(name) for name in (parsed.model, parsed.lora, getattr(parsed, "tokenizer", None)) if name]
+        settings = flags.given(parsed, flags.SAMPLING) | {name: getattr(parsed, name, None) for name in _DECISIVE_FLAGS}
+        self._flags_digest = _digest([sources, settings])
 
     def line(self, entry: Entry, result: RequestOutput) -> str:
         """The entry's own keys come back under "extra", where they can't collide with ours."""
@@ -51,7 +50,7 @@ class ResultFormat:
         if entry_digest != _entry_digest(entry):
             return f"is not the result of {entry.name}"
         if flags_digest != self._flags_digest:
-            return "was written with another --model, --lora, --chat, --seed or sampling flag"
+            return "was written with another model, adapter, --chat, --seed or sampling flag"
         return None
 
     def could_start(self, entry: Entry, torn: bytes) -> bool:
@@ -213,6 +212,17 @@ def _lock(name: str, file: BinaryIO) -> None:
             raise ValueError(f"--output {name} is being written by another job") from error
         except OSError:  # some network file systems have no locks
             pass
+
+
+def _identity(name: str) -> str:
+    """A folder goes by its weights and not by its path, so that a job can move to another machine."""
+    from ..models.loading.tensor_files import fingerprint
+
+    folder = Path(name).expanduser()
+    files = sorted(path for path in folder.glob("*.safetensors") if path.is_file())
+    if files:
+        return fingerprint(files)
+    return folder.resolve().name if folder.is_dir() else name
 
 
 def _output_record(output: CompletionOutput) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from ..family import Family
 from ..layers.axes import named_modules
 from ..layers.linear import Linear, LoRAWeights
 from .adapter_config import ADAPTER_CONFIG, MERGE_ADVICE, AdapterConfig
+from .advice import GATHER_ADVICE
 from .checkpoint import Checkpoint
 from .layout import Piece
 from .matching import open_tensors, plain_name, tied_head
@@ -30,7 +31,6 @@ _PICKLED_WEIGHTS = "adapter_model.bin"
 _ADAPTER_NAME = re.compile(r"(\.lora_[AB])\.([^.]+)(\.weight)$")
 _TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _ON_EXPERTS = re.compile(r"\.(experts|router|gate|shared_expert_gate|block_sparse_moe)\.")
-_GATHER_ADVICE = "a DeepSpeed or FSDP run must gather the whole weights before it saves them"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,7 +94,7 @@ class AdapterReader:
         files = source.weight_files(ADAPTER_WEIGHTS)
         stored_names = list(TensorFiles(files))
         if not stored_names:
-            raise ValueError(f"{ADAPTER_WEIGHTS} holds no tensors; {_GATHER_ADVICE}")
+            raise ValueError(f"{ADAPTER_WEIGHTS} holds no tensors; {GATHER_ADVICE}")
         adapter_names = {match[2] for match in map(_ADAPTER_NAME.search, stored_names) if match}
         if len(adapter_names) > 1:
             raise ValueError(
@@ -233,7 +233,7 @@ def _check_shapes(tensors: TensorFiles, piece: Piece, rank: int, config: Adapter
             if name not in tensors or tensors.shape(name) == shape:
                 advice = "save the adapter again with PEFT"
             elif len(tensors.shape(name)) < 2 or 0 in tensors.shape(name):
-                advice = _GATHER_ADVICE
+                advice = GATHER_ADVICE
             else:
                 advice = f"check its rank, and that it was trained on this model{config.base_note}"
             raise ValueError(f"{error}; {advice}") from None

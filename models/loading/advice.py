@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 GGUF_ADVICE = "GGUF is not supported, so use the safetensors checkpoint that it was made from"
+GATHER_ADVICE = "a DeepSpeed or FSDP run must gather the whole weights before it saves them"
 ADAPTER_ADVICE = "enable_lora=True, and give this folder to generate as a LoRARequest"
 
 _TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")

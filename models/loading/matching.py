@@ -8,6 +8,7 @@ from typing import Any
 
 from ..decoder import Decoder
 from ..family import Family
+from .advice import GATHER_ADVICE
 from .layout import Piece
 from .tensor_files import TensorFiles
 
@@ -88,7 +89,7 @@ def _advice(tensors: TensorFiles, piece: Piece, pieces: list[Piece]) -> str:
         if shape == piece.shape:
             return ""
         if 0 in shape or len(shape) < len(piece.shape):
-            return "; a DeepSpeed or FSDP run must gather the whole weights before it saves them"
+            return f"; {GATHER_ADVICE}"
         if piece.path == _EMBEDDING and shape[1:] == piece.shape[1:]:
             return f'; if the vocabulary was resized, pass hf_overrides={{"vocab_size": {shape[0]}}}'
         return "; use the config.json that was saved with these weights, or correct it with hf_overrides"

@@ -40,6 +40,7 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any], config: Mapping[st
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         if classes:
             _name_special_tokens(tokenizer, classes[0])
+            tokenizer.padding_side = settings.get("padding_side") or classes[0].padding_side
     elif (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
         tokenizer = _byte_level_class(folder, classes).from_pretrained(folder)
     elif (folder / "tokenizer.model").is_file():
@@ -127,6 +128,11 @@ def _warn_of_conflicts(tokenizer: Any, settings: Mapping[str, Any]) -> None:
                     name,
                     wanted,
                 )
+    adds_space = "".join(backend.encode("a", add_special_tokens=False).tokens).startswith(("Ġ", "▁"))
+    if settings.get("add_prefix_space") not in (None, adds_space):
+        logger.warning(
+            "tokenizer_config.json has add_prefix_space=%s, but tokenizer.json differs and is followed", not adds_space
+        )
     for listed_id, token in settings.get("added_tokens_decoder", {}).items():
         token_id = backend.token_to_id(token["content"])
         if token_id != int(listed_id):

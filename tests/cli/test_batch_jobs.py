@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from jax_runner.cli.result_files import open_results
 from jax_runner.engine.client import EngineClient
 from jax_runner.engine.core import EngineCore
 from jax_runner.engine.inputs.input_processor import InputProcessor
+from tests import reference, tiny
 from tests.helpers import ROOT
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -199,10 +201,25 @@ def test_another_jobs_file_is_refused_and_kept(job, one_engine, capsys):
         assert_refused(whole[:-5], lines=[*LINES[:3], LINES[3] | change, *LINES[4:]])
     assert_refused(whole, lines=LINES[:-1])
     assert_refused(first[:-5], lines=["other"] * len(LINES))
-    for flag in (["--seed", "8"], ["--max-tokens", "5"], ["--chat"], ["--model", "another"]):
+    for flag in (["--seed", "8"], ["--max-tokens", "5"], ["--chat"], ["--model", "another"], ["--dtype", "half"]):
         assert_refused(first, *flag)
     for content in (first * 2, b"my notes", b"12", first + b"notes", first[:40] + b"\n", job.source.read_bytes()):
         assert_refused(content)
+
+
+def test_a_model_is_known_by_its_weights_and_not_its_path(job, one_engine, checkpoints, tmp_path):
+    assert job.run() == 0
+    assert job.run("--resume", "--model", str(shutil.copytree(checkpoints["llama"], tmp_path / "moved"))) == 0
+    assert job.run("--resume", "--model", str(shutil.copytree(checkpoints["qwen3"], tmp_path / "llama"))) == 1
+
+
+def test_an_adapter_is_read_once_for_the_whole_job(job, tmp_path, monkeypatch):
+    folder = tiny.write_adapter(tmp_path / "adapter", "lora-qv")
+    case = reference.load("lora-qv")[0]
+    job.give([{"prompt_token_ids": case["prompt"], "temperature": 0}] * 3)
+    monkeypatch.setattr(batch.BatchRunner, "check", lambda runner, entries: shutil.rmtree(folder))
+    assert job.run("--lora", str(folder), "--max-loras", "2") == 0
+    assert [record["outputs"][0]["token_ids"] for record in job.results()] == [case["tokens"][:4]] * 3
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs flock")

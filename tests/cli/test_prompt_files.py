@@ -96,6 +96,7 @@ def test_a_file_may_change_once_it_was_checked(tmp_path):
         ['"To be or not to be"'],
         ["Define input, prompt, output"],
         ["First", "Define input, prompt, output", "Last"],
+        ['[INST] What does "messages": mean? [/INST]'],
         ["  indented ", "\x1b[1mbold", "a\x0cb\x85c"],
     ],
 )
@@ -114,6 +115,11 @@ def test_text_that_resembles_another_format_stays_text(read, lines):
         ("x", '{\n  "prompts": ["a"]\n}', "looks like JSON"),
         ("x.txt", "Prompt\none\ntwo", "header of a table"),
         ("x.txt", "Title\n" + table(ROWS), "line 2 .* header of a table"),
+        ("x.txt", 'For Monday\n\nprompt\n"a, b"\n"two\nlines"\n', "line 3 .* header of a table"),
+        ("x.txt", "Title\n\nid,prompt\n1,a, b\n2,c, d\n", "line 3 .* header of a table"),
+        ("x.txt", "Prompt, please\nHello, world\n", "header of a table"),
+        ("x.txt", 'My prompts\n[\n "a",\n "b"\n]\n', "line 2 .* looks like JSON"),
+        pytest.param("x.txt", json.dumps({"context": "a" * 70_000, "prompt": "b"}), "looks like JSON", id="long"),
         ("x.csv", "question,answer\na,b", 'no header with a "prompt" column'),
         ("x.csv", 'prompt,id\n"Hello" she said,1', "line 2 .* quote"),
         ("x.txt", "Привет мир\n Привет".encode("utf-16-le"), "UTF-16"),
@@ -140,6 +146,7 @@ def test_an_ambiguous_file_needs_a_format(read, name, content, cause):
         ("x.json", '["a", {"text": "b"}]', "item 2 .* has the keys"),
         ("x.json", "[" * 100_000, "not JSON"),
         ("x.json", '{"Prompt": "a", "PROMPT": "b"}', "two spellings"),
+        ("x.jsonl", '{"messages": "hi"}', '"messages" of line 1 .* must be a list'),
         ("x.json", "[]", "no prompts"),
         ("x.csv", "prompt\n", "no prompts"),
         ("x.csv", "id,prompt\n1,Hello, world", "line 2 .* more cells"),
@@ -157,6 +164,22 @@ def test_an_ambiguous_file_needs_a_format(read, name, content, cause):
 def test_a_fault_is_named(read, name, content, message):
     with pytest.raises(ValueError, match=message):
         read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "form", "expected"),
+    [
+        ("a.csv", "prompt\nPrompt, please\nhello\n", None, ["Prompt, please", "hello"]),
+        ("a.csv", "prompt\nquick,prompt,fast\nhello\n", None, ["quick,prompt,fast", "hello"]),
+        ("a.txt", "hello\r\nworld\r\n\x1a", None, ["hello", "world"]),
+        ("a.csv", "prompt,id\na,1\n\x1a", None, ["a"]),
+        ("a.json", '["a"]\x1a', None, ["a"]),
+        ("a.json", '[{"role": "judge", "content": "x", "prompt": "a"}]', None, ["a"]),
+        ("a.tsv", 'id\tprompt\n1\t"Hello" she said\n2\t"b', "tsv", ['"Hello" she said', '"b']),
+    ],
+)
+def test_look_alikes_of_headers_quotes_and_prompts(read, name, content, form, expected):
+    assert texts(read(name, content, form)) == expected
 
 
 def test_cells_become_settings(read):
@@ -233,6 +256,7 @@ def test_memory_does_not_follow_the_file(tmp_path, form):
         "jsonl": "\n".join(map(json.dumps, prompts)),
         "json": json.dumps(prompts),
         "csv": "\n".join(["prompt", *prompts]),
+        "tsv": "\n".join(["prompt", *prompts]),
     }[form]
     (tmp_path / f"a.{form}").write_text(content)
     assert peak_bytes(tmp_path / f"a.{form}") < len(content) / 4

@@ -117,11 +117,17 @@ def test_padding_truncation_and_dropout_from_training_are_off(tmp_path):
         (with_dummy_space, "add_bos_token", False, True),
         (with_dummy_space, "add_eos_token", True, True),
         (with_dummy_space, "add_bos_token", True, False),
+        (byte_level, "add_prefix_space", True, True),
+        (with_dummy_space, "add_prefix_space", True, False),
     ],
 )
 def test_the_post_processor_decides_on_bos_and_eos(tmp_path, caplog, build, name, value, warns):
     assert_same(load(tmp_path, build(), tokenizer_class="LlamaTokenizer", **SPECIALS, **{name: value}), build())
     assert (f"{name}={value}" in caplog.text) == warns
+
+
+def test_the_side_to_pad_is_the_named_classes(tmp_path):
+    assert load(tmp_path, byte_level(), tokenizer_class="LlamaTokenizer", **SPECIALS).padding_side == "left"
 
 
 def test_tokens_that_only_the_settings_add(tmp_path, caplog):

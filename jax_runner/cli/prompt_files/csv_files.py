@@ -22,6 +22,7 @@ class TableHeader(NamedTuple):
     names: list[str]  # empty for a column that has none
     separator: str
     is_spaced: bool  # a space follows each separator
+    is_quoted: bool = True  # or a quote is a character like any other
 
     @property
     def num_named(self) -> int:
@@ -29,19 +30,35 @@ class TableHeader(NamedTuple):
 
     def reader(self, lines: Iterable[str]) -> Iterator[list[str]]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ENTRY_CHARS + 1))
-        return csv.reader(lines, delimiter=self.separator, skipinitialspace=self.is_spaced, strict=True)
+        quoting: Any = csv.QUOTE_MINIMAL if self.is_quoted else csv.QUOTE_NONE
+        return csv.reader(
+            lines, delimiter=self.separator, skipinitialspace=self.is_spaced, quoting=quoting, strict=True
+        )
+
+    def share_of_full_rows(self, head: dict[int, str]) -> float:
+        """How many of the first rows have as many cells as this. Any text would, under a header of one."""
+        widths = []
+        with contextlib.suppress(csv.Error):  # the head may end within a cell
+            for cells in self.reader(f"{line}\n" for number, line in head.items() if number > self.line):
+                widths.append(len(cells))
+        return widths.count(len(self.names)) / len(widths) if widths and len(self.names) > 1 else 0
 
 
 def find_header(head: dict[int, str]) -> TableHeader | None:
     """The first line that names a column of prompts, unless it is a title above a fuller one."""
     headers = [_as_header(number, line) for number, line in head.items() if line.strip(_SEPARATORS + ' "')]
     for header, below in zip(headers, [*headers[1:], None], strict=False):
-        if header is not None and (below is None or below.num_named <= header.num_named):
+        if header is not None and not (below is not None and _is_title_of(header, below, head)):
             return header
     return None
 
 
-def read_table(source: PromptSource) -> Iterator[Entry]:
+def _is_title_of(header: TableHeader, below: TableHeader, head: dict[int, str]) -> bool:
+    """A prompt may have the word too, but then it is in a sentence, or the rows under it have other widths."""
+    return below.num_named > header.num_named and not below.is_spaced and below.share_of_full_rows(head) >= 0.5
+
+
+def read_table(source: PromptSource, is_quoted: bool = True) -> Iterator[Entry]:
     head = source.head()
     header = find_header(head)
     if header is None:
@@ -51,6 +68,7 @@ def read_table(source: PromptSource) -> Iterator[Entry]:
         )
     if header.line > min(head):
         source.warn(f"the header of {source.name} is on line {header.line}; what is above it is skipped")
+    header = header._replace(is_quoted=is_quoted)
     columns = _column_names(source, header)
     for number, size, cells in _rows(source, header):
         name = f"line {number} of {source.name}"
@@ -118,7 +136,7 @@ def _rows(source: PromptSource, header: TableHeader) -> Iterator[tuple[int, int,
     except csv.Error as error:
         raise ValueError(
             f"the row on line {start} of {source.name} has a stray or unclosed quote; a cell that starts with one must "
-            "end with one and double those inside, unless --input-format names another format"
+            "end with one and double those inside; --input-format tsv takes quotes as they stand"
         ) from error
 
 

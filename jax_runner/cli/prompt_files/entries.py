@@ -44,6 +44,9 @@ def entry_of(line: int, name: str, size: int, fields: dict[str, Any]) -> Entry:
         )
     if not isinstance(prompt.get("prompt", ""), str):
         raise ValueError(f"the prompt of {name} must be a string, not {prompt['prompt']!r:.40}")
+    for key in ("messages", "prompt_token_ids"):
+        if not isinstance(fields.get(key), list | None):
+            raise ValueError(f'"{key}" of {name} must be a list, not {fields[key]!r:.40}')
     if prompt in ({"prompt": ""}, {"prompt_token_ids": []}):
         raise ValueError(f"{name} is empty; it needs at least one token")
     return Entry(line, name, size, prompt or None, messages, sampling, extras)

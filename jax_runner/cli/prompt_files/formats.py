@@ -1,27 +1,35 @@
 """Chooses a file's reader, by its name and its first lines. Where they disagree, the user must choose."""
 
 import collections
-import contextlib
-import csv
+import functools
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .csv_files import TableHeader, find_header, read_table
+from .csv_files import find_header, read_table
 from .entries import Entry
 from .json_files import array_items, is_part_of_a_prompt, read_json_array, read_json_lines
-from .source import PromptSource
+from .source import HEAD_LINE_CHARS, PromptSource
 from .text_files import check_first_line, read_presumed_text, read_text
 
 type Reader = Callable[[PromptSource], Iterator[Entry]]
 
-FORMATS: dict[str, Reader] = {"text": read_text, "jsonl": read_json_lines, "json": read_json_array, "csv": read_table}
+FORMATS: dict[str, Reader] = {
+    "text": read_text,
+    "jsonl": read_json_lines,
+    "json": read_json_array,
+    "csv": read_table,
+    "tsv": functools.partial(read_table, is_quoted=False),
+}
 
 _OBJECT_OR_IDS = re.compile(r'\s*((\[\s*)?\{\s*"|\[\s*\d+\s*(,\s*\d+\s*)*+\]\s*$|\[[\d\s,]{1000})')
-_PROMPT_FIELD = re.compile(r"""\s*([\[{].*)?["'](prompt|prompt_token_ids|messages)["']\s*:""", re.IGNORECASE)
+_PROMPT_FIELD = re.compile(
+    r"""\s*((\[\s*)?\{\s*(["'].*)?)?["'](prompt|prompt_token_ids|messages)["']\s*:""", re.IGNORECASE
+)
 _NUM_PROBED_ITEMS = 50
+_MAX_TITLE_LINES = 4
 
 
 def read_entries(source: PromptSource, form: str | None) -> Iterator[Entry]:
@@ -51,10 +59,12 @@ def _choose_reader(source: PromptSource, head: dict[int, str]) -> Reader:
     if header is None or header.line == max(head):
         return read_presumed_text
     is_first = header.line == number
-    share = _share_of_full_rows(header, head)
-    if is_first and share == 1:
+    share = header.share_of_full_rows(head)
+    # Sentences have a space after a comma, and few programs write one.
+    if is_first and share == 1 and not header.is_spaced:
         return read_table
-    if is_first or share >= 0.5:
+    is_under_a_title = header.line in _opening(head) and not header.is_spaced
+    if is_first or is_under_a_title or share >= 0.5:
         raise _ambiguous(source, header.line, "the header of a table", "csv")
     return read_presumed_text
 
@@ -75,11 +85,18 @@ def _is_one_array(source: PromptSource, first_line: str, is_known_json: bool) ->
 def _check_not_json(source: PromptSource, head: dict[int, str]) -> None:
     number, first = next(iter(head.items()))
     is_one_quotation = len(head) == 1 and first.startswith('"') and "\\" not in first
-    if first.strip() in ("[", "{") or (all(map(_is_json, head.values())) and not is_one_quotation):
+    if all(map(_is_json, head.values())) and not is_one_quotation:
         raise _ambiguous(source, number, "JSON", "jsonl or json")
     for number, line in head.items():
-        if _PROMPT_FIELD.match(line):
+        opens_a_value = number in _opening(head) and "".join(line.split()) in ("[", "{", "[{")
+        is_cut_value = len(line) >= HEAD_LINE_CHARS - 1 and _OBJECT_OR_IDS.match(line)
+        if opens_a_value or is_cut_value or _PROMPT_FIELD.match(line):
             raise _ambiguous(source, number, "JSON", "jsonl or json")
+
+
+def _opening(head: dict[int, str]) -> list[int]:
+    """The lines on which the content may start, after a title."""
+    return list(head)[: _MAX_TITLE_LINES + 1]
 
 
 def _is_json(line: str) -> bool:
@@ -87,15 +104,6 @@ def _is_json(line: str) -> bool:
         return isinstance(json.loads(line), str | list | dict)
     except (ValueError, RecursionError):
         return False
-
-
-def _share_of_full_rows(header: TableHeader, head: dict[int, str]) -> float:
-    """How many of the first rows have as many cells as the header. Any text would, under a header of one."""
-    widths = []
-    with contextlib.suppress(csv.Error):  # the head may end within a cell
-        for cells in header.reader(f"{line}\n" for number, line in head.items() if number > header.line):
-            widths.append(len(cells))
-    return widths.count(len(header.names)) / len(widths) if widths and len(header.names) > 1 else 0
 
 
 def _ambiguous(source: PromptSource, number: int, likeness: str, form: str) -> ValueError:

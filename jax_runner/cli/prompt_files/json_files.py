@@ -9,7 +9,7 @@ from typing import Any
 from .entries import KNOWN_KEYS, PROMPT_KEYS, Entry, entry_of, field_name
 from .source import MAX_ENTRY_CHARS, PromptSource, too_long
 
-_CONTENT = re.compile(r"[^\s\ufeff]")
+_CONTENT = re.compile(r"[^\s\ufeff\x1a]")
 _LONGEST_TOKEN = 12  # a value that a chunk's end cuts fails this near to it, unless it is a string
 
 
@@ -41,7 +41,7 @@ def read_json_array(source: PromptSource) -> Iterator[Entry]:
 def is_part_of_a_prompt(item: Any) -> bool:
     """Whether a list that starts with this is one prompt, of ids or of messages, and not a list of prompts."""
     if isinstance(item, dict):
-        return "role" in item and ("content" in item or PROMPT_KEYS.isdisjoint(item))
+        return "role" in item and PROMPT_KEYS.isdisjoint(item)
     return isinstance(item, int)
 
 

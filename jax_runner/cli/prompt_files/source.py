@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import IO, Any
 
 MAX_ENTRY_CHARS = 2**24  # a million token ids, or some four million tokens of text
+HEAD_LINE_CHARS = 2**16
 
 _CHUNK_CHARS = 2**16
 _HEAD_LINES = 50
+_END_OF_FILE = "\x1a"  # Ctrl-Z, which Windows' `copy` appends
 _INVALID = "\udcff"  # stands for bytes that don't decode; no valid text has it
 
 # A strict decoder fails on a whole block, so it couldn't name the line.
@@ -63,11 +65,12 @@ class PromptSource:
         self._warnings: set[str] = set()
 
     def head(self) -> dict[int, str]:
-        """The first lines that aren't blank, by number. A very long one is cut short, and is the last."""
+        """The first lines that aren't blank, by number. One is cut at `HEAD_LINE_CHARS`, and is then the last."""
         self._text.seek(0)
         head = {}
-        for number, line in enumerate(iter(lambda: self._text.readline(_CHUNK_CHARS), ""), 1):
+        for number, line in enumerate(iter(lambda: self._text.readline(HEAD_LINE_CHARS), ""), 1):
             self._check_decoded(line, number)
+            line = line.removesuffix(_END_OF_FILE)
             if content := line.removeprefix("\ufeff").strip():
                 head[number] = line.removeprefix("\ufeff").removesuffix("\n")
             if len(head) == _HEAD_LINES or (content and not line.endswith("\n")):
@@ -81,7 +84,7 @@ class PromptSource:
         number = 0
         while line := readline(MAX_ENTRY_CHARS + 1):
             number += 1
-            line = line.removesuffix("\n")
+            line = line.removesuffix(_END_OF_FILE).removesuffix("\n")
             if len(line) > MAX_ENTRY_CHARS:
                 raise too_long(f"line {number} of {self.name}")
             if not line.isascii():
