@@ -27,6 +27,7 @@ class OutputProcessor:
         logprobs = sampled.logprobs
         routed_experts = sampled.routed_experts
         query_len = self._query_len
+        retrying = scheduler.retrying
         finished: list[Request] = []
         next_token = 0  # among those that the step computed
         for index, row in enumerate(rows):
@@ -43,7 +44,7 @@ class OutputProcessor:
             if row.sampler is not None:
                 request.num_in_flight -= 1
             # A step that was launched before the host saw the end, or a fault, has one more row for it.
-            if completion.finish_reason is not None or request.is_aborted or request in scheduler.retrying:
+            if completion.finish_reason is not None or request.is_aborted or request in retrying:
                 continue
 
             if routed_experts is not None:
@@ -68,7 +69,7 @@ class OutputProcessor:
             if fault is not None:
                 completion.drop_unused_routing()
                 scheduler.reject_pages(request)
-                if request not in scheduler.retrying:
+                if request not in retrying:
                     completion.fail(_NOT_FINITE.format(fault))
             if completion.finish_reason is not None:
                 finished.append(request)
