@@ -15,4 +15,6 @@ def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
         return f"needs an Ampere GPU or newer, and this one has compute capability {capability}"
     if config.head_dim > 512 or config.head_dim % 16:
         return f"takes head sizes that are multiples of 16 up to 512, not {config.head_dim}"
+    if capability is not None and config.head_dim > 256 and config.dtype == "float32":
+        return f"takes float32 for head sizes up to 256, not {config.head_dim}"
     return None

@@ -93,4 +93,5 @@ def _rotate(
     metadata = plan.metadata
     inputs = qkv, plan.cos_sin, metadata.token_reqs, metadata.prompt_lens, metadata.cache_slots, first_page
     shape = jax.ShapeDtypeStruct((len(qkv), heads, head_dim), qkv.dtype)
-    return launch(config, rope_and_write_kernel, (len(qkv),), pools, inputs, shape)
+    warps = 8 if head_dim > 128 else 4  # with 4, partly rotated heads of 256 spill on a B200
+    return launch(config, rope_and_write_kernel, (len(qkv),), pools, inputs, shape, warps)
