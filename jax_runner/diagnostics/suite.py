@@ -62,7 +62,11 @@ _MIXED = [
 _BRIEF = [decoding(200), SampleRequest(250, 11, 261), PADDING, decoding(9)]
 _CROWDED = [decoding(33), SampleRequest(500, 70, 570), decoding(700), PADDING, SampleRequest(0, 7, 7), decoding(130)]
 _DRAFTS = [decoding(259, 8), decoding(9, 2), PADDING, decoding(130, 5)]
-_GEMMA_4 = {"head_dim": 512, "scale": 1.0, "rope": Rope(tuple(1e6 ** (-np.arange(64) / 256)) + (0.0,) * 192)}
+_GEMMA_4: dict[str, Any] = {
+    "head_dim": 512,
+    "scale": 1.0,
+    "rope": Rope(tuple(1e6 ** (-np.arange(64) / 256)) + (0.0,) * 192),
+}
 
 CASES = {
     "mixed": _case(_MIXED, 96, num_heads=6, num_kv_heads=2),
