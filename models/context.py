@@ -107,7 +107,7 @@ class Context(abc.ABC):
         def run_layer(carry: _Carry, module: Any) -> tuple[_Carry, jax.Array | None]:
             offset = carry.layer_offset
             if module is None:
-                module = _layer_of(stack, first_index + offset)
+                module = _layer_of(stack, first_index + offset, self._unroll)
             tapped = {
                 tap: jnp.where(tap == first_layer + offset, carry.hidden, kept) for tap, kept in carry.tapped.items()
             }
@@ -159,7 +159,16 @@ def _takes_whole_stack(node: Any) -> bool:
     return isinstance(node, WholeStack)
 
 
-def _layer_of(stack: Any, index: jax.Array | int) -> Any:
-    return jax.tree.map(
-        lambda node: node if _takes_whole_stack(node) else node[index], stack, is_leaf=_takes_whole_stack
-    )
+def _layer_of(stack: Any, index: jax.Array | int, is_unrolled: bool) -> Any:
+    # XLA would build a constant into each kernel that reads a vector, and so compile every layer's apart.
+    opaque_index = lax.optimization_barrier(jnp.int32(index)) if is_unrolled else index
+
+    def take(node: Any) -> Any:
+        if _takes_whole_stack(node):
+            return node
+        is_matrix = node.ndim == 3  # cuBLAS reads one in place only at an offset that the host knows
+        if is_matrix or not is_unrolled:
+            return node[index]
+        return lax.dynamic_index_in_dim(node, opaque_index, keepdims=False, allow_negative_indices=False)
+
+    return jax.tree.map(take, stack, is_leaf=_takes_whole_stack)

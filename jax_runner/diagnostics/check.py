@@ -27,6 +27,8 @@ _PARTS = {
     "pool": _Part("check_kernels:compare_in_a_large_pool", 3),
     "card": _Part("check_card:measure", 1),
     "kernels": _Part("check_kernels:time_backends", 8, may_end_early=True),
+    "experts": _Part("check_experts:check_experts", 10, may_end_early=True),
+    "recurrent": _Part("check_recurrent:check_scans", 4, may_end_early=True),
     "engine": _Part("check_engine:time_models", 16, is_told_its_time=True),
     "samplers": _Part("check_samplers:time_samplers", 4, may_end_early=True),
     "graphs": _Part("check_engine:count_graph_updates", 3, variables=LOGGING_GRAPHS),

@@ -19,7 +19,7 @@ from .absent_gpu import compile_for
 from .kernel_grids import GridReader
 from .thunks import is_in_command_buffer, read_dump
 
-_OUR_KERNEL = re.compile(r"\b(rope_and_write|prefill|decode|merge)_kernel")
+_OUR_KERNEL = re.compile(r"\b(rope_and_write|rotate\w*|prefill|decode|merge|\w+_matmul|scan_\w+)_kernel")
 _COLLECTIVE_THUNKS = {
     "kAllReduce": "all-reduce",
     "kAllGather": "all-gather",
@@ -84,7 +84,8 @@ def report_on(gpu: str, jitted: Any, *arguments: Any, layers: Sequence[Any] = ()
         compiled = compile_noting_kernels(gpu, grids, *arguments, xla_gpu_dump_llvmir=True, **dumps)
         seconds = time.perf_counter() - start
         thunks = read_dump(Path(name))
-        kernels = [_mosaic_kernels[digest] for digest in _mosaic_calls(compiled).values()] or _assemble(Path(name))
+        kernels = [_mosaic_kernels[digest] for digest in _mosaic_calls(compiled).values()]
+        kernels += _assemble(Path(name), has_mosaic=bool(kernels))
 
     launches = outside = 0
     attention: list[int] = []  # how many launches come before each step of attention
@@ -147,12 +148,12 @@ def _mosaic_calls(compiled: Any) -> dict[str, str]:
     return dict(re.findall(r'op_name="[^"]*/(\w+_kernel)/[^\n]*?kernel_hash = "(.*?)", ', compiled.as_text()))
 
 
-def _assemble(folder: Path) -> list[Kernel]:
-    """XLA keeps ptxas's report to itself, so the PTX is assembled again."""
+def _assemble(folder: Path, has_mosaic: bool) -> list[Kernel]:
+    """XLA keeps ptxas's report to itself, so the PTX is assembled again: Triton's, or with no Pallas kernel, all."""
     sources = {path: path.read_text() for path in sorted(folder.glob("*.ptx"))}
     ours = [path for path, text in sources.items() if _OUR_KERNEL.search(text)]
     kernels: dict[str, Kernel] = {}
-    for path in ours or sources:
+    for path in ours if ours or has_mosaic else sources:
         [target] = re.findall(r"^\.target (\w+)", sources[path], re.MULTILINE)
         command = [_find_ptxas(), "-v", "-arch", target, "-o", os.devnull, str(path)]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
