@@ -51,6 +51,8 @@ def _as_text(report: dict[str, Any]) -> str:
     if per_request := report["decode_floor_ms_per_request"]:
         holds.append(f"recurrent state for {report['max_num_seqs']} requests")
         costs.append(f"{per_request:.3f} ms more per request for its state")
+    if num_snapshots := report.get("num_snapshots"):
+        holds.append(f"{num_snapshots:,} snapshots of it")
     verdict = f"It fits, with {', '.join(holds)} and max_model_len={report['max_model_len']}."
     columns = "bucket", "attn", "reqs", "compile s", "temp MiB", "launches", "a layer", "graphs", "registers", "spilled"
     rows = [

@@ -75,15 +75,25 @@ def test_smollm2_on_an_h100(inspect, num_layers):
         pytest.param("GPT-2", 124_439_808, "mosaic", marks=slow),
         pytest.param("Mamba-2-130M", 128_989_632, "none", marks=slow),
         pytest.param("Granite-4.0-H-Micro", 3_191_396_096, "mosaic", marks=slow),
+        pytest.param("Phi-3.5-mini", 3_821_079_552, "mosaic", marks=slow),
+        pytest.param("Qwen3-30B-A3B", 30_532_122_624, "mosaic", marks=slow),
+        pytest.param("Qwen3.5-9B", 8_953_803_264, "mosaic", marks=slow),
+        pytest.param("Qwen3.5-35B-A3B", 34_660_610_688, "mosaic", marks=slow),
+        pytest.param("Gemma-4-E4B", 7_463_013_376, "mosaic", marks=slow),
+        pytest.param("Gemma-4-26B-A4B", 25_233_141_760, "mosaic", marks=slow),
+        pytest.param("gpt-oss-20b", 20_914_757_184, "mosaic", marks=slow),
     ],
 )
 def test_each_family_on_an_h100(inspect, model, weights, backend):
     flags = "--gpu", "h100", "--buckets", "decode:32,mixed:512", "--max-num-batched-tokens", "512", "--json"
-    report = json.loads(inspect(model, *flags))
+    report = json.loads(inspect(model, *flags, "--gpu-memory-utilization", "0.95"))
     assert report["fits"] and report["weight_bytes"] == pytest.approx(2 * weights, rel=1e-4)
     for bucket in report["buckets"]:
         assert (bucket["backend"], bucket["spill_bytes"], bucket["loops_and_branches"]) == (backend, 0, 0)
         assert bucket["aliased_bytes"] > bucket["cache_bytes"] == report["cache_bytes"] > 4 * bucket["temp_bytes"]
+    decode = report["buckets"][0]
+    assert (decode["command_buffers"], decode["launches_outside_command_buffers"]) == (1, 0)
+    assert decode["temp_bytes"] < 96 * MIB  # so neither a layer's experts nor a pool of state is copied
 
 
 @needs_plugin
