@@ -8,13 +8,9 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from jax_runner.attention import AttentionConfig, PagedCache, build_metadata, paged_attention, plan_attention
-from jax_runner.attention.paged.selection import configure
-from jax_runner.attention.paged.tiles import GPUS
 from jax_runner.config import EngineConfig
 from jax_runner.diagnostics.absent_gpu import compile_for
 from jax_runner.diagnostics.cards import COMPILING_ONLY
-from jax_runner.diagnostics.compiler_report import report_on
 from jax_runner.diagnostics.inspection import plan_for
 from jax_runner.diagnostics.kernel_grids import GridReader
 from jax_runner.diagnostics.sampler_report import (
@@ -24,7 +20,6 @@ from jax_runner.diagnostics.sampler_report import (
     sampler_programs,
 )
 from jax_runner.diagnostics.shapes import SHAPES
-from jax_runner.diagnostics.suite import CASES, HUGE_POOL, long_rope
 from jax_runner.engine.records import SamplerKind
 from jax_runner.isolation import isolated
 from jax_runner.models.loading.weights import abstract_model
@@ -38,50 +33,9 @@ from jax_runner.runner.step.sampler import prompt_logprobs, sample_tokens, token
 
 needs_plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="needs JAX's CUDA plugin: the cuda12 or cuda13 extra")
 
-# At a server's sizes: the config's fields, and the tokens of a decoding request.
-SERVED = {
-    "SmolLM2": ({"num_heads": 9, "num_kv_heads": 3, "head_dim": 64}, 1),
-    "Phi-3.5": ({"num_heads": 32, "num_kv_heads": 32, "head_dim": 96, "page_size": 32, "dtype": "float16"}, 3),
-    "Llama-8B": ({"num_heads": 32, "num_kv_heads": 8, "head_dim": 128}, 1),
-    "8 drafts of 16": ({"num_heads": 128, "num_kv_heads": 8, "head_dim": 128, "sliding_window": 4096}, 8),
-    "Gemma": ({"num_heads": 8, "num_kv_heads": 4, "head_dim": 256, "page_size": 128, "sliding_window": 1024}, 8),
-}
-
 
 def for_absent_gpu(generator, *arguments):
     return list(isolated(f"{__name__}:{generator.__name__}", *arguments, variables=COMPILING_ONLY))
-
-
-def attention_layer(config, return_lse):
-    def attend(qkv, cache, metadata):
-        return paged_attention(config, qkv, cache, plan_attention(config, metadata), 1, return_lse=return_lse)
-
-    return jax.jit(attend, donate_argnames="cache")
-
-
-def served_kernels(gpu, backend, names):
-    """With a pool whose second layer starts past element 2^31."""
-    for name in names:
-        shape, query_len = SERVED[name]
-        config = AttentionConfig(**shape, rope=long_rope(shape["head_dim"] // 2))
-        config = configure(config, backend, GPUS[gpu].capability)
-        pages = HUGE_POOL // (config.num_kv_heads * config.page_size * config.head_dim) + 1
-        cache = jax.eval_shape(functools.partial(PagedCache.zeros, config, pages, num_layers=2))
-        per_request, table = jax.ShapeDtypeStruct((256,), "int32"), jax.ShapeDtypeStruct((256, 2048), "int32")
-        build = functools.partial(
-            build_metadata, num_tokens=4096, page_size=config.page_size, decode_query_len=query_len
-        )
-        fields = dict.fromkeys(["query_lens", "num_computed", "prompt_lens"], per_request)
-        metadata = jax.eval_shape(build, page_table=table, **fields)
-        qkv = jax.ShapeDtypeStruct((4096, config.num_heads + 2 * config.num_kv_heads, config.head_dim), config.dtype)
-        report = report_on(gpu, attention_layer(config, return_lse=False), qkv, cache, metadata)
-        yield {"name": name, "cache_bytes": 2 * 2 * cache.keys.size, **report.as_json()}
-
-
-def suite_kernels(gpu, backend, names):
-    for name in names:
-        config = CASES[name].config_for(backend, GPUS[gpu].capability)
-        yield {"name": name, **report_on(gpu, attention_layer(config, True), *CASES[name].sample().inputs()).as_json()}
 
 
 def sampling_programs():
