@@ -118,7 +118,9 @@ class LLM:
         if not wanted:
             raise ValueError("layers must name at least one layer")
         if min(wanted) < depth and not isinstance(plan.shapes, Decoder):
-            raise ValueError(f"layers={checks.brief(layers)} is not supported: your own architecture gives only its last, -1")
+            raise ValueError(
+                f"layers={checks.brief(layers)} is not supported: your own architecture gives only its last, -1"
+            )
         return self._read_prompts(
             prompts, lambda length: HiddenStates(length, wanted, plan.config.hidden_size), use_tqdm, lora_request
         )

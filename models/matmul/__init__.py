@@ -1,7 +1,7 @@
 """The grouped product of a layer of experts, and its kernels. docs/experts.md describes it."""
 
 from .config import Activation, ExpertShape, MatmulBackend
-from .experts import ExpertWeights, apply_experts, grouped_matmul
+from .experts import ExpertWeights, apply_experts
 from .selection import select_matmul_backend, untried_matmul_backend
 
 __all__ = [
@@ -10,7 +10,6 @@ __all__ = [
     "ExpertWeights",
     "MatmulBackend",
     "apply_experts",
-    "grouped_matmul",
     "select_matmul_backend",
     "untried_matmul_backend",
 ]

@@ -269,7 +269,7 @@ def _launch(
                 close_ring(ring)
 
         await_prior_kernel(config.interpret)
-        start_next_kernel(config.interpret)  # decode follows prefill, and merge follows decode
+        start_next_kernel(config.interpret)  # only decode or merge reads these results
         if layout.has_producer:
             lax.cond(group < layout.consumers, consume, produce)
         else:
