@@ -109,6 +109,8 @@ def apply_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, An
     raw_config = next(filter(None, text_configs), raw_config)
     if not overrides:
         return dict(raw_config)
+    if isinstance(nested := overrides.get("text_config"), Mapping) and "text_config" not in raw_config:
+        overrides = {**{name: value for name, value in overrides.items() if name != "text_config"}, **nested}
     chosen = overrides.get("architectures")
     if isinstance(chosen, list) and (
         named := _named_family(chosen)

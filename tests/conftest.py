@@ -21,6 +21,7 @@ os.environ.setdefault("PJRT_NPROC", "4")
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_hosts.py")  # the longest, which would otherwise end alone
     items.sort(key=lambda item: item.get_closest_marker("clears_caches") is not None)
 
 

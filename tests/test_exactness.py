@@ -23,6 +23,7 @@ from tests.hub import require_checkpoint
 PAGED = ["llama", "phi3", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"]
 PAGED_WITH_EXPERTS = ["qwen3-moe", "glm4-moe", "gemma4", "gemma4-moe", "gpt-oss"]
 FAMILIES = [*PAGED, "mamba2", "granite-hybrid", *tiny.EXPERT_CONFIGS]
+SLOW_CHECKPOINTS = {"qwen3.5", "gemma4-unified", "granite-moe"}  # others have all their kinds of layer
 SCHEDULES = {
     "one token a step, pages of 32": {"token_buckets": [1], "max_num_seqs": 1, "block_size": 32},
     "chunks of 7, pages of 64": {"token_buckets": [7], "block_size": 64},
@@ -33,7 +34,7 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.parametrize("model", mostly_slow(tiny.CONFIGS, quick=tiny.CONFIGS.keys() - {"qwen3.5"}))
+@pytest.mark.parametrize("model", mostly_slow(tiny.CONFIGS, quick=tiny.CONFIGS.keys() - SLOW_CHECKPOINTS))
 def test_tiny_checkpoints(make_llm, model):
     assert_matches(make_llm(model), reference.load(model), prompt_logprobs=True)
 
@@ -64,9 +65,15 @@ def test_schedules(make_llm, model, schedule):
     mostly_slow([*PAGED, "granite-hybrid", *tiny.EXPERT_CONFIGS], ["llama", "phi3", "gemma3", "granite-hybrid"]),
 )
 def test_preemption(make_llm, model, prefix_caching, overlap):
-    blocks = {"mistral": 5, "gemma3": 6, "qwen2": 7, "gemma4": 7, "gemma4-moe": 7, "gpt-oss": 7}.get(
-        model, 10
-    )  # windows need fewer
+    blocks = {
+        "mistral": 5,
+        "gemma3": 6,
+        "qwen2": 7,
+        "gemma4": 7,
+        "gemma4-moe": 7,
+        "gemma4-unified": 7,
+        "gpt-oss": 7,
+    }.get(model, 10)  # windows need fewer
     llm = make_llm(
         model, num_gpu_blocks_override=blocks, enable_prefix_caching=prefix_caching, async_scheduling=overlap
     )
@@ -118,6 +125,14 @@ def test_half_precision(make_llm, device, backend, dtype):
     for case, result in zip(cases, results, strict=True):
         np.testing.assert_allclose(prompt_scores(result), case["prompt_logprobs"], rtol=0, atol=bound)
         assert_agrees_until_a_near_tie(result.outputs[0], case, bound)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["qwen3.5-moe", "gemma4-moe", "gpt-oss"])
+def test_experts_in_bfloat16(make_llm, model):
+    case = reference.load(model)[4]
+    [output] = generate(make_llm(model, dtype="bfloat16"), [as_prompt(case)], greedy(max_tokens=6, logprobs=0))
+    assert_agrees_until_a_near_tie(output, case, BOUNDS["bfloat16"])
 
 
 def assert_agrees_until_a_near_tie(output, case, bound):

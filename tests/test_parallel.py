@@ -69,7 +69,7 @@ def test_each_device_holds_only_its_shard(spread):
     [
         pytest.param("phi3", 2, 1, 1, marks=slow),
         pytest.param("gpt2", 4, 1, 1, marks=slow),
-        ("mamba2", 4, 1, 1),
+        pytest.param("mamba2", 4, 1, 1, marks=slow),
         ("granite-hybrid", 2, 2, 1),
         pytest.param("phi3-partial", 2, 2, 2, marks=slow),
         pytest.param("gemma3", 2, 2, 1, marks=slow),
@@ -120,6 +120,7 @@ def test_a_context_on_four_devices_with_windows_and_a_vocabulary_that_does_not_d
     jax.tree.map(np.testing.assert_array_equal, nnx.state(split.model), nnx.state(whole.model))
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_interpreted_under_the_mesh(spread):
     llm = spread("phi3-partial", 2, 1, 2, attention_backend="triton")
     cases = [

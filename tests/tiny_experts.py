@@ -83,6 +83,14 @@ def configs(family, granite, window):
             top_k_experts=3,
             moe_intermediate_size=_EXPERT_SIZE,
         ),
+        "gemma4-unified": family(
+            "Gemma4Unified",
+            "gemma4_unified_text",
+            **{name: value for name, value in gemma4.items() if "per_layer" not in name},
+            layer_types=[sliding, full],
+            attention_k_eq_v=True,
+            num_global_key_value_heads=1,
+        ),
         "gpt-oss": family(
             "GptOss",
             "gpt_oss",
@@ -107,7 +115,7 @@ def layer_shapes(config, layer, mamba_shapes):
     """Of one layer's tensors, by their names within it."""
     kind = config["model_type"]
     shapes = {f"{name}_layernorm.weight": (_HIDDEN,) for name in ("input", "post_attention")}
-    if kind == "gemma4_text":
+    if kind.startswith("gemma4"):
         return shapes | _gemma4(config, layer)
     if kind == "granitemoehybrid" and config["layer_types"][layer] == "mamba":
         shapes |= mamba_shapes
@@ -202,7 +210,7 @@ def _gemma4(config, layer):
     shapes = _attention(config, head_dim, kv_heads, "q" if is_shared else projections) | {"layer_scalar": (1,)}
     shapes |= _within("mlp", _mlp(config["intermediate_size"] * (2 if is_shared else 1)))
     norms = ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
-    if size := config["hidden_size_per_layer_input"]:
+    if size := config.get("hidden_size_per_layer_input"):
         shapes |= {"per_layer_input_gate.weight": (size, _HIDDEN), "per_layer_projection.weight": (_HIDDEN, size)}
         norms.append("post_per_layer_input_norm")
     if config.get("enable_moe_block"):
@@ -240,6 +248,6 @@ def draw(config, name, noise):
         return 8 + noise
     if name.endswith("sinks"):
         return 3 + noise
-    if config["model_type"] == "gemma4_text" and name.endswith("norm.weight") and ".self_attn." in name:
+    if "gemma4" in config["model_type"] and name.endswith("norm.weight") and ".self_attn." in name:
         return 0.6 + noise / 10  # its scores have no other scale
     return None

@@ -18,5 +18,6 @@ BUILT_IN = (
     qwen3_5.MOE,
     glm4_moe.FAMILY,
     gemma4.FAMILY,
+    gemma4.UNIFIED,
     gpt_oss.FAMILY,
 )

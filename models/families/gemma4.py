@@ -5,7 +5,8 @@ import dataclasses
 from typing import Any
 
 from ..config import ModelConfig
-from ..family import UNUSED_TENSORS, Family, Source, Sources
+from ..family import UNUSED_TENSORS, Family, RawConfig, Source, Sources
+from ..hf_config import ROPE_FIELDS, merge_overrides, rope_dictionary
 from ..layers.attention import AttentionSpec
 from ..layers.embedding import PerLayerInputSpec
 from ..layers.mlp import MLPSpec
@@ -16,6 +17,8 @@ from . import fields, gemma3
 from .llama import FULL, LAYER, SLIDING, rotary_attention
 from .moe import expert_counts, gated_experts, shared_mlp_sources
 from .multimodal import TEXT_PREFIXES, text_config_of
+
+_GLOBAL_FIELDS = ("global_head_dim", "num_global_key_value_heads")
 
 
 def configure(hf_config: Any, dtype: str) -> ModelConfig:
@@ -64,7 +67,8 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
 
 def _attention(hf_config: Any, dtype: str, layer: int, layer_type: str) -> AttentionSpec:
     own = _layer_config(hf_config, layer, layer_type)
-    rope = hf_config.rope_parameters[layer_type]
+    if not isinstance(rope := hf_config.rope_parameters.get(layer_type), dict):
+        raise ValueError(f"config.json has no rope_parameters for {layer_type}")
     config, length = rotary_attention(own, dtype, rope, scale=1.0, partial_rotary=rope["rope_type"] == "proportional")
     if layer_type == SLIDING and fields.size(hf_config, "sliding_window", 1 << 62) < length:
         config = dataclasses.replace(config, sliding_window=hf_config.sliding_window)
@@ -95,7 +99,7 @@ def _feed_forward(hf_config: Any, shares_keys: bool) -> FeedForwardSpec:
     if shares_keys and hf_config.use_double_wide_mlp:
         size *= 2
     mlp = MLPSpec(intermediate_size=size, activation=fields.activation(hf_config, "hidden_activation"))
-    if not hf_config.enable_moe_block:
+    if not getattr(hf_config, "enable_moe_block", False):
         return mlp
     router = ScaledRouterSpec(**expert_counts(hf_config, "num_experts", "top_k_experts"))
     experts = gated_experts(hf_config, router.num_experts, "moe_intermediate_size", "hidden_activation")
@@ -103,13 +107,28 @@ def _feed_forward(hf_config: Any, shares_keys: bool) -> FeedForwardSpec:
 
 
 def _per_layer_inputs(hf_config: Any) -> PerLayerInputSpec | None:
-    if not hf_config.hidden_size_per_layer_input:
+    if not getattr(hf_config, "hidden_size_per_layer_input", 0):
         return None
     return PerLayerInputSpec(
         vocab_size=fields.size(hf_config, "vocab_size_per_layer_input"),
         size=fields.size(hf_config, "hidden_size_per_layer_input"),
         activation=fields.activation(hf_config, "hidden_activation"),
     )
+
+
+def merge_gemma4_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, Any]:
+    """Each type of layer has its own RoPE, and keeps it unless an override names that type."""
+    ropes = rope_dictionary(overrides.get("rope_parameters") or {})
+    if (overrides.keys() & set(ROPE_FIELDS)) - {"rope_parameters"} or ropes.keys() - {FULL, SLIDING}:
+        raise ValueError(f'hf_overrides must change Gemma 4\'s RoPE as {{"rope_parameters": {{"{FULL}": {{...}}}}}}')
+    if raw_config.get("per_layer_config") and (names := overrides.keys() & set(_GLOBAL_FIELDS)):
+        raise ValueError(f"hf_overrides has {min(names)!r}, which this config keeps in its per_layer_config")
+    merged = merge_overrides(
+        raw_config, {name: value for name, value in overrides.items() if name != "rope_parameters"}
+    )
+    if ropes:
+        merged["rope_parameters"] = {**(raw_config.get("rope_parameters") or {}), **ropes}
+    return merged
 
 
 def sources(config: ModelConfig) -> Sources:
@@ -142,8 +161,16 @@ FAMILY = Family(
     sources=sources,
     prefixes=TEXT_PREFIXES,
     text_config=text_config_of("gemma4", "Gemma4ForCausalLM"),
-    older_fields=("global_head_dim", "num_global_key_value_heads"),
+    merge_overrides=merge_gemma4_overrides,
+    older_fields=_GLOBAL_FIELDS,
     # Published checkpoints also hold projections for the layers that read another's keys.
-    unused_tensors=rf"{UNUSED_TENSORS}|(^|\.)(audio_tower|embed_audio|embed_vision)\.|\.self_attn\.[kv]_(proj|norm)\.",
+    unused_tensors=rf"{UNUSED_TENSORS}|(^|\.)(audio_tower|embed_audio|embed_vision|vision_embedder)\.|\.self_attn\.[kv]_(proj|norm)\.",
     fields_by_layer=("head_dim", "num_key_value_heads"),
+)
+# It has neither experts nor per-layer inputs.
+UNIFIED = dataclasses.replace(
+    FAMILY,
+    architecture="Gemma4UnifiedForCausalLM",
+    model_type="gemma4_unified_text",
+    text_config=text_config_of("gemma4_unified", "Gemma4UnifiedForCausalLM"),
 )

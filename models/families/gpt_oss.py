@@ -48,5 +48,6 @@ FAMILY = Family(
     model_type="gpt_oss",
     configure=configure,
     sources=sources,
+    overflows_float16=True,
     interleaves_experts=True,
 )

@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any
 
 from ..config import ModelConfig
-from ..family import Family, Source, Sources
+from ..family import Family, RawConfig, Source, Sources
+from ..hf_config import merge_overrides
 from ..layers.moe import MoESpec
 from ..layers.routers import SoftmaxRouterSpec
 from ..layers.spec import FeedForwardSpec
@@ -39,6 +40,14 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
     return dataclasses.replace(configure_qwen3(hf_config, dtype), feed_forwards=feed_forwards)
 
 
+def merge_moe_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, Any]:
+    """Published configs have the first of these names, and transformers saves the second."""
+    spellings = {"num_experts", "num_local_experts"}
+    if spellings & overrides.keys():
+        raw_config = {name: value for name, value in raw_config.items() if name not in spellings}
+    return merge_overrides(raw_config, overrides)
+
+
 def sources(config: ModelConfig) -> Sources:
     return {
         **llama_sources(config),
@@ -54,5 +63,6 @@ FAMILY = Family(
     model_type="qwen3_moe",
     configure=configure,
     sources=sources,
+    merge_overrides=merge_moe_overrides,
     older_fields=("num_experts",),
 )

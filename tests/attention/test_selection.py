@@ -80,6 +80,7 @@ def test_auto_passes_over_a_backend_that_is_wrong(hopper, monkeypatch, kernel, s
         select_backend(config, "triton")
 
 
+@pytest.mark.slow
 def test_the_trial_runs_the_decode_kernel_of_drafts(hopper, monkeypatch):
     right = triton.decode
 

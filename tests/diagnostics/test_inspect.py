@@ -97,7 +97,8 @@ def test_each_family_on_an_h100(inspect, model, weights, backend):
 
 
 @needs_plugin
-@pytest.mark.parametrize("method", ["ngram", pytest.param("draft_model", marks=slow)])
+@slow
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
 def test_drafts_grammars_and_adapters_on_an_h100(inspect, tmp_path, method):
     drafts = {"method": method, "num_speculative_tokens": 2, "model": str(tmp_path) if method != "ngram" else None}
     flags = "--gpu", "h100", "--buckets", "decode:16", "--token-buckets", "16,64", "--enable-lora", "--json"
@@ -181,6 +182,7 @@ def test_a_t4_gets_float16_and_the_xla_backend(inspect):
 
 
 @needs_plugin
+@pytest.mark.slow
 def test_a_model_that_does_not_fit_still_compiles(inspect):
     flags = "--gpu", "a6000", "--token-buckets", "8", "--gpu-memory-utilization", "0.00001"
     text = inspect("tiny", *flags, "--attention-backend", "xla")

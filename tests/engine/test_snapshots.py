@@ -106,6 +106,15 @@ def test_a_long_prompt_takes_only_blank_places_for_its_chunks():
     assert cached(roomy, [*text("long", 100), 0]) == 96
 
 
+def test_outputs_do_not_evict_the_snapshots_of_running_prompts():
+    fake = engine(seqs=12, snapshots=16, budget=600)
+    prompts = [text(seed, 100) for seed in range(12)]
+    for index, prompt in enumerate(prompts):
+        fake.add(str(index), prompt, 50)
+    fake.drain()
+    assert [cached(fake, [*prompt, 1]) for prompt in prompts] == [96] * 12
+
+
 def test_a_long_output_evicts_its_own_snapshots_first():
     fake = engine(snapshots=3)
     cached(fake, text(0, 17))

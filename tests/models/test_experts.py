@@ -154,6 +154,7 @@ def test_an_adapter_on_experts_is_refused_by_name(make_llm, tmp_path):
         ("gemma4", {"use_bidirectional_attention": "all"}, "isn't causal"),
         ("gemma4", {"num_kv_shared_layers": 4}, "num_kv_shared_layers=4"),
         ("gemma4", {"per_layer_config": {"2": {"intermediate_size": 8}}}, "intermediate_size that differs by layer"),
+        ("gpt-oss", {"torch_dtype": "float16"}, "overflow in float16"),
         ("gpt-oss", {"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4'; quantized"),
     ],
 )
@@ -184,6 +185,23 @@ def test_a_family_that_transformers_is_too_old_for_says_so():
     else:
         with pytest.raises(ValueError, match="Gemma4ForCausalLM needs a newer transformers"):
             resolve(tiny.CONFIGS["gemma4"])
+
+
+def test_overrides_hold_in_every_spelling_or_are_refused():
+    moe = tiny.CONFIGS["qwen3-moe"]
+    saved = {"num_local_experts" if name == "num_experts" else name: moe[name] for name in moe}
+    assert resolve(saved, num_experts=4) == resolve(moe, num_local_experts=4) == resolve(moe | {"num_experts": 4})
+    whole, _ = multimodal("qwen3.5", "qwen3_5", "Qwen3_5ForConditionalGeneration")
+    assert resolve(whole, text_config={"vocab_size": 9}).vocab_size == 9
+
+    gemma = tiny.CONFIGS["gemma4"]
+    change = {"sliding_attention": {"rope_type": "default", "rope_theta": 7.0}}
+    expected = resolve(gemma | {"rope_parameters": gemma["rope_parameters"] | change})
+    assert resolve(gemma, rope_parameters=change) == expected != resolve(gemma)
+    with pytest.raises(ValueError, match="must change Gemma 4's RoPE"):
+        resolve(gemma, rope_theta=7.0)
+    with pytest.raises(ValueError, match="keeps in its per_layer_config"):
+        resolve(gemma | {"per_layer_config": {"2": {"head_dim": 32}}}, global_head_dim=64)
 
 
 def test_expert_parallelism_needs_experts_that_divide(make_llm):

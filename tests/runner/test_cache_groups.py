@@ -93,4 +93,5 @@ def test_state_and_pages_share_the_memory_budget(make_llm, monkeypatch, device):
         sizes(kv_cache_memory_bytes=3 * SLOT_BYTES)
     if device.platform == "cpu":
         monkeypatch.setattr(sizing, "_CPU_POOL_BYTES", 10 * SLOT_BYTES)
-        assert sizes(max_num_seqs=None, num_gpu_blocks_override=None) == (5, 5 * SLOT_BYTES // BLOCK_BYTES)
+        # Of the five slots that half of it holds, one gives way to snapshots, which a CPU keeps beside it.
+        assert sizes(max_num_seqs=None, num_gpu_blocks_override=None) == (4, 6 * SLOT_BYTES // BLOCK_BYTES)

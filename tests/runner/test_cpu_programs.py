@@ -38,6 +38,7 @@ def test_one_row_reads_a_layer_where_it_lies(device, rows, is_copied):
     assert (compiled.memory_analysis().temp_size_in_bytes >= 512 * 512 * 4) == is_copied
 
 
+@pytest.mark.slow
 def test_a_draft_model_does_not_copy_its_head_for_one_request(device, make_llm, tmp_path):
     """XLA would hoist a one-row product's conversion of the head out of the loop over drafts."""
     if device.platform != "cpu":

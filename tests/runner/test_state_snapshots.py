@@ -142,3 +142,9 @@ def copy_sizes_for_an_h100(name):
 def test_a_copy_needs_no_work_space_on_an_h100(name):
     sizes = list(isolated(f"{__name__}:copy_sizes_for_an_h100", name, variables=COMPILING_ONLY))
     np.testing.assert_allclose(sizes, np.zeros((2, 2)), atol=1e-3)
+
+
+def test_where_memory_limits_the_slots_some_become_snapshots(make_llm):
+    slot_bytes = total_bytes(make_llm("mamba2")._runner.plan.cache.states) // 4
+    limits = make_llm("mamba2", max_num_seqs=None, kv_cache_memory_bytes=8 * slot_bytes)._runner.limits
+    assert (limits.max_num_seqs, limits.num_snapshots) == (6, 2)

@@ -21,7 +21,6 @@ from .prefix_hashing import PrefixHasher
 from .snapshot_pool import SnapshotPool
 
 _MAX_SEEN = 1 << 16  # marks of earlier prompts that are remembered
-_RECENT_OUTPUTS = 2  # of a request's snapshots; with one, a rewritten end of the output could fall just before it
 
 
 class _Mark(NamedTuple):
@@ -46,7 +45,7 @@ class _Progress:
     fork_position: int  # 0 unless it is worth a snapshot
     last_position: int  # of its newest snapshot, or of its start
     prompt_key: bytes  # of its prefill's last snapshot; empty without one
-    output_keys: deque[bytes] = dataclasses.field(default_factory=deque)  # of its recent snapshots after that
+    output_key: bytes = b""  # of its newest snapshot after that; empty without one
 
 
 class SnapshotManager:
@@ -128,7 +127,7 @@ class SnapshotManager:
             self._pass(request, mark)
             # The chunk went past a stop only if its snapshot was there already.
             if self._is_stop(progress, mark) and (mark.position == num_computed or mark.key in self.pool):
-                self._save(progress, mark.key, is_minor=False)
+                self._save(progress, mark.key, is_minor=False, may_evict_prompts=True)
                 progress.last_position = mark.position
                 progress.prompt_key = mark.key
 
@@ -140,10 +139,9 @@ class SnapshotManager:
         if num_computed < progress.prefill_len:
             self._save(progress, key, is_minor=True)
             return
-        if len(progress.output_keys) == _RECENT_OUTPUTS:
-            self.pool.demote(progress.output_keys.popleft())
+        self.pool.demote(progress.output_key)  # it is still of use if the output's end is rewritten
         self._save(progress, key, is_minor=False)
-        progress.output_keys.append(key)
+        progress.output_key = key
         progress.last_position = num_computed
 
     def free(self, request: Request, num_computed: int) -> None:
@@ -152,7 +150,7 @@ class SnapshotManager:
         if (progress := self._running.pop(request, None)) is not None:
             for mark in progress.marks:
                 self._pass(request, mark)
-            for key in (*progress.output_keys, progress.prompt_key):
+            for key in (progress.output_key, progress.prompt_key):
                 if key in self.pool:
                     self.pool.touch(key)
 
@@ -224,11 +222,17 @@ class SnapshotManager:
         if self._upcoming.get(mark.key) is request:
             del self._upcoming[mark.key]
 
-    def _save(self, progress: _Progress, key: bytes, is_minor: bool) -> None:
+    def _save(self, progress: _Progress, key: bytes, is_minor: bool, may_evict_prompts: bool = False) -> None:
         if key in self.pool:
             if not is_minor:
                 self.pool.touch(key)
-        elif (snapshot := self.pool.allocate(key, is_minor, protected=self._wanted)) is not None:
+            return
+        # A template may drop the output, so the snapshots of running prompts are the last to go.
+        prompt_keys = {other.prompt_key for other in self._running.values()}
+        snapshot = self.pool.allocate(key, is_minor, protected=prompt_keys.union(self._wanted))
+        if snapshot is None and may_evict_prompts:
+            snapshot = self.pool.allocate(key, is_minor, protected=self._wanted)
+        if snapshot is not None:
             self._saves[snapshot] = StateCopy(progress.slot, snapshot)
 
     def _key(self, request: Request, position: int) -> bytes:

@@ -81,7 +81,11 @@ def fit_slots(sketch: RunnerPlan, options: EngineConfig, spare_bytes: int) -> Ru
         return sketch
     share = _STATE_SHARE if sketch.limits.windows or options.kv_cache_memory_bytes is None else 1
     most_seqs = max(1, int((options.kv_cache_memory_bytes or spare_bytes) * share) // slot_bytes)
-    limits, dispatcher = choose_limits(sketch.config, sketch.spec, options, most_seqs)
+    # Where memory is what limits the slots, some of them give way to snapshots.
+    wanted_seqs = options.max_num_seqs or min(most_seqs, sketch.limits.max_num_seqs)
+    num_given_up = 0 if options.max_num_seqs else max(0, wanted_seqs - math.ceil(most_seqs * (1 - _SNAPSHOT_SHARE)))
+    limits, dispatcher = choose_limits(sketch.config, sketch.spec, options, wanted_seqs - num_given_up)
+    limits = dataclasses.replace(limits, num_snapshots=num_given_up)
     return dataclasses.replace(sketch, limits=limits, dispatcher=dispatcher)
 
 
@@ -101,7 +105,9 @@ def _fit_snapshots(
     sketch: RunnerPlan, options: EngineConfig, available: int, most_bytes: float = math.inf
 ) -> RunnerPlan:
     """Snapshots of the recurrent state get a share of what is spare, so they never keep an engine from fitting."""
-    limits = sketch.limits
+    num_from_slots = sketch.limits.num_snapshots
+    limits = dataclasses.replace(sketch.limits, num_snapshots=0)
+    sketch = dataclasses.replace(sketch, limits=limits)
     if not (slot_bytes := state_bytes_of(sketch) // limits.max_num_seqs):
         return sketch
     spare_bytes = available - fixed_bytes_of(sketch)
@@ -116,7 +122,8 @@ def _fit_snapshots(
             length = limits.max_model_len
         snapshot_bytes = spare_bytes * _SNAPSHOT_SHARE
         most_bytes = min(most_bytes, spare_bytes - _blocks_for(limits, length) * block_bytes_of(sketch))
-    num_snapshots = min(_most_snapshots(limits, options), max(0, int(min(snapshot_bytes, most_bytes)) // slot_bytes))
+    num_spare = int(min(snapshot_bytes, most_bytes)) // slot_bytes
+    num_snapshots = min(_most_snapshots(limits, options), max(num_from_slots, num_spare))
     return dataclasses.replace(sketch, limits=dataclasses.replace(limits, num_snapshots=num_snapshots))
 
 
