@@ -79,7 +79,8 @@ def real_activations(model, prompt):
 
     reports = []
 
-    def attend_both_ways(config, qkv, cache, plan, layer):
+    def attend_both_ways(config, qkv, cache, plan, layer, sinks, write_cache):
+        assert sinks is None and write_cache
         mosaic = configure(config, "mosaic", HOPPER)
         machine = emulator.Emulator(Schedule.RANDOM, seed=len(reports))
         own_cache = jax.tree.map(jax.numpy.copy, cache)
