@@ -1,5 +1,6 @@
 """Conversions among types, and among address spaces."""
 
+import ml_dtypes
 import numpy as np
 
 from ..memory import SHARED_WINDOW
@@ -20,6 +21,20 @@ def convert_pair(warpgroup, target, high, low, *, to):
     registers = warpgroup.registers
     halves = [registers.read(source, "f32").astype(TYPES[to]) for source in (low, high)]
     registers.write(target, np.stack(halves, axis=1).view(np.uint32)[:, 0])
+
+
+@instruction(r"cvt\.rn\.satfinite\.e4m3x2\.f32")
+def narrow_to_fp8(warpgroup, target, high, low):
+    registers = warpgroup.registers
+    halves = [registers.read(source, "f32").clip(-448, 448).astype(ml_dtypes.float8_e4m3fn) for source in (low, high)]
+    registers.write(target, np.stack(halves, axis=1).view(np.uint16)[:, 0])
+
+
+@instruction(r"cvt\.rn\.f16x2\.e4m3x2")
+def widen_fp8(warpgroup, target, source):
+    registers = warpgroup.registers
+    pairs = np.ascontiguousarray(registers.read(source, "b16")).view(ml_dtypes.float8_e4m3fn)
+    registers.write(target, pairs.astype(np.float16).view(np.uint32))
 
 
 @instruction(r"cvt\.sat\.f32\.f32")
