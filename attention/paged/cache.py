@@ -22,7 +22,7 @@ class PagedCache:
     def zeros(cls, config: AttentionConfig, num_pages: int, num_layers: int = 1, device: Any = None) -> "PagedCache":
         """With no device, JAX's default one."""
         shape = (num_layers * num_pages, config.num_kv_heads, config.page_size, config.head_dim)
-        keys, values = (jnp.zeros(shape, config.dtype, device=device) for _ in range(2))
+        keys, values = (jnp.zeros(shape, config.cache_dtype, device=device) for _ in range(2))
         return cls(keys, values, num_layers)
 
     def first_page(self, layer: jax.Array | int) -> jax.Array:

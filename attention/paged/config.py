@@ -15,6 +15,7 @@ class AttentionConfig:
     num_kv_heads: int
     head_dim: int
     dtype: str = "bfloat16"
+    kv_cache_dtype: str = "auto"  # "auto": `dtype`; "fp8": float8_e4m3fn
     page_size: int = 16
     rope: Rope = dataclasses.field(default_factory=Rope)
     sliding_window: int | None = None  # how many tokens a query sees, its own included; None: all before it
@@ -34,7 +35,8 @@ class AttentionConfig:
         for name in ("num_heads", "num_kv_heads", "head_dim", "page_size", "sliding_window", "num_sms"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}")
-        for name, allowed in (("dtype", ("bfloat16", "float16", "float32")), ("gpu", tuple(GPUS))):
+        choices = {"dtype": ("bfloat16", "float16", "float32"), "kv_cache_dtype": ("auto", "fp8"), "gpu": tuple(GPUS)}
+        for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed:
                 raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
         if self.num_heads % self.num_kv_heads:
@@ -49,6 +51,15 @@ class AttentionConfig:
     @property
     def group_size(self) -> int:
         return self.num_heads // self.num_kv_heads
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return self.kv_cache_dtype == "fp8"
+
+    @property
+    def cache_dtype(self) -> str:
+        """The pool's type. An FP8 pool holds its codes as bytes; fp8.py says why."""
+        return "uint8" if self.has_fp8_cache else self.dtype
 
     @property
     def score_scale(self) -> float:

@@ -97,9 +97,10 @@ def _check_shapes(
     heads = config.num_heads + 2 * config.num_kv_heads if write_cache else config.num_heads
     token = (heads, config.head_dim)
     page = (config.num_kv_heads, config.page_size, config.head_dim)
-    for name, array, shape in (("qkv", qkv, token), ("the cache", cache.keys, page)):
-        if array.shape[1:] != shape or array.dtype != config.dtype:
-            wanted = f"{config.dtype}[n, {str(shape)[1:-1]}]"
+    arrays = ("qkv", qkv, token, config.dtype), ("the cache", cache.keys, page, config.cache_dtype)
+    for name, array, shape, dtype in arrays:
+        if array.shape[1:] != shape or array.dtype != dtype:
+            wanted = f"{dtype}[n, {str(shape)[1:-1]}]"
             raise ValueError(f"{name} is {array.dtype}{list(array.shape)}, and the config needs {wanted}")
     if len(qkv) < metadata.num_tokens:
         raise ValueError(f"qkv has {len(qkv)} tokens, and the metadata has {metadata.num_tokens}")

@@ -11,10 +11,12 @@ import numpy as np
 from ..metadata import AttentionMetadata, build_metadata
 from .cache import PagedCache
 from .config import AttentionConfig
+from .fp8 import LARGEST
 from .layer import Attended, paged_attention, plan_attention
 
 LAYER = 1  # of two, so that the layer's offset matters
 _NO_PAGE = 10**6
+_TIE_MARGIN = 2**-11  # above float32's error in a rotated key, and under half of the least step between FP8 values
 
 
 class SampleRequest(NamedTuple):
@@ -97,11 +99,13 @@ class Sample:
         qkv[:, : config.num_heads] /= max(1, config.score_scale * config.head_dim**0.5)
         self.qkv = np.full((num_tokens, heads, config.head_dim), np.nan)
         self.qkv[: self.starts[-1]] = self.rounded(qkv)
+        if config.has_fp8_cache and write_cache:
+            self._redraw_near_ties(rng)
         for req, row in enumerate(rows):
             if row.query_len:
                 num_cached = row.computed if write_cache else row.computed + row.query_len
                 where = self.slots(req, np.arange(self.first_seen(row), num_cached))
-                self.pool[where] = self.rounded(rng.normal(size=self.pool[where].shape))
+                self.pool[where] = self.stored(rng.normal(size=self.pool[where].shape))
         # From a small part of a short context's weight to most of a long one's.
         self.sinks = self.rounded(rng.permutation(np.linspace(7, 0, config.num_heads))) if config.has_sinks else None
 
@@ -110,6 +114,33 @@ class Sample:
 
     def rounded(self, array: np.ndarray) -> np.ndarray:
         return array.astype(jnp.dtype(self.config.dtype)).astype(np.float64)
+
+    def stored(self, array: np.ndarray) -> np.ndarray:
+        """Rounded as the cache is."""
+        return self._in_cache_type(array).astype(np.float64)
+
+    def _in_cache_type(self, array: np.ndarray) -> np.ndarray:
+        if self.config.has_fp8_cache:
+            return array.clip(-LARGEST, LARGEST).astype(jnp.float8_e4m3fn)
+        return array.astype(jnp.dtype(self.config.dtype))
+
+    def _redraw_near_ties(self, rng: np.random.Generator) -> None:
+        """A key that rotates to halfway between two FP8 values may rightly take either, and they are far apart."""
+        rope = self.config.rope
+        key_heads = slice(self.config.num_heads, -self.config.num_kv_heads)
+        for start, row in zip(self.starts, self.rows, strict=False):
+            frequencies = rope.long_frequencies if row.prompt_len > rope.longest_short_prompt else rope.frequencies
+            positions = np.arange(row.computed, row.computed + row.query_len, dtype=np.float32)
+            angles = positions[:, None, None] * np.array(frequencies, np.float32)  # [tokens, 1, pairs]
+            keys = self.qkv[start : start + row.query_len, key_heads]
+            first, second, _ = np.split(keys, [rope.num_pairs, 2 * rope.num_pairs], axis=-1)  # views
+            while True:
+                rotated = (first + 1j * second) * rope.scale * np.exp(1j * angles)
+                parts = np.stack([rotated.real, rotated.imag])
+                is_near = (self.stored(parts - _TIE_MARGIN) != self.stored(parts + _TIE_MARGIN)).any(axis=0)
+                if not is_near.any():
+                    break
+                first[is_near], second[is_near] = self.rounded(rng.normal(size=(2, is_near.sum())))
 
     def slots(self, req: int, positions: np.ndarray) -> Any:
         """An index into the pool that gives [positions, 2, kv_heads, head_dim]."""
@@ -129,9 +160,8 @@ class Sample:
             decode_query_len=max([1] + [row.query_len for row in self.rows if not row.is_prefilling]),
             mixed=any(row.query_len and row.is_prefilling for row in self.rows),
         )
-        qkv, keys, values = (
-            jax.device_put(array.astype(jnp.dtype(self.config.dtype))) for array in (self.qkv, *self.pool)
-        )
+        qkv = jax.device_put(self.qkv.astype(jnp.dtype(self.config.dtype)))
+        keys, values = map(jax.device_put, self._in_cache_type(self.pool).view(jnp.dtype(self.config.cache_dtype)))
         return qkv, PagedCache(keys, values, num_layers=2), metadata
 
     def device_sinks(self) -> jax.Array | None:
@@ -150,9 +180,15 @@ class Sample:
             cache = PagedCache(keys, values, layers + cache.num_layers)
         sinks = self.device_sinks()
         attended = plan_and_attend(config, layers + LAYER, self.write_cache, return_lse, qkv, cache, metadata, sinks)
-        found = attended.output, attended.lse, attended.cache.keys[spare:], attended.cache.values[spare:]
-        output, lse, *pool = (np.asarray([] if array is None else array).astype(np.float64) for array in found)
-        return Outcome(output[: self.starts[-1]], lse[: self.starts[-1]], np.stack(pool))
+        found = attended.output, attended.lse
+        output, lse = (np.asarray([] if array is None else array).astype(np.float64) for array in found)
+        pool = np.stack([attended.cache.keys[spare:], attended.cache.values[spare:]])
+        return Outcome(output[: self.starts[-1]], lse[: self.starts[-1]], pool_values(pool))
+
+
+def pool_values(pool: np.ndarray) -> np.ndarray:
+    """In float64, from a pool of any type."""
+    return (pool.view(jnp.float8_e4m3fn) if pool.dtype == np.uint8 else pool).astype(np.float64)
 
 
 # Two units in the last place of a value near 1. For float32, what rounding does to angles of some hundred radians.

@@ -18,9 +18,10 @@ def dense_attention(sample: Sample) -> Outcome:
         positions = row.computed + np.arange(row.query_len)
         qkv = sample.qkv[sample.starts[req] : sample.starts[req + 1]]
         queries, keys, values = np.split(qkv, [config.num_heads, config.num_heads + config.num_kv_heads], axis=1)
-        queries, keys = (sample.rounded(_rotate(x, positions, row.prompt_len, config.rope)) for x in (queries, keys))
+        queries = sample.rounded(_rotate(queries, positions, row.prompt_len, config.rope))
+        keys = _rotate(keys, positions, row.prompt_len, config.rope)
         if sample.write_cache:
-            pool[sample.slots(req, positions)] = np.stack([keys, values], axis=1)
+            pool[sample.slots(req, positions)] = sample.stored(np.stack([keys, values], axis=1))
 
         seen = np.arange(sample.first_seen(row), positions[-1] + 1)
         cached = pool[sample.slots(req, seen)]

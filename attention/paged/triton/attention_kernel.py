@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from ...metadata import AttentionMetadata
+from .. import fp8
 from ..backend import AttentionPlan, QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
@@ -161,7 +162,11 @@ def _walk(
         where = page[:, None], kv_head, lax.rem(key_position, page_size)[:, None], column
         mask = in_context[:, None] & (column < config.head_dim)
 
-        scores, scale = cap_scores(config, dot(queries, plt.load(batch.keys.at[where], mask=mask, other=0), 1))
+        def load(pool: Ref) -> jax.Array:
+            stored = plt.load(pool.at[where], mask=mask, other=0)
+            return fp8.decode(stored).astype(config.dtype) if config.has_fp8_cache else stored
+
+        scores, scale = cap_scores(config, dot(queries, load(batch.keys), 1))
         is_visible = key_position[None] <= positions[:, None]
         if config.sliding_window is not None:
             is_visible &= key_position[None] + config.sliding_window > positions[:, None]
@@ -169,7 +174,7 @@ def _walk(
         new_row_max = jnp.maximum(row_max, scores.max(axis=1))
         weights = jnp.exp2(scores - new_row_max[:, None])
         decay = jnp.exp2(row_max - new_row_max)
-        values = plt.load(batch.values.at[where], mask=mask, other=0)
+        values = load(batch.values)
         weighted = weighted * decay[:, None] + dot(weights.astype(config.dtype), values, 0)
         return weighted, new_row_max, row_sum * decay + weights.sum(axis=1)
 

@@ -11,6 +11,7 @@ from ...metadata import NO_CACHE_SLOT
 from ..backend import AttentionPlan
 from ..cache import PagedCache
 from ..config import AttentionConfig
+from ..fp8 import to_cache
 from ..tasks import Ref
 from .launch import lanes, launch
 
@@ -66,7 +67,8 @@ def _rotate(
                 def store(start: int, width: int, value: jax.Array, head: jax.Array = head) -> None:
                     column = lanes(width)[None]
                     where = target.at[*before, head, *after, start + column]
-                    plt.store(where, value.astype(config.dtype), mask=(head < count) & (column < width))
+                    stored = value.astype(config.dtype) if target is queries_ref else to_cache(config, value)
+                    plt.store(where, stored, mask=(head < count) & (column < width))
 
                 if pairs:
                     first = load(0, pairs)

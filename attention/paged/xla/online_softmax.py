@@ -14,6 +14,7 @@ from ...metadata import AttentionMetadata
 from ..backend import QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
+from ..fp8 import from_cache
 from ..work import QueryBlocks, window_start
 
 _TILE_LEN = 64  # or one page, if that is longer
@@ -91,7 +92,7 @@ def score_tiles(
 
     def gather(pool: jax.Array) -> jax.Array:
         found = pool.at[pages[:, None], jnp.arange(config.num_kv_heads)[None, :, None]].get(mode="clip")
-        return rearrange(found, "block kv page key dim -> block kv (page key) dim").astype(jnp.float32)
+        return from_cache(config, rearrange(found, "block kv page key dim -> block kv (page key) dim"))
 
     by_row = jnp.repeat(queries.positions, config.group_size, axis=1)[:, None, :, None]
     by_key = key_positions[:, None, None]
