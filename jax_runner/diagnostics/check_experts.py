@@ -11,9 +11,10 @@ from jax import lax
 
 from ..models.matmul import ExpertShape, ExpertWeights, MatmulBackend, apply_experts, untried_matmul_backend
 from ..models.matmul.backend import BACKENDS
+from ..models.matmul.reference import dense_experts
 from ..models.matmul.samples import ExpertSample, mismatch, swiglu
 from ..models.matmul.selection import objection_to
-from ..models.matmul.suite import EXPERT_CASES, dense_experts
+from ..models.matmul.suite import EXPERT_CASES
 from .check import Result
 from .measuring import attempt, capability, seconds_per_call, share
 from .suite import HUGE_POOL
@@ -118,6 +119,6 @@ def _run_layers(
     for call, ids in enumerate(expert_ids):
         # As in a model, a layer's choices are not known before the last layer's results.
         hidden, ids = lax.optimization_barrier((hidden, ids))
-        first_expert = call * weights.num_experts % len(weights.up)
+        first_expert = call * weights.num_experts % weights.up.shape[0]
         hidden += apply_experts(backend, hidden, ids, routing_weights, weights, swiglu, first_expert)
     return hidden

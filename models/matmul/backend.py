@@ -1,11 +1,12 @@
-"""What a backend of the grouped product provides."""
+"""What a backend of the products provides."""
 
 import importlib
 from typing import NamedTuple, Protocol, cast
 
 import jax
 
-from .config import Activation, ExpertShape, MatmulBackend
+from ..quantization.array import QuantizedArray
+from .config import Activation, MatmulBackend, MatmulShape
 from .tiling import ExpertTiles
 
 BACKENDS = ("mosaic", "triton", "xla")  # in order of preference
@@ -14,14 +15,14 @@ BACKENDS = ("mosaic", "triton", "xla")  # in order of preference
 class Projection(NamedTuple):
     """One matrix for every expert of every layer. The fields are arrays outside a kernel, and refs inside."""
 
-    weights: jax.Array  # [layers * experts, out, in]; for a gated product, the gate's rows and then up's
+    weights: jax.Array | QuantizedArray  # [layers * experts, out, in]; if gated, the gate's rows and then up's
     bias: jax.Array | None  # [layers * experts, out]; None: no bias
 
 
 class MatmulKernels(Protocol):
     """A backend is a module with these functions."""
 
-    def unsupported(self, shape: ExpertShape, capability: str | None) -> str | None:
+    def unsupported(self, shape: MatmulShape, capability: str | None) -> str | None:
         """Why it can't run this on a GPU of that compute capability, or on a CPU for None. None if it can."""
 
     def tile_rows(self, backend: MatmulBackend, num_tokens: int, rows_per_expert: float) -> int:
@@ -36,6 +37,11 @@ class MatmulKernels(Protocol):
         activation: Activation | None,
     ) -> jax.Array:
         """See `grouped_matmul`."""
+
+    def multiply_dense(
+        self, backend: MatmulBackend, inputs: jax.Array, weights: QuantizedArray, layer: jax.Array
+    ) -> jax.Array:
+        """See `apply_linear`."""
 
 
 def get_kernels(name: str) -> MatmulKernels:

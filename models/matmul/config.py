@@ -1,10 +1,13 @@
-"""What is fixed about a grouped product when it is compiled."""
+"""What is fixed about a product when it is compiled."""
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from ..quantization.scheme import QuantScheme
 
 type Activation = Callable[[jax.Array, jax.Array], jax.Array]  # of gate and up, elementwise in float32; hashable
 
@@ -24,6 +27,12 @@ class MatmulBackend:
             raise ValueError(f"only the xla backend is differentiable, not {self.name!r}")
 
 
+class MatrixShape(NamedTuple):
+    out_size: int  # after the gate, if there is one
+    in_size: int
+    scheme: QuantScheme | None  # None: not quantized
+
+
 @dataclasses.dataclass(frozen=True)
 class ExpertShape:
     """One device's part of a layer's experts."""
@@ -32,9 +41,42 @@ class ExpertShape:
     hidden_size: int
     intermediate_size: int
     dtype: str = "bfloat16"
+    up_scheme: QuantScheme | None = None  # None: not quantized
+    down_scheme: QuantScheme | None = None  # None: not quantized
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", jnp.dtype(self.dtype).name)
-        for name in ("num_experts", "hidden_size", "intermediate_size"):
-            if (value := getattr(self, name)) < 1:
-                raise ValueError(f"{name} must be at least 1, not {value}")
+        _require_positive(self, "num_experts", "hidden_size", "intermediate_size")
+
+    @property
+    def matrices(self) -> list[MatrixShape]:
+        up = MatrixShape(self.intermediate_size, self.hidden_size, self.up_scheme)
+        down = MatrixShape(self.hidden_size, self.intermediate_size, self.down_scheme)
+        return [up, down]
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearShape:
+    """One device's part of a quantized dense layer."""
+
+    out_size: int
+    in_size: int
+    scheme: QuantScheme
+    dtype: str = "bfloat16"  # of the inputs
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", jnp.dtype(self.dtype).name)
+        _require_positive(self, "out_size", "in_size")
+
+    @property
+    def matrices(self) -> list[MatrixShape]:
+        return [MatrixShape(self.out_size, self.in_size, self.scheme)]
+
+
+type MatmulShape = ExpertShape | LinearShape
+
+
+def _require_positive(shape: MatmulShape, *names: str) -> None:
+    for name in names:
+        if (value := getattr(shape, name)) < 1:
+            raise ValueError(f"{name} must be at least 1, not {value}")

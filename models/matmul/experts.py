@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from ..quantization.array import QuantizedArray
 from .backend import Projection, get_kernels
 from .config import Activation, MatmulBackend
 from .fusion import is_fusable
@@ -17,8 +18,8 @@ from .tiling import ExpertTiles, list_chosen_experts, sort_assignments
 class ExpertWeights:
     """The experts of a stack of layers, one layer after another."""
 
-    up: jax.Array  # [layers * experts, 2 * intermediate, hidden] the gate's rows, then up's
-    down: jax.Array  # [layers * experts, hidden, intermediate]
+    up: jax.Array | QuantizedArray  # [layers * experts, 2 * intermediate, hidden] the gate's rows, then up's
+    down: jax.Array | QuantizedArray  # [layers * experts, hidden, intermediate]
     up_bias: jax.Array | None  # [layers * experts, 2 * intermediate]; None: no bias
     down_bias: jax.Array | None  # [layers * experts, hidden]; None: no bias
     num_experts: int = dataclasses.field(metadata={"static": True})  # of one layer, on this device

@@ -1,7 +1,9 @@
-"""Seeded batches for a layer of experts, with NaN wherever nothing may be read."""
+"""Seeded batches for a layer of experts or a quantized dense one, with NaN wherever nothing may be read."""
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,10 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...attention.paged.samples import TOLERANCES
-from .config import Activation, ExpertShape, MatmulBackend
+from ..quantization.array import FP8, QuantizedArray
+from ..quantization.scheme import QuantScheme
+from .config import Activation, ExpertShape, LinearShape, MatmulBackend
 from .experts import ExpertWeights, apply_experts
+from .linear import apply_linear
 
 FIRST_EXPERT = 1  # the one in front stands for the other layers
+LAYER = 1  # of a dense sample's stack
 _MOST_DRAWN = 1_000_003  # larger weights repeat these values; a prime, so that no two rows are the same
 
 
@@ -57,10 +63,8 @@ class ExpertSample:
     def run(self, backend: MatmulBackend, activation: Activation = swiglu, least_elements: int = 0) -> np.ndarray:
         """Experts of zeros go in front of the stack, so that it starts after `least_elements` of `down`."""
         *batch, weights = jax.device_put(self.arrays)
-        spare = -(-least_elements // weights.down[0].size)
-        if spare:
-            weights = jax.tree.map(lambda stack: jnp.pad(stack, [(spare, 0)] + [(0, 0)] * (stack.ndim - 1)), weights)
-        outputs = apply_experts(backend, *batch, weights, activation, spare + FIRST_EXPERT)
+        spare = _count_spare(weights.down, least_elements)
+        outputs = apply_experts(backend, *batch, _pad_stack(weights, spare), activation, spare + FIRST_EXPERT)
         return np.asarray(outputs).astype(np.float64)
 
     def _choose(self, rng: np.random.Generator) -> np.ndarray:
@@ -74,7 +78,7 @@ class ExpertSample:
         return rng.permuted(ids[scores.argsort(axis=1)[:, : self.top_k]], axis=1).astype(np.int32)
 
     def _weights(self, rng: np.random.Generator, expert_ids: np.ndarray) -> ExpertWeights:
-        count, hidden, inner, dtype = dataclasses.astuple(self.shape)
+        count, hidden, inner, dtype, *_ = dataclasses.astuple(self.shape)
         is_chosen = np.concatenate([np.zeros(FIRST_EXPERT, bool), np.isin(np.arange(count), expert_ids)])
 
         def draw(scale: float, *sizes: int) -> Any:
@@ -84,13 +88,88 @@ class ExpertSample:
             stack[~is_chosen] = np.nan
             return stack
 
+        def draw_matrices(out_size: int, in_size: int, scheme: QuantScheme | None) -> Any:
+            if scheme is None:
+                return draw(in_size**-0.5, out_size, in_size)
+            return draw_quantized(rng, LinearShape(out_size, in_size, scheme, dtype), is_chosen)
+
         return ExpertWeights(
-            up=draw(hidden**-0.5, 2 * inner, hidden),
-            down=draw(inner**-0.5, hidden, inner),
+            up=draw_matrices(2 * inner, hidden, self.shape.up_scheme),
+            down=draw_matrices(hidden, inner, self.shape.down_scheme),
             up_bias=draw(0.5, 2 * inner) if self.has_bias else None,
             down_bias=draw(0.5, hidden) if self.has_bias else None,
             num_experts=count,
         )
+
+
+class LinearArrays(NamedTuple):
+    """The arguments of `apply_linear`, in NumPy."""
+
+    inputs: np.ndarray
+    weights: QuantizedArray
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearSample:
+    """Its layer comes after one whose scales are NaN. The first of several tokens is all zeros."""
+
+    shape: LinearShape
+    num_tokens: int
+    seed: int = 0
+
+    @functools.cached_property
+    def arrays(self) -> LinearArrays:
+        rng = np.random.default_rng(self.seed)
+        inputs = rng.normal(size=(self.num_tokens, self.shape.in_size))
+        # So that the scales of FP8 activations differ by token and by block.
+        sizes = 2 ** rng.uniform(-3, 0.5, (self.num_tokens, -(-self.shape.in_size // 128)))
+        inputs *= sizes.repeat(128, axis=1)[:, : self.shape.in_size]
+        if self.num_tokens > 1:
+            inputs[0] = 0
+        weights = draw_quantized(rng, self.shape, np.arange(LAYER + 1) == LAYER)
+        return LinearArrays(inputs.astype(jnp.dtype(self.shape.dtype)), weights)
+
+    def run(self, backend: MatmulBackend, least_elements: int = 0) -> np.ndarray:
+        """Layers of zeros go in front of the stack, so that it starts after `least_elements` of its values."""
+        inputs, weights = jax.device_put(self.arrays)
+        spare = _count_spare(weights, least_elements)
+        return np.asarray(apply_linear(backend, inputs, _pad_stack(weights, spare), spare + LAYER)).astype(np.float64)
+
+
+def draw_quantized(rng: np.random.Generator, shape: LinearShape, is_read: np.ndarray) -> QuantizedArray:
+    """A stack in NumPy that keeps its inputs' size. Where `is_read` is false, a matrix's scales aren't finite."""
+    scheme = shape.scheme
+    abstract = QuantizedArray.abstract(scheme, (len(is_read), shape.out_size, shape.in_size), jnp.dtype(shape.dtype))
+
+    def fill(like: Any, draw: Callable[[int], np.ndarray]) -> np.ndarray:
+        return np.resize(draw(min(like.size, _MOST_DRAWN)).astype(like.dtype), like.shape)
+
+    if scheme.kind == "fp8":
+        # Every finite code, subnormal ones too.
+        codes = np.setdiff1d(np.arange(256), [0x7F, 0xFF]).astype(np.uint8).view(FP8)
+        values = fill(abstract.values, lambda count: codes[rng.integers(len(codes), size=count)])
+    else:
+        values = fill(abstract.values, lambda count: rng.integers(256, size=count))
+    typical_value = {"fp8": 100, "int4": 7 if scheme.has_zeros else 5, "fp4": 3}[scheme.kind]
+    exponent = -np.log2(typical_value * shape.in_size**0.5)
+    if scheme.kind == "fp4":
+        scales = fill(abstract.scales, lambda count: np.round(127 + exponent + rng.uniform(-1.5, 0.5, count)))
+    else:
+        scales = fill(abstract.scales, lambda count: 2 ** (exponent + rng.uniform(-1.5, 0.5, count)))
+    scales[~is_read] = 255 if scheme.kind == "fp4" else np.nan
+    zeros = fill(abstract.zeros, lambda count: rng.integers(-8, 9, count)) if scheme.has_zeros else None
+    return QuantizedArray(values, scales, zeros, scheme)
+
+
+def _count_spare(stack: jax.Array | QuantizedArray, least_elements: int) -> int:
+    values = stack.values if isinstance(stack, QuantizedArray) else stack
+    return -(-least_elements // math.prod(values.shape[1:]))
+
+
+def _pad_stack[Weights](weights: Weights, spare: int) -> Weights:
+    if not spare:
+        return weights
+    return jax.tree.map(lambda stack: jnp.pad(stack, [(spare, 0)] + [(0, 0)] * (stack.ndim - 1)), weights)
 
 
 def mismatch(found: np.ndarray, expected: np.ndarray, dtype: str) -> str | None:

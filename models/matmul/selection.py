@@ -1,4 +1,4 @@
-"""Chooses the grouped product's backend for a device, and tries a Pallas one there before trusting it."""
+"""Chooses a product's backend for a device, and tries a Pallas one there before trusting it."""
 
 import dataclasses
 import warnings
@@ -9,11 +9,11 @@ import jax
 from ...attention.paged.selection import compute_capability
 from ...attention.paged.tiles import GPUS, closest_gpu
 from .backend import BACKENDS, get_kernels
-from .config import ExpertShape, MatmulBackend
+from .config import ExpertShape, MatmulBackend, MatmulShape
 from .trial import trial
 
 
-def select_matmul_backend(shape: ExpertShape, name: str = "auto", device: jax.Device | None = None) -> MatmulBackend:
+def select_matmul_backend(shape: MatmulShape, name: str = "auto", device: jax.Device | None = None) -> MatmulBackend:
     """A backend that works on the device, JAX's first by default.
 
     A named backend that doesn't take the shape gives way to the next, with a warning. If it fails its trial, that is a
@@ -28,24 +28,24 @@ def select_matmul_backend(shape: ExpertShape, name: str = "auto", device: jax.De
         if not (failure := trial(chosen, shape, device)):
             break
         if chosen.name == name:
-            raise ValueError(f"with attention_backend={name!r}, the experts' product {failure}; use 'auto' or 'xla'")
-        warnings.warn(f"the {chosen.name} backend of the experts' product {failure}; trying the next", stacklevel=2)
+            raise ValueError(f"with attention_backend={name!r}, {_subject(shape)} {failure}; use 'auto' or 'xla'")
+        warnings.warn(f"the {chosen.name} backend of {_subject(shape)} {failure}; trying the next", stacklevel=2)
     return chosen
 
 
-def untried_matmul_backend(shape: ExpertShape, name: str, capability: str | None) -> MatmulBackend:
+def untried_matmul_backend(shape: MatmulShape, name: str, capability: str | None) -> MatmulBackend:
     """The first that `select_matmul_backend` would try on a GPU of this compute capability, or on a CPU for None."""
     return next(_candidates(shape, name, capability))
 
 
-def objection_to(shape: ExpertShape, name: str, capability: str | None) -> str | None:
+def objection_to(shape: MatmulShape, name: str, capability: str | None) -> str | None:
     try:
         return get_kernels(name).unsupported(shape, capability)
     except ImportError as error:
         return f"can't be imported with JAX {jax.__version__} ({error})"
 
 
-def _candidates(shape: ExpertShape, name: str, capability: str | None) -> Iterator[MatmulBackend]:
+def _candidates(shape: MatmulShape, name: str, capability: str | None) -> Iterator[MatmulBackend]:
     """In order of preference. The last is always XLA."""
     if name == "auto":
         first = "xla" if capability is None else BACKENDS[0]
@@ -57,7 +57,7 @@ def _candidates(shape: ExpertShape, name: str, capability: str | None) -> Iterat
         if not (objection := objection_to(shape, option, capability)):
             yield _configure(option, capability)
         elif option == name:
-            warnings.warn(f"the {name} backend of the experts' product {objection}; taking the next", stacklevel=3)
+            warnings.warn(f"the {name} backend of {_subject(shape)} {objection}; taking the next", stacklevel=3)
 
 
 def _configure(name: str, capability: str | None) -> MatmulBackend:
@@ -65,3 +65,7 @@ def _configure(name: str, capability: str | None) -> MatmulBackend:
         return MatmulBackend(name, interpret=name != "xla")
     gpu = closest_gpu(capability)
     return MatmulBackend(name, gpu, GPUS[gpu].num_sms)
+
+
+def _subject(shape: MatmulShape) -> str:
+    return "the experts' product" if isinstance(shape, ExpertShape) else "the quantized product"

@@ -10,8 +10,9 @@ from jax_runner.attention.paged.tiles import GPUS
 from jax_runner.diagnostics.compiler_report import report_on
 from jax_runner.diagnostics.suite import HUGE_POOL
 from jax_runner.models.matmul import ExpertShape, ExpertWeights, MatmulBackend, apply_experts, untried_matmul_backend
+from jax_runner.models.matmul.reference import dense_experts
 from jax_runner.models.matmul.samples import mismatch, swiglu
-from jax_runner.models.matmul.suite import EXPERT_CASES, dense_experts
+from jax_runner.models.matmul.suite import EXPERT_CASES
 from tests.matmul.activations import GATES
 from tests.ptx import faults
 from tests.ptx.block import Schedule
@@ -47,7 +48,7 @@ def published_layers(gpu, name, runs):
     for model, num_tokens in runs:
         shape, top_k, gate, has_bias = PUBLISHED[model]
         backend = untried_matmul_backend(shape, name, GPUS[gpu].capability)
-        count, hidden, inner, dtype = dataclasses.astuple(shape)
+        count, hidden, inner, dtype, *_ = dataclasses.astuple(shape)
         first_expert = HUGE_POOL // (hidden * inner) + 1
         sizes = [(2 * inner, hidden), (hidden, inner), (2 * inner,), (hidden,)]
         stacks = [jax.ShapeDtypeStruct((first_expert + count, *size), dtype) for size in sizes]

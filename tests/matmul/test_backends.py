@@ -13,9 +13,10 @@ from jax import lax
 from jax_runner.attention.paged.selection import compute_capability
 from jax_runner.models.matmul import ExpertShape, MatmulBackend, apply_experts, untried_matmul_backend
 from jax_runner.models.matmul.fusion import is_fusable
+from jax_runner.models.matmul.reference import dense_experts
 from jax_runner.models.matmul.samples import FIRST_EXPERT, ExpertSample, mismatch, swiglu
 from jax_runner.models.matmul.selection import objection_to
-from jax_runner.models.matmul.suite import EXPERT_CASES, dense_experts
+from jax_runner.models.matmul.suite import EXPERT_CASES
 from jax_runner.runner.device.cpu_options import fused_sums
 from tests.helpers import mostly_slow, pairwise
 from tests.matmul.activations import GATES

@@ -3,7 +3,7 @@
 import jax
 
 from ....attention.paged.mosaic.compat import CAN_INTERPRET
-from ..config import ExpertShape, MatmulBackend
+from ..config import MatmulBackend, MatmulShape
 from ..tiling import fitting_rows
 from .blocking import SLAB
 from .kernel import multiply
@@ -11,14 +11,16 @@ from .kernel import multiply
 __all__ = ["multiply", "tile_rows", "unsupported"]
 
 
-def unsupported(shape: ExpertShape, capability: str | None) -> str | None:
+def unsupported(shape: MatmulShape, capability: str | None) -> str | None:
     if capability is None and not CAN_INTERPRET:
         return f"needs JAX 0.12.1 or newer to be interpreted on a CPU, and this is {jax.__version__}"
     if capability not in (None, "9.0"):
         return f"needs a Hopper GPU, and this one has compute capability {capability}"
     if shape.dtype not in ("bfloat16", "float16"):
         return f"takes bfloat16 and float16, not {shape.dtype}"
-    for size in (shape.hidden_size, shape.intermediate_size):
+    if any(matrix.scheme for matrix in shape.matrices):
+        return "takes no quantized weights"
+    for size in shape.matrices[0][:2]:
         if size % 16 or size < SLAB:
             return f"takes sizes that are multiples of 16 from {SLAB}, not {size}"
     return None

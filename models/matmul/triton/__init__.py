@@ -12,11 +12,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from ...attention.paged.tasks import Ref
-from ...attention.paged.triton import launch  # noqa: F401  # it silences JAX's deprecation warning
-from .backend import Projection
-from .config import Activation, ExpertShape, MatmulBackend
-from .tiling import ExpertTiles, fitting_rows
+from ....attention.paged.tasks import Ref
+from ....attention.paged.triton import launch  # noqa: F401  # it silences JAX's deprecation warning
+from ..backend import Projection
+from ..config import Activation, MatmulBackend, MatmulShape
+from ..tiling import ExpertTiles, fitting_rows
 
 _MIN_SIZE = 16  # of each dimension of Triton's products
 
@@ -37,12 +37,14 @@ _BLOCKINGS = {
 }
 
 
-def unsupported(shape: ExpertShape, capability: str | None) -> str | None:
+def unsupported(shape: MatmulShape, capability: str | None) -> str | None:
     if capability is not None and float(capability) < 8:
         return f"needs an Ampere GPU or newer, and this one has compute capability {capability}"
     if capability is not None and shape.dtype == "float32":
         return "takes bfloat16 and float16 on a GPU, not float32"
-    for size in (shape.hidden_size, shape.intermediate_size):
+    if any(matrix.scheme for matrix in shape.matrices):
+        return "takes no quantized weights"
+    for size in shape.matrices[0][:2]:
         if size % _MIN_SIZE:
             return f"takes sizes that are multiples of {_MIN_SIZE}, not {size}"
     return None
@@ -79,7 +81,8 @@ def multiply(
             def add_step(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
                 inputs = pl.ds(step * depth, depth)
                 left = rows[tile if rows.shape[0] > 1 else 0, :, inputs]
-                rights = [projection.weights[expert, part, inputs] for part in parts]
+                weights: Ref = projection.weights
+                rights = [weights[expert, part, inputs] for part in parts]
                 return [total + _dot(left, right) for total, right in zip(sums, rights, strict=True)]
 
             sums = lax.fori_loop(0, in_size // depth, add_step, [jnp.zeros((height, width), jnp.float32)] * num_parts)

@@ -1,0 +1,117 @@
+"""The samples' results in float64 NumPy, which shares no code with a backend or with `quantization`'s decoding."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..quantization.array import QuantizedArray
+from .config import MatmulBackend, MatmulShape
+from .samples import FIRST_EXPERT, LAYER, ExpertSample, LinearSample, mismatch
+
+# Of a token's results with FP8 activations from those without, as a share of their length. E4M3 moves a value by up to
+# 2^-4 of itself, and an expert rounds twice.
+MAX_FP8_DISTANCE = 2**-3
+_MAX_ROUNDED_DISTANCE = 2**-5
+
+type Gate = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def _swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def has_fp8_activations(backend: MatmulBackend, shape: MatmulShape) -> bool:
+    return backend.name == "mosaic" and any(matrix.scheme and matrix.scheme.kind == "fp8" for matrix in shape.matrices)
+
+
+def verify(found: np.ndarray, sample: ExpertSample | LinearSample, backend: MatmulBackend) -> str | None:
+    """What is wrong with the results of `sample.run(backend)`, or None."""
+    is_rounded = has_fp8_activations(backend, sample.shape)
+    if isinstance(sample, LinearSample):
+        difference = mismatch(found, dense_linear(sample, is_rounded), sample.shape.dtype)
+        if difference or not is_rounded:
+            return difference
+        return distant_row(found, dense_linear(sample), MAX_FP8_DISTANCE / 2)
+    if not is_rounded:
+        return mismatch(found, dense_experts(sample), sample.shape.dtype)
+    # The first product's last bits decide which way some of the second's inputs round, so whole rows are compared.
+    difference = distant_row(found, dense_experts(sample, fp8_activations=True), _MAX_ROUNDED_DISTANCE)
+    return difference or distant_row(found, dense_experts(sample), MAX_FP8_DISTANCE)
+
+
+def distant_row(found: np.ndarray, expected: np.ndarray, share: float) -> str | None:
+    """The first token whose results are off by more than this share of their length, or None."""
+    distances = np.linalg.norm(found - expected, axis=1)
+    lengths = np.linalg.norm(expected, axis=1)
+    for token in np.flatnonzero(~(distances <= share * lengths)):
+        return f"token {token}'s results, of length {lengths[token]:.4g}, are off by {distances[token]:.4g}"
+    return None
+
+
+def dense_linear(sample: LinearSample, fp8_activations: bool = False) -> np.ndarray:
+    """[tokens, out]"""
+    inputs, weights = sample.arrays
+    return _product(inputs.astype(np.float64), weights, LAYER, sample.shape.dtype, fp8_activations)
+
+
+def dense_experts(sample: ExpertSample, activation: Gate = _swiglu, fp8_activations: bool = False) -> np.ndarray:
+    """[tokens, hidden], one expert at a time."""
+    inputs, expert_ids, routing_weights, weights = sample.arrays
+
+    def project(rows: np.ndarray, stack: Any, biases: Any, index: int) -> np.ndarray:
+        sums = _product(rows, stack, index, sample.shape.dtype, fp8_activations)
+        return sums if biases is None else sums + np.asarray(biases[index], np.float64)
+
+    outputs = np.zeros(inputs.shape)
+    for expert in np.intersect1d(expert_ids, np.arange(weights.num_experts)):
+        tokens, choices = np.nonzero(expert_ids == expert)
+        both = project(inputs[tokens].astype(np.float64), weights.up, weights.up_bias, FIRST_EXPERT + expert)
+        inner = activation(*np.split(both, 2, axis=1))
+        results = project(inner, weights.down, weights.down_bias, FIRST_EXPERT + expert)
+        np.add.at(outputs, tokens, routing_weights[tokens, choices, None] * results)
+    return outputs
+
+
+def _product(rows: np.ndarray, stack: Any, index: int, dtype: str, fp8_activations: bool) -> np.ndarray:
+    if not isinstance(stack, QuantizedArray):
+        return rows @ np.asarray(stack[index], np.float64).T
+    if fp8_activations and stack.scheme.kind == "fp8":
+        block = math.gcd(rows.shape[1], stack.scheme.group_size or 128, 128)
+        rows = _round_to_fp8(rows.astype(jnp.dtype(dtype)).astype(np.float64), block)
+    return rows @ decode(stack, index).T
+
+
+def _round_to_fp8(rows: np.ndarray, block: int) -> np.ndarray:
+    """A power of two brings each block's largest value to between 128 and 256."""
+    blocks = rows.reshape(len(rows), -1, block)
+    _, exponents = np.frexp(np.abs(blocks).max(axis=2, keepdims=True))
+    scales = 2.0 ** (exponents - 8)
+    return ((blocks / scales).astype(jnp.float8_e4m3fn).astype(np.float64) * scales).reshape(rows.shape)
+
+
+def decode(stack: QuantizedArray, index: int) -> np.ndarray:
+    """[out, in]"""
+    kind = stack.scheme.kind
+    values = np.asarray(stack.values[index])
+    if kind != "fp8":
+        values = _nibbles(values).view(jnp.int4 if kind == "int4" else jnp.float4_e2m1fn)
+    values = values.astype(np.float64)
+    groups = np.arange(values.shape[1]) // (stack.scheme.group_size or values.shape[1])
+    if stack.zeros is not None:
+        values -= np.asarray(stack.zeros[index]).T[:, groups]
+    scales = np.asarray(stack.scales[index]).astype(np.float64)
+    if kind == "fp4":
+        scales = 2 ** (scales - 127)
+    return values * scales.T[:, groups]
+
+
+def _nibbles(packed: np.ndarray) -> np.ndarray:
+    """Looks up each input's byte."""
+    size = 2 * packed.shape[1]
+    run, place = np.divmod(np.arange(size), 32)
+    quarter, word = np.divmod(place, np.minimum(32, size - 32 * run) // 4)
+    own_bytes = packed[:, 16 * run + 2 * word + quarter // 2]
+    return np.where(quarter % 2, own_bytes >> 4, own_bytes & 15)
