@@ -18,7 +18,7 @@ from .engine.lockstep import Lockstep
 from .engine.scheduler.router import ReplicaRouter
 from .engine.scheduler.scheduler import Scheduler
 from .models import Family, Model
-from .models.loading.weights import pieces_of
+from .models.loading.updates import compile_updates
 from .models.sharding.shards import Shards
 from .runner.device.compile_cache import persistent_cache, remove_damaged_entries
 from .runner.device.startup import open_device
@@ -52,9 +52,8 @@ class Engine:
         """Compiles every program that this configuration can use."""
         self.runner.placement.barrier("warmup")
         self.core.warmup(progress)
-        pieces = () if self.family is None else pieces_of(self.runner.plan.shapes, self.family)
         with interrupts.held(), persistent_cache(), engine_jax_config():
-            self.runner.device_state.weights.layout.compile_updates(pieces)
+            compile_updates(self.runner.device_state.weights.layout, self.family)
 
     def __enter__(self) -> Self:
         return self

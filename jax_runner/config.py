@@ -12,12 +12,11 @@ from .speculative_config import SpeculativeConfig, read_speculative_config
 PAGE_SIZES = (16, 32, 64, 128)
 DEFAULT_UTILIZATION = 0.9
 _MAX_LORA_COLUMNS = 1 << 14
+_QUANTIZATIONS = (None, "fp8", "fbgemm_fp8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin", "mxfp4")
 
 # vLLM's options that aren't built, with the value at which each asks for nothing.
 _UNBUILT = {
     "pipeline_parallel_size": 1,
-    "quantization": None,
-    "kv_cache_dtype": "auto",
     "enable_chunked_prefill": True,
     "trust_remote_code": False,
 }
@@ -51,6 +50,17 @@ class EngineConfig:
     )
     revision: str | None = _option(None, "a branch, tag or commit on the Hub", may_differ_by_host=True)
     dtype: Any = _option("auto", "auto, bfloat16, float16 or float32", may_differ_by_host=True)
+    quantization: str | None = _option(
+        None,
+        "fp8 quantizes a 16-bit checkpoint as it loads; a quantized one needs no option",
+        choices=_QUANTIZATIONS,
+        may_differ_by_host=True,
+    )
+    kv_cache_dtype: str = _option(
+        "auto",
+        "auto, fp8, or the model's type",
+        choices=("auto", "fp8", "fp8_e4m3", "bfloat16", "float16", "float32"),
+    )
     skip_tokenizer_init: bool = _option(False, "take and give ids only", shapes_programs=False, may_differ_by_host=True)
     hf_overrides: Mapping[str, Any] | None = _option(
         None, "fields that replace those of config.json", may_differ_by_host=True
@@ -121,6 +131,8 @@ class EngineConfig:
         return {name: getattr(self, name) for name in names} | {"speculative_config": drafts}
 
     def __post_init__(self) -> None:
+        if self.kv_cache_dtype is None:
+            self._set("kv_cache_dtype", "auto")
         for field in dataclasses.fields(self):
             self._check_by_type(field)
         self._set("seed", self.seed or 0)

@@ -17,9 +17,12 @@ from .models.decoder import Decoder
 from .models.loading.checkpoint import Checkpoint
 from .models.loading.generation import eos_ids
 from .models.loading.layout import WeightLayout
+from .models.loading.shapes import has_fp8_cache, with_quantization, with_stored_head
 from .models.loading.tensor_files import fingerprint
 from .models.loading.updates import read_updates
-from .models.loading.weights import abstract_model, load_weights, random_weights, with_stored_head
+from .models.loading.weights import abstract_model, load_weights, random_weights
+from .models.quantization.config import QuantizationConfig, read_quantization_config
+from .models.quantization.planning import with_fp8
 from .models.registry import apply_overrides, family_of, is_auto, resolve_dtype, resolve_model
 from .runner.device.startup import has_bfloat16
 
@@ -43,7 +46,7 @@ def open_model(model: Any, options: EngineConfig, device: jax.Device) -> ModelSo
         return _from_checkpoint(model, options, device)
     if options.revision is not None or options.hf_overrides or options.load_format != "auto":
         raise ValueError("revision, hf_overrides and load_format apply to checkpoints, not to a model in memory")
-    return _from_memory(model, dtype=options.dtype, tokenizer=options.tokenizer)
+    return _from_memory(model, dtype=options.dtype, tokenizer=options.tokenizer, quantization=options.quantization)
 
 
 def _from_checkpoint(
@@ -61,7 +64,7 @@ def _from_checkpoint(
         on_gpu=device.platform == "gpu",
         has_bfloat16=has_bfloat16(compute_capability(device)),
     )
-    shapes = abstract_model(config, family)
+    quantization = read_quantization_config(raw_config)
     generation_config = {} if is_dummy else checkpoint.generation_config()
     tokenizer = options.tokenizer
     wants_tokenizer = checkpoint.has_tokenizer() or (needs_tokenizer and not is_dummy)
@@ -69,13 +72,12 @@ def _from_checkpoint(
         tokenizer = Checkpoint(tokenizer).tokenizer()
     elif tokenizer is None and wants_tokenizer and not options.skip_tokenizer_init:
         tokenizer = checkpoint.tokenizer()
-    if not is_dummy:
-        shapes = with_stored_head(shapes, family, checkpoint)
+    shapes = checkpoint_shapes(config, family, quantization, None if is_dummy else checkpoint, options)
 
     def load(layout: WeightLayout) -> list[jax.Array]:
         if is_dummy:
             return random_weights(layout, family, options.seed or 0, options.use_tqdm_on_load)
-        weights = load_weights(layout, family, checkpoint.weight_files(), options.use_tqdm_on_load)
+        weights = load_weights(layout, family, checkpoint.weight_files(), options.use_tqdm_on_load, quantization)
         checkpoint.check_unchanged()
         return weights
 
@@ -92,7 +94,20 @@ def _from_checkpoint(
     )
 
 
-def _from_memory(model: Model, *, dtype: Any, tokenizer: Any) -> ModelSource:
+def checkpoint_shapes(
+    config: ModelConfig,
+    family: Family,
+    quantization: QuantizationConfig | None,
+    checkpoint: Checkpoint | None,  # None: its tensors are not to be looked at
+    options: EngineConfig,
+) -> Any:
+    shapes = abstract_model(config, family)
+    if checkpoint is not None:
+        shapes = with_stored_head(shapes, family, checkpoint)
+    return with_quantization(shapes, family, quantization, checkpoint, options.quantization, options.kv_cache_dtype)
+
+
+def _from_memory(model: Model, *, dtype: Any, tokenizer: Any, quantization: str | None) -> ModelSource:
     """A tokenizer's checkpoint also supplies the EOS ids and the sampling defaults."""
     checks.instance("the model's config", getattr(model, "config", None), ModelConfig, "a ModelConfig")
     for _, module in nnx.iter_graph(model):
@@ -106,7 +121,15 @@ def _from_memory(model: Model, *, dtype: Any, tokenizer: Any) -> ModelSource:
         shapes = abstract_model(config.with_dtype(wanted), None)
     elif wanted != config.dtype:
         raise ValueError(f"dtype={dtype!r} differs from the model's, {config.dtype!r}; build it in the type to run")
-    updates = sorted(read_updates(model, shapes, None), key=lambda update: update.leaf)
+    if quantization not in (None, "fp8"):
+        raise ValueError(f"quantization={quantization!r} applies to checkpoints; a model in memory takes only 'fp8'")
+    if quantization == "fp8" and config.quantized is None:
+        shapes = abstract_model(with_fp8(shapes), None)
+    updates = read_updates(model, shapes, None)
+
+    def load(layout: WeightLayout) -> list[jax.Array]:
+        leaves = {leaf: layout.stored(leaf, tensor) for update in updates for leaf, tensor, _ in update.by_leaf(layout)}
+        return [leaves[leaf] for leaf in sorted(leaves)]
 
     raw_config: Mapping[str, Any] = {}
     generation_config: Mapping[str, Any] = {}
@@ -122,9 +145,9 @@ def _from_memory(model: Model, *, dtype: Any, tokenizer: Any) -> ModelSource:
         tokenizer=tokenizer,
         generation_config=generation_config,
         eos_ids=eos_ids(raw_config, generation_config, tokenizer),
-        load=lambda layout: [layout.stored(leaf, tensor) for leaf, tensor, _ in updates],
+        load=load,
         is_in_memory=True,
-        is_loaded=lambda layout: all(layout.holds(leaf, tensor) for leaf, tensor, _ in updates),
+        is_loaded=lambda layout: all(not piece and layout.holds(leaf, tensor) for leaf, tensor, piece in updates),
     )
 
 
@@ -134,18 +157,11 @@ def open_draft_model(target: ModelSource, options: EngineConfig, device: jax.Dev
     if model is None:
         return None
     checks.instance("speculative_config's model", model, str | os.PathLike | Model, "a Hub name, a folder or a Model")
-    dtype = target.shapes.config.dtype
+    own_options = draft_options(options, target.shapes.config)
     if isinstance(model, Model):
-        source = _from_memory(model, dtype=dtype, tokenizer=None)
+        source = _from_memory(model, dtype=own_options.dtype, tokenizer=None, quantization=own_options.quantization)
     else:
-        own_options = dataclasses.replace(
-            options,
-            revision=options.speculation.revision,
-            hf_overrides=None,
-            dtype=dtype,
-            tokenizer=None,
-            skip_tokenizer_init=target.tokenizer is None,
-        )
+        own_options = dataclasses.replace(own_options, tokenizer=None, skip_tokenizer_init=target.tokenizer is None)
         source = _from_checkpoint(model, own_options, device, needs_tokenizer=False)
     check_vocabularies(source.shapes.config, target.shapes.config)
     if source.tokenizer is not None:
@@ -158,6 +174,18 @@ def open_draft_model(target: ModelSource, options: EngineConfig, device: jax.Dev
                 f"the draft model has another vocabulary: its id {index} is {token!r}, not {spelled[index]!r}"
             )
     return source
+
+
+def draft_options(options: EngineConfig, target: ModelConfig) -> EngineConfig:
+    """Those with which a draft model is opened. It has the target's types, but its own quantization."""
+    return dataclasses.replace(
+        options,
+        revision=options.speculation.revision,
+        hf_overrides=None,
+        dtype=target.dtype,
+        quantization=options.speculation.quantization,
+        kv_cache_dtype="fp8" if has_fp8_cache(target, options.kv_cache_dtype) else target.dtype,
+    )
 
 
 def check_vocabularies(draft: ModelConfig, target: ModelConfig) -> None:

@@ -14,6 +14,7 @@ class SpeculativeConfig(NamedTuple):
     ngram_sizes: range = range(0)
     model: Any = None  # a name, a folder or a model; None for n-grams
     revision: str | None = None
+    quantization: str | None = None  # the draft model's own
 
 
 def read_speculative_config(config: Mapping[str, Any] | None) -> SpeculativeConfig:
@@ -30,7 +31,7 @@ def read_speculative_config(config: Mapping[str, Any] | None) -> SpeculativeConf
     count = checks.integer(
         "num_speculative_tokens", given.pop("num_speculative_tokens", None), 1, MAX_DECODE_QUERY_LEN - 1
     )
-    known = ("prompt_lookup_min", "prompt_lookup_max") if method == "ngram" else ("model", "revision")
+    known = ("prompt_lookup_min", "prompt_lookup_max") if method == "ngram" else ("model", "revision", "quantization")
     if unknown := [name for name in given if name not in known]:
         raise ValueError(
             f"speculative_config has {unknown[0]!r}; with method {method!r} it takes {' and '.join(known)}"
@@ -39,7 +40,8 @@ def read_speculative_config(config: Mapping[str, Any] | None) -> SpeculativeConf
         if "model" not in given:
             raise ValueError("speculative_config needs a 'model' for the method 'draft_model'")
         checks.instance("speculative_config's revision", given.get("revision"), str | None, "a string")
-        return SpeculativeConfig(count, model=given["model"], revision=given.get("revision"))
+        own = {name: given.get(name) for name in known}
+        return SpeculativeConfig(count, range(0), **own)
     sizes = {name: checks.integer(name, size, 1, _MAX_NGRAM) for name, size in given.items()}
     shortest, longest = (sizes.get(name, next(iter(sizes.values()), _DEFAULT_NGRAM)) for name in known)
     if shortest > longest:

@@ -9,6 +9,7 @@ from .cache_spec import CacheSpec, PagedCacheSpec
 from .layers.attention import AttentionSpec
 from .layers.embedding import PerLayerInputSpec
 from .layers.mlp import MLPSpec
+from .layers.quantized import QuantizedSpec
 from .layers.spec import FeedForwardSpec, LayerSpec, MixerSpec, NormKind
 
 
@@ -62,6 +63,9 @@ class ModelConfig:
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap); None: they stay
     per_layer_inputs: PerLayerInputSpec | None = None  # None: layers have no inputs of their own
     layer_scalars: bool = False  # each layer ends by scaling the whole residual stream
+    quantized: tuple[tuple[QuantizedSpec, ...], ...] | None = None  # by layer; None: no weight is
+    has_cache_scales: bool = False  # attention layers have the checkpoint's, for an FP8 cache
+    prefers_fp8_cache: bool = False  # it is what kv_cache_dtype="auto" gives
     num_shards: int = 1  # above 1, the layers have the sizes of one device
 
     def __post_init__(self) -> None:
@@ -81,7 +85,8 @@ class ModelConfig:
     @functools.cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
         feed_forwards = self.feed_forwards or (self._mlp_spec(),) * len(self.layers)
-        return tuple(map(LayerSpec, map(self._mixer_spec, self.layers), feed_forwards))
+        quantized = self.quantized or ((),) * len(self.layers)
+        return tuple(map(LayerSpec, map(self._mixer_spec, self.layers), feed_forwards, quantized))
 
     @functools.cached_property
     def stacks(self) -> Grouping[LayerSpec]:
@@ -91,13 +96,6 @@ class ModelConfig:
     @functools.cached_property
     def cache_groups(self) -> Grouping[CacheSpec]:
         return Grouping([layer.mixer.cache for layer in self.layer_specs])
-
-    @property
-    def kernel_shapes(self) -> list[Hashable]:
-        """What the engine chooses backends for, beside attention."""
-        specs = [spec for layer in self.stacks.kinds for spec in (layer.mixer, layer.feed_forward) if spec is not None]
-        shapes = (spec.kernel_shape(self.hidden_size, self.dtype) for spec in specs)
-        return list(dict.fromkeys(shape for shape in shapes if shape is not None))
 
     @property
     def long_threshold(self) -> int | None:

@@ -14,6 +14,7 @@ from .layers.axes import SHARD_AXES, ModuleWithAxes, axis
 from .layers.embedding import PerLayerEmbedding, PerLayerInput, look_up
 from .layers.linear import Linear, matmul
 from .layers.norm import Norm
+from .layers.quantized import quantize_parameters
 from .layers.spec import BuildOptions, LayerSpec
 from .model import Model
 
@@ -35,6 +36,7 @@ class DecoderLayer(ModuleWithAxes):
         self.has_scalar = config.layer_scalars
         if self.has_scalar:
             self.layer_scalar = self.declare("layer_scalar", (axis("scalar", 1),), options.dtype, options.stack, fill=1)
+        quantize_parameters(self, spec.quantized)
 
     def __call__(self, hidden: jax.Array, context: Context, layer: int) -> jax.Array:
         mixer = getattr(self, self.spec.mixer.name)
@@ -44,7 +46,7 @@ class DecoderLayer(ModuleWithAxes):
             inputs = hidden if self.mlp_norm is None else self.mlp_norm(hidden)
             hidden = self._add(hidden, feed_forward(inputs, context), self.mlp_output_norm)
         if self.own_input is not None and context.per_layer_inputs is not None:
-            hidden += self.own_input(hidden, context.per_layer_inputs[context.depth], context.lora_mask)
+            hidden += self.own_input(hidden, context.per_layer_inputs[context.depth], context)
         return hidden * self.layer_scalar[None] if self.has_scalar else hidden
 
     def _add(self, hidden: jax.Array, update: jax.Array, norm: Norm | None) -> jax.Array:
@@ -62,6 +64,7 @@ class Decoder(Model):
             norm=config.norm,
             norm_eps=config.norm_eps,
             num_shards=config.num_shards,
+            has_cache_scales=config.has_cache_scales,
         )
         hidden = options.hidden_axis
         vocab = axis("vocab", -(-config.vocab_size // config.num_shards))

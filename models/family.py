@@ -58,6 +58,5 @@ class Family:
     def bare_name(self, name: str) -> str:
         """A checkpoint's tensor, by the name that `sources` gives it."""
         for older, newer in self.older_names:
-            if name.endswith(older):
-                name = name.removesuffix(older) + newer
+            name = re.sub(rf"{re.escape(older)}(?=_\w+$|$)", newer, name)  # a quantized one's parts have suffixes
         return min((name.removeprefix(prefix) for prefix in self.prefixes), key=len, default=name)

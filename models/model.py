@@ -1,6 +1,6 @@
 """What the engine needs of a model."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from flax import nnx
 
 from .config import ModelConfig
 from .context import Context
+from .layers.quantized import QuantizedWeight
 from .training.uncached import UncachedContext
 
 
@@ -54,6 +55,21 @@ def named_weights(model: nnx.Module) -> dict[str, Any]:
     """By path, such as "blocks.0.mlp.up.weight", in the order of the model's leaves."""
     found = jax.tree.leaves_with_path(model, lambda node: isinstance(node, nnx.Variable))
     return {jax.tree_util.keystr(keys, simple=True, separator="."): weight for keys, weight in found}
+
+
+class DeclaredWeight(NamedTuple):
+    leaf: int  # the index of its first array among the model's leaves
+    weight: Any  # a variable or a `QuantizedWeight`; both have a shape and a dtype
+
+
+def declared_weights(model: nnx.Module) -> dict[str, DeclaredWeight]:
+    """As `named_weights`, but a quantized weight is one entry, under the path of the parameter that it replaced."""
+    weights = {}
+    leaf = 0
+    for keys, weight in jax.tree.leaves_with_path(model, lambda node: isinstance(node, nnx.Variable | QuantizedWeight)):
+        weights[jax.tree_util.keystr(keys, simple=True, separator=".")] = DeclaredWeight(leaf, weight)
+        leaf += len(jax.tree.leaves(weight))
+    return weights
 
 
 @jax.jit

@@ -46,13 +46,6 @@ def resolve_model(
             architectures,
             family.architecture,
         )
-    if quantization := raw_config.get("quantization_config"):
-        method = quantization.get("quant_method", "") if isinstance(quantization, Mapping) else ""
-        raise ValueError(
-            f"config.json has a quantization_config {method!r}; quantized checkpoints are not supported, so use the "
-            "one that it was made from. If its weights are no longer quantized, pass "
-            'hf_overrides={"quantization_config": None}'
-        )
     if family in BUILT_IN:
         _refuse_general_variants(raw_config, family)
     stored_dtype = raw_config.get("dtype") or raw_config.get("torch_dtype")

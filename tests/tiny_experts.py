@@ -168,29 +168,30 @@ def _delta(config):
 def _feed_forward(config, layer):
     kind = config["model_type"]
     router = (NUM_EXPERTS, _HIDDEN)
+    expert_size = config.get("moe_intermediate_size", config["intermediate_size"])
     if kind == "qwen3_5_text" or (layer == 0 and kind in ("qwen3_moe", "glm4_moe")):
         return _within("mlp", _mlp(config["intermediate_size"]))
     if kind == "granitemoehybrid":
-        up, down = _fused_experts().values()
+        up, down = _fused_experts(expert_size).values()
         routed = {"input_linear.weight": up, "output_linear.weight": down, "router.layer.weight": router}
         size = config["shared_intermediate_size"]
         shared = {"input_linear.weight": (2 * size, _HIDDEN), "output_linear.weight": (_HIDDEN, size)}
         return _within("block_sparse_moe", routed) | _within("shared_mlp", shared)
     if kind == "gpt_oss":
         shapes = {"router.weight": router, "router.bias": router[:1]}
-        for name, (count, rows, columns) in _fused_experts().items():
+        for name, (count, rows, columns) in _fused_experts(expert_size).items():
             shapes |= {name: (count, columns, rows), f"{name}_bias": (count, rows)}
         return _within("mlp", shapes)
 
     shapes = {"gate.weight": router}
     if kind == "qwen3_5_moe_text":
-        shapes |= _fused_experts()
+        shapes |= _fused_experts(expert_size)
     else:
         for expert in range(NUM_EXPERTS):
-            shapes |= _within(f"experts.{expert}", _mlp(_EXPERT_SIZE))
+            shapes |= _within(f"experts.{expert}", _mlp(expert_size))
     if kind == "glm4_moe":
         shapes["gate.e_score_correction_bias"] = router[:1]
-        shapes |= _within("shared_experts", _mlp(config["n_shared_experts"] * _EXPERT_SIZE))
+        shapes |= _within("shared_experts", _mlp(config["n_shared_experts"] * expert_size))
     elif kind != "qwen3_moe":
         shapes["shared_expert_gate.weight"] = (1, _HIDDEN)
         shapes |= _within("shared_expert", _mlp(config["shared_expert_intermediate_size"]))
@@ -215,7 +216,7 @@ def _gemma4(config, layer):
         norms.append("post_per_layer_input_norm")
     if config.get("enable_moe_block"):
         router = {"proj.weight": (NUM_EXPERTS, _HIDDEN), "scale": (_HIDDEN,), "per_expert_scale": (NUM_EXPERTS,)}
-        shapes |= _within("router", router) | _fused_experts()
+        shapes |= _within("router", router) | _fused_experts(config["moe_intermediate_size"])
         norms += ["pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"]
     return shapes | {f"{name}.weight": (_HIDDEN,) for name in norms}
 
@@ -224,10 +225,10 @@ def _mlp(size):
     return {"gate_proj.weight": (size, _HIDDEN), "up_proj.weight": (size, _HIDDEN), "down_proj.weight": (_HIDDEN, size)}
 
 
-def _fused_experts():
+def _fused_experts(size):
     return {
-        "experts.gate_up_proj": (NUM_EXPERTS, 2 * _EXPERT_SIZE, _HIDDEN),
-        "experts.down_proj": (NUM_EXPERTS, _HIDDEN, _EXPERT_SIZE),
+        "experts.gate_up_proj": (NUM_EXPERTS, 2 * size, _HIDDEN),
+        "experts.down_proj": (NUM_EXPERTS, _HIDDEN, size),
     }
 
 

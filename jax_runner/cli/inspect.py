@@ -71,6 +71,7 @@ def _as_text(report: dict[str, Any]) -> str:
         [
             f"{report['model']} in {report['dtype']} on {report['num_gpus']} x {report['card']}, "
             f"attention backend {report['backend']}",
+            *([_quantization(report)] if report["quantization"] or report["kv_cache_dtype"] == "fp8" else []),
             verdict if report["fits"] else f"It does not fit: {report['objection']}.",
             f"Of a GPU's {gib['memory']} GiB, weights take {gib['weight']}, state and work space {gib['working']}, "
             f"and the cache {gib['cache']}.",
@@ -84,6 +85,13 @@ def _as_text(report: dict[str, Any]) -> str:
             "Compiled, not run. Graphs are XLA's command buffers, which run as CUDA graphs.",
         ]
     )
+
+
+def _quantization(report: dict[str, Any]) -> str:
+    weights = f"Its weights are {report['dtype']}"
+    if schemes := report["quantization"]:
+        weights = f"Its quantized weights are {'; '.join(schemes)} (backend {report['matmul_backend']})"
+    return f"{weights}, and its cache is {report['kv_cache_dtype']}."
 
 
 def _samplers(samplers: list[dict[str, Any]]) -> str:

@@ -12,9 +12,12 @@ from ..attention.paged.selection import candidates, configure
 from ..attention.paged.tiles import GPUS
 from ..config import DEFAULT_UTILIZATION, EngineConfig
 from ..models import Family, ModelConfig
+from ..models.family import RawConfig
 from ..models.layers.moe import MoESpec
 from ..models.loading.checkpoint import Checkpoint
-from ..models.loading.weights import abstract_model, with_stored_head
+from ..models.loading.shapes import has_fp8_cache
+from ..models.matmul import MatmulBackend
+from ..models.quantization.config import read_quantization_config
 from ..models.registry import apply_overrides, resolve_model
 from ..runner.device.startup import has_bfloat16, has_cuda_plugin
 from ..runner.distributed.placement import make_mesh
@@ -32,7 +35,7 @@ from ..runner.plan import RunnerPlan, sketch_plan
 from ..runner.step.buckets import Bucket
 from ..runner.step.forward import run_model
 from ..runner.step.program import Program, jitted, lay_out
-from ..sources import check_vocabularies
+from ..sources import check_vocabularies, checkpoint_shapes, draft_options
 from .absent_gpu import absent_devices
 from .cards import CARDS
 from .compiler_report import compile_noting_kernels, report_on
@@ -55,7 +58,7 @@ def inspect(
     family, config = resolve_model(
         raw_config, options.dtype, on_gpu=True, has_bfloat16=has_bfloat16(GPUS[gpu].capability)
     )
-    sketch = plan_for(gpu, _shapes(checkpoint, family, config, options), options, family)
+    sketch = plan_for(gpu, _shapes(checkpoint, raw_config, family, config, options), options, family)
     buckets = sketch.dispatcher.buckets if wanted is None else [_find_bucket(sketch, *one) for one in wanted]
     others = []
 
@@ -75,6 +78,7 @@ def inspect(
     plan, fit = _fit(gpu, dataclasses.replace(sketch, working_bytes=work_space), options)
     samplers = sampler_programs(plan) if with_samplers else []
     step_bytes = decode_step_bytes(plan.shards.local)
+    matmul_backends = [backend.name for _, backend in plan.spec.backends if isinstance(backend, MatmulBackend)]
     bandwidth = CARDS[gpu].bytes_per_second
     yield {
         "model": model,
@@ -82,7 +86,10 @@ def inspect(
         "card": CARDS[gpu].name,
         "jax": jax.__version__,
         "dtype": config.dtype,
+        "quantization": sorted({str(spec.scheme) for layer in plan.config.quantized or () for spec in layer}),
+        "kv_cache_dtype": "fp8" if has_fp8_cache(plan.config, options.kv_cache_dtype) else config.dtype,
         "backend": plan.spec.groups.backend,
+        "matmul_backend": "+".join(dict.fromkeys(matmul_backends)) or "none",
         "num_gpus": options.num_devices,
         **fit,
         "largest_programs": others,
@@ -110,13 +117,15 @@ def inspect(
     yield from report_on_samplers(gpu, plan, samplers)
 
 
-def _shapes(checkpoint: Checkpoint, family: Family, config: ModelConfig, options: EngineConfig) -> Any:
-    """Weights that are at hand say whether a tied model has a head of its own. None are needed."""
-    shapes = abstract_model(config, family)
+def _shapes(
+    checkpoint: Checkpoint, raw_config: RawConfig, family: Family, config: ModelConfig, options: EngineConfig
+) -> Any:
+    """Weights that are at hand say which are quantized, and whether a tied model has its own head. None are needed."""
+    quantization = read_quantization_config(raw_config)
     if options.load_format != "dummy" and checkpoint.has_weights():
         with contextlib.suppress(ValueError):
-            return with_stored_head(shapes, family, checkpoint)
-    return shapes
+            return checkpoint_shapes(config, family, quantization, checkpoint, options)
+    return checkpoint_shapes(config, family, quantization, None, options)
 
 
 def _report(
@@ -140,7 +149,7 @@ def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None
         raw_config = apply_overrides(checkpoint.config(), {})
         draft_family, config = resolve_model(raw_config, shapes.config.dtype, on_gpu=True)
         check_vocabularies(config, shapes.config)
-        draft_shapes = _shapes(checkpoint, draft_family, config, options)
+        draft_shapes = _shapes(checkpoint, raw_config, draft_family, config, draft_options(options, shapes.config))
     mesh = make_mesh(absent_devices(gpu, options.num_devices), options) if options.num_devices > 1 else None
     sketch = sketch_plan(
         shapes,

@@ -12,8 +12,10 @@ from ..engine.records import IDLE, Limits
 from ..models import Family, ModelConfig
 from ..models.cache_spec import PagedCacheSpec
 from ..models.families.fields import MAX_POSITIONS
+from ..models.layers.axes import kernel_shapes
 from ..models.layers.linear import LoRAStacks
 from ..models.loading.adapters import adapted_pieces
+from ..models.loading.shapes import has_fp8_cache
 from ..models.sharding.mesh_layout import partition
 from ..models.sharding.shards import Shards, shard
 from ..sampling.logits_processors import ProcessorTables
@@ -139,6 +141,8 @@ def sketch_plan(
     speculation = options.speculation
     if options.enable_expert_parallel and routing_shape(config) is None:
         raise ValueError("enable_expert_parallel=True needs a model with experts")
+    if has_fp8_cache(config, options.kv_cache_dtype):
+        choose_backend = _with_fp8_cache(choose_backend)
     shards, groups = _split(shapes, options, choose_backend)
     if speculation.num_drafts and groups.is_recurrent:
         raise ValueError("speculative_config doesn't work with recurrent layers, whose state can't take a draft back")
@@ -148,12 +152,12 @@ def sketch_plan(
         draft_shards, draft_model = _plan_draft_model(draft_shapes, groups, options, choose_backend)
     if mesh is not None and groups.is_interpreted and "mosaic" in groups.backend:
         raise ValueError("attention_backend='mosaic' can't be interpreted on several devices; use 'triton' or 'xla'")
-    kernel_shapes = [shape for one in (shards, draft_shards) if one for shape in one.local.config.kernel_shapes]
+    kernels = [shape for one in (shards, draft_shards) if one for shape in kernel_shapes(one.local)]
     spec = ProgramSpec(
         structure=jax.tree.structure(shards.local),
         partitions=_partitions(shards),
         groups=groups,
-        backends=tuple((shape, choose_kernels(shape)) for shape in dict.fromkeys(kernel_shapes)),
+        backends=tuple((shape, choose_kernels(shape)) for shape in dict.fromkeys(kernels)),
         mesh=mesh,
         page_size=options.block_size * groups.context_size,
         platform=platform,
@@ -216,6 +220,10 @@ def choose_limits(
         step_overhead=defaults.step_overhead,
     )
     return limits, dispatcher
+
+
+def _with_fp8_cache(choose_backend: BackendChoice) -> BackendChoice:
+    return lambda layer: choose_backend(dataclasses.replace(layer, kv_cache_dtype="fp8"))
 
 
 def _split(shapes: Any, options: EngineConfig, choose_backend: BackendChoice) -> tuple[Shards, CacheGroups]:

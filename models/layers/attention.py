@@ -11,6 +11,7 @@ from ...attention import AttentionConfig
 from ..cache_spec import PagedCacheSpec, SharedCacheSpec
 from ..context import Context
 from .axes import ModuleWithAxes, axis
+from .cache_scales import CacheScales
 from .linear import Linear
 from .norm import Norm, unit_rms
 from .spec import BuildOptions, MixerSpec
@@ -69,13 +70,14 @@ class Attention(ModuleWithAxes):
         self.q_norm = Norm(one_head, options) if spec.qk_norm else None
         self.k_norm = Norm(one_head, options) if spec.qk_norm and spec.kv_source is None else None
         self.out = Linear(heads, hidden, options, bias=spec.out_bias, takes_lora=True)
+        self.cache_scales = CacheScales(config, options) if options.has_cache_scales else None
         if config.has_sinks:
             self.sinks = self.declare("sinks", (axis("heads", config.num_heads),), options.dtype, options.stack)
 
     def __call__(self, inputs: jax.Array, context: Context, layer: int) -> jax.Array:
         spec = self.spec
         config = spec.config
-        projected = getattr(self, spec.projection)(inputs, context.lora_mask)
+        projected = getattr(self, spec.projection)(inputs, context)
         qkv = rearrange(projected, "token (head dim) -> token head dim", dim=config.head_dim)
         gate = None
         if spec.has_output_gate:
@@ -85,13 +87,17 @@ class Attention(ModuleWithAxes):
         if spec.projection == "qk":
             qkv = jnp.concatenate([qkv, qkv[:, config.num_heads :]], axis=1)
         qkv = self._normalise(qkv)
+        if self.cache_scales is not None:
+            qkv = self.cache_scales.scale_inputs(qkv)
         if config.has_sinks:
             attended = context.attend_with_sinks(qkv, layer, self.sinks[...])
         else:
             attended = context.attend(qkv, layer)
+        if self.cache_scales is not None:
+            attended = self.cache_scales.scale_outputs(attended)
         if gate is not None:
             attended = (attended * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(attended.dtype)
-        return self.out(rearrange(attended, "token head dim -> token (head dim)"), context.lora_mask)
+        return self.out(rearrange(attended, "token head dim -> token (head dim)"), context)
 
     def _normalise(self, qkv: jax.Array) -> jax.Array:
         if self.q_norm is None:

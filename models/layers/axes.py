@@ -1,6 +1,6 @@
 """Logical axes. A module declares them with each weight, and sharding and loading go by them."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -42,17 +42,37 @@ class ModuleWithAxes(nnx.Module):
     """The axes are the module's and not the parameters' metadata, so that a model's NNX state holds arrays alone."""
 
     weight_axes: tuple[tuple[str, tuple[Axis, ...]], ...] = ()
+    quantizable: tuple[str, ...] = ()  # the parameters in whose place it can use a `QuantizedWeight`
 
-    def declare(self, name: str, axes: tuple[Axis, ...], dtype: Any, stack: tuple[int, ...], fill: int = 0) -> Any:
+    def declare(
+        self,
+        name: str,
+        axes: tuple[Axis, ...],
+        dtype: Any,
+        stack: tuple[int, ...],
+        fill: int = 0,
+        kind: type[nnx.Variable] = nnx.Param,
+    ) -> Any:
         """A new parameter, for the attribute of this name."""
         self.weight_axes += ((name, axes),)
-        return nnx.Param(jnp.full((*stack, *map(axis_size, axes)), fill, dtype))
+        return kind(jnp.full((*stack, *map(axis_size, axes)), fill, dtype))
+
+    @property
+    def kernel_shape(self) -> Hashable | None:
+        """None if it needs no backend."""
+        return None
 
 
 def named_modules(model: nnx.Module) -> Iterator[tuple[str, Any]]:
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Module):
             yield ".".join(map(str, path)), node
+
+
+def kernel_shapes(model: nnx.Module) -> list[Hashable]:
+    """What the engine chooses backends for, beside attention. Each is its module's key in `Context.backends`."""
+    shapes = (module.kernel_shape for _, module in named_modules(model) if isinstance(module, ModuleWithAxes))
+    return list(dict.fromkeys(shape for shape in shapes if shape is not None))
 
 
 def axes_by_path(model: nnx.Module) -> dict[str, tuple[Axis, ...]]:

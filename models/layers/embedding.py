@@ -8,6 +8,7 @@ from einops import rearrange
 from flax import nnx
 from jax import lax
 
+from ..context import Context
 from .activations import ACTIVATIONS
 from .axes import SHARD_AXES, axis
 from .linear import Linear
@@ -59,6 +60,6 @@ class PerLayerInput(nnx.Module):
         self.projection = Linear(size, options.hidden_axis, options, takes_lora=True)
         self.norm = Norm(options.hidden_axis, options)
 
-    def __call__(self, hidden: jax.Array, own_input: jax.Array, lora_mask: jax.Array | None) -> jax.Array:
-        gate = ACTIVATIONS[self.activation](self.gate(hidden, lora_mask).astype(jnp.float32))
-        return self.norm(self.projection((gate * own_input).astype(hidden.dtype), lora_mask))
+    def __call__(self, hidden: jax.Array, own_input: jax.Array, context: Context) -> jax.Array:
+        gate = ACTIVATIONS[self.activation](self.gate(hidden, context).astype(jnp.float32))
+        return self.norm(self.projection((gate * own_input).astype(hidden.dtype), context))

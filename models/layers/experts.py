@@ -11,6 +11,7 @@ from ..context import Context, WholeStack
 from ..matmul import ExpertShape, ExpertWeights, MatmulBackend, apply_experts
 from .activations import ClampedSwiGLU, GatedActivation
 from .axes import EXPERT_MLP, EXPERTS, SHARD_AXES, ModuleWithAxes, axis
+from .quantized import QuantizedWeight, scheme_of
 from .routers import Routing
 from .spec import BuildOptions
 
@@ -25,11 +26,6 @@ class ExpertsSpec:
     bias: bool = False
     is_expert_parallel: bool = False  # a device has some whole experts, and not a slice of each
 
-    def kernel_shape(self, hidden_size: int, dtype: str) -> ExpertShape:
-        return ExpertShape(
-            num_experts=self.num_experts, hidden_size=hidden_size, intermediate_size=self.intermediate_size, dtype=dtype
-        )
-
     def shard(self, num_shards: int, by_expert: bool) -> Self:
         if by_expert:
             return dataclasses.replace(self, num_experts=self.num_experts // num_shards, is_expert_parallel=True)
@@ -39,9 +35,12 @@ class ExpertsSpec:
 class Experts(ModuleWithAxes, WholeStack):
     """Its weights have the names that transformers gives them."""
 
+    quantizable = ("gate_up_proj", "down_proj")
+
     def __init__(self, spec: ExpertsSpec, options: BuildOptions) -> None:
         self.spec = spec
-        self.kernel_shape = spec.kernel_shape(options.hidden_size, options.dtype)
+        self.hidden_size = options.hidden_size
+        self.dtype = options.dtype
         self.is_sliced = options.num_shards > 1 and not spec.is_expert_parallel
         inner = axis(EXPERT_MLP, spec.intermediate_size)
         hidden = options.hidden_axis
@@ -53,6 +52,17 @@ class Experts(ModuleWithAxes, WholeStack):
         self.down_proj = declare("down_proj", hidden, inner)
         self.gate_up_proj_bias = declare("gate_up_proj_bias", inner + inner) if spec.bias else None
         self.down_proj_bias = declare("down_proj_bias", hidden) if spec.bias else None
+
+    @property
+    def kernel_shape(self) -> ExpertShape:
+        return ExpertShape(
+            num_experts=self.spec.num_experts,
+            hidden_size=self.hidden_size,
+            intermediate_size=self.spec.intermediate_size,
+            dtype=self.dtype,
+            up_scheme=scheme_of(self.gate_up_proj),
+            down_scheme=scheme_of(self.down_proj),
+        )
 
     def __call__(self, inputs: jax.Array, routing: Routing, context: Context) -> jax.Array:
         """On a mesh, it is this device's part of a sum."""
@@ -80,4 +90,6 @@ class Experts(ModuleWithAxes, WholeStack):
 
 def _end_to_end(stack: Any) -> Any:
     """From [layers, experts, ...] to [layers * experts, ...]."""
+    if isinstance(stack, QuantizedWeight):
+        return jax.tree.map(_end_to_end, stack.array)
     return None if stack is None else lax.collapse(stack[...], 0, 2)

@@ -41,9 +41,6 @@ class GatedDeltaSpec(MixerSpec):
     def build(self, options: BuildOptions) -> "GatedDeltaNet":
         return GatedDeltaNet(self, options)
 
-    def kernel_shape(self, hidden_size: int, dtype: str) -> GatedDeltaConfig:
-        return self.config
-
     def shard(self, num_shards: int) -> Self:
         num_key_heads = self.config.num_key_heads // num_shards
         num_value_heads = self.config.num_value_heads // num_shards
@@ -82,9 +79,13 @@ class GatedDeltaNet(ModuleWithAxes):
         self.norm = Norm(axis("head_dim", config.value_dim), dataclasses.replace(options, norm="rms"))
         self.out_proj = Linear(values, options.hidden_axis, options, takes_lora=True)
 
+    @property
+    def kernel_shape(self) -> GatedDeltaConfig:
+        return self.spec.config
+
     def __call__(self, inputs: jax.Array, context: Context, layer: int) -> jax.Array:
         config = self.spec.config
-        projected = self._split(self.in_proj(inputs, context.lora_mask))
+        projected = self._split(self.in_proj(inputs, context))
         channels = ACTIVATIONS[self.spec.activation](self.conv1d(projected.channels, context, layer))
         key_size = config.num_key_heads * config.key_dim
         queries, keys, values = jnp.split(channels, [key_size, 2 * key_size], axis=-1)
@@ -105,7 +106,7 @@ class GatedDeltaNet(ModuleWithAxes):
         gated = rearrange(normalised, "token head dim -> token (head dim)") * jax.nn.silu(
             projected.gate.astype(jnp.float32)
         )
-        return self.out_proj(gated.astype(inputs.dtype), context.lora_mask)
+        return self.out_proj(gated.astype(inputs.dtype), context)
 
     def _split(self, projected: jax.Array) -> _Projected:
         config = self.spec.config

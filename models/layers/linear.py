@@ -10,7 +10,10 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
+from ..context import Context
+from ..matmul import LinearShape, MatmulBackend, apply_linear
 from .axes import SHARD_AXES, SPLIT_AXES, Axis, ModuleWithAxes, named_modules
+from .quantized import QuantizedWeight
 from .spec import BuildOptions
 
 
@@ -66,24 +69,51 @@ class Linear(ModuleWithAxes):
     lora: LoRAWeights | None = None  # the engine sets it inside a step's program
 
     def __init__(
-        self, in_axis: Axis, out_axis: Axis, options: BuildOptions, *, bias: bool = False, takes_lora: bool = False
+        self,
+        in_axis: Axis,
+        out_axis: Axis,
+        options: BuildOptions,
+        *,
+        bias: bool = False,
+        takes_lora: bool = False,
+        is_quantizable: bool = True,  # within a layer of the decoder; it must then be called with the context
     ) -> None:
         # [out, in] is how checkpoints store it, and is twice as fast as [in, out] for few tokens on a CPU.
         self.weight = self.declare("weight", (out_axis, in_axis), options.dtype, options.stack)
         self.bias = self.declare("bias", (out_axis,), options.dtype, options.stack) if bias else None
         self.takes_lora = takes_lora
+        self.quantizable = ("weight",) if is_quantizable else ()
         self.is_row_parallel = options.num_shards > 1 and any(part.name in SPLIT_AXES for part in in_axis)
 
-    def __call__(self, inputs: jax.Array, lora_mask: jax.Array | None = None, sums_shards: bool = True) -> jax.Array:
+    @property
+    def kernel_shape(self) -> LinearShape | None:
+        weight = self.weight
+        if not isinstance(weight, QuantizedWeight):
+            return None
+        return LinearShape(weight.values.shape[-2], weight.shape[-1], weight.spec.scheme, weight.dtype.name)
+
+    def __call__(self, inputs: jax.Array, context: Context | None = None, sums_shards: bool = True) -> jax.Array:
         """Without `sums_shards`, a row-parallel layer with no bias gives this device's part of the sum."""
-        outputs = _project(inputs, self.weight[...])
-        if self.lora is not None and lora_mask is not None:
-            outputs += self.lora(inputs, lora_mask)
+        if isinstance(self.weight, QuantizedWeight):
+            assert context is not None
+            outputs = self._project_quantized(inputs, context)
+        else:
+            outputs = _project(inputs, self.weight[...])
+        if self.lora is not None and context is not None and context.lora_mask is not None:
+            outputs += self.lora(inputs, context.lora_mask)
         if self.is_row_parallel and sums_shards:
             outputs = lax.psum(outputs, SHARD_AXES)
         if self.bias is not None:
             outputs += jnp.broadcast_to(self.bias[...], outputs.shape)
         return outputs
+
+    def _project_quantized(self, inputs: jax.Array, context: Context) -> jax.Array:
+        weight = self.weight
+        backend = context.backends.get(self.kernel_shape, MatmulBackend(differentiable=True))
+        outputs = apply_linear(backend, inputs, weight.array, context.stack_index)
+        if weight.plain_rows is None:
+            return outputs
+        return weight.join(outputs, _project(inputs, weight.plain_rows[context.stack_index]))
 
 
 def attach_lora(model: nnx.Module, stacks: LoRAStacks) -> None:

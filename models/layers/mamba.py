@@ -41,9 +41,6 @@ class Mamba2Spec(MixerSpec):
     def build(self, options: BuildOptions) -> "Mamba2":
         return Mamba2(self, options)
 
-    def kernel_shape(self, hidden_size: int, dtype: str) -> Mamba2Config:
-        return self.config
-
     def shard(self, num_shards: int) -> Self:
         num_heads = self.config.num_heads // num_shards
         num_groups = max(1, self.config.num_groups // num_shards)
@@ -91,10 +88,14 @@ class Mamba2(ModuleWithAxes):
         self.norm = GatedNorm(inner, spec, options)
         self.out_proj = Linear(inner, options.hidden_axis, options, bias=spec.projection_bias)
 
+    @property
+    def kernel_shape(self) -> Mamba2Config:
+        return self.spec.config
+
     def __call__(self, inputs: jax.Array, context: Context, layer: int) -> jax.Array:
         config = self.spec.config
         inner_size = config.inner_size
-        projected = self.in_proj(inputs)
+        projected = self.in_proj(inputs, context)
         gate, channels, time_step = jnp.split(projected, [inner_size, inner_size + config.conv_channels], axis=-1)
         channels = ACTIVATIONS[self.spec.activation](self.conv1d(channels, context, layer))
         values = rearrange(channels[:, :inner_size], "token (head dim) -> token head dim", dim=config.head_dim)
@@ -111,4 +112,4 @@ class Mamba2(ModuleWithAxes):
             return mamba2.scan(config, scan_inputs, pool, batch.metadata, batch.first_row, batch.max_prefills, backend)
 
         outputs = context.with_state(layer, "ssm", scan) + values * self.D[None, :, None]
-        return self.out_proj(self.norm(rearrange(outputs, "token head dim -> token (head dim)"), gate))
+        return self.out_proj(self.norm(rearrange(outputs, "token head dim -> token (head dim)"), gate), context)

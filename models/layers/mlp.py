@@ -40,10 +40,10 @@ class MLP(nnx.Module):
 
     def __call__(self, inputs: jax.Array, context: Context, sums_shards: bool = True) -> jax.Array:
         activation = ACTIVATIONS[self.spec.activation]
-        projected = self.up(inputs, context.lora_mask).astype(jnp.float32)
+        projected = self.up(inputs, context).astype(jnp.float32)
         if self.spec.is_gated:
             gate, up = jnp.split(projected, 2, axis=-1)
             activated = activation(gate) * up
         else:
             activated = activation(projected)
-        return self.down(activated.astype(inputs.dtype), context.lora_mask, sums_shards)
+        return self.down(activated.astype(inputs.dtype), context, sums_shards)

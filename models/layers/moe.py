@@ -1,7 +1,6 @@
 """The feed-forward parts that are mixtures of experts."""
 
 import dataclasses
-from collections.abc import Hashable
 from typing import Self
 
 import jax
@@ -31,9 +30,6 @@ class MoESpec(FeedForwardSpec):
     def build(self, options: BuildOptions) -> nnx.Module:
         return MoE(self, options)
 
-    def kernel_shape(self, hidden_size: int, dtype: str) -> Hashable:
-        return self.experts.kernel_shape(hidden_size, dtype)
-
     def shard(self, num_shards: int) -> Self:
         return self._shard(num_shards, by_expert=False)
 
@@ -51,7 +47,10 @@ class MoE(nnx.Module):
         self.router = spec.router.build(options)
         self.experts = Experts(spec.experts, options)
         self.shared = None if spec.shared is None else spec.shared.build(options)
-        self.shared_gate = Linear(options.hidden_axis, axis("gate", 1), options) if spec.has_shared_gate else None
+        gate = axis("gate", 1)
+        self.shared_gate = (
+            Linear(options.hidden_axis, gate, options, is_quantizable=False) if spec.has_shared_gate else None
+        )
 
     def __call__(self, inputs: jax.Array, context: Context) -> jax.Array:
         outputs = self.experts(inputs, self.router(inputs), context)

@@ -111,7 +111,7 @@ class ScaledRouter(ModuleWithAxes):
         self.top_k = spec.top_k
         self.eps = options.norm_eps
         experts = spec.experts_axis
-        self.proj = Linear(options.hidden_axis, experts, options)
+        self.proj = Linear(options.hidden_axis, experts, options, is_quantizable=False)
         self.scale = self.declare("scale", (options.hidden_axis,), options.dtype, options.stack, fill=1)
         self.per_expert_scale = self.declare("per_expert_scale", (experts,), options.dtype, options.stack, fill=1)
 

@@ -5,11 +5,11 @@ A spec is a frozen description that builds a module. docs/architecture.md shows 
 
 import abc
 import dataclasses
-from collections.abc import Hashable
 from typing import Any, ClassVar, Literal, Self
 
 from ..cache_spec import CacheSpec
 from .axes import Axis, axis
+from .quantized import QuantizedSpec
 
 type NormKind = Literal["rms", "rms_float32", "rms_plus_one", "layer"]
 
@@ -23,6 +23,7 @@ class BuildOptions:
     norm: NormKind
     norm_eps: float
     num_shards: int  # above 1, specs have the sizes of one device
+    has_cache_scales: bool = False  # attention layers have the checkpoint's, for an FP8 cache
     # The leading shape of every weight. Layers with equal specs are stacked in one module, which is called a slice at
     # a time, so that a program takes a dozen arrays rather than hundreds.
     stack: tuple[int, ...] = ()
@@ -41,10 +42,6 @@ class ModuleSpec(abc.ABC):
     @abc.abstractmethod
     def shard(self, num_shards: int) -> Self:
         """One device's part under tensor parallelism."""
-
-    def kernel_shape(self, hidden_size: int, dtype: str) -> Hashable | None:
-        """What the engine chooses a backend for, and its module's key in `Context.backends`. None: it needs none."""
-        return None
 
 
 class MixerSpec(ModuleSpec):
@@ -75,3 +72,4 @@ class FeedForwardSpec(ModuleSpec):
 class LayerSpec:
     mixer: MixerSpec
     feed_forward: FeedForwardSpec | None  # None: the layer is its mixer alone
+    quantized: tuple[QuantizedSpec, ...] = ()

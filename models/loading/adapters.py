@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from ..decoder import Decoder
 from ..family import Family
 from ..layers.axes import named_modules
 from ..layers.linear import Linear, LoRAWeights
+from ..model import declared_weights
 from .adapter_config import ADAPTER_CONFIG, MERGE_ADVICE, AdapterConfig
 from .advice import GATHER_ADVICE
 from .checkpoint import Checkpoint
@@ -184,7 +184,7 @@ class AdapterReader:
         return applied
 
     def _zero_stacks(self) -> dict[int, tuple[Any, Any]]:
-        leaves = jax.tree.leaves(self.shapes)
+        leaves = dict(declared_weights(self.shapes).values())
         stacks = {}
         for leaf in dict.fromkeys(piece.leaf for piece in self.pieces):
             layers, rows, columns = leaves[leaf].shape
@@ -225,7 +225,7 @@ def _halves(piece: Piece) -> list[str]:
 
 def _check_shapes(tensors: TensorFiles, piece: Piece, rank: int, config: AdapterConfig) -> None:
     """A and B have the same layout whatever the weight's, so fan_in_fan_out makes no difference."""
-    rows, columns = piece.shape[::-1] if piece.transposed else piece.shape
+    rows, columns = piece.model_shape
     for name, shape in zip(_halves(piece), ((rank, columns), (rows, rank)), strict=True):
         try:
             tensors.check(name, shape, implied_by=f"{ADAPTER_CONFIG} with this model")

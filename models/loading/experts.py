@@ -1,9 +1,8 @@
 """Checkpoints hold a layer's experts in two tensors, or in three for each expert."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from .layout import Piece
-from .tensor_files import TensorFiles
 
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
@@ -22,10 +21,10 @@ def single_expert_pieces(piece: Piece) -> Iterator[Piece]:
             yield piece._replace(name=f"{module}.{expert}.{part}.weight", shape=(part_rows, columns), start=start)
 
 
-def as_stored(pieces: Iterable[Piece], tensors: TensorFiles) -> list[Piece]:
+def as_stored(pieces: Iterable[Piece], is_held: Callable[[Piece], bool]) -> list[Piece]:
     """With the experts in whichever way the checkpoint has them."""
     stored = []
     for piece in pieces:
-        singles = [] if piece.name in tensors else list(single_expert_pieces(piece))
-        stored += singles if any(single.name in tensors for single in singles) else [piece]
+        singles = [] if is_held(piece) else list(single_expert_pieces(piece))
+        stored += singles if any(map(is_held, singles)) else [piece]
     return stored

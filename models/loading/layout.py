@@ -10,6 +10,8 @@ import numpy as np
 from einops import rearrange
 from jax import lax
 
+from ..model import declared_weights
+
 type Tensor = np.ndarray | jax.Array
 
 
@@ -20,9 +22,13 @@ class Piece(NamedTuple):
     shape: tuple[int, ...]  # as it is stored
     transposed: bool
     path: str  # of the weight in the model
-    leaf: int  # the weight's index among the model's leaves
+    leaf: int  # the weight's index among the model's leaves; of a quantized one, that of its first array
     start: tuple[int, ...]
     interleaved: bool = False  # along its last axis, the weight's two parts alternate
+
+    @property
+    def model_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else self.shape
 
     def fills(self, weight: Any) -> bool:
         return self.shape == weight.shape and not self.transposed and not self.interleaved
@@ -34,6 +40,7 @@ class WeightLayout:
     def __init__(self, shapes: Any, device: jax.Device) -> None:
         self.shapes = shapes
         self.leaves = jax.tree.leaves(shapes)
+        self.weights = dict(declared_weights(shapes).values())  # by their first leaves
         self.device = device
 
     def zeros(self, leaf: int) -> jax.Array:
@@ -58,9 +65,12 @@ class WeightLayout:
         tensor, start = jax.device_put((tensor, np.array(piece.start, np.int32)), self.device)
         return write_at(weight, tensor, start, piece.transposed, piece.interleaved)
 
+    def on_device(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.device_put(np.int32(0), self.device).sharding)
+
     def compile_updates(self, pieces: Iterable[Piece]) -> None:
         """The small programs that convert and place weights which come in their own type or in float32."""
-        on_device = functools.partial(jax.ShapeDtypeStruct, sharding=jax.device_put(np.int32(0), self.device).sharding)
+        on_device = self.on_device
         leaves = [on_device(leaf.shape, leaf.dtype) for leaf in self.leaves]
         for leaf in leaves:
             if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype != jnp.float32:

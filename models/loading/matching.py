@@ -2,12 +2,14 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..decoder import Decoder
 from ..family import Family
+from ..quantization.cache_scales import CACHE_SCALE
+from ..quantization.stored import StoredMatrix
 from .advice import GATHER_ADVICE
 from .layout import Piece
 from .tensor_files import TensorFiles
@@ -19,6 +21,10 @@ _INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wra
 _OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.)+")
 _EMBEDDING = "embedding.weight"
 _HEAD = "head.weight"
+_UNDECLARED = (
+    "; it is quantized in a way that config.json's quantization_config doesn't describe. If another file has that, "
+    'such as quantize_config.json, pass its fields and the quant_method in hf_overrides={"quantization_config": ...}'
+)
 
 
 def plain_name(stored_name: str, family: Family) -> str:
@@ -44,21 +50,29 @@ def embedding_piece(pieces: Iterable[Piece]) -> Piece:
     return next(piece for piece in pieces if piece.path == _EMBEDDING)
 
 
-def match_pieces(tensors: TensorFiles, pieces: list[Piece], model: Any, family: Family) -> list[Piece]:
+def match_pieces(
+    tensors: TensorFiles, matrices: Mapping[Piece, StoredMatrix | None], model: Any, family: Family
+) -> list[Piece]:
     """The pieces that the checkpoint holds. The others are biases, which stay zero."""
+    pieces = list(matrices)
     head = tied_head(model, family)
     if head is not None and head in tensors:
         tensors.add_alias(embedding_piece(pieces).name, head)  # of two tied tensors, some writers keep only the head
 
     absent = _absent_biases(tensors, pieces) if isinstance(model, Decoder) else {}
     held = [piece for piece in pieces if piece.name not in absent]
+    names = [name for name in tensors if CACHE_SCALE.search(name)]
     for piece in held:
+        if (matrix := matrices[piece]) is not None:
+            names += matrix.check(tensors)
+            continue
         try:
             tensors.check(piece.name, piece.shape)
         except ValueError as error:
             raise ValueError(f"{error}{_advice(tensors, piece, pieces)}") from None
+        names.append(piece.name)
 
-    used = {tensors.stored_name(piece.name) for piece in held}
+    used = {tensors.stored_name(name) for name in names if name in tensors}
     if head is not None:
         used.add(tensors.stored_name(head))
     stored_names = dict.fromkeys(map(tensors.stored_name, tensors))
@@ -85,6 +99,8 @@ def _absent_biases(tensors: TensorFiles, pieces: list[Piece]) -> dict[str, str]:
 def _advice(tensors: TensorFiles, piece: Piece, pieces: list[Piece]) -> str:
     """For a tensor that is missing or doesn't fit."""
     if piece.name in tensors:
+        if not tensors.is_float(piece.name):
+            return _UNDECLARED
         shape = tensors.shape(piece.name)
         if shape == piece.shape:
             return ""
@@ -95,14 +111,18 @@ def _advice(tensors: TensorFiles, piece: Piece, pieces: list[Piece]) -> str:
         return "; use the config.json that was saved with these weights, or correct it with hf_overrides"
     if any(".base_layer." in name for name in tensors):
         return "; it holds a PEFT model with its adapter unmerged, so save the result of merge_and_unload() instead"
-    if any(name.endswith((".qweight", ".weight_packed")) for name in tensors):
-        return "; quantized weights are not supported, so use the checkpoint that they were made from"
+    if any(name in tensors for name in _quantized_names(piece)):
+        return _UNDECLARED
     if piece.path == _HEAD:
         return '; if the model shares its embedding with its head, pass hf_overrides={"tie_word_embeddings": True}'
     if not any(other.name in tensors for other in pieces):
         names = _some([tensors.stored_name(name) for name in tensors] or ["nothing"])
         return f"; it holds {names}, so save the model itself, unwrapped, with transformers' save_pretrained"
     return "; check that the save finished, and that config.json belongs to these weights"
+
+
+def _quantized_names(piece: Piece) -> list[str]:
+    return [f"{piece.name}_packed", f"{piece.name}_blocks", f"{piece.name.removesuffix('.weight')}.qweight"]
 
 
 def _some(names: Sequence[str]) -> str:

@@ -10,14 +10,21 @@ import io
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-_FLOAT_TYPES = {"BF16": np.dtype(jnp.bfloat16), "F16": np.dtype("<f2"), "F32": np.dtype("<f4"), "F64": np.dtype("<f8")}
+FLOAT_TYPES = {"BF16": np.dtype(jnp.bfloat16), "F16": np.dtype("<f2"), "F32": np.dtype("<f4"), "F64": np.dtype("<f8")}
+_TYPES = FLOAT_TYPES | {
+    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
+    "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
+    "I32": np.dtype("<i4"),
+    "I64": np.dtype("<i8"),
+    "U8": np.dtype("u1"),
+}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _COMPARED_AT_ONCE = 1 << 20  # values
 
@@ -77,7 +84,7 @@ class TensorFiles:
                     self.repeated.append(stored.name)
                 self._stored[name] = stored  # the last file's counts, as in transformers
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._stored
 
     def __iter__(self) -> Iterator[str]:
@@ -99,16 +106,27 @@ class TensorFiles:
         )
         return next(prefixes, "") + name
 
+    def is_float(self, name: str) -> bool:
+        """Of 16 bits or more."""
+        return self._stored[name].dtype in FLOAT_TYPES
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self._stored[name].shape
 
     def check(self, name: str, shape: tuple[int, ...], implied_by: str = "config.json") -> None:
+        """That it is a floating-point tensor of this shape."""
+        self.check_any(name, FLOAT_TYPES, [shape], implied_by)
+
+    def check_any(
+        self, name: str, types: Collection[str], shapes: Sequence[tuple[int, ...]], implied_by: str = "config.json"
+    ) -> None:
+        """That it has one of these types, and one of these shapes."""
         stored = self._stored.get(name)
         if stored is None:
             raise ValueError(f"the checkpoint has no tensor {self.stored_name(name)}")
-        _float_type(stored)
-        if stored.shape != shape:
-            raise ValueError(f"the tensor {stored.name} has shape {stored.shape}, and {implied_by} implies {shape}")
+        _check_type(stored, types)
+        if stored.shape not in shapes:
+            raise ValueError(f"the tensor {stored.name} has shape {stored.shape}, and {implied_by} implies {shapes[0]}")
 
     def read(self, name: str) -> np.ndarray:
         stored = self._stored[name]
@@ -129,7 +147,8 @@ class TensorFiles:
         return True
 
     def _read_values(self, stored: _Stored, first: int, count: int) -> np.ndarray:
-        values = np.empty(count, _float_type(stored))
+        _check_type(stored, _TYPES)
+        values = np.empty(count, _TYPES[stored.dtype])
         with self._open(stored.file) as file:
             file.seek(stored.start + first * values.itemsize)
             num_bytes = file.readinto(values.view(np.uint8).data)
@@ -159,13 +178,9 @@ def fingerprint(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _float_type(stored: _Stored) -> np.dtype:
-    if stored.dtype not in _FLOAT_TYPES:
-        raise ValueError(
-            f"the tensor {stored.name} has type {stored.dtype}; quantized weights are not supported, "
-            f"only {', '.join(_FLOAT_TYPES)}"
-        )
-    return _FLOAT_TYPES[stored.dtype]
+def _check_type(stored: _Stored, types: Collection[str]) -> None:
+    if stored.dtype not in types:
+        raise ValueError(f"the tensor {stored.name} has type {stored.dtype}, and must have {' or '.join(types)}")
 
 
 def _read_header(path: Path, file: io.BufferedReader) -> list[_Stored]:
@@ -196,6 +211,6 @@ def _parse_entry(path: Path, name: str, entry: dict[str, Any], data_start: int) 
     if not all(type(number) is int and number >= 0 for number in (*shape, start, end, end - start)):
         raise ValueError(f"{name} has an impossible shape or place")
     dtype = entry["dtype"]
-    if dtype in _FLOAT_TYPES and end - start != math.prod(shape) * _FLOAT_TYPES[dtype].itemsize:
+    if dtype in _TYPES and end - start != math.prod(shape) * _TYPES[dtype].itemsize:
         raise ValueError(f"{name} has {end - start} bytes for the shape {shape}")
     return _Stored(name, path, shape, dtype, data_start + start, data_start + end)

@@ -1,7 +1,8 @@
 """Matches new weights to a model's, by NNX path or by checkpoint name, without reading their values."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +11,12 @@ import numpy as np
 from flax import nnx
 
 from ..family import UNUSED_TENSORS, Family
-from ..model import named_weights
+from ..layers.quantized import QuantizedWeight, scheme_of
+from ..model import declared_weights, named_weights
+from ..quantization.quantize import quantize_fp8
+from ..quantization.writes import runs_in, writes_for, written_pieces
 from .experts import single_expert_pieces
-from .layout import Piece
+from .layout import Piece, WeightLayout
 from .matching import embedding_piece, tied_head
 from .weights import pieces_of
 
@@ -20,7 +24,21 @@ from .weights import pieces_of
 class Update(NamedTuple):
     leaf: int
     tensor: Any  # a JAX or NumPy array
-    piece: Piece | None  # None: it is the whole weight
+    piece: Piece | None  # None: it is the whole of that leaf
+
+    def sizes(self, layout: WeightLayout) -> list[tuple[int, int]]:
+        """Each leaf that it writes to, and how many values."""
+        if self.piece is None:
+            return [(self.leaf, self.tensor.size)]
+        return [(one.leaf, math.prod(one.shape)) for one in written_pieces(layout.weights[self.leaf], self.piece)]
+
+    def by_leaf(self, layout: WeightLayout) -> Iterator["Update"]:
+        """A quantized weight has several. Its tensor is quantized only now, so that one is held at a time."""
+        if self.piece is None:
+            yield self
+            return
+        for piece, tensor in writes_for(layout.weights[self.leaf], self.piece, self.tensor, layout.device):
+            yield Update(piece.leaf, tensor, None if piece.fills(layout.leaves[piece.leaf]) else piece)
 
 
 def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Update]:
@@ -31,6 +49,7 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
     given = _by_name(weights)
     by_path = {path: leaf for leaf, path in enumerate(named_weights(shapes))}
     bare_name = str if family is None else family.bare_name
+    quantized = {leaf: weight for leaf, weight in declared_weights(shapes).values() if scheme_of(weight)}
     pieces = {}
     is_flat = isinstance(weights, Mapping) and not any(isinstance(value, Mapping) for value in weights.values())
     if family is not None and is_flat:
@@ -42,9 +61,10 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
             if any(bare_name(name) == embedding.name for name, _ in given):
                 given = [(name, tensor) for name, tensor in given if bare_name(name) != head]
 
+    whole_pieces = {piece.path: piece for piece in _whole_quantized_pieces(shapes)}
     updates: dict[tuple[int, Piece | None], Update] = {}
     for name, tensor in given:
-        piece = pieces.get(bare_name(name))
+        piece = pieces.get(bare_name(name)) or whole_pieces.get(name)
         if piece is None and name not in by_path:
             if re.search(UNUSED_TENSORS, name) if family is None else family.is_unused(name, shapes.config):
                 continue
@@ -52,13 +72,39 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
                 f"weights has {name!r}, which this model has not; its names are like {next(iter(pieces or by_path))!r}"
             )
         leaf = by_path[name] if piece is None else piece.leaf
-        _check_tensor(name, tensor, leaves[leaf].shape if piece is None else piece.shape, leaves[leaf].dtype)
-        if piece is not None and piece.fills(leaves[leaf]):
-            piece = None
+        if piece is not None and leaf in quantized:
+            _check_quantizable(name, tensor, piece, quantized[leaf])
+        else:
+            _check_tensor(name, tensor, leaves[leaf].shape if piece is None else piece.shape, leaves[leaf].dtype)
+            if piece is not None and piece.fills(leaves[leaf]):
+                piece = None
         if (leaf, piece) in updates:
             raise ValueError(f"weights has {name!r} twice, under different names")
         updates[leaf, piece] = Update(leaf, tensor, piece)
     return sorted(updates.values(), key=lambda update: update.piece is not None)
+
+
+def compile_updates(layout: WeightLayout, family: Family | None) -> None:
+    """The small programs that convert, quantize and place weights which come in the model's type or in float32."""
+    pieces = [*(() if family is None else pieces_of(layout.shapes, family)), *_whole_quantized_pieces(layout.shapes)]
+    written = []
+    for piece in {(one.leaf, one.shape, one.start[1:]): one for one in pieces}.values():
+        weight = layout.weights[piece.leaf]
+        scheme = scheme_of(weight)
+        if scheme is not None and scheme.kind != "fp8":
+            continue
+        written += written_pieces(weight, piece)
+        if scheme is not None:
+            for dtype in {weight.dtype, np.dtype(np.float32)}:
+                quantize_fp8.lower(layout.on_device(piece.model_shape, dtype), scheme).compile()
+    layout.compile_updates(written)
+
+
+def _whole_quantized_pieces(shapes: Any) -> Iterator[Piece]:
+    """Where the NNX state of the same model without quantization has its arrays."""
+    for path, (leaf, weight) in declared_weights(shapes).items():
+        if scheme_of(weight) is not None:
+            yield Piece(path, weight.shape, transposed=False, path=path, leaf=leaf, start=(0,) * len(weight.shape))
 
 
 def _by_name(tree: Any) -> list[tuple[str, Any]]:
@@ -75,11 +121,25 @@ def _by_name(tree: Any) -> list[tuple[str, Any]]:
     return named
 
 
+def _check_quantizable(name: str, tensor: Any, piece: Piece, weight: QuantizedWeight) -> None:
+    _check_tensor(name, tensor, piece.shape, weight.dtype)
+    scheme = weight.spec.scheme
+    if scheme.kind != "fp8" and not all(run.is_plain for run in runs_in(weight, piece)):
+        raise ValueError(
+            f"weights has {name!r}, which this model keeps in {scheme.kind}, and an update can only quantize to FP8; "
+            "load the 16-bit checkpoint with quantization='fp8', or use an adapter"
+        )
+    if tensor.dtype.itemsize == 1:
+        raise TypeError(f"weights[{name!r}] has type {tensor.dtype} and so lacks its scales; give 16 bits or more")
+
+
 def _check_tensor(name: str, tensor: Any, shape: tuple[int, ...], dtype: Any) -> None:
     if not isinstance(tensor, jax.Array | np.ndarray) or isinstance(tensor, jax.core.Tracer):
         raise TypeError(f"weights[{name!r}] must be a JAX or NumPy array, outside any jit, not {type(tensor).__name__}")
     if tensor.shape != shape:
         raise ValueError(f"weights[{name!r}] has shape {tensor.shape}, and the model needs {shape}")
+    if tensor.dtype != dtype and np.dtype(dtype).itemsize == 1:
+        raise TypeError(f"weights[{name!r}] has type {tensor.dtype}, and these quantized values must have {dtype}")
     if tensor.dtype != dtype and not jnp.issubdtype(tensor.dtype, jnp.floating):
         raise TypeError(f"weights[{name!r}] has type {tensor.dtype}; it must be a floating-point type")
     if isinstance(tensor, jax.Array) and tensor.is_deleted():

@@ -1,10 +1,8 @@
 """Fills a model's weights on the device, one checkpoint tensor at a time, so that no second copy is ever held."""
 
-import dataclasses
 import functools
-import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +17,17 @@ from ..config import ModelConfig
 from ..decoder import Decoder
 from ..family import Family, Source
 from ..layers.axes import EXPERTS, Axis, axes_by_path
-from ..model import named_weights
-from .checkpoint import Checkpoint
+from ..layers.quantized import QuantizedVariable, scheme_of
+from ..model import declared_weights
+from ..quantization.array import QuantizedArray
+from ..quantization.cache_scales import cache_scales
+from ..quantization.config import QuantizationConfig
+from ..quantization.quantize import random_4bit
+from ..quantization.stored import StoredMatrix, find_matrix
+from ..quantization.writes import writes_for
 from .experts import as_stored
 from .layout import Piece, Tensor, WeightLayout
-from .matching import embedding_piece, match_pieces, open_tensors, plain_name, tied_head
-
-logger = logging.getLogger("jax_runner")
+from .matching import match_pieces, open_tensors
 
 _OTHER_SCALES = ("layer_scalar", "router.scale", "per_expert_scale", "delta.norm.weight")
 
@@ -35,52 +37,66 @@ def abstract_model(config: ModelConfig, family: Family | None) -> Any:
     return nnx.eval_shape(lambda: (Decoder if family is None else family.build)(config))
 
 
-def load_weights(layout: WeightLayout, family: Family, files: list[Path], progress: bool) -> list[jax.Array]:
+def load_weights(
+    layout: WeightLayout,
+    family: Family,
+    files: list[Path],
+    progress: bool,
+    quantization: QuantizationConfig | None = None,
+) -> list[jax.Array]:
     tensors = open_tensors(files, family)
-    pieces = match_pieces(tensors, as_stored(pieces_of(layout.shapes, family), tensors), layout.shapes, family)
-    return _fill(layout, pieces, lambda piece: tensors.read(piece.name), progress)
+    matrices = stored_pieces(layout.shapes, family, quantization, tensors)
+    pieces = match_pieces(tensors, matrices, layout.shapes, family)
+    scales = dict(cache_scales(layout.shapes, family, tensors))
+
+    def read(piece: Piece) -> Tensor | QuantizedArray:
+        if piece in scales:
+            return scales[piece]
+        matrix = matrices[piece]
+        return tensors.read(piece.name) if matrix is None else matrix.read(tensors, layout.device)
+
+    return _fill(layout, [*pieces, *scales], read, progress)
 
 
-def with_stored_head(shapes: Any, family: Family, checkpoint: Checkpoint) -> Any:
-    """The model, untied if its config ties the embeddings and the checkpoint has a head that differs from them."""
-    head = tied_head(shapes, family)
-    if head is None:
-        return shapes
-    # Without a head to compare, the download can wait until the model is known to fit.
-    remote_names = checkpoint.remote_tensor_names()
-    if remote_names is not None and not any(plain_name(name, family) == head for name in remote_names):
-        return shapes
-    tensors = open_tensors(checkpoint.weight_files(), family)
-    embedding = embedding_piece(pieces_of(shapes, family)).name
-    if head not in tensors or embedding not in tensors or tensors.are_equal(head, embedding):
-        return shapes
-    logger.warning(
-        "config.json ties the embeddings, but %s differs from %s; as in transformers, both are used. "
-        'Set "tie_word_embeddings" to false to silence this',
-        tensors.stored_name(head),
-        tensors.stored_name(embedding),
-    )
-    return abstract_model(dataclasses.replace(shapes.config, tied_embeddings=False), family)
+def stored_pieces(
+    shapes: Any, family: Family, quantization: QuantizationConfig | None, names: Container[str]
+) -> dict[Piece, StoredMatrix | None]:
+    """The model's pieces as a checkpoint with these tensors has them, with None for one that isn't quantized."""
+
+    def find(piece: Piece) -> StoredMatrix | None:
+        return None if quantization is None else find_matrix(piece, quantization, family, names)
+
+    pieces = as_stored(pieces_of(shapes, family), lambda piece: piece.name in names or find(piece) is not None)
+    return {piece: find(piece) for piece in pieces}
 
 
 def random_weights(layout: WeightLayout, family: Family, seed: int, progress: bool) -> list[jax.Array]:
     shapes = layout.shapes
     device = layout.device
     seeds = np.random.default_rng(seed % 2**64)
+    scales = dict(cache_scales(shapes, family, tensors=None))
 
-    def draw(piece: Piece) -> jax.Array:
+    def draw(piece: Piece) -> Tensor | QuantizedArray:
+        if piece in scales:
+            return scales[piece]
+        own_seed = jax.device_put(seeds.integers(2**31, dtype=np.int32), device)
+        weight = layout.weights[piece.leaf]
+        if (scheme := scheme_of(weight)) is not None and scheme.bits == 4:
+            return random_4bit(own_seed, scheme, piece.model_shape, weight.dtype)
         is_scale = piece.path.endswith(("norm.weight", "norm.scale")) and shapes.config.norm != "rms_plus_one"
         mean = 1.0 if is_scale or piece.path.endswith(_OTHER_SCALES) else 0.0
-        return _random_tensor(jax.device_put(seeds.integers(2**31, dtype=np.int32), device), piece.shape, mean)
+        return _random_tensor(own_seed, piece.shape, mean)
 
-    return _fill(layout, list(pieces_of(shapes, family)), draw, progress)
+    return _fill(layout, [*pieces_of(shapes, family), *scales], draw, progress)
 
 
 def pieces_of(model: Any, family: Family) -> Iterator[Piece]:
     sources = family.sources(model.config)
     weight_axes = axes_by_path(model)
-    for leaf, (path, weight) in enumerate(named_weights(model).items()):
+    for path, (leaf, weight) in declared_weights(model).items():
         *modules, parameter = path.split(".")
+        if isinstance(weight, QuantizedVariable):  # a cache's scale, which checkpoints name in several ways
+            continue
         layers: Sequence[int | None] = [None]
         if is_stacked := isinstance(model, Decoder) and modules[0] == "blocks":
             layers = model.config.stacks.members[int(modules.pop(1))]
@@ -125,14 +141,15 @@ def _num_rows(shape: tuple[int, ...]) -> int:
 
 
 def _fill(
-    layout: WeightLayout, pieces: list[Piece], read: Callable[[Piece], Tensor], progress: bool
+    layout: WeightLayout, pieces: list[Piece], read: Callable[[Piece], Tensor | QuantizedArray], progress: bool
 ) -> list[jax.Array]:
     weights = list(map(layout.zeros, range(len(layout.leaves))))
     total = sum(math.prod(piece.shape) for piece in pieces)
     with tqdm(desc="Loading", total=total, unit=" weights", unit_scale=True, disable=not progress) as bar:
         for piece in pieces:
-            # Waiting keeps tensors from piling up in the device's queue.
-            weights[piece.leaf] = layout.place(weights[piece.leaf], read(piece), piece).block_until_ready()
+            for own, tensor in writes_for(layout.weights[piece.leaf], piece, read(piece), layout.device):
+                # Waiting keeps tensors from piling up in the device's queue.
+                weights[own.leaf] = layout.place(weights[own.leaf], tensor, own).block_until_ready()
             bar.update(math.prod(piece.shape))
             interrupts.deliver()
     return weights

@@ -70,6 +70,8 @@ class MeshWeightLayout(WeightLayout):
     def _spread(self, tensor: Tensor, split: Split | None) -> jax.Array:
         """From the host, each device is sent only its shard."""
         sharding = self._sharding(tensor.ndim, split)
+        if isinstance(tensor, jax.Array) and self._mesh.is_multi_process and tensor.is_fully_addressable:
+            tensor = np.asarray(tensor)  # each process has made its own
         if isinstance(tensor, jax.Array):
             if split is None:
                 return jax.device_put(tensor, sharding)

@@ -14,7 +14,7 @@ from flax import nnx
 
 from ..decoder import Decoder
 from ..layers.axes import EXPERT_MLP, EXPERTS, SPLIT_AXES, Axis, AxisPart, axes_by_path
-from ..model import named_weights
+from ..model import declared_weights, named_weights
 
 _MAX_SHARDS = 256  # in an error's list
 
@@ -39,12 +39,13 @@ class Shards(NamedTuple):
     whole: Any  # the model, with shapes in place of weights
     local: Any  # one device's
     splits: Sequence[Split | None]  # by leaf; None: every device has all of it
+    declared_splits: Mapping[int, Split | None]  # of `declared_weights`, by their first leaves; empty on one device
 
 
 def shard(model: Any, num_shards: int, by_expert: bool = False) -> Shards:
     """`model` has shapes in place of weights. With `by_expert`, a device has whole experts, and not a slice of each."""
     if num_shards == 1:
-        return Shards(model, model, [None] * len(jax.tree.leaves(model)))
+        return Shards(model, model, [None] * len(jax.tree.leaves(model)), {})
     if type(model) is not Decoder:
         raise ValueError(
             f"tensor_parallel_size={num_shards} can't split your own architecture; data_parallel_size works"
@@ -61,9 +62,13 @@ def shard(model: Any, num_shards: int, by_expert: bool = False) -> Shards:
     if not can_split(num_shards):
         sizes = ", ".join(str(size) for size in range(1, _MAX_SHARDS + 1) if can_split(size))
         divided = "heads, MLP and number of experts" if by_expert else "heads and MLP"
+        if model.config.quantized is not None:
+            divided += ", without cutting a group of its quantized weights"
         raise ValueError(f"tensor_parallel_size={num_shards} doesn't divide this model's {divided}; these do: {sizes}")
     local = nnx.eval_shape(lambda: Decoder(model.config.shard(num_shards, by_expert)))
-    return Shards(model, local, [_split(weight_axes[path], num_shards, rules) for path in named_weights(model)])
+    splits = {path: _split(axes, num_shards, rules) for path, axes in weight_axes.items()}
+    declared_splits = {leaf: splits[path] for path, (leaf, _) in declared_weights(model).items()}
+    return Shards(model, local, [splits[path] for path in named_weights(model)], declared_splits)
 
 
 def _can_split(part: AxisPart, num_shards: int, rules: _Rules) -> bool:

@@ -155,7 +155,6 @@ def test_an_adapter_on_experts_is_refused_by_name(make_llm, tmp_path):
         ("gemma4", {"num_kv_shared_layers": 4}, "num_kv_shared_layers=4"),
         ("gemma4", {"per_layer_config": {"2": {"intermediate_size": 8}}}, "intermediate_size that differs by layer"),
         ("gpt-oss", {"torch_dtype": "float16"}, "overflow in float16"),
-        ("gpt-oss", {"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4'; quantized"),
     ],
 )
 def test_a_variant_that_is_not_built_is_refused_by_name(model, fields, message):

@@ -56,7 +56,6 @@ def test_a_family_that_transformers_does_not_know(make_llm, own_registry, tmp_pa
         ("granite-hybrid", {"position_embedding_type": "alibi"}, "'alibi'"),
         ("granite-hybrid", {"mamba_n_groups": 3}, "mamba_n_groups=3; it must divide"),
         ("qwen3", {"architectures": ["Qwen2MoeForCausalLM"]}, "Qwen2MoeForCausalLM.* is not supported"),
-        ("qwen2", {"quantization_config": {"quant_method": "awq"}}, "'awq'; quantized"),
         ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ("qwen2", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported"),
         ("llama", {"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}, "by its model_type, pass hf_over"),

@@ -17,3 +17,9 @@ def load(name):
 
 def load_hidden_states(name):
     return next(line["states"] for line in load("hidden-states") if line["model"] == name)
+
+
+def load_quantized(name):
+    cases = [line for line in load("quantized") if line["model"] == name]
+    assert cases, name
+    return cases

@@ -10,6 +10,7 @@ import numpy as np
 from ...models.layers.linear import LoRAStacks, LoRAWeights
 from ...models.loading.adapters import Adapter, first_rows
 from ...models.loading.layout import Piece
+from ...models.model import declared_weights
 from ...models.sharding.shards import Shards
 from ..distributed.partitions import BY_DEVICE, BY_REPLICA, BY_SHARD
 from ..step.program import program
@@ -24,7 +25,7 @@ class LoRALayout:
 
     def shapes(self, num_adapters: int) -> LoRAStacks:
         """On one device."""
-        leaves = jax.tree.leaves(self.shards.local)
+        leaves = dict(declared_weights(self.shards.local).values())
         shapes = {}
         for leaf, module in self._modules.items():
             num_layers, out_size, in_size = leaves[leaf].shape
@@ -51,7 +52,7 @@ class LoRALayout:
 
     def _shard_of(self, whole: LoRAWeights, leaf: int, shard: int) -> LoRAWeights:
         """The half that touches a weight's split side is split with it, so no sum is added."""
-        if (split := self.shards.splits[leaf]) is None:
+        if (split := self.shards.declared_splits.get(leaf)) is None:
             return whole
         if split.axis == -1:
             return whole._replace(shrink=whole.shrink.take(split.indices[shard], split.axis))

@@ -50,7 +50,8 @@ class WeightStore:
     def check_update(self, updates: Sequence[Update]) -> None:
         covered: dict[int, int] = {}
         for update in updates:
-            covered[update.leaf] = covered.get(update.leaf, 0) + update.tensor.size
+            for leaf, size in update.sizes(self.layout):
+                covered[leaf] = covered.get(leaf, 0) + size
         for leaf, count in covered.items():
             if self._is_lost(leaf) and count < self._shapes[leaf].size:
                 raise ValueError(f"{self._paths[leaf]} was donated away, so an update must give all of it or none")
@@ -58,7 +59,7 @@ class WeightStore:
     def update(self, updates: Sequence[Update]) -> None:
         self.move_in()
         self._model = None
-        for leaf, tensor, piece in updates:
+        for leaf, tensor, piece in (one for update in updates for one in update.by_leaf(self.layout)):
             if piece is None:
                 self.leaves[leaf] = self.layout.stored(leaf, tensor)
                 self._shared.add(leaf)

@@ -1,0 +1,60 @@
+"""What a format provides."""
+
+import abc
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ...loading.layout import Piece
+from ...loading.tensor_files import TensorFiles
+from ..array import QuantizedArray
+from ..scheme import QuantScheme
+
+type Shape = tuple[int, ...]
+
+
+class Part(NamedTuple):
+    """One of the tensors in which a matrix is stored."""
+
+    name: str
+    types: Collection[str]  # as safetensors calls them
+    shapes: Sequence[Shape]  # it may have any of these
+
+
+class Format(abc.ABC):
+    """A frozen dataclass. `weight` is what the unquantized tensor would be called, and `shape` is [..., out, in]."""
+
+    packs_inputs_by: ClassVar[int] = 1  # their number must be a multiple
+
+    @property
+    @abc.abstractmethod
+    def scheme(self) -> QuantScheme: ...
+
+    @abc.abstractmethod
+    def parts(self, weight: str, shape: Shape) -> list[Part]:
+        """The first is one that only a quantized matrix has."""
+
+    @abc.abstractmethod
+    def convert(self, shape: Shape, *parts: jax.Array) -> QuantizedArray:
+        """It is jitted. The scales of int4 may be left in any floating-point type."""
+
+    def takes(self, piece: Piece) -> bool:
+        """Whether the format's writers can quantize this tensor, in a layout that is known."""
+        return not piece.transposed
+
+    def check_extras(self, tensors: TensorFiles, weight: str, shape: Shape) -> list[str]:
+        """The names of other tensors that may stand beside the parts. It raises if one would change the matrix."""
+        return []
+
+
+def module_of(weight: str) -> str:
+    return weight.removesuffix(".weight")
+
+
+def nibbles_of(words: Any) -> jax.Array:
+    """From [..., n] integers to [..., n * nibbles in each] uint8, with the lowest nibble first."""
+    octets = lax.bitcast_convert_type(words, jnp.uint8)
+    return jnp.stack([octets & 15, octets >> 4], axis=-1).reshape(*words.shape[:-1], -1)

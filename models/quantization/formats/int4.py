@@ -1,0 +1,141 @@
+"""4-bit integers, eight to an int32: AWQ, GPTQ and compressed-tensors. All store value + 8, and zero + 8."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+
+from ...loading.layout import Piece
+from ...loading.tensor_files import FLOAT_TYPES, TensorFiles
+from ..array import QuantizedArray
+from ..packing import pack_nibbles
+from ..scheme import QuantScheme
+from .base import Format, Part, Shape, module_of, nibbles_of
+from .fp8 import ACTIVATION_SCALES
+
+REORDERED_GROUPS = "reordered groups (desc_act, or actorder='group')"
+_WORDS = ["I32"]
+_ONES = 0x11111111  # in every nibble
+
+
+@dataclasses.dataclass(frozen=True)
+class _Int4Format(Format):
+    packs_inputs_by = 8
+
+    group_size: int | None
+    has_zeros: bool
+
+    @property
+    def scheme(self) -> QuantScheme:
+        return QuantScheme("int4", self.group_size, self.has_zeros)
+
+    def _array(self, nibbles: jax.Array, scales: jax.Array, zeros: jax.Array | None) -> QuantizedArray:
+        """From [..., out, in] and [..., groups, out]."""
+        signed_zeros = None if zeros is None else zeros.astype(jnp.int8) - 8
+        return QuantizedArray(pack_nibbles(nibbles ^ 8), scales, signed_zeros, self.scheme)
+
+    def _check_order(self, tensors: TensorFiles, name: str, num_inputs: int) -> None:
+        """`name` is that of each input's group."""
+        if name not in tensors:
+            return
+        tensors.check_any(name, ("I32", "I64"), [(num_inputs,)])
+        if not np.array_equal(tensors.read(name), np.arange(num_inputs) // (self.group_size or num_inputs)):
+            raise ValueError(
+                f"{tensors.stored_name(name)} shows {REORDERED_GROUPS}, which are not supported; "
+                "use a checkpoint that was quantized without them"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedInt4Format(_Int4Format):
+    """compressed-tensors' "pack-quantized". Values are packed along the inputs, and zeros along the rows."""
+
+    def parts(self, weight: str, shape: Shape) -> list[Part]:
+        *outer, rows, inputs = shape
+        groups = self.scheme.num_groups(inputs)
+        parts = [
+            Part(f"{weight}_packed", _WORDS, [(*outer, rows, inputs // 8)]),
+            Part(f"{weight}_scale", FLOAT_TYPES, [(*outer, rows, groups)]),
+        ]
+        if self.has_zeros:
+            parts.append(Part(f"{weight}_zero_point", _WORDS, [(*outer, -(-rows // 8), groups)]))
+        return parts
+
+    def convert(self, shape: Shape, *parts: jax.Array) -> QuantizedArray:
+        zeros = nibbles_of(parts[2].swapaxes(-1, -2))[..., : shape[-2]] if self.has_zeros else None
+        return self._array(nibbles_of(parts[0]), parts[1].swapaxes(-1, -2), zeros)
+
+    def check_extras(self, tensors: TensorFiles, weight: str, shape: Shape) -> list[str]:
+        self._check_order(tensors, f"{weight}_g_idx", shape[-1])
+        return [f"{weight}_g_idx", f"{weight}_shape", *(f"{module_of(weight)}.{name}" for name in ACTIVATION_SCALES)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _InputMajorFormat(_Int4Format):
+    """Its `qweight` has the inputs first, however the unquantized matrix is stored."""
+
+    def takes(self, piece: Piece) -> bool:
+        return len(piece.shape) == 2
+
+    def _parts(self, weight: str, shape: Shape, qweight_shape: Shape) -> list[Part]:
+        module = module_of(weight)
+        groups = self.scheme.num_groups(shape[1])
+        parts = [
+            Part(f"{module}.qweight", _WORDS, [qweight_shape]),
+            Part(f"{module}.scales", FLOAT_TYPES, [(groups, shape[0])]),
+        ]
+        return [*parts, self._zeros(weight, shape)] if self.has_zeros else parts
+
+    def _zeros(self, weight: str, shape: Shape) -> Part:
+        return Part(f"{module_of(weight)}.qzeros", _WORDS, [(self.scheme.num_groups(shape[1]), -(-shape[0] // 8))])
+
+
+@dataclasses.dataclass(frozen=True)
+class AwqFormat(_InputMajorFormat):
+    """AutoAWQ's GEMM layout. A word holds eight rows: first the even ones, and then the odd."""
+
+    def parts(self, weight: str, shape: Shape) -> list[Part]:
+        return self._parts(weight, shape, qweight_shape=(shape[1], -(-shape[0] // 8)))
+
+    def convert(self, shape: Shape, *parts: jax.Array) -> QuantizedArray:
+        def in_order(words: jax.Array) -> jax.Array:
+            ordered = rearrange(nibbles_of(words), "any (word odd pair) -> any (word pair odd)", odd=2, pair=4)
+            return ordered[:, : shape[0]]
+
+        return self._array(in_order(parts[0]).T, parts[1], in_order(parts[2]) if self.has_zeros else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class GptqFormat(_InputMajorFormat):
+    """A word of `qweight` holds eight inputs, and one of `qzeros` eight rows."""
+
+    is_v1: bool = True  # one was taken from every zero, by a subtraction from the whole word
+
+    def parts(self, weight: str, shape: Shape) -> list[Part]:
+        return self._parts(weight, shape, qweight_shape=(shape[1] // 8, shape[0]))
+
+    def convert(self, shape: Shape, *parts: jax.Array) -> QuantizedArray:
+        zeros = nibbles_of(parts[2] + self._zeros_offset)[:, : shape[0]] if self.has_zeros else None
+        return self._array(nibbles_of(parts[0].T), parts[1], zeros)
+
+    def check_extras(self, tensors: TensorFiles, weight: str, shape: Shape) -> list[str]:
+        module = module_of(weight)
+        self._check_order(tensors, f"{module}.g_idx", shape[1])
+        zeros = self._zeros(weight, shape)
+        if not self.has_zeros and zeros.name in tensors:
+            tensors.check_any(*zeros)
+            whole_words = tensors.read(zeros.name).view(np.uint32)[:, : shape[0] // 8]
+            if (whole_words != 8 * _ONES - self._zeros_offset).any():
+                raise ValueError(
+                    f"config.json says that the weights are symmetric, and {tensors.stored_name(zeros.name)} says "
+                    "otherwise; correct its quantization_config's sym or checkpoint_format"
+                )
+        extras = [f"{module}.g_idx", zeros.name]
+        bias = f"{module}.bias"  # AutoGPTQ gives every layer one
+        return [*extras, bias] if bias in tensors and not tensors.read(bias).any() else extras
+
+    @property
+    def _zeros_offset(self) -> int:
+        return _ONES if self.is_v1 else 0

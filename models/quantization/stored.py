@@ -1,0 +1,71 @@
+"""Finds, checks and reads a checkpoint's quantized matrices."""
+
+import functools
+from collections.abc import Container
+from typing import NamedTuple
+
+import jax
+from einops import rearrange
+
+from ..family import Family
+from ..loading.layout import Piece
+from ..loading.tensor_files import TensorFiles
+from .array import QuantizedArray
+from .config import QuantizationConfig
+from .formats.base import Format, Part, Shape, module_of
+
+
+class StoredMatrix(NamedTuple):
+    format: Format
+    weight: str  # the name from which the format makes those of its parts
+    piece: Piece
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.format.parts(self.weight, self.piece.model_shape)
+
+    def check(self, tensors: TensorFiles) -> list[str]:
+        """Returns the names of all its tensors."""
+        shape = self.piece.model_shape
+        if shape[-1] % self.format.packs_inputs_by:
+            raise ValueError(
+                f"{tensors.stored_name(self.weight)} has {shape[-1]} inputs; in {self.format.scheme.kind}, only "
+                f"multiples of {self.format.packs_inputs_by} are supported"
+            )
+        for part in self.parts:
+            tensors.check_any(*part)
+        return [*(part.name for part in self.parts), *self.format.check_extras(tensors, self.weight, shape)]
+
+    def read(self, tensors: TensorFiles, device: jax.Device) -> QuantizedArray:
+        """In the model's order of values."""
+        parts = [jax.device_put(tensors.read(part.name), device) for part in self.parts]
+        return _convert(self.format, self.piece.model_shape, self.piece.interleaved, parts)
+
+
+@functools.partial(jax.jit, static_argnames=("stored", "shape", "interleaved"))
+def _convert(stored: Format, shape: Shape, interleaved: bool, parts: list[jax.Array]) -> QuantizedArray:
+    if interleaved:
+        parts = [rearrange(part, "expert (row half) ... -> expert (half row) ...", half=2) for part in parts]
+    return stored.convert(shape, *parts)
+
+
+def find_matrix(piece: Piece, config: QuantizationConfig, family: Family, names: Container[str]) -> StoredMatrix | None:
+    """None unless the checkpoint has it quantized. Its tensors tell, since configs list the exceptions loosely."""
+    if len(piece.shape) < 2:
+        return None
+    weights = [piece.name] if piece.name.endswith(".weight") else [piece.name, f"{piece.name}.weight"]
+    candidates = (StoredMatrix(one, weight, piece) for one in config.formats if one.takes(piece) for weight in weights)
+    found = {matrix.format: matrix for matrix in candidates if matrix.parts[0].name in names}
+    if len(found) > 1 and (chosen := config.format_for(_module_names(piece, family), among=list(found))):
+        return found[chosen]
+    return next(iter(found.values()), None)
+
+
+def declared_format(piece: Piece, config: QuantizationConfig, family: Family) -> Format | None:
+    """By the config alone, for a model without tensors."""
+    formats = [one for one in config.formats if one.takes(piece)]
+    return config.format_for(_module_names(piece, family), among=[None, *formats])
+
+
+def _module_names(piece: Piece, family: Family) -> list[str]:
+    return [prefix + module_of(piece.name) for prefix in ("", *family.prefixes)]

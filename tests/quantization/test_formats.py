@@ -1,0 +1,122 @@
+"""Each format gives the tokens of the model that its own library dequantizes, and stays packed."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from jax_runner.models.layers.quantized import scheme_of
+from jax_runner.models.loading.checkpoint import Checkpoint
+from jax_runner.models.loading.shapes import with_quantization
+from jax_runner.models.loading.weights import abstract_model
+from jax_runner.models.model import declared_weights
+from jax_runner.models.quantization.config import read_quantization_config
+from jax_runner.models.registry import resolve_model
+from tests import reference, tiny, tiny_quantized
+from tests.helpers import assert_matches, generate, mostly_slow
+from tests.tiny_quantized import CASES
+
+# Those that come to the same form share their programs.
+QUICK = [
+    "fp8-block",
+    "fp8-tensor",
+    "compressed-fp8-channel",
+    "compressed-int4-zeros",
+    "awq",
+    "gptq-zeros",
+    "mxfp4",
+]
+
+
+def schemes(model):
+    return {path: str(scheme_of(one)) for path, (_, one) in declared_weights(model).items() if scheme_of(one)}
+
+
+def shapes_of(config, folder=None):
+    family, model_config = resolve_model(config, "float32", on_gpu=False)
+    shapes = abstract_model(model_config, family)
+    return with_quantization(
+        shapes, family, read_quantization_config(config), folder and Checkpoint(folder), None, "auto"
+    )
+
+
+@pytest.mark.parametrize("name", mostly_slow(CASES, QUICK))
+def test_a_format_gives_the_tokens_of_its_librarys_dequantized_model(make_llm, quantized, caplog, name):
+    llm = make_llm(quantized(name))
+    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
+    assert schemes(llm.model)
+    assert_matches(llm, reference.load_quantized(name))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_config_alone_says_what_the_tensors_say(quantized, name):
+    config = CASES[name].config
+    assert shapes_of(config).config == shapes_of(config, quantized(name)).config
+
+
+def test_what_a_checkpoint_leaves_unquantized_stays_so(quantized):
+    found = schemes(shapes_of(CASES["fp8-block"].config, quantized("fp8-block")))
+    projections = ["attention.out", "attention.qkv", "mlp.down", "mlp.up"]
+    expected = [f"blocks.{stack}.{name}.weight" for stack in range(2) for name in projections]
+    expected.remove("blocks.1.mlp.down.weight")
+    assert found == dict.fromkeys(expected, "fp8 in groups of 32")
+
+    name = "fp8-block-fused-experts"
+    fused = shapes_of(CASES[name].config, quantized(name)).blocks[0].delta.in_proj.weight
+    assert (fused.values.shape, fused.plain_rows.shape) == ((2, 320, 64), (2, 8, 64))
+
+
+def test_the_tensors_decide_where_the_config_lists_too_little_or_too_much(quantized):
+    case = CASES["fp8-block"]
+    expected = shapes_of(case.config, quantized("fp8-block")).config
+    for skipped in ([], ["self_attn"]):
+        config = case.model | {"quantization_config": case.quantization | {"modules_to_not_convert": skipped}}
+        assert shapes_of(config, quantized("fp8-block")).config == expected
+
+
+def test_a_checkpoint_that_was_dequantized_and_kept_its_config_loads_plain(make_llm, tmp_path):
+    folder = tiny.write_checkpoint(tmp_path, tiny.CONFIGS["llama"] | {"quantization_config": tiny_quantized.AWQ})
+    assert_matches(make_llm(folder), reference.load("llama")[:2])
+
+
+def test_a_fused_weight_with_two_schemes_is_widened_with_a_warning(caplog):
+    groups = (["re:.*q_proj"], tiny_quantized.FP8_CHANNELS), (["Linear"], tiny_quantized.INT4_GROUPS)
+    config = tiny_quantized.LLAMA | {"quantization_config": tiny_quantized.compressed("mixed-precision", *groups)}
+    found = schemes(shapes_of(config))
+    assert "blocks.0.attention.qkv.weight" not in found and "blocks.0.mlp.up.weight" in found
+    assert "layers.0.self_attn.q_proj.weight and 5 more are widened" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "bits"), [("fp8-tensor", 8), ("awq", 4), ("gptq-zeros", 4)])
+def test_weights_stay_packed_on_the_device(make_llm, quantized, name, bits):
+    up = make_llm(quantized(name)).model.blocks[0].mlp.up.weight
+    assert up.shape == (2, 256, 64)
+    assert up.values[...].on_device_size_in_bytes() == 2 * 256 * 64 * bits // 8
+
+
+def test_the_zero_biases_that_autogptq_adds_draw_no_warning_and_others_do(make_llm, tmp_path, caplog):
+    case = CASES["gptq-zeros"]
+    biases = {
+        "model.layers.0.mlp.up_proj.bias": np.zeros(128, np.float16),
+        "model.layers.1.mlp.up_proj.bias": np.ones(128),
+    }
+    make_llm(tiny_quantized.write_checkpoint(tmp_path, case.config, tiny_quantized.tensors(case) | biases))
+    assert caplog.messages == [
+        "the model that config.json describes does not use the stored model.layers.1.mlp.up_proj.bias"
+    ]
+
+
+@pytest.mark.parametrize("name", mostly_slow(["awq", "fp8-tensor", "mxfp4", "fp8-block-qwen3-next"], ["awq"]))
+def test_random_weights_take_the_configs_form(make_llm, quantized, name):
+    llm = make_llm(quantized(name), load_format="dummy")
+    assert llm.model.config == shapes_of(CASES[name].config, quantized(name)).config
+    [output] = generate(llm, [[1, 2, 3]])
+    assert output.finish_reason == "length" and len(set(output.token_ids)) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "dtype"), [("awq", "float16"), ("fp8-block", "bfloat16"), ("mxfp4", "bfloat16")])
+def test_16_bit_activations_stay_near_the_float32_model(make_llm, quantized, name, dtype):
+    case = reference.load_quantized(name)[1]
+    [scores] = make_llm(quantized(name), dtype=dtype).logprobs([case["prompt"]])
+    assert np.abs(np.asarray(scores) - case["prompt_logprobs"]).mean() < 0.1
