@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..diagnostics.check import PARTS, run_check
+from ..diagnostics.check import ALL_PARTS, PARTS, run_check
 from .output import show, strict_json, writing_to
 
 
@@ -13,7 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It takes under 8 minutes and needs no network. On a CPU it runs the same code at tiny sizes."
     parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the JSON (standard output)")
     parser.add_argument("--json", action="store_true", help="print the JSON even with --output")
-    parser.add_argument("--parts", type=_parts, default=PARTS, metavar="NAME,...", help=f"of {', '.join(PARTS)} (all)")
+    parts = f"of {', '.join(ALL_PARTS)} (all but {', '.join(name for name in ALL_PARTS if name not in PARTS)})"
+    parser.add_argument("--parts", type=_parts, default=PARTS, metavar="NAME,...", help=parts)
 
 
 def run(parsed: argparse.Namespace) -> None:
@@ -35,8 +36,8 @@ def run(parsed: argparse.Namespace) -> None:
 
 
 def _parts(text: str) -> list[str]:
-    if unknown := set(text.split(",")) - set(PARTS):
-        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(PARTS)}")
+    if unknown := set(text.split(",")) - set(ALL_PARTS):
+        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(ALL_PARTS)}")
     return text.split(",")
 
 

@@ -20,6 +20,7 @@ class _Part(NamedTuple):
     is_told_its_time: bool = False  # as a second argument, in seconds or None, to leave out what would not fit
     least_devices: int = 1
     variables: Mapping[str, str] = {}
+    is_default: bool = True  # or it needs more time than a share, and runs only when it is named
 
 
 _PARTS = {
@@ -29,7 +30,9 @@ _PARTS = {
     "kernels": _Part("check_kernels:time_backends", 8, may_end_early=True),
     "experts": _Part("check_experts:check_experts", 10, may_end_early=True),
     "recurrent": _Part("check_recurrent:check_scans", 4, may_end_early=True),
+    "quantized": _Part("check_quantized:check_quantized", 8, may_end_early=True),
     "engine": _Part("check_engine:time_models", 16, is_told_its_time=True),
+    "quantized-steps": _Part("check_quantized:time_quantized_steps", 16, may_end_early=True, is_default=False),
     "samplers": _Part("check_samplers:time_samplers", 4, may_end_early=True),
     "graphs": _Part("check_engine:count_graph_updates", 3, variables=LOGGING_GRAPHS),
     "layers": _Part("check_engine:try_layers", 3, may_end_early=True),
@@ -37,7 +40,8 @@ _PARTS = {
     # Last, since a collective that hangs may leave the cards unusable.
     "collectives": _Part("check_engine:try_collectives", 6, least_devices=2),
 }
-PARTS = tuple(_PARTS)
+ALL_PARTS = tuple(_PARTS)
+PARTS = tuple(name for name, part in _PARTS.items() if part.is_default)
 _SHARING_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _START_SECONDS = 60
 _ALL_SECONDS = 470
@@ -52,7 +56,7 @@ def run_check(parts: Collection[str], show: Callable[[str, Result], None]) -> di
     if "error" in machine:
         return {"label": "Nothing was run.", "ok": False, **machine, "parts": {}}
     on_gpu = machine["platform"] == "gpu"
-    chosen = [part for part in PARTS if part in parts]
+    chosen = [part for part in ALL_PARTS if part in parts]
     runnable = [part for part in chosen if _PARTS[part].least_devices <= machine["num_devices"]]
     card: Result = {}
 

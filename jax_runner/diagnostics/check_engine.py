@@ -17,7 +17,7 @@ from ..engine.params import SamplingParams
 from ..isolation import describe
 from ..runner.step.cache_groups import CacheGroups
 from .check import Result
-from .dummy_engine import batching_engine, seconds_per_step, single_request_engine, sizes, steady_steps
+from .dummy_engine import batching_engine, decode_seconds, seconds_per_step, single_request_engine, sizes, steady_steps
 from .graph_log import graph_figures, native_log
 from .inspection import decode_step_bytes
 from .measuring import attempt, capability, share
@@ -95,8 +95,8 @@ def try_collectives(_: Result) -> Iterator[Result]:
 def _time_model(engine: Engine, card: Result) -> Result:
     size = sizes()
     plan = engine.runner.plan
-    alone = _decode_seconds(engine, 1)
-    batched = _decode_seconds(engine, size.batch)
+    alone = decode_seconds(engine, 1)
+    batched = decode_seconds(engine, size.batch)
     start = time.perf_counter()
     _generate(engine, size.batch, 1)
     return {
@@ -133,12 +133,7 @@ def _count_graph_updates(engine: Engine, batch: int) -> Result:
 
 
 def _time_and_verify(engine: Engine) -> Result:
-    return {"step_ms": 1e3 * _decode_seconds(engine, 1)} | _verify(engine)
-
-
-def _decode_seconds(engine: Engine, batch: int) -> float:
-    with steady_steps(engine, batch) as step:
-        return seconds_per_step(step, sizes().steps)
+    return {"step_ms": 1e3 * decode_seconds(engine, 1)} | _verify(engine)
 
 
 def _verify(engine: Engine) -> Result:

@@ -126,5 +126,10 @@ def seconds_per_step(step: Callable[[], None], num_steps: int) -> float:
     return (time.perf_counter() - start) / num_steps
 
 
+def decode_seconds(engine: Engine, batch: int) -> float:
+    with steady_steps(engine, batch) as step:
+        return seconds_per_step(step, sizes().steps)
+
+
 def num_pages(length: int) -> int:
     return math.ceil(length / _PAGE_SIZE)

@@ -125,7 +125,7 @@ SHAPES = {
         "top_k_experts": 8,
         "moe_intermediate_size": 704,
     },
-    # Without its quantization.
+    # The two of gpt-oss are published with MXFP4 experts, which are left out here.
     "gpt-oss-20b": {
         **_llama(2880, 2880, 24, 64, 8, architectures=["GptOssForCausalLM"], vocab_size=201088),
         "head_dim": 64,
@@ -134,4 +134,13 @@ SHAPES = {
         "num_local_experts": 32,
         "num_experts_per_tok": 4,
     },
+}
+SHAPES["gpt-oss-120b"] = SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 36, "num_local_experts": 128}
+
+# Each is a `quantization_config`.
+QUANTIZATIONS: dict[str, dict[str, Any]] = {
+    "fp8 by channel": {"quant_method": "fp8", "weight_block_size": None},
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True},
+    "fp8 by block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "int4 with zeros": {"quant_method": "awq", "bits": 4, "group_size": 128},
 }

@@ -6,7 +6,7 @@ from jax_runner.cli import inspect as inspect_command
 from jax_runner.cli import main
 from jax_runner.diagnostics import inspection
 from jax_runner.diagnostics.compiler_report import Kernel, read_ptxas
-from jax_runner.diagnostics.shapes import SHAPES
+from jax_runner.diagnostics.shapes import QUANTIZATIONS, SHAPES
 from tests.compiling import for_absent_gpu, known_grids, loops_and_sorts, needs_plugin, sampling_programs
 from tests.helpers import mostly_slow
 
@@ -94,6 +94,54 @@ def test_each_family_on_an_h100(inspect, model, weights, backend):
     decode = report["buckets"][0]
     assert (decode["command_buffers"], decode["launches_outside_command_buffers"]) == (1, 0)
     assert decode["temp_bytes"] < 96 * MIB  # so neither a layer's experts nor a pool of state is copied
+
+
+def quantized(inspect, model, quantization, *flags):
+    flags += "--gpu", "h100", "--buckets", "decode:32,mixed:512", "--max-num-batched-tokens", "512", "--json"
+    report = json.loads(inspect(model, *flags, "--hf-overrides", json.dumps({"quantization_config": quantization})))
+    assert (report["fits"], report["backend"], report["matmul_backend"]) == (True, "mosaic", "mosaic")
+    for bucket in report["buckets"]:
+        assert (bucket["spill_bytes"], bucket["loops_and_branches"], bucket["command_buffers"]) == (0, 0, 1)
+        assert bucket["launches_outside_command_buffers"] == 0
+        assert bucket["aliased_bytes"] > bucket["cache_bytes"]
+    assert report["buckets"][0]["temp_bytes"] < 64 * MIB
+    return report
+
+
+@needs_plugin
+@pytest.mark.oldest
+@slow
+@pytest.mark.parametrize("form", QUANTIZATIONS)
+def test_quantized_llama_8b_on_an_h100(inspect, form):
+    """One of the forms has an FP8 cache too."""
+    cache_bytes = 1 if form == "fp8 by block" else 2
+    flags = "--kv-cache-dtype", "fp8" if cache_bytes == 1 else "auto"
+    report = quantized(inspect, "Llama-3.1-8B", QUANTIZATIONS[form], *flags)
+    assert report["weight_bytes"] < (9.5 if "fp8" in form else 6) * 2**30
+    assert report["cache_bytes"] == report["cache_tokens"] * 32 * 2 * 8 * 128 * cache_bytes
+
+
+@needs_plugin
+@slow
+def test_gpt_oss_120b_fits_one_h100(inspect):
+    report = quantized(inspect, "gpt-oss-120b", {"quant_method": "mxfp4"})
+    assert (report["quantization"], report["max_model_len"]) == (["fp4 in groups of 32"], 131072)
+
+
+@needs_plugin
+@slow
+@pytest.mark.parametrize(
+    ("model", "form", "num_gpus"),
+    [
+        ("Qwen3.5-35B-A3B", "fp8 by block", "1"),
+        ("Qwen3-30B-A3B", "int4 with zeros", "1"),
+        ("Llama-3.2-1B", "int4", "2"),
+    ],
+)
+def test_other_quantized_models_on_h100s(inspect, model, form, num_gpus):
+    skipped = {"modules_to_not_convert": ["in_proj_a", "in_proj_b"]}
+    flags = "--tensor-parallel-size", num_gpus
+    quantized(inspect, model, QUANTIZATIONS[form] | skipped, *flags, *(["--capture-collectives"] * (num_gpus != "1")))
 
 
 @needs_plugin
