@@ -17,12 +17,12 @@ from .models.decoder import Decoder
 from .models.loading.checkpoint import Checkpoint
 from .models.loading.generation import eos_ids
 from .models.loading.layout import WeightLayout
+from .models.loading.quantized.planning import with_fp8
 from .models.loading.shapes import has_fp8_cache, with_quantization, with_stored_head
 from .models.loading.tensor_files import fingerprint
 from .models.loading.updates import read_updates
 from .models.loading.weights import abstract_model, load_weights, random_weights
 from .models.quantization.config import QuantizationConfig, read_quantization_config
-from .models.quantization.planning import with_fp8
 from .models.registry import apply_overrides, family_of, is_auto, resolve_dtype, resolve_model
 from .runner.device.startup import has_bfloat16
 

@@ -27,6 +27,7 @@ ORDERS = {
     ],
     "jax_runner.attention": ["ragged", "metadata", "paged", "recurrent"],
     "jax_runner.models": [
+        "quantization",
         "cache_spec hf_config matmul",
         "context",
         "layers",

@@ -20,8 +20,8 @@ from .advice import GATHER_ADVICE
 from .checkpoint import Checkpoint
 from .layout import Piece
 from .matching import open_tensors, plain_name, tied_head
+from .pieces import pieces_of
 from .tensor_files import TensorFiles
-from .weights import pieces_of
 
 logger = logging.getLogger("jax_runner")
 

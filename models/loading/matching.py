@@ -8,10 +8,10 @@ from typing import Any
 
 from ..decoder import Decoder
 from ..family import Family
-from ..quantization.cache_scales import CACHE_SCALE
-from ..quantization.stored import StoredMatrix
 from .advice import GATHER_ADVICE
 from .layout import Piece
+from .quantized.cache_scales import CACHE_SCALE
+from .quantized.stored import StoredMatrix
 from .tensor_files import TensorFiles
 
 logger = logging.getLogger("jax_runner")

@@ -7,12 +7,13 @@ from typing import Any
 from ..config import ModelConfig
 from ..decoder import Decoder
 from ..family import Family
-from ..quantization.cache_scales import has_cache_scales
 from ..quantization.config import QuantizationConfig
-from ..quantization.planning import declared_schemes, stored_schemes, with_fp8, with_schemes
 from .checkpoint import Checkpoint
 from .matching import embedding_piece, open_tensors, plain_name, tied_head
-from .weights import abstract_model, pieces_of
+from .pieces import pieces_of
+from .quantized.cache_scales import has_cache_scales
+from .quantized.planning import declared_schemes, stored_schemes, with_fp8, with_schemes
+from .weights import abstract_model
 
 logger = logging.getLogger("jax_runner")
 

@@ -14,11 +14,10 @@ from ..family import UNUSED_TENSORS, Family
 from ..layers.quantized import QuantizedWeight, scheme_of
 from ..model import declared_weights, named_weights
 from ..quantization.quantize import quantize_fp8
-from ..quantization.writes import runs_in, writes_for, written_pieces
-from .experts import single_expert_pieces
 from .layout import Piece, WeightLayout
 from .matching import embedding_piece, tied_head
-from .weights import pieces_of
+from .pieces import pieces_of, single_expert_pieces
+from .quantized.writes import runs_in, writes_for, written_pieces
 
 
 class Update(NamedTuple):

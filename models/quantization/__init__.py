@@ -1,1 +1,1 @@
-"""Quantized weights: their two forms on the device, and the checkpoint formats that lead to them."""
+"""Quantized weights: their two forms on the device, and the formats that lead to them."""

@@ -14,7 +14,8 @@ from jax_runner.models.decoder import Decoder
 from jax_runner.models.layers.axes import axis
 from jax_runner.models.layers.linear import Linear
 from jax_runner.models.layers.mlp import MLPSpec
-from jax_runner.models.loading.weights import abstract_model, pieces_of
+from jax_runner.models.loading.pieces import pieces_of
+from jax_runner.models.loading.weights import abstract_model
 from jax_runner.runner.step.cache_groups import CacheGroups
 from tests.helpers import ROOT, TOLERANCE, assert_idle, generate, greedy
 

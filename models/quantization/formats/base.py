@@ -2,18 +2,31 @@
 
 import abc
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from ...loading.layout import Piece
-from ...loading.tensor_files import TensorFiles
 from ..array import QuantizedArray
 from ..scheme import QuantScheme
 
 type Shape = tuple[int, ...]
+
+FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+
+
+class StoredTensors(Protocol):
+    """A checkpoint's, by their bare names."""
+
+    def __contains__(self, name: object) -> bool: ...
+
+    def stored_name(self, name: str) -> str: ...
+
+    def check_any(self, name: str, types: Collection[str], shapes: Sequence[Shape]) -> None: ...
+
+    def read(self, name: str) -> np.ndarray: ...
 
 
 class Part(NamedTuple):
@@ -41,11 +54,11 @@ class Format(abc.ABC):
     def convert(self, shape: Shape, *parts: jax.Array) -> QuantizedArray:
         """It is jitted. The scales of int4 may be left in any floating-point type."""
 
-    def takes(self, piece: Piece) -> bool:
-        """Whether the format's writers can quantize this tensor, in a layout that is known."""
-        return not piece.transposed
+    def takes(self, ndim: int, is_transposed: bool) -> bool:
+        """Whether the format's writers can quantize such a tensor, in a layout that is known."""
+        return not is_transposed
 
-    def check_extras(self, tensors: TensorFiles, weight: str, shape: Shape) -> list[str]:
+    def check_extras(self, tensors: StoredTensors, weight: str, shape: Shape) -> list[str]:
         """The names of other tensors that may stand beside the parts. It raises if one would change the matrix."""
         return []
 

@@ -5,10 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from ...loading.tensor_files import FLOAT_TYPES, TensorFiles
 from ..array import QuantizedArray
 from ..scheme import QuantScheme
-from .base import Format, Part, Shape, module_of
+from .base import FLOAT_TYPES, Format, Part, Shape, StoredTensors, module_of
 
 # Activations are scaled as they come, so the scales that were calibrated for them are of no use.
 ACTIVATION_SCALES = ("input_scale", "input_scale_ub", "input_zero_point", "activation_scale")
@@ -40,5 +39,5 @@ class Fp8Format(Format):
         by_row = jnp.take(grid, jnp.arange(rows) // block_rows, axis=-2)
         return QuantizedArray(values, by_row.swapaxes(-1, -2), None, self.scheme)
 
-    def check_extras(self, tensors: TensorFiles, weight: str, shape: Shape) -> list[str]:
+    def check_extras(self, tensors: StoredTensors, weight: str, shape: Shape) -> list[str]:
         return [f"{module_of(weight)}.{name}" for name in ACTIVATION_SCALES]

@@ -7,12 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 
-from ...loading.layout import Piece
-from ...loading.tensor_files import FLOAT_TYPES, TensorFiles
 from ..array import QuantizedArray
 from ..packing import pack_nibbles
 from ..scheme import QuantScheme
-from .base import Format, Part, Shape, module_of, nibbles_of
+from .base import FLOAT_TYPES, Format, Part, Shape, StoredTensors, module_of, nibbles_of
 from .fp8 import ACTIVATION_SCALES
 
 REORDERED_GROUPS = "reordered groups (desc_act, or actorder='group')"
@@ -36,7 +34,7 @@ class _Int4Format(Format):
         signed_zeros = None if zeros is None else zeros.astype(jnp.int8) - 8
         return QuantizedArray(pack_nibbles(nibbles ^ 8), scales, signed_zeros, self.scheme)
 
-    def _check_order(self, tensors: TensorFiles, name: str, num_inputs: int) -> None:
+    def _check_order(self, tensors: StoredTensors, name: str, num_inputs: int) -> None:
         """`name` is that of each input's group."""
         if name not in tensors:
             return
@@ -67,7 +65,7 @@ class PackedInt4Format(_Int4Format):
         zeros = nibbles_of(parts[2].swapaxes(-1, -2))[..., : shape[-2]] if self.has_zeros else None
         return self._array(nibbles_of(parts[0]), parts[1].swapaxes(-1, -2), zeros)
 
-    def check_extras(self, tensors: TensorFiles, weight: str, shape: Shape) -> list[str]:
+    def check_extras(self, tensors: StoredTensors, weight: str, shape: Shape) -> list[str]:
         self._check_order(tensors, f"{weight}_g_idx", shape[-1])
         return [f"{weight}_g_idx", f"{weight}_shape", *(f"{module_of(weight)}.{name}" for name in ACTIVATION_SCALES)]
 
@@ -76,8 +74,8 @@ class PackedInt4Format(_Int4Format):
 class _InputMajorFormat(_Int4Format):
     """Its `qweight` has the inputs first, however the unquantized matrix is stored."""
 
-    def takes(self, piece: Piece) -> bool:
-        return len(piece.shape) == 2
+    def takes(self, ndim: int, is_transposed: bool) -> bool:
+        return ndim == 2
 
     def _parts(self, weight: str, shape: Shape, qweight_shape: Shape) -> list[Part]:
         module = module_of(weight)
@@ -120,7 +118,7 @@ class GptqFormat(_InputMajorFormat):
         zeros = nibbles_of(parts[2] + self._zeros_offset)[:, : shape[0]] if self.has_zeros else None
         return self._array(nibbles_of(parts[0].T), parts[1], zeros)
 
-    def check_extras(self, tensors: TensorFiles, weight: str, shape: Shape) -> list[str]:
+    def check_extras(self, tensors: StoredTensors, weight: str, shape: Shape) -> list[str]:
         module = module_of(weight)
         self._check_order(tensors, f"{module}.g_idx", shape[1])
         zeros = self._zeros(weight, shape)

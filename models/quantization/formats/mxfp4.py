@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...loading.layout import Piece
 from ..array import QuantizedArray
 from ..packing import pack_nibbles
 from ..scheme import QuantScheme
@@ -42,8 +41,8 @@ class PackedMxfp4Format(Format):
 class Mxfp4Format(PackedMxfp4Format):
     """gpt-oss's, for a layer's experts. Its rows come first, although they don't in the unquantized tensor."""
 
-    def takes(self, piece: Piece) -> bool:
-        return len(piece.shape) == 3
+    def takes(self, ndim: int, is_transposed: bool) -> bool:
+        return ndim == 3
 
     def parts(self, weight: str, shape: Shape) -> list[Part]:
         groups = (*shape[:-1], shape[-1] // _GROUP_SIZE)

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Container
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from einops import rearrange
 
-from ..family import Family
-from ..loading.layout import Piece
-from ..loading.tensor_files import TensorFiles
-from .array import QuantizedArray
-from .config import QuantizationConfig
-from .formats.base import Format, Part, Shape, module_of
+from ...family import Family
+from ...quantization.array import QuantizedArray
+from ...quantization.config import QuantizationConfig
+from ...quantization.formats.base import Format, Part, Shape, module_of
+from ..layout import Piece
+from ..pieces import as_stored, pieces_of
+from ..tensor_files import TensorFiles
 
 
 class StoredMatrix(NamedTuple):
@@ -49,12 +50,26 @@ def _convert(stored: Format, shape: Shape, interleaved: bool, parts: list[jax.Ar
     return stored.convert(shape, *parts)
 
 
-def find_matrix(piece: Piece, config: QuantizationConfig, family: Family, names: Container[str]) -> StoredMatrix | None:
+def stored_pieces(
+    shapes: Any, family: Family, quantization: QuantizationConfig | None, names: Container[str]
+) -> dict[Piece, StoredMatrix | None]:
+    """The model's pieces as a checkpoint with these tensors has them, with None for one that isn't quantized."""
+
+    def find(piece: Piece) -> StoredMatrix | None:
+        return None if quantization is None else _find_matrix(piece, quantization, family, names)
+
+    pieces = as_stored(pieces_of(shapes, family), lambda piece: piece.name in names or find(piece) is not None)
+    return {piece: find(piece) for piece in pieces}
+
+
+def _find_matrix(
+    piece: Piece, config: QuantizationConfig, family: Family, names: Container[str]
+) -> StoredMatrix | None:
     """None unless the checkpoint has it quantized. Its tensors tell, since configs list the exceptions loosely."""
     if len(piece.shape) < 2:
         return None
     weights = [piece.name] if piece.name.endswith(".weight") else [piece.name, f"{piece.name}.weight"]
-    candidates = (StoredMatrix(one, weight, piece) for one in config.formats if one.takes(piece) for weight in weights)
+    candidates = [StoredMatrix(one, weight, piece) for one in _formats_for(piece, config) for weight in weights]
     found = {matrix.format: matrix for matrix in candidates if matrix.parts[0].name in names}
     if len(found) > 1 and (chosen := config.format_for(_module_names(piece, family), among=list(found))):
         return found[chosen]
@@ -63,8 +78,11 @@ def find_matrix(piece: Piece, config: QuantizationConfig, family: Family, names:
 
 def declared_format(piece: Piece, config: QuantizationConfig, family: Family) -> Format | None:
     """By the config alone, for a model without tensors."""
-    formats = [one for one in config.formats if one.takes(piece)]
-    return config.format_for(_module_names(piece, family), among=[None, *formats])
+    return config.format_for(_module_names(piece, family), among=[None, *_formats_for(piece, config)])
+
+
+def _formats_for(piece: Piece, config: QuantizationConfig) -> list[Format]:
+    return [one for one in config.formats if one.takes(len(piece.shape), piece.transposed)]
 
 
 def _module_names(piece: Piece, family: Family) -> list[str]:

@@ -6,17 +6,16 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from ..config import ModelConfig
-from ..decoder import Decoder
-from ..family import Family
-from ..layers.axes import Axis, ModuleWithAxes, axes_by_path, named_modules
-from ..layers.quantized import QuantizedSpec
-from ..loading.experts import single_expert_pieces
-from ..loading.layout import Piece
-from ..loading.weights import pieces_of, stored_pieces
-from .config import QuantizationConfig
-from .scheme import QuantScheme
-from .stored import declared_format
+from ...config import ModelConfig
+from ...decoder import Decoder
+from ...family import Family
+from ...layers.axes import Axis, ModuleWithAxes, axes_by_path, named_modules
+from ...layers.quantized import QuantizedSpec
+from ...quantization.config import QuantizationConfig
+from ...quantization.scheme import QuantScheme
+from ..layout import Piece
+from ..pieces import pieces_of, single_expert_pieces
+from .stored import declared_format, stored_pieces
 
 logger = logging.getLogger("jax_runner")
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from ..layers.quantized import QuantizedWeight, RowRun
-from ..loading.layout import Piece, Tensor, arrange
-from ..model import named_weights
-from .array import QuantizedArray, dequantize
-from .quantize import quantize_fp8
+from ...layers.quantized import QuantizedWeight, RowRun
+from ...model import named_weights
+from ...quantization.array import QuantizedArray, dequantize
+from ...quantization.quantize import quantize_fp8
+from ..layout import Piece, Tensor, arrange
 
 _dequantize = jax.jit(dequantize)
 

@@ -1,0 +1,1 @@
+"""Takes quantized tensors from a checkpoint or an update to their places in a model."""
