@@ -14,7 +14,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from ...metadata import AttentionMetadata
-from .. import fp8
 from ..backend import AttentionPlan, QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
@@ -23,6 +22,7 @@ from ..tasks import INITIAL_ROW_MAX, LOG2_E, KernelInputs, Ref, Task, cap_scores
 from ..tiles import Tile
 from ..work import WHOLE, KernelWork, Merges, max_partials, plan_kernel_work
 from .launch import lanes, launch
+from .widening import widen
 
 _MIN_DOT_SIZE = 16
 _PARTIALS_AT_ONCE = 32
@@ -164,7 +164,7 @@ def _walk(
 
         def load(pool: Ref) -> jax.Array:
             stored = plt.load(pool.at[where], mask=mask, other=0)
-            return fp8.decode(stored).astype(config.dtype) if config.has_fp8_cache else stored
+            return widen(config, stored) if config.has_fp8_cache else stored
 
         scores, scale = cap_scores(config, dot(queries, load(batch.keys), 1))
         is_visible = key_position[None] <= positions[:, None]

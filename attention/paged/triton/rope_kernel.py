@@ -95,5 +95,6 @@ def _rotate(
     metadata = plan.metadata
     inputs = qkv, plan.cos_sin, metadata.token_reqs, metadata.prompt_lens, metadata.cache_slots, first_page
     shape = jax.ShapeDtypeStruct((len(qkv), heads, head_dim), qkv.dtype)
-    warps = 8 if head_dim > 128 else 4  # with 4, partly rotated heads of 256 spill on a B200
+    # With 4, partly rotated heads spill: those of 256 on a B200, and those of an FP8 cache on an H100.
+    warps = 8 if head_dim > 128 or config.has_fp8_cache else 4
     return launch(config, rope_and_write_kernel, (len(qkv),), pools, inputs, shape, warps)
