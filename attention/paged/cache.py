@@ -12,7 +12,10 @@ from .config import AttentionConfig
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PagedCache:
-    """All layers share one flat pool: a loop over layers can carry that in place, but would copy a stack."""
+    """All layers share one flat pool: a loop over layers can carry that in place, but would copy a stack.
+
+    The arrays have the config's `cache_dtype`.
+    """
 
     keys: jax.Array  # [layers * pages, kv_heads, page_size, head_dim], already rotated
     values: jax.Array  # [layers * pages, kv_heads, page_size, head_dim]

@@ -67,4 +67,4 @@ class AttentionConfig:
 
     @property
     def chosen_tiles(self) -> Tiles:
-        return self.tiles or default_tiles(self.backend, self.gpu, self.head_dim)
+        return self.tiles or default_tiles(self.backend, self.gpu, self.head_dim, self.has_fp8_cache)

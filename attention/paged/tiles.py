@@ -40,6 +40,12 @@ _MOSAIC = {
     256: Tiles(Tile(64, 64, 2), Tile(64, 64, 2)),  # a second compute warpgroup would spill
     512: Tiles(Tile(64, 32, 2), Tile(64, 32, 2)),  # two warpgroups share the rows, and shared memory is full
 }
+_MOSAIC_FP8 = {  # the stages hold codes, and take the shared memory that the widened tiles leave
+    96: Tiles(Tile(128, 128, 2), Tile(128, 64, 4)),
+    128: Tiles(Tile(128, 128, 1), Tile(128, 64, 2)),
+    256: Tiles(Tile(64, 64, 1), Tile(64, 64, 1)),
+    512: Tiles(Tile(64, 32, 2), Tile(64, 32, 2)),
+}
 _TRITON_LARGE = {
     128: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
     256: Tiles(Tile(64, 32, 3, warps=8), Tile(128, 32, 2)),
@@ -57,6 +63,19 @@ _TRITON_SMALL = {  # for 99 KiB of shared memory
     256: Tiles(Tile(64, 32, 2, warps=8), Tile(64, 32, 2)),
     512: Tiles(Tile(32, 16, 2, warps=8), Tile(32, 16, 2, warps=8)),
 }
+# Widening takes registers, so some of these have fewer rows.
+_TRITON_LARGE_FP8 = {
+    64: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
+    128: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 32, 4)),
+    256: Tiles(Tile(64, 32, 3, warps=8), Tile(64, 32, 2)),
+    512: Tiles(Tile(16, 32, 2, warps=8), Tile(16, 32, 2, warps=8)),
+}
+_TRITON_AMPERE_FP8 = {
+    64: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
+    128: Tiles(Tile(128, 32, 4, warps=8), Tile(64, 32, 4)),
+    256: Tiles(Tile(32, 32, 2, warps=8), Tile(32, 32, 2)),
+    512: Tiles(Tile(16, 32, 2, warps=8), Tile(16, 32, 2, warps=8)),
+}
 _TILES = {
     ("mosaic", "h100"): _MOSAIC,
     ("triton", "a100"): _TRITON_A100,
@@ -64,10 +83,18 @@ _TILES = {
     ("triton", "h100"): _TRITON_LARGE,
     ("triton", "b200"): _TRITON_LARGE,
 }
+_FP8_TILES = {
+    ("mosaic", "h100"): _MOSAIC_FP8,
+    ("triton", "a100"): _TRITON_AMPERE_FP8,
+    ("triton", "a6000"): _TRITON_AMPERE_FP8,
+    ("triton", "h100"): _TRITON_LARGE_FP8,
+    ("triton", "b200"): _TRITON_LARGE_FP8,
+}
 
 
-def default_tiles(backend: str, gpu: str, head_dim: int) -> Tiles:
-    return next(tiles for largest, tiles in _TILES[backend, gpu].items() if head_dim <= largest)
+def default_tiles(backend: str, gpu: str, head_dim: int, has_fp8_cache: bool = False) -> Tiles:
+    by_head_dim = (_FP8_TILES if has_fp8_cache else _TILES)[backend, gpu]
+    return next(tiles for largest, tiles in by_head_dim.items() if head_dim <= largest)
 
 
 def closest_gpu(capability: str) -> str:

@@ -112,3 +112,25 @@ CASES = {
     "head size 256, a quarter rotated": _case(_BRIEF, 16, num_heads=6, head_dim=256, rope=long_rope(32)),
     "a group of 12, half rotated": _case(_BRIEF, 16, num_heads=12, head_dim=128, rope=long_rope(32)),
 }
+
+
+def _with_fp8_cache(name: str) -> Case:
+    case = CASES[name]
+    return dataclasses.replace(case, config=dataclasses.replace(case.config, kv_cache_dtype="fp8"))
+
+
+CASES |= {
+    f"{name}, FP8": _with_fp8_cache(name)
+    for name in (
+        "several tasks a block",
+        "drafts of a group of 16",
+        "drafts of head size 256",
+        "head size 96",
+        "head size 128, partly rotated",
+        "pages of 64, float16",
+        "pages of 128, no rotation",
+        "a long window",
+        "sinks and a score cap, only reading",
+        "head size 512, several tasks a block",
+    )
+}

@@ -1,5 +1,6 @@
 """Generators that compile one layer's attention for an absent GPU. `compiled` runs each in a process of its own."""
 
+import dataclasses
 import functools
 
 import jax
@@ -40,6 +41,10 @@ SERVED = {
     "GLM-4.5": served(96, 8, 128, rope=long_rope(32)),
     "GLM-4.5, with drafts": served(96, 8, 128, query_len=8, rope=long_rope(32)),
 }
+SERVED |= {
+    f"{name}, FP8": (dataclasses.replace(config, kv_cache_dtype="fp8"), *rest)
+    for name, (config, *rest) in SERVED.items()
+}
 
 
 def compiled(generator, *arguments):
@@ -62,7 +67,7 @@ def served_kernels(gpu, backend, names):
         qkv = shaped((4096, heads, config.head_dim), config.dtype)
         sinks = shaped((config.num_heads,), "float32") if config.has_sinks else None
         report = report_on(gpu, _layer(config, write_cache, return_lse=False), qkv, cache, metadata, sinks)
-        yield {"name": name, "cache_bytes": 2 * 2 * cache.keys.size, **report.as_json()}
+        yield {"name": name, "cache_bytes": 2 * cache.keys.size * cache.keys.dtype.itemsize, **report.as_json()}
 
 
 def suite_kernels(gpu, backend, names):

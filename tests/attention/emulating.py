@@ -14,6 +14,7 @@ from jax_runner.attention.paged.tiles import Tile, Tiles
 from jax_runner.diagnostics.reference import dense_attention
 from jax_runner.diagnostics.suite import CASES
 from jax_runner.isolation import isolated
+from tests.attention.fp8_values import check_reads, check_writes
 from tests.ptx import emulator, faults
 from tests.ptx.block import Schedule
 from tests.ptx.errors import Hazard
@@ -32,6 +33,12 @@ FAULTS = {
     "a wrong swizzle": (faults.unswizzle, Schedule.LATE),
     "no wait for the prior kernel": (functools.partial(faults.drop, opcode="griddepcontrol.wait"), Schedule.LATE),
     "too few registers": (faults.launch_with_fewer_registers, Schedule.LATE),
+}
+FP8_FAULTS = {
+    "a dropped wait for codes": functools.partial(faults.drop_waits, barrier="landed"),
+    "a dropped wait for a widened tile": functools.partial(faults.drop_waits, barrier="ready"),
+    "a skipped wait for a free tile": functools.partial(faults.drop_waits, barrier="buffers.free"),
+    "a missing proxy fence": functools.partial(faults.drop, opcode="fence.proxy.async"),
 }
 
 
@@ -54,22 +61,38 @@ def planted_faults(name):
     """Yields each fault's name, and what was found for each place that it was planted in. The first is no fault."""
     case = CASES[name]
     config = case.config_for("mosaic", HOPPER)
-    sound_fault, prefill = _sound_prefill(case, config)
+    sound_fault, prefill = _sound_kernel(case, config)
     yield "none", [sound_fault]
     for fault, (plant, schedule) in FAULTS.items():
         machines = [emulator.Emulator(schedule, replacements={prefill.name: faulty}) for faulty in plant(prefill)]
         yield fault, [_fault_of(machine, case, config) for machine in machines]
 
 
+def planted_fp8_faults(name, kernel_name):
+    """As `planted_faults`, for the waits and fences that widening adds. Any schedule may find a fault."""
+    case = CASES[name]
+    config = case.config_for("mosaic", HOPPER)
+    sound_fault, kernel = _sound_kernel(case, config, kernel_name)
+    yield "none", [sound_fault]
+    for fault, plant in FP8_FAULTS.items():
+        yield fault, [_first_fault(faulty, case, config) for faulty in plant(kernel)]
+
+
+def every_fp8_value(dtype):
+    """Raises if one is stored or read wrongly."""
+    for check in (check_writes, check_reads):
+        check("mosaic", HOPPER, dtype, emulator.Emulator(Schedule.RANDOM).run)
+        yield check.__name__
+
+
 def missed_meetings(name):
     """Yields what is found in the sound prefill kernel, and then without each of the waits at `meeting`."""
     case = CASES[name]
     config = case.config_for("mosaic", HOPPER)
-    fault, prefill = _sound_prefill(case, config)
+    fault, prefill = _sound_kernel(case, config)
     yield fault
     for faulty in faults.drop_waits(prefill, barrier="meeting"):
-        machines = (emulator.Emulator(schedule, replacements={prefill.name: faulty}) for schedule in Schedule)
-        yield next(filter(None, (_fault_of(machine, case, config) for machine in machines)), None)
+        yield _first_fault(faulty, case, config)
 
 
 def real_activations(model, prompt):
@@ -103,12 +126,18 @@ def real_activations(model, prompt):
     yield from reports
 
 
-def _sound_prefill(case, config):
-    """What is found with nothing planted, and the prefill kernel."""
+def _sound_kernel(case, config, name="prefill_kernel"):
+    """What is found with nothing planted, and the kernel of that name."""
     machine = emulator.Emulator(Schedule.LATE)
     fault = _fault_of(machine, case, config)
-    [prefill] = [kernel for kernel, _ in machine.launches if kernel.name == "prefill_kernel"]
-    return fault, prefill
+    [kernel] = [kernel for kernel, _ in machine.launches if kernel.name == name]
+    return fault, kernel
+
+
+def _first_fault(faulty, case, config):
+    """What the first schedule that finds anything finds, with this kernel in place of the sound one."""
+    machines = (emulator.Emulator(schedule, replacements={faulty.name: faulty}) for schedule in Schedule)
+    return next(filter(None, (_fault_of(machine, case, config) for machine in machines)), None)
 
 
 def _fault_of(machine, case, config):

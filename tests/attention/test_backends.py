@@ -13,7 +13,7 @@ from jax_runner.attention.paged.samples import LAYER, PADDING, TOLERANCES, Sampl
 from jax_runner.attention.paged.selection import compute_capability
 from jax_runner.diagnostics.reference import dense_attention
 from jax_runner.diagnostics.suite import CASES, HUGE_POOL, long_rope
-from tests.helpers import pairwise, require_backend
+from tests.helpers import mostly_slow, pairwise, require_backend
 
 
 @pytest.fixture(params=BACKENDS)
@@ -32,7 +32,7 @@ def fault(case, backend, capability, sample=None):
     return disagreement(found, dense_attention(case.sample()), case.config.dtype)
 
 
-# In `make test`, each case runs on one backend at least. Mosaic's interpreter is slow, and the emulator has others.
+# In `make test`, each 16-bit case runs on one backend at least. Mosaic's interpreter is slow; the emulator has others.
 ON_MOSAIC = ["head size 96", "shared pages"]
 ON_TRITON = [
     *ON_MOSAIC,
@@ -50,7 +50,9 @@ SHAPES_FOR_KERNELS = [
     "a group of 12, half rotated",
 ]
 QUICK = [
-    *(("xla", name) for name in CASES if name not in SHAPES_FOR_KERNELS),
+    *(("xla", name) for name in CASES if name not in SHAPES_FOR_KERNELS and not CASES[name].config.has_fp8_cache),
+    ("xla", "head size 96, FP8"),
+    ("triton", "head size 96, FP8"),
     ("triton", "head size 512"),
     *(("triton", name) for name in ON_TRITON),
     *(("mosaic", name) for name in ON_MOSAIC),
@@ -63,14 +65,19 @@ def test_matches_dense_attention(backend, capability, name):
 
 
 @pytest.mark.parametrize("backend", ["xla", "triton"], indirect=True)
-def test_float32_and_other_head_sizes(backend, capability):
-    config = AttentionConfig(num_heads=3, num_kv_heads=1, head_dim=80, dtype="float32", rope=long_rope(10))
+@pytest.mark.parametrize("kv_cache_dtype", mostly_slow(["auto", "fp8"], quick=["auto"]))
+def test_float32_and_other_head_sizes(backend, capability, kv_cache_dtype):
+    types = {"dtype": "float32", "kv_cache_dtype": kv_cache_dtype}
+    config = AttentionConfig(num_heads=3, num_kv_heads=1, head_dim=80, rope=long_rope(10), **types)
     assert fault(dataclasses.replace(CASES["mixed"], config=config), backend, capability) is None
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["mosaic"], indirect=True)
-@pytest.mark.parametrize("name", ["head size 96", "drafts of a group of 16", "head size 512"])
+@pytest.mark.parametrize(
+    "name",
+    ["head size 96", "drafts of a group of 16", "head size 512", "drafts of head size 256, FP8", "head size 96, FP8"],
+)
 def test_mosaic_with_one_warpgroup(backend, capability, monkeypatch, name):
     monkeypatch.setenv("PJRT_NPROC", "2")
     case = dataclasses.replace(CASES[name], num_sms=1)  # a config of its own, so that it is traced again
@@ -133,7 +140,8 @@ def test_a_batch_of_padding_writes_nothing(backend, capability):
 
 
 @pytest.mark.gpu
-def test_a_pool_of_more_than_2_to_the_31_elements(backend, capability):
-    case = CASES["mixed"]
+@pytest.mark.parametrize("name", ["mixed", "head size 96, FP8"])
+def test_a_pool_of_more_than_2_to_the_31_elements(backend, capability, name):
+    case = CASES[name]
     found = case.sample().run(case.config_for(backend, capability), least_elements=HUGE_POOL)
     assert disagreement(found, dense_attention(case.sample()), case.config.dtype) is None

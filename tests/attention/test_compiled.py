@@ -11,7 +11,7 @@ from tests.helpers import mostly_slow
 pytestmark = needs_plugin
 KERNELS = {"rope_and_write_kernel", "prefill_kernel", "decode_kernel", "merge_kernel"}
 OTHERS = [name for name in SERVED if name != "Llama-8B"]
-PARTS = [["Llama-8B"], *(OTHERS[first::4] for first in range(4))]  # a process each
+PARTS = [["Llama-8B"], *(OTHERS[first::8] for first in range(8))]  # a process each
 
 
 def faults(reports):

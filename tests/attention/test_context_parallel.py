@@ -10,21 +10,22 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jax_runner.attention import PagedCache
 from jax_runner.attention.paged.context_parallel import context_parallel_attention, plan_context_parallel
-from jax_runner.attention.paged.samples import LAYER, TOLERANCES
+from jax_runner.attention.paged.samples import LAYER, TOLERANCES, pool_values
 from jax_runner.diagnostics.reference import dense_attention
 from jax_runner.diagnostics.suite import CASES
-from tests.helpers import pairwise
+from tests.helpers import mostly_slow, pairwise
 
 SIZE = 2
 AXIS = "context"
 
 
+@pytest.mark.parametrize("kv_cache_dtype", mostly_slow(["auto", "fp8"], quick=["auto"]))
 @pytest.mark.parametrize(("backend", "write_cache"), pairwise(["xla", "triton"], [True, False], [("xla", False)]))
-def test_a_sink_counts_once_and_a_reader_writes_nothing(device, backend, write_cache):
+def test_a_sink_counts_once_and_a_reader_writes_nothing(device, backend, write_cache, kv_cache_dtype):
     if device.platform != "cpu":
         pytest.skip("needs several devices")
     case = CASES["sinks and a score cap, only reading"]
-    whole = dataclasses.replace(case.config, num_kv_heads=1)
+    whole = dataclasses.replace(case.config, num_kv_heads=1, kv_cache_dtype=kv_cache_dtype)
     case = dataclasses.replace(case, config=whole, write_cache=write_cache)
     config = dataclasses.replace(case.config_for(backend, None), page_size=whole.page_size // SIZE)
     sample = case.sample()
@@ -58,4 +59,4 @@ def test_a_sink_counts_once_and_a_reader_writes_nothing(device, backend, write_c
     expected = dense_attention(sample)
     tolerances = dict.fromkeys(["rtol", "atol"], TOLERANCES[whole.dtype])
     np.testing.assert_allclose(np.asarray(output, np.float64)[: sample.starts[-1]], expected.output, **tolerances)
-    np.testing.assert_allclose(np.asarray(pools, np.float64), dealt_out(expected.pool), **tolerances)
+    np.testing.assert_allclose(pool_values(np.asarray(pools)), dealt_out(expected.pool), **tolerances)

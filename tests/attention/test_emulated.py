@@ -9,7 +9,16 @@ from jax_runner.attention.paged.samples import TOLERANCES
 from jax_runner.attention.paged.tiles import GPUS
 from jax_runner.diagnostics.cards import CARDS
 from jax_runner.diagnostics.suite import CASES
-from tests.attention.emulating import FAULTS, emulated, missed_meetings, planted_faults, real_activations, suite_case
+from tests.attention.emulating import (
+    FAULTS,
+    emulated,
+    every_fp8_value,
+    missed_meetings,
+    planted_faults,
+    planted_fp8_faults,
+    real_activations,
+    suite_case,
+)
 from tests.compiling import needs_plugin
 from tests.ptx.block import Schedule
 from tests.ptx.kernel import REGISTERS_PER_SM
@@ -18,10 +27,11 @@ from tests.ptx.memory import SHARED_START
 pytestmark = needs_plugin
 H100_SMS = GPUS["h100"].num_sms
 FEW_SMS = 2  # so that each block has several tasks
-QUICK = {("head size 96", FEW_SMS), ("drafts of a group of 16", H100_SMS)}
+QUICK = {("head size 96", FEW_SMS), ("pages of 128, no rotation, FP8", FEW_SMS), ("drafts of a group of 16", H100_SMS)}
 RUNS = [
     *((name, FEW_SMS) for name in CASES),
     *((name, H100_SMS) for name in ("mixed", "drafts of a group of 16", "a long window", "head size 512")),
+    ("head size 128, partly rotated, FP8", H100_SMS),
 ]
 
 
@@ -57,8 +67,9 @@ def test_matches_dense_attention(name, num_sms):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tile", [(128, 64, 1), (128, 128, 3), (64, 64, 4)], ids=str)
-def test_other_tiles(tile):
-    assert_sound(emulated(suite_case, "several tasks a block", 1, tile))
+@pytest.mark.parametrize("name", ["several tasks a block", "several tasks a block, FP8"])
+def test_other_tiles(name, tile):
+    assert_sound(emulated(suite_case, name, 1, tile))
 
 
 @pytest.mark.oldest
@@ -83,6 +94,31 @@ def test_planted_faults_are_caught():
         assert all(re.search(symptoms[fault], message or "") for message in messages), (fault, messages)
     # The first keys' and the last values', and both in each of the two loops.
     assert len(found["a dropped wait for keys or values"]) >= 6
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+@pytest.mark.parametrize(("kernel", "has_producer"), [("prefill_kernel", True), ("decode_kernel", False)])
+def test_faults_planted_in_the_widening_are_caught(kernel, has_producer):
+    symptoms = {
+        "a dropped wait for codes": "TMA is still filling",
+        "a missing proxy fence": "without a proxy fence",
+    }
+    if has_producer:
+        symptoms["a dropped wait for a widened tile"] = "still being read|without a proxy fence|a deadlock|^output"
+        symptoms["a skipped wait for a free tile"] = "still being read|a deadlock|^output"
+    found = dict(emulated(planted_fp8_faults, "several tasks a block, FP8", kernel))
+    assert found.pop("none") == [None]
+    assert {fault for fault, messages in found.items() if messages} == symptoms.keys()
+    for fault, symptom in symptoms.items():
+        assert all(re.search(symptom, message or "") for message in found[fault]), (fault, found[fault])
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_value_passes_through_an_fp8_cache(dtype):
+    assert emulated(every_fp8_value, dtype) == ["check_writes", "check_reads"]
 
 
 @pytest.mark.slow

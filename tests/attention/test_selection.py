@@ -21,6 +21,7 @@ SHAPE = {"num_heads": 1, "num_kv_heads": 1, "head_dim": 64}
     ("capability", "shape", "expected"),
     [
         ("9.0", {"head_dim": 128, "rope": Rope((1.0,) * 48)}, "mosaic:h100 triton:h100 xla:h100"),
+        ("9.0", {"kv_cache_dtype": "fp8"}, "mosaic:h100 triton:h100 xla:h100"),
         ("9.0", {"head_dim": 80}, "triton:h100 xla:h100"),
         ("9.0", {"rope": Rope((1.0,) * 10)}, "triton:h100 xla:h100"),
         ("9.0", {"head_dim": 512, "rope": Rope((1.0,) * 256)}, "mosaic:h100 triton:h100 xla:h100"),
@@ -116,6 +117,16 @@ def test_the_trial_finds_dropped_sinks_and_unrotated_queries(hopper, monkeypatch
 def test_wide_heads_with_a_scale_of_one_pass_the_trial(hopper):
     config = dataclasses.replace(CASES["head size 512"].config, has_sinks=True, score_cap=50.0)
     assert select_backend(config, "triton", decode_query_lens=[1]).backend == "triton"
+
+
+@pytest.mark.slow
+def test_the_trial_uses_an_fp8_cache(hopper, monkeypatch):
+    config = AttentionConfig(**SHAPE, rope=long_rope(32), kv_cache_dtype="fp8")
+    assert select_backend(config, "triton", decode_query_lens=[1]).backend == "triton"
+    right = triton.attention_kernel.widen
+    monkeypatch.setattr(triton.attention_kernel, "widen", lambda config, codes: right(config, codes & 0xFE))
+    with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
+        select_backend(dataclasses.replace(config, scale=0.15), "triton", decode_query_lens=[1])
 
 
 def test_the_trial_finds_a_replay_that_keeps_its_first_runs_inputs(hopper, monkeypatch):

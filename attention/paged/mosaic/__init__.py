@@ -26,8 +26,6 @@ def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
         return f"rotates dimensions in multiples of {multiple}, not {2 * config.rope.num_pairs}"
     if config.dtype not in ("bfloat16", "float16"):
         return f"takes bfloat16 and float16, not {config.dtype}"
-    if config.has_fp8_cache:
-        return "takes no FP8 cache"
     for tile in config.tiles or ():
         if is_wide:
             if (tile.rows, tile.context) != (64, 32) or tile.stages not in (1, 2):

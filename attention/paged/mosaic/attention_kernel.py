@@ -8,11 +8,11 @@ an SM.
 Two compute warpgroups divide a task's tokens, unless its heads are wide, of 512 columns. No warpgroup has registers for
 such results, so the two then take the same rows: both compute all scores, and each weighs half the values' columns.
 
-Barriers: ring.py has those of keys and values, and staging.py those of the rows. All of a block's warpgroups go through
-the same tasks, each at its own pace. Each compute warpgroup has its own staging tile. It fills its swizzled query tile
-after the last task's wgmmas have finished, and commits it before this task's first. One whose rows are all past the
-last token still takes every step, so that the producer's counts hold. Tasks share nothing that is written: a request's
-splits only read its queries, and the merge kernel replaces them.
+Barriers: ring.py and fp8_ring.py have those of keys and values, and staging.py those of the rows. All of a block's
+warpgroups go through the same tasks, each at its own pace. Each compute warpgroup has its own staging tile. It fills
+its swizzled query tile after the last task's wgmmas have finished, and commits it before this task's first. One whose
+rows are all past the last token still takes every step, so that the producer's counts hold. Tasks share nothing that is
+written: a request's splits only read its queries, and the merge kernel replaces them.
 
 Two warpgroups that divide the columns share one swizzled query tile. Each fills its own columns of it, and reads and
 writes only those in global memory. They meet twice a task, by arriving on `meeting` and waiting there: before the fill,
@@ -38,6 +38,7 @@ from ..tasks import KernelInputs, Ref, Task, for_each_task, tile_range
 from ..tiles import Tile
 from ..work import WHOLE, KernelWork, plan_kernel_work
 from .compat import await_prior_kernel, can_specialise, interpreter, start_next_kernel
+from .fp8_ring import CodeBuffers, Fp8Ring, fp8_ring_scratch, request_first_steps
 from .layouts import MAX_COLUMNS, ROWS, row_addressable, swizzled
 from .merge_kernel import merge, partial_shapes
 from .ring import Ring, RingBuffers, close_ring, fetch_steps, open_ring, ring_scratch
@@ -80,6 +81,11 @@ class BlockLayout(NamedTuple):
     @property
     def blocks_per_sm(self) -> int:
         return 1 if self.has_producer else MAX_BLOCKS_PER_SM
+
+    @property
+    def codes_at_once(self) -> int:
+        """How many codes of an FP8 cache a thread widens at a time. Beside two consumers, it has few registers."""
+        return 32 if self.consumers > 1 else 64
 
 
 class RowBuffers(NamedTuple):
@@ -232,7 +238,13 @@ def _launch(
             await_tile()
             store(piece)
 
-    def kernel(batch: KernelInputs, *partials: Ref, rings: tuple[RingBuffers, RingBuffers], own: RowBuffers) -> None:
+    def kernel(
+        batch: KernelInputs,
+        *partials: Ref,
+        rings: tuple[RingBuffers, ...],  # for keys and for values
+        codes: tuple[CodeBuffers, ...],  # likewise; empty unless the cache is FP8
+        own: RowBuffers,
+    ) -> None:
         group = lax.axis_index("warpgroup")
 
         def perform(task: Task, fetches: bool, computes: bool) -> None:
@@ -240,7 +252,14 @@ def _launch(
             kv_head = lax.div(task.head_group * layout.rows.heads, jnp.int32(config.group_size))
             keys = Ring(batch.keys, rings[0], batch, task, tiles, kv_head)
             values = Ring(batch.values, rings[1], batch, task, tiles, kv_head)
-            if fetches:
+            if codes:
+                keys = Fp8Ring(**vars(keys), codes=codes[0], holds_values=False, codes_at_once=layout.codes_at_once)
+                values = Fp8Ring(**vars(values), codes=codes[1], holds_values=True, codes_at_once=layout.codes_at_once)
+                if fetches:
+                    request_first_steps(keys, values)
+                if not computes:
+                    fetch_steps(keys, values, keys.num_steps)
+            elif fetches:
                 steps = keys.num_steps
                 fetch_steps(keys, values, jnp.minimum(steps, layout.tile.stages) if computes else steps)
             if computes:
@@ -282,6 +301,8 @@ def _launch(
         queries=swizzled((layout.row_parts, ROWS, config.head_dim), config.dtype),
         meeting=plgpu.Barrier(num_arrivals=layout.column_parts) if layout.column_parts > 1 else None,
     )
+    ring_shape = config, layout.tile, layout.consumers, layout.has_producer, layout.column_parts
+    rings, codes = fp8_ring_scratch(*ring_shape) if config.has_fp8_cache else (ring_scratch(*ring_shape), ())
     return plgpu.kernel(
         kernel,
         out_type=partial_types,
@@ -290,10 +311,7 @@ def _launch(
         num_threads=layout.consumers + layout.has_producer,
         thread_name="warpgroup",
         kernel_name=layout.name,
-        scratch_types={
-            "rings": ring_scratch(config, layout.tile, layout.consumers, layout.has_producer, layout.column_parts),
-            "own": own,
-        },
+        scratch_types={"rings": rings, "codes": codes, "own": own},
         # A row's maximum and sum stay within a warp, and wide heads need the room that reductions would reserve.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=interpreter(config.interpret),

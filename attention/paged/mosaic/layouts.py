@@ -31,7 +31,8 @@ def swizzle_width(*lengths: int) -> int:
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, width: int | None = None) -> Any:
     """Shared memory that wgmma can read. TMA fills it in whole groups of 8 rows. `width` defaults to the widest."""
     width = width or swizzle_width(shape[-1])
-    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract]
+    line_bytes = width * jnp.dtype(dtype).itemsize
+    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(line_bytes)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

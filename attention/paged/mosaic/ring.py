@@ -13,10 +13,13 @@ Barriers, the same for keys and for values. Step s of each task lives in stage s
 
 Where warpgroups divide a head's columns, a tile of values is stored as their parts, one below the other. Each part of
 each page is a copy, and all parts of a stage share its barriers.
+
+fp8_ring.py has what differs for an FP8 cache.
 """
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -33,9 +36,9 @@ from .layouts import MATRIX, ROWS, indices, swizzle_width, swizzled
 
 class RingBuffers(NamedTuple):
     tiles: Ref  # [stages, parts * context tile, head_dim / parts]; keys have one part
-    ready: Ref  # [stages]
+    ready: Ref  # [stages]; fp8_ring.py has none without a producer
     free: Ref | None  # [stages]; None without a producer
-    edge: Ref | None  # None for keys, whose stray rows are masked out of the scores
+    edge: Ref | None  # None for keys, whose stray rows are masked out of the scores, and for an FP8 cache
 
 
 def ring_scratch(
@@ -95,6 +98,10 @@ class Ring:
         return self.buffers.tiles.shape[1] // self.num_parts
 
     @property
+    def copy_len(self) -> int:
+        return min(self.pool.shape[2], self.tile_len)
+
+    @property
     def num_steps(self) -> jax.Array:
         return self.tiles.end - self.tiles.start
 
@@ -119,13 +126,32 @@ class Ring:
 
     def fetch(self, step: jax.Array) -> None:
         stage = self._stage(step)
-        tile_len = self.tile_len
-        task = self.task
-        page_size = self.pool.shape[2]
-        first_position = (self.tiles.start + step) * tile_len
-        copy_len = min(page_size, tile_len)
         tile = self.buffers.tiles.at[stage]
         ready = self.buffers.ready.at[stage]
+        copy = self.look_up(step)
+        if (free := self.buffers.free) is not None:
+            plgpu.barrier_wait(free.at[stage])
+        if (edge := self.buffers.edge) is None:
+            copy(tile, ready)
+            return
+
+        def copy_and_clear() -> None:
+            copy(tile, edge)
+            plgpu.barrier_wait(edge)
+            zero_outside(tile, self.tile_len, *self.context_rows(step))
+            plgpu.commit_smem()
+            for _ in range(self.num_parts * self.tile_len // self.copy_len):
+                plgpu.barrier_arrive(ready)
+
+        lax.cond(self.is_edge(step), copy_and_clear, lambda: copy(tile, ready))
+
+    def look_up(self, step: jax.Array) -> Callable[[Ref, Ref], None]:
+        """Returns what starts the copies of a step's pages, given their tile and their barrier."""
+        task = self.task
+        tile_len = self.tile_len
+        copy_len = self.copy_len
+        page_size = self.pool.shape[2]
+        first_position = self._first_position(step)
 
         # All look-ups come before any copy or wait, so that their latencies overlap.
         first_page = self.batch.first_page[0]
@@ -135,28 +161,26 @@ class Ring:
             inside = jnp.minimum(jnp.maximum(first_position + row, task.context_start), task.context_end - 1)
             pages.append(first_page + self.batch.page_table[task.table_row, lax.div(inside, jnp.int32(page_size))])
         offset = 0 if page_size == copy_len else (self.tiles.start + step) % (page_size // tile_len) * tile_len
-        copies = list(itertools.product(range(self.num_parts), pages))
 
-        def copy(barrier: Ref) -> None:
-            for index, (part, page) in enumerate(copies):
+        def copy(tile: Ref, barrier: Ref) -> None:
+            for index, (part, page) in enumerate(itertools.product(range(self.num_parts), pages)):
                 source = self.pool.at[page, self.kv_head, pl.ds(offset, copy_len), pl.ds(part * self.width, self.width)]
                 plgpu.copy_gmem_to_smem(source, tile.at[pl.ds(index * copy_len, copy_len)], barrier)
 
-        if (free := self.buffers.free) is not None:
-            plgpu.barrier_wait(free.at[stage])
-        if (edge := self.buffers.edge) is None:
-            copy(ready)
-            return
+        return copy
 
-        def copy_and_clear() -> None:
-            copy(edge)
-            plgpu.barrier_wait(edge)
-            _zero_outside(tile, tile_len, task.context_start - first_position, task.context_end - first_position)
-            for _ in copies:
-                plgpu.barrier_arrive(ready)
+    def is_edge(self, step: jax.Array) -> jax.Array:
+        """Whether the step's tile reaches outside the context."""
+        first_position = self._first_position(step)
+        return (first_position < self.task.context_start) | (first_position + self.tile_len > self.task.context_end)
 
-        is_edge = (first_position < task.context_start) | (first_position + tile_len > task.context_end)
-        lax.cond(is_edge, copy_and_clear, lambda: copy(ready))
+    def context_rows(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Where the context starts and ends, counted from the first row of the step's tile."""
+        first_position = self._first_position(step)
+        return self.task.context_start - first_position, self.task.context_end - first_position
+
+    def _first_position(self, step: jax.Array) -> jax.Array:
+        return (self.tiles.start + step) * self.tile_len
 
     def _stage(self, step: jax.Array) -> jax.Array:
         return lax.rem(step, jnp.int32(self.stages))
@@ -171,8 +195,11 @@ def fetch_steps(keys: Ring, values: Ring, count: jax.Array) -> None:
         pl.when(step > 0)(lambda: values.fetch(step - 1))
 
 
-def _zero_outside(tile: Ref, tile_len: int, start: jax.Array, end: jax.Array) -> None:
-    """A weight of zero is not enough for those rows: they may hold NaN. In pieces, as a producer has few registers."""
+def zero_outside(tile: Ref, tile_len: int, start: jax.Array, end: jax.Array) -> None:
+    """A weight of zero is not enough for those rows: they may hold NaN. The caller commits.
+
+    It goes in pieces, as a producer has few registers.
+    """
     num_rows, num_columns = tile.shape
     height = min(ROWS, num_rows)  # less only in the interpreter, where one warpgroup may take a wide head whole
     width = swizzle_width(num_columns, tile_len)
@@ -186,5 +213,3 @@ def _zero_outside(tile: Ref, tile_len: int, start: jax.Array, end: jax.Array) ->
             rows &= tile_len - 1  # within its part
         piece = tile.at[pl.ds(row, height), pl.ds(column * width, width)]
         piece[...] = jnp.where((rows >= start) & (rows < end), plgpu.load(piece, layout=MATRIX), 0)
-
-    plgpu.commit_smem()

@@ -20,12 +20,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ...metadata import NO_CACHE_SLOT
+from .. import fp8
 from ..backend import AttentionPlan
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..tasks import Ref
 from .compat import await_prior_kernel, interpreter, store_any
-from .layouts import MAX_COLUMNS, PER_COLUMN, ROWS, across_rows, load_any, round_up, row_addressable, strided
+from .layouts import MAX_COLUMNS, PER_COLUMN, ROWS, across_rows, indices, load_any, round_up, row_addressable, strided
 
 _WIDE_HEADS_AT_ONCE = 16  # their loads all come before their stores, so that the latencies overlap
 
@@ -54,7 +55,8 @@ class Inputs(NamedTuple):
 
 class TileBuffers(NamedTuple):
     rotated: Ref  # [a multiple of ROWS, head_dim] queries, then keys; the surplus rows are computed and never stored
-    values: Ref  # [kv_heads, head_dim]
+    values: Ref | None  # [kv_heads, head_dim]; None for an FP8 cache, whose values follow the keys in `rotated`
+    codes: Ref | None  # the shape of `rotated`, in uint8; None unless an FP8 cache is written
     loaded: Ref
 
 
@@ -87,10 +89,14 @@ def _launch(
         else:
             _move_tile(config, inputs, lax.axis_index("token"), queries, pools, buffers)
 
-    rotated_rows = _first_key_row(config) + config.num_kv_heads if pools else config.num_heads
+    encodes = config.has_fp8_cache and bool(pools)
+    key_rows, value_rows = _kv_rows(config)
+    last_rows = value_rows if encodes else key_rows
+    shape = round_up(last_rows.stop if pools else config.num_heads, ROWS), config.head_dim
     buffers = TileBuffers(
-        rotated=row_addressable((round_up(rotated_rows, ROWS), config.head_dim), qkv.dtype),
-        values=row_addressable((config.num_kv_heads, config.head_dim), qkv.dtype),
+        rotated=row_addressable(shape, qkv.dtype),
+        values=None if encodes else row_addressable((config.num_kv_heads, config.head_dim), qkv.dtype),
+        codes=row_addressable(shape, jnp.uint8) if encodes else None,
         loaded=plgpu.Barrier(num_arrivals=1 + len(pools)),
     )
     metadata = plan.metadata
@@ -104,8 +110,12 @@ def _launch(
     )(Inputs(qkv, plan.cos_sin, metadata.token_reqs, metadata.prompt_lens, metadata.cache_slots, first_page))
 
 
-def _first_key_row(config: AttentionConfig) -> int:
-    return round_up(config.num_heads, 2)  # see `row_addressable`
+def _kv_rows(config: AttentionConfig) -> tuple[slice, slice]:
+    """Where the tile has the keys, and where it has the values of an FP8 cache."""
+    multiple = 8 if config.has_fp8_cache else 2  # see `row_addressable`
+    first_key = round_up(config.num_heads, multiple)
+    first_value = round_up(first_key + config.num_kv_heads, multiple)
+    return slice(first_key, first_key + config.num_kv_heads), slice(first_value, first_value + config.num_kv_heads)
 
 
 def _move_tile(
@@ -118,7 +128,11 @@ def _move_tile(
 ) -> None:
     pairs = config.rope.num_pairs
     q_smem = buffers.rotated.at[pl.ds(0, config.num_heads)]
-    kv_smem = [buffers.rotated.at[pl.ds(_first_key_row(config), config.num_kv_heads)], buffers.values] if pools else []
+    key_rows, value_rows = _kv_rows(config)
+    kv_smem = []
+    if pools:
+        values = buffers.rotated.at[value_rows] if buffers.values is None else buffers.values
+        kv_smem = [buffers.rotated.at[key_rows], values]
     first_head = 0
     for smem in (q_smem, *kv_smem):
         plgpu.copy_gmem_to_smem(inputs.qkv.at[token, pl.ds(first_head, smem.shape[0])], smem, buffers.loaded)
@@ -127,17 +141,25 @@ def _move_tile(
     cache_slot = inputs.cache_slots[token]
 
     plgpu.barrier_wait(buffers.loaded)
-    for row in range(0, buffers.rotated.shape[0] if pairs else 0, ROWS):
-        cos, sin = (across_rows(load_any(cos_sin.at[which], PER_COLUMN), (ROWS, pairs)) for which in range(2))
+    for row in range(0, buffers.rotated.shape[0], ROWS):
         piece = buffers.rotated.at[pl.ds(row, ROWS)]
-        rows = load_any(piece).astype(jnp.float32)  # whole: see `row_addressable`
-        rest = [rows[:, 2 * pairs :]] if 2 * pairs < config.head_dim else []
-        rotated = jnp.concatenate([*_turn(rows[:, :pairs], rows[:, pairs : 2 * pairs], cos, sin), *rest], axis=1)
-        store_any(piece, rotated.astype(config.dtype))
+        if pairs:
+            cos, sin = (across_rows(load_any(cos_sin.at[which], PER_COLUMN), (ROWS, pairs)) for which in range(2))
+            rows = load_any(piece).astype(jnp.float32)  # whole: see `row_addressable`
+            rest = [rows[:, 2 * pairs :]] if 2 * pairs < config.head_dim else []
+            rotated = jnp.concatenate([*_turn(rows[:, :pairs], rows[:, pairs : 2 * pairs], cos, sin), *rest], axis=1)
+            store_any(piece, rotated.astype(config.dtype))
+        if buffers.codes is not None and row + ROWS > key_rows.start:
+            if pairs:
+                rows = jnp.where(indices(rows.shape, 0) + row < value_rows.start, rotated, rows)
+            else:
+                rows = load_any(piece).astype(jnp.float32)
+            store_any(buffers.codes.at[pl.ds(row, ROWS)], _encode(config, rows))
     plgpu.commit_smem()
 
     def write_cache() -> None:
-        for smem, pool in zip(kv_smem, pools, strict=True):
+        sources = kv_smem if buffers.codes is None else [buffers.codes.at[key_rows], buffers.codes.at[value_rows]]
+        for smem, pool in zip(sources, pools, strict=True):
             plgpu.copy_smem_to_gmem(smem, inputs.slot_in(pool, cache_slot))
 
     plgpu.copy_smem_to_gmem(q_smem, queries.at[token])
@@ -164,7 +186,8 @@ def _move_wide_heads(
                 if rotates and pairs:
                     runs[:2] = _turn(runs[0].astype(jnp.float32), runs[1].astype(jnp.float32), *cos_sin)
                 for run, value in zip(columns, runs, strict=True):
-                    target[head, run] = value.astype(config.dtype)
+                    is_code = target.dtype == jnp.uint8
+                    target[head, run] = _encode(config, value) if is_code else value.astype(config.dtype)
 
     def write_cache() -> None:
         keys, values = (inputs.slot_in(pool, cache_slot) for pool in pools)
@@ -174,6 +197,13 @@ def _move_wide_heads(
     move(0, queries.at[token], rotates=True)
     if pools:
         pl.when(cache_slot != NO_CACHE_SLOT)(write_cache)
+
+
+def _encode(config: AttentionConfig, values: jax.Array) -> jax.Array:
+    """The codes of an FP8 cache. The GPU's conversion saturates, and the interpreter's doesn't."""
+    if config.interpret:
+        return fp8.encode(values)
+    return lax.bitcast_convert_type(values.astype(jnp.float32).astype(jnp.float8_e4m3fn), jnp.uint8)
 
 
 def _turn(first: jax.Array, second: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -63,8 +63,9 @@ def attend(
     shape = (ROWS, keys.tile_len)
 
     def afresh(index: jax.Array) -> jax.Array:
-        """Or JAX 0.11.2 would keep all 32 wgmma descriptors of a wide tile in registers, and spill."""
-        return lax.optimization_barrier(index) if config.head_dim > MAX_COLUMNS else index
+        """Or JAX 0.11.2 would keep all the wgmma descriptors of a wide tile in registers, and spill."""
+        widest_safe = 128 if config.has_fp8_cache else MAX_COLUMNS
+        return lax.optimization_barrier(index) if config.head_dim > widest_safe else index
 
     def update(
         step: jax.Array, scores: jax.Array, row_max: jax.Array, row_sum: jax.Array, masked: bool
