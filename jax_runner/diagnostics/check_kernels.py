@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from ..attention import AttentionConfig, PagedCache, plan_attention, select_backend
 from ..attention.paged.backend import BACKENDS, AttentionPlan, QueryBuffer, get_backend
+from ..attention.paged.fp8 import to_cache
 from ..attention.paged.samples import TOLERANCES, disagreement
 from ..attention.paged.selection import configure, objection_to
 from ..attention.paged.tiles import Tile
@@ -29,6 +30,8 @@ _OTHER_TILES = {
 
 def compare(backend: str, shard: int = 0, num_shards: int = 1) -> Iterator[Result]:
     names = list(CASES) if capability() else ["shared pages"]
+    if not capability() and backend == "xla":  # the quickest
+        names.append("head size 96, FP8")
     for name in names[shard::num_shards]:
         yield attempt(f"{backend}, {name}", _compare, backend, CASES[name], 0)
 
@@ -42,9 +45,13 @@ def compare_in_a_large_pool(_: Result) -> Iterator[Result]:
 
 
 def time_backends(card: Result) -> Iterator[Result]:
+    with_fp8_cache = even_batches(capability())[: 2 if capability() else 1]  # a decode, and a prefill on a GPU
     for config in _timed_configs():
         for batch in even_batches(capability()) + uneven_batches(capability()):
-            yield attempt(f"{config.backend}, {batch}", _time_kernels, config, batch, card)
+            result = attempt(f"{config.backend}, {batch}", _time_kernels, config, batch, card)
+            yield result
+            if batch in with_fp8_cache:
+                yield _time_fp8_cache(config, batch, card, result)
     # Its cache is contiguous, which is easier than pages.
     baseline: Literal["cudnn", "xla"] = "cudnn" if capability() else "xla"
     for batch in even_batches(capability()):
@@ -69,6 +76,14 @@ def try_tiles(card: Result) -> Iterator[Result]:
             elif tile != default and "shared" in result["error"].lower():
                 result["skipped"] = result.pop("error")
             yield result | {"is_default": tile == default}
+
+
+def _time_fp8_cache(config: AttentionConfig, batch: Batch, card: Result, in_16_bits: Result) -> Result:
+    config = dataclasses.replace(config, kv_cache_dtype="fp8")
+    result = attempt(f"{in_16_bits['name']}, FP8 cache", _time_kernels, config, batch, card)
+    if "ms" in result and "ms" in in_16_bits:
+        result["speedup_over_bf16"] = in_16_bits["ms"] / result["ms"]
+    return result
 
 
 def _compare_tiles(config: AttentionConfig, batch: Batch, expected: jax.Array) -> Result:
@@ -98,11 +113,16 @@ def _random(seed: int, *shape: int) -> jax.Array:
     return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
 
 
+@functools.partial(jax.jit, static_argnames=("config", "shape"))
+def _random_pool(config: AttentionConfig, seed: int, shape: tuple[int, ...]) -> jax.Array:
+    return to_cache(config, _random(seed, *shape))
+
+
 def _attend(config: AttentionConfig, batch: Batch) -> functools.partial[jax.Array]:
     """The attention kernels that its bucket launches, alone. Each layer's results are the next one's queries."""
     metadata = padded_metadata(batch, capability())
     pool = batch.num_layers * batch.num_pages(config.page_size), config.num_kv_heads, config.page_size, config.head_dim
-    cache = PagedCache(_random(1, *pool), _random(2, *pool), batch.num_layers)
+    cache = PagedCache(_random_pool(config, 1, pool), _random_pool(config, 2, pool), batch.num_layers)
     queries = _random(0, metadata.num_tokens, config.num_heads, config.head_dim)
     return functools.partial(_run_layers, config, queries, cache, plan_attention(config, metadata))
 
@@ -126,7 +146,7 @@ def _run_layers(config: AttentionConfig, queries: jax.Array, cache: PagedCache, 
 def _time_kernels(config: AttentionConfig, batch: Batch, card: Result) -> Result:
     metadata = padded_metadata(batch, capability())
     padding = {"num_attn_tokens": metadata.num_tokens, "num_padded_reqs": metadata.num_reqs}
-    return _rates(seconds_per_call(_attend(config, batch)), batch, card) | padding
+    return _rates(seconds_per_call(_attend(config, batch)), config, batch, card) | padding
 
 
 def _time_dense(implementation: Literal["cudnn", "xla"], batch: Batch, card: Result) -> Result:
@@ -143,17 +163,17 @@ def _time_dense(implementation: Literal["cudnn", "xla"], batch: Batch, card: Res
     shape = num_reqs, batch.seq_lens[0], config.num_kv_heads, config.head_dim
     layers = [(_random(1, *shape), _random(2, *shape)) for _ in range(batch.num_layers)]
     queries = _random(0, num_reqs, batch.query_lens[0], config.num_heads, config.head_dim)
-    return _rates(seconds_per_call(run_layers, queries, layers), batch, card)
+    return _rates(seconds_per_call(run_layers, queries, layers), config, batch, card)
 
 
-def _rates(program_seconds: float, batch: Batch, card: Result) -> Result:
+def _rates(program_seconds: float, config: AttentionConfig, batch: Batch, card: Result) -> Result:
     """Of one layer, counting real work only. A mixed batch has no one ceiling to be held against."""
-    config = _shape()
     seconds = program_seconds / batch.num_layers
     if batch.kind == "mixed":
         return {"ms": 1e3 * seconds}
     if batch.kind == "decode":
-        rate = sum(batch.contexts) * config.num_kv_heads * config.head_dim * 4 / seconds / 1e9
+        token_bytes = 2 * config.num_kv_heads * config.head_dim * jnp.dtype(config.cache_dtype).itemsize
+        rate = sum(batch.contexts) * token_bytes / seconds / 1e9
         return {"ms": 1e3 * seconds, "gb_per_s": rate, "share_of_copy": share(rate, card, "copy_gb_per_s")}
     # Two products, of two operations per term, over the causal half.
     rate = 2 * batch.prompt_len**2 * config.num_heads * config.head_dim / seconds / 1e12

@@ -23,6 +23,10 @@ def test_on_a_cpu_it_runs_every_part_and_says_so(tmp_path, monkeypatch):
     decode = results["triton, decode of 2 x 64"]
     assert decode["gb_per_s"] == pytest.approx(2 * 64 * 128 * 2 * 2 / decode["ms"] / 1e6)
     assert decode["share_of_copy"] == pytest.approx(decode["gb_per_s"] / results["copy"]["copy_gb_per_s"])
+    fp8_decode = results["triton, decode of 2 x 64, FP8 cache"]
+    assert fp8_decode["gb_per_s"] == pytest.approx(2 * 64 * 128 * 2 / fp8_decode["ms"] / 1e6)
+    assert fp8_decode["speedup_over_bf16"] == pytest.approx(decode["ms"] / fp8_decode["ms"])
+    assert "xla, head size 96, FP8" in results
     assert results["tiny"]["step_ms_at_batch_1"] > 0
     assert "logprob_gap" in results["unrolled"].keys() & results["tiny, against plain XLA"].keys()
     assert len(report["parts"]["tiles"]["results"]) == 4
