@@ -16,6 +16,7 @@ WARPS = THREADS // 32
 TYPES = {
     "pred": np.dtype(bool),
     "bf16": np.dtype(ml_dtypes.bfloat16),
+    "e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
     "f16": np.dtype(np.float16),
     "f32": np.dtype(np.float32),
     **{f"{letter}{8 * size}": np.dtype(f"u{size}") for letter in "bu" for size in (1, 2, 4, 8)},

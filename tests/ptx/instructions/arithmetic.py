@@ -1,4 +1,4 @@
-"""Integer, bit and float32 arithmetic, and comparisons."""
+"""Integer, bit and float arithmetic, and comparisons."""
 
 import numpy as np
 
@@ -33,6 +33,9 @@ _COMPARISONS = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
+# Each 16-bit float's value, by its bits. A cast would lose subnormals on XLA's threads, which flush them.
+with np.errstate(invalid="ignore"):
+    _HALVES = {name: np.arange(2**16, dtype=np.uint16).view(TYPES[name]).astype(np.float64) for name in ("bf16", "f16")}
 
 
 @instruction(rf"(?P<name>abs|add|max|min|neg|rem|sub)\.{INTEGER}")
@@ -44,6 +47,13 @@ def elementwise(warpgroup, target, *sources, name, type):
     registers = warpgroup.registers
     values = [registers.read(source, type) for source in sources]
     registers.write(target, _FUNCTIONS[name](*values))
+
+
+@instruction(r"(?P<name>add|mul|sub)(?:\.rn)?\.(?P<type>bf16|f16)x2")
+def elementwise_on_pairs(warpgroup, target, *sources, name, type):
+    registers = warpgroup.registers
+    left, right = (_HALVES[type][registers.read(source, "b32").view(np.uint16)] for source in sources)
+    registers.write(target, _FUNCTIONS[name](left, right).astype(TYPES[type]).view(np.uint32))
 
 
 @instruction(r"(?P<name>ex2|lg2|rcp)\.(?:approx|rn)(?P<flushes>\.ftz)?\.f32")
@@ -97,6 +107,19 @@ def shift(warpgroup, target, source, amount, *, name, type):
     values = registers.read(source, type)
     amounts = np.minimum(registers.read(amount, "u32"), 64).astype(values.dtype)
     registers.write(target, values << amounts if name == "shl" else values >> amounts)
+
+
+@instruction(r"lop3\.b32")
+def combine_three(warpgroup, target, first, second, third, table):
+    """Each place's three bits are an index into the table, with the first as its highest."""
+    registers = warpgroup.registers
+    sources = [registers.read(source, "b32") for source in (first, second, third)]
+    result = np.zeros_like(sources[0])
+    for index in range(8):
+        if table >> index & 1:
+            terms = [source if index & place else ~source for source, place in zip(sources, (4, 2, 1), strict=True)]
+            result |= np.bitwise_and.reduce(terms)
+    registers.write(target, result)
 
 
 @instruction(rf"bfe\.{INTEGER}")

@@ -1,4 +1,4 @@
-"""Hopper's asynchronous matrix products: [64, 16] by [16, n], added to float32 registers."""
+"""Hopper's asynchronous matrix products: [64, k] by [k, n], added to float32 registers. k is 32 bytes of values."""
 
 import functools
 
@@ -10,8 +10,7 @@ from ..registers import LANES, TYPES, WARPS
 from .table import at_once, instruction
 
 _ROWS = 64
-_DEPTH = 16
-_ELEMENT_BYTES = 2
+_DEPTH_BYTES = 32
 _SWIZZLE_BYTES = {1: 128, 2: 64, 3: 32}  # by a descriptor's top two bits
 
 # A thread has two neighbouring elements in each 8 x 8 tile of its warp's 16 rows.
@@ -20,9 +19,14 @@ _OWN_COLUMNS = 2 * (LANES % 4)
 
 
 @instruction(r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<width>\d+)k16\.f32\.(?P<type>bf16|f16)\.(?P=type)")
+@instruction(r"wgmma\.mma_async\.sync\.aligned\.m64n(?P<width>\d+)k32\.f32\.(?P<type>e4m3)\.e4m3")
 def multiply(warpgroup, accumulator, left, right, accumulates, left_sign, right_sign, *transposes, width, type):
     registers = warpgroup.registers
     warpgroup.require_all_threads()
+    if type == "e4m3":
+        if transposes or isinstance(left, tuple):
+            raise Unsupported("FP8 operands that are transposed or in registers")
+        transposes = (False,)
     if isinstance(left, tuple):
         left_matrix = _from_registers(registers, left, type)
     else:
@@ -65,29 +69,31 @@ def _fragment(width):
 
 def _from_registers(registers, names, type):
     pairs = np.stack([registers.read(name, "b32") for name in names], axis=1)
-    matrix = np.empty((_ROWS, _DEPTH), TYPES[type])
-    matrix[_fragment(_DEPTH)] = pairs.view(TYPES[type]).T
+    depth = _DEPTH_BYTES // TYPES[type].itemsize
+    matrix = np.empty((_ROWS, depth), TYPES[type])
+    matrix[_fragment(depth)] = pairs.view(TYPES[type]).T
     return matrix
 
 
 def _from_shared(warpgroup, descriptor, num_rows, is_transposed, type):
-    """[num_rows, 16]"""
+    """[num_rows, k]"""
     registers = warpgroup.registers
-    addresses = _operand_addresses(registers.uniform(registers.read(descriptor, "u64")), num_rows, is_transposed)
+    descriptor = registers.uniform(registers.read(descriptor, "u64"))
+    addresses = _operand_addresses(descriptor, num_rows, is_transposed, TYPES[type].itemsize)
     return warpgroup.wgmmas.start_read(addresses).view(TYPES[type])[..., 0]
 
 
 @functools.lru_cache(maxsize=1024)
-def _operand_addresses(descriptor, num_rows, is_transposed):
-    """[num_rows, 16, 2]. The matrix is made of atoms of eight lines, each line as wide as the swizzle."""
+def _operand_addresses(descriptor, num_rows, is_transposed, element_bytes):
+    """[num_rows, k, element_bytes]. The matrix is made of atoms of eight lines, each line as wide as the swizzle."""
     start, leading_offset, stride_offset = (16 * ((descriptor >> bit) & 0x3FFF) for bit in (0, 16, 32))
     base_offset = (descriptor >> 49) & 7
     if descriptor >> 62 not in _SWIZZLE_BYTES or base_offset:
         raise Unsupported(f"the matrix descriptor {descriptor:#x}")
     line_bytes = _SWIZZLE_BYTES[descriptor >> 62]
-    row, depth = np.ogrid[:num_rows, :_DEPTH]
+    row, depth = np.ogrid[:num_rows, : _DEPTH_BYTES // element_bytes]
     line, along_line = (depth, row) if is_transposed else (row, depth)
-    atom_along, byte_in_line = np.divmod(along_line * _ELEMENT_BYTES, line_bytes)
+    atom_along, byte_in_line = np.divmod(along_line * element_bytes, line_bytes)
     atom_across, line_in_atom = np.divmod(line, 8)
     atom_start = start + atom_along * leading_offset + atom_across * stride_offset
-    return byte_addresses(swizzle(atom_start + line_in_atom * line_bytes + byte_in_line, line_bytes), _ELEMENT_BYTES)
+    return byte_addresses(swizzle(atom_start + line_in_atom * line_bytes + byte_in_line, line_bytes), element_bytes)
