@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, cast
 import jax
 
 from ..quantization.array import QuantizedArray
+from ..quantization.scheme import PACKED_RUN, QuantScheme
 from .config import Activation, MatmulBackend, MatmulShape
 from .tiling import ExpertTiles
 
@@ -17,6 +18,10 @@ class Projection(NamedTuple):
 
     weights: jax.Array | QuantizedArray  # [layers * experts, out, in]; if gated, the gate's rows and then up's
     bias: jax.Array | None  # [layers * experts, out]; None: no bias
+
+    @property
+    def scheme(self) -> QuantScheme | None:
+        return self.weights.scheme if isinstance(self.weights, QuantizedArray) else None
 
 
 class MatmulKernels(Protocol):
@@ -42,6 +47,18 @@ class MatmulKernels(Protocol):
         self, backend: MatmulBackend, inputs: jax.Array, weights: QuantizedArray, layer: jax.Array
     ) -> jax.Array:
         """See `apply_linear`."""
+
+
+def has_whole_runs(in_size: int, scheme: QuantScheme) -> bool:
+    return in_size % PACKED_RUN == 0 and (scheme.group_size or 0) % PACKED_RUN == 0
+
+
+def uneven_runs(shape: MatmulShape) -> str | None:
+    """The Pallas backends' objection to quantized weights that they can't cut into steps, or None."""
+    for _, in_size, scheme in shape.matrices:
+        if scheme and not has_whole_runs(in_size, scheme):
+            return f"takes quantized inputs and groups in multiples of {PACKED_RUN}, not {in_size} of {scheme}"
+    return None
 
 
 def get_kernels(name: str) -> MatmulKernels:

@@ -45,28 +45,45 @@ class QuantizedArray:
 
 def dequantize(array: QuantizedArray) -> jax.Array:
     """[..., out, in] in float32. Give it a part of a large weight at a time."""
-    in_size = array.shape[-1]
-
-    def by_input(by_group: jax.Array) -> jax.Array:
-        repeated = jnp.repeat(by_group.swapaxes(-1, -2), array.scheme.group_size or in_size, axis=-1)
-        return repeated[..., :in_size]
-
-    values = _decode_values(array)
-    if array.zeros is not None:
-        values -= by_input(array.zeros.astype(jnp.float32))
-    return values * by_input(_decode_scales(array))
-
-
-def _decode_values(array: QuantizedArray) -> jax.Array:
     if array.scheme.kind == "fp8":
-        return array.values.astype(jnp.float32)
-    nibbles = unpack_nibbles(array.values).astype(jnp.int32)
-    if array.scheme.kind == "int4":
-        return ((nibbles ^ 8) - 8).astype(jnp.float32)
-    # E2M1's two bits of exponent and one of mantissa, moved into a float32. Its one subnormal is 0.5.
-    size = nibbles & 7
-    magnitude = jnp.where(size < 2, 0.5 * size.astype(jnp.float32), _from_bits((size + 252) << 22))
-    return jnp.where(nibbles < 8, magnitude, -magnitude)
+        return _decode(array, lax.bitcast_convert_type(array.values, jnp.uint8))
+    return _decode(array, unpack_nibbles(array.values))
+
+
+def dequantize_halves(array: QuantizedArray) -> list[jax.Array]:
+    """The weights in the low nibbles and in the high ones, each [..., out, in / 2]. This spares reordering them.
+
+    The rows and the groups must be whole runs. `packing.split_like_nibbles` puts inputs in the same order.
+    """
+    return [_decode(array, array.values & 15), _decode(array, array.values >> 4)]
+
+
+def _decode(array: QuantizedArray, codes: jax.Array) -> jax.Array:
+    """`codes` has the bits of each value, or of an equal share of each group's."""
+    in_size = array.shape[-1]
+    codes_per_group = (array.scheme.group_size or in_size) * codes.shape[-1] // in_size
+
+    def by_code(by_group: jax.Array) -> jax.Array:
+        return jnp.repeat(by_group.swapaxes(-1, -2), codes_per_group, axis=-1)[..., : codes.shape[-1]]
+
+    values = _decode_values(codes.astype(jnp.int32), array.scheme)
+    if array.zeros is not None:
+        values -= by_code(array.zeros.astype(jnp.float32))
+    return values * by_code(_decode_scales(array))
+
+
+def _decode_values(codes: jax.Array, scheme: QuantScheme) -> jax.Array:
+    """By their bits, since XLA's own conversions are slow on a CPU."""
+    if scheme.kind == "int4":
+        return ((codes ^ 8) - 8).astype(jnp.float32)
+    info = jnp.finfo(FP8 if scheme.kind == "fp8" else jnp.float4_e2m1fn)
+    sign_bit = 1 << (scheme.bits - 1)
+    size = codes & (sign_bit - 1)
+    normal = _from_bits((size << (23 - info.nmant)) + ((126 + info.minexp) << 23))
+    magnitude = jnp.where(size < 1 << info.nmant, size.astype(jnp.float32) * float(info.smallest_subnormal), normal)
+    if scheme.kind == "fp8":
+        magnitude = jnp.where(size == sign_bit - 1, jnp.nan, magnitude)
+    return jnp.where(codes < sign_bit, magnitude, -magnitude)
 
 
 def _decode_scales(array: QuantizedArray) -> jax.Array:

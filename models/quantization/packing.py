@@ -23,6 +23,12 @@ def unpack_nibbles(packed: Any) -> Any:
     return _by_runs(_unpack_runs, packed, PACKED_RUN // 2)
 
 
+def split_like_nibbles(inputs: Any) -> list[Any]:
+    """From [rows, in] in whole runs to two of [rows, in / 2]: those that each byte's low and high nibble multiply."""
+    by_byte = inputs.reshape(len(inputs), -1, 2, 2, PACKED_RUN // 4).transpose(3, 0, 1, 4, 2)
+    return list(by_byte.reshape(2, len(inputs), -1))
+
+
 def _pack_runs(runs: Any) -> Any:
     quarters = runs.reshape(*runs.shape[:-1], 4, -1)
     first_bytes = quarters[..., 0, :] | (quarters[..., 1, :] << 4)

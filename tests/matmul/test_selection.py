@@ -6,12 +6,14 @@ import pytest
 
 from jax_runner.models.matmul import (
     ExpertShape,
+    LinearShape,
     MatmulBackend,
     select_matmul_backend,
     selection,
     triton,
     untried_matmul_backend,
 )
+from jax_runner.models.matmul.suite import FP8_BY_BLOCK, INT4, MXFP4
 from jax_runner.models.matmul.trial import trial
 
 SHAPE = ExpertShape(128, 2048, 768)
@@ -28,6 +30,12 @@ HOPPER = types.SimpleNamespace(platform="gpu", compute_capability="9.0", core_co
         (ExpertShape(8, 64, 32), "9.0", MatmulBackend("triton", "h100", 132)),
         (ExpertShape(8, 2880, 360), "9.0", MatmulBackend("xla", "h100", 132)),
         (ExpertShape(8, 64, 64, "float32"), "9.0", MatmulBackend("xla", "h100", 132)),
+        (ExpertShape(128, 2880, 1440, up_scheme=MXFP4, down_scheme=MXFP4), "9.0", MatmulBackend("mosaic", "h100", 132)),
+        (ExpertShape(8, 64, 80, down_scheme=FP8_BY_BLOCK), "9.0", MatmulBackend("xla", "h100", 132)),
+        (LinearShape(6144, 4096, FP8_BY_BLOCK), "9.0", MatmulBackend("mosaic", "h100", 132)),
+        (LinearShape(6144, 4096, INT4), "8.0", MatmulBackend("triton", "a100", 108)),
+        (LinearShape(32, 4096, INT4), "9.0", MatmulBackend("triton", "h100", 132)),
+        (LinearShape(64, 80, INT4), "9.0", MatmulBackend("xla", "h100", 132)),
     ],
 )
 def test_auto_takes_the_first_that_fits(shape, capability, expected):
@@ -72,3 +80,23 @@ def test_the_trial_tells_a_wrong_kernel_from_a_right_one(device, monkeypatch):
     multiply = triton.multiply
     monkeypatch.setattr(triton, "multiply", lambda *arguments: 1.1 * multiply(*arguments))
     assert "disagrees with XLA" in trial(backend, ExpertShape(8, 16, 32), device)
+
+
+@pytest.mark.slow
+def test_a_dense_layers_trial_tells_them_apart_too_and_is_shared_by_the_same_inputs(device, monkeypatch):
+    backend = MatmulBackend("triton", interpret=True)
+    assert trial(backend, LinearShape(4096, 64, INT4), device) is None
+    multiply = triton.multiply_dense
+    monkeypatch.setattr(triton, "multiply_dense", lambda *arguments: 1.1 * multiply(*arguments))
+    assert trial(backend, LinearShape(28672, 64, INT4), device) is None
+    assert "disagrees with float64" in trial(backend, LinearShape(4096, 32, INT4), device)
+    monkeypatch.setattr(triton, "multiply_dense", lambda *_: 1 / 0)
+    assert "ZeroDivisionError" in trial(backend, LinearShape(4096, 96, INT4), device)
+
+
+@pytest.mark.slow
+def test_the_trial_allows_for_fp8_activations(device):
+    shape = ExpertShape(8, 128, 64, up_scheme=FP8_BY_BLOCK, down_scheme=FP8_BY_BLOCK)
+    if objection := selection.objection_to(shape, "mosaic", None):
+        pytest.skip(objection)
+    assert trial(MatmulBackend("mosaic", interpret=True), shape, device) is None

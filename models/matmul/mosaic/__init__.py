@@ -1,14 +1,15 @@
-"""The grouped product for Hopper GPUs, in Pallas's Mosaic GPU dialect."""
+"""The products for Hopper GPUs, in Pallas's Mosaic GPU dialect."""
 
 import jax
 
 from ....attention.paged.mosaic.compat import CAN_INTERPRET
+from ..backend import uneven_runs
 from ..config import MatmulBackend, MatmulShape
 from ..tiling import fitting_rows
 from .blocking import SLAB
-from .kernel import multiply
+from .launch import MAX_TILE_ROWS, multiply, multiply_dense
 
-__all__ = ["multiply", "tile_rows", "unsupported"]
+__all__ = ["multiply", "multiply_dense", "tile_rows", "unsupported"]
 
 
 def unsupported(shape: MatmulShape, capability: str | None) -> str | None:
@@ -18,13 +19,11 @@ def unsupported(shape: MatmulShape, capability: str | None) -> str | None:
         return f"needs a Hopper GPU, and this one has compute capability {capability}"
     if shape.dtype not in ("bfloat16", "float16"):
         return f"takes bfloat16 and float16, not {shape.dtype}"
-    if any(matrix.scheme for matrix in shape.matrices):
-        return "takes no quantized weights"
     for size in shape.matrices[0][:2]:
         if size % 16 or size < SLAB:
             return f"takes sizes that are multiples of 16 from {SLAB}, not {size}"
-    return None
+    return uneven_runs(shape)
 
 
 def tile_rows(backend: MatmulBackend, num_tokens: int, rows_per_expert: float) -> int:
-    return fitting_rows(num_tokens, rows_per_expert, least=8, most=128)
+    return fitting_rows(num_tokens, rows_per_expert, least=8, most=MAX_TILE_ROWS)

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...quantization.array import QuantizedArray, dequantize
+from ...quantization.array import FP8, QuantizedArray, dequantize, dequantize_halves
+from ...quantization.packing import split_like_nibbles
+from ..backend import has_whole_runs
 from ..config import MatmulBackend
-from .products import product
+from .products import product, sum_of_products
 
 # Weights that are widened at a time. A GPU pays for each block with launches, and a CPU's should stay in its cache.
 _GPU_BLOCK = 1 << 22
@@ -17,13 +19,17 @@ _CPU_BLOCK = 1 << 20
 
 def quantized_product(backend: MatmulBackend, rows: jax.Array, weights: QuantizedArray, index: jax.Array) -> jax.Array:
     """[rows, in] times matrix `index` of the stack: [rows, out] in float32."""
-    _, out_size, _ = weights.shape
+    _, out_size, in_size = weights.shape
     height = _block_height(backend, weights)
+    is_halved = weights.scheme.bits == 4 and has_whole_runs(in_size, weights.scheme)
+    # The barrier keeps XLA from reordering the rows again for every weight.
+    parts = lax.optimization_barrier(split_like_nibbles(rows)) if is_halved else [rows]
 
     def multiply_block(block: jax.Array, sums: jax.Array) -> jax.Array:
         start = jnp.minimum(block * height, out_size - height)  # the last block moves back to fit
-        widened = _widen(weights, index, start, height)
-        return lax.dynamic_update_slice_in_dim(sums, product(rows, widened), start, axis=1)
+        own = _cut(weights, index, start, height)
+        widened = dequantize_halves(own) if is_halved else [dequantize(own)]
+        return lax.dynamic_update_slice_in_dim(sums, sum_of_products(parts, widened), start, axis=1)
 
     return lax.fori_loop(0, -(-out_size // height), multiply_block, jnp.zeros((len(rows), out_size), jnp.float32))
 
@@ -67,7 +73,7 @@ def _transposed_product(
         start = jnp.minimum(block * height, out_size - height)
         is_new = start + jnp.arange(height) >= block * height
         columns = jnp.where(is_new[None], lax.dynamic_slice_in_dim(rows, start, height, axis=1), 0)
-        return sums + product(columns, _widen(weights, index, start, height).T)
+        return sums + product(columns, dequantize(_cut(weights, index, start, height)).T)
 
     return lax.fori_loop(0, -(-out_size // height), add_block, jnp.zeros((len(rows), in_size), jnp.float32))
 
@@ -80,8 +86,13 @@ def _block_height(backend: MatmulBackend, weights: QuantizedArray) -> int:
     return -(-out_size // num_blocks)
 
 
-def _widen(weights: QuantizedArray, index: jax.Array, start: jax.Array, height: int) -> jax.Array:
-    """[height, in] in float32."""
+def _cut(weights: QuantizedArray, index: jax.Array, start: jax.Array, height: int) -> QuantizedArray:
+    """[height, in], with FP8 values as their bits."""
+    values = weights.values
+    if values.dtype == FP8:
+        # To slice FP8, a CPU would widen the whole stack. Without the barrier, it would copy it in front of the loop.
+        values, index, start = lax.optimization_barrier((values, index, start))
+        values = lax.bitcast_convert_type(values, jnp.uint8)
 
     def cut(stack: jax.Array, axis: int) -> jax.Array:
         starts = [index, jnp.int32(0), jnp.int32(0)]
@@ -91,4 +102,4 @@ def _widen(weights: QuantizedArray, index: jax.Array, start: jax.Array, height: 
         return lax.dynamic_slice(stack, starts, sizes)[0]
 
     zeros = None if weights.zeros is None else cut(weights.zeros, 2)
-    return dequantize(QuantizedArray(cut(weights.values, 1), cut(weights.scales, 2), zeros, weights.scheme))
+    return QuantizedArray(cut(values, 1), cut(weights.scales, 2), zeros, weights.scheme)

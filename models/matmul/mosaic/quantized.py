@@ -1,0 +1,216 @@
+"""The steps of the kernel in kernel.py for quantized weights: FP8 times FP8, and 4 bits widened in registers.
+
+Barriers, where they differ from that file's.
+- A step's scales and zeros come through the ring too, and each of their copies arrives on `ready[stage]`.
+- The block starts by fetching `stages` steps. In step s it waits for all its wgmmas, since they read or write registers
+  that it needs again, and then fetches step s + stages into the same stage.
+- Threads read the ring, so `commit_smem` orders those reads before that fetch.
+- Where a step rounds its own rows, it writes `narrowed`, and `commit_smem` orders that before the wgmmas. Those have
+  been awaited when the next step writes there, and Mosaic syncs the warps around each write.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ....attention.paged.mosaic.compat import store_any
+from ....attention.paged.mosaic.layouts import (
+    PER_COLUMN,
+    PER_ROW,
+    across_columns,
+    across_rows,
+    filled,
+    load_any,
+    round_up,
+    swizzle_width,
+    swizzled,
+)
+from ....attention.paged.tasks import Ref
+from ...quantization.array import FP8, QuantizedArray
+from ..dense_tiling import divide
+from ..widening import int4_offset, widen_float, widen_int4, widen_scales
+from .blocking import SLAB, Blocking
+from .kernel import Copy, MatmulBlock, MatmulOperands, MatmulTask
+from .narrowing import narrow
+from .nibbles import PACKED, move_nibbles
+
+_COPY_ALIGNMENT = 128  # bytes, of a copy's start in shared memory
+_LEAST_SWIZZLE = 32  # bytes
+
+
+class QuantizedBlock(MatmulBlock):
+    """What the two kinds share."""
+
+    @classmethod
+    def _ring_types(cls, blocking: Blocking, operands: MatmulOperands) -> dict[str, Any]:
+        weights: Ref = operands.projection.weights
+
+        def by_group(stack: jax.Array) -> Any:
+            num_groups = round_up(blocking.groups_per_step, -(-_COPY_ALIGNMENT // (SLAB * stack.dtype.itemsize)))
+            slab = (2, SLAB // 2) if blocking.shares_slab else (SLAB,)
+            return plgpu.SMEM((blocking.stages, blocking.num_slabs, num_groups, *slab), stack.dtype, transforms=())
+
+        step_bytes = blocking.depth * weights.scheme.bits // 8
+        return {
+            "weights": _bytes((blocking.stages, blocking.num_slabs * SLAB, step_bytes), weights.values.dtype),
+            "scales": by_group(weights.scales),
+            "zeros": None if weights.zeros is None else by_group(weights.zeros),
+        }
+
+    @classmethod
+    def _count_copies(cls, blocking: Blocking, operands: MatmulOperands) -> int:
+        weights: Ref = operands.projection.weights
+        by_group = blocking.num_slabs * (1 if weights.zeros is None else 2)
+        return super()._count_copies(blocking, operands) + by_group + (0 if operands.row_scales is None else 1)
+
+    @property
+    def _lookahead(self) -> int:
+        return self.blocking.stages
+
+    def _weight_copies(self, task: MatmulTask, step_in_row: jax.Array, stage: jax.Array) -> list[Copy]:
+        weights: Ref = self.operands.projection.weights
+        copies = self._slab_copies(weights.values, task, step_in_row, stage)
+        count = self.blocking.groups_per_step
+        steps_per_group = max(1, (weights.scheme.group_size or self.blocking.in_size) // self.blocking.depth)
+        groups = pl.ds(divide(step_in_row, steps_per_group)[0] * count, count)
+        for stack, ring in ((weights.scales, self.scratch.scales), (weights.zeros, self.scratch.zeros)):
+            if stack is None:
+                continue
+            if self.blocking.shares_slab:
+                source = stack.at[task.expert, groups, :, pl.ds(self._runs(task)[0], SLAB // 2)]
+                copies.append(Copy(source, ring.at[stage, 0, :count]))
+                continue
+            for slab, first_row in enumerate(self._runs(task)):
+                copies.append(Copy(stack.at[task.expert, groups, pl.ds(first_row, SLAB)], ring.at[stage, slab, :count]))
+        return copies
+
+    def _load_per_row(self, ref: Ref) -> jax.Array:
+        """[SLAB] one group's scales or zeros."""
+        if not self.blocking.shares_slab:
+            return load_any(ref, PER_ROW)
+        # The interpreter reshapes no refs, and the compiler no registers of this layout.
+        return ref[...].reshape(SLAB) if self.interpret else load_any(ref.reshape(SLAB), PER_ROW)
+
+    def _release(self, step: jax.Array, num_steps: jax.Array) -> None:
+        plgpu.commit_smem()
+        self._fetch_ahead(step, num_steps)
+
+
+class WideningBlock(QuantizedBlock):
+    """For int4 and fp4. Weights are scaled as they are widened, so one accumulator takes all groups."""
+
+    @classmethod
+    def _ring_types(cls, blocking: Blocking, operands: MatmulOperands) -> dict[str, Any]:
+        shape = blocking.stages, blocking.tile_rows, blocking.depth
+        width = swizzle_width(blocking.depth // blocking.groups_per_step)
+        return super()._ring_types(blocking, operands) | {"rows": swizzled(shape, operands.rows.dtype, width)}
+
+    def _multiply_step(self, step: jax.Array, num_steps: jax.Array, accumulators: tuple[Ref, ...]) -> None:
+        stage = self._await_step(step)
+        span = self.blocking.depth // self.blocking.groups_per_step
+        for slab, accumulator in enumerate(accumulators):
+            packed = load_any(self.scratch.weights.at[stage, pl.ds(slab * SLAB, SLAB)], PACKED)
+            # A group is widened while the tensor cores multiply the one before.
+            for group in range(self.blocking.groups_per_step):
+                weights = self._widen(packed[:, group * span // 2 : (group + 1) * span // 2], (stage, slab, group))
+                rows = self.scratch.rows.at[stage, :, pl.ds(group * span, span)]
+                plgpu.wgmma(accumulator, weights, rows.transpose((1, 0)))
+        plgpu.wgmma_wait(0)
+        self._release(step, num_steps)
+
+    def _widen(self, packed: jax.Array, place: tuple[jax.Array, int, int]) -> jax.Array:
+        """[SLAB, inputs] of one group, whose scales and zeros are at `place` in their rings."""
+        assert self.blocking.scheme is not None
+        dtype = self.scratch.rows.dtype
+        move_bits = functools.partial(move_nibbles, packed, self.interpret)
+        if self.blocking.scheme.kind == "fp4":
+            values = widen_float(move_bits, "fp4", dtype, self.interpret)
+        elif self.scratch.zeros is None:
+            values = widen_int4(move_bits, dtype) - int4_offset(None, dtype)
+        else:
+            values = widen_int4(move_bits, dtype)
+            values -= across_columns(int4_offset(self._load_per_row(self.scratch.zeros.at[place]), dtype), values.shape)
+        scales = widen_scales(self._load_per_row(self.scratch.scales.at[place]), dtype)
+        return values * across_columns(scales, values.shape)
+
+
+class Fp8Block(QuantizedBlock):
+    """The tensor cores keep few bits of a sum of FP8 products, so they sum only one step, and float32 takes over."""
+
+    @classmethod
+    def _ring_types(cls, blocking: Blocking, operands: MatmulOperands) -> dict[str, Any]:
+        step_shape = blocking.tile_rows, blocking.depth
+        types = super()._ring_types(blocking, operands)
+        if blocking.narrows_rows:
+            types["rows"] = swizzled((blocking.stages, *step_shape), operands.rows.dtype)
+            types["narrowed"] = _bytes(step_shape, FP8)
+        else:
+            types["rows"] = _bytes((blocking.stages, *step_shape), FP8)
+        scales_shape = 1 if blocking.narrows_rows else blocking.stages, round_up(step_shape[0], _COPY_ALIGNMENT // 4)
+        return types | {"row_scales": plgpu.SMEM(scales_shape, jnp.float32, transforms=())}
+
+    def _row_copies(self, tile: jax.Array | int, step_in_row: jax.Array, stage: jax.Array) -> list[Copy]:
+        copies = super()._row_copies(tile, step_in_row, stage)
+        if self.operands.row_scales is not None:
+            copies.append(Copy(self.operands.row_scales.at[tile, step_in_row], self._row_scales(stage)))
+        return copies
+
+    def _row_scales(self, stage: jax.Array) -> Ref:
+        return self.scratch.row_scales.at[0 if self.blocking.narrows_rows else stage, : self.blocking.tile_rows]
+
+    def _sum_task(self, first_step: jax.Array, num_steps: jax.Array) -> list[jax.Array]:
+        shape = SLAB, self.blocking.tile_rows
+
+        def add_step(step_in_task: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+            stage = self._await_step(first_step + step_in_task)
+            rows = self._narrow_rows(stage) if self.blocking.narrows_rows else self.scratch.rows.at[stage]
+            new_sums = []
+            for slab, total in enumerate(sums):
+                weights = self.scratch.weights.at[stage, pl.ds(slab * SLAB, SLAB)]
+                product = pl.run_scoped(functools.partial(_product, weights, rows), plgpu.ACC(shape, jnp.float32))
+                product *= across_rows(load_any(self._row_scales(stage), PER_COLUMN), shape)
+                scales = self._load_per_row(self.scratch.scales.at[stage, slab, 0])
+                # Or LLVM would put the sum off until the step's end, and the next slab's product would spill.
+                new_sums.append(lax.optimization_barrier(total + product * across_columns(scales, shape)))
+            self._release(first_step + step_in_task, num_steps)
+            return new_sums
+
+        zeros = [filled(shape, 0) for _ in range(self.blocking.num_slabs)]
+        return lax.fori_loop(0, self._steps_per_task, add_step, zeros)
+
+    def _narrow_rows(self, stage: jax.Array) -> Ref:
+        values, scales = narrow(self.scratch.rows.at[stage])
+        store_any(self.scratch.narrowed, values)
+        store_any(self._row_scales(stage), scales)
+        plgpu.commit_smem()
+        return self.scratch.narrowed
+
+
+def split_halves(weights: QuantizedArray) -> QuantizedArray:
+    """For a shared slab, with scales and zeros as [..., groups, 2, out]. One copy then brings the gate's and up's.
+
+    A copy of either alone would not start on a boundary in shared memory.
+    """
+    scales, zeros = jax.tree.map(lambda stack: stack.reshape(*stack.shape[:2], 2, -1), (weights.scales, weights.zeros))
+    return dataclasses.replace(weights, scales=scales, zeros=zeros)
+
+
+def _product(weights: Ref, rows: Ref, accumulator: Ref) -> jax.Array:
+    plgpu.wgmma(accumulator, weights, rows.transpose((1, 0)))
+    return accumulator[...]
+
+
+def _bytes(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Shared memory for a type of one byte, with the widest swizzle that fits."""
+    width = math.gcd(shape[-1], 128)
+    if width < _LEAST_SWIZZLE:  # rows of an odd multiple of 16 bytes start in different banks anyway
+        return plgpu.SMEM(shape, dtype, transforms=())
+    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
