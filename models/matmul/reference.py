@@ -28,13 +28,14 @@ def has_fp8_activations(backend: MatmulBackend, shape: MatmulShape) -> bool:
 
 
 def verify(found: np.ndarray, sample: ExpertSample | LinearSample, backend: MatmulBackend) -> str | None:
-    """What is wrong with the results of `sample.run(backend)`, or None."""
+    """What is wrong with the results of `sample.run(backend)` on any device, or None."""
     is_rounded = has_fp8_activations(backend, sample.shape)
     if isinstance(sample, LinearSample):
-        difference = mismatch(found, dense_linear(sample, is_rounded), sample.shape.dtype)
-        if difference or not is_rounded:
-            return difference
-        return distant_row(found, dense_linear(sample), MAX_FP8_DISTANCE / 2)
+        if not is_rounded:
+            return mismatch(found, dense_linear(sample), sample.shape.dtype)
+        # A card's sums of FP8 products have too few bits to be held to float16's tolerance.
+        difference = mismatch(found, dense_linear(sample, fp8_activations=True), "bfloat16")
+        return difference or distant_row(found, dense_linear(sample), MAX_FP8_DISTANCE / 2)
     if not is_rounded:
         return mismatch(found, dense_experts(sample), sample.shape.dtype)
     # The first product's last bits decide which way some of the second's inputs round, so whole rows are compared.

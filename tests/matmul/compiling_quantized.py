@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_runner.attention.paged.tiles import GPUS
+from jax_runner.diagnostics.absent_gpu import compile_for
 from jax_runner.diagnostics.compiler_report import report_on
 from jax_runner.diagnostics.suite import HUGE_POOL
 from jax_runner.models.matmul import (
@@ -19,7 +20,7 @@ from jax_runner.models.matmul import (
     apply_linear,
     untried_matmul_backend,
 )
-from jax_runner.models.matmul.reference import dense_experts, verify
+from jax_runner.models.matmul.reference import dense_experts, dense_linear, verify
 from jax_runner.models.matmul.samples import LAYER, ExpertSample, LinearSample, mismatch, swiglu
 from jax_runner.models.matmul.suite import (
     FP8_BY_BLOCK,
@@ -82,6 +83,18 @@ def _experts_layer(model, scheme, num_tokens):
     activation = GATES[gate].function if gate else swiglu
     function = functools.partial(apply_experts, activation=activation, first_expert=35 * count)
     return dataclasses.replace(shape, up_scheme=scheme, down_scheme=scheme), function, arguments
+
+
+def compiled_cases(gpu, name):
+    """Yields the name of each case of the suite, once it has compiled."""
+    for case, sample in CASES.items():
+        backend = untried_matmul_backend(sample.shape, name, GPUS[gpu].capability)
+        if isinstance(sample, ExpertSample):
+            function = functools.partial(apply_experts, backend, activation=swiglu)
+        else:
+            function = functools.partial(apply_linear, backend, layer=LAYER)
+        compile_for(gpu, jax.jit(function), *sample.arrays)
+        yield case
 
 
 def emulated_cases(names):
@@ -155,8 +168,7 @@ def _fault_of(machine, sample):
         found = machine.run(sample.run, ON_ONE_SM)
     except Hazard as hazard:
         return str(hazard)
-    if difference := verify(found, sample, ON_ONE_SM):
-        return difference
-    if isinstance(sample, ExpertSample):  # the emulator's sums are exact enough for a comparison of every value
-        return mismatch(found, dense_experts(sample, fp8_activations=True), sample.shape.dtype)
-    return None
+    # The emulator's sums are exact enough for every value to be held to its type's tolerance.
+    reference = dense_experts if isinstance(sample, ExpertSample) else dense_linear
+    expected = reference(sample, fp8_activations=True)
+    return verify(found, sample, ON_ONE_SM) or mismatch(found, expected, sample.shape.dtype)

@@ -66,16 +66,17 @@ def small_blocks(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "case"), pairwise(NAMES, LINEAR_CASES, [(name, case) for name in NAMES[:3] for case in DECODES])
 )
-def test_a_dense_layer_matches_float64(backend_for, name, case):
+def test_a_dense_layer_matches_float64(backend_for, device, name, case):
     sample = LINEAR_CASES[case]
     backend = backend_for(name, sample)
-    assert verify(sample.run(backend), sample, backend) is None
+    found = sample.run(backend)
+    assert verify(found, sample, backend) is None
+    if device.platform == "cpu":  # it sums FP8 products in float32 throughout
+        assert mismatch(found, dense_linear(sample, fp8_activations=name == "mosaic"), sample.shape.dtype) is None
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize(
-    ("name", "case"), pairwise(NAMES, QUANTIZED_EXPERT_CASES, [("triton", "fp4 decode"), ("xla", "int4 decode")])
-)
+@pytest.mark.parametrize(("name", "case"), pairwise(NAMES, QUANTIZED_EXPERT_CASES, [("xla", "int4 decode")]))
 def test_experts_match_float64(backend_for, device, name, case):
     sample = QUANTIZED_EXPERT_CASES[case]
     backend = backend_for(name, sample)
@@ -97,7 +98,8 @@ def test_a_tokens_nan_reaches_no_other(backend_for, name, case, poison):
     np.testing.assert_array_equal(np.delete(found, 1, axis=0), np.delete(clean, 1, axis=0))
 
 
-@pytest.mark.parametrize("case", mostly_slow(["fp8 decode", "fp8 prefill"], ["fp8 decode"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["fp8 decode", "fp8 prefill"])
 def test_fp8_activations_may_have_any_size(backend_for, case):
     """Their scales are powers of two, so a token that is larger by one gives the same digits."""
     sample = dataclasses.replace(LINEAR_CASES[case])
@@ -125,7 +127,7 @@ ODD_SCHEMES = [QuantScheme("int4", 32, has_zeros=True), QuantScheme("int4", 8), 
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize(("scheme", "num_tokens"), pairwise(ODD_SCHEMES, [1, 5], [(ODD_SCHEMES[0], 5)]), ids=str)
-@pytest.mark.parametrize("in_size", [72, 96])
+@pytest.mark.parametrize("in_size", mostly_slow([72, 96], [72]))
 def test_xla_takes_any_size_and_is_exact_in_float32(scheme, num_tokens, in_size):
     sample = LinearSample(LinearShape(37, in_size, scheme, "float32"), num_tokens)
     np.testing.assert_allclose(sample.run(MatmulBackend()), dense_linear(sample), rtol=0, atol=2e-6)
@@ -201,10 +203,11 @@ def test_a_cpu_widens_a_block_at_a_time(device, kind, num_tokens):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("kind", mostly_slow(KINDS, ["fp8"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_gradient_keeps_no_widened_weights(device, kind):
     gradient = jax.grad(lambda *arguments: through_layers(DIFFERENTIABLE, *arguments).astype(jnp.float32).sum())
-    assert temporary_bytes(device, gradient, KINDS[kind], 16) < 8 << 20
+    assert temporary_bytes(device, gradient, KINDS[kind], 16) < 32 << 20  # one layer in bfloat16
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -61,6 +61,12 @@ def test_nothing_spills_and_no_weights_are_copied(gpu, backend, runs):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_triton_compiles_the_suite(gpu):
+    assert in_own_process(compiling_quantized.compiled_cases, gpu, "triton", variables=COMPILING_ONLY) == list(CASES)
+
+
+@pytest.mark.slow
 def test_xla_on_a_gpu_widens_a_block_at_a_time():
     for report in compiled("t4", "xla", [("up", scheme, 32) for scheme in (*COMMON, "fp4")]):
         assert report["temp_bytes"] <= 32 << 20, report

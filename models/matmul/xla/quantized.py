@@ -81,7 +81,8 @@ def _transposed_product(
 def _block_height(backend: MatmulBackend, weights: QuantizedArray) -> int:
     """Blocks are of nearly equal heights, so that the last repeats few rows."""
     _, out_size, in_size = weights.shape
-    most = max(1, (_CPU_BLOCK if backend.gpu is None else _GPU_BLOCK) // in_size)
+    is_on_cpu = backend.gpu is None and not backend.differentiable  # that one doesn't know its device
+    most = max(1, (_CPU_BLOCK if is_on_cpu else _GPU_BLOCK) // in_size)
     num_blocks = -(-out_size // most)
     return -(-out_size // num_blocks)
 
