@@ -97,7 +97,6 @@ def test_planted_faults_are_caught():
 
 
 @pytest.mark.slow
-@pytest.mark.oldest
 @pytest.mark.parametrize(("kernel", "has_producer"), [("prefill_kernel", True), ("decode_kernel", False)])
 def test_faults_planted_in_the_widening_are_caught(kernel, has_producer):
     symptoms = {
@@ -110,8 +109,13 @@ def test_faults_planted_in_the_widening_are_caught(kernel, has_producer):
     found = dict(emulated(planted_fp8_faults, "several tasks a block, FP8", kernel))
     assert found.pop("none") == [None]
     assert {fault for fault, messages in found.items() if messages} == symptoms.keys()
+    # Three places in each kernel are covered by the next. A producer widens a step's keys before the values that the
+    # same turn awaits. Without one, the fences of the queries and of later keys are followed by another tile's.
+    covered = "a dropped wait for a widened tile" if has_producer else "a missing proxy fence"
     for fault, symptom in symptoms.items():
-        assert all(re.search(symptom, message or "") for message in found[fault]), (fault, found[fault])
+        messages = list(filter(None, found[fault]))
+        assert len(found[fault]) - len(messages) == (3 if fault == covered else 0), (fault, found[fault])
+        assert all(re.search(symptom, message) for message in messages), (fault, messages)
 
 
 @pytest.mark.slow
