@@ -1,6 +1,8 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 export PROMPT
+# Of the reinforcement-learning notebook, whose saved outputs are those of a full run.
+RL_STEPS ?= 2
 
 BIN := .venv/bin
 OLDEST := .venv/oldest
@@ -29,9 +31,9 @@ test-oldest: .venv/.oldest
 test-oldest-slow:
 	$(MAKE) test-oldest ARGS="-m 'oldest and slow' $(ARGS)"
 
-# ARGS=--inplace saves the outputs.
+# To save the outputs: make notebooks RL_STEPS=40 ARGS="--inplace --timeout 3600"
 notebooks: .venv/.notebooks
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --timeout 180 $(ARGS) notebooks/*.ipynb
+	RL_STEPS=$(RL_STEPS) PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --timeout 180 $(ARGS) notebooks/*.ipynb
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -26,6 +26,7 @@ from .runner.distributed import peers
 from .runner.distributed.placement import Placement, engine_jax_config, place
 from .runner.kernel_backends import tried_backend
 from .runner.lora.library import AdapterLibrary
+from .runner.lora.trained import AdapterPacker
 from .runner.memory.device_state import DeviceState
 from .runner.memory.sizing import claim_share, fit_to_memory
 from .runner.memory.weight_store import WeightStore
@@ -47,6 +48,7 @@ class Engine:
     runner: ModelRunner
     family: Family | None  # None for a model that no checkpoint names
     generation_config: Mapping[str, Any]
+    pack_adapter: AdapterPacker | None  # None: adapters are off
 
     def warmup(self, progress: bool) -> None:
         """Compiles every program that this configuration can use."""
@@ -82,6 +84,7 @@ def start_engine(model: str | os.PathLike[str] | Model, **arguments: Any) -> Eng
         runner=runner,
         family=source.family,
         generation_config=source.generation_config,
+        pack_adapter=AdapterPacker(runner.plan.lora_layout, placement) if options.enable_lora else None,
     )
 
 

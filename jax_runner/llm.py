@@ -1,14 +1,16 @@
 """The `LLM` class."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from . import checks, interrupts, profiling
@@ -24,10 +26,14 @@ from .engine.outputs.prompt_outputs import HiddenStates, LogprobArray, PromptOut
 from .engine.outputs.results import RequestOutput, Stats, StepRecord
 from .engine.params import LoRARequest, SamplingParams
 from .engine.request import RequestGroup, requests_of
-from .models import Model
+from .models import Family, Model
 from .models.decoder import Decoder
+from .models.loading.checkpoint import Checkpoint
+from .models.loading.folder_updates import read_folder_updates
 from .models.loading.generation import sampling_defaults
 from .models.loading.updates import read_updates
+from .models.saving.checkpoint import MAX_SHARD_BYTES, save_checkpoint
+from .models.saving.export import exported_tensors
 from .runner.distributed.placement import engine_jax_config
 
 type Prompts = Prompt | Sequence[Prompt]
@@ -135,26 +141,76 @@ class LLM:
             return self._runner.device_state.weights.model()
 
     def update_weights(self, weights: Any) -> None:
-        """Takes NNX state of `model`, or a mapping of checkpoint names to arrays, whole or in part.
+        """Takes NNX state of `model` or a mapping of checkpoint names to arrays, whole or in part; or a folder.
 
         It empties the prefix cache, and unfinished requests go on under the new weights. A bad update changes nothing.
         """
         with self._core.lock, interrupts.held():
-            updates = read_updates(weights, self._runner.plan.shapes, self._engine.family)
+            if isinstance(weights, str | os.PathLike):
+                layout = self._runner.device_state.weights.layout
+                updates = read_folder_updates(Checkpoint(weights), layout, self._family("update_weights from a folder"))
+            else:
+                updates = read_updates(weights, self._runner.plan.shapes, self._engine.family)
             self._runner.device_state.check_open()
             self._runner.device_state.weights.check_update(updates)
             self._runner.placement.barrier("update_weights")
             with engine_jax_config():
                 self._core.invalidate_cache(lambda: self._runner.device_state.weights.update(updates))
 
-    def sleep(self, level: int = 1) -> None:
-        """Frees the cache until `wake_up`. The weights stay where they are."""
-        checks.refuse_unbuilt({"level": level}, {"level": 1})
-        self._runner.device_state.check_open()
-        self._core.sleep()
+    def export_weights(self) -> dict[str, np.ndarray]:
+        """The engine's weights on the host, by checkpoint name: the inverse of `update_weights`."""
+        with self._exporting("export_weights") as tensors:
+            return dict(tensors)
 
-    def wake_up(self) -> None:
-        self._core.wake_up()
+    def save_pretrained(self, folder: str | os.PathLike[str], *, max_shard_bytes: int = MAX_SHARD_BYTES) -> None:
+        """Writes a folder that transformers, vLLM and `LLM` load. If it fails, what was there stays whole."""
+        checks.instance("folder", folder, str | os.PathLike, "a path")
+        max_shard_bytes = checks.integer("max_shard_bytes", max_shard_bytes, 1)
+        shapes = self._runner.plan.shapes
+        if shapes.config.origin is None:
+            raise ValueError("save_pretrained needs a model that came from a checkpoint, whose config.json it writes")
+        with self._exporting("save_pretrained") as tensors:
+            if self._runner.placement.has_peers and jax.process_index() > 0:
+                collections.deque(tensors, maxlen=0)  # the first process needs the others' parts
+            else:
+                save_checkpoint(
+                    Path(folder).expanduser(),
+                    shapes,
+                    self._family("save_pretrained"),
+                    tensors,
+                    tokenizer=self._input_processor.tokenizer,
+                    generation_config=self._engine.generation_config,
+                    max_shard_bytes=max_shard_bytes,
+                )
+            self._runner.placement.barrier("the end of save_pretrained")
+
+    def load_adapter(self, name: str, model: Model) -> LoRARequest:
+        """A request for the adapter of a model from `add_lora`, as it is now. It goes from device to device."""
+        checks.instance("name", name, str, "a string")
+        checks.instance("model", model, Model, "a model from add_lora")
+        if self._engine.pack_adapter is None:
+            raise ValueError("load_adapter needs an LLM that was built with enable_lora=True")
+        with self._core.lock, interrupts.held(), engine_jax_config():
+            self._runner.device_state.check_open()
+            self._runner.placement.barrier("load_adapter")
+            return self._engine.pack_adapter(name, model)
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the cache until `wake_up`. Level 2 drops the weights too, which an update must then bring back."""
+        level = 1 if level is None else checks.integer("level", level, 1, 2)
+        with self._core.lock, interrupts.held():
+            self._runner.device_state.check_open()
+            self._core.sleep()
+            if level == 2:
+                self._runner.device_state.drop_weights()
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """vLLM's tag "weights" needs no work here, since an update allocates them. So only "kv_cache" wakes it."""
+        checks.instance("tags", tags, list | tuple | None, "a list of names")
+        for tag in tags or ():
+            checks.one_of("each of tags", tag, ("weights", "kv_cache"))
+        if not tags or "kv_cache" in tags:
+            self._core.wake_up()
 
     def warmup(self, *, use_tqdm: bool = True) -> None:
         """Compiles every program that generating can use. Without it, each compiles at its first use."""
@@ -211,6 +267,23 @@ class LLM:
     def _sampling_defaults(self) -> dict[str, Any]:
         """Read once, since it may warn."""
         return sampling_defaults(self._engine.generation_config, self._runner.plan.config.vocab_size)
+
+    def _family(self, use: str) -> Family:
+        if self._engine.family is None:
+            raise ValueError(f"{use} needs a model of a registered family, which names its tensors")
+        return self._engine.family
+
+    @contextlib.contextmanager
+    def _exporting(self, call: str) -> Iterator[Iterator[tuple[str, np.ndarray]]]:
+        """No step or update runs meanwhile, so all tensors are of one version."""
+        family = self._family(call)
+        store = self._runner.device_state.weights
+        with self._core.lock, interrupts.held(), engine_jax_config(), jax.transfer_guard_device_to_host("allow"):
+            self._runner.device_state.check_open()
+            self._runner.placement.barrier(call)
+            store.check()
+            store.move_in()
+            yield exported_tensors(self._runner.plan.shapes, family, store.plain)
 
     def _process_inputs(self, prompts: Prompts, sampling_params: Params, loras: Loras) -> list[RequestGroup]:
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params

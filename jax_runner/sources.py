@@ -17,6 +17,7 @@ from .models.decoder import Decoder
 from .models.loading.checkpoint import Checkpoint
 from .models.loading.generation import eos_ids
 from .models.loading.layout import WeightLayout
+from .models.loading.origin import Origin
 from .models.loading.quantized.planning import with_fp8
 from .models.loading.shapes import has_fp8_cache, with_quantization, with_stored_head
 from .models.loading.tensor_files import fingerprint
@@ -65,6 +66,8 @@ def _from_checkpoint(
         has_bfloat16=has_bfloat16(compute_capability(device)),
     )
     quantization = read_quantization_config(raw_config)
+    origin = Origin(checkpoint, checkpoint.config(), raw_config)
+    config = dataclasses.replace(config, origin=origin)
     generation_config = {} if is_dummy else checkpoint.generation_config()
     tokenizer = options.tokenizer
     wants_tokenizer = checkpoint.has_tokenizer() or (needs_tokenizer and not is_dummy)
@@ -78,6 +81,7 @@ def _from_checkpoint(
         if is_dummy:
             return random_weights(layout, family, options.seed or 0, options.use_tqdm_on_load)
         weights = load_weights(layout, family, checkpoint.weight_files(), options.use_tqdm_on_load, quantization)
+        origin.note_tensors(family)
         checkpoint.check_unchanged()
         return weights
 

@@ -4,6 +4,18 @@ from .config import ModelConfig
 from .context import Context
 from .families.llama import llama_config, llama_sources
 from .family import Family, Source
+from .lora import add_lora
 from .model import Model
+from .saving.adapter import save_adapter
 
-__all__ = ["Context", "Family", "Model", "ModelConfig", "Source", "llama_config", "llama_sources"]
+__all__ = [
+    "Context",
+    "Family",
+    "Model",
+    "ModelConfig",
+    "Source",
+    "add_lora",
+    "llama_config",
+    "llama_sources",
+    "save_adapter",
+]

@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from ..attention import AttentionConfig
 from .cache_spec import CacheSpec, PagedCacheSpec
 from .layers.attention import AttentionSpec
 from .layers.embedding import PerLayerInputSpec
 from .layers.mlp import MLPSpec
+from .layers.moe import MoESpec
 from .layers.quantized import QuantizedSpec
+from .layers.routers import RouterSpec
 from .layers.spec import FeedForwardSpec, LayerSpec, MixerSpec, NormKind
 
 
@@ -41,6 +44,8 @@ class ModelConfig:
     dtype: str
     layers: tuple[AttentionConfig | MixerSpec, ...]  # each layer's mixer; the engine sets page size and backend
     architecture: str | None = None  # of the family that names its tensors; None: it came from no checkpoint
+    # A loaded model's `Origin`, for saving it. Models of one shape share programs whatever their origins.
+    origin: Any = dataclasses.field(default=None, compare=False, repr=False)
 
     # Only the built-in decoder reads the rest.
     feed_forwards: tuple[FeedForwardSpec | None, ...] | None = None  # by layer; None: all have the MLP below
@@ -96,6 +101,11 @@ class ModelConfig:
     @functools.cached_property
     def cache_groups(self) -> Grouping[CacheSpec]:
         return Grouping([layer.mixer.cache for layer in self.layer_specs])
+
+    @property
+    def routers(self) -> list[RouterSpec]:
+        """Those of the stacks that have experts."""
+        return [layer.feed_forward.router for layer in self.stacks.kinds if isinstance(layer.feed_forward, MoESpec)]
 
     @property
     def long_threshold(self) -> int | None:

@@ -22,6 +22,12 @@ class RecurrentBatch(NamedTuple):
     metadata: AttentionMetadata
     first_row: jax.Array | int  # a request's row of the pool is this plus its entry in `metadata.table_rows`
     max_prefills: int  # the most requests that may be prefilling
+    # [tokens] where a request is a row of packed sequences, each token's position in its own. None: none is packed.
+    positions: jax.Array | None = None
+
+    def restart(self, log_decay: jax.Array) -> jax.Array:
+        """[tokens, heads], with the state forgotten wherever a packed sequence starts."""
+        return log_decay if self.positions is None else jnp.where(self.positions[:, None] == 0, -jnp.inf, log_decay)
 
 
 # From a pool of state, [rows, *the spec's shape], to a layer's outputs and the new pool.
@@ -67,6 +73,7 @@ class Context(abc.ABC):
         self.backends: Mapping[Hashable, Any] = {}  # by kernel shape; a layer with none runs as for training
         self.per_layer_inputs: jax.Array | None = None  # [layers, tokens, size]; None: the model has none
         self.routed_experts: dict[int, jax.Array] = {}  # [tokens, top_k] by layer that has experts
+        self.replayed_experts: jax.Array | None = None  # [layers, tokens, top_k]; None: the routers choose
         # Of the running layer. In a scan they are traced.
         self.depth: jax.Array | int = 0
         self.stack_index: jax.Array | int = 0
@@ -85,6 +92,11 @@ class Context(abc.ABC):
     def attend_with_sinks(self, qkv: jax.Array, layer: int, sinks: jax.Array) -> jax.Array:
         """`attend`, with [heads] logits that join each softmax and have no values."""
         raise NotImplementedError(f"Layer {layer} has sinks, so {type(self).__name__} must define `attend_with_sinks`.")
+
+    @property
+    def replayed_routing(self) -> jax.Array | None:
+        """[tokens, top_k] the running layer's experts, with negative ids for a token whose router chooses."""
+        return None if self.replayed_experts is None else self.replayed_experts[self.depth]
 
     def note_routing(self, expert_ids: jax.Array) -> None:
         self._routing = expert_ids

@@ -3,14 +3,13 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from .config import ModelConfig
 from .context import Context
 from .layers.quantized import QuantizedWeight
-from .training.uncached import UncachedContext
+from .training import forward as uncached
+from .training.batch import read_batch
 
 
 class Model(nnx.Module):
@@ -26,29 +25,24 @@ class Model(nnx.Module):
         """From [rows, hidden] to [rows, vocab] in float32."""
         raise NotImplementedError(f"{type(self).__name__} must define logits(hidden)")
 
-    def __call__(self, ids: Any, lengths: Any = None) -> jax.Array:
+    def __call__(
+        self, ids: Any, lengths: Any = None, *, segment_ids: Any = None, routed_experts: Any = None
+    ) -> jax.Array:
         """From [batch, length] ids, padded on the right, to [batch, length, vocab] logits. It can be differentiated.
 
-        `lengths` are the rows' real ones, which choose LongRoPE's factors; with None, no row is padded.
+        `lengths` are the rows' real ones; with None, no row is padded. Runs of equal `segment_ids` are separate
+        sequences. `routed_experts`, [batch, length, layers, k], takes the place of the routers' choices.
         """
-        ids = _integers("ids", ids)
-        if ids.ndim != 2 or not ids.size:
-            raise ValueError(f"ids must be [batch, length], with at least one token, not {list(ids.shape)}")
-        batch, length = ids.shape
-        vocab_size = self.config.vocab_size
-        if length > (self.config.max_positions or length):
-            raise ValueError(f"ids has length {length}, above this model's {self.config.max_positions} positions")
-        lengths = _integers("lengths", [length] * batch if lengths is None else lengths)
-        if lengths.shape != (batch,):
-            raise ValueError(f"lengths must have one entry for each of the {batch} rows, not shape {lengths.shape}")
-        # Values that are still on the host cost nothing to check.
-        if isinstance(lengths, np.ndarray):
-            if lengths.min() < 0 or lengths.max() > length:
-                raise ValueError(f"lengths must be between 0 and {length}, not {lengths.tolist()!r:.80}")
-            real = ids[np.arange(length) < lengths[:, None]] if isinstance(ids, np.ndarray) else np.zeros(0)
-            if (outside := real[(real < 0) | (real >= vocab_size)]).size:
-                raise ValueError(f"ids has the id {outside[0]}; the vocabulary's ids are 0 to {vocab_size - 1}")
-        return _uncached_logits(self, ids, lengths)
+        return uncached.all_logits(self, read_batch(self.config, ids, lengths, segment_ids, routed_experts))
+
+    def token_logprobs(
+        self, ids: Any, lengths: Any = None, *, segment_ids: Any = None, routed_experts: Any = None
+    ) -> jax.Array:
+        """[batch, length - 1] in float32: the log-probability of each token but a row's first, given those before it.
+
+        It is 0 for padding and for a segment's first token. Unlike a call, it never holds all tokens' logits.
+        """
+        return uncached.token_logprobs(self, read_batch(self.config, ids, lengths, segment_ids, routed_experts))
 
 
 def named_weights(model: nnx.Module) -> dict[str, Any]:
@@ -70,20 +64,3 @@ def declared_weights(model: nnx.Module) -> dict[str, DeclaredWeight]:
         weights[jax.tree_util.keystr(keys, simple=True, separator=".")] = DeclaredWeight(leaf, weight)
         leaf += len(jax.tree.leaves(weight))
     return weights
-
-
-@jax.jit
-def _uncached_logits(model: Model, ids: jax.Array, lengths: jax.Array) -> jax.Array:
-    token_ids = jnp.clip(ids.reshape(-1).astype(jnp.int32), 0, model.config.vocab_size - 1)  # padding may be anything
-    hidden = model.forward(token_ids, UncachedContext(model.config, lengths, ids.shape[1]))
-    return model.logits(hidden).reshape(*ids.shape, -1)
-
-
-def _integers(name: str, values: Any) -> Any:
-    try:
-        array = values if isinstance(values, jax.Array) else np.asarray(values)
-    except ValueError as error:
-        raise ValueError(f"the rows of {name} differ in length; pad them on the right, and give lengths") from error
-    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{name} must be integers, not {array.dtype}")
-    return array

@@ -38,7 +38,7 @@ ORDERS = {
         "family",
         "families",
         "loading registry",
-        "sharding",
+        "sharding saving lora",
     ],
     "jax_runner.engine": [
         "params records",

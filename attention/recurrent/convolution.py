@@ -17,6 +17,7 @@ def convolve(
     pool: jax.Array,  # [layers * slots, *conv_state_shape]
     metadata: AttentionMetadata,
     first_row: jax.Array | int,  # the layer's offset on slots
+    positions: jax.Array | None = None,  # [tokens] in sequences that are packed into requests; None: none are
 ) -> tuple[jax.Array, jax.Array]:
     """A causal convolution per channel, in float32, and the new pool."""
     starts = metadata.query_starts
@@ -37,5 +38,7 @@ def convolve(
     token_reqs = jnp.pad(metadata.token_reqs, (0, len(inputs) - metadata.num_tokens))
     within = jnp.arange(len(inputs)) - starts[token_reqs]
     terms = [before(token_reqs, within, kept - age) * tap[None] for age, tap in enumerate(taps.astype(jnp.float32))]
+    if positions is not None:
+        terms = [jnp.where(positions[:, None] >= kept - age, term, 0) for age, term in enumerate(terms)]
     newest = jnp.stack([before(reqs, query_lens, kept - age) for age in range(kept)], axis=1)
     return write_states(pool, rows, query_lens > 0, newest, functools.reduce(jnp.add, terms))

@@ -18,6 +18,7 @@ from .distributed.partitions import BY_SHARD
 from .distributed.placement import Placement, engine_jax_config
 from .launched_step import LaunchedStep
 from .lora.stacks import load_adapter
+from .lora.trained import TrainedAdapter
 from .memory.device_state import Buffers, DeviceState
 from .plan import RunnerPlan
 from .spec_decode.proposer import ProposerCall
@@ -201,11 +202,14 @@ class ModelRunner:
         tables = self.device_state.take_processor_tables()
         self.device_state.processor_tables = self._program(admit_rules)(tables, slot, rows)
 
-    def _load_adapter(self, adapter: Adapter | None, replica: int, lora_index: int) -> None:
+    def _load_adapter(self, adapter: Adapter | TrainedAdapter | None, replica: int, lora_index: int) -> None:
         indices = np.full((self.limits.num_replicas, 1), self.limits.max_loras, np.int32)
         indices[replica] = lora_index
         index = self.placement.upload(list(indices))
-        shards = self.placement.upload(self.plan.lora_layout.pack(adapter), BY_SHARD)
+        if isinstance(adapter, TrainedAdapter):
+            shards = adapter.stacks
+        else:
+            shards = self.placement.upload(self.plan.lora_layout.pack(adapter), BY_SHARD)
         self.device_state.lora = self._program(load_adapter)(self.device_state.lora, index, shards)
 
     def _copy_states(self, saves: Copies, loads: Copies) -> None:

@@ -19,7 +19,7 @@ class Convolution(ModuleWithAxes):
         taps = rearrange(self.weight[...], "channel 1 tap -> tap channel")
 
         def update(pool: jax.Array, batch: RecurrentBatch) -> tuple[jax.Array, jax.Array]:
-            return convolve(inputs, taps, pool, batch.metadata, batch.first_row)
+            return convolve(inputs, taps, pool, batch.metadata, batch.first_row, batch.positions)
 
         outputs = context.with_state(layer, "conv", update)
         return outputs if self.bias is None else outputs + self.bias[None]

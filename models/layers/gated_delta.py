@@ -99,8 +99,10 @@ class GatedDeltaNet(ModuleWithAxes):
         backend = context.backends.get(config, RecurrentBackend(differentiable=True))
 
         def scan(pool: jax.Array, batch: RecurrentBatch) -> tuple[jax.Array, jax.Array]:
-            metadata, first_row, max_prefills = batch
-            return gated_delta.scan(config, delta_inputs, pool, metadata, first_row, max_prefills, backend)
+            own_inputs = delta_inputs._replace(log_decay=batch.restart(delta_inputs.log_decay))
+            return gated_delta.scan(
+                config, own_inputs, pool, batch.metadata, batch.first_row, batch.max_prefills, backend
+            )
 
         normalised = self.norm(context.with_state(layer, "delta", scan))
         gated = rearrange(normalised, "token head dim -> token (head dim)") * jax.nn.silu(

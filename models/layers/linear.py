@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from ..context import Context
 from ..matmul import LinearShape, MatmulBackend, apply_linear
+from .adapter import TrainableAdapter
 from .axes import SHARD_AXES, SPLIT_AXES, Axis, ModuleWithAxes, named_modules
 from .quantized import QuantizedWeight
 from .spec import BuildOptions
@@ -67,6 +68,7 @@ type LoRAStacks = dict[str, LoRAWeights]  # by the path of the module that each 
 
 class Linear(ModuleWithAxes):
     lora: LoRAWeights | None = None  # the engine sets it inside a step's program
+    adapter: TrainableAdapter | None = None  # `add_lora` sets it
 
     def __init__(
         self,
@@ -101,6 +103,9 @@ class Linear(ModuleWithAxes):
             outputs = _project(inputs, self.weight[...])
         if self.lora is not None and context is not None and context.lora_mask is not None:
             outputs += self.lora(inputs, context.lora_mask)
+        if self.adapter is not None:
+            shrink, expand = self.adapter.fused(inputs.dtype)
+            outputs += _project(_project(inputs, shrink), expand)
         if self.is_row_parallel and sums_shards:
             outputs = lax.psum(outputs, SHARD_AXES)
         if self.bias is not None:
@@ -114,6 +119,12 @@ class Linear(ModuleWithAxes):
         if weight.plain_rows is None:
             return outputs
         return weight.join(outputs, _project(inputs, weight.plain_rows[context.stack_index]))
+
+
+def adapters_of(model: nnx.Module) -> dict[str, TrainableAdapter]:
+    """By the path of the module that each adds to."""
+    linears = {path: module for path, module in named_modules(model) if isinstance(module, Linear)}
+    return {path: linear.adapter for path, linear in linears.items() if linear.adapter is not None}
 
 
 def attach_lora(model: nnx.Module, stacks: LoRAStacks) -> None:

@@ -109,7 +109,8 @@ class Mamba2(ModuleWithAxes):
         backend = context.backends.get(config, RecurrentBackend(differentiable=True))
 
         def scan(pool: jax.Array, batch: RecurrentBatch) -> tuple[jax.Array, jax.Array]:
-            return mamba2.scan(config, scan_inputs, pool, batch.metadata, batch.first_row, batch.max_prefills, backend)
+            own_inputs = scan_inputs._replace(log_decay=batch.restart(log_decay))
+            return mamba2.scan(config, own_inputs, pool, batch.metadata, batch.first_row, batch.max_prefills, backend)
 
         outputs = context.with_state(layer, "ssm", scan) + values * self.D[None, :, None]
         return self.out_proj(self.norm(rearrange(outputs, "token head dim -> token (head dim)"), gate), context)

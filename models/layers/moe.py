@@ -53,7 +53,7 @@ class MoE(nnx.Module):
         )
 
     def __call__(self, inputs: jax.Array, context: Context) -> jax.Array:
-        outputs = self.experts(inputs, self.router(inputs), context)
+        outputs = self.experts(inputs, self.router(inputs, context.replayed_routing), context)
         if self.shared is not None:
             shared = self.shared(inputs, context, sums_shards=False)  # one all-reduce serves both
             if self.shared_gate is not None:
@@ -85,7 +85,7 @@ class NormedMoE(nnx.Module):
         self.shared_output_norm = Norm(options.hidden_axis, options)
 
     def __call__(self, hidden: jax.Array, context: Context) -> jax.Array:
-        routed = self.experts(self.experts_norm(hidden), self.router(hidden), context)
+        routed = self.experts(self.experts_norm(hidden), self.router(hidden, context.replayed_routing), context)
         shared = self.shared(self.shared_norm(hidden), context)
         return self.experts_output_norm(_sum_shards(routed, self.num_shards)) + self.shared_output_norm(shared)
 

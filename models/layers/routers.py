@@ -22,7 +22,10 @@ class Routing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RouterSpec(abc.ABC):
-    """Its module is called with [tokens, hidden] inputs, and returns a `Routing`. Every device has all of it."""
+    """Its module is called with [tokens, hidden] inputs, and returns a `Routing`. Every device has all of it.
+
+    It may also be given [tokens, top_k] experts to replay. It then takes those, and computes only their weights.
+    """
 
     num_experts: int
     top_k: int
@@ -50,11 +53,11 @@ class SoftmaxRouter(ModuleWithAxes):
         self.weight = self.declare("weight", (spec.experts_axis, options.hidden_axis), options.dtype, options.stack)
         self.bias = self.declare("bias", (spec.experts_axis,), options.dtype, options.stack) if spec.bias else None
 
-    def __call__(self, inputs: jax.Array) -> Routing:
+    def __call__(self, inputs: jax.Array, replayed: jax.Array | None = None) -> Routing:
         logits = matmul(inputs, self.weight[...])
         if self.bias is not None:
             logits += self.bias[None]
-        chosen, expert_ids = lax.top_k(logits, self.spec.top_k)
+        chosen, expert_ids = _choose(logits, self.spec.top_k, replayed)
         return Routing(expert_ids, _softmax_of_best(chosen, chosen if self.spec.renormalises else logits))
 
 
@@ -79,13 +82,13 @@ class SigmoidRouter(ModuleWithAxes):
         # Its values differ by less than bfloat16 can tell.
         self.e_score_correction_bias = self.declare("e_score_correction_bias", (experts,), jnp.float32, options.stack)
 
-    def __call__(self, inputs: jax.Array) -> Routing:
+    def __call__(self, inputs: jax.Array, replayed: jax.Array | None = None) -> Routing:
         spec = self.spec
         scores = jax.nn.sigmoid(matmul(inputs, self.weight[...]))
         biased = scores + self.e_score_correction_bias[None]
         if spec.top_groups < spec.num_groups:
             biased = self._in_best_groups(biased)
-        _, expert_ids = lax.top_k(biased, spec.top_k)
+        _, expert_ids = _choose(biased, spec.top_k, replayed)
         weights = jnp.take_along_axis(scores, expert_ids, axis=-1, mode="clip")
         if spec.renormalises:
             weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
@@ -115,11 +118,21 @@ class ScaledRouter(ModuleWithAxes):
         self.scale = self.declare("scale", (options.hidden_axis,), options.dtype, options.stack, fill=1)
         self.per_expert_scale = self.declare("per_expert_scale", (experts,), options.dtype, options.stack, fill=1)
 
-    def __call__(self, inputs: jax.Array) -> Routing:
+    def __call__(self, inputs: jax.Array, replayed: jax.Array | None = None) -> Routing:
         scaled = unit_rms(inputs.astype(jnp.float32), self.eps) * self.scale[None] * inputs.shape[-1] ** -0.5
-        chosen, expert_ids = lax.top_k(matmul(scaled.astype(inputs.dtype), self.proj.weight[...]), self.top_k)
+        chosen, expert_ids = _choose(matmul(scaled.astype(inputs.dtype), self.proj.weight[...]), self.top_k, replayed)
         expert_scales = jnp.take(self.per_expert_scale[...], expert_ids, mode="clip")
         return Routing(expert_ids, _softmax_of_best(chosen, chosen) * expert_scales)
+
+
+def _choose(scores: jax.Array, top_k: int, replayed: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The chosen experts' scores, from the highest down, and their ids."""
+    chosen, expert_ids = lax.top_k(scores, top_k)
+    if replayed is None:
+        return chosen, expert_ids
+    expert_ids = jnp.where((replayed[:, :1] >= 0), replayed[:, :top_k], expert_ids)
+    chosen, order = lax.top_k(jnp.take_along_axis(scores, expert_ids, axis=-1, mode="clip"), top_k)
+    return chosen, jnp.take_along_axis(expert_ids, order, axis=-1)
 
 
 def _softmax_of_best(chosen: jax.Array, among: jax.Array) -> jax.Array:

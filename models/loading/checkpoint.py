@@ -19,15 +19,15 @@ from .tokenizer import load_tokenizer
 
 logger = logging.getLogger("jax_runner")
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _OLDER_VOCABULARY = ("tokenizer.model", "vocab.json", "merges.txt")  # needed only without tokenizer.json
 _TOKENIZER_FILES = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _SMALL_FILES = (
     *_TOKENIZER_FILES,
-    _INDEX,
+    INDEX,
     _ADAPTER_CONFIG,
     "config.json",
     "generation_config.json",
@@ -95,9 +95,15 @@ class Checkpoint(Folder):
             tokenizer.chat_template = self._optional_json("chat_template.json").get("chat_template")
         return tokenizer
 
-    def weight_files(self, single: str = _WEIGHTS) -> list[Path]:
+    def weight_files(self, single: str = WEIGHTS) -> list[Path]:
         """The model's files, or the one that is named. Other safetensors files may hold the same weights again."""
-        return self._model_paths if single == _WEIGHTS else self._paths([single])
+        return self._model_paths if single == WEIGHTS else self._paths([single])
+
+    def optional_files(self, names: Sequence[str]) -> list[Path]:
+        """Those of them that it has."""
+        with contextlib.suppress(ValueError):  # without a network, only what is cached
+            self._fetch(names)
+        return [self.folder / name for name in names if self._has(name)]
 
     def has_weights(self) -> bool:
         """Whether any are on this machine."""
@@ -111,7 +117,7 @@ class Checkpoint(Folder):
 
         try:
             names = list(get_safetensors_metadata(self.name, revision=self.folder.name).weight_map)
-            return [*names, *self._weight_map(_INDEX)] if self._has(_INDEX) else names
+            return [*names, *self._weight_map(INDEX)] if self._has(INDEX) else names
         except Exception:  # the download will say what is wrong
             return None
 
@@ -137,29 +143,29 @@ class Checkpoint(Folder):
         if named := self._named_weights():
             self._fetch([named])
             return _shards(self._weight_map(named)) if named.endswith(".json") and self._has(named) else [named]
-        if not self._has(_INDEX):
-            return [_WEIGHTS]
-        if not self._has(_WEIGHTS) and self._hub_has(_WEIGHTS):
-            self._fetch([_WEIGHTS])
-        if not self._has(_WEIGHTS):
-            return _shards(self._weight_map(_INDEX))
+        if not self._has(INDEX):
+            return [WEIGHTS]
+        if not self._has(WEIGHTS) and self._hub_has(WEIGHTS):
+            self._fetch([WEIGHTS])
+        if not self._has(WEIGHTS):
+            return _shards(self._weight_map(INDEX))
 
         try:
-            weight_map = self._weight_map(_INDEX)
+            weight_map = self._weight_map(INDEX)
         except ValueError:
-            return [_WEIGHTS]
+            return [WEIGHTS]
         shards = _shards(weight_map)
         is_whole = self._single_file_holds(weight_map)
         if not is_whole:
             self._fetch(shards)
         if not all(map(self._has, shards)):
-            return [_WEIGHTS]
-        if _WEIGHTS not in shards:
+            return [WEIGHTS]
+        if WEIGHTS not in shards:
             choice = "as in transformers, that file is loaded. Remove it to load the shards"
             if not is_whole:
                 choice = "that file lacks some of their tensors, so the shards are loaded"
-            logger.warning("%r has both %s and shards; %s", self.name, _WEIGHTS, choice)
-        return [_WEIGHTS] if is_whole else shards
+            logger.warning("%r has both %s and shards; %s", self.name, WEIGHTS, choice)
+        return [WEIGHTS] if is_whole else shards
 
     def _named_weights(self) -> str | None:
         name = self._optional_json("config.json").get("transformers_weights")
@@ -182,7 +188,7 @@ class Checkpoint(Folder):
     def _single_file_holds(self, weight_map: dict[str, str]) -> bool:
         """Whether model.safetensors is the whole model, rather than one of the shards or a broken leftover."""
         try:
-            tensors = TensorFiles([self.folder / _WEIGHTS])
+            tensors = TensorFiles([self.folder / WEIGHTS])
         except ValueError:
             return False
         is_optional = re.compile(rf"lm_head\.weight$|{UNUSED_TENSORS}").search
@@ -190,7 +196,7 @@ class Checkpoint(Folder):
 
     def _missing_advice(self, name: str) -> str:
         names = self._file_names()
-        if name != _WEIGHTS:
+        if name != WEIGHTS:
             return format_advice(names) or "; download or save it again"
         names = [other for other in names if not other.startswith("adapter_")]
         if not format_advice(names):

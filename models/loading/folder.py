@@ -32,7 +32,7 @@ class Folder:
         if not self._on_hub:
             if revision is not None:
                 raise ValueError(f"revision={revision!r} applies to Hub names, and {self.name!r} is a folder")
-            self.folder = path
+            self.folder = path.absolute()  # it may be read again, after the working directory has changed
         elif path.suffix == ".gguf":
             raise ValueError(f"{self.name!r} can't be loaded; {GGUF_ADVICE}")
         elif path.exists() or path.is_absolute() or self.name.startswith((".", "~")) or self.name.count("/") > 1:

@@ -63,6 +63,16 @@ def eos_ids(config: Mapping[str, Any], generation_config: Mapping[str, Any], tok
     return frozenset(found)
 
 
+def generation_fields(generation_config: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """What to save as generation_config.json. Where the checkpoint had none, they are picked from config.json."""
+    if generation_config and not generation_config.keys() & {"architectures", "model_type"}:
+        return dict(generation_config)
+    token_ids = "bos_token_id", "eos_token_id", "pad_token_id"
+    others = "do_sample", "max_length", "sequence_bias", "bad_words_ids", "suppress_tokens"
+    names = (*token_ids, *_SAMPLING_FIELDS, *others, *_UNBUILT_FIELDS)
+    return {name: config[name] for name in names if config.get(name) is not None}
+
+
 def sampling_defaults(generation_config: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     """Arguments for `SamplingParams`. It warns of the fields that would change tokens, and can't be followed."""
     given = {name: value for name, value in generation_config.items() if value is not None}

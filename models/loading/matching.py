@@ -27,9 +27,13 @@ _UNDECLARED = (
 )
 
 
+def unwrapped(stored_name: str) -> str:
+    """Without what a trainer's wrappers added."""
+    return _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", stored_name))
+
+
 def plain_name(stored_name: str, family: Family) -> str:
-    """The bare name, without what a trainer's wrappers added."""
-    return family.bare_name(_OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", stored_name)))
+    return family.bare_name(unwrapped(stored_name))
 
 
 def open_tensors(files: list[Path], family: Family) -> TensorFiles:
@@ -111,7 +115,7 @@ def _advice(tensors: TensorFiles, piece: Piece, pieces: list[Piece]) -> str:
         return "; use the config.json that was saved with these weights, or correct it with hf_overrides"
     if any(".base_layer." in name for name in tensors):
         return "; it holds a PEFT model with its adapter unmerged, so save the result of merge_and_unload() instead"
-    if any(name in tensors for name in _quantized_names(piece)):
+    if any(name in tensors for name in quantized_names(piece)):
         return _UNDECLARED
     if piece.path == _HEAD:
         return '; if the model shares its embedding with its head, pass hf_overrides={"tie_word_embeddings": True}'
@@ -121,7 +125,7 @@ def _advice(tensors: TensorFiles, piece: Piece, pieces: list[Piece]) -> str:
     return "; check that the save finished, and that config.json belongs to these weights"
 
 
-def _quantized_names(piece: Piece) -> list[str]:
+def quantized_names(piece: Piece) -> list[str]:
     return [f"{piece.name}_packed", f"{piece.name}_blocks", f"{piece.name.removesuffix('.weight')}.qweight"]
 
 

@@ -21,6 +21,7 @@ FLOAT_TYPES = {"BF16": np.dtype(jnp.bfloat16), "F16": np.dtype("<f2"), "F32": np
 _TYPES = FLOAT_TYPES | {
     "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
     "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
+    "BOOL": np.dtype(bool),
     "I32": np.dtype("<i4"),
     "I64": np.dtype("<i8"),
     "U8": np.dtype("u1"),

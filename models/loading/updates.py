@@ -22,7 +22,7 @@ from .quantized.writes import runs_in, writes_for, written_pieces
 
 class Update(NamedTuple):
     leaf: int
-    tensor: Any  # a JAX or NumPy array
+    tensor: Any  # a JAX or NumPy array; with a piece, it may be a function that reads one
     piece: Piece | None  # None: it is the whole of that leaf
 
     def sizes(self, layout: WeightLayout) -> list[tuple[int, int]]:
@@ -36,14 +36,16 @@ class Update(NamedTuple):
         if self.piece is None:
             yield self
             return
-        for piece, tensor in writes_for(layout.weights[self.leaf], self.piece, self.tensor, layout.device):
+        source = self.tensor() if callable(self.tensor) else self.tensor
+        for piece, tensor in writes_for(layout.weights[self.leaf], self.piece, source, layout.device):
             yield Update(piece.leaf, tensor, None if piece.fills(layout.leaves[piece.leaf]) else piece)
 
 
 def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Update]:
     """Raises if any name, shape or type is wrong. `family` is None for a model that no checkpoint names."""
     if not isinstance(weights, Mapping | nnx.Module):
-        raise TypeError(f"weights must be NNX state, or a mapping of checkpoint names to arrays, not {weights!r:.80}")
+        kinds = "NNX state, a mapping of checkpoint names to arrays, or a folder"
+        raise TypeError(f"weights must be {kinds}, not {weights!r:.80}")
     leaves = jax.tree.leaves(shapes)
     given = _by_name(weights)
     by_path = {path: leaf for leaf, path in enumerate(named_weights(shapes))}
@@ -67,6 +69,8 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
         if piece is None and name not in by_path:
             if re.search(UNUSED_TENSORS, name) if family is None else family.is_unused(name, shapes.config):
                 continue
+            if ".adapter.pairs." in name:
+                raise ValueError(f"weights has {name!r}, which is an adapter's; give its model to load_adapter")
             raise ValueError(
                 f"weights has {name!r}, which this model has not; its names are like {next(iter(pieces or by_path))!r}"
             )

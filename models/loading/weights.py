@@ -26,6 +26,7 @@ from .pieces import pieces_of
 from .quantized.cache_scales import cache_scales
 from .quantized.stored import stored_pieces
 from .quantized.writes import writes_for
+from .tensor_files import TensorFiles
 
 _OTHER_SCALES = ("layer_scalar", "router.scale", "per_expert_scale", "delta.norm.weight")
 
@@ -42,18 +43,23 @@ def load_weights(
     progress: bool,
     quantization: QuantizationConfig | None = None,
 ) -> list[jax.Array]:
-    tensors = open_tensors(files, family)
+    readers = piece_readers(layout, family, open_tensors(files, family), quantization)
+    return _fill(layout, list(readers), lambda piece: readers[piece](), progress)
+
+
+def piece_readers(
+    layout: WeightLayout, family: Family, tensors: TensorFiles, quantization: QuantizationConfig | None
+) -> dict[Piece, Callable[[], Tensor | QuantizedArray]]:
+    """For each piece that the checkpoint holds, once all are known to fit."""
     matrices = stored_pieces(layout.shapes, family, quantization, tensors)
-    pieces = match_pieces(tensors, matrices, layout.shapes, family)
-    scales = dict(cache_scales(layout.shapes, family, tensors))
 
     def read(piece: Piece) -> Tensor | QuantizedArray:
-        if piece in scales:
-            return scales[piece]
         matrix = matrices[piece]
         return tensors.read(piece.name) if matrix is None else matrix.read(tensors, layout.device)
 
-    return _fill(layout, [*pieces, *scales], read, progress)
+    held = match_pieces(tensors, matrices, layout.shapes, family)
+    scales = {piece: values.copy for piece, values in cache_scales(layout.shapes, family, tensors)}
+    return {**{piece: functools.partial(read, piece) for piece in held}, **scales}
 
 
 def random_weights(layout: WeightLayout, family: Family, seed: int, progress: bool) -> list[jax.Array]:

@@ -1,24 +1,61 @@
 """Runs a model on whole sequences, with no cache, in plain JAX that can be differentiated."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from einops import rearrange
+from jax import lax
 
 from ...attention import AttentionConfig, build_metadata
 from ...attention.paged.rope import rotate
 from ..cache_spec import PagedCacheSpec, RecurrentCacheSpec, SharedCacheSpec
 from ..config import ModelConfig
-from ..context import Context, RecurrentBatch, StateUpdate
+from ..context import Context, RecurrentBatch, StateUpdate, WholeStack
+from .batch import Sequences, TrainingBatch
+from .blockwise import blockwise_attention
+from .cudnn import cudnn_attention, takes_cudnn
 
 
 class UncachedContext(Context):
-    """Rows are padded on the right, so causality alone keeps padding from real tokens."""
+    """Its tokens are the batch's rows, end to end."""
 
-    def __init__(self, config: ModelConfig, lengths: jax.Array, padded_len: int) -> None:
-        positions = jnp.tile(jnp.arange(padded_len, dtype=jnp.int32), len(lengths))
+    def __init__(self, config: ModelConfig, batch: TrainingBatch, sequences: Sequences) -> None:
+        positions = sequences.positions.ravel()
         super().__init__(config, positions, _shared_keys_and_values(config, len(positions)), unroll=False)
-        self._lengths = lengths
-        self._padded_len = padded_len
+        self.is_real = sequences.is_real.ravel()
+        self._sequences = sequences
+        self._is_packed = batch.segment_ids is not None
+        self._num_rows, self._padded_len = batch.ids.shape
+        if (routed := batch.routed_experts) is not None:
+            padding = [(0, 0), (0, self._padded_len - routed.shape[1]), (0, 0), (0, 0)]
+            routed = jnp.pad(routed.astype(jnp.int32), padding, constant_values=-1)
+            self.replayed_experts = rearrange(routed, "row t layer k -> layer (row t) k")
+
+    def repeat(self, stack: Any, first_layer: int, count: int, hidden: jax.Array) -> jax.Array:
+        """Only each layer's input is kept for a gradient, which computes the layer again."""
+        stack_index, first_index = self.config.stacks.place_of(first_layer)
+
+        @functools.partial(jax.checkpoint, prevent_cse=count == 1)
+        def run_layer(carry: tuple[jax.Array, Any], scanned: tuple[Any, Any]) -> tuple[tuple[jax.Array, Any], None]:
+            hidden, cache = carry
+            offset, layer = scanned
+            if layer is None:
+                layer = jax.tree.map(lambda leaf: leaf[first_index if count == 1 else first_index + offset], stack)
+            context = self._for_layer(cache, offset)
+            context.depth = first_layer + offset
+            return (_with_stack_axis(layer)(hidden, context, first_layer), context.cache), None
+
+        # A trainer's weights may be wider than the config says.
+        cache = {at: kept.astype(jnp.promote_types(kept.dtype, hidden.dtype)) for at, kept in self.cache.items()}
+        if count == 1:
+            (hidden, self.cache), _ = run_layer((hidden, cache), (0, None))
+        else:
+            is_whole_stack = count == len(self.config.stacks.members[stack_index])  # a slice would be a copy
+            scanned = jnp.arange(count), stack if is_whole_stack else None
+            (hidden, self.cache), _ = lax.scan(run_layer, (hidden, cache), scanned)
+        return hidden
 
     def attend(self, qkv: jax.Array, layer: int) -> jax.Array:
         return self._attend(qkv, layer, sinks=None)
@@ -39,25 +76,29 @@ class UncachedContext(Context):
         else:
             qkv = jnp.concatenate([qkv, self.cache[source]], axis=1)
         cos_sin = config.rope.cos_sin(self.positions)
-        prompt_lens = jnp.repeat(self._lengths, self._padded_len)
+        prompt_lens = self._sequences.sequence_lens.ravel()
         rotated = rotate(config.rope, qkv[:, : -config.num_kv_heads], cos_sin, prompt_lens)
         queries, keys = jnp.split(rotated, [config.num_heads], axis=1)
         values = qkv[:, -config.num_kv_heads :]
 
-        def by_row(heads: jax.Array) -> jax.Array:
-            # The engine's scores and sums are float32 too.
-            return rearrange(heads.astype(jnp.float32), "(row t) head dim -> row t head dim", t=self._padded_len)
-
-        with jax.default_matmul_precision("highest" if qkv.dtype == jnp.float32 else "default"):
-            attended = _dense_attention(config, by_row(queries), by_row(keys), by_row(values), sinks)
-        return rearrange(attended, "row t head dim -> (row t) head dim").astype(qkv.dtype)
+        by_row = [
+            heads.reshape(self._num_rows, self._padded_len, *heads.shape[1:]) for heads in (queries, keys, values)
+        ]
+        blockwise = functools.partial(blockwise_attention, config, positions=self._sequences.positions, sinks=sinks)
+        if not self._is_packed and takes_cudnn(config, qkv.dtype):
+            attended = lax.platform_dependent(
+                *by_row, cuda=functools.partial(cudnn_attention, config), default=blockwise
+            )
+        else:
+            attended = blockwise(*by_row)
+        return rearrange(attended, "row t head dim -> (row t) head dim")
 
     def with_state(self, layer: int, name: str, update: StateUpdate) -> jax.Array:
         """Every row is a new prompt, whose state is thrown away."""
         spec = self.config.layer_specs[layer].mixer.cache
         assert isinstance(spec, RecurrentCacheSpec)
         [state] = [state for state in spec.states if state.name == name]
-        num_rows = len(self._lengths)
+        num_rows = self._num_rows
         lengths = [self._padded_len] * num_rows
         metadata = build_metadata(
             query_lens=lengths,
@@ -68,8 +109,9 @@ class UncachedContext(Context):
             page_size=self._padded_len,
         )
         pool = jnp.zeros((num_rows, *state.shape), state.dtype)
+        positions = self.positions if self._is_packed else None
         with jax.default_matmul_precision("highest"):
-            outputs, _ = update(pool, RecurrentBatch(metadata, first_row=0, max_prefills=num_rows))
+            outputs, _ = update(pool, RecurrentBatch(metadata, first_row=0, max_prefills=num_rows, positions=positions))
         return outputs
 
 
@@ -86,21 +128,13 @@ def _shared_keys_and_values(config: ModelConfig, num_tokens: int) -> dict[int, j
     return {at: jnp.zeros((num_tokens, 2 * one.num_kv_heads, one.head_dim), one.dtype) for at, one in layers.items()}
 
 
-def _dense_attention(
-    config: AttentionConfig, queries: jax.Array, keys: jax.Array, values: jax.Array, sinks: jax.Array | None
-) -> jax.Array:
-    """All are [rows, length, heads, head_dim]."""
-    queries = rearrange(queries, "row t (head group) dim -> row t head group dim", group=config.group_size)
-    scores = jnp.einsum("rthgd,rshd->rhgts", queries, keys) * config.score_scale
-    if config.score_cap is not None:
-        scores = config.score_cap * jnp.tanh(scores / config.score_cap)
-    length = keys.shape[1]
-    is_seen = jnp.tri(length, dtype=bool)
-    if config.sliding_window is not None and config.sliding_window < length:
-        is_seen &= ~jnp.tri(length, k=-config.sliding_window, dtype=bool)
-    scores = jnp.where(is_seen[None, None, None], scores, -jnp.inf)
-    normaliser = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
-    if sinks is not None:
-        normaliser = jnp.logaddexp(normaliser, sinks.astype(jnp.float32).reshape(1, *scores.shape[1:3], 1, 1))
-    attended = jnp.einsum("rhgts,rshd->rthgd", jnp.exp(scores - normaliser), values)
-    return rearrange(attended, "row t head group dim -> row t (head group) dim")
+def _with_stack_axis(layer: Any) -> Any:
+    """A module that takes its whole stack gets one of a single layer, so that its gradient is no larger."""
+
+    def takes_stack(node: Any) -> bool:
+        return isinstance(node, WholeStack)
+
+    def restore(node: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf[None], node) if takes_stack(node) else node
+
+    return jax.tree.map(restore, layer, is_leaf=takes_stack)

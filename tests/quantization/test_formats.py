@@ -1,7 +1,5 @@
 """Each format gives the tokens of the model that its own library dequantizes, and stays packed."""
 
-import logging
-
 import numpy as np
 import pytest
 
@@ -43,7 +41,7 @@ def shapes_of(config, folder=None):
 @pytest.mark.parametrize("name", mostly_slow(CASES, QUICK))
 def test_a_format_gives_the_tokens_of_its_librarys_dequantized_model(make_llm, quantized, caplog, name):
     llm = make_llm(quantized(name))
-    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
+    assert [record.message for record in caplog.records if record.name == "jax_runner"] == []
     assert schemes(llm.model)
     assert_matches(llm, reference.load_quantized(name))
 

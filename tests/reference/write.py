@@ -13,7 +13,16 @@ import torch
 import transformers
 
 from tests import tiny
-from tests.reference import HIDDEN_SAMPLE, HIDDEN_STATES, LARGER, QUESTION, SMOLLM2
+from tests.reference import (
+    GRADIENT_PROMPTS,
+    GRADIENTS,
+    HIDDEN_SAMPLE,
+    HIDDEN_STATES,
+    LARGER,
+    QUESTION,
+    SMOLLM2,
+    summarise,
+)
 
 TEXTS = [
     "The three primary colours are",
@@ -99,7 +108,23 @@ def write_routed_experts():
     write("routed-experts", results)
 
 
+def write_gradients():
+    """Of the summed log-probabilities of two prompts. Each weight's is given by `summarise`."""
+    results = []
+    for name in GRADIENTS:
+        with tempfile.TemporaryDirectory() as folder:
+            model = load(tiny.write_checkpoint(Path(folder), tiny.CONFIGS[name]))
+            for prompt in tiny.prompts()[GRADIENT_PROMPTS]:
+                ids = torch.tensor(prompt)
+                logprobs = model(ids[None], use_cache=False).logits[0, :-1].log_softmax(-1)
+                logprobs.gather(1, ids[1:, None]).sum().backward()
+            gradients = {key: summarise(weight.grad.numpy()) for key, weight in model.named_parameters()}
+            results.append({"model": name, "gradients": gradients})
+    write("gradients", results)
+
+
 def main():
+    write_gradients()
     write_routed_experts()
     write_adapters()
     hidden_states = []

@@ -41,6 +41,10 @@ class Placement:
         """From each replica's or shard's NumPy arrays, to an argument."""
         return parts[0]  # the launch uploads it, in a fraction of the time that `device_put` takes
 
+    def put(self, arrays: Any, partition: PartitionSpec) -> Any:
+        """From whole arrays on any devices, with no trip through the host."""
+        return jax.device_put(arrays, self.device if self.mesh is None else jax.NamedSharding(self.mesh, partition))
+
     def download(self, array: jax.Array) -> jax.Array:
         """Starts to copy a result to the host, where it will hold all replicas' parts end to end."""
         array.copy_to_host_async()

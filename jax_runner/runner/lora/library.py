@@ -12,6 +12,7 @@ from ...models.loading.adapters import ADAPTER_WEIGHTS, Adapter, AdapterReader
 from ...models.loading.checkpoint import Checkpoint
 from ...models.loading.tensor_files import FileVersion, check_version, file_version
 from .stacks import LoRALayout
+from .trained import TrainedAdapter, TrainedLoRARequest
 
 _SPARE_ADAPTERS = 8  # kept on the host, beyond those that fit the device
 
@@ -31,9 +32,14 @@ class AdapterLibrary:
                 check_version(path, version)
             return adapter
 
+        self._layout = layout
         self._read = read
 
-    def __call__(self, request: LoRARequest) -> Adapter:
+    def __call__(self, request: LoRARequest) -> Adapter | TrainedAdapter:
+        if isinstance(request, TrainedLoRARequest):
+            if request.adapter.layout is not self._layout:
+                raise ValueError(f"the adapter {request.lora_name!r} is another LLM's; call load_adapter on this one")
+            return request.adapter
         name = os.fspath(request.lora_path)
         try:
             return self._read(name, tuple(map(file_version, _files(name))))

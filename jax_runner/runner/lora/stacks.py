@@ -27,7 +27,7 @@ class LoRALayout:
         """On one device."""
         leaves = dict(declared_weights(self.shards.local).values())
         shapes = {}
-        for leaf, module in self._modules.items():
+        for leaf, module in self.modules.items():
             num_layers, out_size, in_size = leaves[leaf].shape
             width = num_adapters * len(first_rows(self.pieces, leaf)) * self.max_rank
             shrink: Any = jax.ShapeDtypeStruct((num_layers, width, in_size), leaves[leaf].dtype)
@@ -41,16 +41,16 @@ class LoRALayout:
         if adapter is None:
             return [jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes(1))] * num_shards
         return [
-            {module: self._shard_of(adapter.stacks[leaf], leaf, shard) for leaf, module in self._modules.items()}
+            {module: self.shard_of(adapter.stacks[leaf], leaf, shard) for leaf, module in self.modules.items()}
             for shard in range(num_shards)
         ]
 
     @property
-    def _modules(self) -> dict[int, str]:
+    def modules(self) -> dict[int, str]:
         """Their paths, by their weights' leaves."""
         return {piece.leaf: piece.path.removesuffix(".weight") for piece in self.pieces}
 
-    def _shard_of(self, whole: LoRAWeights, leaf: int, shard: int) -> LoRAWeights:
+    def shard_of(self, whole: LoRAWeights, leaf: int, shard: int) -> LoRAWeights:
         """The half that touches a weight's split side is split with it, so no sum is added."""
         if (split := self.shards.declared_splits.get(leaf)) is None:
             return whole

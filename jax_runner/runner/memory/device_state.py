@@ -93,6 +93,12 @@ class DeviceState:
         with contextlib.suppress(RuntimeError):
             jax.block_until_ready(buffers)  # or the memory would be freed only later
 
+    def drop_weights(self) -> None:
+        """No update can bring a draft model's back, so those wait on the host."""
+        self.weights.drop()
+        if self._draft_store is not None and not self._placement.has_peers:
+            self._draft_store.move_out()
+
     def restore(self) -> None:
         self.check_open()
         self._forget_buffers()

@@ -1,19 +1,41 @@
 """An engine's weights, which it may share with its caller."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ...models.loading.layout import WeightLayout
+from ...models.loading.layout import Piece, WeightLayout
 from ...models.loading.updates import Update
 from ...models.model import named_weights
 
 
+class Coverage:
+    """Which parts of a weight are written. Within a layer, two pieces are the same, apart, or one is all of it."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+        self._by_layer: dict[int, set[tuple[tuple[int, ...], tuple[int, ...]]]] = {}
+        self._sizes: Counter[int] = Counter()  # by layer
+
+    def add(self, piece: Piece) -> bool:
+        """Whether the weight is now whole."""
+        layer = piece.start[0]
+        written = self._by_layer.setdefault(layer, set())
+        if (piece.start, piece.shape) not in written:
+            written.add((piece.start, piece.shape))
+            self._sizes[layer] += math.prod(piece.shape)
+            if len(piece.shape) < len(self._shape):
+                self._sizes[layer] = min(self._sizes[layer], math.prod(self._shape[1:]))
+        return self._sizes.total() >= math.prod(self._shape)
+
+
 class WeightStore:
     def __init__(self, leaves: list[jax.Array], layout: WeightLayout, is_shared: bool) -> None:
-        self.leaves: list[Any] = leaves  # NumPy arrays while moved out
+        self.leaves: list[Any] = leaves  # NumPy arrays while moved out, and None once dropped
         self.layout = layout
         self._shapes = layout.leaves
         self._paths = list(named_weights(layout.shapes))
@@ -21,6 +43,7 @@ class WeightStore:
         # The caller may hold these too. So they are never written in place, and may be donated away at any time.
         self._shared = set(range(len(self.leaves))) if is_shared else set()
         self._model: Any = None
+        self._awaited: dict[int, Coverage] = {}  # by leaf that was dropped and is not yet whole again
 
     @property
     def bytes_away(self) -> int:
@@ -36,11 +59,20 @@ class WeightStore:
             self.check()
             self.move_in()
             self._shared = set(range(len(self.leaves)))
-            plain = [self.layout.plain(leaf, weight) for leaf, weight in enumerate(self.leaves)]
+            plain = list(map(self.plain, range(len(self.leaves))))
             self._model = jax.tree.unflatten(jax.tree.structure(self.layout.shapes), plain)
         return self._model
 
+    def plain(self, leaf: int) -> jax.Array:
+        """As the model has it. The weights must be checked and moved in."""
+        return self.layout.plain(leaf, self.leaves[leaf])
+
     def check(self) -> None:
+        if self._awaited:
+            raise RuntimeError(
+                f"sleep(level=2) dropped the weights, and {len(self._awaited)} of them, such as "
+                f"{self._paths[min(self._awaited)]}, are not wholly back; give them to update_weights"
+            )
         if lost := [self._paths[leaf] for leaf in self._shared if self.leaves[leaf].is_deleted()]:
             raise RuntimeError(
                 f"{len(lost)} of this LLM's weights, such as {min(lost)}, were donated to a jitted function or "
@@ -63,19 +95,34 @@ class WeightStore:
             if piece is None:
                 self.leaves[leaf] = self.layout.stored(leaf, tensor)
                 self._shared.add(leaf)
+                self._awaited.pop(leaf, None)
                 continue
-            if self._is_lost(leaf):
+            if self.leaves[leaf] is None or self._is_lost(leaf):
                 self.leaves[leaf] = self.layout.zeros(leaf)
             elif leaf in self._shared:
                 self.leaves[leaf] = jax.device_put(self.leaves[leaf], self._shardings[leaf], may_alias=False)
             self._shared.add(leaf)  # if the write is cut short, `check` finds the donated weight
             written = self.layout.place(self.leaves[leaf], tensor, piece)
             self.leaves[leaf] = written
+            self.leaves[leaf].block_until_ready()  # or tensors that are read from files pile up in the device's queue
             self._shared.discard(leaf)
+            if leaf in self._awaited and self._awaited[leaf].add(piece):
+                del self._awaited[leaf]
+
+    def drop(self) -> None:
+        """Lets go of all but the cache's scales, which an update by name can't bring back."""
+        self._model = None
+        for leaf, path in enumerate(self._paths):
+            if ".cache_scales." not in path:
+                self.leaves[leaf] = None
+                self._shared.discard(leaf)
+                self._awaited[leaf] = Coverage(self._shapes[leaf].shape)
 
     def move_out(self) -> None:
         """Moving a shared weight would free nothing."""
-        self.leaves = [leaf if at in self._shared else np.array(leaf) for at, leaf in enumerate(self.leaves)]
+        self.leaves = [
+            leaf if leaf is None or at in self._shared else np.array(leaf) for at, leaf in enumerate(self.leaves)
+        ]
 
     def move_in(self) -> None:
         self.leaves = [
@@ -86,6 +133,7 @@ class WeightStore:
     def close(self) -> None:
         self.leaves = []
         self._shared = set()
+        self._awaited = {}
         self._model = None
 
     def _is_lost(self, leaf: int) -> bool:

@@ -8,13 +8,11 @@ import numpy as np
 
 from ...engine.records import RoutingShape
 from ...models.config import ModelConfig
-from ...models.layers.moe import MoESpec
 
 
 def routing_shape(config: ModelConfig) -> RoutingShape | None:
     """None for a model without experts."""
-    routers = [layer.feed_forward.router for layer in config.stacks.kinds if isinstance(layer.feed_forward, MoESpec)]
-    if not routers:
+    if not (routers := config.routers):
         return None
     return RoutingShape(
         num_layers=len(config.layers),

@@ -1,0 +1,85 @@
+"""Takes an adapter from a trainer's model to the engine's layout, on the device."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ...engine.params import LoRARequest
+from ...models.layers.adapter import TrainableAdapter
+from ...models.layers.linear import LoRAStacks, LoRAWeights, adapters_of
+from ...models.loading.adapters import first_rows
+from ...models.model import Model, declared_weights
+from ..distributed.partitions import BY_SHARD
+from ..distributed.placement import Placement
+from .stacks import LoRALayout
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedAdapter:
+    key: bytes  # it differs at every load, since hashing the weights would take them through the host
+    stacks: LoRAStacks = dataclasses.field(repr=False)  # as `load_adapter` takes them
+    layout: LoRALayout = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedLoRARequest(LoRARequest):
+    """It has no path, and holds its weights for as long as it lives."""
+
+    adapter: TrainedAdapter = dataclasses.field(repr=False)
+
+
+class AdapterPacker:
+    def __init__(self, layout: LoRALayout, placement: Placement) -> None:
+        self._layout = layout
+        self._placement = placement
+        self._pack = jax.jit(functools.partial(_pack, layout))
+        self._num_loads = 0
+
+    def __call__(self, name: str, model: Model) -> TrainedLoRARequest:
+        adapters = adapters_of(model)
+        self._check(model, adapters)
+        stacks, is_finite = self._pack(self._placement.put(adapters, jax.P()))
+        # Other requests multiply it by zero, so it would spoil theirs too.
+        if not jax.device_get(is_finite):
+            dtype = self._layout.shards.whole.config.dtype
+            raise ValueError(f"the adapter {name!r} is not finite in {dtype}; its training has diverged")
+        self._num_loads += 1
+        adapter = TrainedAdapter(b"trained %d" % self._num_loads, self._placement.put(stacks, BY_SHARD), self._layout)
+        return TrainedLoRARequest(name, self._num_loads, "", adapter)
+
+    def _check(self, model: Model, adapters: dict[str, TrainableAdapter]) -> None:
+        if not adapters:
+            raise ValueError("the model has no adapter; give load_adapter the model that add_lora returned")
+        own = self._layout.shards.whole
+        ours = declared_weights(own)
+        theirs = declared_weights(model)
+        for path, adapter in adapters.items():
+            weight = f"{path}.weight"
+            is_alike = (
+                model.config.architecture == own.config.architecture and model.config.members == own.config.members
+            )
+            if not is_alike or weight not in ours or ours[weight].weight.shape != theirs[weight].weight.shape:
+                raise ValueError(f"the adapter of {path} doesn't fit this LLM; call add_lora on its own model")
+            if adapter.rank > self._layout.max_rank:
+                raise ValueError(
+                    f"the adapter has rank {adapter.rank}, above max_lora_rank={self._layout.max_rank}; "
+                    f"build the LLM with max_lora_rank={adapter.rank}"
+                )
+
+
+def _pack(layout: LoRALayout, adapters: dict[str, TrainableAdapter]) -> tuple[LoRAStacks, jax.Array]:
+    """All shards' parts end to end, and whether they are finite."""
+    num_shards = layout.shards.local.config.num_shards
+    shapes = layout.shapes(1)
+    stacks = {}
+    for leaf, module in layout.modules.items():
+        shards: list[Any] = [jax.tree.map(jnp.zeros_like, shapes[module])] * num_shards
+        if module in adapters:
+            rows = tuple(first_rows(layout.pieces, leaf))
+            whole = LoRAWeights(*adapters[module].fused(shapes[module].shrink.dtype, rows, layout.max_rank))
+            shards = [layout.shard_of(whole, leaf, shard) for shard in range(num_shards)]
+        stacks[module] = jax.tree.map(lambda *parts: jnp.concatenate(parts), *shards)
+    return stacks, jnp.stack([jnp.isfinite(half).all() for half in jax.tree.leaves(stacks)]).all()

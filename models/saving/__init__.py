@@ -1,0 +1,1 @@
+"""Writes weights and adapters as transformers and PEFT read them."""

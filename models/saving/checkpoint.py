@@ -1,0 +1,165 @@
+"""Writes a model's folder."""
+
+import contextlib
+import itertools
+import logging
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import interrupts
+from ..config import ModelConfig
+from ..family import Family
+from ..loading.checkpoint import INDEX, WEIGHTS, Checkpoint
+from ..loading.generation import generation_fields
+from ..loading.matching import open_tensors, unwrapped
+from ..loading.origin import Origin
+from .export import stored_names
+from .staging import staged, write_json, write_tensors
+
+logger = logging.getLogger("jax_runner")
+
+MAX_SHARD_BYTES = 4 << 30
+
+_SHARD = re.compile(r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+# They describe files that a save doesn't have.
+_DROPPED_FIELDS = ("quantization_config", "compression_config", "transformers_weights", "auto_map")
+
+type NamedTensors = Iterable[tuple[str, np.ndarray]]
+
+
+def save_checkpoint(
+    folder: Path,
+    shapes: Any,
+    family: Family,
+    tensors: NamedTensors,
+    *,
+    tokenizer: Any,  # None: there is none
+    generation_config: Mapping[str, Any],
+    max_shard_bytes: int,
+) -> None:
+    origin: Origin = shapes.config.origin
+    written: list[str] = []
+
+    def remove_earlier_weights() -> None:
+        # A single file would win over the new shards, so its removal is what makes them count.
+        earlier = [WEIGHTS, INDEX, *(path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name))]
+        for name in earlier:
+            if name not in written:
+                (folder / name).unlink(missing_ok=True)
+
+    with staged(folder, last=f"{WEIGHTS}*", then=remove_earlier_weights) as staging:
+        write_json(staging / "config.json", _config_fields(shapes.config, origin))
+        write_json(staging / "generation_config.json", generation_fields(generation_config, origin.text_config))
+        if tokenizer is not None:
+            _write_tokenizer(staging, tokenizer)
+        if origin.is_multimodal and origin.tensors is not None:
+            for path in origin.checkpoint.optional_files(_PROCESSOR_FILES):
+                shutil.copyfile(path, staging / path.name)
+        all_tensors = itertools.chain(tensors, _unused_tensors(shapes, family, origin))
+        written += _write_weights(staging, folder, all_tensors, max_shard_bytes)
+
+
+def _config_fields(config: ModelConfig, origin: Origin) -> dict[str, Any]:
+    def describe(fields: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {name: value for name, value in fields.items() if name not in _DROPPED_FIELDS}
+        types = {name: config.dtype for name in ("dtype", "torch_dtype") if name in fields} or {"dtype": config.dtype}
+        return kept | types | {"tie_word_embeddings": config.tied_embeddings}
+
+    text = describe(origin.text_config)
+    if not origin.is_multimodal or origin.tensors is None:
+        return text
+    inner = origin.stored_config["text_config"]
+    own_names = {name: inner[name] for name in ("architectures", "model_type") if name in inner}
+    text.pop("architectures", None)
+    shared = {name: text[name] for name in ("eos_token_id",) if name in origin.stored_config and name in text}
+    return describe(origin.stored_config) | shared | {"text_config": text | own_names}
+
+
+def _write_tokenizer(staging: Path, tokenizer: Any) -> None:
+    try:
+        tokenizer.save_pretrained(staging)
+    except Exception as error:  # tokenizers raises the bare class
+        raise OSError(f"the tokenizer can't be written: {error}") from error
+    settings = Checkpoint(staging).read_json("tokenizer_config.json")
+    # Under this name, every version of transformers follows tokenizer.json.
+    write_json(staging / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+
+def _unused_tensors(shapes: Any, family: Family, origin: Origin) -> Iterator[tuple[str, np.ndarray]]:
+    """Those that the engine never loaded, such as a tower for images. They are read from the checkpoint again."""
+    if origin.tensors is None:
+        return
+    own = {name for names in stored_names(shapes, family).values() for name in names}
+    names = {origin.tensors.stored_name(bare): bare for bare in origin.tensors}
+    unused = {
+        unwrapped(name): bare
+        for name, bare in names.items()
+        if unwrapped(name) not in own and family.is_unused(name, shapes.config)
+    }
+    if not unused:
+        return
+    tensors = None
+    with contextlib.suppress(ValueError):
+        tensors = open_tensors(Checkpoint(origin.checkpoint.folder).weight_files(), family)
+    is_quantized = bool(origin.text_config.get("quantization_config"))
+    missing = []
+    for name, bare in unused.items():
+        if tensors is not None and bare in tensors and (tensors.is_float(bare) or not is_quantized):
+            yield name, tensors.read(bare)
+        else:
+            missing.append(name)
+    if missing:
+        logger.warning(
+            "the save lacks %s and %d more that text doesn't use, since they are quantized or no longer in %s",
+            missing[0],
+            len(missing) - 1,
+            origin.checkpoint.folder,
+        )
+
+
+def _write_weights(staging: Path, folder: Path, tensors: NamedTensors, max_shard_bytes: int) -> list[str]:
+    """Holds one shard at a time, and returns the names of its files."""
+    shards: list[list[str]] = []
+    total_bytes = 0
+    for shard in _in_shards(tensors, max_shard_bytes):
+        write_tensors(staging / str(len(shards)), shard)
+        shards.append(list(shard))
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    files = [WEIGHTS] if len(shards) == 1 else _free_shard_names(folder, len(shards))
+    for index, file in enumerate(files):
+        (staging / str(index)).rename(staging / file)
+    if len(shards) == 1:
+        return files
+    weight_map = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+    write_json(staging / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+    return [*files, INDEX]
+
+
+def _in_shards(tensors: NamedTensors, max_shard_bytes: int) -> Iterator[dict[str, np.ndarray]]:
+    shard: dict[str, np.ndarray] = {}
+    num_bytes = 0
+    for name, tensor in tensors:
+        if shard and num_bytes + tensor.nbytes > max_shard_bytes:
+            yield shard
+            shard = {}
+            num_bytes = 0
+        shard[name] = tensor
+        num_bytes += tensor.nbytes
+        interrupts.deliver()
+    yield shard
+
+
+def _free_shard_names(folder: Path, count: int) -> list[str]:
+    """None replaces an earlier shard, so a crash can't leave a mix of two saves under one index."""
+    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    candidates = (
+        [f"model-{index + 1:05}-of-{count:05}{suffix}.safetensors" for index in range(count)] for suffix in suffixes
+    )
+    return next(names for names in candidates if not any((folder / name).exists() for name in names))
