@@ -31,7 +31,7 @@ test-oldest: .venv/.oldest
 test-oldest-slow:
 	$(MAKE) test-oldest ARGS="-m 'oldest and slow' $(ARGS)"
 
-# To save the outputs: make notebooks RL_STEPS=40 ARGS="--inplace --timeout 3600"
+# To save the outputs: make notebooks RL_STEPS=30 ARGS="--inplace --timeout 3600"
 notebooks: .venv/.notebooks
 	RL_STEPS=$(RL_STEPS) PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --timeout 180 $(ARGS) notebooks/*.ipynb
 
