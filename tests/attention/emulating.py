@@ -37,7 +37,7 @@ FAULTS = {
 FP8_FAULTS = {
     "a dropped wait for codes": functools.partial(faults.drop_waits, barrier="landed"),
     "a dropped wait for a widened tile": functools.partial(faults.drop_waits, barrier="ready"),
-    "a skipped wait for a free tile": functools.partial(faults.drop_waits, barrier="buffers.free"),
+    "a skipped wait for a free tile": functools.partial(faults.drop_waits, barrier="self.buffers.free"),
     "a missing proxy fence": functools.partial(faults.drop, opcode="fence.proxy.async"),
 }
 
