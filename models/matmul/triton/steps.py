@@ -82,7 +82,10 @@ def multiply_step(rows: jax.Array, run: Run, step: jax.Array, loaded: StepScales
     words = weights.values[matrix, columns, pl.ds(step * words_per_step, words_per_step)]
     if scheme.kind == "fp8":
         halves = [widen_float(_codes(words, bit, interpret), "fp8", rows.dtype, interpret) for bit in (0, 8)]
-        return _dot(rows, jnp.stack(halves, axis=-1).reshape(-1, depth)) * loaded.scales
+        values = jnp.stack(halves, axis=-1).reshape(-1, depth)
+        if len(rows) < depth:  # the scales go on whichever is smaller: the product or the weights
+            return _dot(rows, values) * loaded.scales
+        return _dot(rows, (values.astype(jnp.float32) * loaded.scales.T).astype(rows.dtype))
 
     scales = _to_bytes(loaded.scales).astype(jnp.uint8) if scheme.kind == "fp4" else loaded.scales
     scales = widen_scales(scales, rows.dtype).T[:, :, None]
