@@ -53,6 +53,8 @@ def multiply(
     """[splits * tiles, tile rows, out]. Only a dense layer may have several splits, which are then in float32."""
     _, height, in_size = rows.shape
     blocking = BLOCKINGS[height]
+    if height == 64 and projection.scheme is not None and projection.scheme.kind == "fp8":
+        blocking = blocking._replace(warps=8)  # four would spill on a B200
     num_parts = 1 if activation is None else 2
     out_size = projection.weights.shape[1] // num_parts
     width = min(blocking.weight_rows // num_parts, 1 << (out_size.bit_length() - 1))

@@ -20,6 +20,8 @@ _WORD_BITS = 16
 
 def step_depth(in_size: int, scheme: QuantScheme | None, most: int) -> int:
     """A power of two. A step of FP8 lies within one group, and one of 4 bits may also have several whole ones."""
+    if scheme is not None and scheme.has_zeros and scheme.group_size is not None:
+        most = min(most, pl.next_power_of_2(2 * scheme.group_size))  # four groups' zeros spill on a B200
     depth = math.gcd(in_size, most)
     if scheme is None or scheme.group_size is None or (scheme.bits == 4 and depth % scheme.group_size == 0):
         return depth
