@@ -31,7 +31,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     perplexities = {}
     for name, options in SETTINGS.items():
         with LLM(model, dtype="bfloat16", max_model_len=WINDOW, use_tqdm_on_load=False, **options) as llm:
-            ids = llm.get_tokenizer().encode(text)
+            ids = llm.get_tokenizer().encode(text, verbose=False)
             windows = [ids[start : start + WINDOW] for start in range(0, len(ids) - WINDOW + 1, WINDOW)]
             logprobs = np.concatenate(llm.logprobs(windows))
         perplexities[name] = np.exp(-logprobs.mean(dtype=np.float64))

@@ -66,9 +66,9 @@ def _from_checkpoint(
         has_bfloat16=has_bfloat16(compute_capability(device)),
     )
     quantization = read_quantization_config(raw_config)
-    origin = Origin(checkpoint, checkpoint.config(), raw_config)
-    config = dataclasses.replace(config, origin=origin)
     generation_config = {} if is_dummy else checkpoint.generation_config()
+    origin = Origin(checkpoint, checkpoint.config(), raw_config, generation_config)
+    config = dataclasses.replace(config, origin=origin)
     tokenizer = options.tokenizer
     wants_tokenizer = checkpoint.has_tokenizer() or (needs_tokenizer and not is_dummy)
     if isinstance(tokenizer, str | os.PathLike):

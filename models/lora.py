@@ -1,5 +1,6 @@
 """Gives a model LoRA weights to train."""
 
+import logging
 import math
 from collections.abc import Sequence
 
@@ -16,6 +17,8 @@ from .loading.adapters import adapted_pieces
 from .loading.layout import Piece
 from .model import Model
 from .registry import family_of
+
+logger = logging.getLogger("jax_runner")
 
 ALL_LINEAR = "all-linear"
 
@@ -36,6 +39,8 @@ def add_lora(
     if adapters_of(model):
         raise ValueError("the model has an adapter already; give add_lora the base model")
     by_module = _targeted(adapted_pieces(model, family), targets)
+    if model.config.routers and targets != ALL_LINEAR and any(path.endswith((".up", ".down")) for path in by_module):
+        logger.warning("adapters can't add to experts, so these targets reach only the dense and shared MLPs")
     rng = np.random.default_rng(checks.integer("seed", seed, 0))
 
     def new_pair(pieces: list[Piece]) -> LoRAPair:

@@ -24,7 +24,7 @@ class _Part(NamedTuple):
 
 
 _PARTS = {
-    "backends": _Part("check_kernels:compare", 14),
+    "backends": _Part("check_kernels:compare", 19),
     "pool": _Part("check_kernels:compare_in_a_large_pool", 3),
     "card": _Part("check_card:measure", 1),
     "kernels": _Part("check_kernels:time_backends", 8, may_end_early=True),

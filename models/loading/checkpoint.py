@@ -99,6 +99,10 @@ class Checkpoint(Folder):
         """The model's files, or the one that is named. Other safetensors files may hold the same weights again."""
         return self._model_paths if single == WEIGHTS else self._paths([single])
 
+    def indexed_files(self) -> list[str]:
+        """The shards that its index lists."""
+        return _shards(self._weight_map(INDEX))
+
     def optional_files(self, names: Sequence[str]) -> list[Path]:
         """Those of them that it has."""
         with contextlib.suppress(ValueError):  # without a network, only what is cached

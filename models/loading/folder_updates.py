@@ -10,6 +10,7 @@ from ..quantization.config import read_quantization_config
 from .checkpoint import Checkpoint
 from .layout import Piece, WeightLayout
 from .matching import embedding_piece, open_tensors, tied_head
+from .quantized.cache_scales import has_cache_scales
 from .quantized.stored import StoredMatrix, stored_pieces
 from .quantized.writes import runs_in
 from .updates import Update
@@ -20,9 +21,13 @@ def read_folder_updates(checkpoint: Checkpoint, layout: WeightLayout, family: Fa
     """Raises if any name, shape or type is wrong. The folder must hold the whole model."""
     raw_config = checkpoint.config()
     quantization = read_quantization_config(family.text_config(raw_config) or raw_config)
+    if quantization is None and (origin := layout.shapes.config.origin) is not None:  # it may be from hf_overrides
+        quantization = read_quantization_config(origin.text_config)
     tensors = open_tensors(checkpoint.weight_files(), family)
     readers = piece_readers(layout, family, tensors, quantization)
     matrices = stored_pieces(layout.shapes, family, quantization, tensors)
+    if not has_cache_scales(tensors):  # so the model keeps its own
+        readers = {piece: read for piece, read in readers.items() if piece in matrices}
     for piece, matrix in matrices.items():
         _check_scheme(layout, piece, matrix)
     head = tied_head(layout.shapes, family)

@@ -18,6 +18,7 @@ from ..loading.checkpoint import INDEX, WEIGHTS, Checkpoint
 from ..loading.generation import generation_fields
 from ..loading.matching import open_tensors, unwrapped
 from ..loading.origin import Origin
+from ..loading.tensor_files import TensorFiles
 from .export import stored_names
 from .staging import staged, write_json, write_tensors
 
@@ -39,16 +40,20 @@ def save_checkpoint(
     family: Family,
     tensors: NamedTensors,
     *,
-    tokenizer: Any,  # None: there is none
+    tokenizer: Any,  # None: the checkpoint's, if it has one
     generation_config: Mapping[str, Any],
     max_shard_bytes: int,
 ) -> None:
     origin: Origin = shapes.config.origin
+    if origin.is_quantized and folder.resolve() == origin.checkpoint.folder.resolve():
+        raise ValueError(f"{folder} holds the quantized checkpoint, and a save is widened; give it another folder")
+    if tokenizer is None and origin.checkpoint.has_tokenizer():
+        tokenizer = origin.checkpoint.tokenizer()
+    generation_config = generation_config or origin.generation_config
+    earlier = _earlier_weights(folder)
     written: list[str] = []
 
     def remove_earlier_weights() -> None:
-        # A single file would win over the new shards, so its removal is what makes them count.
-        earlier = [WEIGHTS, INDEX, *(path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name))]
         for name in earlier:
             if name not in written:
                 (folder / name).unlink(missing_ok=True)
@@ -63,6 +68,8 @@ def save_checkpoint(
                 shutil.copyfile(path, staging / path.name)
         all_tensors = itertools.chain(tensors, _unused_tensors(shapes, family, origin))
         written += _write_weights(staging, folder, all_tensors, max_shard_bytes)
+    if others := sorted({path.name for path in folder.glob("*.safetensors")} - set(written)):
+        logger.warning("%s also holds %s, which vLLM may load in place of this save", folder, others[0])
 
 
 def _config_fields(config: ModelConfig, origin: Origin) -> dict[str, Any]:
@@ -95,25 +102,25 @@ def _unused_tensors(shapes: Any, family: Family, origin: Origin) -> Iterator[tup
     """Those that the engine never loaded, such as a tower for images. They are read from the checkpoint again."""
     if origin.tensors is None:
         return
-    own = {name for names in stored_names(shapes, family).values() for name in names}
-    names = {origin.tensors.stored_name(bare): bare for bare in origin.tensors}
-    unused = {
-        unwrapped(name): bare
-        for name, bare in names.items()
-        if unwrapped(name) not in own and family.is_unused(name, shapes.config)
-    }
-    if not unused:
+    own = {name.removesuffix(".weight") for names in stored_names(shapes, family).values() for name in names}
+    by_module: dict[str, dict[str, str]] = {}  # from saved names to bare ones
+    for bare in origin.tensors:
+        name = unwrapped(origin.tensors.stored_name(bare))
+        module = name.rpartition(".")[0]
+        if name not in own and module not in own and family.is_unused(name, shapes.config):
+            by_module.setdefault(module, {})[name] = bare
+    if not by_module:
         return
     tensors = None
     with contextlib.suppress(ValueError):
         tensors = open_tensors(Checkpoint(origin.checkpoint.folder).weight_files(), family)
-    is_quantized = bool(origin.text_config.get("quantization_config"))
-    missing = []
-    for name, bare in unused.items():
-        if tensors is not None and bare in tensors and (tensors.is_float(bare) or not is_quantized):
-            yield name, tensors.read(bare)
+    missing: list[str] = []
+    for names in by_module.values():
+        # A quantized module's scales go with its values.
+        if tensors is None or not all(_is_plain(tensors, bare, origin) for bare in names.values()):
+            missing += names
         else:
-            missing.append(name)
+            yield from ((name, tensors.read(bare)) for name, bare in names.items())
     if missing:
         logger.warning(
             "the save lacks %s and %d more that text doesn't use, since they are quantized or no longer in %s",
@@ -121,6 +128,19 @@ def _unused_tensors(shapes: Any, family: Family, origin: Origin) -> Iterator[tup
             len(missing) - 1,
             origin.checkpoint.folder,
         )
+
+
+def _is_plain(tensors: TensorFiles, name: str, origin: Origin) -> bool:
+    return name in tensors and (tensors.is_float(name) or not origin.is_quantized)
+
+
+def _earlier_weights(folder: Path) -> list[str]:
+    """A single file would win over new shards, so it comes first: its removal is what makes them count."""
+    names = [WEIGHTS, INDEX, *(path.name for path in folder.glob("*.safetensors") if _SHARD.fullmatch(path.name))]
+    with contextlib.suppress(ValueError):  # there may be no index, or a damaged one
+        listed = Checkpoint(folder).indexed_files() if (folder / INDEX).is_file() else []
+        names += [name for name in listed if name.endswith(".safetensors") and Path(name).name == name]
+    return names
 
 
 def _write_weights(staging: Path, folder: Path, tensors: NamedTensors, max_shard_bytes: int) -> list[str]:

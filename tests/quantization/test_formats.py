@@ -1,5 +1,6 @@
 """Each format gives the tokens of the model that its own library dequantizes, and stays packed."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -90,6 +91,16 @@ def test_weights_stay_packed_on_the_device(make_llm, quantized, name, bits):
     up = make_llm(quantized(name)).model.blocks[0].mlp.up.weight
     assert up.shape == (2, 256, 64)
     assert up.values[...].on_device_size_in_bytes() == 2 * 256 * 64 * bits // 8
+
+
+def test_symmetric_gptq_whose_writer_did_not_subtract_from_its_zeros(make_llm, quantized, tmp_path):
+    """As Qwen's, which also list their exceptions in `dynamic`."""
+    case = CASES["gptq"]
+    tensors = tiny_quantized.tensors(case)
+    tensors |= {name: one + 0x11111111 for name, one in tensors.items() if name.endswith("qzeros")}
+    config = case.model | {"quantization_config": case.quantization | {"dynamic": {"lm_head": {}, "-:.*mtp.*": {}}}}
+    found = make_llm(tiny_quantized.write_checkpoint(tmp_path, config, tensors)).model
+    jax.tree.map(np.testing.assert_array_equal, found, make_llm(quantized("gptq")).model)
 
 
 def test_the_zero_biases_that_autogptq_adds_draw_no_warning_and_others_do(make_llm, tmp_path, caplog):

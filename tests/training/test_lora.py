@@ -133,6 +133,11 @@ def test_bad_arguments_to_add_lora(llm, arguments, message):
         add_lora(llm.model, *arguments)
 
 
+def test_targets_that_peft_would_also_put_on_experts_draw_a_warning(make_llm, caplog):
+    add_lora(make_llm("qwen3-moe").model, 2, 2, ["gate_proj"])
+    assert "can't add to experts" in caplog.text
+
+
 def test_what_can_not_be_loaded_or_saved_says_why(make_llm, llm, tmp_path):
     engine = make_llm(enable_lora=True)
     adapted = add_lora(engine.model, 4, 2, ["q_proj", "v_proj"])

@@ -127,6 +127,39 @@ def test_from_a_mesh(make_llm, name, by_expert):
     assert_equal(llm.export_weights(), tiny.tensors(tiny.CONFIGS[name]))
 
 
+def test_a_quantized_save_has_no_stray_scales_and_never_replaces_its_source(make_llm, tmp_path, caplog):
+    """Gemma 4's pattern of unused tensors also matches the keys and values of layers that are used."""
+    writers = {r"[kv]_proj\.weight": tiny_quantized.static_fp8}
+    case = tiny_quantized.Case(tiny.CONFIGS["gemma4-unified"], {"quant_method": "fp8"}, writers, reader="")
+    tower = tiny_quantized.static_fp8(np.random.RandomState(0), "vision_tower.patch.weight", (4, 4))
+    llm = make_llm(
+        tiny_quantized.write_checkpoint(tmp_path / "source", case.config, tiny_quantized.tensors(case) | tower)
+    )
+    llm.save_pretrained(tmp_path / "saved")
+    assert stored(tmp_path / "saved").keys() == tiny.tensors(case.model).keys()
+    assert "the save lacks vision_tower.patch" in caplog.text
+    with pytest.raises(ValueError, match="give it another folder"):
+        llm.save_pretrained(tmp_path / "source")
+
+
+def test_shards_of_any_name_that_an_index_lists_are_replaced_and_others_are_warned_of(llm, tmp_path, caplog):
+    shard = "model.safetensors-00001-of-00001.safetensors"  # as Qwen3.5's
+    for name in (shard, "consolidated.safetensors"):
+        save_file(NEGATED, tmp_path / name)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(TENSORS, shard)}))
+    llm.save_pretrained(tmp_path)
+    assert {path.name for path in tmp_path.glob("*.safetensors")} == {"model.safetensors", "consolidated.safetensors"}
+    assert "also holds consolidated.safetensors" in caplog.text
+
+
+def test_an_engine_without_a_tokenizer_or_a_generation_config_saves_the_checkpoints(make_llm, checkpoints, tmp_path):
+    source = Path(shutil.copytree(checkpoints["llama"], tmp_path / "source"))
+    (source / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    make_llm(make_llm(source).model).save_pretrained(tmp_path / "saved")
+    assert json.loads((tmp_path / "saved" / "generation_config.json").read_text()) == {"eos_token_id": [7, 9]}
+    assert make_llm(tmp_path / "saved").get_tokenizer().chat_template
+
+
 def test_a_later_save_replaces_all_weights_and_keeps_other_files(llm, make_llm, tmp_path):
     (tmp_path / "optimizer.safetensors.note").write_text("mine")
     (tmp_path / ".jax-runner-saving-killed").mkdir()
@@ -208,6 +241,18 @@ def test_an_update_from_a_folder(make_llm, checkpoints):
     quantizing = make_llm(load_format="dummy", quantization="fp8")
     quantizing.update_weights(str(checkpoints["llama"]))
     jax.tree.map(np.testing.assert_array_equal, quantizing.model, make_llm(quantization="fp8").model)
+
+
+def test_a_folder_leaves_the_caches_scales_and_the_overridden_quantization_as_they_were(
+    make_llm, checkpoints, tmp_path
+):
+    llm = make_llm(tiny_quantized.write_calibrated(tmp_path / "calibrated", "llama"))
+    before = jax.tree.map(np.array, llm.model)
+    llm.update_weights(checkpoints["llama"])
+    jax.tree.map(np.testing.assert_array_equal, llm.model, before)
+    case = tiny_quantized.CASES["awq"]
+    bare = tiny_quantized.write_checkpoint(tmp_path / "bare", case.model, tiny_quantized.tensors(case))
+    make_llm(bare, hf_overrides={"quantization_config": case.quantization}).update_weights(bare)
 
 
 def test_a_folder_that_does_not_fit_changes_nothing(make_llm, llm, checkpoints, tmp_path):

@@ -125,10 +125,11 @@ class GptqFormat(_InputMajorFormat):
         if not self.has_zeros and zeros.name in tensors:
             tensors.check_any(*zeros)
             whole_words = tensors.read(zeros.name).view(np.uint32)[:, : shape[0] // 8]
-            if (whole_words != 8 * _ONES - self._zeros_offset).any():
+            # Symmetric zeros are 8. Some writers leave out the subtraction, whatever format they name.
+            if not any((whole_words == zero * _ONES).all() for zero in (7, 8)):
                 raise ValueError(
                     f"config.json says that the weights are symmetric, and {tensors.stored_name(zeros.name)} says "
-                    "otherwise; correct its quantization_config's sym or checkpoint_format"
+                    "otherwise; correct its quantization_config's sym"
                 )
         extras = [f"{module}.g_idx", zeros.name]
         bias = f"{module}.bias"  # AutoGPTQ gives every layer one
