@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ..metadata import AttentionMetadata
 from .backend import AttentionPlan, QueryBuffer, get_backend
-from .cache import PagedCache
+from .cache import PagedCache, addressable_size
 from .config import AttentionConfig
 from .tiles import GPUS
 
@@ -102,6 +102,8 @@ def _check_shapes(
         if array.shape[1:] != shape or array.dtype != dtype:
             wanted = f"{dtype}[n, {str(shape)[1:-1]}]"
             raise ValueError(f"{name} is {array.dtype}{list(array.shape)}, and the config needs {wanted}")
+    if addressable_size(config, cache.keys.size) < cache.keys.size:
+        raise ValueError("the triton backend can't address an FP8 cache whose keys take between 2 and 4 GiB")
     if len(qkv) < metadata.num_tokens:
         raise ValueError(f"qkv has {len(qkv)} tokens, and the metadata has {metadata.num_tokens}")
     if metadata.page_size != config.page_size:

@@ -25,7 +25,7 @@ class _Part(NamedTuple):
 
 _PARTS = {
     "backends": _Part("check_kernels:compare", 19),
-    "pool": _Part("check_kernels:compare_in_a_large_pool", 3),
+    "pool": _Part("check_kernels:compare_in_a_large_pool", 5),
     "card": _Part("check_card:measure", 1),
     "kernels": _Part("check_kernels:time_backends", 8, may_end_early=True),
     "experts": _Part("check_experts:check_experts", 10, may_end_early=True),

@@ -37,11 +37,11 @@ def compare(backend: str, shard: int = 0, num_shards: int = 1) -> Iterator[Resul
 
 
 def compare_in_a_large_pool(_: Result) -> Iterator[Result]:
-    case = CASES["shared pages"]
     elements = HUGE_POOL if capability() else 1
-    for backend in BACKENDS if capability() else ["xla"]:
-        if not objection_to(case.config, backend, capability()):
-            yield attempt(f"{backend}, past element {elements}", _compare, backend, case, elements)
+    for suffix, case in (("", CASES["shared pages"]), (", FP8", CASES["head size 96, FP8"])):
+        for backend in BACKENDS if capability() else ["xla"]:
+            if not objection_to(case.config, backend, capability()):
+                yield attempt(f"{backend}, past element {elements}{suffix}", _compare, backend, case, elements)
 
 
 def time_backends(card: Result) -> Iterator[Result]:

@@ -4,6 +4,14 @@ import jax
 import numpy as np
 import pytest
 
+from jax_runner.attention import AttentionConfig, PagedCache, build_metadata, paged_attention, plan_attention
+from jax_runner.config import EngineConfig
+from jax_runner.diagnostics.inspection import plan_for
+from jax_runner.diagnostics.shapes import SHAPES
+from jax_runner.models.loading.weights import abstract_model
+from jax_runner.models.registry import resolve_model
+from jax_runner.runner.memory.sizing import fit_to_bytes
+from jax_runner.runner.memory.work_space import total_bytes
 from tests import reference, tiny, tiny_quantized
 from tests.helpers import assert_matches, generate, greedy, mostly_slow, pairwise
 from tests.tiny_quantized import ADAPTED, CASES
@@ -127,6 +135,27 @@ def test_a_draft_model_shares_the_caches_type(make_llm, calibrated):
     assert llm._runner.plan.cache.draft_pages.keys.dtype.itemsize == 1
     assert_matches(llm, reference.load_quantized("llama-calibrated-cache"))
     assert llm.stats().num_accepted_tokens > 0
+
+
+@pytest.mark.parametrize(("gib", "expected_gib"), [(4, 4), (5, 4), (8, 4), (9, 9)])
+def test_triton_gets_no_fp8_cache_that_its_offsets_would_overflow_in(caplog, gib, expected_gib):
+    options = EngineConfig(kv_cache_dtype="fp8", kv_cache_memory_bytes=gib << 30)
+    family, config = resolve_model(SHAPES["Llama-3.2-1B"], "bfloat16", on_gpu=True)
+    sketch = plan_for("a100", abstract_model(config, family), options, family)
+    assert total_bytes(fit_to_bytes(sketch, options, available=80 << 30).cache) == expected_gib << 30
+    assert ("can't address" in caplog.text) == (gib != expected_gib)
+
+
+def test_attention_alone_refuses_such_a_cache():
+    config = AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=64, kv_cache_dtype="fp8", backend="triton")
+
+    def attend():
+        one = {"query_lens": [1], "num_computed": [0], "prompt_lens": [1], "page_table": [[0]]}
+        plan = plan_attention(config, build_metadata(**one, num_tokens=1, page_size=16))
+        return paged_attention(config, jax.numpy.zeros((1, 3, 64), "bfloat16"), PagedCache.zeros(config, 3 << 20), plan)
+
+    with pytest.raises(ValueError, match="between 2 and 4 GiB"):
+        jax.eval_shape(attend)
 
 
 def with_scales(folder, scales):

@@ -7,8 +7,8 @@ Barriers, the same for keys and for values. Step s of each task has its codes in
   It starts that copy itself, if the task has such a step. So a task starts on an idle ring of codes.
 - A producer widens in `fetch`. `free` is as in ring.py, and the producer waits there before it writes a tile. After the
   commit it makes the one arrival on `ready`.
-- Without a producer, the compute warpgroup widens in `wait`, into its only tile. It has released the step before by
-  then, so there is neither `ready` nor `free`.
+- Without a producer, the compute warpgroup widens in `wait`, into its only tile. Each warp has awaited the wgmmas
+  that read that tile by then, and Mosaic syncs the warps before a store, so there is neither `ready` nor `free`.
 """
 
 import dataclasses

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ... import interrupts
+from ...attention.paged.cache import addressable_size
 from ...config import DEFAULT_UTILIZATION, EngineConfig
 from ...engine.records import Limits
 from ..device import allocator
@@ -139,6 +140,13 @@ def _fit_to_pool(sketch: RunnerPlan, options: EngineConfig, num_blocks: int, sou
     """`source` says what decided the number of blocks."""
     if not sketch.limits.windows:
         return sketch
+    if (addressable := _addressable_blocks(sketch, num_blocks)) < num_blocks:
+        logger.warning(
+            "the cache is lowered from %d blocks to %d, since Triton can't address an FP8 cache of 4 to 8 GiB",
+            num_blocks,
+            addressable,
+        )
+        num_blocks = addressable
     limits = dataclasses.replace(sketch.limits, num_blocks=num_blocks)
     wanted_len = sketch.limits.max_model_len
     capacity = bisect.bisect_right(range(1, wanted_len + 1), limits.num_pages, key=limits.pages_needed)
@@ -152,6 +160,23 @@ def _fit_to_pool(sketch: RunnerPlan, options: EngineConfig, num_blocks: int, sou
         logger.warning("max_model_len is lowered from %d to %d, which the KV cache can hold", wanted_len, capacity)
     limits = dataclasses.replace(limits, max_model_len=capacity)
     return dataclasses.replace(sketch, limits=limits, is_shortened=capacity < wanted_len)
+
+
+def _addressable_blocks(sketch: RunnerPlan, num_blocks: int) -> int:
+    cache = sketch.cache
+    pools = [(sketch.spec.groups, cache.pages)]
+    if sketch.spec.draft_model is not None:
+        pools.append((sketch.spec.draft_model.groups, cache.draft_pages))
+    block_sizes = [
+        (pool.keys.size // sketch.limits.num_blocks, spec.attention)
+        for groups, pool in pools
+        if pool is not None
+        for spec in groups.paged.values()
+    ]
+    # From the smallest, since lowering the count for one pool can only bring a larger one into that range.
+    for block_size, config in sorted(block_sizes, key=lambda pair: pair[0]):
+        num_blocks = addressable_size(config, num_blocks * block_size) // block_size
+    return num_blocks
 
 
 def block_bytes_of(sketch: RunnerPlan) -> int:

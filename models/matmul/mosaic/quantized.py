@@ -1,12 +1,13 @@
 """The steps of the kernel in kernel.py for quantized weights: FP8 times FP8, and 4 bits widened in registers.
 
 Barriers, where they differ from that file's.
-- A step's scales and zeros come through the ring too, and each of their copies arrives on `ready[stage]`.
+- A step's scales and zeros come through the ring too, as do the scales of rows that were rounded before. Each of their
+  copies arrives on `ready[stage]`.
 - The block starts by fetching `stages` steps. In step s it waits for all its wgmmas, since they read or write registers
   that it needs again, and then fetches step s + stages into the same stage.
 - Threads read the ring, so `commit_smem` orders those reads before that fetch.
-- Where a step rounds its own rows, it writes `narrowed`, and `commit_smem` orders that before the wgmmas. Those have
-  been awaited when the next step writes there, and Mosaic syncs the warps around each write.
+- Where a step rounds its own rows, it writes `narrowed` and `row_scales[0]`, and `commit_smem` orders that before the
+  wgmmas. Those have been awaited when the next step writes there, and Mosaic syncs the warps around each write.
 """
 
 import dataclasses
