@@ -33,7 +33,7 @@ test-oldest-slow:
 
 # To save the outputs: make notebooks RL_STEPS=30 ARGS="--inplace --timeout 3600"
 notebooks: .venv/.notebooks
-	RL_STEPS=$(RL_STEPS) PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --timeout 180 $(ARGS) notebooks/*.ipynb
+	RL_STEPS=$(RL_STEPS) PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --timeout 600 $(ARGS) notebooks/*.ipynb
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
