@@ -56,7 +56,7 @@ def test_gradients_of_a_packed_row_are_pytorchs(make_llm, name):
     ("name", "axis_type"),
     pairwise(["llama", "qwen3.5-moe", "gemma4"], ["Explicit", "Auto"], quick=[("llama", "Explicit")]),
 )
-def test_gradients_under_a_trainers_mesh_are_pytorchs_and_stay_sharded(make_llm, name, axis_type):
+def test_gradients_under_a_trainers_mesh_are_pytorchs(make_llm, name, axis_type):
     if jax.device_count() < 4:
         pytest.skip("needs 4 devices")
     mesh = jax.make_mesh((2, 2), ("fsdp", "tp"), axis_types=(getattr(AxisType, axis_type),) * 2)
@@ -71,7 +71,9 @@ def test_gradients_under_a_trainers_mesh_are_pytorchs_and_stay_sharded(make_llm,
         model = jax.tree.map(shard, make_llm(name).model)
         ids = jax.device_put(ids, jax.P("fsdp"))
         gradients = jax.jit(jax.grad(lambda model, ids: model.token_logprobs(ids, lengths).sum()))(model, ids)
-    assert not gradients.embedding.weight[...].sharding.is_fully_replicated
+    if axis_type == "Explicit":  # on automatic axes, XLA chooses
+        for weight, gradient in zip(jax.tree.leaves(model), jax.tree.leaves(gradients), strict=True):
+            assert gradient.sharding.is_equivalent_to(weight.sharding, weight.ndim)
     assert_gradients_match(name, gradients)
 
 
