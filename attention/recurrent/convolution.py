@@ -40,5 +40,5 @@ def convolve(
     terms = [before(token_reqs, within, kept - age) * tap[None] for age, tap in enumerate(taps.astype(jnp.float32))]
     if positions is not None:
         terms = [jnp.where(positions[:, None] >= kept - age, term, 0) for age, term in enumerate(terms)]
-    newest = jnp.stack([before(reqs, query_lens, kept - age) for age in range(kept)], axis=1)
+    newest = jnp.stack([before(reqs, query_lens, kept - age) for age in range(kept)], axis=1).astype(pool.dtype)
     return write_states(pool, rows, query_lens > 0, newest, functools.reduce(jnp.add, terms))
