@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jax_runner.models.loading.updates import compile_updates
 from jax_runner.models.quantization.array import dequantize
 from jax_runner.models.quantization.quantize import quantize_fp8
 from jax_runner.models.quantization.scheme import QuantScheme
@@ -31,8 +32,8 @@ def test_an_update_takes_wider_weights_and_compiles_nothing_after_warmup(make_ll
     weights = tiny.tensors(tiny.CONFIGS[model])
     if form != "checkpoint names":
         weights = nnx.state(make_llm(model, quantization="fp8" if form == "quantized state" else None).model)
-    if model == "llama":
-        llm.warmup(use_tqdm=False)
+    if model == "llama":  # the part of `warmup` that is about updates
+        compile_updates(llm._runner.device_state.weights.layout, llm._engine.family)
     compilations.clear()
     llm.update_weights(weights)
     assert compilations == [] or model != "llama"

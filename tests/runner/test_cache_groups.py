@@ -23,7 +23,9 @@ def test_groups_are_cut_into_few_tables_with_little_waste(sliding, full, depth, 
     assert (groups.depth, len(groups.windows)) == (depth, tables)
 
 
-@pytest.mark.parametrize(("model", "sliding", "full"), [("mistral", 1, 0), ("gemma3", 2, 1)])
+@pytest.mark.parametrize(
+    ("model", "sliding", "full"), [pytest.param("mistral", 1, 0, marks=pytest.mark.slow), ("gemma3", 2, 1)]
+)
 def test_a_request_of_ten_windows_holds_one_window_and_one_chunk(make_llm, model, sliding, full):
     llm, [case] = make_llm(model), reference.load(model)[-1:]
     llm.llm_engine.add_request("long", as_prompt(case), greedy(max_tokens=10 * tiny.WINDOW - len(case["prompt"])))

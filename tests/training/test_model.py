@@ -35,7 +35,7 @@ def addresses(tree):
     "model",
     mostly_slow(
         ["llama", "phi3", "qwen2", "gemma3", "gpt2", "mamba2", "granite-hybrid", "qwen3.5-moe", "gemma4", "gpt-oss"],
-        quick=["phi3", "qwen2", "gpt2", "mamba2"],
+        quick=["phi3", "gpt2"],
     ),
 )
 def test_the_model_the_engine_and_transformers_agree(make_llm, model):
@@ -57,9 +57,8 @@ def test_the_model_the_engine_and_transformers_agree(make_llm, model):
         assert gaps[before:].max(initial=0) < 1e-4 and (not crosses or gaps[:before].max() > 1e-2)
 
 
-@pytest.mark.parametrize(
-    "model", mostly_slow(["gemma3", "granite-hybrid", "qwen3.5", "gemma4"], quick=["granite-hybrid"])
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["gemma3", "granite-hybrid", "qwen3.5", "gemma4"])
 def test_gradients_match_finite_differences(make_llm, model):
     ids, lengths = padded([CASES[8]["prompt"], CASES[1]["prompt"]])
     graph, state = nnx.split(make_llm(model).model)

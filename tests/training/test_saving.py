@@ -176,8 +176,16 @@ def full_disk(*arguments):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
+@pytest.fixture
+def usual_ctrl_c():
+    """A background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("fault", ["a full disk", "a late full disk", "Ctrl-C"])
-def test_a_save_that_fails_leaves_the_earlier_one_whole(llm, tmp_path, monkeypatch, fault):
+def test_a_save_that_fails_leaves_the_earlier_one_whole(llm, tmp_path, monkeypatch, usual_ctrl_c, fault):
     llm.save_pretrained(tmp_path / "old", **SHARDED)
     before = contents(tmp_path)
     llm.update_weights(NEGATED)
