@@ -38,8 +38,7 @@ def acceptance(llm):
     ("model", "blocks"),
     [
         ("phi3", 10),
-        ("mistral", 5),
-        *(pytest.param(*one, marks=pytest.mark.slow) for one in [("llama", 10), ("gemma3", 6)]),
+        *(pytest.param(*one, marks=pytest.mark.slow) for one in [("mistral", 5), ("llama", 10), ("gemma3", 6)]),
     ],
 )
 def test_a_draft_model_under_preemption_prefix_hits_windows_and_longrope(drafting, model, blocks):

@@ -69,8 +69,8 @@ def test_each_device_holds_only_its_shard(spread):
     [
         pytest.param("phi3", 2, 1, 1, marks=slow),
         pytest.param("gpt2", 4, 1, 1, marks=slow),
-        pytest.param("mamba2", 4, 1, 1, marks=slow),
-        ("granite-hybrid", 2, 2, 1),
+        ("mamba2", 4, 1, 1),
+        pytest.param("granite-hybrid", 2, 2, 1, marks=slow),
         pytest.param("phi3-partial", 2, 2, 2, marks=slow),
         pytest.param("gemma3", 2, 2, 1, marks=slow),
         pytest.param("qwen2", 4, 1, 1, marks=slow),

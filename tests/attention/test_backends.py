@@ -33,9 +33,9 @@ def fault(case, backend, capability, sample=None):
 
 
 # In `make test`, each 16-bit case runs on one backend at least. Mosaic's interpreter is slow; the emulator has others.
-ON_MOSAIC = ["head size 96", "shared pages"]
+ON_MOSAIC = ["head size 96"]
 ON_TRITON = [
-    *ON_MOSAIC,
+    "shared pages",
     "mixed",
     "several tasks a block, with drafts",
     "a short window",

@@ -27,7 +27,7 @@ from tests.ptx.memory import SHARED_START
 pytestmark = needs_plugin
 H100_SMS = GPUS["h100"].num_sms
 FEW_SMS = 2  # so that each block has several tasks
-QUICK = {("pages of 128, no rotation, FP8", FEW_SMS), ("drafts of a group of 16", H100_SMS)}
+QUICK = {("head size 96", FEW_SMS), ("pages of 128, no rotation, FP8", FEW_SMS)}
 RUNS = [
     *((name, FEW_SMS) for name in CASES),
     *((name, H100_SMS) for name in ("mixed", "drafts of a group of 16", "a long window", "head size 512")),

@@ -18,7 +18,7 @@ from jax_runner.runner.step.input_batch import pack_step, prepare_inputs
 from jax_runner.runner.step.program import jitted
 from jax_runner.runner.step.sampler import prompt_logprobs
 from tests import reference
-from tests.helpers import as_prompt, assert_matches, generate, greedy, pairwise
+from tests.helpers import as_prompt, assert_matches, generate, greedy, mostly_slow, pairwise
 
 CASES = reference.load("llama")
 
@@ -129,7 +129,7 @@ def test_the_host_reads_only_tokens_and_only_after_launching_the_next_step(llm, 
     assert_reads_are_one_step_late(log_of_launches_and_reads(llm, monkeypatch))
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.parametrize("method", mostly_slow(["ngram", "draft_model"], quick=["draft_model"]))
 def test_nor_does_it_read_lengths_when_drafts_are_on(make_llm, checkpoints, monkeypatch, method):
     drafts = {"model": checkpoints["llama"]} if method == "draft_model" else {"prompt_lookup_max": 1}
     llm = make_llm(speculative_config={"method": method, "num_speculative_tokens": 3, **drafts})

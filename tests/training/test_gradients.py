@@ -45,7 +45,7 @@ def assert_gradients_match(name, gradients):
         np.testing.assert_allclose(found[key], summary, rtol=0, atol=1e-3 * summary[0] + 1e-7 * longest, err_msg=key)
 
 
-@pytest.mark.parametrize("name", mostly_slow(reference.GRADIENTS, ["llama", "qwen3.5-moe"]))
+@pytest.mark.parametrize("name", mostly_slow(reference.GRADIENTS, ["qwen3.5-moe"]))
 def test_gradients_of_a_packed_row_are_pytorchs(make_llm, name):
     ids, segment_ids = pack(PROMPTS[reference.GRADIENT_PROMPTS], padding=3)
     gradients = total_gradient(make_llm(name).model, [ids], [len(ids) - 3], segment_ids=[segment_ids])

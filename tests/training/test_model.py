@@ -90,7 +90,7 @@ def test_bad_input_to_the_model(llm, ids, lengths, message):
         llm.model(ids, lengths)
 
 
-@pytest.mark.parametrize("model", mostly_slow(reference.HIDDEN_STATES, quick=["llama", "granite-hybrid"]))
+@pytest.mark.parametrize("model", mostly_slow(reference.HIDDEN_STATES, quick=["llama"]))
 def test_hidden_states_are_transformers(make_llm, model):
     llm, expected = make_llm(model, num_gpu_blocks_override=10), np.array(reference.load_hidden_states(model))
     prompts = [case["prompt"] for case in reference.load(model)]
@@ -129,7 +129,7 @@ def test_an_engine_from_a_model_in_memory(llm, checkpoints):
 
 
 @pytest.mark.parametrize("form", ["state", "pure", "module", "checkpoint", "in parts"])
-@pytest.mark.parametrize("model", ["llama", "gpt2", "granite-hybrid"])
+@pytest.mark.parametrize("model", mostly_slow(["llama", "gpt2", "granite-hybrid"], quick=["llama", "gpt2"]))
 def test_new_weights_in_any_form_leave_no_stale_prefix(make_llm, model, form):
     llm, trained, cases = make_llm(model, load_format="dummy"), make_llm(model).model, reference.load(model)[-2:]
     generate(llm, [case["prompt"] for case in cases], greedy(max_tokens=1))
