@@ -17,11 +17,16 @@ ORDERS = {
     "jax_runner": [
         "attention checks interrupts isolation",
         "engine models sampling speculative_config profiling",
+        "vllm_options",
         "config",
+        "engine_args",
         "runner",
         "sources",
-        "assembly",
+        "assembly beam_search",
         "llm diagnostics",
+        "async_llm",
+        "server",
+        "compat",
         "cli",
         "__main__",
     ],
@@ -133,7 +138,7 @@ def test_clients_use_no_private_member_of_another_object():
     private = [
         (name, ast.unparse(node))
         for name, _, tree in SOURCES
-        if name.startswith(("jax_runner.cli", "jax_runner.diagnostics"))
+        if name.startswith(("jax_runner.cli", "jax_runner.diagnostics", "jax_runner.server"))
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
         if node.attr not in named_tuples and ast.unparse(node.value) != "self"
