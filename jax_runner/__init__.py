@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .engine.outputs.results import CompletionOutput, Logprob, RequestOutput
-from .engine.params import LoRARequest, SamplingParams, StructuredOutputsParams
+from .engine.params import LoRARequest, RequestOutputKind, SamplingParams, StructuredOutputsParams
+from .engine_args import AsyncEngineArgs, EngineArgs
 
 if TYPE_CHECKING:
     from .llm import LLM
@@ -12,10 +13,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "CompletionOutput",
+    "EngineArgs",
     "LoRARequest",
     "Logprob",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
     "register_model",

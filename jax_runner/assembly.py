@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import logging
 import os
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from .attention import AttentionConfig, select_backend
 from .config import DEFAULT_UTILIZATION, EngineConfig
 from .engine.core import EngineCore
 from .engine.inputs.input_processor import InputProcessor
+from .engine.llm_engine import EngineModelConfig
 from .engine.lockstep import Lockstep
 from .engine.scheduler.router import ReplicaRouter
 from .engine.scheduler.scheduler import Scheduler
@@ -46,6 +48,7 @@ class Engine:
     input_processor: InputProcessor
     core: EngineCore
     runner: ModelRunner
+    model_config: EngineModelConfig
     family: Family | None  # None for a model that no checkpoint names
     generation_config: Mapping[str, Any]
     pack_adapter: AdapterPacker | None  # None: adapters are off
@@ -82,9 +85,25 @@ def start_engine(model: str | os.PathLike[str] | Model, **arguments: Any) -> Eng
         input_processor=_start_input_processor(source, runner.plan, options),
         core=_start_core(runner, options),
         runner=runner,
+        model_config=_describe_model(model, runner.plan, options),
         family=source.family,
         generation_config=source.generation_config,
         pack_adapter=AdapterPacker(runner.plan.lora_layout, placement) if options.enable_lora else None,
+    )
+
+
+def _describe_model(model: Any, plan: RunnerPlan, options: EngineConfig) -> EngineModelConfig:
+    config = plan.config
+    return EngineModelConfig(
+        model=config.architecture or type(model).__name__ if isinstance(model, Model) else os.fspath(model),
+        dtype=config.dtype,
+        max_model_len=plan.limits.max_model_len,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        max_logprobs=plan.limits.max_logprobs,
+        seed=options.seed or 0,
+        revision=options.revision,
+        hf_config=None if config.origin is None else types.SimpleNamespace(**config.origin.text_config),
     )
 
 

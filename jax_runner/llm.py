@@ -17,15 +17,15 @@ from . import checks, interrupts, profiling
 from .assembly import start_engine
 from .config import EngineConfig
 from .engine import client
-from .engine.client import OutputKind
 from .engine.inputs.chat import Conversation, chat_prompts
 from .engine.inputs.chat_template_file import load_chat_template
 from .engine.inputs.prompts import Prompt
 from .engine.llm_engine import LLMEngine
 from .engine.outputs.prompt_outputs import HiddenStates, LogprobArray, PromptOutput
 from .engine.outputs.results import RequestOutput, Stats, StepRecord
-from .engine.params import LoRARequest, SamplingParams
+from .engine.params import LoRARequest, RequestOutputKind, SamplingParams
 from .engine.request import RequestGroup, requests_of
+from .engine_args import EngineArgs
 from .models import Family, Model
 from .models.decoder import Decoder
 from .models.loading.checkpoint import Checkpoint
@@ -61,7 +61,12 @@ class LLM:
         self._input_processor = self._engine.input_processor
         self._core = self._engine.core
         self._runner = self._engine.runner
-        self.llm_engine = LLMEngine(self._core, self._input_processor)
+        self.model_config = self._engine.model_config
+        self.llm_engine = LLMEngine(self._core, self._input_processor, self.model_config)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True, lora_request: Loras = None
@@ -79,7 +84,7 @@ class LLM:
     ) -> Generator[RequestOutput, None, None]:
         """`generate`, as an iterator of what each step adds. Closing it aborts its requests."""
         groups = self._process_inputs(prompts, sampling_params, lora_request)
-        return client.stream(self._core, groups, OutputKind.DELTA)
+        return client.stream(self._core, groups, RequestOutputKind.DELTA)
 
     def chat(
         self,

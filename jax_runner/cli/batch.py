@@ -7,9 +7,9 @@ import random
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..engine.client import EngineClient, OutputKind
+from ..engine.client import EngineClient
 from ..engine.outputs.results import CompletionOutput, RequestOutput
-from ..engine.params import LoRARequest
+from ..engine.params import LoRARequest, RequestOutputKind
 from ..engine.request import RequestGroup
 from . import flags
 from .prompt_files import Entry
@@ -111,7 +111,7 @@ class BatchRunner:
         window: dict[str, Entry] = {}
         num_requests = 0
         num_chars = 0
-        with EngineClient(self._engine.core, OutputKind.FINAL_ONLY) as client:
+        with EngineClient(self._engine.core, RequestOutputKind.FINAL_ONLY) as client:
             while window or not is_exhausted:
                 groups = []
                 max_chars = min(num_chars + _REFILL_CHARS, _WINDOW_CHARS)

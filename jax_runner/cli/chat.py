@@ -65,8 +65,9 @@ def _answer(
     lora: LoRARequest | None,
     is_terminal: bool,
 ) -> str:
-    from ..engine.client import OutputKind, stream
+    from ..engine.client import stream
     from ..engine.inputs.chat import FOR_AN_ANSWER, chat_prompts
+    from ..engine.params import RequestOutputKind
 
     name = "the conversation"
     answer = ""
@@ -74,7 +75,7 @@ def _answer(
     stop_reason = None
     prompts = chat_prompts(engine.input_processor, conversation, FOR_AN_ANSWER, name)
     groups = engine.input_processor.process(prompts, params, lora, names=[name])
-    deltas = stream(engine.core, groups, OutputKind.DELTA)
+    deltas = stream(engine.core, groups, RequestOutputKind.DELTA)
     interrupts = [KeyboardInterrupt] if is_terminal else []
     with contextlib.suppress(*interrupts), contextlib.closing(deltas):
         for delta in deltas:

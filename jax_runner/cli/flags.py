@@ -2,51 +2,19 @@
 
 import argparse
 import dataclasses
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..config import EngineConfig
 from ..engine.params import LoRARequest, SamplingParams
+from ..engine_args import INTEGER, INTEGERS, NUMBER, OBJECT, SWITCH, flag_of
 
 type Flags = Mapping[str, tuple[str, Mapping[str, Any]]]  # by argument name: its help, and how argparse reads it
 
 
-def integers(text: str) -> list[int]:
-    return [int(part) for part in text.split(",")]
-
-
-def json_object(text: str) -> Any:
-    if not isinstance(found := json.loads(text), dict):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
-    return found
-
-
-_TEXT: dict[str, Any] = {}
-INTEGER = {"type": int, "metavar": "N"}
-_INTEGERS = {"type": integers, "metavar": "N,N,..."}
-NUMBER = {"type": float, "metavar": "X"}
-_OBJECT = {"type": json_object, "metavar": "JSON"}
-_SWITCH = {"action": argparse.BooleanOptionalAction}
-
-_READING_BY_TYPE: dict[Any, Mapping[str, Any]] = {
-    bool: _SWITCH,
-    int: INTEGER,
-    int | None: INTEGER,
-    float | None: NUMBER,
-    Sequence[int] | None: _INTEGERS,
-    Mapping[str, Any] | None: _OBJECT,
-}
-
-
 def _engine_flags(fields: Iterable[dataclasses.Field[Any]]) -> Flags:
     flags: dict[str, Any] = {"model": ("a Hub name or a folder", {"required": True})}
-    for field in fields:
-        if description := field.metadata["help"]:
-            if field.type is bool:
-                description += " (on)" if field.default else " (off)"
-            flags[field.name] = description, _READING_BY_TYPE.get(field.type, _TEXT)
-    return flags
+    return flags | {field.name: flag_of(field) for field in fields if field.metadata["help"]}
 
 
 ENGINE = _engine_flags(dataclasses.fields(EngineConfig))
@@ -63,17 +31,17 @@ SAMPLING: Flags = {
     "presence_penalty": ("taken from the logits of tokens in the output", NUMBER),
     "frequency_penalty": ("the same, times their count", NUMBER),
     "repetition_penalty": ("scales down the logits of tokens in the prompt or the output", NUMBER),
-    "logit_bias": ("added to logits, by token id", _OBJECT),
-    "allowed_token_ids": ("the only tokens to sample", _INTEGERS),
+    "logit_bias": ("added to logits, by token id", OBJECT),
+    "allowed_token_ids": ("the only tokens to sample", INTEGERS),
     "bad_words": ("a word that must not be generated; may be repeated", {"action": "append"}),
     "logprobs": ("in JSON results: the chosen token's log-probability, and those of the N likeliest", INTEGER),
     "prompt_logprobs": ("the same, for the prompt", INTEGER),
     "stop": ("a string that ends the output; may be repeated", {"action": "append"}),
-    "stop_token_ids": ("tokens that end the output", _INTEGERS),
-    "include_stop_str_in_output": ("keep the stop string in the text (off)", _SWITCH),
-    "ignore_eos": ("go on past the end-of-sequence token (off)", _SWITCH),
-    "skip_special_tokens": ("leave special tokens out of the text (on)", _SWITCH),
-    "structured_outputs": ('one of json, regex, choice and grammar, such as {"choice": ["yes", "no"]}', _OBJECT),
+    "stop_token_ids": ("tokens that end the output", INTEGERS),
+    "include_stop_str_in_output": ("keep the stop string in the text (off)", SWITCH),
+    "ignore_eos": ("go on past the end-of-sequence token (off)", SWITCH),
+    "skip_special_tokens": ("leave special tokens out of the text (on)", SWITCH),
+    "structured_outputs": ('one of json, regex, choice and grammar, such as {"choice": ["yes", "no"]}', OBJECT),
 }
 
 

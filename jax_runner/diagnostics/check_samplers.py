@@ -56,7 +56,7 @@ def time_samplers(_: Result) -> Iterator[Result]:
 def _requests_in_every_slot(engine: Engine, sampler: SamplerKind, has_processors: bool) -> Iterator[LastHiddenStates]:
     """Puts real settings on the device, and gives random hidden states to sample from."""
     runner = engine.runner
-    loop = LLMEngine(engine.core, engine.input_processor)
+    loop = LLMEngine(engine.core, engine.input_processor, engine.model_config)
     num_slots = runner.limits.max_num_seqs
     params = SamplingParams(ignore_eos=True, **_SETTINGS[sampler], **(_PENALTIES if has_processors else {}))
     request_ids = [str(index) for index in range(num_slots)]

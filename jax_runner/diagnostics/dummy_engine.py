@@ -91,7 +91,7 @@ def single_request_engine(model: str, **options: Any) -> Engine:
 @contextlib.contextmanager
 def steady_steps(engine: Engine, num_decodes: int, prompt_len: int = 0) -> Iterator[Callable[[], None]]:
     """Gives a function that runs one more step of so many decodes, beside a new prompt unless its length is 0."""
-    loop = LLMEngine(engine.core, engine.input_processor)
+    loop = LLMEngine(engine.core, engine.input_processor, engine.model_config)
     counter = itertools.count()
     request_ids: list[str] = []
 

@@ -3,7 +3,6 @@
 Whoever needs a token steps the loop, for all callers. Each sees only the outputs of its own requests.
 """
 
-import enum
 from collections.abc import Generator, Iterable, Sequence
 from typing import Self
 
@@ -12,19 +11,15 @@ from tqdm.auto import tqdm
 from .. import interrupts
 from .core import EngineCore
 from .outputs.results import RequestOutput
+from .params import RequestOutputKind
 from .request import Inbox, RequestGroup, requests_of
-
-
-class OutputKind(enum.Enum):
-    CUMULATIVE = enum.auto()  # everything so far, after each token
-    DELTA = enum.auto()  # what each step adds
-    FINAL_ONLY = enum.auto()  # everything, at the end
 
 
 class EngineClient:
     """Leaving its `with` block aborts the requests that are unfinished."""
 
-    def __init__(self, core: EngineCore, output_kind: OutputKind) -> None:
+    def __init__(self, core: EngineCore, output_kind: RequestOutputKind | None = None) -> None:
+        """With no `output_kind`, each request has that of its own parameters."""
         self._core = core
         self._output_kind = output_kind
         self._groups: dict[str, RequestGroup] = {}  # until their last output has been taken
@@ -45,9 +40,11 @@ class EngineClient:
     def add(self, groups: Sequence[RequestGroup]) -> None:
         """Adds all or none."""
         requests = requests_of(groups)
-        for request in requests:
-            request.inbox = self._inbox
-            request.is_streamed = self._output_kind is not OutputKind.FINAL_ONLY
+        for group in groups:
+            group.output_kind = self._output_kind or group.requests[0].params.output_kind
+            for request in group.requests:
+                request.inbox = self._inbox
+                request.is_streamed = group.is_streamed
         with self._core.lock:
             for group in groups:
                 self.check_unused(group.id)
@@ -71,9 +68,8 @@ class EngineClient:
             groups = [self._groups[request_id] for request_id in self._inbox if request_id in self._groups]
             if self._core.is_closed and any(request.is_aborted for request in requests_of(groups)):
                 raise RuntimeError("this LLM was closed while it was generating")
-            if self._output_kind is OutputKind.FINAL_ONLY:
-                groups = [group for group in groups if group.is_finished]
-            outputs = self._core.outputs(groups, deltas=self._output_kind is OutputKind.DELTA) if groups else []
+            groups = [group for group in groups if group.is_streamed or group.is_finished]
+            outputs = self._core.outputs(groups) if groups else []
             finished_ids = [output.request_id for output in outputs if output.finished]
             outputs = [output for output in outputs if output.outputs]
             # Last, so that after an interrupt before this, the next call has these outputs.
@@ -102,7 +98,9 @@ class EngineClient:
             self.abort(list(self._groups))
 
 
-def stream(core: EngineCore, groups: Sequence[RequestGroup], kind: OutputKind) -> Generator[RequestOutput, None, None]:
+def stream(
+    core: EngineCore, groups: Sequence[RequestGroup], kind: RequestOutputKind
+) -> Generator[RequestOutput, None, None]:
     """Yields outputs as they come. However it ends, its requests are gone afterwards."""
     with EngineClient(core, kind) as client:
         client.add(groups)
@@ -115,7 +113,7 @@ def generate(core: EngineCore, groups: Sequence[RequestGroup], label: str | None
     requests = set(requests_of(groups))
     outputs: dict[str, RequestOutput] = {}
     num_tokens = 0
-    with EngineClient(core, OutputKind.FINAL_ONLY) as client:
+    with EngineClient(core, RequestOutputKind.FINAL_ONLY) as client:
         client.add(groups)
         with interrupts.held():  # tqdm would keep its own lock
             bar = tqdm(desc=label, total=len(requests), unit=" requests", miniters=0, disable=label is None)

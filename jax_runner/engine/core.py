@@ -111,8 +111,8 @@ class EngineCore:
         return token_owners
 
     @_update()  # it brings their text up to date
-    def outputs(self, groups: Iterable[RequestGroup], deltas: bool = False) -> list[RequestOutput]:
-        return [group.delta() if deltas else group.output() for group in groups]
+    def outputs(self, groups: Iterable[RequestGroup]) -> list[RequestOutput]:
+        return [group.next_output() for group in groups]
 
     @_update()
     def reset_prefix_cache(self) -> bool:

@@ -1,9 +1,11 @@
 """The engine for callers with their own loop."""
 
+import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 from .. import checks
-from .client import EngineClient, OutputKind
+from .client import EngineClient
 from .core import EngineCore
 from .inputs.input_processor import InputProcessor
 from .inputs.prompts import Prompt
@@ -11,13 +13,35 @@ from .outputs.results import RequestOutput
 from .params import LoRARequest, SamplingParams
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineModelConfig:
+    """What an engine runs, once its options are fitted to the machine. The names are those of vLLM's `ModelConfig`."""
+
+    model: str  # the Hub name or folder, as given; for a model in memory, its architecture
+    dtype: str
+    max_model_len: int  # the effective one
+    vocab_size: int
+    hidden_size: int
+    max_logprobs: int
+    seed: int = 0
+    revision: str | None = None  # None: the default branch, or a folder
+    hf_config: Any = dataclasses.field(default=None, repr=False)  # config.json's fields as attributes; None without one
+
+    def get_vocab_size(self) -> int:
+        return self.vocab_size
+
+    def get_hidden_size(self) -> int:
+        return self.hidden_size
+
+
 class LLMEngine:
     """`LLM.llm_engine`. Its requests share steps with those of `generate`, and neither sees the other's outputs."""
 
-    def __init__(self, core: EngineCore, input_processor: InputProcessor) -> None:
+    def __init__(self, core: EngineCore, input_processor: InputProcessor, model_config: EngineModelConfig) -> None:
+        self.model_config = model_config
         self._core = core
         self._input_processor = input_processor
-        self._client = EngineClient(core, OutputKind.CUMULATIVE)
+        self._client = EngineClient(core)
 
     def add_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams, *, lora_request: LoRARequest | None = None
@@ -27,7 +51,7 @@ class LLMEngine:
         self._client.add([self._input_processor.process_one(request_id, prompt, params, lora_request)])
 
     def step(self) -> list[RequestOutput]:
-        """Runs one step, and returns the whole output so far of each request that has new tokens.
+        """Runs one step, and returns the output of each request that has new tokens, as its `output_kind` asks.
 
         With `async_scheduling`, a step's tokens come with the next call.
         """

@@ -1,6 +1,7 @@
 """How one request samples and when it stops."""
 
 import dataclasses
+import enum
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,12 @@ _GREEDY_UNDER = 1e-5
 _MAX_N = 16384
 _MAX_ENTRIES = 1 << 20  # in each list; four times the largest vocabulary
 _MAX_TEMPERATURE = 1e30  # finite in float32
+
+
+class RequestOutputKind(enum.Enum):
+    CUMULATIVE = 0  # everything so far, after each token
+    DELTA = 1  # what each step adds
+    FINAL_ONLY = 2  # everything, at the end
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +91,7 @@ class SamplingParams:
     bad_words: Sequence[str] | None = None  # None: none
     structured_outputs: StructuredOutputsParams | None = None  # None: free text
     routed_experts: bool = False  # whether to report the experts that each token was sent to
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE  # for `llm_engine` and `AsyncLLM`
 
     def __post_init__(self) -> None:
         self.temperature = checks.number("temperature", self.temperature, 0, _MAX_TEMPERATURE)
@@ -98,6 +106,7 @@ class SamplingParams:
         self.prompt_logprobs = checks.optional_integer("prompt_logprobs", self.prompt_logprobs, 0)
         for name in ("include_stop_str_in_output", "ignore_eos", "detokenize", "skip_special_tokens", "routed_experts"):
             checks.flag(name, getattr(self, name))
+        checks.instance("output_kind", self.output_kind, RequestOutputKind, "a RequestOutputKind")
 
         self.n = checks.integer("n", self.n, 1, _MAX_N)
         if self.n > 1 and self.is_greedy:

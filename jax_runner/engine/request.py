@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .outputs.completion import Completion
 from .outputs.prompt_outputs import PromptLogprobs, PromptOutput
 from .outputs.results import CompletionOutput, RequestOutput, TokenLogprobs
-from .params import SamplingParams
+from .params import RequestOutputKind, SamplingParams
 from .records import AdapterWeights, LogitsProcessorParams, SamplingValues
 
 type Inbox = dict[str, None]  # the ids of a client's requests that have a new output, in order
@@ -86,6 +86,7 @@ class RequestGroup:
 
     prompt: str | None  # None for a prompt given as ids
     requests: list[Request]  # `n` of them, with one id. The first has the prompt's output.
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE  # its client sets it
     _changed: set[int] | None = None  # the indices that have notified since the last output; None if n is 1
     _first_unfinished: int = 0  # all before it have finished
     _snapshots: list[CompletionOutput] | None = None  # by index; None before the first unfinished output
@@ -112,6 +113,13 @@ class RequestGroup:
                 return False
             self._first_unfinished += 1
         return True
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.output_kind is not RequestOutputKind.FINAL_ONLY
+
+    def next_output(self) -> RequestOutput:
+        return self.delta() if self.output_kind is RequestOutputKind.DELTA else self.output()
 
     def output(self) -> RequestOutput:
         """Everything so far. It has no outputs while the prompt is being scored."""

@@ -12,7 +12,7 @@ import numpy as np
 from jax_runner import LoRARequest, SamplingParams
 from jax_runner.engine.core import EngineCore
 from jax_runner.engine.inputs.input_processor import InputProcessor
-from jax_runner.engine.llm_engine import LLMEngine
+from jax_runner.engine.llm_engine import EngineModelConfig, LLMEngine
 from jax_runner.engine.records import ABSENT, NO_LORA, NON_FINITE, REJECTED, Limits, RoutingShape, SampledBatch
 from jax_runner.engine.scheduler.router import ReplicaRouter
 from jax_runner.engine.scheduler.scheduler import Scheduler
@@ -230,7 +230,8 @@ class FakeEngine:
             read_adapter=lambda lora: types.SimpleNamespace(key=lora.lora_path.encode()),
             routing_shape=ROUTING,
         )
-        self.engine = LLMEngine(self.core, input_processor)
+        sizes = {"max_model_len": longest, "vocab_size": VOCAB_SIZE, "hidden_size": 1, "max_logprobs": 0}
+        self.engine = LLMEngine(self.core, input_processor, EngineModelConfig(model="fake", dtype="float32", **sizes))
         self.expected, self.finished = {}, {}
 
     def add(self, name, prompt, max_tokens, ignore_eos=True, n=1, adapter="", routed_experts=False):

@@ -10,7 +10,8 @@ import tracemalloc
 import pytest
 
 from jax_runner import CompletionOutput, SamplingParams
-from jax_runner.engine.client import EngineClient, OutputKind
+from jax_runner.engine.client import EngineClient
+from jax_runner.engine.params import RequestOutputKind
 from tests.engine.fake_device import FakeEngine
 
 
@@ -40,7 +41,7 @@ def test_steps_go_on_while_another_thread_prepares_a_request(monkeypatch):
     fake.drain()
 
 
-@pytest.mark.parametrize("kind", [OutputKind.CUMULATIVE, OutputKind.DELTA])
+@pytest.mark.parametrize("kind", [RequestOutputKind.CUMULATIVE, RequestOutputKind.DELTA])
 def test_a_steps_outputs_copy_neither_the_prompt_nor_earlier_tokens(kind):
     fake = FakeEngine(pages=64)
     client = EngineClient(fake.core, kind)
@@ -64,7 +65,7 @@ def test_a_steps_outputs_copy_neither_the_prompt_nor_earlier_tokens(kind):
     tracemalloc.stop()
     assert peak_bytes < length / 10
     assert len(output.prompt_token_ids) == 1 + length
-    assert output.outputs[0].token_ids == ([3] if kind is OutputKind.DELTA else [2] * length + [3, 3])
+    assert output.outputs[0].token_ids == ([3] if kind is RequestOutputKind.DELTA else [2] * length + [3, 3])
 
 
 @pytest.mark.parametrize(

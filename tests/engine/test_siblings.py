@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from jax_runner import SamplingParams
-from jax_runner.engine.client import OutputKind, stream
+from jax_runner.engine.client import stream
+from jax_runner.engine.params import RequestOutputKind
 from jax_runner.engine.records import LogprobsArrays
 from tests.engine.fake_device import FakeEngine, FakeReplica
 from tests.engine.test_limits import count_lines
 
-STREAMED_KINDS = [OutputKind.CUMULATIVE, OutputKind.DELTA]
+STREAMED_KINDS = [RequestOutputKind.CUMULATIVE, RequestOutputKind.DELTA]
 
 
 def start(fake, kind, prompt, **params):
@@ -19,7 +20,7 @@ def start(fake, kind, prompt, **params):
     return groups[0], stream(fake.core, groups, kind)
 
 
-@pytest.mark.parametrize("kind", OutputKind)
+@pytest.mark.parametrize("kind", RequestOutputKind)
 def test_the_cost_is_linear_in_n(kind):
     def cost(n):
         _, results = start(FakeEngine(), kind, [1], n=n, max_tokens=2)
@@ -30,7 +31,7 @@ def test_the_cost_is_linear_in_n(kind):
 
 def test_each_step_has_every_completion_and_kept_ones_stay_as_they_were():
     fake = FakeEngine()
-    group, results = start(fake, OutputKind.CUMULATIVE, [1], n=10, max_tokens=3)
+    group, results = start(fake, RequestOutputKind.CUMULATIVE, [1], n=10, max_tokens=3)
     kept = []
     expected = []
     for result in results:
@@ -56,15 +57,15 @@ def test_a_sibling_that_is_ahead_waits_for_the_prompts_logprobs(scoring_replicas
         _, results = start(scoring_replicas, kind, [1, 2] * 50, n=4, max_tokens=3, prompt_logprobs=0)
         results = list(results)
         lengths = [len(result.prompt_logprobs or ()) for result in results]
-        assert lengths == [100] + [0 if kind is OutputKind.DELTA else 100] * (len(results) - 1)
-        counted = results if kind is OutputKind.DELTA else results[-1:]
+        assert lengths == [100] + [0 if kind is RequestOutputKind.DELTA else 100] * (len(results) - 1)
+        counted = results if kind is RequestOutputKind.DELTA else results[-1:]
         assert sum(len(output.token_ids) for result in counted for output in result.outputs) == 4 * 3
 
 
 @pytest.mark.parametrize("kind", STREAMED_KINDS)
 def test_siblings_do_not_wait_for_a_prompt_whose_scoring_failed(scoring_replicas, kind):
     group, _ = start(scoring_replicas, kind, [1, 2], n=2, prompt_logprobs=0)
-    take = group.delta if kind is OutputKind.DELTA else group.output
+    take = group.delta if kind is RequestOutputKind.DELTA else group.output
     first, second = group.requests
     second.notify()
     second.completion.add(3, None, 0)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ...engine.params import SamplingParams
 
 PROMPT_KEYS = frozenset({"prompt", "prompt_token_ids", "messages"})
-SAMPLING_KEYS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
+SAMPLING_KEYS = frozenset(field.name for field in dataclasses.fields(SamplingParams)) - {"output_kind"}
 KNOWN_KEYS = PROMPT_KEYS | SAMPLING_KEYS | {"tools"}
 
 
