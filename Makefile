@@ -50,12 +50,12 @@ $(BIN)/python:
 
 .venv/.dev: .venv/.core
 	@echo "Installing the development tools"
-	$(INSTALL) ".[dev]"
+	$(INSTALL) ".[dev,server]"
 	@touch $@
 
 .venv/.notebooks: .venv/.core
 	@echo "Installing Jupyter and what the notebooks use"
-	$(INSTALL) ".[notebooks]"
+	$(INSTALL) ".[notebooks,server]"
 	@touch $@
 
 .venv/.cuda: .venv/.core

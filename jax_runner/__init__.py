@@ -8,12 +8,14 @@ from .engine.params import LoRARequest, RequestOutputKind, SamplingParams, Struc
 from .engine_args import AsyncEngineArgs, EngineArgs
 
 if TYPE_CHECKING:
+    from .async_llm import AsyncLLM
     from .llm import LLM
     from .models.registry import register_model
 
 __all__ = [
     "LLM",
     "AsyncEngineArgs",
+    "AsyncLLM",
     "CompletionOutput",
     "EngineArgs",
     "LoRARequest",
@@ -24,7 +26,7 @@ __all__ = [
     "StructuredOutputsParams",
     "register_model",
 ]
-_DEFERRED = {"LLM": ".llm", "register_model": ".models.registry"}
+_DEFERRED = {"LLM": ".llm", "AsyncLLM": ".async_llm", "register_model": ".models.registry"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,19 @@ import os
 import pytest
 
 # Each is imported only where it is used, in the product and in the tests.
-OPTIONAL = ("jinja2", "jsonschema", "llguidance")
+OPTIONAL = (
+    "fastapi",
+    "jinja2",
+    "jsonschema",
+    "llguidance",
+    "openai",
+    "prometheus_client",
+    "python_multipart",
+    "soundfile",
+    "soxr",
+    "starlette",
+    "uvicorn",
+)
 
 
 @pytest.hookimpl(wrapper=True)

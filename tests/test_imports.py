@@ -54,8 +54,8 @@ ORDERS = {
         "stats",
         "output_processor",
         "core",
-        "client",
-        "llm_engine",
+        "client output_stream",
+        "llm_engine background",
     ],
     "jax_runner.runner": [
         "device kernel_backends launched_step",

@@ -39,21 +39,24 @@ class EngineClient:
 
     def add(self, groups: Sequence[RequestGroup]) -> None:
         """Adds all or none."""
-        requests = requests_of(groups)
+        with self._core.lock:
+            for group in groups:
+                self.check_unused(group.id)
+            try:
+                self.follow(groups)
+                self._core.add(requests_of(groups))
+            except BaseException:
+                self.abort(group.id for group in groups)
+                raise
+
+    def follow(self, groups: Sequence[RequestGroup]) -> None:
+        """Makes their outputs its own, for a caller that gives them to the core later."""
         for group in groups:
             group.output_kind = self._output_kind or group.requests[0].params.output_kind
             for request in group.requests:
                 request.inbox = self._inbox
                 request.is_streamed = group.is_streamed
-        with self._core.lock:
-            for group in groups:
-                self.check_unused(group.id)
-            try:
-                self._groups.update((group.id, group) for group in groups)
-                self._core.add(requests)
-            except BaseException:
-                self.abort(group.id for group in groups)
-                raise
+            self._groups[group.id] = group
 
     def next_outputs(self) -> list[RequestOutput]:
         """Runs a step, unless another caller's step has left outputs to take. There may be none yet."""

@@ -18,7 +18,7 @@ from .request import Request, RequestGroup
 from .scheduler.router import ReplicaRouter
 from .scheduler.scheduler import Scheduler
 from .scheduler.scheduler_output import SchedulerOutput
-from .stats import StatsCollector
+from .stats import EngineLoad, StatsCollector
 
 logger = logging.getLogger("jax_runner")
 
@@ -67,6 +67,7 @@ class EngineCore:
         self._unfinished: dict[Request, None] = {}  # oldest first
         self._aborted: list[Request] = []  # and not yet removed
         self._in_flight: _InFlight | None = None
+        self._step_at_hand: list[SchedulerOutput] = []  # while it is launched or read, and after that has failed
         self._is_updating = False
         self._is_consistent = True
         self._was_evicted = False  # with unfinished requests, and it has not stepped since
@@ -92,6 +93,29 @@ class EngineCore:
             # The garbage collector may close a stream in the middle of a step. Then the next update removes them.
             if not self._is_updating:
                 self._run_update(lambda: None, on_device=False)
+
+    @_update()
+    def cut_short(self, requests: Sequence[Request]) -> None:
+        """Aborts them, but with a last output."""
+        for request in requests:
+            if not request.is_finished:
+                request.completion.fail("the request was aborted")
+                request.completion.finish_reason = "abort"
+                self._finish(request)
+
+    @_update()
+    def suspend(self, requests: Sequence[Request]) -> None:
+        """Takes them out of the loop with the tokens that they have, until they are added again."""
+        self._read_in_flight([])
+        for request in requests:
+            self._router.remove(request)
+            self._unfinished.pop(request, None)
+
+    def take_failed_requests(self) -> list[Request]:
+        """After an exception, those of the step that raised it. There are none if it came from outside a step."""
+        failed = self._step_at_hand
+        self._step_at_hand = []
+        return [row.request for scheduled in failed for row in scheduled.rows]
 
     @_update(on_device=True)
     def step(self) -> list[Request]:
@@ -121,6 +145,10 @@ class EngineCore:
     @_update()
     def stats(self) -> Stats:
         return self._stats.stats()
+
+    def load(self) -> EngineLoad:
+        """It doesn't wait for the lock, so its counts may be from the middle of a step."""
+        return self._stats.load()
 
     @_update(on_device=True)
     def warmup(self, progress: bool) -> None:
@@ -182,7 +210,9 @@ class EngineCore:
         if any(batch.has_grammar for batch in batches):
             masks = functools.partial(self._grammar_masks, scheduled, token_owners)
         with self._trace_annotation("jax_runner.launch"):
+            self._step_at_hand = scheduled
             future = self._runner.execute(batches, masks)
+            self._step_at_hand = []
         self._stats.count_step(batches, future)
         return _InFlight(scheduled, future)
 
@@ -191,12 +221,15 @@ class EngineCore:
             return
         scheduled, future = self._in_flight
         self._in_flight = None
+        launching = self._step_at_hand  # a step with a grammar reads the one before it
+        self._step_at_hand = scheduled
         with self._trace_annotation("jax_runner.wait"):
             results = future.result()
         with self._trace_annotation("jax_runner.read"):
             for scheduler, one, sampled in zip(self._router.schedulers, scheduled, results, strict=True):
                 for request in self._output_processor.process(scheduler, one.rows, sampled, token_owners):
                     self._finish(request)
+        self._step_at_hand = launching
 
     def _grammar_masks(
         self, scheduled: list[SchedulerOutput], token_owners: list[Request], drafts: Sequence[np.ndarray | None]
@@ -245,6 +278,7 @@ class EngineCore:
             try:
                 self._is_updating = True
                 if not was_consistent:
+                    self._step_at_hand = []
                     self._device_state.drop_buffers()  # a step that failed has passed its error on to them
                     self._requeue_all()
                 if on_device:

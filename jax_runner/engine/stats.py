@@ -2,10 +2,17 @@
 
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .outputs.results import Stats, StepRecord
 from .records import Runner, ScheduledBatch, StepFuture
 from .scheduler.scheduler import Scheduler
+
+
+class EngineLoad(NamedTuple):
+    stats: Stats
+    num_running: int  # sequences
+    num_waiting: int
 
 
 class StatsCollector:
@@ -41,6 +48,11 @@ class StatsCollector:
                 )
                 log.append(record)
             self._num_logged_preemptions[replica] = num_preemptions
+
+    def load(self) -> EngineLoad:
+        num_running = sum(len(one.running) for one in self._schedulers)
+        num_waiting = sum(len(one.waiting) for one in self._schedulers)
+        return EngineLoad(self.stats(), num_running, num_waiting)
 
     def stats(self) -> Stats:
         limits = self._runner.limits

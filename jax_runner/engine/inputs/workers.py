@@ -1,0 +1,29 @@
+"""Threads that process a coroutine's input: tokenizing, templates, grammars and adapters."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+# Each lane has threads of its own, so that an ordinary request never queues behind slow ones.
+type Lane = Literal["quick", "large", "grammar", "adapter"]
+
+LARGE_INPUT_SIZE = 1 << 15  # in characters or bytes
+_THREADS: dict[Lane, int] = {"quick": 2, "large": 2, "grammar": 8, "adapter": 2}
+
+
+def choose_lane(size: int, *, has_grammar: bool = False, has_adapter: bool = False) -> Lane:
+    if size > LARGE_INPUT_SIZE:
+        return "large"
+    if has_grammar:
+        return "grammar"
+    return "adapter" if has_adapter else "quick"
+
+
+class InputWorkers:
+    def __init__(self) -> None:
+        self._pools = {lane: ThreadPoolExecutor(count, f"jax-runner {lane} input") for lane, count in _THREADS.items()}
+
+    async def run[Result](self, lane: Lane, work: Callable[[], Result]) -> Result:
+        """Work that is cancelled before its turn is never done."""
+        return await asyncio.get_running_loop().run_in_executor(self._pools[lane], work)
