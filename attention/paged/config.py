@@ -22,6 +22,7 @@ class AttentionConfig:
     scale: float | None = None  # of the scores; None: head_dim ** -0.5
     score_cap: float | None = None  # scaled scores become cap * tanh(scores / cap); None: they are left alone
     has_sinks: bool = False  # each head has a logit that joins its softmax's denominator, and has no value
+    is_causal: bool = True  # False: a query sees all its request's keys, as in an encoder or in cross-attention
 
     # `select_backend` sets the next four.
     backend: str = "xla"
@@ -43,6 +44,8 @@ class AttentionConfig:
             raise ValueError(f"num_kv_heads={self.num_kv_heads} must divide num_heads={self.num_heads}")
         if 2 * self.rope.num_pairs > self.head_dim:
             raise ValueError(f"rope has {self.rope.num_pairs} frequencies, and head_dim={self.head_dim} is too small")
+        if not self.is_causal and self.sliding_window is not None:
+            raise ValueError(f"sliding_window={self.sliding_window} needs is_causal=True")
         if self.scale is not None and not self.scale > 0:
             raise ValueError(f"scale must be above 0, not {self.scale}")
         if self.score_cap is not None and not 0 < self.score_cap < math.inf:

@@ -34,12 +34,21 @@ class ContextParallelPlan:
 
 def kernel_config(config: AttentionConfig, size: int) -> AttentionConfig:
     """From one device's layer. Any `size` tokens in a row have one on each device, so a window must be a multiple."""
+    _check_causal(config)
     if (window := config.sliding_window) is not None and window % size:
         raise ValueError(f"decode_context_parallel_size={size} must divide the sliding window, {window}")
     return dataclasses.replace(config, num_heads=config.num_heads * size, sliding_window=window and window // size)
 
 
+def _check_causal(config: AttentionConfig) -> None:
+    if not config.is_causal:
+        raise ValueError("decode_context_parallel_size above 1 needs causal attention, and this has is_causal=False")
+
+
 def plan_context_parallel(config: AttentionConfig, metadata: AttentionMetadata, axis: str) -> ContextParallelPlan:
+    _check_causal(config)
+    if metadata.encoder_seq_lens is not None:
+        raise ValueError("context parallelism takes no encoder_seq_lens")
     size = lax.axis_size(axis)
     rank = lax.axis_index(axis)
     num_tokens = metadata.num_tokens
@@ -103,7 +112,9 @@ def context_parallel_attention(
     local = dataclasses.replace(plan.local, metadata=dataclasses.replace(plan.local.metadata, table_rows=table_rows))
     if metadata.mixed:
         buffer = backend.prefill(config, buffer, cache, local, first_page)
-    values, lse = backend.decode(config, buffer, cache, local, first_page)
+    if metadata.decode_query_len:
+        buffer = backend.decode(config, buffer, cache, local, first_page)
+    values, lse = buffer
     assert lse is not None
     values = values.at[plan.places].get(mode="fill", fill_value=0).astype(jnp.float32)
     lse = lse.at[plan.places].get(mode="fill", fill_value=jnp.finfo(jnp.float32).min)

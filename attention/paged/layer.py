@@ -28,6 +28,8 @@ def plan_attention(config: AttentionConfig, metadata: AttentionMetadata) -> Atte
     capability = None if config.interpret else GPUS[config.gpu].capability
     if objection := backend.unsupported(config, capability):
         raise ValueError(f"the {config.backend} backend {objection}")
+    if config.is_causal and metadata.encoder_seq_lens is not None:
+        raise ValueError("encoder_seq_lens needs a config with is_causal=False")
     return AttentionPlan(config, metadata, config.rope.cos_sin(metadata.positions), backend.plan_work(config, metadata))
 
 
@@ -42,12 +44,15 @@ def paged_attention(
     write_cache: bool = True,
     return_lse: bool = False,
 ) -> Attended:
-    """Adds a step's tokens to the cache, and returns their causal attention. Padding writes nothing.
+    """Adds a step's tokens to the cache, and returns their attention. Padding writes nothing.
 
-    Without `write_cache`, `qkv` holds only the queries, and an earlier call has stored this step's keys and values.
+    Without `write_cache`, `qkv` holds only the queries, and an earlier call has stored this step's keys and values, or
+    the encoder's if the metadata has `encoder_seq_lens`.
     """
     if not isinstance(plan, AttentionPlan) or plan.config != config:
         raise ValueError("plan must come from plan_attention, with the same config")
+    if write_cache and plan.metadata.encoder_seq_lens is not None:
+        raise ValueError("encoder_seq_lens needs write_cache=False: cross-attention only reads the cache")
     _check_shapes(config, qkv, cache, plan.metadata, write_cache)
     check_sinks(config, sinks)
     if not isinstance(layer, jax.Array) and not 0 <= layer < cache.num_layers:
@@ -72,12 +77,15 @@ def _attend(
     num_tokens = plan.metadata.num_tokens
     if write_cache:
         queries, cache = backend.rope_and_write(config, qkv[:num_tokens], cache, plan, first_page)
-    else:
+    elif config.rope.num_pairs:
         queries = backend.rotate_queries(config, qkv[:num_tokens], plan)
+    else:
+        queries = qkv[:num_tokens]
     buffer = QueryBuffer(queries, jnp.zeros(queries.shape[:2], jnp.float32) if return_lse else None)
     if plan.metadata.mixed:
         buffer = backend.prefill(config, buffer, cache, plan, first_page, sinks)
-    buffer = backend.decode(config, buffer, cache, plan, first_page, sinks)
+    if plan.metadata.decode_query_len:
+        buffer = backend.decode(config, buffer, cache, plan, first_page, sinks)
     if spare := len(qkv) - num_tokens:
         buffer = jax.tree.map(lambda field: jnp.pad(field, [(0, spare)] + [(0, 0)] * (field.ndim - 1)), buffer)
     return Attended(buffer.data, cache, buffer.lse)

@@ -69,20 +69,27 @@ class Sample:
         shared_pages: int = 0,
         seed: int = 0,
         write_cache: bool = True,
+        encoder_lens: Sequence[int] | None = None,  # each row's keys; None: self-attention
     ) -> None:
         """The first two rows start with the same `shared_pages` pages.
 
-        Without `write_cache`, `qkv` holds only queries, and the pool has the step's keys and values already.
+        Without `write_cache`, `qkv` holds only queries, and the pool has the step's keys and values already, or the
+        encoder's.
         """
         self.config = config
         self.write_cache = write_cache
         self.rows = rows
+        self.encoder_lens = encoder_lens
+        self.context_lens = encoder_lens or [row.computed + row.query_len for row in rows]
         self.num_tokens = num_tokens
         self.starts = np.cumsum([0] + [row.query_len for row in rows])
         rng = np.random.default_rng(seed)
         size = config.page_size
 
-        entries = [range(self.first_seen(row) // size, -(-sum(row[:2]) // size) * bool(row.query_len)) for row in rows]
+        entries = [
+            range(self.first_seen(row) // size, -(-context_len // size) * bool(row.query_len))
+            for row, context_len in zip(rows, self.context_lens, strict=True)
+        ]
         self.num_pages = sum(map(len, entries)) + 2
         unused = iter(rng.permutation(self.num_pages))
         self.table_rows = rng.permutation(len(rows) + 1)[:-1]
@@ -103,7 +110,7 @@ class Sample:
             self._redraw_near_ties(rng)
         for req, row in enumerate(rows):
             if row.query_len:
-                num_cached = row.computed if write_cache else row.computed + row.query_len
+                num_cached = row.computed if write_cache else self.context_lens[req]
                 where = self.slots(req, np.arange(self.first_seen(row), num_cached))
                 self.pool[where] = self.stored(rng.normal(size=self.pool[where].shape))
         # From a small part of a short context's weight to most of a long one's.
@@ -149,6 +156,9 @@ class Sample:
 
     def inputs(self) -> tuple[jax.Array, PagedCache, AttentionMetadata]:
         computed, query_lens, prompt_lens = np.array(self.rows, np.int32).T
+        mixed = any(row.query_len and row.is_prefilling for row in self.rows)
+        decode_query_lens = [row.query_len for row in self.rows if not row.is_prefilling]
+        least = 0 if mixed and not self.config.is_causal else 1  # an encoder's step leaves the decode kernel out
         metadata = jax.jit(build_metadata, static_argnames=("num_tokens", "page_size", "decode_query_len", "mixed"))(
             query_lens=query_lens,
             num_computed=computed,
@@ -157,8 +167,9 @@ class Sample:
             table_rows=self.table_rows,
             num_tokens=self.num_tokens,
             page_size=self.config.page_size,
-            decode_query_len=max([1] + [row.query_len for row in self.rows if not row.is_prefilling]),
-            mixed=any(row.query_len and row.is_prefilling for row in self.rows),
+            decode_query_len=max([least, *decode_query_lens]),
+            mixed=mixed,
+            encoder_seq_lens=None if self.encoder_lens is None else np.array(self.encoder_lens, np.int32),
         )
         qkv = jax.device_put(self.qkv.astype(jnp.dtype(self.config.dtype)))
         keys, values = map(jax.device_put, self._in_cache_type(self.pool).view(jnp.dtype(self.config.cache_dtype)))

@@ -34,7 +34,7 @@ class KernelInputs(NamedTuple):
     page_table: Ref
     table_rows: Ref
     query_starts: Ref
-    seq_lens: Ref
+    context_lens: Ref
     is_prefilling: Ref
     work: PrefillWork | DecodeWork
     sinks: Ref | None
@@ -56,7 +56,7 @@ class KernelInputs(NamedTuple):
             metadata.page_table,
             metadata.table_rows,
             metadata.query_starts,
-            metadata.seq_lens,
+            metadata.context_lens,
             plan.work.is_prefilling,
             work,
             sinks,
@@ -70,7 +70,7 @@ class Task(NamedTuple):
     table_row: jax.Array
     first_token: jax.Array
     num_tokens: jax.Array
-    first_position: jax.Array
+    first_position: jax.Array  # without a causal mask, the tokens count as the last of the request's context
     context_start: jax.Array  # slots outside [context_start, context_end) may hold NaN, or have no page
     context_end: jax.Array
     partial: jax.Array | int  # or WHOLE
@@ -109,7 +109,7 @@ def _read_task(
     work = inputs.work
     first_token = inputs.query_starts[req]
     num_tokens = inputs.query_starts[req + 1] - first_token
-    first_position = inputs.seq_lens[req] - num_tokens
+    first_position = inputs.context_lens[req] - num_tokens
     partial: jax.Array | int = WHOLE
     if isinstance(work, DecodeWork):
         context_start = work.starts[entry]
@@ -119,7 +119,7 @@ def _read_task(
         offset = work.blocks.offsets[entry]
         num_tokens = work.blocks.counts[entry]
         first_token += offset
-        first_position += offset
+        first_position = first_position + offset if config.is_causal else inputs.context_lens[req] - num_tokens
         context_start = window_start(config, first_position)
         context_end = first_position + num_tokens
     table_row = inputs.table_rows[req]
@@ -143,5 +143,6 @@ def tile_range(config: AttentionConfig, task: Task, tile_len: int) -> TileRange:
     end = tiles_under(task.context_end, round_up=True)
     latest_start = window_start(config, task.first_position + task.num_tokens - 1)
     clear_start = jnp.minimum(jnp.maximum(tiles_under(latest_start, round_up=True), start), end)
-    clear_end = jnp.minimum(jnp.maximum(tiles_under(task.first_position + 1), clear_start), end)
+    earliest_end = task.first_position + 1 if config.is_causal else task.context_end
+    clear_end = jnp.minimum(jnp.maximum(tiles_under(earliest_end), clear_start), end)
     return TileRange(start, clear_start, clear_end, end)

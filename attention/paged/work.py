@@ -50,25 +50,30 @@ class Merges(NamedTuple):
 
 class KernelWork(NamedTuple):
     prefill: PrefillWork | None  # None in a batch without prefills
-    decode: DecodeWork
-    merges: Merges
+    decode: DecodeWork | None  # None in a batch of only prefills
+    merges: Merges | None  # likewise
     is_prefilling: jax.Array  # [reqs] the metadata's, as int32: kernels can't load booleans
 
 
 def plan_kernel_work(
     config: AttentionConfig, metadata: AttentionMetadata, prefill_block_len: int, num_shares: int
 ) -> KernelWork:
-    prefill = None
+    prefill = decode = merges = None
     if metadata.mixed:
-        query_lens = jnp.where(metadata.is_prefilling, jnp.diff(metadata.query_starts), 0)
-        blocks = cut_queries(metadata, query_lens, prefill_block_len)
+        query_lens = jnp.where(metadata.is_prefilling, metadata.attending_lens(), 0)
+        blocks = cut_queries(config, metadata, query_lens, prefill_block_len)
         prefill = PrefillWork(blocks, (blocks.counts > 0).sum(dtype=jnp.int32, keepdims=True))
-    decode, merges = share_contexts(config, metadata, num_shares)
+    if metadata.decode_query_len:
+        decode, merges = share_contexts(config, metadata, num_shares)
     return KernelWork(prefill, decode, merges, metadata.is_prefilling.astype(jnp.int32))
 
 
 def cut_queries(
-    metadata: AttentionMetadata, query_lens: jax.Array, block_len: int, max_blocks: int | None = None
+    config: AttentionConfig,
+    metadata: AttentionMetadata,
+    query_lens: jax.Array,
+    block_len: int,
+    max_blocks: int | None = None,
 ) -> QueryBlocks:
     """`query_lens` is 0 for a request to leave out. With no `max_blocks`, there is room for any batch."""
     if max_blocks is None:
@@ -76,7 +81,11 @@ def cut_queries(
     reqs, index = expand_counts(-(-query_lens // block_len), max_blocks)
     offsets = index * block_len
     counts = jnp.clip(query_lens[reqs] - offsets, 0, block_len)
-    context_lens = jnp.where(counts > 0, metadata.seq_lens[reqs] - query_lens[reqs] + offsets + counts, 0)
+    is_used = counts > 0
+    context_lens = metadata.context_lens[reqs]
+    if config.is_causal:
+        context_lens = context_lens - query_lens[reqs] + offsets + counts
+    context_lens = jnp.where(is_used, context_lens, 0)
     order = jnp.argsort(-context_lens)
     return QueryBlocks(reqs[order], offsets[order], counts[order])
 
@@ -90,11 +99,11 @@ def share_contexts(config: AttentionConfig, metadata: AttentionMetadata, num_sha
     """Shares out the decoding requests' tiles. No share has more than one unit above another's."""
     tile_len = config.chosen_tiles.decode.context
     unit_len = _TILES_PER_UNIT * tile_len
-    query_lens = jnp.diff(metadata.query_starts)
+    query_lens = metadata.attending_lens()
     is_decoding = ~metadata.is_prefilling & (query_lens > 0)
     context_starts = window_start(config, metadata.seq_lens - query_lens)
     origins = context_starts // tile_len * tile_len  # of each request's units
-    num_units = jnp.where(is_decoding, -(-(metadata.seq_lens - origins) // unit_len), 0)
+    num_units = jnp.where(is_decoding, -(-(metadata.context_lens - origins) // unit_len), 0)
 
     # [reqs + 1] and [shares + 1], in units of all the contexts laid end to end.
     req_bounds = jnp.cumulative_sum(num_units, include_initial=True, dtype=jnp.int32)
@@ -111,7 +120,7 @@ def share_contexts(config: AttentionConfig, metadata: AttentionMetadata, num_sha
     def position_of(bound: jax.Array) -> jax.Array:
         units = share_bounds.at[bound].get(mode="clip") - req_bounds[reqs]
         units = jnp.clip(units, 0, num_units[reqs])
-        return jnp.clip(origins[reqs] + units * unit_len, context_starts[reqs], metadata.seq_lens[reqs])
+        return jnp.clip(origins[reqs] + units * unit_len, context_starts[reqs], metadata.context_lens[reqs])
 
     is_cut = num_splits > 1
     num_partials = jnp.where(is_cut, num_splits, 0)

@@ -23,15 +23,18 @@ def dense_attention(sample: Sample) -> Outcome:
         if sample.write_cache:
             pool[sample.slots(req, positions)] = sample.stored(np.stack([keys, values], axis=1))
 
-        seen = np.arange(sample.first_seen(row), positions[-1] + 1)
+        num_keys = positions[-1] + 1 if sample.encoder_lens is None else sample.encoder_lens[req]
+        seen = np.arange(sample.first_seen(row), num_keys)
         cached = pool[sample.slots(req, seen)]
         keys, values = repeat(cached, "key kind kv dim -> kind (kv group) key dim", group=config.group_size)
         queries = rearrange(queries, "token head dim -> head token dim")
         scores = queries @ keys.mT * (config.scale or 1 / np.sqrt(config.head_dim))
         if config.score_cap is not None:
             scores = np.tanh(scores / config.score_cap) * config.score_cap
-        distance = positions[:, None] - seen
-        weights = np.exp(scores) * ((distance >= 0) & (distance < (config.sliding_window or np.inf)))
+        weights = np.exp(scores)
+        if config.is_causal:
+            distance = positions[:, None] - seen
+            weights *= (distance >= 0) & (distance < (config.sliding_window or np.inf))
         totals = weights.sum(-1)  # [heads, tokens]
         if sample.sinks is not None:
             totals += np.exp(sample.sinks)[:, None]

@@ -28,9 +28,11 @@ class Case:
     shared_pages: int
     num_sms: int | None  # None: the GPU's; a number pins how work is shared out
     write_cache: bool = True
+    encoder_lens: Sequence[int] | None = None  # each row's keys; None: self-attention
 
     def sample(self) -> Sample:
-        return Sample(self.config, self.rows, self.num_tokens, self.shared_pages, write_cache=self.write_cache)
+        options: dict[str, Any] = {"write_cache": self.write_cache, "encoder_lens": self.encoder_lens}
+        return Sample(self.config, self.rows, self.num_tokens, self.shared_pages, **options)
 
     def config_for(self, backend: str, capability: str | None) -> AttentionConfig:
         config = configure(self.config, backend, capability)
@@ -48,6 +50,17 @@ def _case(
     shape = {"num_heads": 3, "num_kv_heads": 1, "head_dim": 64} | shape
     config = AttentionConfig(**{"rope": long_rope(shape["head_dim"] // 2), **shape})
     return Case(config, rows, num_tokens, shared_pages, num_sms, write_cache)
+
+
+def _bidirectional(prompt_lens: Sequence[int], num_tokens: int, **options: Any) -> Case:
+    """Whole prompts, as an encoder has them. A length of 0 is padding."""
+    rows = [SampleRequest(0, length, length) if length else PADDING for length in prompt_lens]
+    return _case(rows, num_tokens, **{"rope": Rope(), "is_causal": False, **options})
+
+
+def _cross(rows: Sequence[SampleRequest], encoder_lens: Sequence[int], num_tokens: int, **options: Any) -> Case:
+    case = _case(rows, num_tokens, **{"rope": Rope(), "is_causal": False, "write_cache": False, **options})
+    return dataclasses.replace(case, encoder_lens=encoder_lens)
 
 
 _MIXED = [
@@ -111,6 +124,18 @@ CASES = {
     ),
     "head size 256, a quarter rotated": _case(_BRIEF, 16, num_heads=6, head_dim=256, rope=long_rope(32)),
     "a group of 12, half rotated": _case(_BRIEF, 16, num_heads=12, head_dim=128, rope=long_rope(32)),
+    "bidirectional": _bidirectional([70, 1, 0, 261, 128], 464, num_sms=1, num_heads=2, num_kv_heads=2),
+    "bidirectional, with all options": _case(
+        [*_BRIEF, decoding(259, 5)], 32, is_causal=False, head_dim=128, has_sinks=True, score_cap=1.5
+    ),
+    # Some rows have fewer keys than tokens, and some are far past the end of their row of the table.
+    "cross-attention": _cross(_CROWDED, [300, 261, 1, 50, 3, 77], 80, num_heads=2, num_kv_heads=2),
+    "cross-attention at tile and page edges": _cross(
+        [decoding(40)] * 8, [1, 16, 17, 64, 65, 128, 129, 1500], 8, num_heads=2, num_kv_heads=2
+    ),
+    "cross-attention with drafts and sinks": _cross(
+        [*_DRAFTS, SampleRequest(0, 4, 4)], [3, 515, 0, 130, 200], 32, num_heads=16, has_sinks=True, page_size=32
+    ),
 }
 
 
@@ -132,5 +157,7 @@ CASES |= {
         "a long window",
         "sinks and a score cap, only reading",
         "head size 512, several tasks a block",
+        "bidirectional",
+        "cross-attention",
     )
 }

@@ -12,6 +12,8 @@ __all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries",
 
 
 def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
+    if not config.is_causal:
+        return "takes only causal attention"
     if capability is None and not CAN_INTERPRET:
         return f"needs JAX 0.12.1 or newer to be interpreted on a CPU, and this is {jax.__version__}"
     if capability not in (None, "9.0"):

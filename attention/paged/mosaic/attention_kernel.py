@@ -103,8 +103,8 @@ class RowBuffers(NamedTuple):
 
 def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWork:
     layout = _prefill_layout(config, metadata)
-    grid = _decode_grid(config, _decode_layout(config, metadata))
-    return plan_kernel_work(config, metadata, layout.row_parts * layout.rows.tokens, grid.num_shares)
+    num_shares = _decode_grid(config, _decode_layout(config, metadata)).num_shares if metadata.decode_query_len else 0
+    return plan_kernel_work(config, metadata, layout.row_parts * layout.rows.tokens, num_shares)
 
 
 def prefill(

@@ -61,6 +61,7 @@ def attend(
     """[ROWS, values' width] results and their [ROWS] log-sum-exp. A row that sees nothing gives 0 and -inf."""
     tiles = keys.tiles
     shape = (ROWS, keys.tile_len)
+    last_seen = first_position if config.is_causal else keys.task.context_end - 1  # by the first token
 
     def afresh(index: jax.Array) -> jax.Array:
         """Or JAX 0.11.2 would keep all the wgmma descriptors of a wide tile in registers, and spill."""
@@ -73,7 +74,7 @@ def attend(
         """Also returns the factor by which earlier weights have shrunk."""
         scores, scale = cap_scores(config, scores)
         if masked:
-            first_column = first_position - (tiles.start + step) * shape[1]
+            first_column = last_seen - (tiles.start + step) * shape[1]
             if masks_all:  # or decode would keep parts of the mask from step to step, and spill with heads of 256
                 first_column = lax.optimization_barrier(first_column)
             is_visible = _visibility(config, shape, first_column, rows_per_token)
@@ -139,13 +140,15 @@ def attend(
 def _visibility(
     config: AttentionConfig, shape: tuple[int, int], first_column: jax.Array, rows_per_token: int
 ) -> jax.Array:
-    """Which columns of a tile each row sees. `first_column` is that of the first token's own key.
+    """Which columns of a tile each row sees. `first_column` is that of the last key that the first token sees.
 
     A thread has the same places in every stripe of 8 columns. So its part is computed for one stripe, and compared with
     the stripes' starts, which are constants. Otherwise the compiler would keep registers for every stripe, and spill.
     """
     stripe = shape[0], _STRIPE_WIDTH
-    own_column = first_column + lax.div(indices(stripe, 0), jnp.int32(rows_per_token))
+    own_column = first_column
+    if config.is_causal:
+        own_column += lax.div(indices(stripe, 0), jnp.int32(rows_per_token))
     last_start = jnp.concatenate([own_column - indices(stripe, 1)] * (shape[1] // _STRIPE_WIDTH), axis=1)
     starts = indices(shape, 1) & -_STRIPE_WIDTH
     if config.sliding_window is None:

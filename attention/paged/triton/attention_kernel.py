@@ -30,7 +30,8 @@ _PARTIALS_AT_ONCE = 32
 
 def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWork:
     block_len, _ = _prefill_shape(config, metadata)
-    return plan_kernel_work(config, metadata, block_len, _decode_grid(config, metadata).num_shares)
+    num_shares = _decode_grid(config, metadata).num_shares if metadata.decode_query_len else 0
+    return plan_kernel_work(config, metadata, block_len, num_shares)
 
 
 def prefill(
@@ -167,7 +168,7 @@ def _walk(
             return widen(config, stored) if config.has_fp8_cache else stored
 
         scores, scale = cap_scores(config, dot(queries, load(batch.keys), 1))
-        is_visible = key_position[None] <= positions[:, None]
+        is_visible = key_position[None] <= positions[:, None] if config.is_causal else in_context[None]
         if config.sliding_window is not None:
             is_visible &= key_position[None] + config.sliding_window > positions[:, None]
         scores = jnp.where(is_visible, scores * scale, -jnp.inf)

@@ -22,7 +22,7 @@ __all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries",
 
 class Work(NamedTuple):
     prefill: QueryBlocks | None  # [rounds, blocks at once]; None in a batch without prefills
-    decode: QueryBlocks  # [reqs]
+    decode: QueryBlocks | None  # [reqs]; None in a batch of only prefills
 
 
 def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
@@ -30,7 +30,10 @@ def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
 
 
 def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> Work:
-    return Work(plan_prefills(metadata) if metadata.mixed else None, plan_decodes(metadata))
+    return Work(
+        prefill=plan_prefills(config, metadata) if metadata.mixed else None,
+        decode=plan_decodes(config, metadata) if metadata.decode_query_len else None,
+    )
 
 
 def prefill(

@@ -21,10 +21,10 @@ _MIN_TILES_AT_ONCE = 4
 _MAX_TILES_AT_ONCE = 32
 
 
-def plan_decodes(metadata: AttentionMetadata) -> QueryBlocks:
+def plan_decodes(config: AttentionConfig, metadata: AttentionMetadata) -> QueryBlocks:
     """[reqs], with the used blocks first."""
-    query_lens = jnp.where(metadata.is_prefilling, 0, jnp.diff(metadata.query_starts))
-    return cut_queries(metadata, query_lens, metadata.decode_query_len, metadata.num_reqs)
+    query_lens = jnp.where(metadata.is_prefilling, 0, metadata.attending_lens())
+    return cut_queries(config, metadata, query_lens, metadata.decode_query_len, metadata.num_reqs)
 
 
 def attend_decodes(

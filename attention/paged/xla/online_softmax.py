@@ -58,12 +58,13 @@ def read_queries(
     first_positions = metadata.positions.at[first_tokens].get(mode="clip")
     scaled = buffer.data.at[tokens].get(mode="clip").astype(jnp.float32) * config.score_scale
     is_used = blocks.counts > 0
+    context_ends = first_positions + blocks.counts if config.is_causal else metadata.context_lens[blocks.reqs]
     return Queries(
         scaled=rearrange(scaled, "block token (kv group) dim -> block kv (token group) dim", kv=config.num_kv_heads),
         tokens=tokens,
         positions=first_positions[:, None] + within,
         context_starts=jnp.where(is_used, window_start(config, first_positions), 0),
-        context_ends=jnp.where(is_used, first_positions + blocks.counts, 0),
+        context_ends=jnp.where(is_used, context_ends, 0),
         table_rows=metadata.table_rows[blocks.reqs],
     )
 
@@ -94,9 +95,7 @@ def score_tiles(
         found = pool.at[pages[:, None], jnp.arange(config.num_kv_heads)[None, :, None]].get(mode="clip")
         return from_cache(config, rearrange(found, "block kv page key dim -> block kv (page key) dim"))
 
-    by_row = jnp.repeat(queries.positions, config.group_size, axis=1)[:, None, :, None]
-    by_key = key_positions[:, None, None]
-    is_visible = (by_key <= by_row) & (by_key >= window_start(config, by_row))
+    is_visible = _visibility(config, queries, key_positions)
     scores = jnp.einsum("bhqd,bhkd->bhqk", queries.scaled, gather(cache.keys), precision=_precision(config))
     if config.score_cap is not None:
         scores = config.score_cap * jnp.tanh(scores / config.score_cap)
@@ -105,6 +104,15 @@ def score_tiles(
     is_written = (key_positions >= queries.context_starts[:, None]) & (key_positions < queries.context_ends[:, None])
     values = jnp.where(is_written[:, None, :, None], gather(cache.values), 0)
     return jnp.where(is_visible, scores, MASKED), values
+
+
+def _visibility(config: AttentionConfig, queries: Queries, key_positions: jax.Array) -> jax.Array:
+    """[blocks, 1, rows or 1, tile_len]."""
+    by_key = key_positions[:, None, None]
+    if not config.is_causal:
+        return by_key < queries.context_ends[:, None, None, None]
+    by_row = jnp.repeat(queries.positions, config.group_size, axis=1)[:, None, :, None]
+    return (by_key <= by_row) & (by_key >= window_start(config, by_row))
 
 
 def weigh_values(config: AttentionConfig, weights: jax.Array, values: jax.Array) -> jax.Array:

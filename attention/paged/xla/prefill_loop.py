@@ -17,12 +17,12 @@ _BLOCK_LEN = 32
 _BLOCKS_AT_ONCE = 8
 
 
-def plan_prefills(metadata: AttentionMetadata) -> QueryBlocks:
+def plan_prefills(config: AttentionConfig, metadata: AttentionMetadata) -> QueryBlocks:
     """[rounds, blocks at once]."""
     block_len = _block_len(metadata)
     at_once = min(_BLOCKS_AT_ONCE, -(-metadata.num_tokens // block_len))
-    query_lens = jnp.where(metadata.is_prefilling, jnp.diff(metadata.query_starts), 0)
-    blocks = cut_queries(metadata, query_lens, block_len)
+    query_lens = jnp.where(metadata.is_prefilling, metadata.attending_lens(), 0)
+    blocks = cut_queries(config, metadata, query_lens, block_len)
     return jax.tree.map(lambda field: jnp.pad(field, (0, -len(field) % at_once)).reshape(-1, at_once), blocks)
 
 
