@@ -3,12 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .engine.inputs.prompts import TextPrompt, TokensPrompt
 from .engine.outputs.results import CompletionOutput, Logprob, RequestOutput
 from .engine.params import LoRARequest, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from .engine_args import AsyncEngineArgs, EngineArgs
 
 if TYPE_CHECKING:
     from .async_llm import AsyncLLM
+    from .beam_search import BeamSearchParams
     from .llm import LLM
     from .models.registry import register_model
 
@@ -16,6 +18,7 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLM",
+    "BeamSearchParams",
     "CompletionOutput",
     "EngineArgs",
     "LoRARequest",
@@ -24,9 +27,16 @@ __all__ = [
     "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "register_model",
 ]
-_DEFERRED = {"LLM": ".llm", "AsyncLLM": ".async_llm", "register_model": ".models.registry"}
+_DEFERRED = {
+    "LLM": ".llm",
+    "AsyncLLM": ".async_llm",
+    "BeamSearchParams": ".beam_search",
+    "register_model": ".models.registry",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -190,4 +190,5 @@ def _start_input_processor(source: ModelSource, plan: RunnerPlan, options: Engin
         length_note=", which is all that the KV cache can hold" if plan.is_shortened else "",
         read_adapter=library,
         routing_shape=routing_shape(plan.config),
+        follows_priority=options.scheduling_policy == "priority",
     )

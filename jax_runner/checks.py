@@ -3,7 +3,7 @@
 import math
 import numbers
 import reprlib
-from collections.abc import Collection, Mapping, Sized
+from collections.abc import Collection, Sized
 from typing import Any
 
 _SHOWN_CHARACTERS = 80
@@ -90,10 +90,8 @@ def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {brief(value)}")
 
 
-def refuse_unbuilt(given: Mapping[str, Any], neutral: Mapping[str, Any]) -> None:
-    """Lets through an option that isn't built only at the value which asks for nothing."""
-    for name, value in given.items():
-        if name not in neutral:
-            raise TypeError(f"{name} is not an option of jax-runner")
-        if value is not None and (getattr(value, "ndim", 0) > 0 or value != neutral[name]):
-            raise ValueError(f"{name}={brief(value)} is not supported yet; leave it out, or at {neutral[name]!r}")
+def truncation_length(name: str, value: Any) -> int | None:
+    length = optional_integer(name, value)
+    if length is not None and length < 1 and length != -1:
+        raise ValueError(f"{name} must be at least 1, or -1 for as many tokens as fit, not {brief(value)}")
+    return length

@@ -8,18 +8,12 @@ from typing import Any
 
 from . import checks
 from .speculative_config import SpeculativeConfig, read_speculative_config
+from .vllm_options import ENGINE_OPTIONS, without_inert
 
 PAGE_SIZES = (16, 32, 64, 128)
 DEFAULT_UTILIZATION = 0.9
 _MAX_LORA_COLUMNS = 1 << 14
 _QUANTIZATIONS = (None, "fp8", "fbgemm_fp8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin", "mxfp4")
-
-# vLLM's options that aren't built, with the value at which each asks for nothing.
-_UNBUILT = {
-    "pipeline_parallel_size": 1,
-    "enable_chunked_prefill": True,
-    "trust_remote_code": False,
-}
 
 
 def _option(
@@ -49,6 +43,12 @@ class EngineConfig:
         None, "a Hub name or a folder, if not the model's", shapes_programs=False, may_differ_by_host=True
     )
     revision: str | None = _option(None, "a branch, tag or commit on the Hub", may_differ_by_host=True)
+    tokenizer_revision: str | None = _option(
+        None, "the same for the tokenizer, if not the model's", shapes_programs=False, may_differ_by_host=True
+    )
+    download_dir: str | os.PathLike[str] | None = _option(
+        None, "where to keep downloads, if not in the Hub's cache", shapes_programs=False, may_differ_by_host=True
+    )
     dtype: Any = _option("auto", "auto, bfloat16, float16 or float32", may_differ_by_host=True)
     quantization: str | None = _option(
         None,
@@ -81,6 +81,12 @@ class EngineConfig:
     num_gpu_blocks_override: int | None = _option(None, "the cache's size in blocks")
     enable_prefix_caching: bool = _option(True, "reuse the pages of shared prefixes", shapes_programs=False)
     async_scheduling: bool = _option(True, "schedule a step while the one before runs", shapes_programs=False)
+    scheduling_policy: str = _option(
+        "fcfs",
+        "fcfs, or priority to admit the lowest priority values first and preempt them last",
+        choices=("fcfs", "priority"),
+        shapes_programs=False,
+    )
     enforce_eager: bool = _option(False, "run operation by operation", shapes_programs=False)
     token_buckets: Sequence[int] | None = _option(None, "the padded step sizes to compile")
     attention_backend: str = _option("auto", "auto, mosaic, triton or xla; mosaic and triton are interpreted on a CPU")
@@ -106,10 +112,11 @@ class EngineConfig:
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
-        """It also takes vLLM's options that aren't built, at the values that ask for nothing."""
-        names = {field.name for field in dataclasses.fields(cls)}
-        checks.refuse_unbuilt({name: value for name, value in arguments.items() if name not in names}, _UNBUILT)
-        return cls(**{name: value for name, value in arguments.items() if name in names})
+        """It also takes those of vLLM's options that can't change a result."""
+        own = without_inert(arguments, ENGINE_OPTIONS)
+        if unknown := sorted(own.keys() - {field.name for field in dataclasses.fields(cls)}):
+            raise TypeError(f"{unknown[0]} is not an option of jax-runner")
+        return cls(**own)
 
     @property
     def speculation(self) -> SpeculativeConfig:
@@ -158,6 +165,10 @@ class EngineConfig:
             kinds = str | os.PathLike | None
             checks.instance("tokenizer", self.tokenizer, kinds, "a Hub name, a folder or a fast tokenizer")
         checks.instance("revision", self.revision, str | None, "a string")
+        checks.instance("tokenizer_revision", self.tokenizer_revision, str | None, "a string")
+        checks.instance("download_dir", self.download_dir, str | os.PathLike | None, "a folder")
+        if self.tokenizer_revision is not None and hasattr(self.tokenizer, "backend_tokenizer"):
+            raise ValueError(f"tokenizer_revision={self.tokenizer_revision!r} applies to a tokenizer on the Hub")
         checks.instance("hf_overrides", self.hf_overrides, Mapping | None, "a dictionary")
         if self.skip_tokenizer_init and self.tokenizer is not None:
             raise ValueError(f"tokenizer={self.tokenizer!r} and skip_tokenizer_init=True contradict each other")

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from .config import EngineConfig
+from .vllm_options import ENGINE_OPTIONS
 
 
 def integers(text: str) -> list[int]:
@@ -30,10 +31,18 @@ _READING_BY_TYPE: dict[Any, Mapping[str, Any]] = {
     bool: SWITCH,
     int: INTEGER,
     int | None: INTEGER,
+    float: NUMBER,
     float | None: NUMBER,
     Sequence[int] | None: INTEGERS,
     Mapping[str, Any] | None: OBJECT,
+    dict: OBJECT,
 }
+_SHORT_FLAGS = {"tensor_parallel_size": "-tp", "data_parallel_size": "-dp", "quantization": "-q"}
+
+
+def _spellings(name: str) -> list[str]:
+    flag = "--" + name.replace("_", "-")
+    return [flag, _SHORT_FLAGS[name]] if name in _SHORT_FLAGS else [flag]
 
 
 def flag_of(option: dataclasses.Field[Any]) -> tuple[str, Mapping[str, Any]]:
@@ -47,12 +56,10 @@ def flag_of(option: dataclasses.Field[Any]) -> tuple[str, Mapping[str, Any]]:
 if TYPE_CHECKING:
     _Options = Any
 else:
+    _defaults = {option.name: option.default for option in dataclasses.fields(EngineConfig)}
+    _defaults |= dict.fromkeys(ENGINE_OPTIONS)
     _Options = dataclasses.make_dataclass(
-        "_Options",
-        [
-            (option.name, option.type, dataclasses.field(default=option.default, kw_only=True))
-            for option in dataclasses.fields(EngineConfig)
-        ],
+        "_Options", [(name, Any, default) for name, default in _defaults.items()], kw_only=True
     )
 
 
@@ -73,8 +80,11 @@ class EngineArgs(_Options):
         for option in dataclasses.fields(EngineConfig):
             if option.metadata["help"]:
                 description, reading = flag_of(option)
-                flag = "--" + option.name.replace("_", "-")
-                group.add_argument(flag, help=description, default=option.default, **reading)
+                group.add_argument(*_spellings(option.name), help=description, default=option.default, **reading)
+        group = parser.add_argument_group("vLLM's options that have no effect")
+        for name, inert in ENGINE_OPTIONS.items():
+            if inert.flag_type is not None:
+                group.add_argument(*_spellings(name), help=inert.reason, **_READING_BY_TYPE.get(inert.flag_type, {}))
         return parser
 
     @classmethod

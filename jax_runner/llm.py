@@ -15,11 +15,13 @@ import numpy as np
 
 from . import checks, interrupts, profiling
 from .assembly import start_engine
+from .beam_search import BeamSearchOutput, BeamSearchParams, beam_search
 from .config import EngineConfig
 from .engine import client
 from .engine.inputs.chat import Conversation, chat_prompts
 from .engine.inputs.chat_template_file import load_chat_template
 from .engine.inputs.prompts import Prompt
+from .engine.inputs.tokenization import read_tokenization
 from .engine.llm_engine import LLMEngine
 from .engine.outputs.prompt_outputs import HiddenStates, LogprobArray, PromptOutput
 from .engine.outputs.results import RequestOutput, Stats, StepRecord
@@ -39,6 +41,7 @@ from .runner.distributed.placement import engine_jax_config
 type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 type Loras = LoRARequest | Sequence[LoRARequest | None] | None
+type Priorities = int | Sequence[int] | None
 
 
 def _with_options_in_signature[Function: Callable[..., None]](function: Function) -> Function:
@@ -69,21 +72,34 @@ class LLM:
         return cls(**vars(engine_args))
 
     def generate(
-        self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True, lora_request: Loras = None
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Loras = None,
+        priority: Priorities = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or a list of them, and returns the results in the same order.
 
         A prompt is a string, ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. The parameters are one object, or
         one per prompt; with none, the checkpoint's `generation_config.json` supplies them.
         """
-        groups = self._process_inputs(prompts, sampling_params, lora_request)
+        groups = self._process_inputs(prompts, sampling_params, lora_request, priority, tokenization_kwargs)
         return client.generate(self._core, groups, "Generating" if use_tqdm else None)
 
     def stream(
-        self, prompts: Prompts, sampling_params: Params = None, *, lora_request: Loras = None
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        lora_request: Loras = None,
+        priority: Priorities = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """`generate`, as an iterator of what each step adds. Closing it aborts its requests."""
-        groups = self._process_inputs(prompts, sampling_params, lora_request)
+        groups = self._process_inputs(prompts, sampling_params, lora_request, priority, tokenization_kwargs)
         return client.stream(self._core, groups, RequestOutputKind.DELTA)
 
     def chat(
@@ -99,20 +115,56 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: Priorities = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the chat template. See docs/chat.md."""
         checks.flag("add_generation_prompt", add_generation_prompt)
         checks.flag("continue_final_message", continue_final_message)
         checks.instance("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a dictionary")
-        options = {
+        options: dict[str, Any] = {
             "chat_template": load_chat_template(chat_template, self._input_processor.tokenizer),
             "chat_template_content_format": chat_template_content_format,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
         }
-        prompts = chat_prompts(self._input_processor, messages, options | dict(chat_template_kwargs or {}))
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        tokenization = read_tokenization(tokenization_kwargs)
+        if tokenization_kwargs and tokenization_kwargs.get("add_special_tokens"):
+            raise ValueError("add_special_tokens=True does not apply to chat, whose template writes them")
+        each_params = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params]
+        limits = [tokenization.max_tokens, *(getattr(one, "truncate_prompt_tokens", None) for one in each_params)]
+        options |= chat_template_kwargs or {}
+        prompts = chat_prompts(self._input_processor, messages, options, to_truncate=any(limits))
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+            tokenization_kwargs=tokenization_kwargs,
+        )
+
+    def beam_search(
+        self,
+        prompts: Prompts,
+        params: BeamSearchParams,
+        lora_request: Loras = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+        priority: Priorities = None,
+    ) -> list[BeamSearchOutput]:
+        """For each prompt, the best `beam_width` sequences. It searches `concurrency_limit` prompts at once, or all."""
+        return beam_search(
+            self._core,
+            self._input_processor,
+            prompts,
+            params,
+            loras=lora_request,
+            priority=priority,
+            concurrency_limit=concurrency_limit,
+            use_tqdm=use_tqdm,
+        )
 
     def logprobs(self, prompts: Prompts, *, use_tqdm: bool = False, lora_request: Loras = None) -> list[np.ndarray]:
         """For each prompt of n tokens, [n - 1] in float32: each token's log-probability, given those before it."""
@@ -247,9 +299,9 @@ class LLM:
         except (ValueError, TypeError) as error:
             raise ValueError(f"generation_config.json can't be followed, so pass sampling_params: {error}") from error
 
-    def reset_prefix_cache(self) -> bool:
-        """Forgets all cached prefixes. Does nothing, and returns False, while a request is running."""
-        return self._core.reset_prefix_cache()
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Forgets all cached prefixes. While a request runs, it returns False unless that may be computed again."""
+        return self.llm_engine.reset_prefix_cache(reset_running_requests)
 
     def close(self) -> None:
         """Frees device memory, as dropping the last reference does."""
@@ -290,9 +342,18 @@ class LLM:
             store.move_in()
             yield exported_tensors(self._runner.plan.shapes, family, store.plain)
 
-    def _process_inputs(self, prompts: Prompts, sampling_params: Params, loras: Loras) -> list[RequestGroup]:
+    def _process_inputs(
+        self,
+        prompts: Prompts,
+        sampling_params: Params,
+        loras: Loras,
+        priority: Priorities = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestGroup]:
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        return self._input_processor.process(prompts, params, loras)
+        return self._input_processor.process(
+            prompts, params, loras, priority=priority, tokenization_kwargs=tokenization_kwargs
+        )
 
     def _read_prompts(
         self, prompts: Prompts, make_prompt_output: Callable[[int], PromptOutput], use_tqdm: bool, loras: Loras

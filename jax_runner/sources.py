@@ -47,7 +47,25 @@ def open_model(model: Any, options: EngineConfig, device: jax.Device) -> ModelSo
         return _from_checkpoint(model, options, device)
     if options.revision is not None or options.hf_overrides or options.load_format != "auto":
         raise ValueError("revision, hf_overrides and load_format apply to checkpoints, not to a model in memory")
-    return _from_memory(model, dtype=options.dtype, tokenizer=options.tokenizer, quantization=options.quantization)
+    return _from_memory(
+        model, dtype=options.dtype, tokenizer=_tokenizer_source(None, options), quantization=options.quantization
+    )
+
+
+def _tokenizer_source(model: str | os.PathLike[str] | None, options: EngineConfig) -> Any:
+    """A `Checkpoint` or a tokenizer. None if the options name none but the model's own."""
+    source = options.tokenizer
+    if source is None and options.tokenizer_revision is not None and not options.skip_tokenizer_init:
+        if model is None:
+            raise ValueError(f"tokenizer_revision={options.tokenizer_revision!r} needs a tokenizer on the Hub")
+        source = model
+    if isinstance(source, str | os.PathLike):
+        if options.tokenizer_revision is not None and Path(source).expanduser().is_dir():
+            raise ValueError(
+                f"tokenizer_revision={options.tokenizer_revision!r} needs a Hub name, and {str(source)!r} is a folder"
+            )
+        return Checkpoint(source, options.tokenizer_revision, download_dir=options.download_dir)
+    return source
 
 
 def _from_checkpoint(
@@ -56,7 +74,7 @@ def _from_checkpoint(
     device: jax.Device,
     needs_tokenizer: bool = True,  # or it takes one only if there is one
 ) -> ModelSource:
-    checkpoint = Checkpoint(name, options.revision)
+    checkpoint = Checkpoint(name, options.revision, download_dir=options.download_dir)
     is_dummy = options.load_format == "dummy"
     raw_config = apply_overrides(checkpoint.config(), options.hf_overrides or {})
     family, config = resolve_model(
@@ -69,10 +87,10 @@ def _from_checkpoint(
     generation_config = {} if is_dummy else checkpoint.generation_config()
     origin = Origin(checkpoint, checkpoint.config(), raw_config, generation_config)
     config = dataclasses.replace(config, origin=origin)
-    tokenizer = options.tokenizer
+    tokenizer = _tokenizer_source(name, options)
     wants_tokenizer = checkpoint.has_tokenizer() or (needs_tokenizer and not is_dummy)
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = Checkpoint(tokenizer).tokenizer()
+    if isinstance(tokenizer, Checkpoint):
+        tokenizer = tokenizer.tokenizer()
     elif tokenizer is None and wants_tokenizer and not options.skip_tokenizer_init:
         tokenizer = checkpoint.tokenizer()
     shapes = checkpoint_shapes(config, family, quantization, None if is_dummy else checkpoint, options)
@@ -137,8 +155,8 @@ def _from_memory(model: Model, *, dtype: Any, tokenizer: Any, quantization: str 
 
     raw_config: Mapping[str, Any] = {}
     generation_config: Mapping[str, Any] = {}
-    if isinstance(tokenizer, str | os.PathLike):
-        checkpoint = Checkpoint(tokenizer)
+    if isinstance(tokenizer, Checkpoint):
+        checkpoint = tokenizer
         tokenizer = checkpoint.tokenizer()
         generation_config = checkpoint.generation_config()
         raw_config = checkpoint.config() if (checkpoint.folder / "config.json").is_file() else {}
@@ -185,6 +203,7 @@ def draft_options(options: EngineConfig, target: ModelConfig) -> EngineConfig:
     return dataclasses.replace(
         options,
         revision=options.speculation.revision,
+        tokenizer_revision=None,
         hf_overrides=None,
         dtype=target.dtype,
         quantization=options.speculation.quantization,

@@ -269,9 +269,11 @@ BAD_OPTIONS = {
         "speculative_config": [{}],
         "max_loras": [0, 2],
         "logprobs_mode": ["raw_logits"],
-        "trust_remote_code": [True],
+        "tokenizer_mode": ["mistral"],
+        "scheduling_policy": ["lifo"],
+        "tokenizer_revision": ["main"],
     },
-    TypeError: {"max_model_len": ["long"], "hf_overrides": ["{}"], "enforce_eager": ["no"], "swap_space": [4]},
+    TypeError: {"max_model_len": ["long"], "hf_overrides": ["{}"], "enforce_eager": ["no"], "worker_cls": ["mine"]},
 }
 
 
@@ -292,7 +294,7 @@ def test_bad_and_unbuilt_options_are_named(make_llm, error, name, value):
 
 
 def test_an_unbuilt_option_may_ask_for_nothing(make_llm):
-    assert_matches(make_llm(tensor_parallel_size=1, trust_remote_code=False, speculative_config=None), CASES[:1])
+    assert_matches(make_llm(tensor_parallel_size=1, trust_remote_code=True, speculative_config=None), CASES[:1])
 
 
 def ctrl_c():

@@ -1,7 +1,7 @@
 """The engine for callers with their own loop."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import checks
@@ -43,12 +43,29 @@ class LLMEngine:
         self._input_processor = input_processor
         self._client = EngineClient(core)
 
+    @property
+    def tokenizer(self) -> Any:
+        return self._input_processor.tokenizer
+
     def add_request(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, *, lora_request: LoRARequest | None = None
-    ) -> None:
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        arrival_time: float | None = None,  # by `time.time`, for its metrics; None: now
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        *,
+        priority: int = 0,
+    ) -> str:
+        """Queues a request, and returns its id."""
         checks.instance("request_id", request_id, str, "a string")
         self._client.check_unused(request_id)  # before it uses up a seed
-        self._client.add([self._input_processor.process_one(request_id, prompt, params, lora_request)])
+        group = self._input_processor.process_one(
+            request_id, prompt, params, lora_request, priority, tokenization_kwargs, arrival_time
+        )
+        self._client.add([group])
+        return request_id
 
     def step(self) -> list[RequestOutput]:
         """Runs one step, and returns the output of each request that has new tokens, as its `output_kind` asks.
@@ -69,3 +86,11 @@ class LLMEngine:
 
     def has_unfinished_requests(self) -> bool:
         return self._client.has_unfinished_requests
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Forgets all cached prefixes. While a request runs, it returns False unless that may be computed again."""
+        checks.flag("reset_running_requests", reset_running_requests)
+        if not reset_running_requests:
+            return self._core.reset_prefix_cache()
+        self._core.invalidate_cache(lambda: None)
+        return True

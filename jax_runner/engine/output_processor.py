@@ -1,5 +1,7 @@
 """Output processing: gives a step's results to its requests."""
 
+import time
+
 import numpy as np
 
 from .outputs.prompt_outputs import PromptOutput
@@ -29,6 +31,7 @@ class OutputProcessor:
         query_len = self._query_len
         retrying = scheduler.retrying
         finished: list[Request] = []
+        now = time.monotonic()
         next_token = 0  # among those that the step computed
         for index, row in enumerate(rows):
             request = row.request
@@ -63,6 +66,7 @@ class OutputProcessor:
                     if request.is_streamed:  # first, so that an interrupt can't hide a token
                         request.notify()
                     completion.add(token, logprobs, sample)
+                    request.metrics.count_token(now)
                     token_owners.append(request)
                     if completion.finish_reason is not None:
                         break

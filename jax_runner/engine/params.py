@@ -2,12 +2,14 @@
 
 import dataclasses
 import enum
+import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .. import checks
+from ..vllm_options import SAMPLING_OPTIONS, STRUCTURE_OPTIONS, InertOption, without_inert
 
 _MAX_PENALTY = 2
 _REPETITION_RANGE = (1e-6, 1e6)  # so that logits stay finite
@@ -16,6 +18,33 @@ _GREEDY_UNDER = 1e-5
 _MAX_N = 16384
 _MAX_ENTRIES = 1 << 20  # in each list; four times the largest vocabulary
 _MAX_TEMPERATURE = 1e30  # finite in float32
+_STRUCTURE_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+# They could ban a trace's token, or end the output before the trace does.
+_NOT_WITH_A_TRACE = (
+    "stop",
+    "stop_token_ids",
+    "min_tokens",
+    "logit_bias",
+    "allowed_token_ids",
+    "bad_words",
+    "structured_outputs",
+)
+
+
+def _also_accepts[Class: type](table: Mapping[str, InertOption]) -> Callable[[Class], Class]:
+    """Lets a dataclass take those of vLLM's options that can't change a result. It doesn't keep them."""
+
+    def decorate(cls: Any) -> Any:
+        initialize = cls.__init__
+
+        @functools.wraps(initialize)
+        def initialize_without_inert(self: Any, /, **arguments: Any) -> None:
+            initialize(self, **without_inert(arguments, table))
+
+        cls.__init__ = initialize_without_inert
+        return cls
+
+    return decorate
 
 
 class RequestOutputKind(enum.Enum):
@@ -38,20 +67,27 @@ class LoRARequest:
         checks.instance("lora_path", self.lora_path, str | os.PathLike, "a folder or a Hub name")
 
 
+@_also_accepts(STRUCTURE_OPTIONS)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Exactly one is not None."""
+    """Exactly one of the first five is given."""
 
     json: str | dict[str, Any] | None = None  # a JSON Schema
     regex: str | None = None
     choice: Sequence[str] | None = None
     grammar: str | None = None  # in Lark or GBNF
+    json_object: bool | None = None  # any JSON object
+    whitespace_pattern: str | None = None  # a regex for the space between JSON's tokens; None: as `json.dumps` has it
 
     def __post_init__(self) -> None:
-        if len(given := [name for name, value in vars(self).items() if value is not None]) != 1:
-            raise ValueError(f"structured_outputs takes one of json, regex, choice and grammar, and has {given}")
+        checks.instance("structured_outputs.json_object", self.json_object, bool | None, "True or False")
+        object.__setattr__(self, "json_object", self.json_object or None)
+        if len(given := [name for name in _STRUCTURE_KINDS if getattr(self, name) is not None]) != 1:
+            raise ValueError(f"structured_outputs takes one of {', '.join(_STRUCTURE_KINDS)}, and has {given}")
+        if self.whitespace_pattern is not None and self.kind not in ("json", "json_object"):
+            raise ValueError(f"structured_outputs.whitespace_pattern applies to JSON, not to a {self.kind}")
         checks.instance("structured_outputs.json", self.json, str | dict | None, "a schema, as a dictionary or text")
-        for name in ("regex", "grammar"):
+        for name in ("regex", "grammar", "whitespace_pattern"):
             checks.instance(f"structured_outputs.{name}", getattr(self, name), str | None, "a string")
         if self.choice is not None:
             object.__setattr__(self, "choice", _strings("structured_outputs.choice", self.choice))
@@ -60,9 +96,10 @@ class StructuredOutputsParams:
 
     @property
     def kind(self) -> str:
-        return next(name for name, value in vars(self).items() if value is not None)
+        return next(name for name in _STRUCTURE_KINDS if getattr(self, name) is not None)
 
 
+@_also_accepts(SAMPLING_OPTIONS)
 @dataclasses.dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """Names, defaults and meanings are vLLM's. The order is bias, penalties, temperature, min-p, top-k, top-p."""
@@ -82,6 +119,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None  # the same, for the prompt's tokens
     detokenize: bool = True
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # False drops those that a decoder puts between added tokens
     min_tokens: int = 0
     presence_penalty: float = 0.0  # of tokens in the output
     frequency_penalty: float = 0.0  # of tokens in the output, by their count
@@ -91,6 +129,8 @@ class SamplingParams:
     bad_words: Sequence[str] | None = None  # None: none
     structured_outputs: StructuredOutputsParams | None = None  # None: free text
     routed_experts: bool = False  # whether to report the experts that each token was sent to
+    truncate_prompt_tokens: int | None = None  # keeps a prompt's last tokens; -1: as many as fit; None: all
+    trace_decode_token_ids: Sequence[int] | None = None  # the output, in place of samples; None: it is sampled
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE  # for `llm_engine` and `AsyncLLM`
 
     def __post_init__(self) -> None:
@@ -106,6 +146,8 @@ class SamplingParams:
         self.prompt_logprobs = checks.optional_integer("prompt_logprobs", self.prompt_logprobs, 0)
         for name in ("include_stop_str_in_output", "ignore_eos", "detokenize", "skip_special_tokens", "routed_experts"):
             checks.flag(name, getattr(self, name))
+        checks.flag("spaces_between_special_tokens", self.spaces_between_special_tokens)
+        self.truncate_prompt_tokens = checks.truncation_length("truncate_prompt_tokens", self.truncate_prompt_tokens)
         checks.instance("output_kind", self.output_kind, RequestOutputKind, "a RequestOutputKind")
 
         self.n = checks.integer("n", self.n, 1, _MAX_N)
@@ -114,6 +156,12 @@ class SamplingParams:
         self._check_stops()
         self._check_logits_processors()
         self._check_structure()
+        self._check_trace()
+
+    @property
+    def __struct_fields__(self) -> tuple[str, ...]:
+        """vLLM's class is a msgspec struct, and outlines copies one by this."""
+        return tuple(field.name for field in dataclasses.fields(self))
 
     @property
     def is_greedy(self) -> bool:
@@ -146,6 +194,16 @@ class SamplingParams:
         checks.instance("structured_outputs", structure, StructuredOutputsParams | None, "a StructuredOutputsParams")
         if structure is not None and self.ignore_eos:
             raise ValueError("ignore_eos=True contradicts structured_outputs, whose grammar ends the output")
+
+    def _check_trace(self) -> None:
+        if self.trace_decode_token_ids is None:
+            return
+        self.trace_decode_token_ids = _token_ids("trace_decode_token_ids", self.trace_decode_token_ids)
+        if not self.trace_decode_token_ids:
+            raise ValueError("trace_decode_token_ids must hold at least one id")
+        for name in _NOT_WITH_A_TRACE:
+            if value := getattr(self, name):
+                raise ValueError(f"{name}={checks.brief(value)} contradicts trace_decode_token_ids, the whole output")
 
     def _check_logits_processors(self) -> None:
         for name in ("presence_penalty", "frequency_penalty"):

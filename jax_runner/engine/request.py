@@ -1,12 +1,13 @@
 """One sequence, as the scheduler sees it; and the group of them that a caller's prompt becomes."""
 
 import dataclasses
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from .outputs.completion import Completion
 from .outputs.prompt_outputs import PromptLogprobs, PromptOutput
-from .outputs.results import CompletionOutput, RequestOutput, TokenLogprobs
+from .outputs.results import CompletionOutput, RequestMetrics, RequestOutput, TokenLogprobs
 from .params import RequestOutputKind, SamplingParams
 from .records import AdapterWeights, LogitsProcessorParams, SamplingValues
 
@@ -24,6 +25,9 @@ class Request:
     adapter: AdapterWeights | None = None  # None: the base model
     prompt_output: PromptOutput | None = None  # None: nothing is read from its prompt
     sibling_key: bytes = b""  # lets the requests of one prompt share pages even without prefix caching; empty if alone
+    cache_salt: str | None = None  # it shares cached pages only with requests of the same salt; None is a salt too
+    priority: int = 0  # lower values are admitted first, and preempted last
+    metrics: RequestMetrics = dataclasses.field(default_factory=lambda: RequestMetrics(time.time()))  # its group's
     inbox: Inbox | None = None  # None: no client is following it
     is_streamed: bool = False  # it has an output after every token, and not only at the end
     index: int = 0  # among its siblings
@@ -186,6 +190,7 @@ class RequestGroup:
             outputs=completions,
             finished=self.is_finished,
             num_cached_tokens=first.num_cached_tokens or 0,
+            metrics=first.metrics,
         )
 
 

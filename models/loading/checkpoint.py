@@ -41,10 +41,15 @@ class Checkpoint(Folder):
     """Opening one fetches its small files. The weights are fetched only when they are asked for."""
 
     def __init__(
-        self, name: str | os.PathLike[str], revision: str | None = None, small_files: Sequence[str] = ()
+        self,
+        name: str | os.PathLike[str],
+        revision: str | None = None,
+        small_files: Sequence[str] = (),
+        *,
+        download_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         """`small_files` replace those of a model."""
-        super().__init__(name, revision, small_files or (*_SMALL_FILES, _NAMED_TEMPLATES))
+        super().__init__(name, revision, small_files or (*_SMALL_FILES, _NAMED_TEMPLATES), download_dir)
         if not small_files and not self._has("tokenizer.json"):
             with contextlib.suppress(ValueError):  # whoever needs a tokenizer is told that there is none
                 self._fetch(_OLDER_VOCABULARY)

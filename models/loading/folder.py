@@ -23,9 +23,16 @@ class _Silent(tqdm):
 
 
 class Folder:
-    def __init__(self, name: str | os.PathLike[str], revision: str | None, first_files: Sequence[str]) -> None:
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        revision: str | None,
+        first_files: Sequence[str],
+        download_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
         """From the Hub, `first_files` are fetched now. They may be patterns."""
         self.name = os.fspath(name)
+        self._cache_dir = None if download_dir is None else Path(download_dir).expanduser().absolute()
         self._versions: dict[Path, FileVersion | None] = {}  # of each file, when it was first read
         path = Path(os.path.expanduser(self.name))
         self._on_hub = not (self.name and path.is_dir())
@@ -100,7 +107,10 @@ class Folder:
             # Only weights take long enough for a bar.
             bar: Any = None if any(name.endswith(".safetensors") for name in names) else _Silent
             with interrupts.allowed():
-                return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(names), tqdm_class=bar))
+                folder = snapshot_download(
+                    self.name, revision=revision, cache_dir=self._cache_dir, allow_patterns=list(names), tqdm_class=bar
+                )
+            return Path(folder)
         except errors.GatedRepoError as error:
             raise ValueError(f"{self.name!r} is gated; accept its terms on the Hub and run `hf auth login`") from error
         except errors.RevisionNotFoundError as error:

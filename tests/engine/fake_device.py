@@ -229,15 +229,16 @@ class FakeEngine:
             seed=0,
             read_adapter=lambda lora: types.SimpleNamespace(key=lora.lora_path.encode()),
             routing_shape=ROUTING,
+            follows_priority=True,
         )
         sizes = {"max_model_len": longest, "vocab_size": VOCAB_SIZE, "hidden_size": 1, "max_logprobs": 0}
         self.engine = LLMEngine(self.core, input_processor, EngineModelConfig(model="fake", dtype="float32", **sizes))
         self.expected, self.finished = {}, {}
 
-    def add(self, name, prompt, max_tokens, ignore_eos=True, n=1, adapter="", routed_experts=False):
+    def add(self, name, prompt, max_tokens, ignore_eos=True, n=1, adapter="", routed_experts=False, priority=0):
         params = SamplingParams(n=n, max_tokens=max_tokens, ignore_eos=ignore_eos, routed_experts=routed_experts)
         lora = LoRARequest(adapter, 1, adapter) if adapter else None
-        self.engine.add_request(name, {"prompt_token_ids": prompt}, params, lora_request=lora)
+        self.engine.add_request(name, {"prompt_token_ids": prompt}, params, lora_request=lora, priority=priority)
         self.expected[name] = solo_run(prompt, max_tokens, ignore_eos, self.limits.max_model_len, adapter.encode())
 
     def abort(self, name):

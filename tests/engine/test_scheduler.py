@@ -45,12 +45,31 @@ def test_pages_and_snapshots_are_conserved_and_results_equal_solo_runs(fake, eve
             n=1 + (index % 3 == 2),
             adapter=["", "", "a", "b", "c"][max_tokens % 5],
             routed_experts=max_tokens % 4 == 0,
+            priority=[0, 0, -1, 2][(len(prompt) + steps) % 4],
         )
         for _ in range(steps):
             fake.step()
         if aborted is not None:
             fake.abort(str(aborted))
     fake.drain()
+
+
+def test_lower_priority_values_are_admitted_first():
+    fake = FakeEngine(seqs=1)
+    for name, priority in {"a": 1, "b": 0, "c": 1, "d": -3}.items():
+        fake.add(name, [1, 2], 2, priority=priority)
+    fake.drain()
+    assert list(fake.finished) == ["d", "b", "a", "c"]
+
+
+@pytest.mark.parametrize(("priority", "preempted"), [(0, "late"), (-1, "early")])
+def test_the_highest_priority_value_is_preempted_first_and_then_the_newest(priority, preempted):
+    fake = FakeEngine(pages=4, page_size=4, prefix_caching=False)
+    fake.add("early", [1, 1, 2], 10)
+    fake.step()
+    fake.add("late", [2, 2, 3], 10, priority=priority)
+    fake.drain()
+    assert [name for name, result in fake.finished.items() if result.metrics.num_preemptions] == [preempted]
 
 
 def test_decodes_share_steps_with_prefill_chunks():

@@ -12,6 +12,7 @@ from jax_runner.engine.outputs.completion import Completion
 from jax_runner.engine.outputs.detokenizer import Detokenizer
 from jax_runner.engine.outputs.prompt_outputs import PromptLogprobs
 from jax_runner.engine.outputs.stops import StopConditions
+from jax_runner.engine.outputs.text import CompletionText
 from jax_runner.engine.outputs.vocabulary import Vocabulary
 from jax_runner.engine.records import LogprobsArrays, SampledBatch
 from jax_runner.engine.request import Request, RequestGroup
@@ -287,3 +288,16 @@ def test_decoded_tokens_add_up_to_the_text_where_a_token_holds_part_of_the_next_
     vocabulary = Vocabulary(BYTES, tiny.VOCAB_SIZE)
     ids = encode(text)
     assert "".join(vocabulary.decode_token(token, ids[:index]) for index, token in enumerate(ids)) == text
+
+
+@pytest.mark.parametrize("group_size", [1, 4])
+@pytest.mark.parametrize(("spaces", "expected"), [(True, " <a> <b> x <a>"), (False, " <a><b> x <a>")])
+def test_spaces_between_special_tokens(spaces, expected, group_size):
+    tokenizer = Tokenizer(models.WordLevel({"x": 0}, "x"))  # with no decoder, spaces join all tokens
+    tokenizer.add_special_tokens(["<a>", "<b>"])
+    vocabulary = Vocabulary(tokenizer, 3)
+    params = SamplingParams(skip_special_tokens=False, spaces_between_special_tokens=spaces)
+    text = CompletionText(vocabulary, [0], params, StopConditions(params, frozenset(), vocabulary))
+    for group in itertools.batched([1, 2, 0, 1], group_size):
+        text.add(list(group), may_stop=True)
+    assert text.characters[: text.length] == expected

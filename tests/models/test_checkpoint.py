@@ -112,7 +112,7 @@ def test_a_checkpoints_own_code_is_never_run(make_llm, llm, folder):
     }
     for name, auto_map in classes.items():
         (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {"auto_map": auto_map}))
-    assert chat(make_llm(folder)) == chat(llm)
+    assert chat(make_llm(folder, trust_remote_code=True)) == chat(llm)
 
 
 @contextlib.contextmanager

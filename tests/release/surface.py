@@ -11,6 +11,7 @@ import inspect
 import json
 import re
 import tempfile
+import typing
 from pathlib import Path
 
 import jax
@@ -63,7 +64,8 @@ def names(llm):
         for export in package.__all__:
             name = f"{package.__name__}.{export}"
             value = getattr(package, export)
-            found[name] = None if export in DOCUMENTED else parameters(value.__init__ if export == "Model" else value)
+            has_signature = export not in DOCUMENTED and not typing.is_typeddict(value)
+            found[name] = parameters(value.__init__ if export == "Model" else value) if has_signature else None
             if inspect.isclass(value):
                 found |= members(value, name)
     with llm.log_steps() as steps:

@@ -29,14 +29,18 @@ _warned: weakref.WeakKeyDictionary[InputProcessor, set[tuple[int, str]]] = weakr
 
 
 def chat_prompts(
-    input_processor: InputProcessor, messages: Any, template_options: Mapping[str, Any], own_name: str | None = None
+    input_processor: InputProcessor,
+    messages: Any,
+    template_options: Mapping[str, Any],
+    own_name: str | None = None,
+    to_truncate: bool = False,
 ) -> list[dict[str, Any]]:
     """`messages` is one conversation or a list of them. Errors call it by `own_name`, or else by its index.
 
     The options are those of `LLM.chat`, and any other key is a variable for the template. `chat_template` is a
-    template's text or name, and never a path.
+    template's text or name, and never a path. With `to_truncate`, a prompt may be longer than the context.
     """
-    renderer = _ChatRenderer(input_processor, template_options)
+    renderer = _ChatRenderer(input_processor, template_options, to_truncate)
     checks.instance("messages", messages, list | tuple, "a list of messages, or a list of such lists")
     conversations = messages if messages and isinstance(messages[0], list | tuple) else [messages]
     return [
@@ -53,10 +57,11 @@ class _Rendering:
 
 
 class _ChatRenderer:
-    def __init__(self, input_processor: InputProcessor, template_options: Mapping[str, Any]) -> None:
+    def __init__(self, input_processor: InputProcessor, template_options: Mapping[str, Any], to_truncate: bool) -> None:
         if input_processor.tokenizer is None:
             raise ValueError("chat needs a tokenizer, and this LLM has none")
         self._input_processor = input_processor
+        self._to_truncate = to_truncate
         options = dict(template_options)
         nested = options.pop("chat_template_kwargs", None)
         checks.instance("chat_template_kwargs", nested, Mapping | None, "a dictionary")
@@ -91,7 +96,9 @@ class _ChatRenderer:
         ]
         rendering = self._render(name, messages)
         # A template writes its own special tokens, so the tokenizer must not add another BOS.
-        token_ids = self._input_processor.encode(name, rendering.text, add_special_tokens=False)
+        token_ids = self._input_processor.encode(
+            name, rendering.text, add_special_tokens=False, to_truncate=self._to_truncate
+        )
         self._warn_of_omissions(rendering)
         return {"prompt": rendering.text, "prompt_token_ids": token_ids}
 

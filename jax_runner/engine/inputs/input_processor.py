@@ -6,14 +6,18 @@ step does, so callers run it without the engine's lock.
 
 import functools
 import itertools
+import logging
+import math
 import os
 import random
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ... import checks
 from ..outputs.completion import Completion
 from ..outputs.prompt_outputs import PromptLogprobs, PromptOutput
+from ..outputs.results import RequestMetrics
 from ..outputs.routed_experts import RoutedExperts
 from ..outputs.stops import StopConditions
 from ..outputs.vocabulary import Vocabulary
@@ -29,10 +33,15 @@ from ..records import (
 )
 from ..request import Request, RequestGroup
 from ..structured_output.grammars import GrammarCompiler, GrammarMatcher
+from ..structured_output.trace import TraceMatcher
 from .prompts import as_prompt_list, parse_prompt
 from .text_length import TextLengthChecker
 from .token_rules import token_rules
+from .tokenization import AS_MANY_AS_FIT, Tokenization, count_added_tokens, read_tokenization, truncate
 
+logger = logging.getLogger("jax_runner")
+
+_MAX_TOKENS_TO_TRUNCATE = 1 << 24
 _GREEDY = SamplingValues(temperature=0.0, min_p=0.0, top_k=0, top_p=1.0, seed=0)
 # All that stop conditions and token rules are made from.
 _RULE_FIELDS = (
@@ -51,6 +60,7 @@ _RULE_FIELDS = (
 class _TokenizedPrompt(NamedTuple):
     text: str | None  # None for a prompt given as ids
     token_ids: list[int]
+    cache_salt: str | None
 
 
 class _CheckedParams(NamedTuple):
@@ -73,17 +83,20 @@ class InputProcessor:
         length_note: str = "",  # why max_model_len is what it is
         read_adapter: Callable[[LoRARequest], AdapterWeights] | None = None,  # None: adapters are off
         routing_shape: RoutingShape | None = None,  # None: the model has no experts
+        follows_priority: bool = False,  # or all requests have the same
     ) -> None:
         self.tokenizer = tokenizer
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer.backend_tokenizer, vocab_size)
         self._text_length = None if tokenizer is None else TextLengthChecker(tokenizer.backend_tokenizer)
         self._vocab_size = vocab_size
-        self._eos_ids = eos_ids
-        self._max_model_len = max_model_len
-        self._max_logprobs = max_logprobs
+        self.eos_ids = eos_ids
+        self.max_model_len = max_model_len
+        self.max_logprobs = max_logprobs
         self._length_note = length_note
         self._read_adapter = read_adapter
         self._routing_shape = routing_shape
+        self._follows_priority = follows_priority
+        self._has_warned_of_priority = False
         self._grammars = GrammarCompiler(tokenizer, vocab_size, eos_ids)
         self._last_checked: _CheckedParams | None = None
         self._seeds = random.Random(seed)
@@ -96,36 +109,62 @@ class InputProcessor:
         loras: Any = None,  # likewise
         *,
         names: Sequence[str] | None = None,  # what errors call the prompts; None: their indices
+        priority: Any = None,  # one for all, or a list
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestGroup]:
         """Makes all or none, so a refused call doesn't even use up seeds."""
+        arrival_time = time.time()
         prompts = as_prompt_list(prompts)
-        params = _one_each("sampling_params", params, len(prompts))
+        params = one_each("sampling_params", params, len(prompts))
         request_ids = [next(self._request_ids) for _ in prompts]
         distinct_params = {id(one): one for one in params}
         checked = {key: self._check_params(one) for key, one in distinct_params.items()}
         adapters = self._read_adapters(loras, len(prompts))
         names = names or [f"prompt {index}" for index in range(len(prompts))]
+        priorities = self._read_priorities(priority, len(prompts))
+        tokenization = read_tokenization(tokenization_kwargs)
+        each_checked = [checked[id(one)] for one in params]
         tokenized = [
-            self._tokenize(name, prompt, min_output_tokens=1) for name, prompt in zip(names, prompts, strict=True)
+            self._tokenize(name, prompt, _with_truncation(tokenization, one.params), min_output_tokens=1)
+            for name, prompt, one in zip(names, prompts, each_checked, strict=True)
         ]
-        return list(map(self._make_group, request_ids, tokenized, (checked[id(one)] for one in params), adapters))
+        metrics = [RequestMetrics(arrival_time) for _ in prompts]
+        return list(map(self._make_group, request_ids, tokenized, each_checked, adapters, priorities, metrics))
 
-    def process_one(self, request_id: str, prompt: Any, params: Any, lora: Any) -> RequestGroup:
+    def process_one(
+        self,
+        request_id: str,
+        prompt: Any,
+        params: Any,
+        lora: Any,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        arrival_time: float | None = None,  # by `time.time`; None: now
+    ) -> RequestGroup:
+        arrival_time = time.time() if arrival_time is None else checks.number("arrival_time", arrival_time, 0, math.inf)
         checked = self._check_params(params)
         [adapter] = self._read_adapters([lora], 1)
-        return self._make_group(request_id, self._tokenize("prompt 0", prompt, min_output_tokens=1), checked, adapter)
+        [priority] = self._read_priorities([priority], 1)
+        tokenization = _with_truncation(read_tokenization(tokenization_kwargs), checked.params)
+        tokenized = self._tokenize("prompt 0", prompt, tokenization, min_output_tokens=1)
+        return self._make_group(request_id, tokenized, checked, adapter, priority, RequestMetrics(arrival_time))
 
     def process_prompts_only(
-        self, prompts: Any, make_prompt_output: Callable[[int], PromptOutput], loras: Any
+        self,
+        prompts: Any,
+        make_prompt_output: Callable[[int], PromptOutput],
+        loras: Any,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestGroup]:
         """Requests that only read their prompts, which may therefore fill the context."""
         prompts = as_prompt_list(prompts)
         adapters = self._read_adapters(loras, len(prompts))
         params = SamplingParams(temperature=0, max_tokens=1)
-        stops = StopConditions(params, self._eos_ids, vocabulary=None)
+        stops = StopConditions(params, self.eos_ids, vocabulary=None)
+        tokenization = read_tokenization(tokenization_kwargs)
         groups = []
         for index, (prompt, adapter) in enumerate(zip(prompts, adapters, strict=True)):
-            text, token_ids = self._tokenize(f"prompt {index}", prompt, min_output_tokens=0)
+            text, token_ids, cache_salt = self._tokenize(f"prompt {index}", prompt, tokenization, min_output_tokens=0)
             request = Request(
                 id=str(index),
                 prompt_ids=token_ids,
@@ -134,20 +173,23 @@ class InputProcessor:
                 completion=Completion(token_ids, params, max_tokens=1, stops=stops, vocabulary=None),
                 adapter=adapter,
                 prompt_output=make_prompt_output(len(token_ids)),
+                cache_salt=cache_salt,
             )
             groups.append(RequestGroup(text, [request]))
         return groups
 
-    def encode(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
-        """It refuses a text that is far too long for the model, without tokenizing it all."""
-        return self._encode_within(name, text, add_special_tokens, self._max_model_len)
+    def encode(self, name: str, text: str, add_special_tokens: bool, to_truncate: bool = False) -> list[int]:
+        """It refuses a text that is far too long for the model, without tokenizing it all, unless it is to be cut."""
+        if to_truncate and self.tokenizer is not None:
+            return self._encode_whole(name, text, add_special_tokens)
+        return self._encode_within(name, text, add_special_tokens, self.max_model_len)
 
     def _encode_within(self, name: str, text: str, add_special_tokens: bool, max_tokens: int) -> list[int]:
         if self._text_length is None:
             raise ValueError(f'{name} is text, and there is no tokenizer; give {{"prompt_token_ids": ids}}')
         encode_piece = functools.partial(self._encode_whole, name, add_special_tokens=False)
         if excess := self._text_length.excess(text, max_tokens, encode_piece):
-            raise ValueError(f"{name} {excess} within max_model_len={self._max_model_len}{self._length_note}")
+            raise ValueError(f"{name} {excess} within max_model_len={self.max_model_len}{self._length_note}")
         return self._encode_whole(name, text, add_special_tokens)
 
     def _encode_whole(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
@@ -158,11 +200,17 @@ class InputProcessor:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False) if text else []
 
     def _make_group(
-        self, request_id: str, prompt: _TokenizedPrompt, checked: _CheckedParams, adapter: AdapterWeights | None
+        self,
+        request_id: str,
+        prompt: _TokenizedPrompt,
+        checked: _CheckedParams,
+        adapter: AdapterWeights | None,
+        priority: int,
+        metrics: RequestMetrics,
     ) -> RequestGroup:
         params = checked.params
         prompt_ids = prompt.token_ids
-        max_output_tokens = self._max_model_len - len(prompt_ids)
+        max_output_tokens = self.max_model_len - len(prompt_ids)
         max_tokens = min(params.max_tokens or max_output_tokens, max_output_tokens)
         vocabulary = self._vocabulary if params.detokenize else None
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
@@ -171,7 +219,7 @@ class InputProcessor:
         routing_shape = self._routing_shape if params.routed_experts else None
         requests = []
         for index in range(params.n):
-            grammar = None if checked.grammar is None else GrammarMatcher(checked.grammar)
+            grammar = self._start_matcher(checked)
             experts = None if routing_shape is None else RoutedExperts(routing_shape)
             request = Request(
                 id=request_id,
@@ -182,11 +230,19 @@ class InputProcessor:
                 processors=processors,
                 adapter=adapter,
                 sibling_key=sibling_key,
+                cache_salt=prompt.cache_salt,
+                priority=priority,
+                metrics=metrics,
             )
             requests.append(request)
         if params.prompt_logprobs is not None:
             requests[0].prompt_output = PromptLogprobs(prompt_ids, params.prompt_logprobs, vocabulary)
         return RequestGroup(prompt.text, requests)
+
+    def _start_matcher(self, checked: _CheckedParams) -> GrammarMatcher | TraceMatcher | None:
+        if trace := checked.params.trace_decode_token_ids:
+            return TraceMatcher(trace, self._vocab_size)
+        return None if checked.grammar is None else GrammarMatcher(checked.grammar)
 
     def _sampling(self, params: SamplingParams, seed: int) -> SamplingValues:
         if params.is_greedy:
@@ -194,31 +250,55 @@ class InputProcessor:
         top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
         return SamplingValues(params.temperature, params.min_p, top_k, params.top_p, seed % 2**64)
 
-    def _tokenize(self, name: str, prompt: Any, min_output_tokens: int) -> _TokenizedPrompt:
+    def _tokenize(self, name: str, prompt: Any, tokenization: Tokenization, min_output_tokens: int) -> _TokenizedPrompt:
         check_length = functools.partial(self._check_length, name, min_output_tokens)
-        text, token_ids = parse_prompt(name, prompt, check_length)
+        max_tokens = tokenization.max_tokens
+        if max_tokens == AS_MANY_AS_FIT:
+            max_tokens = self.max_model_len - min_output_tokens
+        check_given_length = check_length if max_tokens is None else functools.partial(_check_truncatable, name)
+        text, token_ids, cache_salt = parse_prompt(name, prompt, check_given_length)
+        num_spared = (0, 0)
         if token_ids is None:
-            token_ids = self.encode(name, text or "", add_special_tokens=True)
-            check_length(len(token_ids))
+            token_ids = self.encode(name, text or "", tokenization.add_special_tokens, max_tokens is not None)
+            if max_tokens is not None and tokenization.add_special_tokens and tokenization.side is None:
+                num_spared = count_added_tokens(self.tokenizer.backend_tokenizer)
+        if max_tokens is not None:
+            side = tokenization.side or ("left" if min_output_tokens else "right")
+            token_ids = truncate(token_ids, max_tokens, side, num_spared)
+        check_length(len(token_ids))
         if not token_ids:
             raise ValueError(f"{name} is empty; it needs at least one token")
         self._check_vocabulary(name, token_ids)
-        return _TokenizedPrompt(text, token_ids)
+        return _TokenizedPrompt(text, token_ids, cache_salt)
+
+    def _read_priorities(self, priority: Any, count: int) -> list[int]:
+        given = one_each("priority", 0 if priority is None else priority, count)
+        priorities = [checks.integer("priority", one) for one in given]
+        if self._follows_priority:
+            return priorities
+        if any(priorities) and not self._has_warned_of_priority:  # as in vLLM, and it can't change a result
+            logger.warning('priority has no effect unless the engine has scheduling_policy="priority"')
+            self._has_warned_of_priority = True
+        return [0] * count
 
     def _check_length(self, name: str, min_output_tokens: int, num_tokens: int) -> None:
-        if num_tokens + min_output_tokens > self._max_model_len:
+        if num_tokens + min_output_tokens > self.max_model_len:
             verb = "leave room for an answer" if min_output_tokens else "fit"
             raise ValueError(
-                f"{name} has {num_tokens} tokens, and at most {self._max_model_len - min_output_tokens} {verb} "
-                f"within max_model_len={self._max_model_len}{self._length_note}"
+                f"{name} has {num_tokens} tokens, and at most {self.max_model_len - min_output_tokens} {verb} "
+                f"within max_model_len={self.max_model_len}{self._length_note}"
             )
 
     def _check_params(self, params: SamplingParams) -> _CheckedParams:
         checks.instance("sampling_params", params, SamplingParams, "a SamplingParams")
         params = params.clone()
+        if trace := params.trace_decode_token_ids:
+            self._check_vocabulary("trace_decode_token_ids", trace)
+            params.max_tokens = len(trace)
+            params.ignore_eos = True
         for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(params, name) or 0) > self._max_logprobs:
-                raise ValueError(f"{name} must be at most max_logprobs={self._max_logprobs}, not {checks.brief(count)}")
+            if (count := getattr(params, name) or 0) > self.max_logprobs:
+                raise ValueError(f"{name} must be at most max_logprobs={self.max_logprobs}, not {checks.brief(count)}")
         if params.routed_experts and self._routing_shape is None:
             raise ValueError("routed_experts=True needs a model with experts, and this one has none")
         last = self._last_checked
@@ -230,7 +310,7 @@ class InputProcessor:
             rules = last.rules
         else:
             rules = self._token_rules(params)
-            stops = StopConditions(params, self._eos_ids, self._vocabulary)
+            stops = StopConditions(params, self.eos_ids, self._vocabulary)
         grammar = None if params.structured_outputs is None else self._grammars.compile(params.structured_outputs)
         checked = _CheckedParams(params, stops, rules, grammar)
         self._last_checked = checked
@@ -246,12 +326,12 @@ class InputProcessor:
             self._encode_within,
             "one of bad_words",
             add_special_tokens=False,
-            max_tokens=max(self._max_model_len, MAX_BAD_WORD_TOKENS),
+            max_tokens=max(self.max_model_len, MAX_BAD_WORD_TOKENS),
         )
-        return token_rules(params, self._eos_ids, self._vocab_size, encode)
+        return token_rules(params, self.eos_ids, self._vocab_size, encode)
 
     def _read_adapters(self, loras: Any, count: int) -> list[AdapterWeights | None]:
-        loras = _one_each("lora_request", loras, count)
+        loras = one_each("lora_request", loras, count)
         adapters: dict[LoRARequest | None, AdapterWeights | None] = {None: None}
         for lora in loras:
             checks.instance("lora_request", lora, LoRARequest | None, "a LoRARequest, or a list of them")
@@ -267,12 +347,23 @@ class InputProcessor:
             raise ValueError(f"{name} has the id {outside}; the vocabulary's ids are 0 to {self._vocab_size - 1}")
 
 
-def _one_each(name: str, values: Any, num_prompts: int) -> Sequence[Any]:
+def one_each(name: str, values: Any, num_prompts: int) -> Sequence[Any]:
     if not isinstance(values, list | tuple):
         return [values] * num_prompts
     if len(values) != num_prompts:
         raise ValueError(f"{name} has {len(values)} entries for {num_prompts} prompts; give one each")
     return values
+
+
+def _with_truncation(tokenization: Tokenization, params: SamplingParams) -> Tokenization:
+    """A request's own limit comes before the call's."""
+    own = params.truncate_prompt_tokens
+    return tokenization if own is None else tokenization._replace(max_tokens=own)
+
+
+def _check_truncatable(name: str, num_tokens: int) -> None:
+    if num_tokens > _MAX_TOKENS_TO_TRUNCATE:
+        raise ValueError(f"{name} has {num_tokens} tokens; the limit before truncation is {_MAX_TOKENS_TO_TRUNCATE:,}")
 
 
 def _logits_processors(

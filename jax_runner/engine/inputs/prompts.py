@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,9 +15,21 @@ type Prompt = str | Mapping[str, Any] | Sequence[int] | ArrayLike
 _FORMS = 'a string, a list or array of ids, {"prompt": text} or {"prompt_token_ids": ids}'
 
 
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # only handed back with the result
+    cache_salt: NotRequired[str]
+
+
 class ParsedPrompt(NamedTuple):
     text: str | None  # None for a prompt given as ids alone
     token_ids: list[int] | None  # None for one that is still to be tokenized
+    cache_salt: str | None
 
 
 def parse_prompt(name: str, prompt: Any, check_length: Callable[[int], None]) -> ParsedPrompt:
@@ -26,13 +38,16 @@ def parse_prompt(name: str, prompt: Any, check_length: Callable[[int], None]) ->
         prompt = {"prompt_token_ids": prompt}
     checks.instance(name, prompt, str | Mapping, _FORMS)
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-    if not fields or fields.keys() - {"prompt", "prompt_token_ids"}:
+    if fields.keys() - {"cache_salt"} not in ({"prompt"}, {"prompt_token_ids"}, {"prompt", "prompt_token_ids"}):
         raise ValueError(f"{name} has the keys {checks.brief(list(fields))}; it must be {_FORMS}")
     text = fields.get("prompt")
     has_ids = "prompt_token_ids" in fields
     if text is not None or not has_ids:
         checks.instance(f"the text of {name}", text, str, "a string")
-    return ParsedPrompt(text, _read_ids(name, fields["prompt_token_ids"], check_length) if has_ids else None)
+    cache_salt = fields.get("cache_salt")
+    checks.instance(f"cache_salt of {name}", cache_salt, str | None, "a string")
+    token_ids = _read_ids(name, fields["prompt_token_ids"], check_length) if has_ids else None
+    return ParsedPrompt(text, token_ids, cache_salt)
 
 
 def as_prompt_list(prompts: Any) -> Sequence[Any]:

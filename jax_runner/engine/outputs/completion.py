@@ -5,6 +5,7 @@ import numpy as np
 from ..params import SamplingParams
 from ..records import LogprobsArrays
 from ..structured_output.grammars import GrammarMatcher
+from ..structured_output.trace import TraceMatcher
 from .prompt_outputs import read_logprobs
 from .results import CompletionOutput, TokenLogprobs
 from .routed_experts import RoutedExperts
@@ -22,7 +23,7 @@ class Completion:
         max_tokens: int,
         stops: StopConditions,
         vocabulary: Vocabulary | None,  # None: no text
-        grammar: GrammarMatcher | None = None,  # None: any token may come
+        grammar: GrammarMatcher | TraceMatcher | None = None,  # None: any token may come
         routed_experts: RoutedExperts | None = None,  # None: they weren't asked for
     ) -> None:
         self.grammar = grammar
@@ -174,7 +175,8 @@ class Completion:
 
     def _start_text(self, vocabulary: Vocabulary) -> CompletionText:
         prompt_ids = self._prompt_ids
-        if self.grammar is not None:  # a prompt that ends inside a character must add nothing to a grammar's text
+        # A prompt that ends inside a character must add nothing to a grammar's text.
+        if isinstance(self.grammar, GrammarMatcher):
             prompt_ids = vocabulary.tokenizer.encode("a", add_special_tokens=False).ids
         self._text = CompletionText(vocabulary, prompt_ids, self._params, self._stops)
         return self._text

@@ -1,6 +1,7 @@
 """What the engine returns."""
 
 import dataclasses
+import time
 
 import numpy as np
 
@@ -57,6 +58,27 @@ class CompletionOutput(SnapshotFields):
         )
 
 
+@dataclasses.dataclass(slots=True)
+class RequestMetrics:
+    """A request's timings, in seconds. Each `_ts` is by `time.monotonic`, and is 0 until that has happened."""
+
+    arrival_time: float  # by `time.time`
+    queued_ts: float = 0.0
+    scheduled_ts: float = 0.0  # when it was first admitted
+    first_token_ts: float = 0.0  # when the host read it
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0  # since its arrival
+    num_generation_tokens: int = 0  # of all its completions
+    num_preemptions: int = 0
+
+    def count_token(self, now: float) -> None:
+        if not self.num_generation_tokens:
+            self.first_token_ts = now
+            self.first_token_latency = time.time() - self.arrival_time
+        self.last_token_ts = now
+        self.num_generation_tokens += 1
+
+
 @dataclasses.dataclass(kw_only=True)
 class RequestOutput:
     request_id: str
@@ -66,6 +88,8 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int  # prompt tokens that came from the prefix cache
+    # All of a request's outputs share it, so it is always up to date. None for a request that never ran.
+    metrics: RequestMetrics | None = dataclasses.field(default=None, compare=False)
 
     def __repr__(self) -> str:
         shown = [repr(output) for output in self.outputs[:2]]

@@ -1,5 +1,6 @@
 """A completion's text, up to its first stop string."""
 
+import itertools
 from collections.abc import Sequence
 
 from ..params import SamplingParams
@@ -44,6 +45,8 @@ class CompletionText:
         self._includes_stop = params.include_stop_str_in_output
         self._num_withheld = stops.num_withheld
         self._detokenizer = Detokenizer(vocabulary, prompt_ids, params.skip_special_tokens)
+        self._joins_added_tokens = not (params.skip_special_tokens or params.spaces_between_special_tokens)
+        self._follows_added_token = False
         self._search = None if stops.strings is None else StopSearch(stops.strings)
         # This one reads the text with its skipped special tokens in their places.
         self._special_search = None if stops.special_strings is None else StopSearch(stops.special_strings)
@@ -58,7 +61,7 @@ class CompletionText:
         """With stop strings, tokens must come one at a time."""
         if self._special_search is not None and token_ids and token_ids[0] in self._vocabulary.special_tokens:
             self._skip(self._special_search, self._vocabulary.special_tokens[token_ids[0]], may_stop)
-        elif piece := self._detokenizer.add(token_ids):
+        elif piece := self._detokenize(token_ids):
             self._append(piece, may_stop)
 
     def finish(self, may_stop: bool) -> None:
@@ -66,6 +69,22 @@ class CompletionText:
             self._append(self._detokenizer.flush(), may_stop)
         if self._end is None:
             self._end = self.characters.length
+
+    def _detokenize(self, token_ids: list[int]) -> str:
+        if not self._joins_added_tokens:
+            return self._detokenizer.add(token_ids)
+        added_tokens = self._vocabulary.added_tokens
+        pieces = []
+        for is_added, run in itertools.groupby(token_ids, added_tokens.__contains__):
+            if is_added:
+                for token in run:
+                    piece = self._detokenizer.add([token])
+                    pieces.append(added_tokens[token] if self._follows_added_token else piece)
+                    self._follows_added_token = True
+            else:
+                pieces.append(self._detokenizer.add(list(run)))
+                self._follows_added_token = False
+        return "".join(pieces)
 
     def _append(self, piece: str, may_stop: bool) -> None:
         offset = self.characters.length

@@ -21,6 +21,11 @@ class Vocabulary:
         added = self.tokenizer.get_added_tokens_decoder()
         return {token: entry.content for token, entry in added.items() if entry.special}
 
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """Special or not."""
+        return {token: entry.content for token, entry in self.tokenizer.get_added_tokens_decoder().items()}
+
     def holds_special_token(self, text: str) -> bool:
         return bool(self.special_tokens and self._special_pattern.search(text))
 

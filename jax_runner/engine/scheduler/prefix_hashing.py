@@ -21,6 +21,8 @@ class PrefixHasher:
         """Comes before each prefill. `request.page_hashes` is then a root, and the pages' that were asked for."""
         root = b"long" if request.num_known_tokens > self.long_threshold else b"short"
         root += request.adapter_key
+        if request.cache_salt is not None:
+            root += b"salt" + hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest()
         if not self.prefix_caching:
             root += request.sibling_key
         if request.page_hashes[:1] != [root]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections import OrderedDict
+import time
 from collections.abc import Callable
 
 from ..records import Admission, Limits, NewPage
@@ -10,6 +10,7 @@ from ..request import Request
 from .kv_cache_manager import BlockTables, KVCacheManager
 from .lora_manager import LoRAManager
 from .prefix_hashing import PrefixHasher
+from .request_queue import RequestQueue
 from .scheduler_output import ScheduledRequest, SchedulerOutput, make_batch
 from .snapshot_manager import SnapshotManager
 
@@ -56,8 +57,8 @@ class Scheduler:
     def restart(self) -> None:
         """Forgets all requests, and all that the device holds."""
         self.reset_prefix_cache()
-        self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that can drop any member at once
-        self.running: dict[Request, RunningRequest] = {}  # oldest first
+        self.waiting = RequestQueue()
+        self.running: dict[Request, RunningRequest] = {}  # by priority, then oldest first
         self.retrying: set[Request] = set()  # waiting to start again without the prefix cache; see `reject_pages`
         self._with_prefix_hits: set[Request] = set()  # at their last admission
         self._last_output: SchedulerOutput | None = None  # most steps decode the same rows as the one before
@@ -74,7 +75,8 @@ class Scheduler:
         self.kv_cache = KVCacheManager(self._limits, self.hasher, snapshot_pool)
 
     def add(self, request: Request) -> None:
-        self.waiting[request] = None
+        request.metrics.queued_ts = request.metrics.queued_ts or time.monotonic()
+        self.waiting.add(request)
 
     def schedule(self) -> SchedulerOutput | None:
         """The next step, or None if nothing can run until the step in flight is read."""
@@ -144,7 +146,7 @@ class Scheduler:
         """Frees what a finished request still holds."""
         if request in self.running:
             self._free(request)
-        self.waiting.pop(request, None)
+        self.waiting.discard(request)
         self.retrying.discard(request)
         self._with_prefix_hits.discard(request)
         if self.snapshots is not None:
@@ -164,7 +166,7 @@ class Scheduler:
             self.snapshots.uncache(request)
         if request in self._with_prefix_hits:
             self.retrying.add(request)
-            self._put_first(request)
+            self.waiting.add(request, first=True)
 
     def _free_after_last_step(self) -> None:
         """Takes out the requests that it took to `max_computed`, and the pages that its chunks left behind."""
@@ -195,16 +197,17 @@ class Scheduler:
         return self._token_budget(num_decodes * self._limits.decode_query_len, num_prefill_tokens, len(hidden_layers))
 
     def _append_pages(self, request: Request, length: int, new_pages: list[NewPage]) -> bool:
-        """Adds pages up to `length`, preempting the newest requests for them. False if that came to this one itself."""
+        """Adds pages up to `length`, preempting the last in `running` for them. False if that came to this one."""
         running = self.running[request]
         length = min(length, running.max_computed)
         self.kv_cache.cache_full_blocks(request, running.blocks, running.num_computed)
         self.kv_cache.free_outside_window(running.blocks, running.num_computed)
         while not self.kv_cache.can_append(running.blocks, length):
-            newest = next(reversed(self.running))
-            self._preempt(newest)
+            last = next(reversed(self.running))
+            self._preempt(last)
             self.num_preemptions += 1
-            if newest is request:
+            last.metrics.num_preemptions += 1
+            if last is request:
                 return False
         new_pages += self.kv_cache.append(running.blocks, running.slot, length)
         return True
@@ -223,7 +226,7 @@ class Scheduler:
             return None
 
         self._num_skips = 0 if request is next(iter(self.waiting)) else self._num_skips + 1
-        del self.waiting[request]
+        self.waiting.discard(request)
         slot = self._free_slots.pop()
         num_computed = blocks.num_cached_blocks * self._limits.page_size
         self.retrying.discard(request)
@@ -233,6 +236,7 @@ class Scheduler:
         max_computed = len(request.prompt_ids) + request.completion.max_tokens - 1
         if needs_long_rope := prefill_len <= self.hasher.long_threshold < max_computed:
             max_computed = self.hasher.long_threshold
+        is_in_order = not self.running or next(reversed(self.running)).priority <= request.priority
         self.running[request] = RunningRequest(
             decode_row=ScheduledRequest(request, slot, self._limits.decode_query_len, None, request.sampling.sampler),
             blocks=blocks,
@@ -241,6 +245,9 @@ class Scheduler:
             max_computed=max_computed,
             needs_long_rope=needs_long_rope,
         )
+        if not is_in_order:  # decodes go in this order, so the last, which is preempted first, has no row yet
+            self.running = dict(sorted(self.running.items(), key=lambda item: item[0].priority))
+        request.metrics.scheduled_ts = request.metrics.scheduled_ts or time.monotonic()
         self._prefilling[request] = None
         if self.snapshots is not None:
             self.snapshots.start(request, slot, num_computed)
@@ -299,11 +306,7 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         """It waits at the front of the queue, to be computed again."""
         self._free(request)
-        self._put_first(request)
-
-    def _put_first(self, request: Request) -> None:
-        self.add(request)
-        self.waiting.move_to_end(request, last=False)
+        self.waiting.add(request, first=True)
 
     def _free(self, request: Request) -> None:
         # A step in flight may still use the slot and pages, but the device finishes it before their next user's.

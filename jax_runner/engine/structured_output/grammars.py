@@ -74,7 +74,7 @@ class GrammarCompiler:
         source = _source(params)
         # A tag that the grammar names as a token is no text to it, or /.*/ </think> would never leave the /.*/.
         reserved_ids = referenced_tags(source, self._tags) if params.kind == "grammar" else frozenset()
-        return _compile(self._vocabulary(reserved_ids), params.kind, source)
+        return _compile(self._vocabulary(reserved_ids), params.kind, source, params.whitespace_pattern)
 
     @functools.cached_property
     def _tags(self) -> dict[str, int]:
@@ -93,7 +93,7 @@ def _build_vocabulary(tokenizer: Any, size: int, eos_ids: list[int], reserved_id
 
 
 def _source(params: StructuredOutputsParams) -> str:
-    value = getattr(params, params.kind)
+    value = {"type": "object"} if params.json_object else getattr(params, params.kind)
     parts = [value] if isinstance(value, str) else json.JSONEncoder(allow_nan=False).iterencode(value)
     source = io.StringIO(newline="")
     try:
@@ -112,13 +112,13 @@ def _source(params: StructuredOutputsParams) -> str:
 
 
 @functools.lru_cache(maxsize=32)
-def _compile(vocabulary: Any, kind: str, source: str) -> Any:
+def _compile(vocabulary: Any, kind: str, source: str, whitespace: str | None) -> Any:
     from .matcher import start_matcher
 
-    if len(source) > _UNTRIED_CHARACTERS:
-        _try_out(kind, source)
+    if len(source) + len(whitespace or "") > _UNTRIED_CHARACTERS:
+        _try_out(kind, source, whitespace)
     try:
-        matcher = start_matcher(vocabulary, kind, source)
+        matcher = start_matcher(vocabulary, kind, source, whitespace)
     except ValueError as error:
         raise ValueError(f"structured_outputs.{kind} is not valid: {_reason(str(error))}") from error
     if matcher.is_error():
@@ -126,9 +126,9 @@ def _compile(vocabulary: Any, kind: str, source: str) -> Any:
     return matcher
 
 
-def _try_out(kind: str, source: str) -> None:
+def _try_out(kind: str, source: str, whitespace: str | None) -> None:
     try:
-        list(isolated(f"{__package__}.matcher:try_out", kind, source, variables={}, seconds=TRIAL_SECONDS))
+        list(isolated(f"{__package__}.matcher:try_out", kind, source, whitespace, variables={}, seconds=TRIAL_SECONDS))
     except TimedOut:
         raise ValueError(f"structured_outputs.{kind} takes over the limit of {TRIAL_SECONDS} s to compile") from None
     except Failure as failure:

@@ -12,10 +12,11 @@ _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 _TRIAL_STACK_BYTES = 2 << 20  # well under a thread's usual, so what passes is safe at any depth of the caller's
 
 
-def start_matcher(vocabulary: Any, kind: str, source: str) -> Any:
+def start_matcher(vocabulary: Any, kind: str, source: str, whitespace: str | None = None) -> Any:
     """Raises ValueError for text that can't be read. Other faults are the matcher's error."""
-    if kind == "json":
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(source, defaults=_JSON_STYLE)
+    if kind in ("json", "json_object"):
+        style: Any = _JSON_STYLE if whitespace is None else {"whitespace_pattern": whitespace}
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(source, defaults=style)
     elif kind == "choice":  # as one terminal, since the parser takes only 2,000 alternatives
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
         grammar = llguidance.grammar_from("lark", f"start: CHOICE\nCHOICE: {choices}")
@@ -27,10 +28,10 @@ def start_matcher(vocabulary: Any, kind: str, source: str) -> Any:
     return matcher
 
 
-def try_out(kind: str, source: str) -> Iterator[None]:
+def try_out(kind: str, source: str, whitespace: str | None) -> Iterator[None]:
     """For a process of its own: some large grammars take llguidance minutes, or overflow its stack."""
     threading.stack_size(_TRIAL_STACK_BYTES)
-    trial = threading.Thread(target=start_matcher, args=(llguidance.LLTokenizer("byte"), kind, source))
+    trial = threading.Thread(target=start_matcher, args=(llguidance.LLTokenizer("byte"), kind, source, whitespace))
     trial.start()
     trial.join()
     yield
