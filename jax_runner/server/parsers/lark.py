@@ -1,0 +1,77 @@
+"""Writes grammars in llguidance's Lark."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ...engine.params import StructuredOutputsParams
+
+_ANY_TEXT = "/(?s:.*)/"
+# As `json.dumps` and chat templates write it. A model that is free to add white space may never stop.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+class LarkWriter:
+    """Its methods give expressions, and keep the rules that those refer to."""
+
+    def __init__(self, special_ids: Mapping[str, int]) -> None:
+        self._special_ids = special_ids
+        self._names: dict[tuple[str, str], str] = {}  # by a rule's options and body
+
+    def grammar(self, start: str) -> str:
+        rules = (f"{name}{options}: {body}" for (options, body), name in self._names.items())
+        return "\n".join((f"start: {start}", *rules))
+
+    def rule(self, body: str, options: str = "", stem: str = "rule") -> str:
+        return self._names.setdefault((options, body), f"{stem}_{len(self._names)}")
+
+    def tag(self, tag: str) -> str:
+        """A special token matches no text, so it is named by its id."""
+        return f"<[{self._special_ids[tag]}]>" if tag in self._special_ids else quoted(tag)
+
+    def opening_tag(self, tag: str) -> str:
+        """It wins over free text that starts the same way, where the lexer would otherwise take the longer."""
+        return self.tag(tag) if tag in self._special_ids else self.rule(quoted(tag), "[lazy]")
+
+    def text(self) -> str:
+        return _ANY_TEXT
+
+    def text_through(self, tag: str) -> str:
+        """Any text, and then the tag at its first appearance."""
+        if tag in self._special_ids:
+            return f"{_ANY_TEXT} {self.tag(tag)}"
+        return self.rule(f"{_ANY_TEXT} {quoted(tag)}", "[lazy]")
+
+    def json(self, schema: Any) -> str:
+        if isinstance(schema, Mapping) and isinstance(options := schema.get("x-guidance", {}), Mapping):
+            schema = {**schema, "x-guidance": {**_SPACING, **options}}
+        return self.rule(f"%json {json.dumps(schema, allow_nan=False)}")
+
+    def answer(self, wanted: StructuredOutputsParams) -> str:
+        """What the engine would allow for the whole of a reply, as a part of one."""
+        import llguidance
+        from llguidance.gbnf_to_lark import any_to_lark
+
+        if wanted.kind == "json_object":
+            return self.json({"type": "object"})
+        if wanted.json is not None:
+            try:
+                return self.json(json.loads(wanted.json) if isinstance(wanted.json, str) else wanted.json)
+            except ValueError as error:
+                raise ValueError(f"structured_outputs.json is not valid: {error}") from error
+        if wanted.choice is not None:
+            return self.rule(" | ".join(map(quoted, wanted.choice)), stem="CHOICE")  # a rule takes only 2,000
+        if wanted.regex is not None:
+            return self.rule(f"/{llguidance.regex_to_lark(wanted.regex, '')}/" if wanted.regex else '""')
+        try:
+            return self.rule(f"%lark {{\n{any_to_lark(wanted.grammar or '')}\n}}")
+        except Exception as error:  # the converter from GBNF has no error class of its own
+            raise ValueError(f"structured_outputs.grammar is not valid: {error!s:.400}") from error

@@ -1,0 +1,50 @@
+"""What a format does: it reads replies, and writes the grammar of the same text."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+
+from ...engine.params import StructuredOutputsParams
+from .lark import LarkWriter
+from .reader import Reading, TextReader
+from .reply import ReplyWriter
+from .tools import ToolUse
+
+
+@dataclasses.dataclass(frozen=True)
+class Turn:
+    """What one request asks of the assistant."""
+
+    prompt: str
+    tools: ToolUse
+    answer: StructuredOutputsParams | None  # None: the content is free text
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.tools.is_required or self.tools.is_strict or self.answer is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplyFormat(abc.ABC):
+    special_ids: Mapping[str, int]  # of the tokenizer's special tokens, by their text
+
+    @property
+    @abc.abstractmethod
+    def knows_calls(self) -> bool:
+        """Whether the model has a way of its own to call a tool."""
+
+    @abc.abstractmethod
+    def tags(self, turn: Turn) -> tuple[str, ...]:
+        """Those that the parser must see. With none, and no tools, the text is all content."""
+
+    @abc.abstractmethod
+    def stop_tags(self, turn: Turn) -> tuple[str, ...]:
+        """Those that end a reply, and that a checkpoint may not list as EOS."""
+
+    @abc.abstractmethod
+    def grammar(self, turn: Turn, lark: LarkWriter) -> str:
+        """An expression for the whole reply."""
+
+    @abc.abstractmethod
+    def read(self, turn: Turn, reader: TextReader, reply: ReplyWriter) -> Reading[None]:
+        """Reads to the end of the text."""

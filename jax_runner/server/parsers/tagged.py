@@ -1,0 +1,152 @@
+"""Replies that are plain text, but for reasoning between <think> tags at the start, and for calls."""
+
+import dataclasses
+import enum
+
+from .json_calls import json_call_grammar, read_json_call
+from .lark import LarkWriter, either
+from .reader import Reading, TextReader
+from .reply import ReplyWriter, TextField
+from .syntax import ReplyFormat, Turn
+from .xml_calls import FUNCTION, read_xml_call, xml_call_grammar
+
+THINK = "<think>"
+THINK_END = "</think>"
+CALL = "<tool_call>"
+_CALL_END = "</tool_call>"
+_PYTHON_TAG = "<|python_tag|>"  # Llama may put it before a call. As a special token, it is usually left out of text.
+_END_OF_MESSAGE = "<|eom_id|>"
+_ASSISTANT = "<|im_start|>assistant"
+
+
+class CallStyle(enum.Enum):
+    HERMES = enum.auto()  # JSON between tags
+    XML = enum.auto()  # XML between the same tags
+    BARE = enum.auto()  # Llama's: the reply is JSON
+
+
+@dataclasses.dataclass(frozen=True)
+class TaggedFormat(ReplyFormat):
+    style: CallStyle | None  # None: the model has none, and a grammar that requires a call makes it bare
+    thinks: bool
+
+    @property
+    def knows_calls(self) -> bool:
+        return self.style is not None
+
+    @property
+    def _has_call_tags(self) -> bool:
+        return self.style in (CallStyle.HERMES, CallStyle.XML)
+
+    def tags(self, turn: Turn) -> tuple[str, ...]:
+        think_tags = (THINK, THINK_END) if self.thinks else ()
+        return (*think_tags, CALL, _CALL_END) if self._has_call_tags and turn.tools.schemas else think_tags
+
+    def stop_tags(self, turn: Turn) -> tuple[str, ...]:
+        return (_END_OF_MESSAGE,) if self.style is CallStyle.BARE and turn.tools.schemas else ()
+
+    def grammar(self, turn: Turn, lark: LarkWriter) -> str:
+        body = self._body_grammar(turn, lark)
+        if not self.thinks or turn.prompt.rstrip().endswith(THINK_END):
+            return body
+        reasoning = rf'{lark.text_through(THINK_END)} "\n\n"'
+        if _is_thinking(turn.prompt):
+            return f"{reasoning} {body}"
+        return f"({lark.opening_tag(THINK)} {reasoning})? {body}"
+
+    def _body_grammar(self, turn: Turn, lark: LarkWriter) -> str:
+        options = []
+        if turn.tools.schemas:
+            options.append(self._calls_grammar(turn, lark))
+        if not turn.tools.is_required:
+            options.append(lark.answer(turn.answer) if turn.answer else self._free_text_grammar(lark))
+        return either(options)
+
+    def _free_text_grammar(self, lark: LarkWriter) -> str:
+        """Text that starts no call. With tags, the lazy rule of a call takes over when it sees one."""
+        return lark.text() if self._has_call_tags else r"/\s*[^\s{](?s:.*)/"
+
+    def _calls_grammar(self, turn: Turn, lark: LarkWriter) -> str:
+        tools = turn.tools
+        if not self._has_call_tags:
+            call = lark.rule(json_call_grammar(tools.schemas, "parameters", lark))
+            opening = f"{lark.tag(_PYTHON_TAG)}? " if _PYTHON_TAG in self.special_ids else ""
+            return opening + call + (f' ("; " {call})*' if tools.is_parallel else "")
+        if self.style is CallStyle.XML:
+            inside = xml_call_grammar(tools.schemas, lark)
+        else:
+            inside = json_call_grammar(tools.schemas, "arguments", lark)
+        rest = lark.rule(rf'"\n" {inside} "\n" {lark.tag(_CALL_END)}')
+        first = lark.text_through(CALL) if _may_talk(turn) else lark.opening_tag(CALL)
+        return f"{first} {rest}" + (rf' ("\n" {lark.tag(CALL)} {rest})*' if tools.is_parallel else "")
+
+    def read(self, turn: Turn, reader: TextReader, reply: ReplyWriter) -> Reading[None]:
+        if self.thinks:
+            yield from self._read_reasoning(turn, reader, reply)
+        if turn.tools.schemas and not self._has_call_tags:
+            yield from _read_bare_calls(reader, reply)
+        elif turn.tools.schemas and (_may_talk(turn) or (yield from reader.is_at(CALL))):
+            yield from self._read_text_and_calls(turn, reader, reply, reply.content, ())
+        yield from reader.until((), reply.content.add)
+
+    def _read_reasoning(self, turn: Turn, reader: TextReader, reply: ReplyWriter) -> Reading[None]:
+        spaces = yield from reader.spaces()
+        if (yield from reader.take(THINK)):
+            yield from reader.spaces()
+        elif not _is_thinking(turn.prompt):
+            reply.content.add(spaces)
+            return
+        # Qwen3.5 sometimes calls a tool without closing its reasoning. A grammar wouldn't have checked such a call.
+        if turn.tools.schemas and self._has_call_tags and not turn.has_grammar:
+            yield from self._read_text_and_calls(turn, reader, reply, reply.reasoning, (THINK_END,))
+        yield from reader.until((THINK_END,), reply.reasoning.add)
+        if (yield from reader.take(THINK_END)):
+            reply.reasoning.trim()
+            yield from reader.take("\n")
+            yield from reader.take("\n")
+
+    def _read_text_and_calls(
+        self, turn: Turn, reader: TextReader, reply: ReplyWriter, field: TextField, ends: tuple[str, ...]
+    ) -> Reading[None]:
+        # Qwen3-Coder sometimes leaves out the opening tag.
+        starts = (CALL, FUNCTION) if self.style is CallStyle.XML and not turn.has_grammar else (CALL,)
+        while (yield from reader.until((*starts, *ends), field.add)) in starts:
+            opening = CALL + (yield from reader.spaces()) if (yield from reader.take(CALL)) else ""
+            if (yield from reader.is_at("{")):
+                is_call = yield from read_json_call(reader, reply, field, opening, needs_arguments=False)
+            elif self.style is CallStyle.XML and (yield from reader.is_at(FUNCTION)):
+                is_call = yield from read_xml_call(turn, reader, reply, field, opening)
+            else:
+                field.add(opening)
+                is_call = False
+            if is_call:
+                spaces = yield from reader.spaces()
+                if not (yield from reader.take(_CALL_END)):
+                    field.add(spaces)
+
+
+def _read_bare_calls(reader: TextReader, reply: ReplyWriter) -> Reading[None]:
+    """Only the start of a reply can be a call, so that JSON in the middle of an answer stays there."""
+    opening = yield from reader.spaces()
+    if (yield from reader.take(_PYTHON_TAG)):
+        opening += _PYTHON_TAG + (yield from reader.spaces())
+    while (yield from reader.is_at("{")):
+        if not (yield from read_json_call(reader, reply, reply.content, opening, needs_arguments=True)):
+            return
+        opening = yield from reader.spaces()
+        if (yield from reader.take(";")) or (yield from reader.take(",")):
+            opening = yield from reader.spaces()
+    reply.content.add(opening)
+
+
+def _may_talk(turn: Turn) -> bool:
+    """Whether free text may come before a call."""
+    return turn.answer is None and not turn.tools.is_required
+
+
+def _is_thinking(prompt: str) -> bool:
+    """Whether the template, or a message that is being continued, has opened the reasoning."""
+    if prompt.rstrip().endswith(THINK):
+        return True
+    _, header, message = prompt.rpartition(_ASSISTANT)
+    return bool(header) and "<|im_end|>" not in message and message.rfind(THINK) > message.rfind(THINK_END)

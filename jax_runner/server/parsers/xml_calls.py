@@ -1,0 +1,151 @@
+"""A call as Qwen3.5 and Qwen3-Coder write it, inside the tags of a call:
+
+<function=tide>
+<parameter=port>
+Brest
+</parameter>
+</function>
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ... import checks
+from .json_calls import dump_json
+from .lark import LarkWriter, either, quoted
+from .reader import Reading, TextReader
+from .reply import ReplyWriter, TextField
+from .syntax import Turn
+from .tools import Schema
+from .xml_parameters import (
+    ANNOTATIONS,
+    is_free_text,
+    listed_values,
+    properties_of,
+    referent,
+    standalone,
+    typed_json,
+    types_of,
+)
+
+FUNCTION = "<function="
+_FUNCTION_END = "</function>"
+_PARAMETER = "<parameter="
+_VALUE_END = "\n</parameter>"
+_CALL_END = "</tool_call>"
+# Without a grammar, models sometimes leave out a line break or a closing tag.
+_LOOSE_VALUE_ENDS = (_VALUE_END, "</parameter>", f"\n{_PARAMETER}", f"\n{_FUNCTION_END}\n{_CALL_END}")
+_KEY = re.compile(r"[^<>\n]+")
+_OBJECT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+
+
+def xml_call_grammar(schemas: Mapping[str, Schema], lark: LarkWriter) -> str:
+    return either(
+        lark.rule(f"{quoted(f'{FUNCTION}{name}>\n')} {_parameters_grammar(name, schema, lark)} {quoted(_FUNCTION_END)}")
+        for name, schema in schemas.items()
+    )
+
+
+def read_xml_call(turn: Turn, reader: TextReader, reply: ReplyWriter, field: TextField, opening: str) -> Reading[bool]:
+    """Reads the function that comes next. If it has no name, the field gets it, after the `opening` that led to it."""
+    yield from reader.take(FUNCTION)
+    name = yield from _read_name(reader, field, opening + FUNCTION)
+    if name is None:
+        return False
+    reply.begin_call(name, field)
+    reply.add_arguments("{")
+    root = turn.tools.schemas.get(name, {})
+    properties = properties_of(root)
+    separator = ""
+    while (marker := (yield from reader.until((_PARAMETER, _FUNCTION_END, _CALL_END), field.add))) == _PARAMETER:
+        yield from reader.take(_PARAMETER)
+        key = yield from _read_name(reader, field, _PARAMETER)
+        if key is not None:
+            field.make_way_for_call()
+            reply.add_arguments(f"{separator}{dump_json(key)}: ")
+            yield from _read_value(reader, reply, properties.get(key), root, turn.has_grammar)
+            separator = ", "
+    if marker is not None:  # the arguments of a call that was cut off must not look complete
+        field.make_way_for_call()
+        reply.add_arguments("}")
+        yield from reader.take(_FUNCTION_END)
+    return True
+
+
+def _read_name(reader: TextReader, field: TextField, opening: str) -> Reading[str | None]:
+    parts: list[str] = []
+    yield from reader.until((">", "<", "\n"), parts.append)
+    name = "".join(parts)
+    if name.strip() and (yield from reader.take(">")):
+        return name.strip()
+    field.add(opening + name)
+    return None
+
+
+def _read_value(reader: TextReader, reply: ReplyWriter, schema: Any, root: Schema, has_grammar: bool) -> Reading[None]:
+    ends = (_VALUE_END,) if has_grammar else _LOOSE_VALUE_ENDS
+    types = types_of(schema, root)
+    yield from reader.take("\n")
+    if has_grammar and not (is_free_text(schema, root) or _words(schema, root)):
+        end = yield from reader.until(ends, reply.add_arguments)  # the grammar made it JSON
+    elif types <= {"string"}:
+        reply.add_arguments('"')
+        end = yield from reader.until(ends, lambda text: reply.add_arguments(dump_json(text)[1:-1]))
+        if end is not None:
+            reply.add_arguments('"')
+    else:
+        parts: list[str] = []
+        end = yield from reader.until(ends, parts.append)
+        reply.add_arguments(typed_json("".join(parts), types))
+    if end is not None and end.endswith("</parameter>"):
+        yield from reader.take(end)
+
+
+def _words(schema: Any, root: Schema) -> list[str]:
+    """The choices of a parameter that is one of several strings, if each can go without quotes."""
+    if isinstance(schema, Mapping) and schema.keys() - ANNOTATIONS == {"$ref"}:
+        schema = referent(schema["$ref"], root)
+    if not isinstance(schema, Mapping) or len(schema.keys() - ANNOTATIONS - {"type"}) != 1:
+        return []
+    values = listed_values(schema)
+    are_words = all(isinstance(value, str) and _VALUE_END not in value for value in values)
+    return values if are_words and types_of(schema, root) == {"string"} else []
+
+
+def _parameters_grammar(name: str, root: Schema, lark: LarkWriter) -> str:
+    """The parameters come in the schema's order, as they do in JSON."""
+    where = f"the parameters of the tool {name!r}"
+    if unknown := sorted(root.keys() - _OBJECT_KEYWORDS):
+        raise ValueError(
+            f"{where} have {checks.brief(unknown)} at their top, which can't be enforced in this model's format; "
+            "give properties and required"
+        )
+    properties = root.get("properties", {})
+    required = root.get("required", [])
+    checks.instance(f"properties in {where}", properties, Mapping, "an object")
+    if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
+        raise TypeError(f"required in {where} must be a list of strings, not {checks.brief(required)}")
+    others = {key: root.get("additionalProperties", {}) for key in required if key not in properties}
+
+    parts = []
+    for key, schema in {**properties, **others}.items():
+        if not _KEY.fullmatch(key) or key != key.strip():
+            raise ValueError(f"{where} have the name {checks.brief(key)}, which this model's format can't write")
+        value = _value_grammar(schema, root, lark) if key in properties else _json_value_grammar(schema, root, lark)
+        parameter = f"{quoted(f'{_PARAMETER}{key}>\n')} {value} {quoted('\n')}"
+        parts.append(parameter if key in required else f"({parameter})?")
+    return " ".join(parts)
+
+
+def _value_grammar(schema: Any, root: Schema, lark: LarkWriter) -> str:
+    if is_free_text(schema, root):
+        return lark.text_through(_VALUE_END)
+    if words := _words(schema, root):
+        return either(quoted(word + _VALUE_END) for word in words)
+    return _json_value_grammar(schema, root, lark)
+
+
+def _json_value_grammar(schema: Any, root: Schema, lark: LarkWriter) -> str:
+    """A string with a pattern or a length is written in quotes too, so that llguidance enforces all of its schema."""
+    return f"{lark.json(standalone({} if schema is True else schema, root))} {quoted(_VALUE_END)}"
