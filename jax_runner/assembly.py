@@ -76,6 +76,8 @@ def start_engine(model: str | os.PathLike[str] | Model, **arguments: Any) -> Eng
     remove_damaged_entries()
     placement = place(device, options)
     source = open_model(model, options, device)
+    if options.enable_return_routed_experts and routing_shape(source.shapes.config) is None:
+        raise ValueError("enable_return_routed_experts=True needs a model with experts, and this one has none")
     draft = open_draft_model(source, options, device)
     interrupts.deliver()
     if placement.has_peers:
@@ -190,5 +192,6 @@ def _start_input_processor(source: ModelSource, plan: RunnerPlan, options: Engin
         length_note=", which is all that the KV cache can hold" if plan.is_shortened else "",
         read_adapter=library,
         routing_shape=routing_shape(plan.config),
+        always_reports_routing=options.enable_return_routed_experts,
         follows_priority=options.scheduling_policy == "priority",
     )

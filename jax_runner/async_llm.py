@@ -58,6 +58,8 @@ class AsyncLLM:
         request_id: str,
         *,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs of the kind that `sampling_params.output_kind` names. Closing it aborts the request."""
         checks.instance("request_id", request_id, str, "a string")
@@ -71,6 +73,8 @@ class AsyncLLM:
             prompt,
             sampling_params,
             lora_request,
+            priority,
+            tokenization_kwargs,
         )
         has_grammar = sampling_params.structured_outputs is not None
         lane = choose_lane(_size(prompt), has_grammar=has_grammar, has_adapter=lora_request is not None)

@@ -97,6 +97,9 @@ class EngineConfig:
         "raw_logprobs, or processed_logprobs for those that are sampled from",
         choices=("raw_logprobs", "processed_logprobs"),
     )
+    enable_return_routed_experts: bool = _option(
+        False, "report the experts that each token was sent to, for every request", shapes_programs=False
+    )
     speculative_config: Mapping[str, Any] | None = _option(
         None, 'drafts, such as {"method": "ngram", "num_speculative_tokens": 3}', may_differ_by_host=True
     )

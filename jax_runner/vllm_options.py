@@ -69,7 +69,8 @@ ENGINE_OPTIONS: Mapping[str, InertOption] = {
     "pipeline_parallel_size": InertOption("Models are split only by `tensor_parallel_size`", (1,), int),
     "cpu_offload_gb": InertOption("All weights stay on the device", (0,), float),
     "enable_prompt_embeds": InertOption("A prompt can't be given as embeddings", (False,), bool),
-    "enable_return_routed_experts": InertOption("Each request asks with `routed_experts=True`", (False,), bool),
+    "logits_processors": InertOption("Sampling runs on the device, and calls no Python", ([],)),
+    "kv_transfer_config": InertOption("The cache never leaves its engine", ()),
 }
 
 SAMPLING_OPTIONS: Mapping[str, InertOption] = {

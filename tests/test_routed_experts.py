@@ -46,6 +46,13 @@ def test_the_choices_are_transformers(make_llm, model):
         assert IDLE_EXPERT not in choices
 
 
+def test_an_engine_may_report_them_for_every_request(make_llm):
+    [output] = generate(make_llm("gpt-oss", enable_return_routed_experts=True), as_prompt(case_of("gpt-oss")))
+    assert_routed("gpt-oss", output.routed_experts)
+    with pytest.raises(ValueError, match="enable_return_routed_experts=True needs a model with experts"):
+        make_llm("llama", enable_return_routed_experts=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),

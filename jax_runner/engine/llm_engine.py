@@ -27,6 +27,10 @@ class EngineModelConfig:
     revision: str | None = None  # None: the default branch, or a folder
     hf_config: Any = dataclasses.field(default=None, repr=False)  # config.json's fields as attributes; None without one
 
+    @property
+    def hf_text_config(self) -> Any:
+        return self.hf_config
+
     def get_vocab_size(self) -> int:
         return self.vocab_size
 

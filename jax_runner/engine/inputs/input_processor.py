@@ -83,6 +83,7 @@ class InputProcessor:
         length_note: str = "",  # why max_model_len is what it is
         read_adapter: Callable[[LoRARequest], AdapterWeights] | None = None,  # None: adapters are off
         routing_shape: RoutingShape | None = None,  # None: the model has no experts
+        always_reports_routing: bool = False,  # or each request asks for `routed_experts`
         follows_priority: bool = False,  # or all requests have the same
     ) -> None:
         self.tokenizer = tokenizer
@@ -95,6 +96,7 @@ class InputProcessor:
         self._length_note = length_note
         self._read_adapter = read_adapter
         self._routing_shape = routing_shape
+        self._always_reports_routing = always_reports_routing
         self._follows_priority = follows_priority
         self._has_warned_of_priority = False
         self._grammars = GrammarCompiler(tokenizer, vocab_size, eos_ids)
@@ -292,6 +294,7 @@ class InputProcessor:
     def _check_params(self, params: SamplingParams) -> _CheckedParams:
         checks.instance("sampling_params", params, SamplingParams, "a SamplingParams")
         params = params.clone()
+        params.routed_experts |= self._always_reports_routing
         if trace := params.trace_decode_token_ids:
             self._check_vocabulary("trace_decode_token_ids", trace)
             params.max_tokens = len(trace)

@@ -38,7 +38,7 @@ def check_not_forked() -> None:
 
 def driver_failure() -> str | None:
     """Why the NVIDIA driver doesn't start. None if it does, if there is no driver or no GPU, or if none is wanted."""
-    return driver.status().failure if _may_use_gpu() else None
+    return driver.status().failure if may_use_gpu() else None
 
 
 def _has_started() -> bool:
@@ -84,7 +84,7 @@ def _default_device() -> jax.Device:
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 
-def _may_use_gpu() -> bool:
+def may_use_gpu() -> bool:
     """False if the user has chosen another platform, in any of JAX's ways."""
     default = jax.default_device.value
     platforms = None if _fell_back_to_cpu else jax.config.values["jax_platforms"]
