@@ -152,3 +152,7 @@ def test_installed_beside_a_users_own_models_py(command, llm, tmp_path, source):
     program = [site / "bin" / "jax-runner"] if source == "wheel" else ["-m", "jax_runner"]
     done = run_python(*program, *command, "one", cwd=work, PYTHONPATH=site)
     assert done.stdout.splitlines() == (generate(llm, "one")[0].text + "\n").splitlines()
+    (work / "script.py").write_text(
+        "import importlib.metadata as m, vllm; assert m.version('vllm') == vllm.__version__"
+    )
+    run_python(*program, "run", "script.py", cwd=work, PYTHONPATH=site)

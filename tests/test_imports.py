@@ -157,7 +157,7 @@ def test_one_name_is_one_class():
         ("attention", ["flax", "jax_runner.models", "jax_runner.runner", "jax.experimental.pallas.triton"]),
         ("engine.llm_engine", ["jax"]),
         ("cli", ["jax"]),
-        ("llm", ["jax_runner.diagnostics"]),
+        ("llm", ["jax_runner.diagnostics", "jax_runner.compat"]),
     ],
 )
 def test_imports_go_one_way(module, absent):

@@ -8,10 +8,10 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from . import bench, chat, check, generate, inspect
+from . import bench, chat, check, generate, inspect, run
 from .output import show
 
-_COMMANDS = {"generate": generate, "chat": chat, "inspect": inspect, "check": check, "bench": bench}
+_COMMANDS = {"generate": generate, "chat": chat, "inspect": inspect, "check": check, "bench": bench, "run": run}
 _INTERRUPTED = 130
 
 

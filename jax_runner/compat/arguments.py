@@ -1,0 +1,88 @@
+"""Engine options as vLLM's scripts give them, and their translation into `LLM`'s."""
+
+import argparse
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from .. import checks
+from ..engine_args import OBJECT, EngineArgs
+
+logger = logging.getLogger("jax_runner")
+
+DEFAULT_MODEL = "Qwen/Qwen3-0.6B"  # vLLM's
+_VLLM_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN", "CPU_ATTN")
+_INERT_FOR_DRAFTS = ("enforce_eager", "max_model_len")
+
+
+@dataclasses.dataclass(kw_only=True)
+class ProfilerConfig:
+    """The trace is JAX's, whatever the names say."""
+
+    profiler: str | None = None
+    torch_profiler_dir: str = ""
+    delay_iterations: int = 0
+    max_iterations: int = 0
+
+    def __post_init__(self) -> None:
+        checks.one_of("profiler_config's profiler", self.profiler, ("torch", None))
+        for name in ("delay_iterations", "max_iterations"):
+            if value := getattr(self, name):
+                raise ValueError(
+                    f"profiler_config's {name}={checks.brief(value)} is not supported; leave it at 0. "
+                    "A trace holds every step from start_profile() to stop_profile()."
+                )
+
+
+def read_profiler_config(config: ProfilerConfig | Mapping[str, Any] | None) -> ProfilerConfig:
+    checks.instance("profiler_config", config, ProfilerConfig | Mapping | None, "a ProfilerConfig or a dictionary")
+    return config if isinstance(config, ProfilerConfig) else ProfilerConfig(**config or {})
+
+
+@dataclasses.dataclass
+class CompatEngineArgs(EngineArgs):
+    model: Any = DEFAULT_MODEL
+    profiler_config: Any = dataclasses.field(default=None, kw_only=True)
+
+    @staticmethod
+    def add_cli_args[Parser: argparse.ArgumentParser](parser: Parser) -> Parser:
+        EngineArgs.add_cli_args(parser)
+        reading: Mapping[str, Any] = OBJECT
+        parser.add_argument("--profiler-config", help="its torch_profiler_dir is where traces go", **reading)
+        parser.set_defaults(model=DEFAULT_MODEL)
+        return parser
+
+
+def translate_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = dict(given)
+    # Scripts set it to start sooner. Compiling at first use does that, and running operation by operation doesn't.
+    checks.instance("enforce_eager", options.pop("enforce_eager", None), bool | None, "True or False")
+    if options.get("attention_backend") in (None, *_VLLM_BACKENDS):
+        options["attention_backend"] = "auto"
+    if str(dtype := options.get("dtype")).startswith("torch."):
+        options["dtype"] = str(dtype).removeprefix("torch.")
+    if isinstance(drafts := options.get("speculative_config"), Mapping):
+        options["speculative_config"] = _without(drafts, *_INERT_FOR_DRAFTS)
+    if isinstance(overrides := options.get("hf_overrides"), Mapping) and "max_model_len" in overrides:
+        options["hf_overrides"] = _without(overrides, "max_model_len")
+        if options.get("max_model_len") is None:
+            options["max_model_len"] = overrides["max_model_len"]
+    if options.get("max_model_len") == -1:  # as much as fits
+        options["max_model_len"] = None
+    return options
+
+
+def check_environment() -> None:
+    """vLLM's variables are not read, but for these two, which a script depends on."""
+    if (size := os.environ.get("VLLM_DP_SIZE", "1")) != "1":
+        raise ValueError(
+            f"VLLM_DP_SIZE={size} is not supported; one LLM holds all replicas, so give it data_parallel_size={size}"
+        )
+    if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
+        logger.warning("VLLM_BATCH_INVARIANT has no effect: a run repeats exactly, but batching can change rounding")
+
+
+def _without(mapping: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in mapping.items() if name not in names}

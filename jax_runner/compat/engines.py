@@ -1,0 +1,90 @@
+"""The engine's classes, with vLLM's meaning of their options and the methods that only its scripts call."""
+
+import copy
+import os
+import types
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import checks
+from ..async_llm import AsyncLLM
+from ..engine.llm_engine import LLMEngine
+from ..engine_args import EngineArgs
+from ..llm import LLM
+from ..models import Model
+from ..models.loading.checkpoint import Checkpoint
+from .arguments import check_environment, read_profiler_config, translate_options
+from .metrics import MetricReading, read_metrics
+from .sharded_state import ShardedStateSaver, find_sharded_state
+
+
+class CompatLLM(LLM):
+    def __init__(self, model: str | os.PathLike[str] | Model, *, profiler_config: Any = None, **options: Any) -> None:
+        check_environment()
+        self._profile_folder = read_profiler_config(profiler_config).torch_profiler_dir or "jax-runner-profile"
+        options = translate_options(options)
+        if options.get("load_format") == "sharded_state":
+            model = find_sharded_state(model)
+            options["load_format"] = "auto"
+        super().__init__(model, **options)
+        self._is_in_memory = isinstance(model, Model)
+        self._load_format = options.get("load_format", "auto")
+        self._download_dir = options.get("download_dir")
+        # A copy shares the engine. `self` would make a cycle, and `del llm` would then free nothing.
+        self.llm_engine = CompatLLMEngine(copy.copy(self))
+
+    def get_metrics(self) -> list[MetricReading]:
+        return read_metrics(self._core.load(), self.model_config.model)
+
+    def start_profile(self, profile_prefix: str | os.PathLike[str] | None = None) -> None:
+        super().start_profile(Path(self._profile_folder, profile_prefix or ""))
+
+    def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,  # there is no other process to wait for
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[None]:
+        """The two of a worker's methods that load the weights after a start with dummy ones."""
+        methods: dict[str, Any] = {"update_config": self._update_config, "reload_weights": self._reload_weights}
+        checks.one_of("collective_rpc's method", method, tuple(methods))
+        return [methods[method](*args, **kwargs or {})]
+
+    def _update_config(self, overrides: Mapping[str, Any]) -> None:
+        allowed = [{"load_config": {"load_format": name}} for name in ("auto", "safetensors")]
+        checks.one_of("update_config's overrides", overrides, allowed)
+        self._load_format = overrides["load_config"]["load_format"]
+
+    def _reload_weights(self, weights_path: str | os.PathLike[str] | None = None) -> None:
+        if weights_path is not None:
+            checkpoint = Checkpoint(weights_path, download_dir=self._download_dir)
+        elif self._is_in_memory:
+            raise ValueError("reload_weights needs a weights_path, since this model came from no checkpoint")
+        elif self._load_format == "dummy":
+            raise ValueError("reload_weights needs update_config to change load_format='dummy' first")
+        else:
+            config = self.model_config
+            checkpoint = Checkpoint(config.model, config.revision, download_dir=self._download_dir)
+        checkpoint.weight_files()  # fetches them into its folder
+        self.update_weights(checkpoint.folder)
+
+
+class CompatLLMEngine(LLMEngine):
+    def __init__(self, llm: CompatLLM) -> None:
+        super().__init__(llm._core, llm._input_processor, llm.model_config)
+        self.vllm_config = types.SimpleNamespace(model_config=llm.model_config)
+        self.engine_core = ShardedStateSaver(llm)
+        self.get_metrics = llm.get_metrics
+        self.get_tokenizer = llm.get_tokenizer
+
+    @staticmethod
+    def from_engine_args(engine_args: EngineArgs) -> LLMEngine:
+        return CompatLLM.from_engine_args(engine_args).llm_engine
+
+
+class CompatAsyncLLM(AsyncLLM):
+    def __init__(self, model: str | os.PathLike[str] | Model, **options: Any) -> None:
+        super().__init__(CompatLLM(model, **options))
+        self._owns_llm = True

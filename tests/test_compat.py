@@ -1,0 +1,238 @@
+"""`import vllm`, by `jax-runner run` and by `enable()`."""
+
+import asyncio
+import gc
+import importlib
+import importlib.metadata
+import json
+import re
+import shutil
+import sys
+import types
+import weakref
+
+import pytest
+
+import jax_runner
+from jax_runner import compat, vllm_options
+from jax_runner.cli import main
+from jax_runner.compat.arguments import translate_options
+from jax_runner.compat.names import MODULES
+from tests import reference
+from tests.helpers import ROOT, as_prompt, assert_matches, generate, greedy, run_python
+
+CASES = reference.load("llama")[:2]
+SMALL = {"dtype": "float32", "max_num_seqs": 4, "token_buckets": [32], "num_gpu_blocks_override": 64}
+MANUAL = (ROOT / "docs/vllm.md").read_text()
+
+
+@pytest.fixture
+def vllm(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    compat.enable()
+    yield importlib.import_module("vllm")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "vllm"]:
+        del sys.modules[name]
+
+
+SCRIPT = """
+import importlib.metadata, json, multiprocessing, sys
+version = importlib.metadata.version("vllm")  # libraries ask before they import it
+from vllm.lora.request import LoRARequest
+
+def origin():
+    return LoRARequest.__module__
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(json.dumps([sys.argv[1:], version, pool.apply(origin), "jax" in sys.modules]))
+    sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("target", [["script.py"], ["-m", "script"]], ids=["script", "module"])
+def test_run_is_python_with_this_vllm_before_an_installed_one(tmp_path, target):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    (tmp_path / "installed/vllm").mkdir(parents=True)
+    (tmp_path / "installed/vllm/__init__.py").write_text("raise SystemExit('the installed one')")
+    own = ["--help", "-m", "two words", "--debug", "--", "$HOME"]
+    path = f"{ROOT}:{tmp_path / 'installed'}"
+    done = run_python("-m", "jax_runner", "run", *target, *own, cwd=tmp_path, check=False, PYTHONPATH=path)
+    assert done.returncode == 7, done.stderr
+    assert json.loads(done.stdout) == [own, compat.__version__, "jax_runner.engine.params", False]
+
+
+@pytest.mark.parametrize(("words", "message"), [([], "needs a script"), (["absent.py"], "no script 'absent.py'")])
+def test_run_says_what_is_missing(words, message, capsys):
+    assert main(["run", *words]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_it_is_opt_in_and_comes_too_late_after_vllm_itself(monkeypatch):
+    assert compat.SITE not in sys.path
+    monkeypatch.setitem(sys.modules, "vllm", types.ModuleType("vllm"))
+    with pytest.raises(RuntimeError, match="already imported"):
+        compat.enable()
+
+
+def test_every_listed_name_is_there_and_no_other(vllm):
+    compat.enable()  # again
+    for path, names in MODULES.items():
+        module = importlib.import_module(path)
+        assert all(getattr(module, name) is not None for name in names)
+    assert vllm.LLM is compat.LLM
+    assert vllm.outputs.RequestOutput is jax_runner.RequestOutput
+    assert vllm.__version__ == importlib.metadata.version("vllm")
+    assert vllm.__version__.startswith(".".join(map(str, vllm.__version_tuple__)))
+    with pytest.raises(ModuleNotFoundError, match=r"vllm\.multimodal"):
+        importlib.import_module("vllm.multimodal.utils")
+    with pytest.raises(AttributeError, match=r"jax-runner stands in for vLLM, and has no vllm\.ModelRegistry"):
+        _ = vllm.ModelRegistry
+
+
+def table_under(heading):
+    """The cells of each row."""
+    section = MANUAL.partition(f"# {heading}\n")[2].partition("\n#")[0]
+    return [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| `")]
+
+
+def quoted(cell):
+    return re.findall("`(.+?)`", cell)
+
+
+def test_the_manual_lists_the_modules():
+    listed = {path: set(quoted(names)) for paths, names in table_under("Modules") for path in quoted(paths)}
+    assert listed == {path: set(names) for path, names in MODULES.items()}
+
+
+@pytest.mark.parametrize(
+    ("heading", "table"),
+    [
+        ("`LLM`", vllm_options.ENGINE_OPTIONS),
+        ("`SamplingParams`", vllm_options.SAMPLING_OPTIONS),
+        ("`StructuredOutputsParams`", vllm_options.STRUCTURE_OPTIONS),
+    ],
+)
+def test_the_manual_lists_the_options_that_change_nothing(heading, table):
+    listed = {
+        name: (quoted(values), reason) for names, values, reason in table_under(heading) for name in quoted(names)
+    }
+    accepted = {name: () if option.values is None else option.values or [None] for name, option in table.items()}
+    spelled = {name: [repr(value).replace("'", '"') for value in values] for name, values in accepted.items()}
+    assert listed == {name: (spelled[name], option.reason) for name, option in table.items()}
+
+
+def test_enforce_eager_compiles_and_dummy_weights_give_way_to_the_real_ones(vllm, checkpoints):
+    llm = vllm.LLM(model=checkpoints["llama"], enforce_eager=True, load_format="dummy", **SMALL)
+    assert generate(llm, as_prompt(CASES[0]))[0].token_ids != CASES[0]["tokens"]
+    assert llm.stats().num_programs > 0
+    with pytest.raises(ValueError, match="update_config"):
+        llm.collective_rpc("reload_weights")
+    with pytest.raises(ValueError, match="not 'init_weight_transfer'"):
+        llm.collective_rpc("init_weight_transfer")
+    llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
+    llm.collective_rpc("reload_weights")
+    assert_matches(llm, CASES)
+
+    core = weakref.ref(llm._core)
+    plain = weakref.ref(jax_runner.LLM(checkpoints["llama"], **SMALL)._core)
+    gc.disable()
+    try:
+        del llm
+        assert (core(), plain()) == (None, None)
+    finally:
+        gc.enable()
+
+
+def test_an_engine_from_flags_steps_and_has_metrics(vllm, checkpoints):
+    parser = vllm.EngineArgs.add_cli_args(vllm.utils.argparse_utils.FlexibleArgumentParser())
+    flags = "--dtype=float32 --max_num_seqs 4 --token-buckets 32 --num_gpu_blocks_override=64 --enforce-eager"
+    parsed = parser.parse_args(["--model", str(checkpoints["llama"]), *flags.split()])
+    engine = vllm.LLMEngine.from_engine_args(vllm.EngineArgs.from_cli_args(parsed))
+    for request_id in "ab":
+        engine.add_request(request_id, list(range(3, 23)), greedy())
+        engine.step()
+    metrics = {metric.name: metric.value for metric in engine.get_metrics()}
+    assert metrics["vllm:num_requests_running"] == 2
+    assert metrics["vllm:prefix_cache_hits"] == 16
+    assert metrics["vllm:kv_cache_usage_perc"] == 3 / 64  # they share a page
+
+
+def test_an_async_engine_owns_its_llm(vllm, checkpoints):
+    engine = vllm.AsyncLLMEngine.from_engine_args(vllm.AsyncEngineArgs(checkpoints["llama"], **SMALL))
+
+    async def last_output():
+        padded = [1, 2, *CASES[0]["prompt"]]
+        truncation = {"truncate_prompt_tokens": len(CASES[0]["prompt"]), "truncation_side": "left"}
+        return [output async for output in engine.generate(padded, greedy(), "a", tokenization_kwargs=truncation)][-1]
+
+    with engine:
+        assert asyncio.run(last_output()).outputs[0].token_ids == CASES[0]["tokens"]
+    with pytest.raises(RuntimeError, match="closed"):
+        generate(engine.llm, [1, 2])
+
+
+def test_sharded_state_loads_beside_the_originals_small_files(vllm, checkpoints, tmp_path):
+    with pytest.raises(ValueError, match="vLLM's own shards can't be read"):
+        vllm.LLM(tmp_path, load_format="sharded_state")
+    vllm.LLM(checkpoints["llama"], **SMALL).llm_engine.engine_core.save_sharded_state(tmp_path, max_size=50_000)
+    shutil.copytree(checkpoints["llama"], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    assert_matches(vllm.LLM(tmp_path, load_format="sharded_state", **SMALL), CASES)
+
+
+def test_a_trace_goes_where_profiler_config_says(vllm, checkpoints, tmp_path):
+    llm = vllm.LLM(checkpoints["llama"], profiler_config={"profiler": "torch", "torch_profiler_dir": tmp_path}, **SMALL)
+    llm.start_profile("first")
+    assert llm.stop_profile() == tmp_path / "first"
+    with pytest.raises(ValueError, match="max_iterations=1 is not supported"):
+        vllm.config.ProfilerConfig(max_iterations=1)
+
+
+@pytest.mark.parametrize(
+    ("given", "translated"),
+    [
+        ({"attention_backend": "FLASH_ATTN", "enforce_eager": True}, {}),
+        ({"attention_backend": "triton"}, {"attention_backend": "triton"}),
+        ({"dtype": "torch.bfloat16", "max_model_len": -1}, {"dtype": "bfloat16", "max_model_len": None}),
+        ({"hf_overrides": {"max_model_len": 9, "a": 1}}, {"hf_overrides": {"a": 1}, "max_model_len": 9}),
+        ({"hf_overrides": {"max_model_len": 9}, "max_model_len": 5}, {"hf_overrides": {}, "max_model_len": 5}),
+        ({"speculative_config": {"model": "m", "enforce_eager": True}}, {"speculative_config": {"model": "m"}}),
+    ],
+)
+def test_vllms_spellings_are_translated(given, translated):
+    assert translate_options(given) == {"attention_backend": "auto"} | translated
+
+
+def test_a_process_for_each_replica_is_refused(vllm, monkeypatch):
+    monkeypatch.setenv("VLLM_DP_SIZE", "2")
+    with pytest.raises(ValueError, match=r"VLLM_DP_SIZE=2 is not supported.*data_parallel_size=2"):
+        vllm.LLM("never/opened")
+
+
+def test_the_parser_joins_fields_and_leaves_values_alone(vllm, capsys):
+    parser = vllm.utils.argparse_utils.FlexibleArgumentParser()
+    parser.add_argument("--some-config", type=json.loads)
+    parser.add_argument("--own_flag")
+    parser.add_argument("rest", nargs="*")
+    line = "--some_config.a_b.c 3 --own_flag=x_y.z --some-config.d=e -- --own_flag.q"
+    parsed = parser.parse_args(line.split())
+    assert vars(parsed) == {"some_config": {"a_b": {"c": 3}, "d": "e"}, "own_flag": "x_y.z", "rest": ["--own_flag.q"]}
+    for words in ("--some-config.a", "--some-config.a 1 --some-config.a.b 2", "--some-config {} --some-config.a 1"):
+        with pytest.raises(SystemExit):
+            parser.parse_args(words.split())
+        assert "argument --some-config" in capsys.readouterr().err
+
+
+def test_a_library_gets_the_engines_tokenizer_and_template(vllm, checkpoints):
+    get_tokenizer = vllm.tokenizers.get_tokenizer
+    resolve_chat_template = vllm.renderers.hf.resolve_chat_template
+    with_bos = get_tokenizer(checkpoints["llama"], tokenizer_mode="auto", trust_remote_code=True, add_bos_token=True)
+    without = get_tokenizer(checkpoints["llama"], add_bos_token=False)
+    assert with_bos.encode("a b") == [with_bos.bos_token_id, *without.encode("a b")]
+    with pytest.raises(ValueError, match="tokenizer_mode='slow' is not supported"):
+        get_tokenizer(checkpoints["llama"], tokenizer_mode="slow")
+    without.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
+    assert resolve_chat_template(without, None, [{}], model_config=None) == "{{ 2 }}"
+    without.chat_template = None
+    assert resolve_chat_template(without, None, None, model_config=None) is None
