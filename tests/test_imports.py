@@ -16,8 +16,8 @@ from tests.helpers import ROOT, run_python
 ORDERS = {
     "jax_runner": [
         "attention checks interrupts isolation",
-        "engine models sampling speculative_config profiling",
         "vllm_options",
+        "engine models sampling speculative_config profiling",
         "config",
         "engine_args",
         "runner",
