@@ -164,4 +164,4 @@ class AsyncLLM:
 def _size(prompt: Any) -> int:
     """In characters or ids."""
     parts = prompt.values() if isinstance(prompt, Mapping) else [prompt]
-    return sum(checks.length(part) for part in parts if isinstance(part, Sized) and getattr(part, "ndim", 1))
+    return sum(checks.length(part) for part in parts if isinstance(part, Sized) and getattr(part, "ndim", None) != 0)

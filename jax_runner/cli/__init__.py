@@ -8,10 +8,18 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from . import bench, chat, check, generate, inspect, run
+from . import bench, chat, check, generate, inspect, run, serve
 from .output import show
 
-_COMMANDS = {"generate": generate, "chat": chat, "inspect": inspect, "check": check, "bench": bench, "run": run}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "inspect": inspect,
+    "check": check,
+    "bench": bench,
+    "run": run,
+}
 _INTERRUPTED = 130
 
 

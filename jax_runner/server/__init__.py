@@ -1,0 +1,19 @@
+"""An OpenAI-compatible server. `protocol/` and `parsers/` know nothing of HTTP, and need none of the `server` extra."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .running import RunningServer, bind, start_server
+
+__all__ = ["RunningServer", "bind", "start_server"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(".running", __name__), name)
+    except ModuleNotFoundError as error:
+        message = f"the server needs {error.name}; install it with: pip install 'jax-runner[server]'"
+        raise ModuleNotFoundError(message, name=error.name) from error

@@ -1,4 +1,4 @@
-"""Threads that process a coroutine's input: tokenizing, templates, grammars and adapters."""
+"""Threads for what would hold up an event loop: tokenizing, templates, grammars, adapters and long responses."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 # Each lane has threads of its own, so that an ordinary request never queues behind slow ones.
-type Lane = Literal["quick", "large", "grammar", "adapter"]
+type Lane = Literal["quick", "large", "grammar", "adapter", "response"]
 
 LARGE_INPUT_SIZE = 1 << 15  # in characters or bytes
-_THREADS: dict[Lane, int] = {"quick": 2, "large": 2, "grammar": 8, "adapter": 2}
+_THREADS: dict[Lane, int] = {"quick": 2, "large": 2, "grammar": 8, "adapter": 2, "response": 2}
 
 
 def choose_lane(size: int, *, has_grammar: bool = False, has_adapter: bool = False) -> Lane:
@@ -22,7 +22,7 @@ def choose_lane(size: int, *, has_grammar: bool = False, has_adapter: bool = Fal
 
 class InputWorkers:
     def __init__(self) -> None:
-        self._pools = {lane: ThreadPoolExecutor(count, f"jax-runner {lane} input") for lane, count in _THREADS.items()}
+        self._pools = {lane: ThreadPoolExecutor(count, f"jax-runner {lane}") for lane, count in _THREADS.items()}
 
     async def run[Result](self, lane: Lane, work: Callable[[], Result]) -> Result:
         """Work that is cancelled before its turn is never done."""

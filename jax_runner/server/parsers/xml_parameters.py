@@ -59,7 +59,7 @@ def typed_json(text: str, types: set[str]) -> str:
     """The JSON of a value. Text that fits none of the other types is a string."""
     word = text.strip().lower()
     try:
-        value = _WORDS[word] if word in _WORDS else load_json(text)
+        value: Any = _WORDS[word] if word in _WORDS else load_json(text)
     except ValueError:
         return dump_json(text)
     kind = _TYPE_NAMES[type(value)]

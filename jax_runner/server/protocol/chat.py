@@ -1,0 +1,114 @@
+"""The bodies of `/v1/chat/completions`."""
+
+from typing import Any
+
+from ... import checks
+from ...engine.outputs.results import CompletionOutput, RequestOutput
+from ..parsers import ReplyDelta, ReplyParser, plan_reply
+from .conversations import read_conversation
+from .generation import GenerationCall
+from .logprobs import by_token_id
+from .served import ServedModel
+
+
+class ChatCall(GenerationCall):
+    id_prefix = "chatcmpl"
+    response_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
+
+    def __init__(self, served: ServedModel, body: Any, default_seed: int | None = None) -> None:
+        super().__init__(served, body, default_seed)
+        fields = self._fields
+        self._read_length()
+        self._read_logprobs()
+        self._includes_reasoning = fields.take("include_reasoning", bool, True)
+        tools = fields.take("tools", list)
+        tool_choice = fields.take("tool_choice")
+        is_parallel = fields.take("parallel_tool_calls", bool)
+        if tools and tool_choice in (None, "auto") and not served.options.enable_auto_tool_choice:
+            raise ValueError("tool_choice='auto' is off on this server; make it 'required', 'none' or a function")
+        prompt = read_conversation(served, fields, tools, "truncate_prompt_tokens" in self._truncation)
+        self._echoed_text = _last_reply(body["messages"]) if fields.take("echo", bool, False) else ""
+        self._plan = plan_reply(
+            served.reply_format,
+            prompt["prompt"],
+            self._read_params(),
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=is_parallel,
+        )
+        self._make_groups([prompt], self._plan.params)
+        self._parsers: dict[int, ReplyParser] = {}  # of each choice that has begun
+
+    def _write_choice(self, index: int, output: RequestOutput, completion: CompletionOutput) -> list[dict[str, Any]]:
+        is_first = index not in self._parsers
+        if is_first:
+            self._parsers[index] = self._plan.parser()
+        parser = self._parsers[index]
+        reply = parser.feed(completion.text, is_last=completion.finish_reason is not None)
+        choice: dict[str, Any] = {
+            "index": index,
+            "logprobs": None,
+            "finish_reason": parser.finish_reason(completion.finish_reason),
+            "stop_reason": completion.stop_reason,
+        }
+        if completion.logprobs is not None:
+            choice["logprobs"] = self._logprob_writer.for_chat(completion.token_ids, completion.logprobs)
+        if self._returns_token_ids:
+            choice["token_ids"] = completion.token_ids
+        if not self.is_streamed:
+            return [choice | {"message": self._as_message(reply)}]
+
+        choices = []
+        if is_first:
+            opening = {"role": "assistant", "content": self._echoed_text}
+            choices.append({"index": index, "delta": opening, "logprobs": None, "finish_reason": None})
+        delta = self._as_delta(reply)
+        if delta or choice["finish_reason"] or choice["logprobs"] or self._returns_token_ids:
+            choices.append(choice | {"delta": delta})
+        return choices
+
+    def _about_the_prompt(self, output: RequestOutput) -> dict[str, Any]:
+        about: dict[str, Any] = {}
+        if self._returns_prompt_logprobs:
+            about["prompt_logprobs"] = by_token_id(output.prompt_logprobs)
+        if self._returns_token_ids:
+            about["prompt_token_ids"] = output.prompt_token_ids
+        return about
+
+    def _as_delta(self, reply: ReplyDelta) -> dict[str, Any]:
+        parts = {
+            "reasoning": reply.reasoning if self._includes_reasoning else "",
+            "content": reply.content,
+            "tool_calls": [call.as_openai() for call in reply.tool_calls],
+        }
+        return {name: part for name, part in parts.items() if part}
+
+    def _as_message(self, reply: ReplyDelta) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "reasoning": None, "refusal": None} | self._as_delta(reply)
+        content = self._echoed_text + reply.content
+        message["content"] = None if reply.tool_calls and not content else content
+        for call in message.get("tool_calls") or ():
+            del call["index"]
+        return message
+
+    def _read_length(self) -> None:
+        """With no limit, a reply may fill the context."""
+        limit = checks.optional_integer("max_completion_tokens", self._fields.take("max_completion_tokens"), 1)
+        self._settings["max_tokens"] = limit or self._settings.get("max_tokens")
+
+    def _read_logprobs(self) -> None:
+        wants_logprobs = self._fields.take("logprobs", bool, False)
+        most = self._served.config.max_logprobs
+        num_top = checks.integer("top_logprobs", self._fields.take("top_logprobs", default=0), 0, most)
+        if num_top and not wants_logprobs:
+            raise ValueError(f"top_logprobs={num_top} needs logprobs=true")
+        self._settings["logprobs"] = num_top if wants_logprobs else None
+
+
+def _last_reply(messages: list[dict[str, Any]]) -> str:
+    """The text of the last message, if it is the assistant's. The messages have been checked."""
+    last = messages[-1]
+    content = last.get("content") if last["role"] == "assistant" else None
+    parts = content if isinstance(content, list) else [content or ""]
+    return "\n".join(part if isinstance(part, str) else str(part.get("text") or "") for part in parts)

@@ -1,0 +1,97 @@
+"""The bodies of `/v1/completions`."""
+
+import dataclasses
+from typing import Any
+
+from ... import checks
+from ...engine.outputs.results import CompletionOutput, RequestOutput, TokenLogprobs
+from .generation import GenerationCall
+from .logprobs import by_token_id
+from .served import ServedModel
+
+_PROMPT_FORMS = "a string, a list of token ids, or a list of either"
+
+
+class CompletionCall(GenerationCall):
+    id_prefix = "cmpl"
+    response_kind = "text_completion"
+    chunk_kind = "text_completion"
+
+    def __init__(self, served: ServedModel, body: Any, default_seed: int | None = None) -> None:
+        super().__init__(served, body, default_seed)
+        fields = self._fields
+        settings = self._settings
+        prompts = _read_prompts(fields.require("prompt"))
+        self._echoes = fields.take("echo", bool, False)
+        settings["logprobs"] = checks.optional_integer("logprobs", fields.take("logprobs"), 0)
+        if self._echoes and settings["logprobs"] is not None:
+            settings.setdefault("prompt_logprobs", settings["logprobs"])
+        if "max_tokens" not in settings and isinstance(fewest := settings.get("min_tokens"), int):
+            settings["max_tokens"] = max(fewest, 16)
+        self._only_echoes = self._echoes and checks.optional_integer("max_tokens", settings.get("max_tokens"), 0) == 0
+        if self._only_echoes:
+            settings.update(max_tokens=1, min_tokens=0)  # the engine always samples a token, which is dropped
+        add_special_tokens = fields.take("add_special_tokens", bool, True)
+        self._make_groups(prompts, self._read_params(), add_special_tokens)
+        self._text_offsets: dict[int, int] = {}  # of each choice that has begun
+        self._echoed_texts: dict[str, str] = {}  # by request id
+        if self._echoes:
+            for group in self.groups:
+                is_as_given = group.prompt is not None and not self._truncation
+                ids = group.requests[0].prompt_ids
+                self._echoed_texts[group.id] = group.prompt or "" if is_as_given else self._decode(ids)
+        self._prompt_logprobs: dict[str, list[TokenLogprobs | None]] = {}  # only a request's first delta has them
+
+    def _completions_of(self, output: RequestOutput) -> list[CompletionOutput]:
+        return list(map(_without_tokens, output.outputs)) if self._only_echoes else output.outputs
+
+    def _write_choice(self, index: int, output: RequestOutput, completion: CompletionOutput) -> list[dict[str, Any]]:
+        if output.prompt_logprobs is not None:
+            self._prompt_logprobs[output.request_id] = output.prompt_logprobs
+        is_first = index not in self._text_offsets
+        offset = self._text_offsets.setdefault(index, 0)
+        is_echoed = is_first and self._echoes
+        choice: dict[str, Any] = {
+            "index": index,
+            "text": self._echoed_texts[output.request_id] + completion.text if is_echoed else completion.text,
+            "logprobs": None,
+            "finish_reason": completion.finish_reason,
+            "stop_reason": completion.stop_reason,
+        }
+        if completion.logprobs is not None:
+            token_ids = completion.token_ids
+            logprobs: list[TokenLogprobs | None] = [*completion.logprobs]
+            if is_echoed:
+                scored = self._prompt_logprobs[output.request_id]  # too few, if it was aborted meanwhile
+                token_ids = output.prompt_token_ids[: len(scored)] + token_ids
+                logprobs = scored + logprobs
+            choice["logprobs"] = self._logprob_writer.for_completion(token_ids, logprobs, offset)
+            self._text_offsets[index] += sum(map(len, choice["logprobs"]["tokens"]))
+        if self._returns_prompt_logprobs:
+            choice["prompt_logprobs"] = by_token_id(output.prompt_logprobs)
+        if self._returns_token_ids:
+            choice["token_ids"] = completion.token_ids
+            choice["prompt_token_ids"] = output.prompt_token_ids if is_first else None
+        return [choice]
+
+    def _decode(self, token_ids: list[int]) -> str:
+        vocabulary = self._served.vocabulary
+        return "" if vocabulary is None else vocabulary.tokenizer.decode(token_ids, skip_special_tokens=False)
+
+
+def _read_prompts(given: Any) -> list[dict[str, Any]]:
+    checks.instance("prompt", given, str | list, _PROMPT_FORMS)
+    is_several = isinstance(given, list) and given and isinstance(given[0], str | list)
+    prompts = given if is_several else [given]
+    for index, prompt in enumerate(prompts):
+        checks.instance(f"prompt {index}", prompt, str | list, "a string or a list of token ids")
+    return [{"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt} for prompt in prompts]
+
+
+def _without_tokens(completion: CompletionOutput) -> CompletionOutput:
+    if completion.finish_reason in ("error", "abort"):
+        return completion
+    logprobs: list[TokenLogprobs] | None = None if completion.logprobs is None else []
+    return dataclasses.replace(
+        completion, text="", token_ids=[], logprobs=logprobs, finish_reason="length", stop_reason=None
+    )

@@ -1,0 +1,101 @@
+"""A body's conversation, through the server's own chat template.
+
+Nothing can stop a template once it runs, and some loop over all pairs of messages. So what it is given is kept small.
+"""
+
+import json
+from typing import Any
+
+from ... import checks
+from ...engine.inputs.chat import chat_prompts
+from .bodies import BodyFields, levels
+from .served import ServedModel
+
+MAX_MESSAGES = 2048
+MAX_TOOLS = 512
+MAX_TEMPLATE_VALUES = 100_000  # in the messages, tools and documents together
+MAX_VARIABLE_CHARACTERS = 4096  # in chat_template_kwargs, any of which a template may write for each message
+MAX_VARIABLE_NUMBER = 1 << 16  # it may count up to one
+
+# What the server or a field of the body decides, and what transformers would take as its own argument.
+_NOT_VARIABLES = {
+    "add_generation_prompt",
+    "chat_template",
+    "chat_template_content_format",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "documents",
+    "max_length",
+    "padding",
+    "return_assistant_tokens_mask",
+    "return_dict",
+    "return_tensors",
+    "tokenizer_kwargs",
+    "tools",
+    "truncation",
+}
+
+
+def read_conversation(
+    served: ServedModel, fields: BodyFields, tools: list[Any] | None, to_truncate: bool = False
+) -> dict[str, Any]:
+    """Takes the fields that shape a chat's prompt, and returns it with its text and its ids."""
+    tokenizer = served.require_tokenizer("chat")
+    if fields.take("chat_template") is not None:
+        raise ValueError("a request can't give a chat_template; start the server with --chat-template")
+    if not (served.chat_template or tokenizer.chat_template):
+        raise ValueError("this model has no chat template; use /v1/completions, or serve it with --chat-template")
+    messages = fields.require("messages", list)
+    documents = fields.take("documents", list)
+    checks.integer("the number of messages", len(messages), 1, MAX_MESSAGES)
+    checks.integer("the number of tools", len(tools or ()), 0, MAX_TOOLS)
+    for index, message in enumerate(messages):
+        checks.instance(f"message {index}", message, dict, 'an object with "role" and "content"')
+    num_values = sum(map(len, levels([messages, tools, documents, _call_arguments(messages)])))
+    checks.integer("the number of values in messages, tools and documents", num_values, 0, MAX_TEMPLATE_VALUES)
+
+    variables = fields.take("chat_template_kwargs", dict, {})
+    if (effort := fields.take("reasoning_effort", str)) is not None:
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+    _check_variables(variables)
+    continues = fields.take("continue_final_message", bool, False)
+    options = {
+        **(served.options.default_chat_template_kwargs or {}),
+        **variables,
+        "chat_template": served.chat_template,
+        "add_generation_prompt": fields.take("add_generation_prompt", bool, not continues),
+        "continue_final_message": continues,
+        "documents": documents,
+        "tools": tools or None,
+    }
+    [prompt] = chat_prompts(served.input_processor, messages, options, "the conversation", to_truncate)
+    if fields.take("add_special_tokens", bool, False):
+        prompt["prompt_token_ids"] = served.input_processor.encode(
+            "the conversation", prompt["prompt"], True, to_truncate
+        )
+    return prompt
+
+
+def _call_arguments(messages: list[dict[str, Any]]) -> list[Any]:
+    """They come as JSON text, and the template gets them parsed."""
+    parsed = []
+    calls = [message.get("tool_calls") for message in messages]
+    for level in levels(calls):
+        for value in level:
+            if isinstance(value, dict) and isinstance(value.get("arguments"), str):
+                try:
+                    parsed.append(json.loads(value["arguments"]))
+                except (ValueError, RecursionError):
+                    continue
+    return parsed
+
+
+def _check_variables(variables: dict[str, Any]) -> None:
+    for name in variables:
+        if name in _NOT_VARIABLES or name.endswith("_token"):
+            raise ValueError(f"chat_template_kwargs must not set {checks.brief(name)}")
+    checks.integer("the length of chat_template_kwargs", len(json.dumps(variables)), 0, MAX_VARIABLE_CHARACTERS)
+    for level in levels(variables):
+        for value in level:
+            if type(value) in (int, float):
+                checks.number("each number in chat_template_kwargs", value, -MAX_VARIABLE_NUMBER, MAX_VARIABLE_NUMBER)

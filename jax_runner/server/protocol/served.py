@@ -1,0 +1,84 @@
+"""A model as the API offers it: its names, adapters and defaults."""
+
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from ... import checks
+from ...engine.inputs.chat_template_file import load_chat_template
+from ...engine.outputs.vocabulary import Vocabulary
+from ...engine.params import LoRARequest, SamplingParams
+from ..options import ServerOptions
+from ..parsers import choose_format
+from .errors import ApiError
+
+if TYPE_CHECKING:
+    from ...assembly import Engine
+
+
+class ServedModel:
+    def __init__(self, engine: "Engine", options: ServerOptions) -> None:
+        self.engine = engine
+        self.options = options
+        self.config = engine.model_config
+        self.input_processor = engine.input_processor
+        self.tokenizer = engine.input_processor.tokenizer  # None: ids only
+        self.vocabulary = None
+        if self.tokenizer is not None:
+            self.vocabulary = Vocabulary(self.tokenizer.backend_tokenizer, self.config.vocab_size)
+        self.names = options.model_names or [self.config.model]
+        self.created = int(time.time())
+        self.chat_template = load_chat_template(options.chat_template, self.tokenizer)
+        self.reply_format = choose_format(
+            self.tokenizer, self.chat_template, options.tool_call_parser, options.reasoning_parser
+        )
+        self.sampling_defaults = self._read_sampling_defaults()
+        self.adapters: dict[str, LoRARequest] = {}  # replaced and never changed, since other threads read it
+        for name, adapter in (options.lora_modules or {}).items():
+            self.set_adapter(name, adapter)
+
+    def find(self, name: str | None) -> tuple[str, LoRARequest | None]:
+        """The name to answer with, and the adapter. A name is only ever looked up, never opened."""
+        adapters = self.adapters
+        if name in adapters:
+            return name, adapters[name]
+        if name is None or name in self.names:
+            return name or self.names[0], None
+        message = (
+            f"the model {checks.brief(name)} is not served here; the models are {[*self.names, *adapters]}, "
+            "and --served-model-name gives other names"
+        )
+        raise ApiError(404, message, code="model_not_found", param="model")
+
+    def set_adapter(self, name: str, adapter: str | os.PathLike[str] | LoRARequest | None) -> None:
+        """None takes it away."""
+        checks.instance("an adapter's name", name, str, "a string")
+        if not name or name in self.names:
+            raise ValueError(f"an adapter can't be named {name!r}; it needs a name that is not the model's")
+        if adapter is None:
+            self.adapters = {other: one for other, one in self.adapters.items() if other != name}
+            return
+        request = adapter if isinstance(adapter, LoRARequest) else LoRARequest(name, 1, adapter)
+        self.input_processor.process([0], SamplingParams(seed=0), request)  # so that a bad one is refused now
+        self.adapters = self.adapters | {name: request}
+
+    def require_tokenizer(self, use: str) -> Any:
+        if self.tokenizer is None:
+            raise ValueError(f"{use} needs a tokenizer, and this server has none")
+        return self.tokenizer
+
+    def _read_sampling_defaults(self) -> dict[str, Any]:
+        from ...models.loading.generation import sampling_defaults  # it brings JAX, for which `--help` doesn't wait
+
+        from_file = self.engine.generation_config if self.options.generation_config == "auto" else {}
+        overrides = dict(self.options.override_generation_config or {})
+        if "temperature" in overrides:
+            overrides.setdefault("do_sample", True)
+        try:
+            defaults = sampling_defaults({**from_file, **overrides}, self.config.vocab_size)
+            SamplingParams(**defaults)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"the generation config can't be followed, so override it: {error}") from error
+        if "max_new_tokens" not in {**from_file, **overrides}:
+            defaults.pop("max_tokens", None)  # it only made room for min_tokens
+        return defaults

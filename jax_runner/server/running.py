@@ -1,0 +1,138 @@
+"""Runs the server in a thread of its own, for the command line and for notebooks alike."""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+import uvicorn
+
+from .. import checks
+from ..async_llm import AsyncLLM
+from ..engine.background import PAUSE_MODES
+from ..engine.params import LoRARequest
+from ..llm import LLM
+from .app import build_app
+from .options import ServerOptions
+from .service import Service
+
+logger = logging.getLogger("jax_runner")
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that they never use one as it is being closed
+_LAST_WORDS_SECONDS = 2  # for the errors of the requests that a stop cuts off
+
+
+def start_server(llm: LLM, **options: Any) -> "RunningServer":
+    """Serves a live engine, and returns once it is listening. docs/server.md describes the options."""
+    checks.instance("llm", llm, LLM, "an LLM")
+    options.setdefault("port", 0)
+    checked = ServerOptions(**options)
+    with contextlib.closing(bind(checked)) as bound:
+        return RunningServer(llm, checked, bound)
+
+
+def bind(options: ServerOptions) -> socket.socket:
+    """It doesn't listen yet. So a port that is taken is found before a model loads, and no client comes too soon."""
+    has_key = bool(options.read_keys())
+    with contextlib.ExitStack() as on_failure:
+        try:
+            addresses = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+            family, kind, protocol, _, address = min(addresses)  # IPv4 first, where most clients look for localhost
+            bound = on_failure.enter_context(socket.socket(family, kind, protocol))
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.bind(address)
+        except OSError as error:
+            raise ValueError(f"can't listen on host={options.host!r}, port={options.port}: {error.strerror}") from error
+        on_failure.pop_all()
+    if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
+        logger.warning("the server has no key, so anyone who can reach %s can use it; see --api-key", options.host)
+    return bound
+
+
+class RunningServer:
+    """Its methods are plain ones, which work with or without an event loop. The `LLM` stays usable throughout."""
+
+    def __init__(self, llm: LLM, options: ServerOptions, bound: socket.socket) -> None:
+        host, port = bound.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self.base_url = f"{self.url}/v1"  # for OpenAI's clients
+        self._options = options
+        self._llm = AsyncLLM(llm)
+        try:
+            self._service = Service(self._llm, options)
+            if options.warmup:
+                llm.warmup()
+            config = uvicorn.Config(
+                build_app(self._service),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            )
+            config.load()
+            bound.listen(config.backlog)
+        except BaseException:
+            self._llm.shutdown()
+            raise
+        self.model = self._service.served.names[0]
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=([bound.dup()],), name="jax-runner server")
+        self._thread.daemon = True
+        self._thread.start()
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive() and self._llm.is_running
+
+    def pause(self, mode: str = "keep") -> None:
+        """Unfinished requests are kept with their tokens, waited for, or aborted. New ones wait for `resume`."""
+        checks.one_of("mode", mode, PAUSE_MODES)
+        self._llm.background.pause(mode).result()
+
+    def resume(self) -> None:
+        self._llm.background.resume().result()
+
+    @contextlib.contextmanager
+    def paused(self, mode: str = "keep") -> Iterator[None]:
+        checks.one_of("mode", mode, PAUSE_MODES)
+        try:
+            self.pause(mode)
+            yield
+        finally:
+            self.resume()
+
+    def update_weights(self, weights: Any) -> None:
+        """`LLM.update_weights`, between two steps."""
+        self._llm.background.call(lambda: self._llm.llm.update_weights(weights)).result()
+
+    def set_adapter(self, name: str, adapter: str | os.PathLike[str] | LoRARequest | None) -> None:
+        """Serves a folder, or what `LLM.load_adapter` gave, as the model `name`. None takes it away."""
+        self._service.served.set_adapter(name, adapter)
+
+    def stop(self, timeout: float | None = None) -> None:
+        """Stops listening, and gives requests `timeout` seconds to finish, or `shutdown_timeout`. The rest get 503."""
+        seconds = self._options.shutdown_timeout if timeout is None else timeout
+        self._server.should_exit = True
+        try:
+            self._thread.join(seconds)
+        finally:  # also after Ctrl-C
+            self._llm.shutdown()
+            self._thread.join(_LAST_WORDS_SECONDS)
+            self._server.force_exit = True
+            self._thread.join(_LAST_WORDS_SECONDS)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"RunningServer({self.model!r}, at {self.url}{'' if self.is_running else ', stopped'})"

@@ -1,0 +1,52 @@
+"""What the routes share."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastapi import Request
+
+from ..async_llm import AsyncLLM
+from ..engine.inputs.workers import LARGE_INPUT_SIZE, choose_lane
+from ..engine.output_stream import OutputStream
+from ..engine.request import RequestGroup
+from .admission import Ticket
+from .metrics import ServerMetrics
+from .options import ServerOptions
+from .protocol.bodies import read_json
+from .protocol.errors import ApiError
+from .protocol.served import ServedModel
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, options: ServerOptions) -> None:
+        self.llm = llm
+        self.served = ServedModel(llm.engine, options)
+        self.metrics = ServerMetrics(llm, self.served.names[0])
+
+    async def read[Result](self, request: Request, reader: Callable[[ServedModel, Any], Result]) -> Result:
+        """Gives a request's JSON to `reader`, in a thread."""
+        # A web page can post a form or plain text to any address, but JSON only with the server's consent.
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError(415, "the body must be JSON, with `Content-Type: application/json`")
+        raw = await request.body()
+        workers = self.llm.workers
+        if len(raw) > LARGE_INPUT_SIZE:
+            body = await workers.run("large", functools.partial(read_json, raw))
+        else:
+            body = read_json(raw)
+        fields = body if isinstance(body, dict) else {}
+        has_adapter = isinstance(fields.get("model"), str) and fields["model"] in self.served.adapters
+        lane = choose_lane(len(raw), has_grammar=_may_have_grammar(fields), has_adapter=has_adapter)
+        return await workers.run(lane, functools.partial(reader, self.served, body))
+
+    def submit(self, request: Request, groups: Sequence[RequestGroup]) -> OutputStream:
+        """They are aborted when the response is over, however it ends."""
+        ticket: Ticket = request.state.ticket
+        ticket.hold_completions(sum(len(group.requests) for group in groups))
+        return ticket.cleanup.enter_context(self.llm.background.submit(groups))
+
+
+def _may_have_grammar(fields: dict[str, Any]) -> bool:
+    is_forced = fields.get("tool_choice") not in (None, "none", "auto")
+    return is_forced or bool(fields.get("response_format") or fields.get("structured_outputs"))

@@ -1,0 +1,181 @@
+"""A server on a live `LLM`. With the engine at hand, these tests can hold it still and break it."""
+
+import contextlib
+import socket
+import threading
+
+import pytest
+
+from jax_runner.engine.structured_output.grammars import GrammarCompiler
+from jax_runner.runner.distributed.placement import Placement
+from jax_runner.runner.model_runner import ModelRunner
+from tests import reference
+from tests.helpers import assert_idle, generate, greedy
+from tests.server.serving import HEADERS, Endpoint, read_response, until
+
+COMPLETIONS = "/v1/completions"
+SHORT = {"prompt": "a", "temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+ENDLESS = {"prompt": "a", "n": 256, "max_tokens": 250, "ignore_eos": True}  # 16,000 steps
+
+
+@pytest.fixture
+def serve(llm):
+    from jax_runner.server import start_server
+
+    with contextlib.ExitStack() as stack:
+
+        def start(llm=llm, **options):
+            server = stack.enter_context(start_server(llm, **{"warmup": False} | options))
+            return server, Endpoint(server.url)
+
+        yield start
+    assert_idle(llm)
+
+
+def tokens_of(answer):
+    status, body = answer
+    assert status == 200, body
+    return body["choices"][0]["token_ids"]
+
+
+def expected_tokens(llm):
+    return generate(llm, "a", greedy(max_tokens=8))[0].token_ids
+
+
+def wait_for_queue(endpoint, length):
+    until(lambda: endpoint.metric("vllm:num_requests_waiting") == length)
+
+
+def test_pause_update_and_resume(serve, llm):
+    server, endpoint = serve()
+    before = tokens_of(endpoint.call(COMPLETIONS, SHORT))
+    assert before == expected_tokens(llm)
+    with server.paused():
+        waiting = endpoint.send(COMPLETIONS, SHORT)
+        wait_for_queue(endpoint, 1)
+        assert endpoint.call("/health")[0] == 200
+        server.update_weights({"model.norm.weight": -llm.export_weights()["model.norm.weight"]})
+        after = expected_tokens(llm)  # the notebook's own calls aren't paused
+    assert tokens_of(read_response(waiting)) == after != before
+
+
+def test_an_adapter_comes_and_goes(serve, twin, adapters):
+    server, endpoint = serve(twin)
+    case = reference.load("lora-qv")[0]
+    body = SHORT | {"model": "policy", "prompt": case["prompt"]}
+    server.set_adapter("policy", adapters["lora-qv"])
+    assert tokens_of(endpoint.call(COMPLETIONS, body)) == case["tokens"][:8]
+    server.set_adapter("policy", None)
+    assert endpoint.call(COMPLETIONS, body)[0] == 404
+
+
+def test_nothing_compiles_once_it_listens(serve, twin, compilations):
+    _, endpoint = serve(twin, warmup=True)
+    compilations.clear()
+    tokens_of(endpoint.call(COMPLETIONS, SHORT | {"logprobs": 2, "echo": True, "presence_penalty": 1}))
+    assert compilations == []
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_pages(serve, stream):
+    _, endpoint = serve()
+    with contextlib.closing(endpoint.send(COMPLETIONS, ENDLESS | {"stream": stream})):
+        until(lambda: endpoint.metric("vllm:num_requests_running"))
+    until(endpoint.is_idle)
+    assert endpoint.metric("jax_runner:steps_total") < 16_000
+
+
+def test_a_full_queue_answers_429_until_there_is_room(serve):
+    server, endpoint = serve(max_num_queued_reqs=3)
+    with server.paused():
+        waiting = endpoint.send(COMPLETIONS, {"prompt": "a", "n": 2})
+        wait_for_queue(endpoint, 2)
+        status, body = endpoint.call(COMPLETIONS, {"prompt": "a", "n": 2})
+        assert (status, body["error"]["type"]) == (429, "rate_limit_error")
+    assert read_response(waiting)[0] == 200
+    until(lambda: endpoint.call(COMPLETIONS, {"prompt": "a", "n": 3})[0] == 200)
+
+
+def test_a_slow_reader_sender_or_grammar_stalls_no_one_else(serve, llm, monkeypatch):
+    from jax_runner.server import bind, running
+
+    def bind_with_a_small_buffer(options):
+        bound = bind(options)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        return bound
+
+    has_begun = threading.Event()
+    may_end = threading.Event()
+    compile_grammar = GrammarCompiler.compile
+
+    def compile_slowly(*arguments):
+        has_begun.set()
+        may_end.wait(240)
+        return compile_grammar(*arguments)
+
+    monkeypatch.setattr(GrammarCompiler, "compile", compile_slowly)
+    monkeypatch.setattr(running, "bind", bind_with_a_small_buffer)
+    _, endpoint = serve()
+    # About 1.5 MB of events, which is more than the sockets' buffers hold.
+    wordy = {"prompt": ["a" * 250] * 10, "max_tokens": 1, "echo": True, "logprobs": 20, "stream": True}
+    unread = endpoint.send(COMPLETIONS, wordy | {"return_tokens_as_token_ids": True})
+    unsent = endpoint.send(COMPLETIONS, b"{", HEADERS | {"content-length": "9"})
+    compiling = endpoint.send(COMPLETIONS, {"prompt": "a", "structured_outputs": {"choice": ["yes"]}})
+    assert has_begun.wait(240)
+    until(lambda: endpoint.metric("jax_runner:steps_total") and endpoint.is_idle())
+    assert endpoint.metric("vllm:request_success_total") < 10
+    assert tokens_of(endpoint.call(COMPLETIONS, SHORT)) == expected_tokens(llm)
+    may_end.set()
+    assert read_response(compiling)[1]["choices"][0]["text"] == "yes"
+    assert read_response(unread)[1].count('"finish_reason":"length"') == 10
+    unsent.close()
+
+
+def test_a_body_that_stops_coming_gets_408(serve):
+    _, endpoint = serve(client_timeout=0.05)
+    assert endpoint.call(COMPLETIONS, b"{", HEADERS | {"content-length": "9"})[0] == 408
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_failed_step_fails_only_its_requests(serve, llm, monkeypatch, stream):
+    def fail_once(*arguments):
+        monkeypatch.undo()
+        raise MemoryError("out of memory")
+
+    server, endpoint = serve()
+    with server.paused():
+        doomed = endpoint.send(COMPLETIONS, {"prompt": "b" * 64, "stream": stream})  # it fills the first step
+        wait_for_queue(endpoint, 1)
+        spared = endpoint.send(COMPLETIONS, SHORT)
+        wait_for_queue(endpoint, 2)
+        monkeypatch.setattr(ModelRunner, "execute", fail_once)
+    status, body = read_response(doomed)
+    assert status == (200 if stream else 500)
+    assert "a step failed: MemoryError" in str(body)
+    assert tokens_of(read_response(spared)) == expected_tokens(llm)
+    assert endpoint.call("/health")[0] == 200
+
+
+@pytest.mark.parametrize("is_resumed", [True, False])
+def test_stopping_drains_for_a_time_and_leaves_the_llm_usable(serve, llm, is_resumed):
+    server, endpoint = serve()
+    server.pause()
+    waiting = endpoint.send(COMPLETIONS, SHORT)
+    wait_for_queue(endpoint, 1)
+    stopping = threading.Thread(target=server.stop, args=[240 if is_resumed else 0])
+    stopping.start()
+    if is_resumed:
+        until(endpoint.is_closed)
+        server.resume()
+        assert tokens_of(read_response(waiting)) == expected_tokens(llm)
+    else:
+        assert read_response(waiting)[0] == 503
+    stopping.join()
+    assert not server.is_running
+    assert len(expected_tokens(llm)) == 8
+
+
+def test_several_hosts_are_refused_at_start_up(serve, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="one host"):
+        patch.setattr(Placement, "has_peers", True)
+        serve()
