@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import random
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,8 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..engine.client import EngineClient
 from ..engine.outputs.results import CompletionOutput, RequestOutput
 from ..engine.params import LoRARequest, RequestOutputKind
-from ..engine.request import RequestGroup
+from ..engine.request import RequestGroup, requests_of
+from ..server.protocol.call import ApiCall
+from ..server.protocol.errors import ApiError
 from . import flags
+from .openai_batch import ApiReader, ApiResponse, api_refusal, api_response, check_request
 from .prompt_files import Entry
 
 if TYPE_CHECKING:
@@ -26,6 +30,8 @@ _WINDOW_STEPS = 2  # the window holds this many steps' worth of requests, so tha
 _WINDOW_CHARS = 2**24
 _REFILL_CHARS = 2**18  # tokenized between two steps; more than a step can compute
 _MAX_REMEMBERED_CHARS = 2**20
+
+type EntryResult = RequestOutput | ApiResponse
 
 
 class SeededEntry(NamedTuple):
@@ -49,6 +55,9 @@ def survey(entries: Iterable[Entry], parsed: argparse.Namespace) -> JobSurvey:
     for entry in entries:
         if entry.sampling:
             check_settings(entry)
+        if entry.request is not None:
+            with _blaming(entry.name):
+                check_request(entry.request)
         if num_entries < _TRIAL_ENTRIES and num_chars < _TRIAL_CHARS:
             trial.append(entry)
             num_chars += entry.size
@@ -87,6 +96,21 @@ def with_seeds(entries: Iterable[Entry], seed: int) -> Iterator[SeededEntry]:
         yield SeededEntry(entry, seeds.getrandbits(64) if has_none else None)
 
 
+@dataclasses.dataclass
+class _RunningEntry:
+    entry: Entry
+    groups: list[RequestGroup]  # a request's body may have several prompts
+    call: ApiCall | None = None  # None: it is no line of OpenAI's
+    outputs: list[RequestOutput] = dataclasses.field(default_factory=list)
+
+    @property
+    def num_requests(self) -> int:
+        return sum(len(group.requests) for group in self.groups)
+
+    def result(self) -> EntryResult:
+        return self.outputs[0] if self.call is None else api_response(self.call, self.outputs)
+
+
 class BatchRunner:
     def __init__(self, engine: "Engine", parsed: argparse.Namespace, lora: LoRARequest | None) -> None:
         self._engine = engine
@@ -102,13 +126,13 @@ class BatchRunner:
     def check(self, entries: Iterable[Entry]) -> None:
         """Raises for the first that the engine would refuse."""
         for entry in entries:
-            self._make_group(entry, None)
+            self._prepare(entry, None)
 
-    def run(self, entries: Iterable[SeededEntry]) -> Generator[tuple[Entry, RequestOutput], None, None]:
+    def run(self, entries: Iterable[SeededEntry]) -> Generator[tuple[Entry, EntryResult], None, None]:
         """Results as they finish. An entry that the engine refuses gets one too, which ends in an error."""
         waiting = iter(entries)
         is_exhausted = False
-        window: dict[str, Entry] = {}
+        window: dict[str, _RunningEntry] = {}  # by the id of each of its groups
         num_requests = 0
         num_chars = 0
         with EngineClient(self._engine.core, RequestOutputKind.FINAL_ONLY) as client:
@@ -120,31 +144,44 @@ class BatchRunner:
                         is_exhausted = True
                         break
                     try:
-                        group = self._make_group(*seeded)
+                        running = self._prepare(*seeded)
                     except ValueError as error:
                         yield seeded.entry, _refusal(seeded.entry, error)
                         continue
-                    groups.append(group)
-                    window[group.id] = seeded.entry
-                    num_requests += len(group.requests)
+                    groups += running.groups
+                    window.update((group.id, running) for group in running.groups)
+                    num_requests += running.num_requests
                     num_chars += seeded.entry.size
                 if groups:
                     client.add(groups)
-                for result in client.next_outputs() if window else ():
-                    entry = window.pop(result.request_id)
-                    num_requests -= len(result.outputs)
-                    num_chars -= entry.size
-                    yield entry, result
+                for output in client.next_outputs() if window else ():
+                    running = window.pop(output.request_id)
+                    running.outputs.append(output)
+                    if len(running.outputs) == len(running.groups):
+                        num_requests -= running.num_requests
+                        num_chars -= running.entry.size
+                        yield running.entry, running.result()
 
-    def _make_group(self, entry: Entry, seed: int | None) -> RequestGroup:
+    @functools.cached_property
+    def _api_reader(self) -> ApiReader:
+        return ApiReader(self._engine, self._parsed)
+
+    def _prepare(self, entry: Entry, seed: int | None) -> _RunningEntry:
         with _blaming(entry.name):
-            params = flags.sampling_params(self._parsed, entry.sampling, self._max_tokens)
-            if seed is not None:
-                params = dataclasses.replace(params, seed=seed)
-            [group] = self._engine.input_processor.process([self._prompt(entry)], params, names=[entry.name])
-        for request in group.requests:
+            if entry.request is None:
+                running = _RunningEntry(entry, self._make_groups(entry, seed))
+            else:
+                call = self._api_reader.read(entry.request, seed)
+                running = _RunningEntry(entry, call.groups, call)
+        for request in requests_of(running.groups):
             request.adapter = self._adapter
-        return group
+        return running
+
+    def _make_groups(self, entry: Entry, seed: int | None) -> list[RequestGroup]:
+        params = flags.sampling_params(self._parsed, entry.sampling, self._max_tokens)
+        if seed is not None:
+            params = dataclasses.replace(params, seed=seed)
+        return self._engine.input_processor.process([self._prompt(entry)], params, names=[entry.name])
 
     def _prompt(self, entry: Entry) -> Any:
         from ..engine.inputs.chat import FOR_AN_ANSWER, chat_prompts
@@ -163,7 +200,15 @@ def messages_of(entry: Entry, as_chat: bool) -> Any:
     return entry.messages
 
 
-def _refusal(entry: Entry, error: ValueError) -> RequestOutput:
+def failure_of(result: EntryResult) -> str | None:
+    if isinstance(result, ApiResponse):
+        return result.error
+    return next((str(output.stop_reason) for output in result.outputs if output.finish_reason == "error"), None)
+
+
+def _refusal(entry: Entry, error: ValueError) -> EntryResult:
+    if entry.request is not None:
+        return api_refusal(error.__cause__ if isinstance(error.__cause__, ApiError) else error)
     output = CompletionOutput(
         index=0,
         text="",

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from ..engine.outputs.results import RequestOutput
 from . import flags
-from .batch import MAX_TOKENS, BatchRunner, JobSurvey, survey, with_seeds
+from .batch import MAX_TOKENS, BatchRunner, EntryResult, JobSurvey, failure_of, survey, with_seeds
 from .output import show
 from .prompt_files import FORMATS, Entry, open_source, read_entries, text_entry
 from .result_files import JobProgress, ResultFormat, open_results
@@ -34,6 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     files.add_argument("--output", metavar="FILE", help="a new file for the results (standard output)")
     files.add_argument("--resume", action="store_true", help="go on with an --output file that was cut short")
+    files.add_argument(
+        "--served-model-name",
+        action="append",
+        metavar="NAME",
+        help="what the lines of an OpenAI batch file call the model; may be repeated",
+    )
     flags.add_flags(parser, "engine", flags.ENGINE)
     flags.add_flags(parser, "sampling", flags.SAMPLING)
 
@@ -61,13 +67,17 @@ def run(parsed: argparse.Namespace) -> None:
         results = failures.watch(stack.enter_context(contextlib.closing(_generate(parsed, job, progress))))
         if parsed.input is None and parsed.output is None:
             in_order = sorted(results, key=lambda pair: pair[0].line)
-            show("\n\n".join(output.text for _, result in in_order for output in result.outputs))
+            outputs = (
+                output for _, result in in_order if isinstance(result, RequestOutput) for output in result.outputs
+            )
+            show("\n\n".join(output.text for output in outputs))
         else:
             for entry, result in results:
                 with tqdm.external_write_mode() if parsed.output is None else contextlib.nullcontext():
                     write(form.line(entry, result))
     if failures.count:
-        raise ValueError(f'{failures.count:,} of {job.num_entries:,} prompts ended with finish_reason="error"')
+        ending = 'finish_reason="error"' if job.trial[0].request is None else "an error"
+        raise ValueError(f"{failures.count:,} of {job.num_entries:,} prompts ended with {ending}")
 
 
 @contextlib.contextmanager
@@ -86,7 +96,7 @@ def _open_entries(parsed: argparse.Namespace) -> Iterator[Callable[[], Iterable[
 
 def _generate(
     parsed: argparse.Namespace, job: JobSurvey, progress: JobProgress
-) -> Generator[tuple[Entry, RequestOutput], None, None]:
+) -> Generator[tuple[Entry, EntryResult], None, None]:
     if progress.num_done == job.num_entries:
         print(f"All {job.num_entries:,} prompts have their results already", file=sys.stderr)
         return
@@ -120,11 +130,11 @@ class _Failures:
         self.count = num_earlier
         self._num_named = 0
 
-    def watch(self, results: Iterable[tuple[Entry, RequestOutput]]) -> Iterator[tuple[Entry, RequestOutput]]:
+    def watch(self, results: Iterable[tuple[Entry, EntryResult]]) -> Iterator[tuple[Entry, EntryResult]]:
         for entry, result in results:
-            if reasons := [str(output.stop_reason) for output in result.outputs if output.finish_reason == "error"]:
+            if (reason := failure_of(result)) is not None:
                 self.count += 1
-                self._name(entry, " ".join(reasons[0].split()))
+                self._name(entry, " ".join(reason.split()))
             yield entry, result
 
     def _name(self, entry: Entry, reason: str) -> None:

@@ -14,7 +14,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from ..engine.outputs.results import CompletionOutput, RequestOutput
 from . import flags
-from .batch import SeededEntry, messages_of
+from .batch import EntryResult, SeededEntry, messages_of
+from .openai_batch import ApiResponse
 from .output import strict_json, writing_to
 from .prompt_files import Entry
 
@@ -32,12 +33,14 @@ class ResultFormat:
         settings = flags.given(parsed, flags.SAMPLING) | {name: getattr(parsed, name, None) for name in _DECISIVE_FLAGS}
         self._flags_digest = _digest([sources, settings])
 
-    def line(self, entry: Entry, result: RequestOutput) -> str:
+    def line(self, entry: Entry, result: EntryResult) -> str:
         """The entry's own keys come back under "extra", where they can't collide with ours."""
-        record = self._opening(entry) | {"prompt": result.prompt, "text": result.outputs[0].text}
-        record["outputs"] = list(map(_output_record, result.outputs))
-        if result.prompt_logprobs is not None:
-            record["prompt_logprobs"] = dataclasses.asdict(result)["prompt_logprobs"]
+        record = self._opening(entry)
+        if isinstance(result, ApiResponse):
+            assert entry.request is not None
+            record |= result.as_record(entry.request)
+        else:
+            record |= _result_record(result)
         if entry.extras:
             record["extra"] = entry.extras
         return strict_json(record)
@@ -124,7 +127,7 @@ class ResultFile:
                     raise self._foreign(number, reason)
                 unmatched.remove(record["line"])
                 num_done += 1
-                num_failed += any(output.get("finish_reason") == "error" for output in record["outputs"])
+                num_failed += _has_failed(record)
         return JobProgress(unmatched.remaining(), num_done, num_failed)
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
@@ -140,6 +143,9 @@ class ResultFile:
             match record := json.loads(line):
                 case {"line": int(), "text": str(), "outputs": [*outputs]}:
                     if all(isinstance(output, dict) for output in outputs):
+                        return record
+                case {"line": int(), "custom_id": str(), "response": {"status_code": int()}}:
+                    if "outputs" not in record:
                         return record
         raise self._foreign(number, "is not a result")
 
@@ -225,6 +231,20 @@ def _identity(name: str) -> str:
     return folder.resolve().name if folder.is_dir() else name
 
 
+def _has_failed(record: dict[str, Any]) -> bool:
+    if "outputs" not in record:
+        return record["response"]["status_code"] != 200
+    return any(output.get("finish_reason") == "error" for output in record["outputs"])
+
+
+def _result_record(result: RequestOutput) -> dict[str, Any]:
+    record: dict[str, Any] = {"prompt": result.prompt, "text": result.outputs[0].text}
+    record["outputs"] = list(map(_output_record, result.outputs))
+    if result.prompt_logprobs is not None:
+        record["prompt_logprobs"] = dataclasses.asdict(result)["prompt_logprobs"]
+    return record
+
+
 def _output_record(output: CompletionOutput) -> dict[str, Any]:
     record = {name: value for name, value in dataclasses.asdict(output).items() if value is not None}
     if output.routed_experts is not None:
@@ -237,7 +257,7 @@ def _agree(one: bytes, other: bytes) -> bool:
 
 
 def _entry_digest(entry: Entry) -> str:
-    return _digest([entry.prompt, entry.messages, entry.sampling, entry.extras])
+    return _digest([entry.prompt, entry.messages, entry.sampling, entry.extras, *(entry.request or ())])
 
 
 def _digest(value: Any) -> str:

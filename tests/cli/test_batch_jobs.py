@@ -276,3 +276,78 @@ def test_resuming_after_a_process_is_interrupted_and_killed(job, interruptible):
             assert child.wait() == status
     assert job.run("--resume") == 0
     assert job.results() == expected
+
+
+def request(custom_id, url="/v1/completions", **body):
+    return {"custom_id": custom_id, "method": "POST", "url": url, "body": {"model": "tiny", **body}}
+
+
+REQUESTS = [
+    request("chat", "/v1/chat/completions", messages=HELLO, seed=3, max_completion_tokens=9, return_token_ids=True),
+    request("two prompts", prompt=["same", "same"], n=2, return_token_ids=True) | {"note": "mine"},
+    *(request(f"drawn {index}", prompt="same", return_token_ids=True) for index in range(3)),
+]
+
+
+@pytest.fixture
+def openai_job(job):
+    job.arguments += ["--served-model-name", "tiny"]
+    job.give(REQUESTS)
+    return job
+
+
+def choices_of(job):
+    return [record["response"]["body"]["choices"] for record in job.results()]
+
+
+def test_an_openai_batch_file_gets_openais_output_and_resumes(openai_job, one_engine, make_llm):
+    job = openai_job
+    assert job.run() == 0
+    records = job.results()
+    assert [record["custom_id"] for record in records] == [line["custom_id"] for line in REQUESTS]
+    assert {(record["response"]["status_code"], record["error"]) for record in records} == {(200, None)}
+    assert records[1]["extra"] == {"note": "mine"}
+    [chat], *others = unbroken = choices_of(job)
+    [expected] = make_llm().chat(HELLO, SamplingParams(seed=3, max_tokens=9))[0].outputs
+    assert (chat["message"]["content"], chat["token_ids"]) == (expected.text, expected.token_ids)
+    drawn = [tuple(choice["token_ids"]) for choices in others for choice in choices]
+    assert (len(set(drawn)), max(map(len, drawn))) == (7, 4)  # each has a seed of its own, and the flag's length
+
+    whole = job.target.read_bytes()
+    job.target.write_bytes(whole[: len(whole) // 2])
+    assert job.run("--resume") == 0
+    assert choices_of(job) == unbroken
+    job.give([REQUESTS[0] | {"custom_id": "another"}, *REQUESTS[1:]])
+    assert job.run("--resume") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (request("a", "/v1/images/generations"), "url must be one of"),
+        (request("a", prompt="a", stream=True), "stream"),
+        (request("a", prompt="a", model="another"), "--served-model-name"),
+        (request("a", prompt="a", top_p=float("nan")), "NaN"),
+        (request(None, prompt="a"), "custom_id"),
+        (request("a", prompt="a") | {"method": "GET"}, "method"),
+        (request("a", prompt="a") | {"temperature": 0}, "inside"),
+        (request("a") | {"body": "a"}, "body"),
+    ],
+)
+def test_a_bad_request_is_named_before_work_starts(openai_job, one_engine, capsys, line, words):
+    openai_job.give([REQUESTS[0], line])
+    assert openai_job.run() == 1
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert "line 2 of" in error
+    assert words in error
+    assert not openai_job.target.exists() or not openai_job.target.read_text()
+
+
+def test_a_request_that_fails_only_in_its_turn_gets_its_status(openai_job, one_engine, failing, monkeypatch, capsys):
+    monkeypatch.setattr(batch, "_TRIAL_ENTRIES", 1)
+    bodies = {"prompt": "a"}, {"prompt": "a", "n": 0}, {"prompt": "a", "model": "b"}, {"prompt": ["a" * 99, "bad"]}
+    openai_job.give([request("a", **body) for body in bodies])
+    for extra in ([], ["--resume"]):
+        assert openai_job.run(*extra) == 1
+        assert "3 of 4 prompts" in capsys.readouterr().err.splitlines()[-1]
+        assert [record["response"]["status_code"] for record in openai_job.results()] == [200, 400, 404, 500]

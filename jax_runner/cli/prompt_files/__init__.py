@@ -1,7 +1,7 @@
 """Reads files of prompts, an entry at a time. A format is a reader in `FORMATS` and a rule in `formats.py`."""
 
-from .entries import Entry, text_entry
+from .entries import ApiRequest, Entry, text_entry
 from .formats import FORMATS, read_entries
 from .source import PromptSource, open_source
 
-__all__ = ["FORMATS", "Entry", "PromptSource", "open_source", "read_entries", "text_entry"]
+__all__ = ["FORMATS", "ApiRequest", "Entry", "PromptSource", "open_source", "read_entries", "text_entry"]

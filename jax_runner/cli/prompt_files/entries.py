@@ -3,11 +3,20 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+from ... import checks
 from ...engine.params import SamplingParams
 
 PROMPT_KEYS = frozenset({"prompt", "prompt_token_ids", "messages"})
 SAMPLING_KEYS = frozenset(field.name for field in dataclasses.fields(SamplingParams)) - {"output_kind"}
 KNOWN_KEYS = PROMPT_KEYS | SAMPLING_KEYS | {"tools"}
+
+
+class ApiRequest(NamedTuple):
+    """A line of OpenAI's batch files."""
+
+    custom_id: str
+    url: str
+    body: dict[str, Any]
 
 
 class Entry(NamedTuple):
@@ -18,6 +27,7 @@ class Entry(NamedTuple):
     messages: Any  # None for a plain prompt
     sampling: dict[str, Any]  # what the line sets for itself
     extras: dict[str, Any]  # its other keys, which are handed back with the result
+    request: ApiRequest | None = None  # None: it has a prompt or messages of its own
 
 
 def text_entry(line: int, name: str, text: str) -> Entry:
@@ -50,6 +60,21 @@ def entry_of(line: int, name: str, size: int, fields: dict[str, Any]) -> Entry:
     if prompt in ({"prompt": ""}, {"prompt_token_ids": []}):
         raise ValueError(f"{name} is empty; it needs at least one token")
     return Entry(line, name, size, prompt or None, messages, sampling, extras)
+
+
+def is_api_request(fields: dict[str, Any]) -> bool:
+    return "body" in fields and ("custom_id" in fields or "url" in fields) and PROMPT_KEYS.isdisjoint(fields)
+
+
+def api_entry(line: int, name: str, size: int, fields: dict[str, Any]) -> Entry:
+    extras = dict(fields)
+    checks.one_of(f'"method" of {name}', extras.pop("method", "POST"), ("POST",))
+    request = ApiRequest(extras.pop("custom_id", None), extras.pop("url", None), extras.pop("body"))
+    checks.instance(f'"custom_id" of {name}', request.custom_id, str, "a string")
+    checks.instance(f'"body" of {name}', request.body, dict, "an object")
+    if misplaced := sorted(extras.keys() & KNOWN_KEYS):
+        raise ValueError(f'{name} has {misplaced} beside its "body"; put them inside it')
+    return Entry(line, name, size, None, None, {}, extras, request)
 
 
 def field_name(written: str) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .entries import KNOWN_KEYS, PROMPT_KEYS, Entry, entry_of, field_name
+from .entries import KNOWN_KEYS, PROMPT_KEYS, Entry, api_entry, entry_of, field_name, is_api_request
 from .source import MAX_ENTRY_CHARS, PromptSource, too_long
 
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")
@@ -150,6 +150,8 @@ def _one_prompt(source: PromptSource, items: Iterator[tuple[Any, int]]) -> Entry
 
 
 def _entry(source: PromptSource, number: int, name: str, size: int, value: Any) -> Entry:
+    if isinstance(value, dict) and is_api_request(value):
+        return api_entry(number, name, size, value)
     if isinstance(value, str):
         fields: dict[str, Any] = {"prompt": value}
     elif isinstance(value, dict):

@@ -1,0 +1,67 @@
+"""Lines of OpenAI's batch files. Each is a request's body, and is answered as the server would answer it."""
+
+import argparse
+import json
+import uuid
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .. import checks
+from ..engine.outputs.results import RequestOutput
+from ..server.options import ServerOptions
+from ..server.protocol.batch_routes import BATCH_ROUTES
+from ..server.protocol.bodies import read_json
+from ..server.protocol.call import ApiCall
+from ..server.protocol.errors import as_api_error
+from ..server.protocol.served import ServedModel
+from . import flags
+from .prompt_files import ApiRequest
+
+if TYPE_CHECKING:
+    from ..assembly import Engine
+
+
+class ApiResponse(NamedTuple):
+    status: int
+    body: dict[str, Any]
+
+    @property
+    def error(self) -> str | None:
+        return None if self.status == 200 else self.body["error"]["message"]
+
+    def as_record(self, request: ApiRequest) -> dict[str, Any]:
+        """A line of OpenAI's output file. Its own "error" is for a request that was never answered."""
+        own_id = uuid.uuid4().hex
+        response = {"status_code": self.status, "request_id": f"req_{own_id}", "body": self.body}
+        return {"id": f"batch_req_{own_id}", "custom_id": request.custom_id, "response": response, "error": None}
+
+
+def check_request(request: ApiRequest) -> None:
+    """What can be checked without the model."""
+    checks.one_of("url", request.url, tuple(BATCH_ROUTES))
+    if request.body.get("stream"):
+        raise ValueError("stream must be false in a batch file")
+
+
+class ApiReader:
+    def __init__(self, engine: "Engine", parsed: argparse.Namespace) -> None:
+        self._served = ServedModel(engine, ServerOptions(served_model_name=parsed.served_model_name))
+        self._flags = flags.given(parsed, flags.SAMPLING)
+
+    def read(self, request: ApiRequest, default_seed: int | None) -> ApiCall:
+        """A sampling flag stands in for a field that the body leaves out."""
+        own = {name: value for name, value in request.body.items() if value is not None}
+        body = read_json(json.dumps(self._flags | own).encode())  # for the checks that the server makes of any JSON
+        return BATCH_ROUTES[request.url](self._served, body, default_seed)
+
+
+def api_response(call: ApiCall, outputs: Sequence[RequestOutput]) -> ApiResponse:
+    try:
+        return ApiResponse(200, call.response(outputs))
+    except ValueError as error:
+        return api_refusal(error)
+
+
+def api_refusal(error: Exception) -> ApiResponse:
+    reported = as_api_error(error)
+    return ApiResponse(reported.status, reported.body)
