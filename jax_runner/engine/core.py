@@ -146,6 +146,10 @@ class EngineCore:
     def stats(self) -> Stats:
         return self._stats.stats()
 
+    def draft_outcomes(self) -> dict[int, int]:
+        """How often each number of a row's drafts was accepted."""
+        return dict(self._stats.draft_outcomes)
+
     def load(self) -> EngineLoad:
         """It doesn't wait for the lock, so its counts may be from the middle of a step."""
         return self._stats.load()

@@ -87,6 +87,8 @@ class OutputProcessor:
         if not row.request.is_finished and num_kept:
             self._stats.num_draft_tokens += num_step_tokens - 1
             self._stats.num_accepted_tokens += num_kept - 1
+            if num_step_tokens > 1:
+                self._stats.draft_outcomes[num_kept - 1] += 1
         return num_step_tokens, num_kept
 
 

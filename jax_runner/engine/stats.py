@@ -1,5 +1,6 @@
 """Counts what the engine has done, and keeps the step logs."""
 
+import collections
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,6 +24,9 @@ class StatsCollector:
         self.num_steps = 0
         self.num_draft_tokens = 0
         self.num_accepted_tokens = 0
+        self.draft_outcomes: collections.Counter[int] = (
+            collections.Counter()
+        )  # rows with drafts, by the number accepted
         self._num_actual_tokens = 0
         self._num_input_tokens = 0
         self._num_logged_preemptions = [0] * len(schedulers)
