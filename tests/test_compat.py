@@ -1,5 +1,6 @@
 """`import vllm`, by `jax-runner run` and by `enable()`."""
 
+import argparse
 import asyncio
 import gc
 import importlib
@@ -20,6 +21,7 @@ from jax_runner.compat.arguments import translate_options
 from jax_runner.compat.names import MODULES
 from tests import reference
 from tests.helpers import ROOT, as_prompt, assert_matches, generate, greedy, run_python
+from tests.test_drafts import NGRAM
 
 CASES = reference.load("llama")[:2]
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "token_buckets": [32], "num_gpu_blocks_override": 64}
@@ -145,6 +147,10 @@ def test_enforce_eager_compiles_and_dummy_weights_give_way_to_the_real_ones(vllm
         gc.enable()
 
 
+def metrics_of(engine):
+    return {one.name: one.values if hasattr(one, "values") else one.value for one in engine.get_metrics()}
+
+
 def test_an_engine_from_flags_steps_and_has_metrics(vllm, checkpoints):
     parser = vllm.EngineArgs.add_cli_args(vllm.utils.argparse_utils.FlexibleArgumentParser())
     flags = "--dtype=float32 --max_num_seqs 4 --token-buckets 32 --num_gpu_blocks_override=64 --enforce-eager"
@@ -153,10 +159,42 @@ def test_an_engine_from_flags_steps_and_has_metrics(vllm, checkpoints):
     for request_id in "ab":
         engine.add_request(request_id, list(range(3, 23)), greedy())
         engine.step()
-    metrics = {metric.name: metric.value for metric in engine.get_metrics()}
+    metrics = metrics_of(engine)
     assert metrics["vllm:num_requests_running"] == 2
     assert metrics["vllm:prefix_cache_hits"] == 16
     assert metrics["vllm:kv_cache_usage_perc"] == 3 / 64  # they share a page
+
+
+def test_accepted_drafts_are_counted_by_position(vllm, checkpoints):
+    llm = vllm.LLM(checkpoints["llama"], speculative_config=NGRAM, **SMALL)
+    size = NGRAM["num_speculative_tokens"]
+    generate(llm, [5] * 12, greedy(allowed_token_ids=[5], max_tokens=1 + 2 * (1 + size)))  # every draft is right
+    metrics = metrics_of(llm)
+    assert metrics["vllm:spec_decode_num_drafts"] == 2
+    assert metrics["vllm:spec_decode_num_accepted_tokens_per_pos"] == [2] * size
+
+
+def test_samples_are_random_or_from_a_file(vllm, checkpoints, tmp_path):
+    datasets = vllm.benchmarks.datasets
+    tokenizer = vllm.tokenizers.get_tokenizer(checkpoints["llama"])
+    tokenizer.chat_template = "<{{ messages[0].content }}>"
+
+    def prompts(*words):
+        parser = argparse.ArgumentParser()
+        datasets.add_dataset_parser(parser)
+        return [one.prompt for one in datasets.get_samples(parser.parse_args(words), tokenizer)]
+
+    drawn = prompts("--num-prompts", "3", "--random-input-len", "9")
+    assert len(set(drawn)) == 3
+    assert all(0 < len(tokenizer.encode(prompt, add_special_tokens=False)) <= 9 for prompt in drawn)
+    file = tmp_path / "prompts.jsonl"
+    file.write_text('{"prompt": "a"}\n\n{"prompt": "b"}\n', encoding="utf-8-sig")
+    custom = "--dataset-name", "custom", "--dataset-path", str(file), "--num-prompts", "4"
+    assert sorted(prompts(*custom)) == ["<a>", "<a>", "<b>", "<b>"]
+    assert sorted(prompts(*custom, "--no-oversample", "--skip-chat-template")) == ["a", "b"]
+    file.write_text('{"prompt": "a"}\n{"text": "b"}\n')
+    with pytest.raises(ValueError, match="line 2 of"):
+        prompts(*custom)
 
 
 def test_an_async_engine_owns_its_llm(vllm, checkpoints):

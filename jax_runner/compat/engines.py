@@ -14,6 +14,7 @@ from ..engine_args import EngineArgs
 from ..llm import LLM
 from ..models import Model
 from ..models.loading.checkpoint import Checkpoint
+from ..speculative_config import read_speculative_config
 from .arguments import check_environment, read_profiler_config, translate_options
 from .metrics import MetricReading, read_metrics
 from .sharded_state import ShardedStateSaver, find_sharded_state
@@ -31,11 +32,12 @@ class CompatLLM(LLM):
         self._is_in_memory = isinstance(model, Model)
         self._load_format = options.get("load_format", "auto")
         self._download_dir = options.get("download_dir")
+        self._max_drafts = read_speculative_config(options.get("speculative_config")).num_drafts
         # A copy shares the engine. `self` would make a cycle, and `del llm` would then free nothing.
         self.llm_engine = CompatLLMEngine(copy.copy(self))
 
     def get_metrics(self) -> list[MetricReading]:
-        return read_metrics(self._core.load(), self.model_config.model)
+        return read_metrics(self._core.load(), self._core.draft_outcomes(), self._max_drafts, self.model_config.model)
 
     def start_profile(self, profile_prefix: str | os.PathLike[str] | None = None) -> None:
         super().start_profile(Path(self._profile_folder, profile_prefix or ""))

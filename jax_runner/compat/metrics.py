@@ -1,6 +1,7 @@
 """`LLM.get_metrics`: the engine's statistics under vLLM's names."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from ..engine.stats import EngineLoad
 
@@ -21,15 +22,18 @@ class GaugeReading(MetricReading):
     value: float
 
 
+@dataclasses.dataclass
 class VectorReading(MetricReading):
-    """There are none, but scripts test for the class."""
+    values: list[int]
 
 
 class HistogramReading(MetricReading):
-    """Likewise. Timings are in each `RequestOutput.metrics`."""
+    """There are none, but scripts test for the class. Timings are in each `RequestOutput.metrics`."""
 
 
-def read_metrics(load: EngineLoad, model_name: str) -> list[MetricReading]:
+def read_metrics(
+    load: EngineLoad, draft_outcomes: Mapping[int, int], max_drafts: int, model_name: str
+) -> list[MetricReading]:
     stats = load.stats
     gauges = {
         "num_requests_running": load.num_running,
@@ -39,11 +43,17 @@ def read_metrics(load: EngineLoad, model_name: str) -> list[MetricReading]:
     counters = {
         "num_preemptions": stats.num_preemptions,
         "prefix_cache_hits": stats.num_cached_tokens,
+        "spec_decode_num_drafts": sum(draft_outcomes.values()),
         "spec_decode_num_draft_tokens": stats.num_draft_tokens,
         "spec_decode_num_accepted_tokens": stats.num_accepted_tokens,
     }
+    by_position = [
+        sum(count for num_accepted, count in draft_outcomes.items() if num_accepted > position)
+        for position in range(max_drafts)
+    ]
     labels = {"model_name": model_name}
     return [
         *(GaugeReading(f"vllm:{name}", labels, value) for name, value in gauges.items()),
         *(CounterReading(f"vllm:{name}", labels, value) for name, value in counters.items()),
+        VectorReading("vllm:spec_decode_num_accepted_tokens_per_pos", labels, by_position),
     ]

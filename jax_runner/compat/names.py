@@ -27,6 +27,7 @@ _CLEANUP = _from("compat.platform", "cleanup_dist_env_and_memory")
 
 MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm": _LLM | _LLM_ENGINE | _ASYNC_LLM_ENGINE | _ENGINE_ARGS | _SAMPLING_PARAMS | _INPUTS | _OUTPUTS | _VERSION,
+    "vllm.benchmarks.datasets": _from("compat.datasets", "add_dataset_parser", "get_samples"),
     "vllm.config": _from("compat.arguments", "ProfilerConfig"),
     "vllm.distributed": _CLEANUP,
     "vllm.distributed.parallel_state": _CLEANUP,
