@@ -4,8 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .engine.inputs.prompts import TextPrompt, TokensPrompt
+from .engine.outputs.pooling_results import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    PoolingRequestOutput,
+    ScoringRequestOutput,
+)
 from .engine.outputs.results import CompletionOutput, Logprob, RequestOutput
-from .engine.params import LoRARequest, RequestOutputKind, SamplingParams, StructuredOutputsParams
+from .engine.params import LoRARequest, PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from .engine_args import AsyncEngineArgs, EngineArgs
 
 if TYPE_CHECKING:
@@ -19,13 +25,18 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "BeamSearchParams",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

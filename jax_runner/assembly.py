@@ -14,12 +14,15 @@ from . import checks, interrupts
 from .attention import AttentionConfig, select_backend
 from .config import DEFAULT_UTILIZATION, EngineConfig
 from .engine.core import EngineCore
+from .engine.inputs.audio import AudioReader
 from .engine.inputs.input_processor import InputProcessor
 from .engine.llm_engine import EngineModelConfig
 from .engine.lockstep import Lockstep
+from .engine.pooling import PoolingProcessor, PoolingShape
 from .engine.scheduler.router import ReplicaRouter
 from .engine.scheduler.scheduler import Scheduler
-from .models import Family, Model
+from .models import Family, Model, ModelConfig
+from .models.loading.audio import feature_extractor
 from .models.loading.updates import compile_updates
 from .models.sharding.shards import Shards
 from .runner.device.compile_cache import persistent_cache, remove_damaged_entries
@@ -46,6 +49,7 @@ class Engine:
     """The parts that a client needs. `LLM`, the command line and the diagnostics each start one."""
 
     input_processor: InputProcessor
+    pooling_processor: PoolingProcessor
     core: EngineCore
     runner: ModelRunner
     model_config: EngineModelConfig
@@ -83,8 +87,10 @@ def start_engine(model: str | os.PathLike[str] | Model, **arguments: Any) -> Eng
     if placement.has_peers:
         _check_peers([source] if draft is None else [source, draft], options)
     runner = _start_runner(source, draft, options, placement)
+    input_processor = _start_input_processor(source, runner.plan, options)
     return Engine(
-        input_processor=_start_input_processor(source, runner.plan, options),
+        input_processor=input_processor,
+        pooling_processor=PoolingProcessor(input_processor, _pooling_shape(runner.plan.config)),
         core=_start_core(runner, options),
         runner=runner,
         model_config=_describe_model(model, runner.plan, options),
@@ -96,6 +102,11 @@ def start_engine(model: str | os.PathLike[str] | Model, **arguments: Any) -> Eng
 
 def _describe_model(model: Any, plan: RunnerPlan, options: EngineConfig) -> EngineModelConfig:
     config = plan.config
+    tasks = ["generate"] if config.generates else []
+    if config.encoder is not None:
+        tasks.append("transcription")
+    if (pooling := _pooling_shape(config)) is not None:
+        tasks.append(pooling.task)
     return EngineModelConfig(
         model=config.architecture or type(model).__name__ if isinstance(model, Model) else os.fspath(model),
         dtype=config.dtype,
@@ -103,10 +114,18 @@ def _describe_model(model: Any, plan: RunnerPlan, options: EngineConfig) -> Engi
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         max_logprobs=plan.limits.max_logprobs,
+        supported_tasks=tuple(tasks),
         seed=options.seed or 0,
         revision=options.revision,
         hf_config=None if config.origin is None else types.SimpleNamespace(**config.origin.text_config),
     )
+
+
+def _pooling_shape(config: ModelConfig) -> PoolingShape | None:
+    if (pooler := config.pooler) is None:
+        return None
+    task = "embed" if pooler.num_labels is None else "classify"
+    return PoolingShape(task, pooler.num_labels or config.hidden_size, pooler.use_activation)
 
 
 def _start_device(options: EngineConfig) -> jax.Device:
@@ -182,6 +201,11 @@ def _start_input_processor(source: ModelSource, plan: RunnerPlan, options: Engin
     library = None
     if options.enable_lora and source.family is not None:
         library = AdapterLibrary(plan.lora_layout, source.family, options.max_loras, source.weight_files)
+    config = plan.config
+    audio_reader = None
+    if config.encoder is not None:
+        start_id = config.origin and config.origin.text_config.get("decoder_start_token_id")
+        audio_reader = AudioReader(feature_extractor(config), start_id)
     return InputProcessor(
         tokenizer=source.tokenizer,
         vocab_size=plan.config.vocab_size,
@@ -194,4 +218,8 @@ def _start_input_processor(source: ModelSource, plan: RunnerPlan, options: Engin
         routing_shape=routing_shape(plan.config),
         always_reports_routing=options.enable_return_routed_experts,
         follows_priority=options.scheduling_policy == "priority",
+        generates=config.generates,
+        num_token_types=config.num_token_types,
+        lowercases=config.pooler is not None and config.pooler.lowercases,
+        audio_reader=audio_reader,
     )

@@ -1,21 +1,25 @@
 """The `AsyncLLM` class."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import os
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Self
 
 from . import checks
 from .engine.background import PAUSE_MODES, BackgroundLoop
 from .engine.inputs.prompts import Prompt
-from .engine.inputs.workers import InputWorkers, choose_lane
-from .engine.output_stream import EngineStoppedError
+from .engine.inputs.workers import LARGE_INPUT_SIZE, InputWorkers, choose_lane
+from .engine.output_stream import EngineStoppedError, OutputStream
+from .engine.outputs.pooling_results import PoolingOutput, PoolingRequestOutput
 from .engine.outputs.results import RequestOutput
-from .engine.params import LoRARequest, SamplingParams
+from .engine.params import LoRARequest, PoolingParams, SamplingParams
+from .engine.pooling import pooled_outputs
+from .engine.request import RequestGroup
 from .engine_args import EngineArgs
 from .llm import LLM
 from .models import Model
@@ -62,34 +66,55 @@ class AsyncLLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs of the kind that `sampling_params.output_kind` names. Closing it aborts the request."""
-        checks.instance("request_id", request_id, str, "a string")
         checks.instance("sampling_params", sampling_params, SamplingParams, "a SamplingParams")
-        generation = _Generation(uuid.uuid4().hex)
-        if self._generations.setdefault(request_id, generation) is not generation:
-            raise ValueError(f"request_id={request_id!r} belongs to an unfinished request")
-        process = functools.partial(
-            self.engine.input_processor.process_one,
-            generation.engine_id,
-            prompt,
-            sampling_params,
-            lora_request,
-            priority,
-            tokenization_kwargs,
-        )
         has_grammar = sampling_params.structured_outputs is not None
         lane = choose_lane(_size(prompt), has_grammar=has_grammar, has_adapter=lora_request is not None)
-        try:
-            with self.background.submit([await self.workers.run(lane, process)]) as outputs:
-                if generation.is_aborted:
-                    self.background.abort([generation.engine_id])
+        with self._tracking(request_id) as generation:
+            process = functools.partial(
+                self.engine.input_processor.process_one,
+                generation.engine_id,
+                prompt,
+                sampling_params,
+                lora_request,
+                priority,
+                tokenization_kwargs,
+            )
+            with self._submit(generation, await self.workers.run(lane, process)) as outputs:
                 async for output in outputs:
                     output.request_id = request_id
                     if output.finished:  # a caller may stop reading here, and use the id again
                         del self._generations[request_id]
                     yield output
-        finally:
-            if self._generations.get(request_id) is generation:
-                del self._generations[request_id]
+
+    async def encode(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams,
+        request_id: str,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yields `LLM.encode`'s one result. It raises `RuntimeError` if the request is aborted."""
+        lane = choose_lane(_size(prompt), has_adapter=lora_request is not None)
+        process = functools.partial(
+            self.engine.pooling_processor.process,
+            [prompt],
+            pooling_params,
+            lora_request,
+            priority=priority,
+            tokenization_kwargs=tokenization_kwargs,
+        )
+        with self._tracking(request_id) as generation:
+            [group] = await self.workers.run(lane, process)
+            generation.engine_id = group.id
+            with self._submit(generation, group) as outputs:
+                async for _ in outputs:
+                    pass
+        [output] = pooled_outputs([group])
+        output.request_id = request_id
+        yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each gets a last output with `finish_reason="abort"`. Ids that are unknown or finished are ignored."""
@@ -157,11 +182,31 @@ class AsyncLLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
+    @contextlib.contextmanager
+    def _tracking(self, request_id: str) -> Iterator[_Generation]:
+        checks.instance("request_id", request_id, str, "a string")
+        generation = _Generation(uuid.uuid4().hex)
+        if self._generations.setdefault(request_id, generation) is not generation:
+            raise ValueError(f"request_id={request_id!r} belongs to an unfinished request")
+        try:
+            yield generation
+        finally:
+            if self._generations.get(request_id) is generation:
+                del self._generations[request_id]
+
+    def _submit(self, generation: _Generation, group: RequestGroup) -> OutputStream:
+        outputs = self.background.submit([group])
+        if generation.is_aborted:
+            self.background.abort([generation.engine_id])
+        return outputs
+
     async def _between_steps[Result](self, function: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self.background.call(function))
 
 
 def _size(prompt: Any) -> int:
-    """In characters or ids."""
+    """In characters or ids. Any audio counts as large."""
+    if isinstance(prompt, Mapping) and prompt.keys() & {"multi_modal_data", "encoder_prompt"}:
+        return LARGE_INPUT_SIZE + 1
     parts = prompt.values() if isinstance(prompt, Mapping) else [prompt]
     return sum(checks.length(part) for part in parts if isinstance(part, Sized) and getattr(part, "ndim", None) != 0)

@@ -65,6 +65,17 @@ class EngineConfig:
     hf_overrides: Mapping[str, Any] | None = _option(
         None, "fields that replace those of config.json", may_differ_by_host=True
     )
+    runner: str = _option(
+        "auto", "auto, generate, or pooling for embeddings and classes", choices=("auto", "generate", "pooling")
+    )
+    convert: str = _option(
+        "auto",
+        "embed or classify, whatever head the checkpoint names",
+        choices=("auto", "none", "embed", "classify"),
+    )
+    pooler_config: Mapping[str, Any] | None = _option(
+        None, 'in place of the checkpoint\'s, such as {"seq_pooling_type": "MEAN", "use_activation": true}'
+    )
     load_format: str = _option(
         "auto",
         "auto, or dummy for random weights",
@@ -173,6 +184,7 @@ class EngineConfig:
         if self.tokenizer_revision is not None and hasattr(self.tokenizer, "backend_tokenizer"):
             raise ValueError(f"tokenizer_revision={self.tokenizer_revision!r} applies to a tokenizer on the Hub")
         checks.instance("hf_overrides", self.hf_overrides, Mapping | None, "a dictionary")
+        checks.instance("pooler_config", self.pooler_config, Mapping | None, "a dictionary")
         if self.skip_tokenizer_init and self.tokenizer is not None:
             raise ValueError(f"tokenizer={self.tokenizer!r} and skip_tokenizer_init=True contradict each other")
 

@@ -23,9 +23,17 @@ from .engine.inputs.chat_template_file import load_chat_template
 from .engine.inputs.prompts import Prompt
 from .engine.inputs.tokenization import read_tokenization
 from .engine.llm_engine import LLMEngine
+from .engine.outputs.pooling_results import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    ScoringRequestOutput,
+)
 from .engine.outputs.prompt_outputs import HiddenStates, LogprobArray, PromptOutput
 from .engine.outputs.results import RequestOutput, Stats, StepRecord
-from .engine.params import LoRARequest, RequestOutputKind, SamplingParams
+from .engine.params import LoRARequest, PoolingParams, RequestOutputKind, SamplingParams
+from .engine.pooling import pooled_outputs
 from .engine.request import RequestGroup, requests_of
 from .engine_args import EngineArgs
 from .models import Family, Model
@@ -40,6 +48,7 @@ from .runner.distributed.placement import engine_jax_config
 
 type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type Poolings = PoolingParams | Sequence[PoolingParams] | None
 type Loras = LoRARequest | Sequence[LoRARequest | None] | None
 type Priorities = int | Sequence[int] | None
 
@@ -65,6 +74,7 @@ class LLM:
         self._core = self._engine.core
         self._runner = self._engine.runner
         self.model_config = self._engine.model_config
+        self.supported_tasks = self.model_config.supported_tasks
         self.llm_engine = LLMEngine(self._core, self._input_processor, self.model_config)
 
     @classmethod
@@ -168,6 +178,7 @@ class LLM:
 
     def logprobs(self, prompts: Prompts, *, use_tqdm: bool = False, lora_request: Loras = None) -> list[np.ndarray]:
         """For each prompt of n tokens, [n - 1] in float32: each token's log-probability, given those before it."""
+        self._input_processor.check_generates()
         return self._read_prompts(prompts, LogprobArray, use_tqdm, lora_request)
 
     def hidden_states(
@@ -187,6 +198,80 @@ class LLM:
         return self._read_prompts(
             prompts, lambda length: HiddenStates(length, wanted, plan.config.hidden_size), use_tqdm, lora_request
         )
+
+    def encode(
+        self,
+        prompts: Prompts,
+        pooling_params: Poolings = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Loras = None,
+        pooling_task: str | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """What `embed` or `classify` gives, as an array in `.outputs.data`. See docs/pooling.md."""
+        groups = self._engine.pooling_processor.process(
+            prompts, pooling_params, lora_request, task=pooling_task, tokenization_kwargs=tokenization_kwargs
+        )
+        client.generate(self._core, groups, "Reading" if use_tqdm else None)
+        return pooled_outputs(groups)
+
+    def embed(
+        self,
+        prompts: Prompts,
+        *,
+        pooling_params: Poolings = None,
+        use_tqdm: bool = True,
+        lora_request: Loras = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """For each prompt, `.outputs.embedding`, pooled and normalised as the checkpoint says."""
+        outputs = self.encode(
+            prompts,
+            pooling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            pooling_task="embed",
+            tokenization_kwargs=tokenization_kwargs,
+        )
+        return list(map(EmbeddingRequestOutput.from_base, outputs))
+
+    def classify(
+        self,
+        prompts: Prompts,
+        *,
+        pooling_params: Poolings = None,
+        use_tqdm: bool = True,
+        lora_request: Loras = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """For each prompt, `.outputs.probs`, by label."""
+        outputs = self.encode(
+            prompts,
+            pooling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            pooling_task="classify",
+            tokenization_kwargs=tokenization_kwargs,
+        )
+        return list(map(ClassificationRequestOutput.from_base, outputs))
+
+    def score(
+        self,
+        queries: Prompts,
+        documents: Prompts,
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """For each document, `.outputs.score`: a cross-encoder's, or a cosine. There is one query, or one for each."""
+        scoring = self._engine.pooling_processor.process_pairs(
+            queries, documents, pooling_params, lora_request, tokenization_kwargs=tokenization_kwargs
+        )
+        client.generate(self._core, scoring.groups, "Reading" if use_tqdm else None)
+        return scoring.outputs()
 
     @property
     def model(self) -> Model:
@@ -323,7 +408,8 @@ class LLM:
     @functools.cached_property
     def _sampling_defaults(self) -> dict[str, Any]:
         """Read once, since it may warn."""
-        return sampling_defaults(self._engine.generation_config, self._runner.plan.config.vocab_size)
+        config = self.model_config
+        return sampling_defaults(self._engine.generation_config, config.vocab_size, config.is_encoder_decoder)
 
     def _family(self, use: str) -> Family:
         if self._engine.family is None:

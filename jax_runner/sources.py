@@ -14,12 +14,14 @@ from .attention.paged.selection import compute_capability
 from .config import EngineConfig
 from .models import Family, Model, ModelConfig
 from .models.decoder import Decoder
+from .models.family import RawConfig, Source
 from .models.loading.checkpoint import Checkpoint
 from .models.loading.generation import eos_ids
 from .models.loading.layout import WeightLayout
 from .models.loading.origin import Origin
+from .models.loading.pooling import TaskOptions, with_pooler
 from .models.loading.quantized.planning import with_fp8
-from .models.loading.shapes import has_fp8_cache, with_quantization, with_stored_head
+from .models.loading.shapes import has_fp8_cache, tensor_names, with_quantization, with_stored_head
 from .models.loading.tensor_files import fingerprint
 from .models.loading.updates import read_updates
 from .models.loading.weights import abstract_model, load_weights, random_weights
@@ -47,6 +49,11 @@ def open_model(model: Any, options: EngineConfig, device: jax.Device) -> ModelSo
         return _from_checkpoint(model, options, device)
     if options.revision is not None or options.hf_overrides or options.load_format != "auto":
         raise ValueError("revision, hf_overrides and load_format apply to checkpoints, not to a model in memory")
+    config = getattr(model, "config", None)
+    if isinstance(config, ModelConfig):
+        fits_runner = {"auto": True, "generate": config.generates, "pooling": config.pooler is not None}
+        if not fits_runner[options.runner] or options.convert not in ("auto", "none") or options.pooler_config:
+            raise ValueError("runner, convert and pooler_config apply to checkpoints; a model in memory keeps its own")
     return _from_memory(
         model, dtype=options.dtype, tokenizer=_tokenizer_source(None, options), quantization=options.quantization
     )
@@ -83,6 +90,7 @@ def _from_checkpoint(
         on_gpu=device.platform == "gpu",
         has_bfloat16=has_bfloat16(compute_capability(device)),
     )
+    config = with_task(config, family, raw_config, checkpoint, options, reads_tensors=not is_dummy)
     quantization = read_quantization_config(raw_config)
     generation_config = {} if is_dummy else checkpoint.generation_config()
     origin = Origin(checkpoint, checkpoint.config(), raw_config, generation_config)
@@ -114,6 +122,24 @@ def _from_checkpoint(
         fingerprint=lambda: "" if is_dummy else fingerprint(checkpoint.weight_files()),
         weight_files=None if is_dummy else checkpoint.weight_files,
     )
+
+
+def with_task(
+    config: ModelConfig,
+    family: Family,
+    raw_config: RawConfig,
+    checkpoint: Checkpoint,
+    options: EngineConfig,
+    reads_tensors: bool,
+) -> ModelConfig:
+    """The model as it will run: with an output head, a pooler or both."""
+
+    def has_head() -> bool:
+        [head, *_] = family.sources(config).get("head", [Source("head")])
+        return not reads_tensors or any(name.startswith(f"{head.name}.") for name in tensor_names(checkpoint, family))
+
+    task = TaskOptions(options.runner, options.convert, options.pooler_config)
+    return with_pooler(config, family, raw_config, checkpoint, task, has_head)
 
 
 def checkpoint_shapes(
@@ -205,6 +231,9 @@ def draft_options(options: EngineConfig, target: ModelConfig) -> EngineConfig:
         revision=options.speculation.revision,
         tokenizer_revision=None,
         hf_overrides=None,
+        runner="auto",
+        convert="auto",
+        pooler_config=None,
         dtype=target.dtype,
         quantization=options.speculation.quantization,
         kv_cache_dtype="fp8" if has_fp8_cache(target, options.kv_cache_dtype) else target.dtype,

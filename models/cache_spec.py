@@ -29,6 +29,21 @@ class SharedCacheSpec:
     source: int  # that layer
 
 
+@dataclasses.dataclass(frozen=True)
+class CrossCacheSpec:
+    """An encoder's keys and values in pages. They are written once for a request, and its steps only read them."""
+
+    attention: AttentionConfig
+    encoder_len: int
+
+
+@dataclasses.dataclass(frozen=True)
+class EncoderOnlyCacheSpec:
+    """The layer is bidirectional. It sees a whole sequence in one step, and so keeps nothing."""
+
+    attention: AttentionConfig
+
+
 class StateSpec(NamedTuple):
     name: str
     shape: tuple[int, ...]  # for one request in one layer
@@ -42,4 +57,4 @@ class RecurrentCacheSpec:
     states: tuple[StateSpec, ...]
 
 
-type CacheSpec = PagedCacheSpec | SharedCacheSpec | RecurrentCacheSpec
+type CacheSpec = PagedCacheSpec | SharedCacheSpec | CrossCacheSpec | EncoderOnlyCacheSpec | RecurrentCacheSpec

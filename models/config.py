@@ -6,11 +6,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..attention import AttentionConfig
-from .cache_spec import CacheSpec, PagedCacheSpec
+from .cache_spec import CacheSpec, CrossCacheSpec, EncoderOnlyCacheSpec, PagedCacheSpec
 from .layers.attention import AttentionSpec
 from .layers.embedding import PerLayerInputSpec
 from .layers.mlp import MLPSpec
 from .layers.moe import MoESpec
+from .layers.pooler import PoolerSpec
 from .layers.quantized import QuantizedSpec
 from .layers.routers import RouterSpec
 from .layers.spec import FeedForwardSpec, LayerSpec, MixerSpec, NormKind
@@ -46,6 +47,8 @@ class ModelConfig:
     architecture: str | None = None  # of the family that names its tensors; None: it came from no checkpoint
     # A loaded model's `Origin`, for saving it. Models of one shape share programs whatever their origins.
     origin: Any = dataclasses.field(default=None, compare=False, repr=False)
+    pooler: PoolerSpec | None = None  # None: it gives no embeddings and no classes
+    generates: bool = True  # False: it only pools, and has no output head
 
     # Only the built-in decoder reads the rest.
     feed_forwards: tuple[FeedForwardSpec | None, ...] | None = None  # by layer; None: all have the MLP below
@@ -61,6 +64,11 @@ class ModelConfig:
     mlp_bias: bool = False
     tied_embeddings: bool = False
     learned_positions: bool = False
+    position_padding_id: int | None = None  # RoBERTa's: positions count on from this id, and skip its tokens
+    num_token_types: int = 0  # BERT's embeddings for the two texts of a pair
+    post_norm: bool = False  # each norm follows its part's sum, and the model's own follows the embeddings
+    encoder: "ModelConfig | None" = None  # every layer attends to its output; None: there is none
+    num_mel_bins: int | None = None  # of an encoder, which reads these in place of tokens
     float32_residual: bool = False
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of what a layer adds
@@ -86,12 +94,17 @@ class ModelConfig:
             raise ValueError(f"each layer must have the model's dtype, {self.dtype!r}")
         if len(self._long_thresholds) > 1:
             raise ValueError("all layers with LongRoPE need the same long_threshold")
+        if (self.is_bidirectional or self.encoder is not None) and len(set(self.layers)) > 1:
+            raise ValueError("a bidirectional model, or one with an encoder, needs the same attention in all layers")
+        if self.is_bidirectional and self.generates:
+            raise ValueError("a model whose attention isn't causal needs generates=False")
 
     @functools.cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
         feed_forwards = self.feed_forwards or (self._mlp_spec(),) * len(self.layers)
         quantized = self.quantized or ((),) * len(self.layers)
-        return tuple(map(LayerSpec, map(self._mixer_spec, self.layers), feed_forwards, quantized))
+        mixers = list(map(self._mixer_spec, self.layers))
+        return tuple(map(LayerSpec, mixers, feed_forwards, quantized, map(self._cross_spec, mixers)))
 
     @functools.cached_property
     def stacks(self) -> Grouping[LayerSpec]:
@@ -100,7 +113,13 @@ class ModelConfig:
 
     @functools.cached_property
     def cache_groups(self) -> Grouping[CacheSpec]:
-        return Grouping([layer.mixer.cache for layer in self.layer_specs])
+        """Of each layer's mixer, and then of each one's cross-attention."""
+        mixers = [layer.mixer.cache for layer in self.layer_specs]
+        return Grouping([*mixers, *filter(None, (layer.cross_attention for layer in self.layer_specs))])
+
+    @property
+    def is_bidirectional(self) -> bool:
+        return any(isinstance(cache, EncoderOnlyCacheSpec) for cache in self.cache_groups.kinds)
 
     @property
     def routers(self) -> list[RouterSpec]:
@@ -131,7 +150,8 @@ class ModelConfig:
             layer.with_dtype(dtype) if isinstance(layer, MixerSpec) else dataclasses.replace(layer, dtype=dtype)
             for layer in self.layers
         ]
-        return dataclasses.replace(self, dtype=dtype, layers=tuple(layers))
+        encoder = self.encoder and self.encoder.with_dtype(dtype)
+        return dataclasses.replace(self, dtype=dtype, layers=tuple(layers), encoder=encoder)
 
     def shard(self, num_shards: int, by_expert: bool = False) -> "ModelConfig":
         """The narrower model that each device runs under tensor parallelism."""
@@ -144,6 +164,7 @@ class ModelConfig:
             self,
             layers=tuple(layer.mixer.shard(num_shards) for layer in specs),
             feed_forwards=tuple(layer.feed_forward and shard_feed_forward(layer.feed_forward) for layer in specs),
+            encoder=self.encoder and self.encoder.shard(num_shards),
             num_shards=num_shards,
         )
 
@@ -156,6 +177,12 @@ class ModelConfig:
         if isinstance(layer, MixerSpec):
             return layer
         return AttentionSpec(config=layer, qk_norm=self.qk_norm, qkv_bias=self.qkv_bias, out_bias=self.out_bias)
+
+    def _cross_spec(self, mixer: MixerSpec) -> CrossCacheSpec | None:
+        """It has the heads of the layer's own attention, so that both have pages of one shape."""
+        if self.encoder is None or not isinstance(mixer, AttentionSpec):
+            return None
+        return CrossCacheSpec(dataclasses.replace(mixer.config, is_causal=False), self.encoder.max_positions or 0)
 
     def _mlp_spec(self) -> MLPSpec | None:
         if self.intermediate_size is None:

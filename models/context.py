@@ -71,6 +71,7 @@ class Context(abc.ABC):
         self.lora_mask = lora_mask
         self.is_real: jax.Array | None = None  # [tokens] false on padding; None: it isn't known
         self.backends: Mapping[Hashable, Any] = {}  # by kernel shape; a layer with none runs as for training
+        self.token_type_ids: jax.Array | None = None  # [tokens] 1 in a pair's second text; None: all are 0
         self.per_layer_inputs: jax.Array | None = None  # [layers, tokens, size]; None: the model has none
         self.routed_experts: dict[int, jax.Array] = {}  # [tokens, top_k] by layer that has experts
         self.replayed_experts: jax.Array | None = None  # [layers, tokens, top_k]; None: the routers choose
@@ -92,6 +93,12 @@ class Context(abc.ABC):
     def attend_with_sinks(self, qkv: jax.Array, layer: int, sinks: jax.Array) -> jax.Array:
         """`attend`, with [heads] logits that join each softmax and have no values."""
         raise NotImplementedError(f"Layer {layer} has sinks, so {type(self).__name__} must define `attend_with_sinks`.")
+
+    def cross_attend(self, queries: jax.Array, layer: int) -> jax.Array:
+        """The attention of [tokens, heads, head_dim] queries to the encoder's output."""
+        raise NotImplementedError(
+            f"Layer {layer} reads an encoder, so {type(self).__name__} must define `cross_attend`."
+        )
 
     @property
     def replayed_routing(self) -> jax.Array | None:

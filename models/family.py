@@ -19,6 +19,7 @@ class Source(NamedTuple):
     name: str  # "{layer}" stands for the layer's index
     rows: int | None = None  # None: all of them; or its part's, where a fused weight has a source for each
     transposed: bool = False  # its matrix is stored with the axes the other way round
+    has_bias: bool = True  # if ours has one; False: those rows stay zero
 
 
 # From the path of one of our modules to its sources, in the order of their rows. A path that is missing is its own
@@ -53,7 +54,8 @@ class Family:
         """For a tensor that fills no weight, whether that is as it should be."""
         layer = re.search(r"\blayers\.(\d+)\.", name)
         is_mtp = self.has_mtp_layers and layer is not None and int(layer[1]) >= len(config.layers)
-        return is_mtp or re.search(self.unused_tensors, name) is not None
+        is_spare_head = not config.generates and re.search(r"\b(lm_head|score|classifier)\.", name) is not None
+        return is_mtp or is_spare_head or re.search(self.unused_tensors, name) is not None
 
     def bare_name(self, name: str) -> str:
         """A checkpoint's tensor, by the name that `sources` gives it."""

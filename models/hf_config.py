@@ -10,7 +10,7 @@ ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")  # transformers takes the f
 _SHARED_BY_ROPE_TYPES = ("rope_theta", "partial_rotary_factor")
 _TRAINED_LEN = "original_max_position_embeddings"
 ROPE_FIELDS = (*ROPE_SPELLINGS, *_SHARED_BY_ROPE_TYPES, _TRAINED_LEN)
-OPTIONAL_FIELDS = (*ROPE_FIELDS, "head_dim", "torch_dtype", "quantization_config")
+OPTIONAL_FIELDS = (*ROPE_FIELDS, "head_dim", "torch_dtype", "quantization_config", "is_matryoshka")
 
 
 def import_transformers() -> ModuleType:

@@ -15,6 +15,7 @@ from .hf_config import OPTIONAL_FIELDS, import_transformers, rope_parameters
 
 logger = logging.getLogger("jax_runner")
 
+CLASSIFIER_SUFFIX = "ForSequenceClassification"
 DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _HEAD_SUFFIX = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")  # of an architecture's name
@@ -146,8 +147,9 @@ def find_family(raw_config: Mapping[str, Any]) -> Family:
 def _named_family(architectures: Sequence[Any]) -> Family | None:
     for family in _families.values():
         # A checkpoint that was saved from the base model is named after that.
-        base_model = re.sub("(ForCausalLM|LMHeadModel)$", "Model", family.architecture)
-        if family.architecture in architectures or base_model in architectures:
+        base_model = re.sub("(ForCausalLM|LMHeadModel|ForConditionalGeneration)$", "Model", family.architecture)
+        classifier = base_model.removesuffix("Model") + CLASSIFIER_SUFFIX
+        if any(name in architectures for name in (family.architecture, base_model, classifier)):
             return family
     return None
 

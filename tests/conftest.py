@@ -5,7 +5,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from tests import tiny
+from tests import tiny, tiny_encoders
 from tests.hub import require_checkpoint
 from tests.reference import SMOLLM2
 
@@ -61,6 +61,13 @@ def checkpoints(tmp_path_factory):
     """The folders of the tiny checkpoints, by name."""
     root = tmp_path_factory.mktemp("checkpoints")
     return {name: tiny.write_checkpoint(root / name, config) for name, config in tiny.CONFIGS.items()}
+
+
+@pytest.fixture(scope="session")
+def encoders(tmp_path_factory):
+    """The same, for those that pool or transcribe."""
+    root = tmp_path_factory.mktemp("encoders")
+    return {name: tiny_encoders.write_checkpoint(root / name, name) for name in tiny_encoders.CONFIGS}
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,7 @@ def run(parsed: argparse.Namespace) -> None:
 
 
 def _buckets(text: str) -> list[tuple[str, int]]:
-    found = [re.fullmatch(r"\s*(decode|mixed):([1-9]\d*)\s*", part) for part in text.split(",")]
+    found = [re.fullmatch(r"\s*(decode|mixed|encoder):([1-9]\d*)\s*", part) for part in text.split(",")]
     if not all(found):
         raise argparse.ArgumentTypeError(f"{text!r} is not like decode:32,mixed:2048")
     return [(match[1], int(match[2])) for match in found if match]
@@ -53,7 +53,12 @@ def _as_text(report: dict[str, Any]) -> str:
         costs.append(f"{per_request:.3f} ms more per request for its state")
     if num_snapshots := report.get("num_snapshots"):
         holds.append(f"{num_snapshots:,} snapshots of it")
-    verdict = f"It fits, with {', '.join(holds)} and max_model_len={report['max_model_len']}."
+    fitted = filter(None, [", ".join(holds), f"max_model_len={report['max_model_len']}"])
+    verdict = f"It fits, with {' and '.join(fitted)}."
+    floor = (
+        f"A decode step takes at least {report['decode_floor_ms']:.2f} ms to read the weights, and "
+        f"{' and '.join(costs)}."
+    )
     columns = "bucket", "attn", "reqs", "compile s", "temp MiB", "launches", "a layer", "graphs", "registers", "spilled"
     rows = [
         (
@@ -75,8 +80,7 @@ def _as_text(report: dict[str, Any]) -> str:
             verdict if report["fits"] else f"It does not fit: {report['objection']}.",
             f"Of a GPU's {gib['memory']} GiB, weights take {gib['weight']}, state and work space {gib['working']}, "
             f"and the cache {gib['cache']}.",
-            f"A decode step takes at least {report['decode_floor_ms']:.2f} ms to read the weights, and "
-            f"{' and '.join(costs)}.",
+            *([floor] if report.get("generates", True) else []),
             "",
             table([columns, *rows]),
             *(_collectives(bucket) for bucket in report["buckets"] if bucket["collectives"]),

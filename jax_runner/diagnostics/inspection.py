@@ -33,9 +33,10 @@ from ..runner.memory.sizing import (
 from ..runner.memory.work_space import total_bytes, working_bytes
 from ..runner.plan import RunnerPlan, sketch_plan
 from ..runner.step.buckets import Bucket
+from ..runner.step.encoder import run_encoder
 from ..runner.step.forward import run_model
 from ..runner.step.program import Program, jitted, lay_out
-from ..sources import check_vocabularies, checkpoint_shapes, draft_options
+from ..sources import check_vocabularies, checkpoint_shapes, draft_options, with_task
 from .absent_gpu import absent_devices
 from .cards import CARDS
 from .compiler_report import compile_noting_kernels, report_on
@@ -58,8 +59,13 @@ def inspect(
     family, config = resolve_model(
         raw_config, options.dtype, on_gpu=True, has_bfloat16=has_bfloat16(GPUS[gpu].capability)
     )
+    config = with_task(config, family, raw_config, checkpoint, options, reads_tensors=False)
     sketch = plan_for(gpu, _shapes(checkpoint, raw_config, family, config, options), options, family)
-    buckets = sketch.dispatcher.buckets if wanted is None else [_find_bucket(sketch, *one) for one in wanted]
+    buckets = sketch.dispatcher.buckets
+    encoder_clips = sketch.dispatcher.encoder_clips
+    if wanted is not None:
+        buckets = [_find_bucket(sketch, kind, size) for kind, size in wanted if kind != "encoder"]
+        encoder_clips = [_find_clips(sketch, size) for kind, size in wanted if kind == "encoder"]
     others = []
 
     def compile_program(program: Any, *shapes: Any) -> Any:
@@ -90,13 +96,14 @@ def inspect(
         "kv_cache_dtype": "fp8" if has_fp8_cache(plan.config, options.kv_cache_dtype) else config.dtype,
         "backend": plan.spec.groups.backend,
         "matmul_backend": "+".join(dict.fromkeys(matmul_backends)) or "none",
+        "generates": config.generates,
         "num_gpus": options.num_devices,
         **fit,
         "largest_programs": others,
         "decode_floor_ms": 1e3 * step_bytes / bandwidth,
         "decode_floor_ms_per_1000_cached_tokens": 1e6 * block_bytes_of(plan) / plan.limits.page_size / bandwidth,
         "decode_floor_ms_per_request": 2e3 * state_bytes_of(plan) / plan.limits.max_num_seqs / bandwidth,
-        "num_buckets": len(buckets),
+        "num_buckets": len(buckets) + len(encoder_clips),
         "num_samplers": len(samplers),
     }
     for bucket in buckets:
@@ -113,6 +120,19 @@ def inspect(
             "cache_bytes": total_bytes(plan.cache),
             **_report(gpu, plan, run_model, (bucket,), plan.model_arguments(bucket), layers=config.layers),
             "proposer": proposal,
+        }
+    for num_clips in encoder_clips:
+        assert config.encoder is not None
+        arguments_of_encoder = plan.encoder_arguments(num_clips)
+        yield {
+            "kind": "encoder",
+            "num_input_tokens": num_clips * plan.limits.encoder_len,
+            "num_attn_tokens": num_clips * plan.limits.encoder_len,
+            "num_reqs": num_clips,
+            "backend": plan.spec.encoder_groups and plan.spec.encoder_groups.backend,
+            "cache_bytes": total_bytes(plan.cache),
+            **_report(gpu, plan, run_encoder, (num_clips,), arguments_of_encoder, layers=config.encoder.layers),
+            "proposer": None,
         }
     yield from report_on_samplers(gpu, plan, samplers)
 
@@ -166,12 +186,14 @@ def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None
 
 
 def decode_step_bytes(model: Any) -> int:
-    """The weights that one request's step must read: not the tables in which it looks up rows, nor other experts."""
+    """The weights that one request's step must read: not the tables of rows, other experts or an encoder's."""
     tables = [model.positions, None if model.head is None else model.embedding]
     if model.per_layer_embedding is not None:
         tables.append(model.per_layer_embedding.table)
-    unread = total_bytes(tables)
+    unread = total_bytes((tables, model.encoder))
     for stack in model.blocks:
+        if stack.spec.cross_attention is not None:
+            unread += total_bytes(stack.cross_attention.kv)
         if isinstance(spec := stack.spec.feed_forward, MoESpec):
             router = spec.router
             unread += total_bytes(stack.moe.experts) * (router.num_experts - router.top_k) // router.num_experts
@@ -181,9 +203,20 @@ def decode_step_bytes(model: Any) -> int:
 def _find_bucket(plan: RunnerPlan, kind: str, num_tokens: int) -> Bucket:
     """The one that a step of this size would be padded to."""
     buckets = [bucket for bucket in plan.dispatcher.buckets if bucket.kind == kind]
+    if not buckets:
+        raise ValueError(f"no bucket takes {kind}:{num_tokens}, since this model only pools")
     if num_tokens > buckets[-1].num_input_tokens:
         raise ValueError(f"no bucket takes {kind}:{num_tokens}; the largest is {kind}:{buckets[-1].num_input_tokens}")
     return next(bucket for bucket in buckets if bucket.num_input_tokens >= num_tokens)
+
+
+def _find_clips(plan: RunnerPlan, num_tokens: int) -> int:
+    """Of the encoder's bucket that has this many positions."""
+    limits = plan.limits
+    if num_tokens > (most := limits.max_num_encodes * limits.encoder_len):
+        cause = f"the largest is encoder:{most}" if most else "this model has no encoder"
+        raise ValueError(f"no bucket takes encoder:{num_tokens}; {cause}")
+    return plan.dispatcher.encoder_clips_for(-(-num_tokens // limits.encoder_len))
 
 
 def _fit(gpu: str, sketch: RunnerPlan, options: EngineConfig) -> tuple[RunnerPlan, dict[str, Any]]:

@@ -15,6 +15,7 @@ from ..engine.records import SamplerKind
 from ..runner.memory.work_space import mask_shape
 from ..runner.plan import RunnerPlan
 from ..runner.step.forward import AllHiddenStates, LastHiddenStates
+from ..runner.step.pooling import pack_pooling, pool_rows
 from ..runner.step.program import Program, jitted, lay_out
 from ..runner.step.sampler import prompt_logprobs, sample_tokens, sample_with_processors, token_logprobs
 from ..sampling.logprobs import gpu_rows_at_once
@@ -38,7 +39,7 @@ def sampler_programs(plan: RunnerPlan) -> list[SamplerProgram]:
     """Each at the fewest rows, at 32 or the next size, and at the most."""
     found = [program for rows in _three_of(plan.dispatcher.sampler_rows) for program in programs_for_rows(plan, rows)]
     mixed = {bucket.num_input_tokens: bucket for bucket in plan.dispatcher.buckets if bucket.kind == "mixed"}
-    for tokens in _three_of(list(mixed)):
+    for tokens in _three_of(list(mixed)) if plan.config.generates else ():
         states = AllHiddenStates(_hidden_states(plan, tokens), _integers(tokens))
         arguments = plan.weights, states
         found.append(SamplerProgram("prompt_logprobs", tokens, prompt_logprobs, (mixed[tokens],), arguments))
@@ -50,6 +51,11 @@ def programs_for_rows(plan: RunnerPlan, rows: int) -> Iterator[SamplerProgram]:
     num_slots = plan.limits.max_num_seqs
     counts = _integers(num_slots) if query_len > 1 else None
     last = LastHiddenStates(_hidden_states(plan, num_slots * query_len), _integers(num_slots), counts)
+    if plan.config.pooler is not None:
+        upload = jax.eval_shape(lambda: pack_pooling([], rows))
+        yield SamplerProgram("pooler", rows, pool_rows, (rows,), (plan.weights, last, upload))
+    if not plan.config.generates:
+        return
     plain = plan.weights, plan.state, last
     with_tables = *plain, plan.processor_tables, mask_shape(plan, rows)
     for sampler in SamplerKind:

@@ -125,6 +125,19 @@ SHAPES = {
         "top_k_experts": 8,
         "moe_intermediate_size": 704,
     },
+    "Whisper-large-v3": {
+        "architectures": ["WhisperForConditionalGeneration"],
+        "vocab_size": 51866,
+        "num_mel_bins": 128,
+        "d_model": 1280,
+        "encoder_layers": 32,
+        "encoder_attention_heads": 20,
+        "encoder_ffn_dim": 5120,
+        "decoder_layers": 32,
+        "decoder_attention_heads": 20,
+        "decoder_ffn_dim": 5120,
+        "torch_dtype": "float16",
+    },
     # The two of gpt-oss are published with MXFP4 experts, which are left out here.
     "gpt-oss-20b": {
         **_llama(2880, 2880, 24, 64, 8, architectures=["GptOssForCausalLM"], vocab_size=201088),

@@ -23,6 +23,7 @@ class EngineModelConfig:
     vocab_size: int
     hidden_size: int
     max_logprobs: int
+    supported_tasks: tuple[str, ...] = ("generate",)  # also "transcription", "embed" and "classify"
     seed: int = 0
     revision: str | None = None  # None: the default branch, or a folder
     hf_config: Any = dataclasses.field(default=None, repr=False)  # config.json's fields as attributes; None without one
@@ -30,6 +31,14 @@ class EngineModelConfig:
     @property
     def hf_text_config(self) -> Any:
         return self.hf_config
+
+    @property
+    def runner_type(self) -> str:
+        return "generate" if "generate" in self.supported_tasks else "pooling"
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return "transcription" in self.supported_tasks
 
     def get_vocab_size(self) -> int:
         return self.vocab_size

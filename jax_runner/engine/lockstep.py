@@ -23,7 +23,7 @@ class Lockstep:
         for request in requests:
             if request.prompt_ids is not prompt_ids:  # siblings share all this
                 prompt_ids = request.prompt_ids
-                self._add(prompt_ids, request.adapter_key, request.params)
+                self._add(prompt_ids, request.first_text_len, request.adapter_key, request.audio_key, request.params)
             self._add(request.sampling)
 
     def agree(self, batches: Sequence[ScheduledBatch]) -> None:

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from .outputs.prompt_outputs import PromptOutput
-from .records import ABSENT, NON_FINITE, REJECTED, SampledBatch
+from .records import ABSENT, NON_FINITE, REJECTED, PoolingValues, SampledBatch
 from .request import Request
 from .scheduler.scheduler import Scheduler
 from .scheduler.scheduler_output import ScheduledRequest
@@ -58,7 +58,10 @@ class OutputProcessor:
                 if fault is None:
                     chunk = range(row.prefill_start, row.prefill_start + num_step_tokens)
                     prompt_output.take(sampled, first_token, chunk)
-            if row.sampler is not None and fault is None:
+            is_ready = row.sampler is not None and fault is None
+            if is_ready and request.pooling is not None:
+                fault = _take_pooled(request, request.pooling, sampled, index)
+            elif is_ready:
                 for sample in range(first_sample, first_sample + num_kept):
                     if (token := token_ids[sample]) == NON_FINITE:
                         fault = "logits"
@@ -90,6 +93,16 @@ class OutputProcessor:
             if num_step_tokens > 1:
                 self._stats.draft_outcomes[num_kept - 1] += 1
         return num_step_tokens, num_kept
+
+
+def _take_pooled(request: Request, pooling: PoolingValues, sampled: SampledBatch, row: int) -> str | None:
+    """Returns what isn't finite, if anything."""
+    assert sampled.pooled is not None
+    values = sampled.pooled[row, : pooling.dimensions]
+    if not np.isfinite(values).all():
+        return "pooled states"
+    request.completion.end_with(values.copy())  # a view would keep the whole step's
+    return None
 
 
 def _take_routed_experts(row: ScheduledRequest, choices: np.ndarray, num_kept: int) -> None:

@@ -1,4 +1,4 @@
-"""How one request samples and when it stops."""
+"""How one request samples and when it stops, or how it is pooled."""
 
 import dataclasses
 import enum
@@ -218,6 +218,22 @@ class SamplingParams:
             if not self.allowed_token_ids:
                 raise ValueError("allowed_token_ids must hold at least one id; None allows all")
         self.bad_words = _strings("bad_words", self.bad_words)
+
+
+@dataclasses.dataclass(kw_only=True, slots=True)
+class PoolingParams:
+    use_activation: bool | None = None  # normalising, a softmax or a sigmoid; None: as the checkpoint says
+    dimensions: int | None = None  # an embedding is cut to its first, before it is normalised; None: all
+    task: str | None = None  # "embed" or "classify"; None: the model's own
+
+    def __post_init__(self) -> None:
+        checks.instance("use_activation", self.use_activation, bool | None, "True or False")
+        self.dimensions = checks.optional_integer("dimensions", self.dimensions, 1)
+        checks.one_of("task", self.task, ("embed", "classify", None))
+
+    def clone(self) -> "PoolingParams":
+        """A copy, checked again, since fields may have been set after construction."""
+        return dataclasses.replace(self)
 
 
 def _read_bias(item: tuple[Any, Any]) -> tuple[int, float]:

@@ -28,6 +28,9 @@ class Limits:
     max_num_prefills: int | None = None  # rows in a step; None: as many as there are requests
     num_drafts: int = 0  # the most that a request has in a step
     max_loras: int = 0  # adapters on the device at once
+    encoder_len: int = 0  # the positions that an encoder gives each request; 0: there is none
+    max_num_encodes: int = 0  # clips that it reads in a step
+    is_bidirectional: bool = False  # so a prompt is computed in one step, and nothing of it is kept
     num_replicas: int = 1  # each has all the limits above to itself
 
     @property
@@ -37,6 +40,11 @@ class Limits:
     @property
     def num_pages(self) -> int:
         return self.num_blocks * len(self.windows)
+
+    @property
+    def num_encoder_pages(self) -> int:
+        """Those of one request's cross-attention."""
+        return -(-self.encoder_len // self.page_size)
 
     @property
     def snapshot_interval(self) -> int:
@@ -51,7 +59,7 @@ class Limits:
             whole if window is None else min(whole, -(-(window - 1 + num_drafts) // self.page_size) + 1)
             for window in self.windows
         ]
-        return sum(by_table)
+        return sum(by_table) + self.num_encoder_pages
 
 
 class SamplerKind(enum.IntEnum):
@@ -111,6 +119,16 @@ class AdapterWeights(Protocol):
 NO_LORA = -1
 
 
+class AudioFeatures(NamedTuple):
+    frames: np.ndarray  # [frames, mel bins] float32; the silence after a short clip repeats the last
+    key: bytes  # the same for the same frames
+
+
+class PoolingValues(NamedTuple):
+    dimensions: int  # how many of the result's first entries are kept
+    use_activation: bool
+
+
 class Admission(NamedTuple):
     """Everything that a request brings to a slot when it starts, or starts again."""
 
@@ -123,6 +141,9 @@ class Admission(NamedTuple):
     adapter_to_load: AdapterWeights | None  # None unless it must first be loaded at that index
     sampling: SamplingValues
     processors: LogitsProcessorParams | None  # None: the logits stay as they are
+    first_text_len: int | None = None  # where a pair's second token type starts; None: it has only the first
+    encoder_pages: Sequence[int] = ()
+    audio_to_encode: AudioFeatures | None = None  # None unless those pages are still to be filled
 
     @property
     def rules(self) -> TokenRules:
@@ -162,6 +183,7 @@ class ScheduledBatch(NamedTuple):
     wants_prompt_logprobs: bool = False
     hidden_layers: tuple[int, ...] = ()  # whose inputs are wanted, in order; one past the last is the final norm's
     wants_routed_experts: bool = False
+    pooling: Sequence[PoolingValues | None] = ()  # by row, up to the last that is pooled; None for one that isn't
     # Both come before the model runs, and the saves before the loads.
     snapshot_saves: Sequence[StateCopy] = ()  # of slots as the last step left them
     snapshot_loads: Sequence[StateCopy] = ()  # for admissions with a prefix hit
@@ -204,6 +226,7 @@ class SampledBatch(NamedTuple):
     prompt_logprobs: LogprobsArrays | None  # by computed token, of the token that follows it; None unless wanted
     hidden_states: Mapping[int, np.ndarray]  # [computed tokens, hidden] for each of `hidden_layers`
     routed_experts: np.ndarray | None = None  # [computed tokens, layers, top_k]; None unless wanted
+    pooled: np.ndarray | None = None  # [rows, hidden or labels]; None unless some row was pooled
 
 
 class StepFuture(Protocol):

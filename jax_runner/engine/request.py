@@ -9,7 +9,7 @@ from .outputs.completion import Completion
 from .outputs.prompt_outputs import PromptLogprobs, PromptOutput
 from .outputs.results import CompletionOutput, RequestMetrics, RequestOutput, TokenLogprobs
 from .params import RequestOutputKind, SamplingParams
-from .records import AdapterWeights, LogitsProcessorParams, SamplingValues
+from .records import AdapterWeights, AudioFeatures, LogitsProcessorParams, PoolingValues, SamplingValues
 
 type Inbox = dict[str, None]  # the ids of a client's requests that have a new output, in order
 
@@ -24,6 +24,9 @@ class Request:
     processors: LogitsProcessorParams | None = None  # None: its logits stay as they are
     adapter: AdapterWeights | None = None  # None: the base model
     prompt_output: PromptOutput | None = None  # None: nothing is read from its prompt
+    pooling: PoolingValues | None = None  # None: its prompt leads to tokens
+    audio: AudioFeatures | None = None  # None: the model has no encoder
+    first_text_len: int | None = None  # where a pair's second token type starts; None: it has only the first
     sibling_key: bytes = b""  # lets the requests of one prompt share pages even without prefix caching; empty if alone
     cache_salt: str | None = None  # it shares cached pages only with requests of the same salt; None is a salt too
     priority: int = 0  # lower values are admitted first, and preempted last
@@ -45,6 +48,10 @@ class Request:
     @property
     def adapter_key(self) -> bytes:
         return b"" if self.adapter is None else self.adapter.key
+
+    @property
+    def audio_key(self) -> bytes:
+        return b"" if self.audio is None else self.audio.key
 
     @property
     def pending_prompt_output(self) -> PromptOutput | None:

@@ -21,6 +21,7 @@ class LaunchedStep:
     prompt_logprobs: LogprobsTensors | None
     hidden_states: dict[int, jax.Array]  # by layer
     routed_experts: jax.Array | None
+    pooled: jax.Array | None
 
     def result(self) -> list[SampledBatch]:
         return list(map(self._result_of, range(self.num_replicas)))
@@ -40,4 +41,5 @@ class LaunchedStep:
             prompt_logprobs=own_logprobs(self.prompt_logprobs),
             hidden_states={layer: own(states) for layer, states in self.hidden_states.items()},
             routed_experts=None if self.routed_experts is None else own(self.routed_experts),
+            pooled=None if self.pooled is None else own(self.pooled),
         )

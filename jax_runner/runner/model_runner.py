@@ -24,8 +24,10 @@ from .plan import RunnerPlan
 from .spec_decode.proposer import ProposerCall
 from .step.admission import admit_requests, blank_admissions, pack_admissions
 from .step.buckets import Bucket, Dispatch, Dispatcher, Mode
+from .step.encoder import run_encoder
 from .step.forward import AllHiddenStates, LastHiddenStates, run_model
 from .step.input_batch import pack_step
+from .step.pooling import pack_pooling, pool_rows
 from .step.processor_tables import admit_rules, admit_token_counts, pack_masks, pack_rules
 from .step.program import Program, jitted
 from .step.sampler import prompt_logprobs, sample_tokens, sample_with_processors, token_logprobs
@@ -86,6 +88,10 @@ class ModelRunner:
                 masks=grammar_masks,
             )
 
+        pooled = None
+        if num_rows := max(len(batch.pooling) for batch in batches):
+            pooled = self._pool(last, self.dispatcher.sampler_rows_for(num_rows), batches)
+
         hidden_states = {}
         logprobs_of_prompts = None
         if states is not None:
@@ -105,6 +111,7 @@ class ModelRunner:
             prompt_logprobs=logprobs_of_prompts,
             hidden_states=hidden_states,
             routed_experts=wanted_experts,
+            pooled=pooled,
         )
 
     def sample(
@@ -141,31 +148,46 @@ class ModelRunner:
         if routed_experts is not None:
             self.placement.download(routed_experts)  # on several hosts, that is a program
         if states is not None:
-            self._prompt_logprobs(bucket, states)
+            if self.plan.config.generates:
+                self._prompt_logprobs(bucket, states)
             self.placement.download(states.hidden)
         return jax.block_until_ready(last)
 
     @engine_jax_config()
     def warmup(self, progress: bool) -> None:
-        samplers = list(itertools.product(self.dispatcher.sampler_rows, SamplerKind, (False, True)))
-        total = len(self.dispatcher.buckets) + len(samplers)
+        config = self.plan.config
+        dispatcher = self.dispatcher
+        sampler_rows = dispatcher.sampler_rows if config.generates else []
+        samplers = list(itertools.product(sampler_rows, SamplerKind, (False, True)))
+        pooler_rows = [] if config.pooler is None else dispatcher.sampler_rows
+        total = len(dispatcher.encoder_clips) + len(dispatcher.buckets) + len(samplers) + len(pooler_rows)
         no_admissions = [None] * self.limits.num_replicas
         with tqdm(desc="Compiling", total=total, unit=" programs", disable=not progress) as bar:
-            self._admit_requests(no_admissions, has_processors=True)
-            self._admit_rules(no_admissions)
+
+            def advance() -> None:
+                bar.update()
+                interrupts.deliver()
+
+            self._admit_requests(no_admissions, has_processors=config.generates)
+            if config.generates:
+                self._admit_rules(no_admissions)
             if self.limits.max_loras:
                 self._load_adapter(None, replica=0, lora_index=self.limits.max_loras)
             if self.limits.num_snapshots:
                 no_copies = [[None] * self.limits.num_replicas]
                 self._copy_states(saves=no_copies, loads=no_copies)
-            for bucket in self.dispatcher.buckets:
+            for num_clips in dispatcher.encoder_clips:
+                self._encode([[]] * self.limits.num_replicas, num_clips)
+                advance()
+            for bucket in dispatcher.buckets:
                 last = self.dummy_run(bucket)
-                bar.update()
-                interrupts.deliver()
+                advance()
             for rows, sampler, has_processors in samplers:
                 jax.block_until_ready(self.sample(last, rows, sampler, has_processors, wants_logprobs=True))
-                bar.update()
-                interrupts.deliver()
+                advance()
+            for rows in pooler_rows:
+                jax.block_until_ready(self._pool(last, rows, [IDLE] * self.limits.num_replicas))
+                advance()
 
     def use_spec(self, spec: ProgramSpec) -> None:
         """Compiles later steps another way, on the same weights and cache."""
@@ -183,6 +205,19 @@ class ModelRunner:
             for admission in own:
                 if admission.adapter_to_load is not None:
                     self._load_adapter(cast(Adapter, admission.adapter_to_load), replica, admission.lora_index)
+        with_clips = [[one for one in own if one.audio_to_encode is not None] for own in by_replica]
+        if num_clips := max(map(len, with_clips)):
+            self._encode(with_clips, self.dispatcher.encoder_clips_for(num_clips))
+
+    def _encode(self, by_replica: Sequence[Sequence[Admission]], num_clips: int) -> None:
+        clips = self.placement.upload([self.plan.pack_clips(own, num_clips) for own in by_replica])
+        cache, state = self.device_state.take_buffers()
+        cache = self._program(run_encoder, num_clips)(self.device_state.weights.leaves, cache, clips)
+        self.device_state.buffers = Buffers(cache, state)
+
+    def _pool(self, last: LastHiddenStates, rows: int, batches: Batches) -> jax.Array:
+        upload = self.placement.upload([pack_pooling(batch.pooling, rows) for batch in batches])
+        return self.placement.download(self._program(pool_rows, rows)(self.device_state.weights.leaves, last, upload))
 
     def _admit_requests(self, uploads: Sequence[np.ndarray | None], has_processors: bool) -> None:
         upload = self.placement.upload([blank_admissions(self.limits) if one is None else one for one in uploads])

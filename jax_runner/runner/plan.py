@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from ..config import EngineConfig
-from ..engine.records import IDLE, Limits
+from ..engine.records import IDLE, Admission, Limits
 from ..models import Family, ModelConfig
 from ..models.cache_spec import PagedCacheSpec
 from ..models.families.fields import MAX_POSITIONS
@@ -26,6 +27,7 @@ from .spec_decode.ngram import NgramProposer
 from .spec_decode.proposer import Proposer, ProposerCall
 from .step.buckets import Bucket, Dispatcher
 from .step.cache_groups import MAX_RECURRENT_PREFILLS, BackendChoice, Cache, CacheGroups, RecurrentStates
+from .step.encoder import Clips, pack_clips
 from .step.input_batch import pack_step
 from .step.processor_tables import table_shapes
 from .step.request_state import RequestState
@@ -121,6 +123,13 @@ class RunnerPlan:
         upload = jax.eval_shape(lambda: pack_step(IDLE, bucket, self.limits))
         return self.weights, self.cache, self.state, upload, self.lora
 
+    def pack_clips(self, admissions: Sequence[Admission], num_clips: int) -> Clips:
+        assert self.config.encoder is not None
+        return pack_clips(admissions, num_clips, self.limits, self.config.encoder.num_mel_bins or 0)
+
+    def encoder_arguments(self, num_clips: int) -> tuple[Any, ...]:
+        return self.weights, self.cache, jax.eval_shape(lambda: self.pack_clips([], num_clips))
+
     def proposer_arguments(self, call: ProposerCall) -> tuple[Any, ...]:
         return self.draft_weights, self.cache, self.state, jax.eval_shape(lambda: call.uploads[0])
 
@@ -141,9 +150,12 @@ def sketch_plan(
     speculation = options.speculation
     if options.enable_expert_parallel and routing_shape(config) is None:
         raise ValueError("enable_expert_parallel=True needs a model with experts")
+    _check_model_kind(config, options, draft_shapes)
+    choose_encoder_backend = choose_backend  # an encoder's own keys are never stored
     if has_fp8_cache(config, options.kv_cache_dtype):
         choose_backend = _with_fp8_cache(choose_backend)
     shards, groups = _split(shapes, options, choose_backend)
+    encoder = shards.local.config.encoder
     if speculation.num_drafts and groups.is_recurrent:
         raise ValueError("speculative_config doesn't work with recurrent layers, whose state can't take a draft back")
     draft_shards = None
@@ -157,6 +169,7 @@ def sketch_plan(
         structure=jax.tree.structure(shards.local),
         partitions=_partitions(shards),
         groups=groups,
+        encoder_groups=encoder and CacheGroups.of(encoder, options.block_size, choose_encoder_backend),
         backends=tuple((shape, choose_kernels(shape)) for shape in dict.fromkeys(kernels)),
         mesh=mesh,
         page_size=options.block_size * groups.context_size,
@@ -186,15 +199,15 @@ def choose_limits(
     config: ModelConfig, spec: ProgramSpec, options: EngineConfig, most_seqs: int = 0
 ) -> tuple[Limits, Dispatcher]:
     """`most_seqs`, unless it is 0, lowers the default of `max_num_seqs`."""
-    max_model_len = options.max_model_len or config.max_positions or _UNLIMITED_MODELS_LEN
-    if max_model_len > (most := config.max_positions or MAX_POSITIONS):
-        raise ValueError(f"max_model_len={max_model_len} is above this model's {most} positions")
+    max_model_len = _choose_max_model_len(config, options)
     groups = spec.groups
     query_len = spec.decode_query_len
     defaults = _INTERPRETED if groups.is_interpreted else _CPU if spec.platform == "cpu" else _GPU
-    default_tokens = max(defaults.max_num_batched_tokens, (options.max_num_seqs or 0) * query_len)
+    whole_prompt_len = max_model_len if config.is_bidirectional else 0
+    default_tokens = max(defaults.max_num_batched_tokens, (options.max_num_seqs or 0) * query_len, whole_prompt_len)
     max_tokens = options.max_num_batched_tokens or max(options.token_buckets or [default_tokens])
     default_seqs = min(defaults.max_num_seqs, max_tokens // query_len, most_seqs or max_tokens)
+    encoder_len = 0 if groups.cross is None else groups.cross.encoder_len
     limits = Limits(
         max_model_len=max_model_len,
         max_num_seqs=options.max_num_seqs or default_seqs,
@@ -208,6 +221,10 @@ def choose_limits(
         max_num_prefills=MAX_RECURRENT_PREFILLS if groups.is_recurrent else None,
         num_drafts=query_len - 1,
         max_loras=spec.max_loras,
+        encoder_len=encoder_len,
+        # A power of two, whose positions are about a step's tokens, so that decoding requests don't wait long.
+        max_num_encodes=encoder_len and 1 << max(0, (max_tokens // encoder_len).bit_length() - 1),
+        is_bidirectional=config.is_bidirectional,
         num_replicas=options.data_parallel_size,
     )
     dispatcher = Dispatcher(
@@ -218,8 +235,48 @@ def choose_limits(
         eager=options.enforce_eager,
         smallest_default=defaults.smallest_bucket,
         step_overhead=defaults.step_overhead,
+        decodes=config.generates,
+        longest_whole_prompt=whole_prompt_len,
+        max_num_encodes=limits.max_num_encodes,
     )
     return limits, dispatcher
+
+
+def _choose_max_model_len(config: ModelConfig, options: EngineConfig) -> int:
+    most = config.max_positions or MAX_POSITIONS
+    if (options.max_model_len or 0) > most:
+        raise ValueError(f"max_model_len={options.max_model_len} is above this model's {most} positions")
+    default = config.max_positions or _UNLIMITED_MODELS_LEN
+    if config.pooler is not None and not config.generates:
+        default = min(default, config.pooler.max_seq_len or default)
+    step_tokens = options.max_num_batched_tokens or max(options.token_buckets or [0])
+    if not config.is_bidirectional or not step_tokens:
+        return options.max_model_len or default
+    if (options.max_model_len or 0) > step_tokens:
+        raise ValueError(
+            f"max_model_len={options.max_model_len} is above the {step_tokens} tokens of the largest step, and a "
+            "bidirectional model computes a prompt in one; raise max_num_batched_tokens"
+        )
+    return options.max_model_len or min(default, step_tokens)
+
+
+def _check_model_kind(config: ModelConfig, options: EngineConfig, draft_shapes: Any) -> None:
+    """Refuses the options that only plain language models have."""
+    has_encoder = config.encoder is not None
+    draft = None if draft_shapes is None else draft_shapes.config
+    refusals = {
+        "enable_lora=True": options.enable_lora and (has_encoder or config.is_bidirectional),
+        "decode_context_parallel_size": options.decode_context_parallel_size > 1 and has_encoder,
+        "kv_cache_dtype='fp8'": config.is_bidirectional and has_fp8_cache(config, options.kv_cache_dtype),
+        "speculative_config": options.speculation.num_drafts and not config.generates,
+        "a draft model": draft is not None and has_encoder,
+    }
+    for name, is_refused in refusals.items():
+        if is_refused:
+            kind = "has an encoder" if has_encoder else "only pools"
+            raise ValueError(f"{name} is not supported with this {config.architecture}, which {kind}")
+    if draft is not None and (draft.encoder is not None or not draft.generates):
+        raise ValueError(f"the draft model must be a language model with no encoder, and is a {draft.architecture}")
 
 
 def _with_fp8_cache(choose_backend: BackendChoice) -> BackendChoice:

@@ -1,6 +1,22 @@
 """One short file per family: its config mapping and its tensors' names."""
 
-from . import gemma3, gemma4, glm4_moe, gpt2, gpt_oss, granite, llama, mamba2, mistral, phi3, qwen, qwen3_5, qwen3_moe
+from . import (
+    bert,
+    gemma3,
+    gemma4,
+    glm4_moe,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mamba2,
+    mistral,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen3_moe,
+    whisper,
+)
 
 BUILT_IN = (
     llama.FAMILY,
@@ -20,4 +36,8 @@ BUILT_IN = (
     gemma4.FAMILY,
     gemma4.UNIFIED,
     gpt_oss.FAMILY,
+    whisper.FAMILY,
+    bert.BERT,
+    bert.ROBERTA,
+    bert.XLM_ROBERTA,
 )

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ...attention import AttentionConfig
 from ..layers.activations import ACTIVATIONS
 
 # Each is far above any published model's, and low enough that nothing large is built before memory is checked.
@@ -45,6 +46,13 @@ def divisor(hf_config: Any, name: str, of: str) -> int:
     if whole % part:
         raise ValueError(f"config.json has {name}={part}; it must divide {of}={whole}")
     return part
+
+
+def multi_head_attention(hf_config: Any, heads_field: str, width_field: str, dtype: str) -> AttentionConfig:
+    """The original kind: the heads divide the width, each has its own keys, and nothing is rotated."""
+    heads = checked_size(heads_field, divisor(hf_config, heads_field, width_field), MAX_HEADS)
+    head_dim = checked_size(f"{width_field} / {heads_field}", size(hf_config, width_field) // heads, MAX_HEAD_DIM)
+    return AttentionConfig(num_heads=heads, num_kv_heads=heads, head_dim=head_dim, dtype=dtype)
 
 
 def conv_len(hf_config: Any, name: str) -> int:

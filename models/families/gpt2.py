@@ -1,8 +1,8 @@
 """GPT-2: learned positions, LayerNorm, an MLP without a gate, and matrices stored as [in, out]."""
 
+import dataclasses
 from typing import Any
 
-from ...attention import AttentionConfig
 from ..config import ModelConfig
 from ..family import Family, Source, Sources
 from . import fields
@@ -12,14 +12,8 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
     fields.refuse(hf_config, "add_cross_attention", "cross-attention")
     fields.refuse(hf_config, "scale_attn_by_inverse_layer_idx", "a scale that differs by layer")
     size = fields.size(hf_config, "n_embd")
-    heads = fields.divisor(hf_config, "n_head", "n_embd")
-    layer = AttentionConfig(
-        num_heads=fields.checked_size("n_head", heads, fields.MAX_HEADS),
-        num_kv_heads=heads,
-        head_dim=fields.checked_size("n_embd / n_head", size // heads, fields.MAX_HEAD_DIM),
-        dtype=dtype,
-        scale=None if hf_config.scale_attn_weights else 1.0,
-    )
+    layer = fields.multi_head_attention(hf_config, "n_head", "n_embd", dtype)
+    layer = dataclasses.replace(layer, scale=None if hf_config.scale_attn_weights else 1.0)
     return ModelConfig(
         vocab_size=fields.size(hf_config, "vocab_size"),
         hidden_size=size,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from einops import rearrange
 
 from ...attention import AttentionConfig
-from ..cache_spec import PagedCacheSpec, SharedCacheSpec
+from ..cache_spec import EncoderOnlyCacheSpec, PagedCacheSpec, SharedCacheSpec
 from ..context import Context
 from .axes import ModuleWithAxes, axis
 from .cache_scales import CacheScales
@@ -31,7 +31,9 @@ class AttentionSpec(MixerSpec):
     kv_source: int | None = None  # the earlier layer whose keys and values it reads; None: it has its own
 
     @property
-    def cache(self) -> PagedCacheSpec | SharedCacheSpec:
+    def cache(self) -> PagedCacheSpec | SharedCacheSpec | EncoderOnlyCacheSpec:
+        if not self.config.is_causal:
+            return EncoderOnlyCacheSpec(self.config)
         return PagedCacheSpec(self.config) if self.kv_source is None else SharedCacheSpec(self.kv_source)
 
     @property

@@ -24,6 +24,14 @@ def look_up(table: jax.Array, token_ids: jax.Array, num_shards: int) -> jax.Arra
     return lax.psum(table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False), SHARD_AXES)
 
 
+def padded_positions(token_ids: jax.Array, positions: jax.Array, padding_id: int) -> jax.Array:
+    """RoBERTa's, for whole sequences that lie end to end. A text can hold the padding token, which isn't counted."""
+    is_counted = token_ids != padding_id
+    counts = jnp.cumulative_sum(is_counted, dtype=jnp.int32, include_initial=True)
+    sequence_starts = jnp.arange(len(token_ids)) - positions
+    return padding_id + jnp.where(is_counted, counts[1:] - counts[sequence_starts], 0)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PerLayerInputSpec:
     vocab_size: int

@@ -7,7 +7,7 @@ import abc
 import dataclasses
 from typing import Any, ClassVar, Literal, Self
 
-from ..cache_spec import CacheSpec
+from ..cache_spec import CacheSpec, CrossCacheSpec
 from .axes import Axis, axis
 from .quantized import QuantizedSpec
 
@@ -73,3 +73,4 @@ class LayerSpec:
     mixer: MixerSpec
     feed_forward: FeedForwardSpec | None  # None: the layer is its mixer alone
     quantized: tuple[QuantizedSpec, ...] = ()
+    cross_attention: CrossCacheSpec | None = None  # between the two; None: the model has no encoder

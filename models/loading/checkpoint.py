@@ -21,13 +21,15 @@ logger = logging.getLogger("jax_runner")
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+SENTENCE_MODULES = "modules.json"
 _ADAPTER_CONFIG = "adapter_config.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_OLDER_VOCABULARY = ("tokenizer.model", "vocab.json", "merges.txt")  # needed only without tokenizer.json
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_OLDER_VOCABULARY = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt")  # needed only without tokenizer.json
 _TOKENIZER_FILES = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _SMALL_FILES = (
     *_TOKENIZER_FILES,
     INDEX,
+    SENTENCE_MODULES,
     _ADAPTER_CONFIG,
     "config.json",
     "generation_config.json",
@@ -76,7 +78,7 @@ class Checkpoint(Folder):
             if any((self.folder.parent / name).is_file() for name in _VOCABULARIES):  # a trainer's checkpoint-500
                 advice = f"the folder above it has one, so pass tokenizer={str(self.folder.parent)!r}"
             raise ValueError(f"{self.name!r} has no tokenizer; {advice}")
-        is_sentencepiece = not self._has("tokenizer.json") and not self._has("vocab.json")
+        is_sentencepiece = not any(map(self._has, ("tokenizer.json", "vocab.json", "vocab.txt")))
         if is_sentencepiece and not importlib.util.find_spec("sentencepiece"):
             raise ValueError(f"{self.name!r} has only a tokenizer.model; install sentencepiece and protobuf to read it")
         names = [*_TOKENIZER_FILES, *self._named_templates()]
@@ -113,6 +115,10 @@ class Checkpoint(Folder):
         with contextlib.suppress(ValueError):  # without a network, only what is cached
             self._fetch(names)
         return [self.folder / name for name in names if self._has(name)]
+
+    def fetch_json(self, name: str) -> dict[str, Any]:
+        """It is empty if there is no such file."""
+        return self.read_json(name) if self.optional_files([name]) else {}
 
     def has_weights(self) -> bool:
         """Whether any are on this machine."""

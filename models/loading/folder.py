@@ -90,12 +90,15 @@ class Folder:
         except UnicodeDecodeError as error:
             raise ValueError(f"{self.folder / name} is not UTF-8: {error}") from error
 
-    def read_json(self, name: str) -> dict[str, Any]:
+    def read_any_json(self, name: str) -> Any:
         text = self._read_text(name)
         try:
-            content = json.loads(text, object_hook=_tagged_float)
+            return json.loads(text, object_hook=_tagged_float)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{self.folder / name} can't be read as JSON: {error}") from error
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        content = self.read_any_json(name)
         if not isinstance(content, dict):
             raise ValueError(f"{self.folder / name} must hold a JSON object, not a {type(content).__name__}")
         return content

@@ -21,6 +21,7 @@ _SAMPLING_FIELDS = {
     "stop_strings": "stop",
     "skip_special_tokens": "skip_special_tokens",
 }
+_TRANSCRIPTION_FIELDS = ("begin_suppress_tokens", "max_length")
 # The others that change tokens in transformers, with the value at which each does nothing.
 _UNBUILT_FIELDS = {
     "begin_suppress_tokens": None,
@@ -73,10 +74,15 @@ def generation_fields(generation_config: Mapping[str, Any], config: Mapping[str,
     return {name: config[name] for name in names if config.get(name) is not None}
 
 
-def sampling_defaults(generation_config: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+def sampling_defaults(
+    generation_config: Mapping[str, Any], vocab_size: int, transcribes: bool = False
+) -> dict[str, Any]:
     """Arguments for `SamplingParams`. It warns of the fields that would change tokens, and can't be followed."""
     given = {name: value for name, value in generation_config.items() if value is not None}
     defaults = {ours: given[theirs] for theirs, ours in _SAMPLING_FIELDS.items() if theirs in given}
+    if transcribes:
+        defaults = _transcription_defaults(given) | defaults
+        given = {name: value for name, value in given.items() if name not in _TRANSCRIPTION_FIELDS}
     if given.get("do_sample") is False:
         defaults["temperature"] = 0.0
     if "max_tokens" not in defaults and defaults.get("min_tokens", 0) > _DEFAULT_MAX_TOKENS:
@@ -95,6 +101,12 @@ def sampling_defaults(generation_config: Mapping[str, Any], vocab_size: int) -> 
     if ignored:
         logger.warning("these settings of generation_config.json are not followed: %s", ", ".join(ignored))
     return defaults
+
+
+def _transcription_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A transcript is greedy, and runs to its end. Of the tokens that may not come first, only EOS can be kept out."""
+    has_text = given.get("eos_token_id") in given.get("begin_suppress_tokens", ())
+    return {"temperature": 0.0, "max_tokens": None, "min_tokens": int(has_text)}
 
 
 def _sequence_biases(given: Mapping[str, Any]) -> dict[str, list[tuple[list[int], float]]]:

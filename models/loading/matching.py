@@ -45,7 +45,8 @@ def open_tensors(files: list[Path], family: Family) -> TensorFiles:
 
 def tied_head(model: Any, family: Family) -> str | None:
     """The name of a tensor that a checkpoint may hold as a copy of the embedding."""
-    if isinstance(model, Decoder) and model.head is None and (head := family.sources(model.config).get("head")):
+    is_tied = isinstance(model, Decoder) and model.config.generates and model.config.tied_embeddings
+    if is_tied and (head := family.sources(model.config).get("head")):
         return f"{head[0].name}.weight"
     return None
 

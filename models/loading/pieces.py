@@ -22,8 +22,9 @@ def pieces_of(model: Any, family: Family) -> Iterator[Piece]:
         if isinstance(weight, QuantizedVariable):  # a cache's scale, which checkpoints name in several ways
             continue
         layers: Sequence[int | None] = [None]
-        if is_stacked := isinstance(model, Decoder) and modules[0] == "blocks":
-            layers = model.config.stacks.members[int(modules.pop(1))]
+        if is_stacked := isinstance(model, Decoder) and "blocks" in modules[:2]:
+            owner: Any = model.encoder if modules[0] == "encoder" else model
+            layers = owner.config.stacks.members[int(modules.pop(modules.index("blocks") + 1))]
         module = ".".join(modules)
         whole = weight.shape[1:] if is_stacked else weight.shape
         parts = weight_axes[path][0] if path in weight_axes else ()
@@ -40,6 +41,9 @@ def pieces_of(model: Any, family: Family) -> Iterator[Piece]:
             for source, shape in zip(own_sources, shapes, strict=True):
                 start = tuple(first_row if axis == 0 else 0 for axis in range(len(whole)))
                 transposed = len(shape) == 3 if is_oss_layout else source.transposed and len(shape) == 2
+                first_row += _num_rows(shape)
+                if parameter == "bias" and not source.has_bias:
+                    continue
                 yield Piece(
                     name=f"{source.name.format(layer=layer)}.{parameter}".lstrip("."),
                     shape=(*shape[:-2], shape[-1], shape[-2]) if transposed else shape,
@@ -49,7 +53,6 @@ def pieces_of(model: Any, family: Family) -> Iterator[Piece]:
                     start=(index, *start) if is_stacked else start,
                     interleaved=interleaved,
                 )
-                first_row += _num_rows(shape)
 
 
 def _source_shapes(sources: Sequence[Source], whole: tuple[int, ...], parts: Axis) -> list[tuple[int, ...]]:

@@ -58,7 +58,7 @@ def with_quantization(
             config = with_schemes(shapes, declared_schemes(shapes, family, stored))
             has_scales = stored.has_cache_scheme
         else:
-            names = _tensor_names(checkpoint, family)
+            names = tensor_names(checkpoint, family)
             config = with_schemes(shapes, stored_schemes(shapes, family, stored, names))
             has_scales = has_cache_scales(names)
         config = dataclasses.replace(config, prefers_fp8_cache=stored.has_cache_scheme)
@@ -93,7 +93,7 @@ def _check_method(asked: str | None, stored: QuantizationConfig | None) -> None:
         raise ValueError(f"quantization={asked!r} differs from the checkpoint's {stored.method!r}; leave it out")
 
 
-def _tensor_names(checkpoint: Checkpoint, family: Family) -> set[str]:
+def tensor_names(checkpoint: Checkpoint, family: Family) -> set[str]:
     """If the Hub tells them, the download can wait until the model is known to fit."""
     remote_names = checkpoint.remote_tensor_names()
     if remote_names is None:

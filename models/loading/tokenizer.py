@@ -47,6 +47,8 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any], config: Mapping[st
         if "auto_map" in settings and not _named_classes(settings, {}):
             raise ValueError("it needs the checkpoint's own code, which is never run")
         tokenizer = _from_sentencepiece(folder, classes, settings)
+    elif (folder / "vocab.txt").is_file():
+        tokenizer = transformers.BertTokenizer.from_pretrained(folder)
     else:
         raise ValueError("it has vocab.json without merges.txt")
 

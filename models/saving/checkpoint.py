@@ -18,6 +18,7 @@ from ..loading.checkpoint import INDEX, WEIGHTS, Checkpoint
 from ..loading.generation import generation_fields
 from ..loading.matching import open_tensors, unwrapped
 from ..loading.origin import Origin
+from ..loading.sentence_transformers import sentence_files
 from ..loading.tensor_files import TensorFiles
 from .export import stored_names
 from .staging import staged, write_json, write_tensors
@@ -60,23 +61,33 @@ def save_checkpoint(
 
     with staged(folder, last=f"{WEIGHTS}*", then=remove_earlier_weights) as staging:
         write_json(staging / "config.json", _config_fields(shapes.config, origin))
-        write_json(staging / "generation_config.json", generation_fields(generation_config, origin.text_config))
+        if shapes.config.generates:
+            write_json(staging / "generation_config.json", generation_fields(generation_config, origin.text_config))
         if tokenizer is not None:
             _write_tokenizer(staging, tokenizer)
-        if origin.is_multimodal and origin.tensors is not None:
-            for path in origin.checkpoint.optional_files(_PROCESSOR_FILES):
-                shutil.copyfile(path, staging / path.name)
+        _copy_settings(staging, shapes.config, origin)
         all_tensors = itertools.chain(tensors, _unused_tensors(shapes, family, origin))
         written += _write_weights(staging, folder, all_tensors, max_shard_bytes)
     if others := sorted({path.name for path in folder.glob("*.safetensors")} - set(written)):
         logger.warning("%s also holds %s, which vLLM may load in place of this save", folder, others[0])
 
 
+def _copy_settings(staging: Path, config: ModelConfig, origin: Origin) -> None:
+    """Those of what comes before the model, and after it."""
+    names = [] if config.pooler is None else sentence_files(origin.checkpoint)
+    if config.encoder is not None or (origin.is_multimodal and origin.tensors is not None):
+        names += _PROCESSOR_FILES
+    for path in origin.checkpoint.optional_files(names):
+        copy = staging / path.relative_to(origin.checkpoint.folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
 def _config_fields(config: ModelConfig, origin: Origin) -> dict[str, Any]:
     def describe(fields: Mapping[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in fields.items() if name not in _DROPPED_FIELDS}
         types = {name: config.dtype for name in ("dtype", "torch_dtype") if name in fields} or {"dtype": config.dtype}
-        return kept | types | {"tie_word_embeddings": config.tied_embeddings}
+        return kept | types | ({"tie_word_embeddings": config.tied_embeddings} if config.generates else {})
 
     text = describe(origin.text_config)
     if not origin.is_multimodal or origin.tensors is None:

@@ -41,6 +41,9 @@ def find_sequences(batch: TrainingBatch) -> Sequences:
 
 def read_batch(config: ModelConfig, ids: Any, lengths: Any, segment_ids: Any, routed_experts: Any) -> TrainingBatch:
     """Shapes and types are checked, and so are values that are still on the host, where that costs nothing."""
+    if config.encoder is not None or not config.generates:
+        kind = "has an encoder" if config.generates else "only pools"
+        raise ValueError(f"only a language model can be called on ids, and this {config.architecture} {kind}")
     ids = _integers("ids", ids)
     if ids.ndim != 2 or not ids.size:
         raise ValueError(f"ids must be [batch, length], with at least one token, not {list(ids.shape)}")

@@ -115,7 +115,7 @@ def test_overrides_of_gemmas_rope_hold_in_both_spellings():
     [
         ("llama", "FSDPLlamaForCausalLM"),
         ("llama", "LLaMAForCausalLM"),
-        ("llama", "LlamaForSequenceClassification"),
+        ("llama", "LlamaForTokenClassification"),
         ("qwen2", "LlamaForCausalLM"),
         ("gpt2", "PeftModelForCausalLM"),
         ("gemma3", "Gemma3ForConditionalGeneration"),

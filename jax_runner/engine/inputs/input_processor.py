@@ -27,21 +27,22 @@ from ..records import (
     NO_RULES,
     AdapterWeights,
     LogitsProcessorParams,
+    PoolingValues,
     RoutingShape,
     SamplingValues,
     TokenRules,
 )
-from ..request import Request, RequestGroup
+from ..request import Request, RequestGroup, requests_of
 from ..structured_output.grammars import GrammarCompiler, GrammarMatcher
 from ..structured_output.trace import TraceMatcher
-from .prompts import as_prompt_list, parse_prompt
-from .text_length import TextLengthChecker
+from .audio import AudioReader
+from .prompt_reader import PromptReader, TokenizedPrompt
+from .prompts import as_prompt_list
 from .token_rules import token_rules
-from .tokenization import AS_MANY_AS_FIT, Tokenization, count_added_tokens, read_tokenization, truncate
+from .tokenization import Tokenization, read_tokenization
 
 logger = logging.getLogger("jax_runner")
 
-_MAX_TOKENS_TO_TRUNCATE = 1 << 24
 _GREEDY = SamplingValues(temperature=0.0, min_p=0.0, top_k=0, top_p=1.0, seed=0)
 # All that stop conditions and token rules are made from.
 _RULE_FIELDS = (
@@ -55,12 +56,6 @@ _RULE_FIELDS = (
     "allowed_token_ids",
     "bad_words",
 )
-
-
-class _TokenizedPrompt(NamedTuple):
-    text: str | None  # None for a prompt given as ids
-    token_ids: list[int]
-    cache_salt: str | None
 
 
 class _CheckedParams(NamedTuple):
@@ -85,15 +80,29 @@ class InputProcessor:
         routing_shape: RoutingShape | None = None,  # None: the model has no experts
         always_reports_routing: bool = False,  # or each request asks for `routed_experts`
         follows_priority: bool = False,  # or all requests have the same
+        generates: bool = True,  # False: the model only pools
+        num_token_types: int = 0,
+        lowercases: bool = False,
+        audio_reader: AudioReader | None = None,  # None: the model takes no audio
     ) -> None:
         self.tokenizer = tokenizer
+        self.reader = PromptReader(
+            tokenizer=tokenizer,
+            vocab_size=vocab_size,
+            max_model_len=max_model_len,
+            length_note=length_note,
+            only_pools=not generates,
+            num_token_types=num_token_types,
+            lowercases=lowercases,
+            audio_reader=audio_reader,
+        )
+        self.encode = self.reader.encode
+        self._generates = generates
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer.backend_tokenizer, vocab_size)
-        self._text_length = None if tokenizer is None else TextLengthChecker(tokenizer.backend_tokenizer)
         self._vocab_size = vocab_size
         self.eos_ids = eos_ids
         self.max_model_len = max_model_len
         self.max_logprobs = max_logprobs
-        self._length_note = length_note
         self._read_adapter = read_adapter
         self._routing_shape = routing_shape
         self._always_reports_routing = always_reports_routing
@@ -127,7 +136,7 @@ class InputProcessor:
         tokenization = read_tokenization(tokenization_kwargs)
         each_checked = [checked[id(one)] for one in params]
         tokenized = [
-            self._tokenize(name, prompt, _with_truncation(tokenization, one.params), min_output_tokens=1)
+            self.reader.read(name, prompt, _with_truncation(tokenization, one.params), min_output_tokens=1)
             for name, prompt, one in zip(names, prompts, each_checked, strict=True)
         ]
         metrics = [RequestMetrics(arrival_time) for _ in prompts]
@@ -148,7 +157,7 @@ class InputProcessor:
         [adapter] = self._read_adapters([lora], 1)
         [priority] = self._read_priorities([priority], 1)
         tokenization = _with_truncation(read_tokenization(tokenization_kwargs), checked.params)
-        tokenized = self._tokenize("prompt 0", prompt, tokenization, min_output_tokens=1)
+        tokenized = self.reader.read("prompt 0", prompt, tokenization, min_output_tokens=1)
         return self._make_group(request_id, tokenized, checked, adapter, priority, RequestMetrics(arrival_time))
 
     def process_prompts_only(
@@ -159,52 +168,55 @@ class InputProcessor:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestGroup]:
         """Requests that only read their prompts, which may therefore fill the context."""
-        prompts = as_prompt_list(prompts)
-        adapters = self._read_adapters(loras, len(prompts))
-        params = SamplingParams(temperature=0, max_tokens=1)
-        stops = StopConditions(params, self.eos_ids, vocabulary=None)
-        tokenization = read_tokenization(tokenization_kwargs)
-        groups = []
-        for index, (prompt, adapter) in enumerate(zip(prompts, adapters, strict=True)):
-            text, token_ids, cache_salt = self._tokenize(f"prompt {index}", prompt, tokenization, min_output_tokens=0)
-            request = Request(
-                id=str(index),
-                prompt_ids=token_ids,
-                params=params,
-                sampling=_GREEDY,
-                completion=Completion(token_ids, params, max_tokens=1, stops=stops, vocabulary=None),
-                adapter=adapter,
-                prompt_output=make_prompt_output(len(token_ids)),
-                cache_salt=cache_salt,
-            )
-            groups.append(RequestGroup(text, [request]))
+        tokenized = self.reader.read_all(prompts, read_tokenization(tokenization_kwargs))
+        # Without a head there is no token to end them, so a pooled result with no entries does.
+        pooling = None if self._generates else PoolingValues(dimensions=0, use_activation=False)
+        groups = self.make_readers(tokenized, [pooling] * len(tokenized), loras)
+        for request in requests_of(groups):
+            request.prompt_output = make_prompt_output(len(request.prompt_ids))
         return groups
 
-    def encode(self, name: str, text: str, add_special_tokens: bool, to_truncate: bool = False) -> list[int]:
-        """It refuses a text that is far too long for the model, without tokenizing it all, unless it is to be cut."""
-        if to_truncate and self.tokenizer is not None:
-            return self._encode_whole(name, text, add_special_tokens)
-        return self._encode_within(name, text, add_special_tokens, self.max_model_len)
+    def make_readers(
+        self,
+        prompts: Sequence[TokenizedPrompt],
+        poolings: Sequence[PoolingValues | None],
+        loras: Any,
+        priority: Any = None,
+    ) -> list[RequestGroup]:
+        """Requests that end with their prompts: with a pooled result, or else with one token."""
+        adapters = self._read_adapters(loras, len(prompts))
+        priorities = self._read_priorities(priority, len(prompts))
+        params = SamplingParams(temperature=0, max_tokens=1)
+        stops = StopConditions(params, self.eos_ids, vocabulary=None)
+        groups = []
+        for prompt, pooling, adapter, own_priority in zip(prompts, poolings, adapters, priorities, strict=True):
+            request = Request(
+                id=next(self._request_ids),
+                prompt_ids=prompt.token_ids,
+                params=params,
+                sampling=_GREEDY,
+                completion=Completion(prompt.token_ids, params, max_tokens=1, stops=stops, vocabulary=None),
+                adapter=adapter,
+                pooling=pooling,
+                audio=prompt.audio,
+                first_text_len=prompt.first_text_len,
+                cache_salt=prompt.cache_salt,
+                priority=own_priority,
+            )
+            groups.append(RequestGroup(prompt.text, [request]))
+        return groups
 
-    def _encode_within(self, name: str, text: str, add_special_tokens: bool, max_tokens: int) -> list[int]:
-        if self._text_length is None:
-            raise ValueError(f'{name} is text, and there is no tokenizer; give {{"prompt_token_ids": ids}}')
-        encode_piece = functools.partial(self._encode_whole, name, add_special_tokens=False)
-        if excess := self._text_length.excess(text, max_tokens, encode_piece):
-            raise ValueError(f"{name} {excess} within max_model_len={self.max_model_len}{self._length_note}")
-        return self._encode_whole(name, text, add_special_tokens)
-
-    def _encode_whole(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"{name} is not valid Unicode: {error}") from error
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False) if text else []
+    def check_generates(self) -> None:
+        if not self._generates:
+            raise ValueError(
+                "this model only pools, and has no output head for tokens or their log-probabilities; "
+                "use embed, classify or score"
+            )
 
     def _make_group(
         self,
         request_id: str,
-        prompt: _TokenizedPrompt,
+        prompt: TokenizedPrompt,
         checked: _CheckedParams,
         adapter: AdapterWeights | None,
         priority: int,
@@ -231,6 +243,7 @@ class InputProcessor:
                 completion=Completion(prompt_ids, params, max_tokens, checked.stops, vocabulary, grammar, experts),
                 processors=processors,
                 adapter=adapter,
+                audio=prompt.audio,
                 sibling_key=sibling_key,
                 cache_salt=prompt.cache_salt,
                 priority=priority,
@@ -252,27 +265,6 @@ class InputProcessor:
         top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
         return SamplingValues(params.temperature, params.min_p, top_k, params.top_p, seed % 2**64)
 
-    def _tokenize(self, name: str, prompt: Any, tokenization: Tokenization, min_output_tokens: int) -> _TokenizedPrompt:
-        check_length = functools.partial(self._check_length, name, min_output_tokens)
-        max_tokens = tokenization.max_tokens
-        if max_tokens == AS_MANY_AS_FIT:
-            max_tokens = self.max_model_len - min_output_tokens
-        check_given_length = check_length if max_tokens is None else functools.partial(_check_truncatable, name)
-        text, token_ids, cache_salt = parse_prompt(name, prompt, check_given_length)
-        num_spared = (0, 0)
-        if token_ids is None:
-            token_ids = self.encode(name, text or "", tokenization.add_special_tokens, max_tokens is not None)
-            if max_tokens is not None and tokenization.add_special_tokens and tokenization.side is None:
-                num_spared = count_added_tokens(self.tokenizer.backend_tokenizer)
-        if max_tokens is not None:
-            side = tokenization.side or ("left" if min_output_tokens else "right")
-            token_ids = truncate(token_ids, max_tokens, side, num_spared)
-        check_length(len(token_ids))
-        if not token_ids:
-            raise ValueError(f"{name} is empty; it needs at least one token")
-        self._check_vocabulary(name, token_ids)
-        return _TokenizedPrompt(text, token_ids, cache_salt)
-
     def _read_priorities(self, priority: Any, count: int) -> list[int]:
         given = one_each("priority", 0 if priority is None else priority, count)
         priorities = [checks.integer("priority", one) for one in given]
@@ -283,20 +275,13 @@ class InputProcessor:
             self._has_warned_of_priority = True
         return [0] * count
 
-    def _check_length(self, name: str, min_output_tokens: int, num_tokens: int) -> None:
-        if num_tokens + min_output_tokens > self.max_model_len:
-            verb = "leave room for an answer" if min_output_tokens else "fit"
-            raise ValueError(
-                f"{name} has {num_tokens} tokens, and at most {self.max_model_len - min_output_tokens} {verb} "
-                f"within max_model_len={self.max_model_len}{self._length_note}"
-            )
-
     def _check_params(self, params: SamplingParams) -> _CheckedParams:
+        self.check_generates()
         checks.instance("sampling_params", params, SamplingParams, "a SamplingParams")
         params = params.clone()
         params.routed_experts |= self._always_reports_routing
         if trace := params.trace_decode_token_ids:
-            self._check_vocabulary("trace_decode_token_ids", trace)
+            self.reader.check_vocabulary("trace_decode_token_ids", trace)
             params.max_tokens = len(trace)
             params.ignore_eos = True
         for name in ("logprobs", "prompt_logprobs"):
@@ -324,9 +309,9 @@ class InputProcessor:
             if getattr(params, name) and self.tokenizer is None:
                 raise ValueError(f"{name}={checks.brief(getattr(params, name))} needs a tokenizer; use {instead}")
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            self._check_vocabulary(name, list(getattr(params, name) or ()))
+            self.reader.check_vocabulary(name, list(getattr(params, name) or ()))
         encode = functools.partial(
-            self._encode_within,
+            self.reader.encode_within,
             "one of bad_words",
             add_special_tokens=False,
             max_tokens=max(self.max_model_len, MAX_BAD_WORD_TOKENS),
@@ -344,11 +329,6 @@ class InputProcessor:
                 adapters[lora] = self._read_adapter(lora)
         return [adapters[lora] for lora in loras]
 
-    def _check_vocabulary(self, name: str, ids: Sequence[int]) -> None:
-        if ids and (min(ids) < 0 or max(ids) >= self._vocab_size):
-            outside = checks.brief(next(token for token in ids if not 0 <= token < self._vocab_size))
-            raise ValueError(f"{name} has the id {outside}; the vocabulary's ids are 0 to {self._vocab_size - 1}")
-
 
 def one_each(name: str, values: Any, num_prompts: int) -> Sequence[Any]:
     if not isinstance(values, list | tuple):
@@ -362,11 +342,6 @@ def _with_truncation(tokenization: Tokenization, params: SamplingParams) -> Toke
     """A request's own limit comes before the call's."""
     own = params.truncate_prompt_tokens
     return tokenization if own is None else tokenization._replace(max_tokens=own)
-
-
-def _check_truncatable(name: str, num_tokens: int) -> None:
-    if num_tokens > _MAX_TOKENS_TO_TRUNCATE:
-        raise ValueError(f"{name} has {num_tokens} tokens; the limit before truncation is {_MAX_TOKENS_TO_TRUNCATE:,}")
 
 
 def _logits_processors(

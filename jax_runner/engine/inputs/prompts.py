@@ -13,23 +13,29 @@ from ... import checks
 type Prompt = str | Mapping[str, Any] | Sequence[int] | ArrayLike
 
 _FORMS = 'a string, a list or array of ids, {"prompt": text} or {"prompt_token_ids": ids}'
+_OPTIONAL_KEYS = {"cache_salt", "multi_modal_data", "token_type_ids"}
 
 
 class TextPrompt(TypedDict):
     prompt: str
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, Any]]  # {"audio": (samples, sample_rate)}
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]  # only handed back with the result
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, Any]]
+    token_type_ids: NotRequired[list[int]]
 
 
 class ParsedPrompt(NamedTuple):
     text: str | None  # None for a prompt given as ids alone
     token_ids: list[int] | None  # None for one that is still to be tokenized
     cache_salt: str | None
+    token_type_ids: list[int] | None  # None: all are 0
+    audio: Any  # as it was given; None: there is none
 
 
 def parse_prompt(name: str, prompt: Any, check_length: Callable[[int], None]) -> ParsedPrompt:
@@ -38,7 +44,9 @@ def parse_prompt(name: str, prompt: Any, check_length: Callable[[int], None]) ->
         prompt = {"prompt_token_ids": prompt}
     checks.instance(name, prompt, str | Mapping, _FORMS)
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-    if fields.keys() - {"cache_salt"} not in ({"prompt"}, {"prompt_token_ids"}, {"prompt", "prompt_token_ids"}):
+    if "encoder_prompt" in fields:
+        return _parse_encoder_and_decoder(name, fields, check_length)
+    if fields.keys() - _OPTIONAL_KEYS not in ({"prompt"}, {"prompt_token_ids"}, {"prompt", "prompt_token_ids"}):
         raise ValueError(f"{name} has the keys {checks.brief(list(fields))}; it must be {_FORMS}")
     text = fields.get("prompt")
     has_ids = "prompt_token_ids" in fields
@@ -47,7 +55,35 @@ def parse_prompt(name: str, prompt: Any, check_length: Callable[[int], None]) ->
     cache_salt = fields.get("cache_salt")
     checks.instance(f"cache_salt of {name}", cache_salt, str | None, "a string")
     token_ids = _read_ids(name, fields["prompt_token_ids"], check_length) if has_ids else None
-    return ParsedPrompt(text, token_ids, cache_salt)
+    token_types = fields.get("token_type_ids")
+    if token_types is not None:
+        token_types = _read_ids(name, token_types, check_length, "token_type_ids")
+        if token_ids is None or len(token_types) != len(token_ids):
+            raise ValueError(f"{name} has {len(token_types)} token_type_ids, and needs as many prompt_token_ids")
+    return ParsedPrompt(text, token_ids, cache_salt, token_types, _read_audio(name, fields.get("multi_modal_data")))
+
+
+def _parse_encoder_and_decoder(
+    name: str, fields: Mapping[str, Any], check_length: Callable[[int], None]
+) -> ParsedPrompt:
+    """vLLM's other form for Whisper."""
+    for key in fields:
+        checks.one_of(f"each key of {name}", key, ("encoder_prompt", "decoder_prompt"))
+    encoder = parse_prompt(f"encoder_prompt of {name}", fields["encoder_prompt"], check_length)
+    decoder_prompt = fields.get("decoder_prompt")
+    decoder = parse_prompt(name, "" if decoder_prompt is None else decoder_prompt, check_length)
+    if encoder.text or encoder.token_ids or encoder.audio is None or decoder.audio is not None:
+        raise ValueError(f"{name} must have its audio in encoder_prompt, and all its text in decoder_prompt")
+    return decoder._replace(audio=encoder.audio, cache_salt=decoder.cache_salt or encoder.cache_salt)
+
+
+def _read_audio(name: str, multi_modal_data: Any) -> Any:
+    checks.instance(f"multi_modal_data of {name}", multi_modal_data, Mapping | None, "a dictionary")
+    if others := [kind for kind in multi_modal_data or () if kind != "audio"]:
+        raise ValueError(
+            f"{name} has multi_modal_data of the kind {checks.brief(others[0])}; only 'audio' is supported"
+        )
+    return (multi_modal_data or {}).get("audio")
 
 
 def as_prompt_list(prompts: Any) -> Sequence[Any]:
@@ -72,10 +108,10 @@ def _is_ids(prompt: Any) -> bool:
     return getattr(prompt, "ndim", 0) > 0
 
 
-def _read_ids(name: str, ids: Any, check_length: Callable[[int], None]) -> list[int]:
+def _read_ids(name: str, ids: Any, check_length: Callable[[int], None], key: str = "prompt_token_ids") -> list[int]:
     if hasattr(ids, "__array__"):
         check_length(math.prod(np.shape(ids)))
         ids = np.asarray(ids).tolist()
-    checks.instance(f"prompt_token_ids of {name}", ids, list | tuple | range, "a list of integers")
+    checks.instance(f"{key} of {name}", ids, list | tuple | range, "a list of integers")
     check_length(checks.length(ids))
     return [token if type(token) is int else checks.integer(f"each id of {name}", token) for token in ids]

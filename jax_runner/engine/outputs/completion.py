@@ -35,6 +35,7 @@ class Completion:
         self.max_tokens = max_tokens
         self._stop_reason: int | str | None = None
         self.error: str | None = None  # why it failed
+        self.pooled: np.ndarray | None = None  # what a pooling request gets in place of tokens
         self._prompt_ids = prompt_ids
         self._params = params
         self._vocabulary = vocabulary
@@ -56,6 +57,10 @@ class Completion:
         # Text is far cheaper to make in one piece, so it waits for the end or for a caller, unless it may stop us.
         if token in self._stop_ids or len(self.token_ids) >= self.max_tokens or self._params.stop:
             self._check_stop(len(self.token_ids))
+
+    def end_with(self, pooled: np.ndarray) -> None:
+        self.pooled = pooled
+        self.finish_reason = "stop"
 
     def fail(self, error: str) -> None:
         """Ends it with the tokens that it has."""
@@ -84,7 +89,7 @@ class Completion:
         self.drop_unused_routing()
         chosen = (entry[token].logprob for entry, token in zip(self.logprobs, self.token_ids, strict=False))
         self._cumulative_logprob = sum(chosen)
-        self.finish_reason = None
+        self.finish_reason = None if self.pooled is None else "stop"
         self._stop_reason = None
         self._text = None
         self._num_detokenized = 0

@@ -1,16 +1,19 @@
 """Which pages each request holds, and which of them it finds in the prefix cache.
 
 A table for full attention gets the pages of a whole prefill at once. One with a sliding window gets them chunk by
-chunk, and gives back those that the window has left.
+chunk, and gives back those that the window has left. An encoder's pages come from the same pool. They are found in the
+cache by the clip, all or none.
 """
 
 import dataclasses
 
 from ..records import Limits, NewPage
 from ..request import Request
-from .page_pool import PagePool
+from .page_pool import PageKey, PagePool
 from .prefix_hashing import PrefixHasher
 from .snapshot_pool import SnapshotPool
+
+_ENCODER_TABLE = -1
 
 
 @dataclasses.dataclass(slots=True)
@@ -21,6 +24,8 @@ class BlockTables:
     first_held: list[int]  # by table: the entries before this one have been given back, and mean nothing
     capacity: int  # tokens for which every table has pages
     num_cached_blocks: int  # those that the prefix cache knows of
+    encoder_pages: list[int]
+    needs_encoding: bool  # they were blank when it got them
 
 
 class KVCacheManager:
@@ -34,16 +39,26 @@ class KVCacheManager:
         self._windows = limits.windows
         self._num_sliding = sum(window is not None for window in limits.windows)
 
-    def allocate_prefill(self, request: Request, max_cached_tokens: int) -> BlockTables | None:
-        """Pages for all its known tokens, starting with the longest cached prefix. None if too few are free."""
+    def allocate_prefill(
+        self, request: Request, max_cached_tokens: int, may_encode: bool = False
+    ) -> BlockTables | None:
+        """Pages for all its known tokens, starting with the longest cached prefix.
+
+        None if too few are free, or if its clip needs the encoder and may not have it.
+        """
         self._hasher.start(request)
+        encoder_pages = self._find_encoder_pages(request)
+        num_unencoded = self._limits.num_encoder_pages - len(encoder_pages)
+        if num_unencoded and not may_encode:
+            return None
         max_cached_blocks = max_cached_tokens // self._page_size if self._hasher.shares_pages(request) else 0
         num_cached, tables = self._find_longest_prefix(request, max_cached_blocks)
         num_new = self._num_blocks(request.num_known_tokens) - num_cached
         first_held = [self._first_needed(window, num_cached * self._page_size) for window in self._windows]
         cached = [page for pages, first in zip(tables, first_held, strict=True) for page in pages[first:]]
+        cached += encoder_pages
         # A sliding table must be able to take its next page now, and to hold a whole window later.
-        needed_now = num_new * (len(tables) - self._num_sliding) + self._num_sliding
+        needed_now = num_new * (len(tables) - self._num_sliding) + self._num_sliding + num_unencoded
         needed_later = self._limits.pages_needed(request.num_known_tokens) - len(cached)
         if not self.pool.touch(cached, num_spare=max(needed_now, needed_later)):
             return None
@@ -51,7 +66,9 @@ class KVCacheManager:
             if window is None:
                 pages.extend(self.pool.allocate() for _ in range(num_new))
         capacity = min(map(len, tables)) * self._page_size if tables else self._limits.max_model_len
-        return BlockTables(tables, first_held, capacity, num_cached)
+        if num_unencoded:
+            encoder_pages = self._allocate_encoder_pages(request)
+        return BlockTables(tables, first_held, capacity, num_cached, encoder_pages, needs_encoding=num_unencoded > 0)
 
     def max_prefill_len(self, blocks: BlockTables) -> int:
         """The length up to which the free pages can take a prefill."""
@@ -106,6 +123,24 @@ class KVCacheManager:
         entries = range(min(blocks.first_held, default=0), max(map(len, blocks.tables), default=0))
         held = list(zip(blocks.tables, blocks.first_held, strict=True))
         self.pool.free([pages[entry] for entry in entries for pages, first in held if first <= entry < len(pages)])
+        self.pool.free(blocks.encoder_pages)  # last, and so evicted last: they cost the most to compute
+
+    def _find_encoder_pages(self, request: Request) -> list[int]:
+        found = [page for page in map(self.pool.find_cached, self._encoder_keys(request)) if page is not None]
+        return found if len(found) == self._limits.num_encoder_pages else []
+
+    def _allocate_encoder_pages(self, request: Request) -> list[int]:
+        """The encoder runs before the step's decoder, so this very step may share them."""
+        pages = [self.pool.allocate() for _ in range(self._limits.num_encoder_pages)]
+        for page, key in zip(pages, self._encoder_keys(request), strict=False):
+            self.pool.cache(page, key)
+        return pages
+
+    def _encoder_keys(self, request: Request) -> list[PageKey]:
+        """It has none if it shares no pages."""
+        count = self._limits.num_encoder_pages if self._hasher.shares_pages(request) else 0
+        root = request.page_hashes[0]
+        return [(_ENCODER_TABLE, root + entry.to_bytes(4)) for entry in range(count)]
 
     def _find_longest_prefix(self, request: Request, max_blocks: int) -> tuple[int, list[list[int]]]:
         """The longest that is cached as far back as each table's window reaches: its blocks, and its pages by table."""

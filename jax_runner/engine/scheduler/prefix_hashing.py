@@ -11,7 +11,7 @@ from ..request import Request
 class PrefixHasher:
     page_size: int
     prefix_caching: bool
-    can_resume: bool  # False if some layers keep state by slot, and there is no room for snapshots of it
+    can_resume: bool  # False for bidirectional layers, and for recurrent ones with no room for snapshots
     long_threshold: int  # LongRoPE's, or else max_model_len; a longer prefill has other factors, and so other keys
 
     def shares_pages(self, request: Request) -> bool:
@@ -20,7 +20,7 @@ class PrefixHasher:
     def start(self, request: Request) -> None:
         """Comes before each prefill. `request.page_hashes` is then a root, and the pages' that were asked for."""
         root = b"long" if request.num_known_tokens > self.long_threshold else b"short"
-        root += request.adapter_key
+        root += request.adapter_key + request.audio_key
         if request.cache_salt is not None:
             root += b"salt" + hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest()
         if not self.prefix_caching:

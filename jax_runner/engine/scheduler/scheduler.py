@@ -47,7 +47,7 @@ class Scheduler:
         self.hasher = PrefixHasher(
             page_size=limits.page_size,
             prefix_caching=prefix_caching,
-            can_resume=not limits.is_recurrent or limits.num_snapshots > 0,
+            can_resume=limits.num_snapshots > 0 if limits.is_recurrent else not limits.is_bidirectional,
             long_threshold=limits.max_model_len if long_threshold is None else long_threshold,
         )
         self._limits = limits
@@ -116,9 +116,13 @@ class Scheduler:
                 budget = self._schedule_prefill(request, budget, rows, new_pages)
 
         # Then waiting requests. Admitting right after a preemption would only cause the next one.
-        while budget and self.num_preemptions == preemptions_before and (admitted := self._admit()):
+        encodes_left = self._limits.max_num_encodes
+        while budget and self.num_preemptions == preemptions_before:
+            if (admitted := self._admit(budget, may_encode=encodes_left > 0)) is None:
+                break
             request, admission = admitted
             admissions.append(admission)
+            encodes_left -= admission.audio_to_encode is not None
             budget = self._schedule_prefill(request, budget, rows, new_pages)
 
         if not rows:
@@ -194,7 +198,10 @@ class Scheduler:
             prefilling.append(request)
         prompt_outputs = [output for request in prefilling if (output := request.pending_prompt_output)]
         hidden_layers = {layer for output in prompt_outputs for layer in output.layers}
-        return self._token_budget(num_decodes * self._limits.decode_query_len, num_prefill_tokens, len(hidden_layers))
+        budget = self._token_budget(num_decodes * self._limits.decode_query_len, num_prefill_tokens, len(hidden_layers))
+        if self._limits.is_bidirectional and prefilling:
+            return max(budget, prefilling[0].num_known_tokens)
+        return budget
 
     def _append_pages(self, request: Request, length: int, new_pages: list[NewPage]) -> bool:
         """Adds pages up to `length`, preempting the last in `running` for them. False if that came to this one."""
@@ -212,17 +219,17 @@ class Scheduler:
         new_pages += self.kv_cache.append(running.blocks, running.slot, length)
         return True
 
-    def _admit(self) -> tuple[Request, Admission] | None:
+    def _admit(self, budget: int, may_encode: bool) -> tuple[Request, Admission] | None:
         """Starts the first waiting request that is ready, if there are a slot and pages for its prefill."""
         if not self.waiting or not self._free_slots:
             return None
         eligible = itertools.islice(self.waiting, 1 + _MAX_SKIPS - self._num_skips)
-        request = next(filter(self._is_ready, eligible), None)
+        request = next((request for request in eligible if self._is_ready(request, budget)), None)
         if request is None or request.num_in_flight:
             return None
         prefill_len = request.num_known_tokens
         max_cached_tokens = 0 if request in self.retrying else request.max_cached_tokens
-        if (blocks := self.kv_cache.allocate_prefill(request, max_cached_tokens)) is None:
+        if (blocks := self.kv_cache.allocate_prefill(request, max_cached_tokens, may_encode)) is None:
             return None
 
         self._num_skips = 0 if request is next(iter(self.waiting)) else self._num_skips + 1
@@ -265,9 +272,14 @@ class Scheduler:
             adapter_to_load=lora.adapter_to_load,
             sampling=request.sampling,
             processors=request.processors,
+            first_text_len=request.first_text_len,
+            encoder_pages=blocks.encoder_pages,
+            audio_to_encode=request.audio if blocks.needs_encoding else None,
         )
 
-    def _is_ready(self, request: Request) -> bool:
+    def _is_ready(self, request: Request, budget: int) -> bool:
+        if self._limits.is_bidirectional and request.num_known_tokens > budget:  # shorter ones may fill the step
+            return False
         if self.snapshots is not None and self.snapshots.must_wait(request):
             return False
         return self._loras.has_room(request.adapter)

@@ -13,7 +13,7 @@ class ScheduledRequest(NamedTuple):
     slot: int
     num_tokens: int
     prefill_start: int | None  # the position of its first token; None if it is decoding
-    sampler: SamplerKind | None  # None if it gets no token yet
+    sampler: SamplerKind | None  # None if it gets no token, or no pooled result, yet
 
 
 class SchedulerOutput(NamedTuple):
@@ -22,11 +22,11 @@ class SchedulerOutput(NamedTuple):
 
 
 def make_batch(rows: list[ScheduledRequest], admissions: list[Admission], new_pages: list[NewPage]) -> ScheduledBatch:
-    sampled_requests = [row.request for row in rows if row.sampler is not None]
     # A chunk that stops for a snapshot gets no token, and may come before rows that do.
-    num_sampled_rows = len(rows)
-    while num_sampled_rows and rows[num_sampled_rows - 1].sampler is None:
-        num_sampled_rows -= 1
+    ready = {index: row.request for index, row in enumerate(rows) if row.sampler is not None}
+    sampled = {index: request for index, request in ready.items() if request.pooling is None}
+    pooled = {index: request.pooling for index, request in ready.items() if request.pooling is not None}
+    sampled_requests = sampled.values()
     prefilling = [row.request for row in rows if row.prefill_start is not None]
     prompt_outputs = [output for request in prefilling if (output := request.pending_prompt_output)]
     return ScheduledBatch(
@@ -35,7 +35,7 @@ def make_batch(rows: list[ScheduledRequest], admissions: list[Admission], new_pa
         query_lens=tuple(row.num_tokens for row in rows),
         new_pages=new_pages,
         num_decode_rows=len(rows) - len(prefilling),
-        num_sampled_rows=num_sampled_rows,
+        num_sampled_rows=max(sampled, default=-1) + 1,
         sampler=max({row.sampler for row in rows if row.sampler is not None}, default=SamplerKind.GREEDY),
         has_processors=any(request.processors is not None for request in sampled_requests),
         has_grammar=any(request.completion.grammar is not None for request in sampled_requests),
@@ -43,4 +43,5 @@ def make_batch(rows: list[ScheduledRequest], admissions: list[Admission], new_pa
         wants_prompt_logprobs=any(not output.layers for output in prompt_outputs),
         hidden_layers=tuple(sorted({layer for output in prompt_outputs for layer in output.layers})),
         wants_routed_experts=any(row.request.params.routed_experts for row in rows),
+        pooling=tuple(map(pooled.get, range(max(pooled, default=-1) + 1))),
     )

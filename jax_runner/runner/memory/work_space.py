@@ -17,7 +17,9 @@ import jax
 
 from ...engine.records import SamplerKind
 from ..plan import RunnerPlan
+from ..step.encoder import run_encoder
 from ..step.forward import run_model
+from ..step.pooling import pack_pooling, pool_rows
 from ..step.processor_tables import pack_masks
 from ..step.program import Program, jitted, lay_out
 from ..step.sampler import prompt_logprobs, sample_tokens, sample_with_processors, token_logprobs
@@ -51,21 +53,30 @@ def working_bytes(sketch: RunnerPlan, compile_program: Callable[..., Any]) -> in
     one_token = [bucket for bucket in sketch.dispatcher.buckets if bucket.num_input_tokens == 1]
     for bucket in dict.fromkeys([largest["mixed"], *one_token]):
         _, state, _, last, states = measure("model", run_model, (bucket,), *sketch.model_arguments(bucket))
-        if states is not None:
+        if states is not None and sketch.config.generates:
             measure("prompt logprobs", prompt_logprobs, (bucket,), weights, states)
     if sketch.proposer is not None:
         for bucket in dict.fromkeys([*largest.values(), *one_token]):
             for call in sketch.proposer.dummy_calls(bucket)[-1:]:
                 measure(call.program.name, call.program, call.static, *sketch.proposer_arguments(call))
+    upload_bytes = 0
+    for num_clips in sketch.dispatcher.encoder_clips[-1:]:
+        arrays = sketch.encoder_arguments(num_clips)
+        measure("encoder", run_encoder, (num_clips,), *arrays)
+        upload_bytes += total_bytes(arrays[-1])
 
     rows = sketch.limits.max_num_seqs
-    arrays = weights, state, last, sketch.processor_tables, mask_shape(sketch, rows)
-    _, _, tokens, logits = measure("sampler", sample_with_processors, (rows, SamplerKind.FILTERED), *arrays)
-    measure("token logprobs", token_logprobs, (rows,), logits, tokens)
-    if rows > 1 and sketch.spec.decode_query_len == 1:
-        measure("sampler", sample_tokens, (1, SamplerKind.GREEDY), weights, state, last)
+    if sketch.config.pooler is not None:
+        measure("pooler", pool_rows, (rows,), weights, last, jax.eval_shape(lambda: pack_pooling([], rows)))
+    if sketch.config.generates:
+        arrays = weights, state, last, sketch.processor_tables, mask_shape(sketch, rows)
+        _, _, tokens, logits = measure("sampler", sample_with_processors, (rows, SamplerKind.FILTERED), *arrays)
+        measure("token logprobs", token_logprobs, (rows,), logits, tokens)
+        if rows > 1 and sketch.spec.decode_query_len == 1:
+            measure("sampler", sample_tokens, (1, SamplerKind.GREEDY), weights, state, last)
+        upload_bytes += total_bytes(mask_shape(sketch, rows))
 
-    step_bytes = sum(result_bytes.values()) + _tapped_bytes(sketch) + total_bytes(mask_shape(sketch, rows))
+    step_bytes = sum(result_bytes.values()) + _tapped_bytes(sketch) + upload_bytes
     return _lazy_bytes(sketch) + _STEPS_IN_FLIGHT * step_bytes + sum(sorted(temp_bytes.values())[-2:])
 
 
@@ -79,4 +90,5 @@ def _tapped_bytes(sketch: RunnerPlan) -> int:
 def _lazy_bytes(sketch: RunnerPlan) -> int:
     """What is made when it is first needed: the processors' tables, the open masks, and an adapter's upload."""
     allow_all_masks = [mask_shape(sketch, rows) for rows in sketch.dispatcher.sampler_rows]
-    return total_bytes((sketch.processor_tables, allow_all_masks, sketch.lora_layout.shapes(1)))
+    for_samplers = (sketch.processor_tables, allow_all_masks) if sketch.config.generates else ()
+    return total_bytes((for_samplers, sketch.lora_layout.shapes(1)))

@@ -26,6 +26,8 @@ _HEADER = np.dtype(
         ("prefill_len", np.int32),
         ("max_computed", np.int32),
         ("lora_index", np.int32),
+        ("first_text_len", np.int32),
+        ("encoder_seq_len", np.int32),
         ("temperature", np.float32),
         ("min_p", np.float32),
         ("top_k", np.int32),
@@ -38,9 +40,9 @@ _HEADER_WORDS = num_words(_HEADER)
 
 
 def blank_admissions(limits: Limits) -> np.ndarray:
-    """[segments, header + tokens + each table's pages] an upload that admits nobody."""
+    """[segments, header + tokens + the encoder's pages + each table's] an upload that admits nobody."""
     length = _segment_len(limits.page_size)
-    num_pages = num_tables(limits) * length // limits.page_size
+    num_pages = limits.num_encoder_pages + num_tables(limits) * length // limits.page_size
     upload = np.zeros((_SEGMENTS_PER_UPLOAD, _HEADER_WORDS + length + num_pages), np.int32)
     upload[:, :_HEADER_WORDS].view(_HEADER)["slot"] = limits.max_num_seqs
     return upload
@@ -64,6 +66,8 @@ def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: L
     header["prefill_len"] = len(admission.token_ids)
     header["max_computed"] = admission.max_computed
     header["lora_index"] = admission.lora_index
+    header["first_text_len"] = limits.max_model_len if admission.first_text_len is None else admission.first_text_len
+    header["encoder_seq_len"] = limits.encoder_len
     for name, value in admission.sampling._asdict().items():
         header[name] = value
     settings = (admission.processors or LogitsProcessorParams())._asdict()
@@ -74,8 +78,10 @@ def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: L
     tokens = admission.token_ids[segment * length : (segment + 1) * length]
     row[_HEADER_WORDS:][: len(tokens)] = tokens
 
+    encoder_pages, own_pages = np.split(row[_HEADER_WORDS + length :], [limits.num_encoder_pages])
+    encoder_pages[:] = admission.encoder_pages
     num_pages = length // limits.page_size
-    by_table = row[_HEADER_WORDS + length :].reshape(-1, num_pages)
+    by_table = own_pages.reshape(-1, num_pages)
     for entries, table, stride in zip(by_table, admission.pages, limits.page_strides, strict=False):
         pages = table[segment * num_pages : (segment + 1) * num_pages]
         entries[: len(pages)] = [page * stride for page in pages]
@@ -84,7 +90,7 @@ def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: L
 class Segments(NamedTuple):
     header: dict[str, jax.Array]  # [segments] by field
     token_ids: jax.Array  # [segments, segment_len]
-    pages: jax.Array  # [segments, tables * pages of a segment]
+    pages: jax.Array  # [segments, the encoder's pages + tables * pages of a segment]
 
 
 def read_segments(spec: ProgramSpec, upload: jax.Array) -> Segments:
@@ -103,9 +109,14 @@ def admit_requests(spec: ProgramSpec, *, state: RequestState, upload: jax.Array)
         top_p=header["top_p"],
         seed=lax.bitcast_convert_type(header["seed"], jnp.uint32),
     )
+    num_encoder_pages = 0 if state.cross_page_table is None else state.cross_page_table.shape[1]
+    encoder_pages, pages = jnp.split(pages, [num_encoder_pages], axis=1)
 
     def set_rows(by_slot: jax.Array, values: jax.Array) -> jax.Array:
         return by_slot.at[slots].set(values, mode="drop")
+
+    def set_optional(by_slot: jax.Array | None, values: jax.Array) -> jax.Array | None:
+        return None if by_slot is None else set_rows(by_slot, values)
 
     def set_segments(tables: jax.Array, values: jax.Array) -> jax.Array:
         tables = rearrange(tables, "(table slot) column -> table slot column", slot=state.num_slots)
@@ -122,9 +133,12 @@ def admit_requests(spec: ProgramSpec, *, state: RequestState, upload: jax.Array)
         prefill_lens=set_rows(state.prefill_lens, header["prefill_len"]),
         sampling=jax.tree.map(set_rows, state.sampling, sampling),
         processors=set_rows(state.processors, header["processors"]),
-        max_computed=None if state.max_computed is None else set_rows(state.max_computed, header["max_computed"]),
+        max_computed=set_optional(state.max_computed, header["max_computed"]),
         num_drafts=state.num_drafts,
-        lora_indices=None if state.lora_indices is None else set_rows(state.lora_indices, header["lora_index"]),
+        lora_indices=set_optional(state.lora_indices, header["lora_index"]),
+        first_text_lens=set_optional(state.first_text_lens, header["first_text_len"]),
+        cross_page_table=set_optional(state.cross_page_table, encoder_pages),
+        encoder_seq_lens=set_optional(state.encoder_seq_lens, header["encoder_seq_len"]),
     )
 
 

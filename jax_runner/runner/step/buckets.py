@@ -57,18 +57,24 @@ class Dispatcher:
         eager: bool = False,
         smallest_default: int = 1,
         step_overhead: int = 0,  # what a step costs before its first token, in tokens
+        decodes: bool = True,  # False for a model that only pools
+        longest_whole_prompt: int = 0,  # if prompts can't be chunked
+        max_num_encodes: int = 0,
     ) -> None:
         self.decode_query_len = decode_query_len
         self._mode = Mode.EAGER if eager else Mode.COMPILED
         self._max_num_seqs = max_num_seqs
         self._max_tokens = max_num_batched_tokens
         self._step_overhead = step_overhead
+        self._decodes = decodes
+        self._longest_whole_prompt = longest_whole_prompt
         if token_buckets is None:
             self._decode, self._mixed = self._default_buckets(smallest_default)
         else:
             self._decode, self._mixed = self._buckets_of(token_buckets, smallest_mixed=1)
         # Sampling has a ladder of its own, so that a long chunk of one request computes one row of logits.
         self.sampler_rows = sorted({*_powers_of_two(max_num_seqs), max_num_seqs})
+        self.encoder_clips = _powers_of_two(max_num_encodes)
 
     @property
     def buckets(self) -> list[Bucket]:
@@ -113,17 +119,21 @@ class Dispatcher:
     def most_tapped_tokens(self, num_taps: int) -> int:
         """A step that returns many layers' states is kept short, or they would take gigabytes from the cache."""
         edges = [bucket.num_input_tokens for bucket in self._mixed]
-        # It must still hold every decode and some prefill.
-        least = next((edge for edge in edges if edge > self._max_num_seqs * self.decode_query_len), edges[-1])
+        # It must still hold every decode and some prefill, or a whole prompt.
+        needed = self._longest_whole_prompt or self._max_num_seqs * self.decode_query_len + 1
+        least = next((edge for edge in edges if edge >= needed), edges[-1])
         return max([least, *(edge for edge in edges if edge * num_taps <= _FULL_SIZE_TAPS * self._max_tokens)])
 
     def sampler_rows_for(self, num_rows: int) -> int:
         return self.sampler_rows[bisect.bisect_left(self.sampler_rows, num_rows)]
 
+    def encoder_clips_for(self, num_clips: int) -> int:
+        return self.encoder_clips[bisect.bisect_left(self.encoder_clips, num_clips)]
+
     def _buckets_of(self, ladder: Sequence[int], smallest_mixed: int) -> tuple[list[Bucket], list[Bucket]]:
         rungs = sorted({rung for rung in ladder if rung < self._max_tokens} | {self._max_tokens})
         decode: list[Bucket] = []
-        for rung in rungs:
+        for rung in rungs if self._decodes else ():
             num_reqs = min(rung // self.decode_query_len, self._max_num_seqs)
             if num_reqs > (decode[-1].num_reqs if decode else 0):
                 decode.append(Bucket(rung, num_reqs, self.decode_query_len))

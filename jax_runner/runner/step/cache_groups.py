@@ -11,11 +11,12 @@ import jax.numpy as jnp
 
 from ...attention import AttentionConfig, PagedCache
 from ...attention.paged.context_parallel import kernel_config
-from ...models.cache_spec import CacheSpec, PagedCacheSpec, RecurrentCacheSpec
+from ...models.cache_spec import CacheSpec, CrossCacheSpec, EncoderOnlyCacheSpec, PagedCacheSpec, RecurrentCacheSpec
 from ...models.config import ModelConfig
 
 MAX_RECURRENT_PREFILLS = 16  # in one step; a scan pays for each, whether it is there or not
 _MAX_WASTE = 0.2  # of a sliding group's pages
+_ATTENDING = PagedCacheSpec, CrossCacheSpec, EncoderOnlyCacheSpec
 
 type BackendChoice = Callable[[AttentionConfig], AttentionConfig]
 type RecurrentStates = dict[int, dict[str, jax.Array]]  # by recurrent group and by name, [layers * slots, ...]
@@ -51,6 +52,8 @@ class CacheGroups:
 
     For example, 4 full and 8 sliding layers with equal heads make three tables of depth 4. If the sliding layers' heads
     are half as wide, their stride is 2, and all 8 fit one table.
+
+    Cross-attention has the layers and the heads of the decoder's own, so its pages are like those of the one table.
     """
 
     specs: tuple[CacheSpec, ...]  # with page size and backend
@@ -63,9 +66,11 @@ class CacheGroups:
         cls, config: ModelConfig, page_size: int, choose_backend: BackendChoice, context_size: int = 1
     ) -> "CacheGroups":
         def with_backend(spec: CacheSpec) -> CacheSpec:
-            if not isinstance(spec, PagedCacheSpec):
+            if not isinstance(spec, _ATTENDING):
                 return spec
-            attention = kernel_config(dataclasses.replace(spec.attention, page_size=page_size), context_size)
+            attention = dataclasses.replace(spec.attention, page_size=page_size)
+            if context_size > 1:
+                attention = kernel_config(attention, context_size)
             return dataclasses.replace(spec, attention=choose_backend(attention))
 
         groups = config.cache_groups
@@ -79,6 +84,19 @@ class CacheGroups:
     def recurrent(self) -> dict[int, RecurrentCacheSpec]:
         return {group: spec for group, spec in enumerate(self.specs) if isinstance(spec, RecurrentCacheSpec)}
 
+    @functools.cached_property
+    def cross(self) -> CrossCacheSpec | None:
+        return next((spec for spec in self.specs if isinstance(spec, CrossCacheSpec)), None)
+
+    @functools.cached_property
+    def encoder_only(self) -> EncoderOnlyCacheSpec | None:
+        """A model that has this group has no other."""
+        return next((spec for spec in self.specs if isinstance(spec, EncoderOnlyCacheSpec)), None)
+
+    @property
+    def attentions(self) -> list[AttentionConfig]:
+        return [spec.attention for spec in self.specs if isinstance(spec, _ATTENDING)]
+
     @property
     def is_recurrent(self) -> bool:
         return bool(self.recurrent)
@@ -86,11 +104,11 @@ class CacheGroups:
     @property
     def backend(self) -> str:
         """The attention backends' names."""
-        return "+".join(dict.fromkeys(spec.attention.backend for spec in self.paged.values())) or "none"
+        return "+".join(dict.fromkeys(attention.backend for attention in self.attentions)) or "none"
 
     @property
     def is_interpreted(self) -> bool:
-        return any(spec.attention.interpret for spec in self.paged.values())
+        return any(attention.interpret for attention in self.attentions)
 
     @functools.cached_property
     def strides(self) -> dict[int, int]:

@@ -34,6 +34,7 @@ class CachedContext(Context):
         backends: Mapping[Hashable, Any],
         taps: tuple[int, ...] = (),
         lora_mask: jax.Array | None = None,
+        cross_metadata: AttentionMetadata | None = None,
     ) -> None:
         super().__init__(config, positions, cache, unroll, taps, lora_mask)
         self.is_real = jnp.arange(len(positions)) < metadata.query_starts[-1]
@@ -47,6 +48,8 @@ class CachedContext(Context):
             else plan_context_parallel(spec.attention, metadata, _CONTEXT_AXIS)
             for group, spec in groups.paged.items()
         }
+        if groups.cross is not None and cross_metadata is not None:
+            self._cross_plan = plan_attention(groups.cross.attention, cross_metadata)
 
     def attend(self, qkv: jax.Array, layer: int) -> jax.Array:
         return self._attend(qkv, layer, sinks=None)
@@ -76,6 +79,14 @@ class CachedContext(Context):
             output, view = context_parallel_attention(*arguments, _CONTEXT_AXIS, sinks=sinks, write_cache=write_cache)
 
         pool = PagedCache(view.keys.reshape(pool.keys.shape), view.values.reshape(pool.keys.shape), pool.num_layers)
+        self.cache = self.cache._replace(pages=pool)
+        return output
+
+    def cross_attend(self, queries: jax.Array, layer: int) -> jax.Array:
+        _, index = self._cache_place_of(len(self.config.layers) + layer)
+        assert self.cache.pages is not None
+        plan = self._cross_plan
+        output, pool, _ = paged_attention(plan.config, queries, self.cache.pages, plan, index, write_cache=False)
         self.cache = self.cache._replace(pages=pool)
         return output
 

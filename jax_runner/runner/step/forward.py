@@ -3,13 +3,15 @@
 It hands its last hidden states over in one shape for all buckets, so that samplers are compiled by row count alone.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ...models.layers.linear import LoRAStacks, attach_lora
+from ...models.layers.pooler import pool_states
 from ..distributed.partitions import BY_DEVICE, BY_REPLICA
+from .bidirectional_context import BidirectionalContext
 from .buckets import Bucket
 from .cache_groups import Cache
 from .cached_context import CachedContext
@@ -21,6 +23,8 @@ from .spec import ProgramSpec, Weights
 
 
 class LastHiddenStates(NamedTuple):
+    """A bidirectional model's are those that its pooler takes."""
+
     hidden: jax.Array  # [max_num_seqs * decode_query_len, hidden] by row: at its last token, and then at its drafts
     slots: jax.Array  # [max_num_seqs] padding's slot where a row gets no token
     num_samples: jax.Array | None  # [max_num_seqs] how many of a row's states are real; None without drafts
@@ -54,6 +58,8 @@ def run_model(
     """
     model = spec.model(weights)
     inputs, state = prepare_inputs(state, upload, bucket, spec.page_size, spec.decode_query_len)
+    if model.config.is_bidirectional:
+        return cache, state, None, *_run_bidirectional(spec, model, inputs, state, taps)
     lora_mask = None
     if state.lora_indices is not None:
         attach_lora(model, lora)
@@ -69,12 +75,37 @@ def run_model(
         backends=dict(spec.backends),
         taps=taps,
         lora_mask=lora_mask,
+        cross_metadata=inputs.cross_metadata,
     )
     hidden = model.forward(inputs.token_ids, context)
     last = _last_hidden_states(hidden, inputs, spec.decode_query_len, state.num_slots)
     states = AllHiddenStates(hidden, inputs.next_token_ids, context.tapped or None) if bucket.kind == "mixed" else None
     routed_experts = stack_routed_experts(model.config, context.routed_experts, bucket.num_input_tokens)
     return context.cache, state, routed_experts, last, states
+
+
+def _run_bidirectional(
+    spec: ProgramSpec, model: Any, inputs: InputBatch, state: RequestState, taps: tuple[int, ...]
+) -> tuple[LastHiddenStates, AllHiddenStates]:
+    metadata = inputs.metadata
+    context = BidirectionalContext(
+        model.config,
+        spec.groups,
+        metadata.seq_lens,
+        num_tokens=inputs.num_input_tokens,
+        max_seq_len=state.token_ids.shape[1],
+        unroll=spec.unroll,
+        backends=dict(spec.backends),
+        taps=taps,
+    )
+    assert state.first_text_lens is not None
+    is_second = inputs.positions >= gather_slots(state.first_text_lens, inputs.token_slots)
+    context.token_type_ids = is_second.astype(jnp.int32)
+    hidden = model.forward(inputs.token_ids, context)
+    padding = (0, state.num_slots - metadata.num_reqs)
+    pooled = jnp.pad(pool_states(model.config.pooler.method, hidden, metadata), [padding, (0, 0)])
+    last = LastHiddenStates(pooled, jnp.pad(inputs.sampling_slots, padding, constant_values=state.num_slots), None)
+    return last, AllHiddenStates(hidden, inputs.next_token_ids, context.tapped or None)
 
 
 def _last_hidden_states(hidden: jax.Array, inputs: InputBatch, query_len: int, num_slots: int) -> LastHiddenStates:

@@ -37,6 +37,9 @@ class RequestState(NamedTuple):
     max_computed: jax.Array | None  # [slots] where drafts must end; None without drafts
     num_drafts: jax.Array | None  # [slots] those proposed for this step, which follow the last token; None likewise
     lora_indices: jax.Array | None  # [slots] None without adapters
+    first_text_lens: jax.Array | None  # [slots] where the second token type starts; None for a causal model
+    cross_page_table: jax.Array | None  # [slots, encoder pages] None without an encoder
+    encoder_seq_lens: jax.Array | None  # [slots] None likewise
 
     @classmethod
     def zeros(cls, limits: Limits) -> "RequestState":
@@ -60,6 +63,9 @@ class RequestState(NamedTuple):
             max_computed=per_slot(jnp.int32) if limits.num_drafts else None,
             num_drafts=per_slot(jnp.int32) if limits.num_drafts else None,
             lora_indices=per_slot(jnp.int32) if limits.max_loras else None,
+            first_text_lens=per_slot(jnp.int32) if limits.is_bidirectional else None,
+            cross_page_table=per_slot(jnp.int32, limits.num_encoder_pages) if limits.encoder_len else None,
+            encoder_seq_lens=per_slot(jnp.int32) if limits.encoder_len else None,
         )
 
     @property

@@ -33,6 +33,7 @@ class ProgramSpec:
     structure: Any  # the tree definition of one device's model
     partitions: tuple[PartitionSpec, ...]  # of its weights over the mesh
     groups: CacheGroups
+    encoder_groups: CacheGroups | None = None  # None: the model has no encoder
     backends: tuple[tuple[Hashable, Hashable], ...]  # each of the models' kernel shapes, and its backend
     mesh: Mesh | None  # None: one device
     page_size: int  # tokens, on all the devices that share a context

@@ -1,0 +1,143 @@
+"""From a caller's prompt to token ids that fit the model."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ... import checks
+from ..records import AudioFeatures
+from .audio import AudioReader
+from .prompts import as_prompt_list, parse_prompt
+from .text_length import TextLengthChecker
+from .tokenization import AS_MANY_AS_FIT, Tokenization, count_added_tokens, truncate
+
+_MAX_TOKENS_TO_TRUNCATE = 1 << 24
+_TRUNCATION_ADVICE = '; to cut it, pass tokenization_kwargs={"truncation": True}'
+
+
+class TokenizedPrompt(NamedTuple):
+    text: str | None  # None for a prompt given as ids
+    token_ids: list[int]
+    cache_salt: str | None = None
+    first_text_len: int | None = None  # where a pair's second token type starts; None: it has only the first
+    audio: AudioFeatures | None = None
+
+
+class PromptReader:
+    def __init__(
+        self,
+        *,
+        tokenizer: Any,  # from transformers; None: ids only
+        vocab_size: int,
+        max_model_len: int,
+        length_note: str,  # why max_model_len is what it is
+        only_pools: bool,
+        num_token_types: int,
+        lowercases: bool,
+        audio_reader: AudioReader | None,  # None: the model takes no audio
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.max_model_len = max_model_len
+        self.audio_reader = audio_reader
+        self.num_token_types = num_token_types
+        self._text_length = None if tokenizer is None else TextLengthChecker(tokenizer.backend_tokenizer)
+        self._vocab_size = vocab_size
+        self._length_note = length_note + (_TRUNCATION_ADVICE if only_pools else "")
+        self._only_pools = only_pools
+        self._lowercases = lowercases
+
+    def read_all(self, prompts: Any, tokenization: Tokenization) -> list[TokenizedPrompt]:
+        """One or a list, for requests that need no room for an answer."""
+        numbered = enumerate(as_prompt_list(prompts))
+        return [self.read(f"prompt {index}", prompt, tokenization, min_output_tokens=0) for index, prompt in numbered]
+
+    def read(self, name: str, prompt: Any, tokenization: Tokenization, min_output_tokens: int) -> TokenizedPrompt:
+        check_length = functools.partial(self.check_length, name, min_output_tokens)
+        max_tokens = tokenization.max_tokens
+        if max_tokens == AS_MANY_AS_FIT:
+            max_tokens = self.max_model_len - min_output_tokens
+        check_given_length = check_length if max_tokens is None else functools.partial(_check_truncatable, name)
+        parsed = parse_prompt(name, prompt, check_given_length)
+        # Whisper's tokenizer would end the transcript before it has begun.
+        add_special_tokens = tokenization.add_special_tokens and self.audio_reader is None
+        token_ids = parsed.token_ids
+        num_spared = (0, 0)
+        if token_ids is None:
+            token_ids = self.encode(name, parsed.text or "", add_special_tokens, max_tokens is not None)
+            if max_tokens is not None and add_special_tokens and tokenization.side is None:
+                num_spared = count_added_tokens(self.tokenizer.backend_tokenizer)
+        if self.audio_reader is not None:
+            token_ids = self.audio_reader.with_start(token_ids)
+        token_types = parsed.token_type_ids
+        if max_tokens is not None:
+            side = tokenization.side or ("left" if min_output_tokens else "right")
+            token_ids = truncate(token_ids, max_tokens, side, num_spared)
+            token_types = token_types and truncate(token_types, max_tokens, side)
+        check_length(len(token_ids))
+        if not token_ids:
+            raise ValueError(f"{name} is empty; it needs at least one token")
+        self.check_vocabulary(name, token_ids)
+        first_text_len = self.find_second_text(name, token_types or [])
+        return TokenizedPrompt(
+            parsed.text, token_ids, parsed.cache_salt, first_text_len, self._audio(name, parsed.audio)
+        )
+
+    def encode(self, name: str, text: str, add_special_tokens: bool, to_truncate: bool = False) -> list[int]:
+        """It refuses a text that is far too long for the model, without tokenizing it all, unless it is to be cut."""
+        if to_truncate and self.tokenizer is not None:
+            return self._encode_whole(name, text, add_special_tokens)
+        return self.encode_within(name, text, add_special_tokens, self.max_model_len)
+
+    def encode_within(self, name: str, text: str, add_special_tokens: bool, max_tokens: int) -> list[int]:
+        if self._text_length is None:
+            raise ValueError(f'{name} is text, and there is no tokenizer; give {{"prompt_token_ids": ids}}')
+        encode_piece = functools.partial(self._encode_whole, name, add_special_tokens=False)
+        if excess := self._text_length.excess(text, max_tokens, encode_piece):
+            raise ValueError(f"{name} {excess} within max_model_len={self.max_model_len}{self._length_note}")
+        return self._encode_whole(name, text, add_special_tokens)
+
+    def check_length(self, name: str, min_output_tokens: int, num_tokens: int) -> None:
+        if num_tokens + min_output_tokens > self.max_model_len:
+            verb = "leave room for an answer" if min_output_tokens else "fit"
+            raise ValueError(
+                f"{name} has {num_tokens} tokens, and at most {self.max_model_len - min_output_tokens} {verb} "
+                f"within max_model_len={self.max_model_len}{self._length_note}"
+            )
+
+    def check_vocabulary(self, name: str, ids: Sequence[int]) -> None:
+        if ids and (min(ids) < 0 or max(ids) >= self._vocab_size):
+            outside = checks.brief(next(token for token in ids if not 0 <= token < self._vocab_size))
+            raise ValueError(f"{name} has the id {outside}; the vocabulary's ids are 0 to {self._vocab_size - 1}")
+
+    def find_second_text(self, name: str, token_types: list[int]) -> int | None:
+        """Where token type 1 starts. None if it never does."""
+        if not any(token_types):
+            return None
+        if self.num_token_types < 2:
+            raise ValueError(f"{name} has token_type_ids that aren't 0, and this model has no other type")
+        first_text_len = token_types.count(0)
+        if set(token_types[first_text_len:]) != {1}:
+            raise ValueError(f"{name} has token_type_ids={checks.brief(token_types)}; they must be zeros and then ones")
+        return first_text_len
+
+    def _audio(self, name: str, audio: Any) -> AudioFeatures | None:
+        if self.audio_reader is not None:
+            return self.audio_reader.read(name, audio)
+        if audio is not None:
+            raise ValueError(f"{name} has audio, and this model has no encoder for it")
+        return None
+
+    def _encode_whole(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{name} is not valid Unicode: {error}") from error
+        if not text and not self._only_pools:  # an empty text has an embedding, that of its special tokens
+            return []
+        text = text.lower() if self._lowercases else text
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+
+def _check_truncatable(name: str, num_tokens: int) -> None:
+    if num_tokens > _MAX_TOKENS_TO_TRUNCATE:
+        raise ValueError(f"{name} has {num_tokens} tokens; the limit before truncation is {_MAX_TOKENS_TO_TRUNCATE:,}")

@@ -1,0 +1,149 @@
+"""Requests for embeddings, classes and scores, and their results. It runs none of them, so any client can."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import checks
+from .inputs.input_processor import InputProcessor, one_each
+from .inputs.pairs import PairReader
+from .inputs.prompts import as_prompt_list
+from .inputs.tokenization import read_tokenization
+from .outputs.pooling_results import PoolingOutput, PoolingRequestOutput, ScoringRequestOutput
+from .params import PoolingParams
+from .records import PoolingValues
+from .request import RequestGroup
+
+_MIN_NORM = 1e-8  # as in PyTorch's cosine
+
+
+class PoolingShape(NamedTuple):
+    task: str  # "embed" or "classify"
+    size: int  # dimensions or labels
+    use_activation: bool  # unless a request says otherwise
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    groups: list[RequestGroup]
+    pairs: list[tuple[int, int]] | None  # the indices of the embeddings to compare; None: each group is a pair
+
+    def outputs(self) -> list[ScoringRequestOutput]:
+        """Once all its groups have finished."""
+        results = pooled_outputs(self.groups)
+        if self.pairs is not None:
+            results = [_cosine(results[query], results[document]) for query, document in self.pairs]
+        return list(map(ScoringRequestOutput.from_base, results))
+
+
+class PoolingProcessor:
+    def __init__(self, input_processor: InputProcessor, shape: PoolingShape | None) -> None:
+        """`shape` is None for a model that doesn't pool."""
+        self.shape = shape
+        self._input_processor = input_processor
+        self._reader = input_processor.reader
+        self._pair_reader = PairReader(self._reader)
+
+    def process(
+        self,
+        prompts: Any,  # one, or a list
+        params: Any = None,  # one for all, or a list
+        loras: Any = None,  # likewise
+        *,
+        task: str | None = None,  # None: the model's own
+        priority: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestGroup]:
+        self._check_task(task)
+        prompts = as_prompt_list(prompts)
+        poolings = list(map(self._read_params, one_each("pooling_params", params, len(prompts))))
+        tokenized = self._reader.read_all(prompts, read_tokenization(tokenization_kwargs))
+        return self._input_processor.make_readers(tokenized, poolings, loras, priority)
+
+    def process_pairs(
+        self,
+        queries: Any,  # one, or one for each document
+        documents: Any,
+        params: Any = None,
+        lora: Any = None,
+        *,
+        priority: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> Scoring:
+        """A cross-encoder reads each pair. An embedding model reads each text, and its scores are cosines."""
+        shape = self._check_task(None)
+        if shape.task == "classify" and shape.size != 1:
+            raise ValueError(f"score needs a classifier with one label, and this one has {shape.size}; use classify")
+        queries = as_prompt_list(queries)
+        documents = as_prompt_list(documents)
+        if len(queries) not in (1, len(documents)):
+            raise ValueError(f"score got {len(queries)} queries for {len(documents)} documents; give one, or one each")
+        pooling = self._read_params(params)
+        tokenization = read_tokenization(tokenization_kwargs)
+        indices = [(index % len(queries), index) for index in range(len(documents))]
+        if shape.task == "classify":
+            pairs = None
+            prompts = [
+                self._pair_reader.read(index, queries[query], documents[index], tokenization)
+                for query, index in indices
+            ]
+        else:
+            pairs = [(query, len(queries) + document) for query, document in indices]
+            prompts = [
+                self._reader.read(f"{role} {index}", text, tokenization, min_output_tokens=0)
+                for role, texts in (("query", queries), ("document", documents))
+                for index, text in enumerate(texts)
+            ]
+        return Scoring(self._input_processor.make_readers(prompts, [pooling] * len(prompts), lora, priority), pairs)
+
+    def _check_task(self, task: str | None) -> PoolingShape:
+        if self.shape is None:
+            raise ValueError('this model only generates; for the embedding of its last token, pass runner="pooling"')
+        checks.one_of("the pooling task", task, ("embed", "classify", None))
+        if task not in (None, self.shape.task):
+            advice = 'pass convert="embed" to leave its classifier out' if task == "embed" else "it has no classifier"
+            raise ValueError(f"this model can {self.shape.task}, but not {task}; {advice}")
+        return self.shape
+
+    def _read_params(self, params: PoolingParams | None) -> PoolingValues:
+        checks.instance("pooling_params", params, PoolingParams | None, "a PoolingParams")
+        params = PoolingParams() if params is None else params.clone()
+        shape = self._check_task(params.task)
+        if params.dimensions is not None and shape.task != "embed":
+            raise ValueError(f"dimensions={params.dimensions} applies to embeddings, and this model classifies")
+        return PoolingValues(
+            dimensions=checks.integer("dimensions", params.dimensions or shape.size, 1, shape.size),
+            use_activation=shape.use_activation if params.use_activation is None else params.use_activation,
+        )
+
+
+def pooled_outputs(groups: Sequence[RequestGroup]) -> list[PoolingRequestOutput[PoolingOutput]]:
+    """Of finished groups. It raises if one has failed."""
+    outputs = []
+    for index, group in enumerate(groups):
+        [request] = group.requests
+        if request.completion.pooled is None:
+            raise RuntimeError(f"prompt {index} can't be read: {request.completion.error}")
+        output = PoolingRequestOutput(
+            request_id=request.id,
+            outputs=PoolingOutput(request.completion.pooled),
+            prompt_token_ids=request.prompt_ids,
+            num_cached_tokens=request.num_cached_tokens or 0,
+        )
+        outputs.append(output)
+    return outputs
+
+
+def _cosine(
+    query: PoolingRequestOutput[PoolingOutput], document: PoolingRequestOutput[PoolingOutput]
+) -> PoolingRequestOutput[PoolingOutput]:
+    first, second = (one.outputs.data.astype(np.float64) for one in (query, document))
+    cosine = first @ second / max(float(np.linalg.norm(first) * np.linalg.norm(second)), _MIN_NORM)
+    return PoolingRequestOutput(
+        request_id=f"{query.request_id}_{document.request_id}",
+        outputs=PoolingOutput(np.array([cosine], np.float32)),
+        prompt_token_ids=query.prompt_token_ids + document.prompt_token_ids,
+        num_cached_tokens=query.num_cached_tokens + document.num_cached_tokens,
+    )

@@ -1,0 +1,38 @@
+"""The program that follows the model's in place of a sampler, for embeddings and classes. It goes by row count."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...engine.records import PoolingValues
+from ...models.layers.pooler import activate
+from ..distributed.partitions import BY_REPLICA
+from .forward import LastHiddenStates
+from .program import like_weights, program
+from .spec import ProgramSpec, Weights
+
+
+def pack_pooling(by_row: Sequence[PoolingValues | None], rows: int) -> np.ndarray:
+    """[rows, the fields of PoolingValues]"""
+    upload = np.zeros((rows, len(PoolingValues._fields)), np.int32)
+    for row, values in enumerate(by_row):
+        upload[row] = values or 0
+    return upload
+
+
+@program(arrays={"weights": like_weights, "last": BY_REPLICA, "upload": BY_REPLICA}, returns=BY_REPLICA)
+def pool_rows(
+    spec: ProgramSpec, rows: int, *, weights: Weights, last: LastHiddenStates, upload: jax.Array
+) -> jax.Array:
+    """[rows, hidden or labels] in float32. An embedding is cut to its dimensions before it is normalised."""
+    model = spec.model(weights)
+    pooler = model.config.pooler
+    dimensions, use_activation = jnp.split(upload, 2, axis=1)
+    states = last.hidden[:: spec.decode_query_len][:rows]
+    values = states.astype(jnp.float32) if pooler.num_labels is None else model.class_logits(states)
+    values = jnp.where(jnp.arange(values.shape[1])[None] < dimensions, values, 0)
+    activated = jnp.where(use_activation != 0, activate(pooler.activation, values), values)
+    # A sigmoid would hide an infinite logit.
+    return jnp.where(jnp.isfinite(values), activated, jnp.nan)
