@@ -8,12 +8,16 @@ Give the peers that you have. Loading and a first round of each case are not cou
 
 import argparse
 import dataclasses
+import functools
 import json
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from engines import Jobs
 
 from jax_runner.cli.tables import table
 from jax_runner.diagnostics.workloads import WORKLOADS, Workload
@@ -30,7 +34,7 @@ class Worker:
         command = [python, "-P", str(Path(__file__).with_name("engines.py")), name, json.dumps(vars(options))]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def run(self, jobs: list[tuple[list[int], int]]) -> dict[str, float] | None:
+    def run(self, jobs: Jobs) -> dict[str, float] | None:
         """None once it has failed."""
         assert self.process.stdin and self.process.stdout
         try:
@@ -40,12 +44,11 @@ class Worker:
         return json.loads(self.process.stdout.readline() or "null")
 
 
-def race(workers: dict[str, Worker], workload: Workload, vocab_size: int, rounds: int) -> list[list[Any]]:
-    """A row for each engine."""
-    entrants = {name: worker for name, worker in workers.items() if name != "llama.cpp" or not workload.is_mixed}
+def race(case: str, entrants: dict[str, Worker], jobs_of_round: Callable[[int], Jobs], rounds: int) -> None:
+    """Prints a row for each engine."""
     figures: dict[str, list[Any]] = {name: [] for name in entrants}
     for round_index in range(1 + rounds):
-        jobs = [(job.prompt, job.output_len) for job in workload.jobs(vocab_size, 0, round_index)]
+        jobs = jobs_of_round(round_index)
         for name, worker in entrants.items():
             figures[name].append(worker.run(jobs))
     figures = {name: runs[1:] for name, runs in figures.items()}
@@ -59,7 +62,11 @@ def race(workers: dict[str, Worker], workload: Workload, vocab_size: int, rounds
         ratios = [theirs / ours["seconds"] for theirs, ours in zip(seconds, figures["jax-runner"], strict=True)]
         spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         rows.append([name, f"{statistics.median(seconds):.2f}", spread, f"{runs[-1]['peak_bytes'] / 1e9:.2f}"])
-    return rows
+    print(table([[case, "median s", "jax-runner's speed", "peak host GB so far"], *rows]) + "\n", flush=True)
+
+
+def text_jobs(workload: Workload, vocab_size: int, round_index: int) -> Jobs:
+    return [(job.prompt, job.output_len) for job in workload.jobs(vocab_size, 0, round_index)]
 
 
 def main() -> None:
@@ -93,8 +100,9 @@ def main() -> None:
                 workers[name] = Worker(python, name, options)
                 workers[name].run([([1], 2)])  # one loads at a time
         for case in options.case or CASES:
-            rows = race(workers, CASES[case], vocab_size, options.rounds)
-            print(table([[case, "median s", "jax-runner's speed", "peak host GB so far"], *rows]) + "\n", flush=True)
+            workload = CASES[case]
+            entrants = {name: one for name, one in workers.items() if name != "llama.cpp" or not workload.is_mixed}
+            race(case, entrants, functools.partial(text_jobs, workload, vocab_size), options.rounds)
     finally:
         for worker in workers.values():
             worker.process.communicate()

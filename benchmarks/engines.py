@@ -1,9 +1,10 @@
-"""One engine in a process of its own, for beside_peers.py. It answers each line of jobs with a line of figures.
+"""One engine in a process of its own, for beside_peers.py and encoders.py. It answers a line of jobs with figures.
 
 It runs in the engine's environment, so it imports nothing else. All are greedy, ignore EOS, reuse no prefix and, but
 for llama.cpp, return text.
 """
 
+import dataclasses
 import json
 import os
 import resource
@@ -13,9 +14,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-Jobs = list[tuple[list[int], int]]  # each prompt, and how many tokens to add
+Jobs = list[tuple[Any, int]]  # each input, and how many tokens or dimensions it must give
 # Returns how many tokens each job got, or for an engine that times itself, its seconds.
 Generate = Callable[[Jobs], list[int] | float]
+
+_SAMPLE_RATE = 16_000
 
 
 def offline_api(module: Any, options: dict[str, Any]) -> Generate:
@@ -122,12 +125,77 @@ def llama_cpp(options: dict[str, Any]) -> Generate:
     return generate
 
 
+def noise_clip(seed: int, seconds: float) -> Any:
+    """What a clip holds makes no difference to the work, since the number of tokens is given."""
+    import numpy as np
+
+    return np.random.default_rng(seed).uniform(-0.1, 0.1, int(seconds * _SAMPLE_RATE)).astype(np.float32)
+
+
+def jax_runner_transcribe(options: dict[str, Any]) -> Generate:
+    import jax_runner
+
+    llm = jax_runner.LLM(options["model"], dtype=options["dtype"], enable_prefix_caching=False)
+    prompt = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+    defaults = llm.get_default_sampling_params()
+
+    def generate(jobs: Jobs) -> list[int]:
+        prompts = [
+            {"prompt": prompt, "multi_modal_data": {"audio": (noise_clip(*clip), _SAMPLE_RATE)}} for clip, _ in jobs
+        ]
+        params = [dataclasses.replace(defaults, max_tokens=count, min_tokens=count) for _, count in jobs]
+        return [len(result.outputs[0].token_ids) for result in llm.generate(prompts, params, use_tqdm=False)]
+
+    return generate
+
+
+def transformers_transcribe(options: dict[str, Any]) -> Generate:
+    """One batch, which runs until its longest output ends."""
+    import torch
+    import transformers
+
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(options["model"], dtype=options["dtype"])
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    processor = transformers.WhisperProcessor.from_pretrained(options["model"])
+
+    def generate(jobs: Jobs) -> list[int]:
+        inputs = processor([noise_clip(*clip) for clip, _ in jobs], sampling_rate=_SAMPLE_RATE, return_tensors="pt")
+        most = max(count for _, count in jobs)
+        features = inputs.input_features.to(model.device, model.dtype)
+        lengths = {"min_new_tokens": most, "max_new_tokens": most}
+        rows = model.generate(features, language="en", force_unique_generate_call=True, **lengths).tolist()
+        outputs = [row[-most:][:count] for row, (_, count) in zip(rows, jobs, strict=True)]
+        processor.batch_decode(outputs)
+        return list(map(len, outputs))
+
+    return generate
+
+
+def jax_runner_embed(options: dict[str, Any]) -> Generate:
+    import jax_runner
+
+    llm = jax_runner.LLM(options["model"], dtype=options["dtype"])
+    return lambda jobs: [len(one.outputs.embedding) for one in llm.embed([text for text, _ in jobs], use_tqdm=False)]
+
+
+def sentence_transformers_embed(options: dict[str, Any]) -> Generate:
+    """It sorts the texts by length, and pads them in batches of 32."""
+    import sentence_transformers
+
+    model = sentence_transformers.SentenceTransformer(options["model"], model_kwargs={"dtype": options["dtype"]})
+    return lambda jobs: list(map(len, model.encode([text for text, _ in jobs])))
+
+
 ENGINES = {
     "jax-runner": jax_runner,
     "transformers": transformers_generate,
     "transformers-continuous": transformers_continuous,
     "llama.cpp": llama_cpp,
     "vllm": vllm,
+    "jax-runner transcribe": jax_runner_transcribe,
+    "transformers transcribe": transformers_transcribe,
+    "jax-runner embed": jax_runner_embed,
+    "sentence-transformers embed": sentence_transformers_embed,
 }
 
 
