@@ -15,6 +15,7 @@ from . import checks
 from .engine import client
 from .engine.core import EngineCore
 from .engine.inputs.input_processor import InputProcessor, one_each
+from .engine.inputs.prompts import TokensPrompt
 from .engine.outputs.results import TokenLogprobs
 from .engine.params import LoRARequest, SamplingParams
 from .engine.request import Request, requests_of
@@ -149,10 +150,17 @@ def beam_search(
     return [search.output() for search in searches]
 
 
+def _prompt_of(beam: BeamSearchSequence, request: Request) -> TokensPrompt:
+    prompt = TokensPrompt(prompt_token_ids=beam.tokens, multi_modal_data={"audio": request.audio})
+    if request.cache_salt is not None:
+        prompt["cache_salt"] = request.cache_salt
+    return prompt
+
+
 def _step(core: EngineCore, processor: InputProcessor, searches: Sequence[_Search], params: SamplingParams) -> None:
     beams = [(search.request, beam) for search in searches for beam in search.beams]
     groups = processor.process(
-        [{"prompt_token_ids": beam.tokens, "cache_salt": request.cache_salt} for request, beam in beams],
+        [_prompt_of(beam, request) for request, beam in beams],
         params,
         [beam.lora_request for _, beam in beams],
         priority=[request.priority for request, _ in beams],

@@ -7,7 +7,7 @@ import pytest
 import transformers
 from safetensors.numpy import load_file
 
-from jax_runner import LLM, SamplingParams
+from jax_runner import LLM, BeamSearchParams, SamplingParams
 from jax_runner.engine.inputs.audio import AudioReader
 from jax_runner.runner.model_runner import ModelRunner
 from tests import reference, tiny_encoders
@@ -119,6 +119,13 @@ def test_samples_share_one_encoding(make_whisper, encodes):
     [result] = llm.generate(PROMPTS[0], params, use_tqdm=False)
     assert [output.token_ids for output in result.outputs] == [CASES[0]["tokens"][:10]] * 4
     assert (len(encodes), llm.stats().num_preemptions) == (1, 0)
+
+
+def test_beams_keep_their_clips(make_whisper, encodes):
+    results = make_whisper().beam_search(PROMPTS[1:3], BeamSearchParams(beam_width=1, max_tokens=8, ignore_eos=True))
+    wanted = [case["prompt"] + case["tokens"][:8] for case in CASES[1:3]]
+    assert [result.sequences[0].tokens for result in results] == wanted
+    assert wanted[0] != wanted[1] and len(encodes) == 2
 
 
 def test_the_encoders_pages_count_in_the_budget(make_whisper):

@@ -138,6 +138,13 @@ SHAPES = {
         "decoder_ffn_dim": 5120,
         "torch_dtype": "float16",
     },
+    "MiniLM-L6": {
+        "architectures": ["BertModel"],
+        "hidden_size": 384,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 12,
+    },
     # The two of gpt-oss are published with MXFP4 experts, which are left out here.
     "gpt-oss-20b": {
         **_llama(2880, 2880, 24, 64, 8, architectures=["GptOssForCausalLM"], vocab_size=201088),

@@ -96,6 +96,34 @@ def test_each_family_on_an_h100(inspect, model, weights, backend):
     assert decode["temp_bytes"] < 96 * MIB  # so neither a layer's experts nor a pool of state is copied
 
 
+@needs_plugin
+@pytest.mark.parametrize("num_layers", mostly_slow([1, 32], quick=[1]))
+def test_whisper_large_v3_on_an_h100(inspect, num_layers):
+    layers = json.dumps({"encoder_layers": num_layers, "decoder_layers": num_layers})
+    flags = "--gpu", "h100", "--hf-overrides", layers, "--json", "--buckets"
+    if num_layers == 1:
+        flags += "decode:8,encoder:1500", "--token-buckets", "8"
+    else:
+        flags += ("decode:32,mixed:512,encoder:6000",)
+    report = json.loads(inspect("Whisper-large-v3", *flags))
+    assert report["fits"] and report["buckets"][-1]["kind"] == "encoder"
+    for bucket in report["buckets"]:
+        assert (bucket["backend"], bucket["command_buffers"], bucket["spill_bytes"]) == ("mosaic", 1, 0)
+        assert bucket["aliased_bytes"] >= bucket["cache_bytes"] > 100 * bucket["temp_bytes"]
+    if num_layers == 32:
+        # Keys have no bias in the checkpoint, and have one of zeros here.
+        assert report["weight_bytes"] == 2 * (1_543_490_560 + 3 * 32 * 1280)
+
+
+@needs_plugin
+@slow
+def test_an_embedding_model_on_an_h100(inspect):
+    text = inspect("MiniLM-L6", "--gpu", "h100", "--buckets", "mixed:8192", with_samplers=True)
+    assert "It fits, with max_model_len=512." in text and "attention backend mosaic" in text
+    assert "pooler" in text and "greedy" not in text and "decode step" not in text
+    assert "only pools" in inspect("MiniLM-L6", "--gpu", "h100", "--buckets", "decode:8", status=1)
+
+
 def quantized(inspect, model, quantization, *flags):
     flags += "--gpu", "h100", "--buckets", "decode:32,mixed:512", "--max-num-batched-tokens", "512", "--json"
     report = json.loads(inspect(model, *flags, "--hf-overrides", json.dumps({"quantization_config": quantization})))

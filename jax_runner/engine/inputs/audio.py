@@ -28,6 +28,8 @@ class AudioReader:
         return token_ids if self._start_id is None or self._start_id in token_ids else [self._start_id, *token_ids]
 
     def read(self, name: str, audio: Any) -> AudioFeatures:
+        if isinstance(audio, AudioFeatures):  # those of an earlier request, as a beam has
+            return audio
         if audio is None:
             raise ValueError(f"{name} has no audio, and this model needs it; give {_FORM}")
         if isinstance(audio, list) and len(audio) == 1:  # vLLM's list of a prompt's clips
