@@ -21,7 +21,9 @@ __all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries",
 
 
 class Work(NamedTuple):
-    prefill: QueryBlocks | None  # [rounds, blocks at once]; None in a batch without prefills
+    prefill: (
+        list[QueryBlocks] | None
+    )  # [rounds, blocks at once] for each size of block; None in a batch without prefills
     decode: QueryBlocks | None  # [reqs]; None in a batch of only prefills
 
 

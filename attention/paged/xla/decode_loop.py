@@ -15,10 +15,20 @@ from ..backend import QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..work import QueryBlocks, cut_queries
-from .online_softmax import OnlineSoftmax, count_tiles, read_queries, score_tiles, weigh_values, write_results
+from .online_softmax import (
+    OnlineSoftmax,
+    count_tiles,
+    read_queries,
+    score_tiles,
+    weigh_values,
+    whole_pages,
+    write_results,
+)
 
+_TILE_LEN = 64
 _MIN_TILES_AT_ONCE = 4
 _MAX_TILES_AT_ONCE = 32
+_CROSS_KEYS_AT_ONCE = 1024
 
 
 def plan_decodes(config: AttentionConfig, metadata: AttentionMetadata) -> QueryBlocks:
@@ -37,9 +47,9 @@ def attend_decodes(
     sinks: jax.Array | None,
 ) -> QueryBuffer:
     queries = read_queries(config, buffer, metadata, blocks, metadata.decode_query_len)
-    tile_starts = jnp.cumulative_sum(count_tiles(config, queries), include_initial=True, dtype=jnp.int32)
+    tile_len, at_once = _round_size(config, metadata)
+    tile_starts = jnp.cumulative_sum(count_tiles(config, queries, tile_len), include_initial=True, dtype=jnp.int32)
     num_tiles = tile_starts[-1]
-    at_once = min(max(2 * metadata.num_reqs, _MIN_TILES_AT_ONCE), _MAX_TILES_AT_ONCE)
     # Every used block has a tile, so a round reaches at most this many blocks, and they are neighbours.
     span = min(at_once, metadata.num_reqs)
 
@@ -48,7 +58,7 @@ def attend_decodes(
         owners = segment_ids(tile_starts, tiles)  # [at_once] each tile's block
         own_queries = jax.tree.map(operator.itemgetter(owners), queries)
         own_tiles = tiles - tile_starts[owners]
-        scores, values = score_tiles(config, own_queries, own_tiles, cache, metadata.page_table, first_page)
+        scores, values = score_tiles(config, own_queries, own_tiles, tile_len, cache, metadata.page_table, first_page)
 
         first_block = jnp.minimum(owners[0], metadata.num_reqs - span)
         in_span = jnp.where(tiles < num_tiles, owners - first_block, span)
@@ -60,6 +70,14 @@ def attend_decodes(
 
     softmax = lax.fori_loop(0, -(-num_tiles // at_once), attend_round, OnlineSoftmax.start(queries, sinks))
     return write_results(config, buffer, queries, softmax)
+
+
+def _round_size(config: AttentionConfig, metadata: AttentionMetadata) -> tuple[int, int]:
+    """A tile's length, and how many tiles a round takes."""
+    if metadata.encoder_seq_lens is not None and metadata.decode_query_len * config.group_size == 1:
+        # One row is bound by memory, and tiles of one page read that in order.
+        return config.page_size, max(1, _CROSS_KEYS_AT_ONCE // config.page_size)
+    return whole_pages(config, _TILE_LEN), min(max(2 * metadata.num_reqs, _MIN_TILES_AT_ONCE), _MAX_TILES_AT_ONCE)
 
 
 def _merge_tiles(

@@ -17,7 +17,6 @@ from ..config import AttentionConfig
 from ..fp8 import from_cache
 from ..work import QueryBlocks, window_start
 
-_TILE_LEN = 64  # or one page, if that is longer
 MASKED = -1e30  # finite, so that a row with nothing to see yet gets no NaN from inf - inf
 
 
@@ -69,22 +68,27 @@ def read_queries(
     )
 
 
-def count_tiles(config: AttentionConfig, queries: Queries) -> jax.Array:
+def whole_pages(config: AttentionConfig, tile_len: int) -> int:
+    """Rounds a tile's length down to whole pages, and takes one at least."""
+    return max(1, tile_len // config.page_size) * config.page_size
+
+
+def count_tiles(config: AttentionConfig, queries: Queries, tile_len: int) -> jax.Array:
     """[blocks]. The first tile begins with the page in which the context does."""
     first_keys = queries.context_starts // config.page_size * config.page_size
-    return -(-(queries.context_ends - first_keys) // _tile_len(config))
+    return -(-(queries.context_ends - first_keys) // tile_len)
 
 
 def score_tiles(
     config: AttentionConfig,
     queries: Queries,
     tiles: jax.Array,  # [blocks] or one for all: which tile of its context each block takes
+    tile_len: int,
     cache: PagedCache,
     page_table: jax.Array,
     first_page: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """[blocks, kv_heads, rows, tile_len] masked scores, and [blocks, kv_heads, tile_len, head_dim] values."""
-    tile_len = _tile_len(config)
     pages_per_tile = tile_len // config.page_size
     first_entries = (queries.context_starts // config.page_size + tiles * pages_per_tile)[:, None]
     entries = first_entries + jnp.arange(pages_per_tile)[None]
@@ -96,7 +100,7 @@ def score_tiles(
         return from_cache(config, rearrange(found, "block kv page key dim -> block kv (page key) dim"))
 
     is_visible = _visibility(config, queries, key_positions)
-    scores = jnp.einsum("bhqd,bhkd->bhqk", queries.scaled, gather(cache.keys), precision=_precision(config))
+    scores = _products(config, queries.scaled, gather(cache.keys))
     if config.score_cap is not None:
         scores = config.score_cap * jnp.tanh(scores / config.score_cap)
 
@@ -104,6 +108,14 @@ def score_tiles(
     is_written = (key_positions >= queries.context_starts[:, None]) & (key_positions < queries.context_ends[:, None])
     values = jnp.where(is_written[:, None, :, None], gather(cache.values), 0)
     return jnp.where(is_visible, scores, MASKED), values
+
+
+def _products(config: AttentionConfig, queries: jax.Array, keys: jax.Array) -> jax.Array:
+    """[blocks, kv_heads, rows, tile_len]."""
+    if not config.is_causal and queries.shape[2] == 1:
+        # An encoder's many keys are each used once. A sum reads them in their pages, where a product needs a copy.
+        return (queries[:, :, :, None] * keys[:, :, None]).sum(-1)
+    return jnp.einsum("bhqd,bhkd->bhqk", queries, keys, precision=_precision(config))
 
 
 def _visibility(config: AttentionConfig, queries: Queries, key_positions: jax.Array) -> jax.Array:
@@ -131,10 +143,6 @@ def write_results(
         return QueryBuffer(data, None)
     lse = by_token(softmax.row_max + jnp.log(softmax.row_sum))[..., 0]
     return QueryBuffer(data, buffer.lse.at[queries.tokens].set(lse, mode="drop"))
-
-
-def _tile_len(config: AttentionConfig) -> int:
-    return max(1, _TILE_LEN // config.page_size) * config.page_size
 
 
 def _precision(config: AttentionConfig) -> lax.Precision | None:
