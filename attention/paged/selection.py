@@ -27,10 +27,12 @@ def select_backend(
     "auto" warns about a backend that fails its trial, and takes the next. A named one raises ValueError instead. On a
     CPU, "auto" is "xla", and a named Pallas backend is interpreted.
 
-    Each `decode_query_len` has a decode kernel of its own, and the trial runs those of `decode_query_lens`.
+    Each `decode_query_len` has a decode kernel of its own, and the trial runs those of `decode_query_lens`. If the
+    config isn't causal, 0 tries an encoder's step, and any other length tries cross-attention too.
     """
-    if not decode_query_lens or not all(1 <= length <= MAX_DECODE_QUERY_LEN for length in decode_query_lens):
-        raise ValueError(f"decode_query_lens must hold 1 to {MAX_DECODE_QUERY_LEN}, not {decode_query_lens}")
+    least = 1 if config.is_causal else 0
+    if not decode_query_lens or not all(least <= length <= MAX_DECODE_QUERY_LEN for length in decode_query_lens):
+        raise ValueError(f"decode_query_lens must hold {least} to {MAX_DECODE_QUERY_LEN}, not {decode_query_lens}")
     device = device or jax.local_devices()[0]
     capability = compute_capability(device)
     options = candidates(config, capability) if name == "auto" else [configure(config, name, capability)]

@@ -12,6 +12,10 @@ from .config import AttentionConfig
 from .layer import plan_attention
 from .samples import PADDING, Outcome, Sample, SampleRequest, decoding, disagreement
 
+_NUM_TOKENS = 176
+_NUM_ENCODER_TOKENS = 320
+_ENCODER_LENS = (700, 70, 0, 411, 5)  # for `_trial_rows`: fewer keys than tokens so far, and more
+
 
 @functools.cache
 def trial(config: AttentionConfig, device: jax.Device, decode_query_len: int) -> str | None:
@@ -19,7 +23,15 @@ def trial(config: AttentionConfig, device: jax.Device, decode_query_len: int) ->
     if config.backend == "xla":
         return None
     config = crowded(config)
-    samples = trial_samples(config, decode_query_len)
+    if failure := _compare(config, device, trial_samples(config, decode_query_len)):
+        return failure
+    if config.is_causal or not decode_query_len:
+        return None
+    failure = _compare(config, device, cross_samples(config, decode_query_len))
+    return failure and f"{failure}, in cross-attention"
+
+
+def _compare(config: AttentionConfig, device: jax.Device, samples: list[Sample]) -> str | None:
     reference = dataclasses.replace(config, backend="xla")
     with jax.default_device(device):
         try:
@@ -51,15 +63,31 @@ def crowded(config: AttentionConfig) -> AttentionConfig:
 
 def trial_samples(config: AttentionConfig, decode_query_len: int) -> list[Sample]:
     """Two batches that share one program, and differ in their order, pages and values."""
+    rows = _trial_rows(config, decode_query_len)
+    num_tokens = _NUM_TOKENS if decode_query_len else _NUM_ENCODER_TOKENS
+    return [Sample(config, order, num_tokens, seed=seed) for seed, order in enumerate((rows, rows[::-1]))]
+
+
+def cross_samples(config: AttentionConfig, decode_query_len: int) -> list[Sample]:
+    """The same requests, with an encoder's keys."""
+    rows = _trial_rows(config, decode_query_len)
+    return [
+        Sample(config, rows[::step], _NUM_TOKENS, seed=seed, write_cache=False, encoder_lens=_ENCODER_LENS[::step])
+        for seed, step in enumerate((1, -1))
+    ]
+
+
+def _trial_rows(config: AttentionConfig, decode_query_len: int) -> list[SampleRequest]:
+    if not decode_query_len:  # an encoder's whole prompts; the longest goes round the ring
+        return [SampleRequest(0, 20, 20), SampleRequest(0, 1, 1), PADDING, SampleRequest(0, 290, 290)]
     long_prompt = min(config.rope.longest_short_prompt, 2**20) + 1
-    rows = [
+    return [
         decoding(700, decode_query_len),  # a split context
         SampleRequest(20, 1, long_prompt),  # a one-token chunk
         PADDING,
         SampleRequest(300, 150, 450),  # several blocks of queries, over several turns of the ring
         decoding(33, max(1, decode_query_len - 1)),  # a whole context, with fewer drafts
     ]
-    return [Sample(config, order, num_tokens=176, seed=seed) for seed, order in enumerate((rows, rows[::-1]))]
 
 
 def _run_repeatedly(config: AttentionConfig, samples: list[Sample]) -> list[Outcome]:

@@ -124,7 +124,11 @@ CASES = {
     ),
     "head size 256, a quarter rotated": _case(_BRIEF, 16, num_heads=6, head_dim=256, rope=long_rope(32)),
     "a group of 12, half rotated": _case(_BRIEF, 16, num_heads=12, head_dim=128, rope=long_rope(32)),
+    "head size 32": _case([*_BRIEF, decoding(259, 3)], 32, head_dim=32),
+    "head size 32, a lone head in every share": _case([decoding(512)], 1, num_sms=2, num_heads=1, head_dim=32),
     "bidirectional": _bidirectional([70, 1, 0, 261, 128], 464, num_sms=1, num_heads=2, num_kv_heads=2),
+    "bidirectional, a long prompt": _bidirectional([3, 451], 460, num_heads=1),
+    "bidirectional, head size 32": _bidirectional([131, 0, 10, 67], 224, num_heads=3, num_kv_heads=3, head_dim=32),
     "bidirectional, with all options": _case(
         [*_BRIEF, decoding(259, 5)], 32, is_causal=False, head_dim=128, has_sinks=True, score_cap=1.5
     ),
@@ -157,6 +161,7 @@ CASES |= {
         "a long window",
         "sinks and a score cap, only reading",
         "head size 512, several tasks a block",
+        "head size 32",
         "bidirectional",
         "cross-attention",
     )

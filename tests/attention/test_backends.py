@@ -32,28 +32,32 @@ def fault(case, backend, capability, sample=None):
     return disagreement(found, dense_attention(case.sample()), case.config.dtype)
 
 
-# In `make test`, each 16-bit case runs on one backend at least. Mosaic's interpreter is slow; the emulator has others.
-ON_MOSAIC = ["head size 96"]
+# In `make test`, each feature runs on one backend at least. Mosaic's interpreter is slow; the emulator has others.
+ON_MOSAIC = ["cross-attention"]
 ON_TRITON = [
-    "shared pages",
-    "mixed",
+    "bidirectional, head size 32",
     "several tasks a block, with drafts",
     "a short window",
     "sinks and a score cap, only reading",
 ]
-# XLA has no path of its own for these.
+# XLA has no path of its own for these, but for the sizes of blocks that test_xla_prefill.py covers.
 SHAPES_FOR_KERNELS = [
     "sinks of a group of 16, with drafts",
     "head size 512, several tasks a block",
     "head size 512, with drafts, only reading",
     "head size 256, a quarter rotated",
     "a group of 12, half rotated",
+    "head size 32",
+    "head size 32, a lone head in every share",
+    "bidirectional",
+    "bidirectional, a long prompt",
+    "bidirectional, head size 32",
 ]
 QUICK = [
     *(("xla", name) for name in CASES if name not in SHAPES_FOR_KERNELS and not CASES[name].config.has_fp8_cache),
     ("xla", "head size 96, FP8"),
     ("triton", "head size 96, FP8"),
-    ("triton", "head size 512"),
+    ("triton", "cross-attention at tile and page edges"),
     *(("triton", name) for name in ON_TRITON),
     *(("mosaic", name) for name in ON_MOSAIC),
 ]
@@ -94,6 +98,7 @@ def test_sinks_in_float32_may_be_absent_or_take_all_the_weight(backend, capabili
     assert disagreement(found, dense_attention(sample), case.config.dtype) is None
 
 
+@pytest.mark.parametrize("backend", mostly_slow(BACKENDS, quick=["xla"]), indirect=True)
 def test_the_suite_fails_if_rope_ignores_prompt_lens(backend, capability, monkeypatch):
     case = CASES["head size 96"]  # its chunk takes the long factors for its prompt, and some decodes the short ones
     sample = case.sample()
@@ -108,7 +113,7 @@ def test_the_suite_fails_if_rope_ignores_prompt_lens(backend, capability, monkey
     pairwise(
         BACKENDS,
         ["prefill", "decode"],
-        [("mosaic", "prefill"), ("triton", "decode"), ("xla", "prefill"), ("xla", "decode")],
+        [("triton", "decode"), ("xla", "prefill"), ("xla", "decode")],
     ),
     indirect=["backend"],
 )
@@ -131,6 +136,7 @@ def test_each_kernel_computes_its_own_rows_only(backend, capability, kernel):
     np.testing.assert_allclose(after[own], dense_attention(sample).output[own], rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("backend", mostly_slow(BACKENDS, quick=["xla"]), indirect=True)
 def test_a_batch_of_padding_writes_nothing(backend, capability):
     config = CASES["shared pages"].config_for(backend, capability)
     qkv, cache, metadata = Sample(config, [PADDING, PADDING], 16).inputs()

@@ -4,14 +4,17 @@ import pytest
 
 from jax_runner.attention.paged.mosaic.attention_kernel import Registers
 from jax_runner.diagnostics.suite import CASES
-from tests.attention.compiling import SERVED, compiled, served_kernels, suite_kernels
+from tests.attention.compiling import SERVED, compiled, expected_kernels, kernels_of, served_kernels, suite_kernels
 from tests.compiling import needs_plugin
 from tests.helpers import mostly_slow
 
 pytestmark = needs_plugin
-KERNELS = {"rope_and_write_kernel", "prefill_kernel", "decode_kernel", "merge_kernel"}
 OTHERS = [name for name in SERVED if name != "Llama-8B"]
 PARTS = [["Llama-8B"], *(OTHERS[first::8] for first in range(8))]  # a process each
+
+
+def names_of(report):
+    return {kernel["name"] for kernel in report["kernels"]}
 
 
 def faults(reports):
@@ -40,8 +43,9 @@ def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, bac
     assert [report["name"] for report in reports] == names
     assert not faults(reports)
     for report in reports:
-        assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
-        head_dim = SERVED[report["name"]][0].head_dim
+        config, query_len, write_cache, _ = SERVED[report["name"]]
+        assert names_of(report) == expected_kernels(config, write_cache, prefills=True, decodes=query_len > 0)
+        head_dim = config.head_dim
         if backend == "mosaic" and head_dim != 256:
             # Its three warpgroups can only divide the registers that they were launched with.
             [prefill] = [kernel for kernel in report["kernels"] if kernel["name"] == "prefill_kernel"]
@@ -56,5 +60,5 @@ def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, bac
 def test_mosaic_compiles_for_every_case_of_the_suite(part):
     names = list(CASES)[part::4]
     reports = compiled(suite_kernels, "h100", "mosaic", names)
-    assert [len(report["kernels"]) >= 3 for report in reports] == [True] * len(names)
+    assert list(map(names_of, reports)) == [kernels_of(CASES[name]) for name in names]
     assert not faults(reports)

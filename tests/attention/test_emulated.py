@@ -9,6 +9,7 @@ from jax_runner.attention.paged.samples import TOLERANCES
 from jax_runner.attention.paged.tiles import GPUS
 from jax_runner.diagnostics.cards import CARDS
 from jax_runner.diagnostics.suite import CASES
+from tests.attention.compiling import kernels_of
 from tests.attention.emulating import (
     FAULTS,
     emulated,
@@ -27,18 +28,19 @@ from tests.ptx.memory import SHARED_START
 pytestmark = needs_plugin
 H100_SMS = GPUS["h100"].num_sms
 FEW_SMS = 2  # so that each block has several tasks
-QUICK = {("head size 96", FEW_SMS), ("pages of 128, no rotation, FP8", FEW_SMS)}
+QUICK = {("bidirectional, head size 32", FEW_SMS), ("pages of 128, no rotation, FP8", FEW_SMS)}
 RUNS = [
     *((name, FEW_SMS) for name in CASES),
     *((name, H100_SMS) for name in ("mixed", "drafts of a group of 16", "a long window", "head size 512")),
     ("head size 128, partly rotated, FP8", H100_SMS),
+    ("cross-attention", H100_SMS),
 ]
 
 
-def assert_sound(reports):
+def assert_sound(reports, name):
     assert {report["schedule"]: report["fault"] for report in reports} == dict.fromkeys(Schedule)
     launches = reports[0]["launches"]
-    assert launches.keys() >= {"rope_and_write_kernel", "decode_kernel", "merge_kernel"}
+    assert launches.keys() == kernels_of(CASES[name])
     assert all(launch["is_dependent"] for launch in launches.values())
     # XLA's kernels may read the others' results.
     starters = {name for name, launch in launches.items() if launch["starts_next"]}
@@ -59,7 +61,7 @@ def assert_persistent(launch, num_sms):
 )
 def test_matches_dense_attention(name, num_sms):
     reports = emulated(suite_case, name, num_sms)
-    assert_sound(reports)
+    assert_sound(reports, name)
     launches = reports[0]["launches"]
     for kernel in launches.keys() & {"prefill_kernel", "decode_kernel"}:
         assert_persistent(launches[kernel], CASES[name].num_sms or num_sms)
@@ -69,7 +71,7 @@ def test_matches_dense_attention(name, num_sms):
 @pytest.mark.parametrize("tile", [(128, 64, 1), (128, 128, 3), (64, 64, 4)], ids=str)
 @pytest.mark.parametrize("name", ["several tasks a block", "several tasks a block, FP8"])
 def test_other_tiles(name, tile):
-    assert_sound(emulated(suite_case, name, 1, tile))
+    assert_sound(emulated(suite_case, name, 1, tile), name)
 
 
 @pytest.mark.oldest

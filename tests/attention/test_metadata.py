@@ -41,6 +41,11 @@ def test_several_draft_tokens_are_not_prefill():
         ({"mixed": False}, "request 0 is prefilling"),
         ({"prompt_lens": [0, 9]}, "request 0 is past its prompt"),
         ({"decode_query_len": 9}, "between 1 and 8"),
+        ({"decode_query_len": 0}, "request 1 is past its prompt"),
+        ({"decode_query_len": 0, "mixed": False}, "between 1 and 8, not 0"),
+        ({"encoder_seq_lens": [5]}, "one entry per request"),
+        ({"encoder_seq_lens": [5, 0]}, "request 1 has an encoder_seq_lens under 1"),
+        ({"encoder_seq_lens": [33, 5]}, "request 0 is longer than the 32 tokens"),
     ],
 )
 def test_a_bad_batch_is_refused(change, message):
@@ -54,6 +59,7 @@ def test_a_bad_batch_is_refused(change, message):
         ({"num_kv_heads": 3}, "must divide"),
         ({"sliding_window": 0}, "sliding_window must be at least 1"),
         ({"rope": Rope((1.0,) * 33)}, "33 frequencies"),
+        ({"sliding_window": 4, "is_causal": False}, "sliding_window=4 needs is_causal=True"),
         ({"scale": 0.0}, "scale"),
         ({"score_cap": 0.0}, "score_cap must be above 0"),
         ({"score_cap": float("inf")}, "score_cap must be above 0 and finite"),
@@ -98,6 +104,17 @@ def test_sinks_and_queries_must_fit_the_call(has_sinks, options, message):
     plan = plan_attention(config, build_metadata(**BATCH))
     with pytest.raises(ValueError, match=message):
         paged_attention(config, jnp.zeros((4, 8, 64), "bfloat16"), PagedCache.zeros(config, 3), plan, **options)
+
+
+def test_cross_attention_has_no_causal_mask_and_only_reads():
+    metadata = build_metadata(**BATCH, encoder_seq_lens=[5, 30])
+    with pytest.raises(ValueError, match="encoder_seq_lens needs a config with is_causal=False"):
+        plan_attention(AttentionConfig(**SHAPE), metadata)
+    config = AttentionConfig(**SHAPE, is_causal=False)
+    cache = PagedCache.zeros(config, num_pages=3)
+    with pytest.raises(ValueError, match="encoder_seq_lens needs write_cache=False"):
+        paged_attention(config, jnp.zeros((4, 8, 64), "bfloat16"), cache, plan_attention(config, metadata))
+    assert not cache.keys.is_deleted()
 
 
 def test_rope_takes_arrays_and_refuses_half_a_longrope():

@@ -22,6 +22,7 @@ SHAPE = {"num_heads": 1, "num_kv_heads": 1, "head_dim": 64}
     [
         ("9.0", {"head_dim": 128, "rope": Rope((1.0,) * 48)}, "mosaic:h100 triton:h100 xla:h100"),
         ("9.0", {"kv_cache_dtype": "fp8"}, "mosaic:h100 triton:h100 xla:h100"),
+        ("9.0", {"head_dim": 32, "is_causal": False}, "mosaic:h100 triton:h100 xla:h100"),
         ("9.0", {"head_dim": 80}, "triton:h100 xla:h100"),
         ("9.0", {"rope": Rope((1.0,) * 10)}, "triton:h100 xla:h100"),
         ("9.0", {"head_dim": 512, "rope": Rope((1.0,) * 256)}, "mosaic:h100 triton:h100 xla:h100"),
@@ -70,7 +71,7 @@ def test_auto_passes_over_a_backend_that_does_not_compile(hopper):
         select_backend(config, "mosaic")
 
 
-@pytest.mark.parametrize(("kernel", "scale"), [("prefill", 0.11), ("decode", 0.12)])
+@pytest.mark.parametrize(("kernel", "scale"), [pytest.param("prefill", 0.11, marks=pytest.mark.slow), ("decode", 0.12)])
 def test_auto_passes_over_a_backend_that_is_wrong(hopper, monkeypatch, kernel, scale):
     right, config = getattr(triton, kernel), AttentionConfig(**SHAPE, scale=scale)
     monkeypatch.setattr(triton, kernel, lambda config, *rest: right(dataclasses.replace(config, scale=0.2), *rest))
@@ -111,6 +112,40 @@ def test_the_trial_finds_dropped_sinks_and_unrotated_queries(hopper, monkeypatch
     monkeypatch.setattr(triton, kernel, functools.partial(fault, getattr(triton, kernel)))
     with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
         select_backend(AttentionConfig(**SHAPE, **fields), "triton", decode_query_lens=[1])
+
+
+def test_an_encoders_trial_finds_a_causal_mask_and_runs_no_decode(hopper, monkeypatch):
+    right = triton.prefill
+    monkeypatch.delattr(triton, "decode")
+    monkeypatch.setattr(
+        triton, "prefill", lambda config, *rest: right(dataclasses.replace(config, is_causal=True), *rest)
+    )
+    with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
+        select_backend(AttentionConfig(**SHAPE, is_causal=False), "triton", decode_query_lens=[0])
+    with pytest.raises(ValueError, match=r"decode_query_lens must hold 1 to 8, not \[0\]"):
+        select_backend(AttentionConfig(**SHAPE), decode_query_lens=[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kernel", "scale"), [("prefill", 0.11), ("decode", 0.12)])
+def test_the_trial_runs_cross_attention(hopper, monkeypatch, kernel, scale):
+    right = getattr(triton, kernel)
+
+    def wrong_in_cross_attention(config, rows, cache, plan, *rest):
+        if plan.metadata.encoder_seq_lens is not None:
+            config = dataclasses.replace(config, scale=0.2)
+        return right(config, rows, cache, plan, *rest)
+
+    monkeypatch.setattr(triton, kernel, wrong_in_cross_attention)
+    config = AttentionConfig(**SHAPE, is_causal=False, scale=scale)
+    assert select_backend(config, "triton", decode_query_lens=[0]).backend == "triton"
+    with pytest.raises(ValueError, match=r"attention_backend='triton' disagrees .*, in cross-attention"):
+        select_backend(config, "triton", decode_query_lens=[1])
+
+
+@pytest.mark.slow
+def test_sound_kernels_pass_the_trial_of_cross_attention(hopper):
+    assert select_backend(AttentionConfig(**SHAPE, is_causal=False), "triton").backend == "triton"
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """How a batch is cut into lists of work, and how those are dealt out among persistent blocks."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -85,6 +87,15 @@ def test_a_long_prompts_causal_tiles_are_dealt_out_evenly():
     blocks, entries, _ = tasks_of(PrefillGrid.fit(H100_SMS, 32, work.prefill), work.prefill)
     tiles = np.bincount(blocks, work.prefill.blocks.offsets[entries] // BLOCK_LEN + 1)
     assert tiles.max() < 1.01 * tiles.mean()
+
+
+def test_a_request_whose_encoder_left_no_keys_has_no_task():
+    """Lengths on the device aren't checked, and a kernel would wait for ever for a task's first tile."""
+    metadata, _ = work_of([decoding(9), SampleRequest(0, 4, 4)] * 2, 16)
+    metadata = dataclasses.replace(metadata, encoder_seq_lens=np.array([0, 0, 70, 70], np.int32))
+    work = plan(AttentionConfig(**LLAMA_8B, is_causal=False), metadata, BLOCK_LEN, 3)
+    assert work.decode.reqs[: work.decode.first_splits[-1]].tolist() == [2]
+    assert work.prefill.blocks.reqs[: work.prefill.num_used[0]].tolist() == [3]
 
 
 @pytest.mark.parametrize("kv_heads", [1, 8, 32])

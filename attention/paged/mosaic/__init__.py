@@ -12,14 +12,12 @@ __all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries",
 
 
 def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
-    if not config.is_causal:
-        return "takes only causal attention"
     if capability is None and not CAN_INTERPRET:
         return f"needs JAX 0.12.1 or newer to be interpreted on a CPU, and this is {jax.__version__}"
     if capability not in (None, "9.0"):
         return f"needs a Hopper GPU, and this one has compute capability {capability}"
-    if config.head_dim not in (64, 96, 128, 256, 512):
-        return f"takes head sizes 64, 96, 128, 256 and 512, not {config.head_dim}"
+    if config.head_dim not in (32, 64, 96, 128, 256, 512):
+        return f"takes head sizes 32, 64, 96, 128, 256 and 512, not {config.head_dim}"
     if config.page_size not in (16, 32, 64, 128):
         return f"takes pages of 16, 32, 64 and 128 tokens, not {config.page_size}"
     is_wide = config.head_dim > MAX_COLUMNS

@@ -36,8 +36,10 @@ type Sums = tuple[
 def partial_shapes(
     config: AttentionConfig, metadata: AttentionMetadata, num_shares: int
 ) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """Of the values and their log-sum-exps. One more is kept, since a load of 128 columns may pass its head's end."""
-    shape = max_partials(metadata, num_shares) + 1, metadata.decode_query_len, config.num_heads
+    """Of the values and their log-sum-exps. Some are spare, since a load of 128 columns may pass its head's end."""
+    overhang = round_up(config.head_dim, THREADS) - config.head_dim
+    spare = max(1, pl.cdiv(overhang, config.num_heads * config.head_dim))
+    shape = max_partials(metadata, num_shares) + spare, metadata.decode_query_len, config.num_heads
     return jax.ShapeDtypeStruct((*shape, config.head_dim), config.dtype), jax.ShapeDtypeStruct(shape, jnp.float32)
 
 

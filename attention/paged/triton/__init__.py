@@ -11,8 +11,6 @@ __all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries",
 
 
 def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
-    if not config.is_causal:
-        return "takes only causal attention"
     if capability is not None and float(capability) < 8:
         return f"needs an Ampere GPU or newer, and this one has compute capability {capability}"
     if config.head_dim > 512 or config.head_dim % 16:
