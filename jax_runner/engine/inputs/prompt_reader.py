@@ -12,7 +12,9 @@ from .text_length import TextLengthChecker
 from .tokenization import AS_MANY_AS_FIT, Tokenization, count_added_tokens, truncate
 
 _MAX_TOKENS_TO_TRUNCATE = 1 << 24
-_TRUNCATION_ADVICE = '; to cut it, pass tokenization_kwargs={"truncation": True}'
+_TRUNCATION_ADVICE = (
+    '; to cut it, pass tokenization_kwargs={"truncation": True}, or truncate_prompt_tokens=-1 to the server'
+)
 
 
 class TokenizedPrompt(NamedTuple):
