@@ -117,8 +117,11 @@ class BatchRunner:
         self._parsed = parsed
         is_interpreted = engine.runner.plan.spec.groups.is_interpreted
         self._max_tokens = _MAX_INTERPRETED_TOKENS if is_interpreted else MAX_TOKENS
-        plain = flags.sampling_params(parsed, {}, self._max_tokens)
-        [probe] = engine.input_processor.process([[0]], plain, lora)  # so that no line is blamed for a flag
+        if engine.model_config.runner_type == "pooling":
+            [probe] = engine.pooling_processor.process([[0]], None, lora)
+        else:
+            plain = flags.sampling_params(parsed, {}, self._max_tokens)
+            [probe] = engine.input_processor.process([[0]], plain, lora)  # so that no line is blamed for a flag
         self._adapter = probe.requests[0].adapter  # read once, since a trainer may replace it during the job
         limits = engine.runner.limits
         self._max_requests = _WINDOW_STEPS * limits.max_num_seqs * limits.num_replicas

@@ -34,10 +34,15 @@ class Ticket:
         self._num_completions = count
 
     def add_body_bytes(self, count: int) -> None:
+        self.check_body_size(self._num_body_bytes + count)
+        self.hold_bytes(count)
+
+    def hold_bytes(self, count: int) -> None:
+        """In addition, such as those of decoded audio. A request that is alone may have any number."""
         self._capacity.num_body_bytes += count
         self._num_body_bytes += count
-        self.check_body_size(self._num_body_bytes)
-        if self._capacity.num_body_bytes > (most := BODIES_IN_MEMORY * self._capacity.options.max_body_bytes):
+        most = BODIES_IN_MEMORY * self._capacity.options.max_body_bytes
+        if self._capacity.num_body_bytes > max(most, self._num_body_bytes):
             raise _busy(f"the requests in progress have {most:,} bytes together")
 
     def check_body_size(self, num_bytes: int) -> None:

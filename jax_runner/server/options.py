@@ -38,6 +38,7 @@ class ServerOptions:
     max_body_bytes: int = _described(16 << 20, "the largest body of a request")
     max_completions: int = _described(256, "the most prompts times n in a request")
     max_num_queued_reqs: int = _described(2048, "the most completions that are waiting or running")
+    max_audio_seconds: float = _described(600, "the longest recording to transcribe")
     client_timeout: float = _described(60, "seconds for which a client may send or read nothing in mid-request")
     shutdown_timeout: float = _described(30, "seconds that requests get to finish when the server is stopped")
     warmup: bool = _described(True, "compile every program before listening")
@@ -56,7 +57,8 @@ class ServerOptions:
             checks.flag(name, getattr(self, name))
         for name in ("max_body_bytes", "max_completions", "max_num_queued_reqs"):
             checks.integer(name, getattr(self, name), 1)
-        checks.number("client_timeout", self.client_timeout, 0, _MAX_SECONDS, above_low=True)
+        for name in ("max_audio_seconds", "client_timeout"):
+            checks.number(name, getattr(self, name), 0, _MAX_SECONDS, above_low=True)
         checks.number("shutdown_timeout", self.shutdown_timeout, 0, _MAX_SECONDS)
         _texts("api_key", self.api_key)
         _texts("served_model_name", self.served_model_name)

@@ -9,6 +9,7 @@ from fastapi import Request
 from ..async_llm import AsyncLLM
 from ..engine.inputs.workers import LARGE_INPUT_SIZE, choose_lane
 from ..engine.output_stream import OutputStream
+from ..engine.outputs.results import RequestOutput
 from ..engine.request import RequestGroup
 from .admission import Ticket
 from .metrics import ServerMetrics
@@ -27,8 +28,7 @@ class Service:
     async def read[Result](self, request: Request, reader: Callable[[ServedModel, Any], Result]) -> Result:
         """Gives a request's JSON to `reader`, in a thread."""
         # A web page can post a form or plain text to any address, but JSON only with the server's consent.
-        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise ApiError(415, "the body must be JSON, with `Content-Type: application/json`")
+        check_content_type(request, "application/json", "JSON")
         raw = await request.body()
         workers = self.llm.workers
         if len(raw) > LARGE_INPUT_SIZE:
@@ -45,6 +45,20 @@ class Service:
         ticket: Ticket = request.state.ticket
         ticket.hold_completions(sum(len(group.requests) for group in groups))
         return ticket.cleanup.enter_context(self.llm.background.submit(groups))
+
+    async def complete(self, request: Request, groups: Sequence[RequestGroup]) -> list[RequestOutput]:
+        """Their final outputs, in the order in which they end."""
+        outputs = []
+        async for output in self.submit(request, groups):
+            self.metrics.count_output(output)
+            if output.finished:
+                outputs.append(output)
+        return outputs
+
+
+def check_content_type(request: Request, media_type: str, description: str) -> None:
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != media_type:
+        raise ApiError(415, f"the body must be {description}, with `Content-Type: {media_type}`")
 
 
 def _may_have_grammar(fields: dict[str, Any]) -> bool:

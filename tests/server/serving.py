@@ -75,6 +75,15 @@ def until(condition):
 
 
 @contextlib.contextmanager
+def live_server(llm, **options):
+    """Gives a server in this process, and its endpoint."""
+    from jax_runner.server import start_server
+
+    with start_server(llm, **{"served_model_name": "tiny", "api_key": KEY, "warmup": False} | options) as server:
+        yield server, Endpoint(server.url)
+
+
+@contextlib.contextmanager
 def server_process(log, model, *flags, exit_status=0):
     """Gives the process and its endpoint. SIGTERM must then end it well, with no traceback in its log."""
     command = [sys.executable, "-m", "jax_runner", "serve", model, *SMALL, "--port", 0, "--api-key", KEY, *flags]

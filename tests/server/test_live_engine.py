@@ -11,7 +11,7 @@ from jax_runner.runner.distributed.placement import Placement
 from jax_runner.runner.model_runner import ModelRunner
 from tests import reference
 from tests.helpers import assert_idle, generate, greedy
-from tests.server.serving import HEADERS, Endpoint, read_response, until
+from tests.server.serving import HEADERS, live_server, read_response, until
 
 COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": "a", "temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
@@ -20,15 +20,8 @@ ENDLESS = {"prompt": "a", "n": 256, "max_tokens": 250, "ignore_eos": True}  # 16
 
 @pytest.fixture
 def serve(llm):
-    from jax_runner.server import start_server
-
     with contextlib.ExitStack() as stack:
-
-        def start(llm=llm, **options):
-            server = stack.enter_context(start_server(llm, **{"warmup": False} | options))
-            return server, Endpoint(server.url)
-
-        yield start
+        yield lambda llm=llm, **options: stack.enter_context(live_server(llm, **options))
     assert_idle(llm)
 
 

@@ -48,6 +48,7 @@ def assert_refused(answer, status, words):
         (CHAT, HELLO | {"tool_choice": "required"}, 400, "tools"),
         (CHAT, HELLO | {"tools": [7]}, 400, "tools"),
         ("/detokenize", {"tokens": [-1]}, 400, "each of tokens"),
+        ("/v1/embeddings", {"input": "a"}, 400, "--runner pooling"),
         ("/v1/nothing", {}, 404, "/v1/nothing"),
         (COMPLETIONS, None, 405, "GET"),
     ],

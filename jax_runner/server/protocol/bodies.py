@@ -10,7 +10,7 @@ from ... import checks
 
 MAX_DEPTH = 160  # room for a schema's 128 levels, and far from Python's limit on recursion
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
+_KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object", bytes: "an upload"}
 
 # It writes ASCII only, so no client can mistake a character of the text for the end of a line.
 write_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode

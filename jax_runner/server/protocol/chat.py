@@ -8,10 +8,11 @@ from ..parsers import ReplyDelta, ReplyParser, plan_reply
 from .conversations import read_conversation
 from .generation import GenerationCall
 from .logprobs import by_token_id
-from .served import ServedModel
+from .served import CHAT, ServedModel
 
 
 class ChatCall(GenerationCall):
+    route = CHAT
     id_prefix = "chatcmpl"
     response_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"

@@ -5,14 +5,14 @@ from typing import Any
 
 from ... import checks
 from ...engine.outputs.results import CompletionOutput, RequestOutput, TokenLogprobs
+from .call import read_prompts
 from .generation import GenerationCall
 from .logprobs import by_token_id
-from .served import ServedModel
-
-_PROMPT_FORMS = "a string, a list of token ids, or a list of either"
+from .served import COMPLETIONS, ServedModel
 
 
 class CompletionCall(GenerationCall):
+    route = COMPLETIONS
     id_prefix = "cmpl"
     response_kind = "text_completion"
     chunk_kind = "text_completion"
@@ -21,7 +21,7 @@ class CompletionCall(GenerationCall):
         super().__init__(served, body, default_seed)
         fields = self._fields
         settings = self._settings
-        prompts = _read_prompts(fields.require("prompt"))
+        prompts = read_prompts("prompt", fields.require("prompt"))
         self._echoes = fields.take("echo", bool, False)
         settings["logprobs"] = checks.optional_integer("logprobs", fields.take("logprobs"), 0)
         if self._echoes and settings["logprobs"] is not None:
@@ -77,15 +77,6 @@ class CompletionCall(GenerationCall):
     def _decode(self, token_ids: list[int]) -> str:
         vocabulary = self._served.vocabulary
         return "" if vocabulary is None else vocabulary.tokenizer.decode(token_ids, skip_special_tokens=False)
-
-
-def _read_prompts(given: Any) -> list[dict[str, Any]]:
-    checks.instance("prompt", given, str | list, _PROMPT_FORMS)
-    is_several = isinstance(given, list) and given and isinstance(given[0], str | list)
-    prompts = given if is_several else [given]
-    for index, prompt in enumerate(prompts):
-        checks.instance(f"prompt {index}", prompt, str | list, "a string or a list of token ids")
-    return [{"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt} for prompt in prompts]
 
 
 def _without_tokens(completion: CompletionOutput) -> CompletionOutput:

@@ -2,8 +2,6 @@
 
 import abc
 import dataclasses
-import time
-import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -17,7 +15,6 @@ from .logprobs import LogprobWriter
 from .served import ServedModel
 
 MAX_PROMPT_LOGPROBS = 1 << 21  # in a response, where each choice repeats its prompt's
-_MAX_ID_CHARACTERS = 256
 
 # They go to `SamplingParams` as they are.
 _SAMPLING_FIELDS = (
@@ -52,7 +49,6 @@ _WITHOUT_EFFECT = (
     "session_id",
     "store",
     "stream_interval",
-    "user",
 )
 # Those that aren't built, with the value at which each asks for nothing.
 _UNBUILT = {"best_of": 1, "length_penalty": 1, "modalities": ["text"], "suffix": "", "use_beam_search": False}
@@ -61,26 +57,18 @@ _UNBUILT = {"best_of": 1, "length_penalty": 1, "modalities": ["text"], "suffix":
 class GenerationCall(ApiCall):
     """If it `is_streamed`, it makes `chunks` of each delta in place of a `response`."""
 
-    id_prefix: ClassVar[str]
     response_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
     _logprob_writer: LogprobWriter
 
     def __init__(self, served: ServedModel, body: Any, default_seed: int | None = None) -> None:
-        """With no seed in the body and no `default_seed`, the engine draws them."""
-        self._served = served
-        self._default_seed = default_seed
-        self._fields = fields = BodyFields(body)
-        self.model, self._adapter = served.find(fields.take("model", str))
-        own_id = fields.take("request_id", str) or uuid.uuid4().hex
-        checks.integer("the length of request_id", len(own_id), 1, _MAX_ID_CHARACTERS)
-        self._head = {"id": f"{self.id_prefix}-{own_id}", "created": int(time.time()), "model": self.model}
+        super().__init__(served, body, default_seed)
+        fields = self._fields
         self.is_streamed: bool = fields.take("stream", bool, False)
         self._read_stream_options(fields.take("stream_options", dict))
         self._returns_token_ids = fields.take("return_token_ids", bool, False)
         self._returns_tokens_as_ids = fields.take("return_tokens_as_token_ids", bool, False)
-        self._priority = fields.take("priority", default=0)
         self._cache_salt = fields.take_given("cache_salt")
         self._truncation = fields.take_given("truncate_prompt_tokens", "truncation_side")
         self._settings = self._read_settings()  # arguments of `SamplingParams`

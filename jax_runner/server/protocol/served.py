@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ... import checks
 from ...engine.inputs.chat_template_file import load_chat_template
+from ...engine.inputs.prompt_reader import TokenizedPrompt
 from ...engine.outputs.vocabulary import Vocabulary
 from ...engine.params import LoRARequest, SamplingParams
 from ..options import ServerOptions
@@ -15,12 +16,19 @@ from .errors import ApiError
 if TYPE_CHECKING:
     from ...assembly import Engine
 
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+EMBEDDINGS = "/v1/embeddings"
+RERANK = "/v1/rerank"
+TRANSCRIPTIONS = "/v1/audio/transcriptions"
+
 
 class ServedModel:
     def __init__(self, engine: "Engine", options: ServerOptions) -> None:
         self.engine = engine
         self.options = options
         self.config = engine.model_config
+        self.routes = _routes_of(engine)
         self.input_processor = engine.input_processor
         self.tokenizer = engine.input_processor.tokenizer  # None: ids only
         self.vocabulary = None
@@ -36,6 +44,12 @@ class ServedModel:
         self.adapters: dict[str, LoRARequest] = {}  # replaced and never changed, since other threads read it
         for name, adapter in (options.lora_modules or {}).items():
             self.set_adapter(name, adapter)
+
+    def check_route(self, route: str) -> None:
+        if route not in self.routes:
+            could_pool = route in (EMBEDDINGS, RERANK) and COMPLETIONS in self.routes
+            advice = "; for the embedding of its last token, serve it with --runner pooling" if could_pool else ""
+            raise ApiError(400, f"this model can't answer {route}, only {' and '.join(self.routes)}{advice}")
 
     def find(self, name: str | None) -> tuple[str, LoRARequest | None]:
         """The name to answer with, and the adapter. A name is only ever looked up, never opened."""
@@ -59,7 +73,7 @@ class ServedModel:
             self.adapters = {other: one for other, one in self.adapters.items() if other != name}
             return
         request = adapter if isinstance(adapter, LoRARequest) else LoRARequest(name, 1, adapter)
-        self.input_processor.process([0], SamplingParams(seed=0), request)  # so that a bad one is refused now
+        self.input_processor.make_readers([TokenizedPrompt(None, [0])], [None], request)  # so a bad one is refused now
         self.adapters = self.adapters | {name: request}
 
     def require_tokenizer(self, use: str) -> Any:
@@ -70,15 +84,31 @@ class ServedModel:
     def _read_sampling_defaults(self) -> dict[str, Any]:
         from ...models.loading.generation import sampling_defaults  # it brings JAX, for which `--help` doesn't wait
 
+        transcribes = self.config.is_encoder_decoder
         from_file = self.engine.generation_config if self.options.generation_config == "auto" else {}
         overrides = dict(self.options.override_generation_config or {})
         if "temperature" in overrides:
             overrides.setdefault("do_sample", True)
         try:
-            defaults = sampling_defaults({**from_file, **overrides}, self.config.vocab_size)
+            defaults = sampling_defaults({**from_file, **overrides}, self.config.vocab_size, transcribes)
             SamplingParams(**defaults)
         except (ValueError, TypeError) as error:
             raise ValueError(f"the generation config can't be followed, so override it: {error}") from error
-        if "max_new_tokens" not in {**from_file, **overrides}:
+        if "max_new_tokens" not in {**from_file, **overrides} and not transcribes:
             defaults.pop("max_tokens", None)  # it only made room for min_tokens
         return defaults
+
+
+def _routes_of(engine: "Engine") -> tuple[str, ...]:
+    if engine.model_config.is_encoder_decoder:
+        return (TRANSCRIPTIONS,)
+    routes = (COMPLETIONS, CHAT) if "generate" in engine.model_config.supported_tasks else ()
+    if (shape := engine.pooling_processor.shape) is None:
+        return routes
+    if shape.task == "embed":
+        return (*routes, EMBEDDINGS, RERANK)
+    if shape.size == 1:
+        return (*routes, RERANK)
+    if not routes:
+        raise ValueError(f"no route takes a classifier with {shape.size} labels; use LLM.classify, or --convert embed")
+    return routes

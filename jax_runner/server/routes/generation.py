@@ -21,23 +21,20 @@ _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    @app.post("/v1/completions")
+    @app.post(CompletionCall.route)
     async def completions(request: Request) -> Response:
         return await _answer(service, request, await service.read(request, CompletionCall))
 
-    @app.post("/v1/chat/completions")
+    @app.post(ChatCall.route)
     async def chat_completions(request: Request) -> Response:
         return await _answer(service, request, await service.read(request, ChatCall))
 
 
 async def _answer(service: Service, request: Request, call: GenerationCall) -> Response:
-    stream = service.submit(request, call.groups)
     if call.is_streamed:
+        stream = service.submit(request, call.groups)
         return StreamingResponse(_events(service, call, stream), 200, _STREAM_HEADERS, "text/event-stream")
-    outputs = []
-    async for output in stream:
-        service.metrics.count_output(output)
-        outputs.append(output)
+    outputs = await service.complete(request, call.groups)
     if sum(map(_num_logprobs, outputs)) > _MAX_INLINE_LOGPROBS:
         return await service.llm.workers.run("response", lambda: json_response(call.response(outputs)))
     return json_response(call.response(outputs))

@@ -1,0 +1,161 @@
+"""`/v1/audio/transcriptions`, through OpenAI's client."""
+
+import io
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+from jax_runner import LLM, SamplingParams
+from jax_runner.server.protocol.recordings import decode_recording, split_at_pauses
+from tests import reference
+from tests.helpers import assert_idle, generate, mostly_slow
+from tests.hub import require_checkpoint
+from tests.server.serving import HEADERS, live_server
+from tests.tiny_encoders import SAMPLE_RATE, clip
+
+LANGUAGES = ["<|en|>", "<|de|>", "<|haw|>"]
+START = "<|startoftranscript|>"
+TASK = "<|transcribe|><|notimestamps|>"
+
+
+def encoded(samples, sample_rate=SAMPLE_RATE, kind="WAV", subtype="FLOAT"):
+    import soundfile
+
+    file = io.BytesIO()
+    soundfile.write(file, samples, sample_rate, subtype, format=kind)
+    return file.getvalue()
+
+
+@pytest.fixture(scope="module")
+def whisper(make_llm, encoders, tmp_path_factory):
+    """The tiny one, which hears a second, with Whisper's tokens."""
+    folder = shutil.copytree(encoders["whisper"], tmp_path_factory.mktemp("served") / "model")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([START, "<|startofprev|>", "<|transcribe|>", "<|notimestamps|>", *LANGUAGES], True)
+    tokenizer.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    config["decoder_start_token_id"] = tokenizer.convert_tokens_to_ids(START)
+    (folder / "config.json").write_text(json.dumps(config))
+    with make_llm(folder) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def transcriber(whisper):
+    with live_server(whisper, max_audio_seconds=5) as (_, endpoint):
+        yield endpoint
+    assert_idle(whisper)
+
+
+def transcribe(endpoint, data, **fields):
+    return endpoint.client.audio.transcriptions.create(model="tiny", file=("../a.wav", data), **fields)
+
+
+def with_audio(text, samples):
+    return {"prompt": text, "multi_modal_data": {"audio": (samples, SAMPLE_RATE)}}
+
+
+def offline(llm, text, clips):
+    results = llm.generate([with_audio(text, one) for one in clips], use_tqdm=False)
+    return "".join(result.outputs[0].text for result in results).strip()
+
+
+def test_a_transcript_is_the_llms(transcriber, whisper):
+    plain = transcribe(transcriber, encoded(clip(0)), language="de")
+    assert plain.text == offline(whisper, f"{START}<|de|>{TASK}", [clip(0)])
+    assert (plain.usage.seconds, plain.language) == (1, "de")
+    prompted = transcribe(transcriber, encoded(clip(0)), language="de", prompt="Tides", response_format="text")
+    assert prompted == offline(whisper, f"<|startofprev|> Tides{START}<|de|>{TASK}", [clip(0)]) != plain.text
+    assert transcribe(transcriber, encoded(clip(0)), extra_body={"max_completion_tokens": 1}).finish_reason == "length"
+
+
+def test_a_long_recording_is_heard_whole_in_the_language_of_its_start(transcriber, whisper):
+    samples = clip(1, 2.5)
+    clips = split_at_pauses(samples, SAMPLE_RATE, 1)
+    ids = whisper.get_tokenizer().convert_tokens_to_ids(LANGUAGES)
+    choose = SamplingParams(temperature=0, max_tokens=1, allowed_token_ids=ids)
+    language = LANGUAGES[ids.index(generate(whisper, with_audio(START, clips[0]), choose)[0].token_ids[0])]
+    found = transcribe(transcriber, encoded(samples))
+    assert (len(clips), f"<|{found.language}|>", found.usage.seconds) == (3, language, 3)
+    assert found.text == offline(whisper, START + language + TASK, clips)
+
+
+def test_a_recording_is_cut_in_its_pauses_and_loses_no_sample():
+    samples = np.random.default_rng(0).uniform(-1, 1, 80_000)
+    pauses = [27_130, 56_400]
+    for start in pauses:
+        samples[start : start + 250] *= 0.01
+    clips = split_at_pauses(samples, 1000, 30)
+    np.testing.assert_array_equal(np.concatenate(clips), samples)
+    cuts = np.cumsum([len(one) for one in clips[:-1]])
+    assert all(start < cut < start + 250 for start, cut in zip(pauses, cuts, strict=True))
+    assert [len(split_at_pauses(samples[:length], 1000, 30)) for length in (30_000, 30_001)] == [1, 2]
+
+
+@pytest.mark.parametrize(("kind", "subtype", "rate"), [("WAV", "PCM_16", 44_100), ("FLAC", "PCM_24", 96_000)])
+def test_stereo_integers_at_another_rate_are_converted(kind, subtype, rate):
+    stereo = np.stack([clip(2, 4, rate), clip(3, 4, rate)], axis=1)
+    found = decode_recording(encoded(stereo, rate, kind, subtype), SAMPLE_RATE, 4)
+    np.testing.assert_allclose(found, (clip(2, 4) + clip(3, 4)) / 2, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("form", mostly_slow(["MP3 MPEG_LAYER_III", "OGG VORBIS", "OGG OPUS"], ["MP3 MPEG_LAYER_III"]))
+def test_lossy_formats_are_decoded(form):
+    samples = clip(2, 20)  # more than one block
+    found = decode_recording(encoded(samples, SAMPLE_RATE, *form.split()), SAMPLE_RATE, 60)
+    assert np.corrcoef(found, samples)[0, 1] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("make_file", "fields", "words"),
+    [
+        (lambda: b"", {}, "can't be decoded"),
+        (lambda: b"\0\0\0 ftypM4A " + bytes(99), {}, "convert MP4"),
+        (lambda: encoded(np.zeros(0)), {}, "no samples"),
+        (lambda: encoded(np.full(99, np.nan)), {}, "finite"),
+        (lambda: encoded(np.zeros(6 * SAMPLE_RATE), kind="FLAC", subtype="PCM_16"), {}, "more than 5 seconds"),
+        (lambda: encoded(np.zeros((9, 3)), 192_000), {}, "3 channels at 192,000 Hz"),
+        (None, {"response_format": "srt"}, "'srt'"),
+        (None, {"timestamp_granularities": ["word", "segment"]}, "timestamp_granularities"),
+        (None, {"stream": True}, "stream"),
+        (None, {"language": "xx"}, "'de', 'en', 'haw'"),
+        (None, {"temperature": "hot"}, "temperature"),
+        (None, {"prompt": "a<|de|>"}, "plain text"),
+        (None, {"prompt": "a" * 31}, "tokens in prompt"),
+    ],
+)
+def test_bad_uploads_get_400(transcriber, make_file, fields, words):
+    import openai
+
+    with pytest.raises(openai.BadRequestError) as caught:
+        transcribe(transcriber, encoded(clip(0)) if make_file is None else make_file(), **fields)
+    assert words in caught.value.body["message"]
+
+
+def test_only_an_upload_is_taken(transcriber):
+    path = "/v1/audio/transcriptions"
+    as_form = HEADERS | {"content-type": "multipart/form-data; boundary=b"}
+    named = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\nclip.wav\r\n--b--\r\n'
+    assert "file must be an upload" in transcriber.call(path, named, as_form)[1]["error"]["message"]
+    assert transcriber.call(path, b"no form", as_form)[0] == 400
+    assert transcriber.call(path, named, HEADERS | {"content-type": "multipart/form-data"})[0] == 400
+    assert transcriber.call(path, {"file": "clip.wav"})[0] == 415
+    assert f"only {path}" in transcriber.call("/v1/completions", {"prompt": "a"})[1]["error"]["message"]
+
+
+@pytest.mark.slow
+def test_whisper_tiny_transcribes_as_transformers_does():
+    texts = [case["text"].strip() for case in reference.load_encoder_case(reference.WHISPER)["cases"]]
+    weather, window, _ = reference.speech_clips()
+    # The second sentence lies across the end of the first 30 seconds.
+    long = np.concatenate([weather, np.zeros(29 * SAMPLE_RATE - len(weather), np.float32), window])
+    llm = LLM(require_checkpoint(reference.WHISPER), dtype="float32", max_num_seqs=4, token_buckets=[16])
+    with llm, live_server(llm) as (_, endpoint):
+        found = transcribe(endpoint, encoded(window))
+        assert (found.text, found.language, found.finish_reason) == (texts[1], "en", "stop")
+        # The references are of other clips than its own two, so only the words are compared.
+        assert re.findall(r"\w+", transcribe(endpoint, encoded(long)).text) == re.findall(r"\w+", " ".join(texts[:2]))
