@@ -219,6 +219,30 @@ def test_sharded_state_loads_beside_the_originals_small_files(vllm, checkpoints,
     assert_matches(vllm.LLM(tmp_path, load_format="sharded_state", **SMALL), CASES)
 
 
+def test_a_recording_is_fetched_once_and_mixed_down(vllm, tmp_path, monkeypatch):
+    import soundfile
+
+    source = tmp_path / "source"
+    source.mkdir()
+    monkeypatch.setattr("jax_runner.compat.assets._SOURCE", source.as_uri())
+    monkeypatch.setenv("VLLM_ASSETS_CACHE", str(tmp_path / "cache"))
+    asset = vllm.assets.audio.AudioAsset("winning_call")
+    with pytest.raises(ValueError, match=r"put a copy at .*cache/vllm_public_assets/winning_call\.ogg"):
+        asset.get_local_path()
+    soundfile.write(source / "winning_call.ogg", [[0.25, 0.75], [-0.5, 0]], 8000, format="WAV", subtype="FLOAT")
+    asset.get_local_path()
+    shutil.rmtree(source)
+    samples, sample_rate = asset.audio_and_sample_rate
+    assert (samples.tolist(), sample_rate) == ([0.5, -0.25], 8000)
+    with pytest.raises(ValueError, match="name must be one of"):
+        vllm.assets.audio.AudioAsset("../other")
+
+
+def test_pooler_config_reaches_the_engine(vllm, encoders):
+    with pytest.raises(ValueError, match="'max' pooling is not supported"):
+        vllm.LLM(encoders["bert"], pooler_config=vllm.config.PoolerConfig(seq_pooling_type="MAX"))
+
+
 def test_a_trace_goes_where_profiler_config_says(vllm, checkpoints, tmp_path):
     llm = vllm.LLM(checkpoints["llama"], profiler_config={"profiler": "torch", "torch_profiler_dir": tmp_path}, **SMALL)
     llm.start_profile("first")

@@ -17,6 +17,10 @@ _VLLM_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN", "
 _INERT_FOR_DRAFTS = ("enforce_eager", "max_model_len")
 
 
+class PoolerConfig(dict[str, Any]):
+    """The engine takes it as a dictionary, and refuses the fields that aren't built."""
+
+
 @dataclasses.dataclass(kw_only=True)
 class ProfilerConfig:
     """The trace is JAX's, whatever the names say."""
@@ -75,7 +79,7 @@ def translate_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_environment() -> None:
-    """vLLM's variables are not read, but for these two, which a script depends on."""
+    """vLLM's variables have no effect on an engine, and a script that sets one of these depends on it."""
     if (size := os.environ.get("VLLM_DP_SIZE", "1")) != "1":
         raise ValueError(
             f"VLLM_DP_SIZE={size} is not supported; one LLM holds all replicas, so give it data_parallel_size={size}"

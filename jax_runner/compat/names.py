@@ -21,14 +21,28 @@ _ASYNC_LLM_ENGINE = _from("compat.engines", AsyncLLMEngine="CompatAsyncLLM")
 _ENGINE_ARGS = _from("compat.arguments", EngineArgs="CompatEngineArgs", AsyncEngineArgs="CompatEngineArgs")
 _SAMPLING_PARAMS = _from("engine.params", "SamplingParams")
 _INPUTS = _from("engine.inputs.prompts", "TextPrompt", "TokensPrompt", PromptType="Prompt")
-_OUTPUTS = _from("engine.outputs.results", "CompletionOutput", "RequestOutput")
+_POOLING_PARAMS = _from("engine.params", "PoolingParams")
+_POOLING_OUTPUTS = _from(
+    "engine.outputs.pooling_results",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "PoolingOutput",
+    "PoolingRequestOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
+)
+_OUTPUTS = _from("engine.outputs.results", "CompletionOutput", "RequestOutput") | _POOLING_OUTPUTS
+_ENGINES = _LLM | _LLM_ENGINE | _ASYNC_LLM_ENGINE | _ENGINE_ARGS
 _TOKENIZER = _from("compat.tokenizers", "get_tokenizer")
 _CLEANUP = _from("compat.platform", "cleanup_dist_env_and_memory")
 
 MODULES: Mapping[str, Mapping[str, str]] = {
-    "vllm": _LLM | _LLM_ENGINE | _ASYNC_LLM_ENGINE | _ENGINE_ARGS | _SAMPLING_PARAMS | _INPUTS | _OUTPUTS | _VERSION,
+    "vllm": _ENGINES | _SAMPLING_PARAMS | _POOLING_PARAMS | _INPUTS | _OUTPUTS | _VERSION,
+    "vllm.assets.audio": _from("compat.assets", "AudioAsset"),
     "vllm.benchmarks.datasets": _from("compat.datasets", "add_dataset_parser", "get_samples"),
-    "vllm.config": _from("compat.arguments", "ProfilerConfig"),
+    "vllm.config": _from("compat.arguments", "PoolerConfig", "ProfilerConfig"),
     "vllm.distributed": _CLEANUP,
     "vllm.distributed.parallel_state": _CLEANUP,
     "vllm.engine.arg_utils": _ENGINE_ARGS,
@@ -41,6 +55,7 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm.model_executor.model_loader": _from("compat.sharded_state", "ShardedStateLoader"),
     "vllm.outputs": _OUTPUTS,
     "vllm.platforms": _from("compat.platform", "current_platform"),
+    "vllm.pooling_params": _POOLING_PARAMS,
     "vllm.renderers.hf": _from("compat.tokenizers", "resolve_chat_template"),
     "vllm.sampling_params": (
         _SAMPLING_PARAMS
@@ -48,6 +63,7 @@ MODULES: Mapping[str, Mapping[str, str]] = {
         | _from("beam_search", "BeamSearchParams")
     ),
     "vllm.tokenizers": _TOKENIZER,
+    "vllm.transformers_utils.repo_utils": {"hf_api": "huggingface_hub:HfApi"},
     "vllm.transformers_utils.tokenizer": _TOKENIZER,
     "vllm.utils": _from("compat.utils", "random_uuid"),
     "vllm.utils.argparse_utils": _from("compat.utils", "FlexibleArgumentParser"),
