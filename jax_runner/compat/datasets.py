@@ -12,7 +12,7 @@ from .. import checks
 
 
 @dataclasses.dataclass
-class SampleRequest:
+class BenchmarkPrompt:
     prompt: str
     prompt_len: int  # in tokens
     expected_output_len: int
@@ -32,7 +32,7 @@ def add_dataset_parser(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--skip-chat-template", action="store_true", help="take a file's prompts as they are")
 
 
-def get_samples(args: argparse.Namespace, tokenizer: Any) -> list[SampleRequest]:
+def get_samples(args: argparse.Namespace, tokenizer: Any) -> list[BenchmarkPrompt]:
     checks.integer("--num-prompts", args.num_prompts, 1)
     if getattr(args, "enable_multimodal_chat", False):
         raise ValueError("enable_multimodal_chat is not supported; these prompts are text, for `generate`")
@@ -42,7 +42,7 @@ def get_samples(args: argparse.Namespace, tokenizer: Any) -> list[SampleRequest]
     else:
         prompts = _custom_prompts(args, tokenizer)
         output_len = args.custom_output_len
-    return [SampleRequest(prompt, len(tokenizer.encode(prompt)), output_len) for prompt in prompts]
+    return [BenchmarkPrompt(prompt, len(tokenizer.encode(prompt)), output_len) for prompt in prompts]
 
 
 def _random_prompts(args: argparse.Namespace, tokenizer: Any) -> list[str]:
