@@ -1,6 +1,7 @@
 """A server on a live `LLM`. With the engine at hand, these tests can hold it still and break it."""
 
 import contextlib
+import http.client
 import socket
 import threading
 
@@ -16,6 +17,9 @@ from tests.server.serving import HEADERS, live_server, read_response, until
 COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": "a", "temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
 ENDLESS = {"prompt": "a", "n": 256, "max_tokens": 250, "ignore_eos": True}  # 16,000 steps
+# About 1.5 MB of events, which is more than `small_buffers` hold.
+WORDY = {"prompt": ["a" * 250] * 10, "max_tokens": 1, "echo": True, "logprobs": 20, "stream": True}
+WORDY["return_tokens_as_token_ids"] = True
 
 
 @pytest.fixture
@@ -89,7 +93,8 @@ def test_a_full_queue_answers_429_until_there_is_room(serve):
     until(lambda: endpoint.call(COMPLETIONS, {"prompt": "a", "n": 3})[0] == 200)
 
 
-def test_a_slow_reader_sender_or_grammar_stalls_no_one_else(serve, llm, monkeypatch):
+@pytest.fixture
+def small_buffers(monkeypatch):
     from jax_runner.server import bind, running
 
     def bind_with_a_small_buffer(options):
@@ -97,6 +102,10 @@ def test_a_slow_reader_sender_or_grammar_stalls_no_one_else(serve, llm, monkeypa
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         return bound
 
+    monkeypatch.setattr(running, "bind", bind_with_a_small_buffer)
+
+
+def test_a_slow_reader_sender_or_grammar_stalls_no_one_else(serve, llm, small_buffers, monkeypatch):
     has_begun = threading.Event()
     may_end = threading.Event()
     compile_grammar = GrammarCompiler.compile
@@ -107,11 +116,8 @@ def test_a_slow_reader_sender_or_grammar_stalls_no_one_else(serve, llm, monkeypa
         return compile_grammar(*arguments)
 
     monkeypatch.setattr(GrammarCompiler, "compile", compile_slowly)
-    monkeypatch.setattr(running, "bind", bind_with_a_small_buffer)
     _, endpoint = serve()
-    # About 1.5 MB of events, which is more than the sockets' buffers hold.
-    wordy = {"prompt": ["a" * 250] * 10, "max_tokens": 1, "echo": True, "logprobs": 20, "stream": True}
-    unread = endpoint.send(COMPLETIONS, wordy | {"return_tokens_as_token_ids": True})
+    unread = endpoint.send(COMPLETIONS, WORDY)
     unsent = endpoint.send(COMPLETIONS, b"{", HEADERS | {"content-length": "9"})
     compiling = endpoint.send(COMPLETIONS, {"prompt": "a", "structured_outputs": {"choice": ["yes"]}})
     assert has_begun.wait(240)
@@ -122,6 +128,15 @@ def test_a_slow_reader_sender_or_grammar_stalls_no_one_else(serve, llm, monkeypa
     assert read_response(compiling)[1]["choices"][0]["text"] == "yes"
     assert read_response(unread)[1].count('"finish_reason":"length"') == 10
     unsent.close()
+
+
+def test_a_client_that_stops_reading_is_dropped(serve, small_buffers):
+    _, endpoint = serve(client_timeout=0.5)
+    unread = endpoint.send(COMPLETIONS, WORDY | ENDLESS)
+    until(lambda: endpoint.metric("jax_runner:steps_total") and endpoint.is_idle())
+    assert endpoint.metric("jax_runner:steps_total") < 16_000
+    with pytest.raises(http.client.IncompleteRead):
+        read_response(unread)
 
 
 def test_a_body_that_stops_coming_gets_408(serve):
