@@ -154,6 +154,10 @@ def _start_runner(
         query_lens = {1 + options.speculation.num_drafts}
         if draft is not None:
             query_lens.add(DRAFT_QUERY_LEN)
+        if source.shapes.config.is_bidirectional:
+            query_lens = {0}  # an encoder's steps have only whole prompts
+        elif not layer.is_causal:
+            query_lens.add(0)  # Whisper's encoder and its cross-attention look alike here
         return select_backend(layer, options.attention_backend, placement.device, decode_query_lens=query_lens)
 
     claim_share(options, placement)

@@ -6,9 +6,11 @@ import shutil
 
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import load_file
 
-from jax_runner import LLM, AsyncLLM, PoolingParams
+from jax_runner import LLM, AsyncLLM, PoolingParams, assembly
+from jax_runner.cli import main
 from tests import reference, tiny_encoders
 from tests.helpers import generate, greedy, mostly_slow, require_backend
 from tests.hub import require_checkpoint
@@ -197,6 +199,51 @@ def test_modules_that_are_not_built_are_refused(make_pooler, own_copy, flag, oth
         make_pooler(folder)
 
 
+@pytest.mark.parametrize(
+    ("file", "settings", "message"),
+    [
+        ("config_sentence_transformers.json", {"prompts": {"q": "Q: "}, "default_prompt_name": "q"}, "put 'Q: '"),
+        ("config_sentence_transformers.json", {"truncate_dim": 8}, "PoolingParams(dimensions=8)"),
+        ("1_Pooling/config.json", {"pooling_mode": "mean", "include_prompt": False}, "include_prompt=False"),
+        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "chat template"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing_kwargs"),
+    ],
+)
+def test_settings_that_are_not_followed_get_a_warning(make_pooler, own_copy, caplog, file, settings, message):
+    folder = own_copy("bert")
+    (folder / file).write_text(json.dumps(settings))
+    make_pooler(folder)
+    assert message in caplog.text
+
+
+def test_a_tokenizers_mark_for_no_limit_leaves_the_models_own(make_pooler, own_copy):
+    folder = own_copy("bert")
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": Infinity}')
+    assert make_pooler(folder).model_config.max_model_len == 64
+
+
+@pytest.mark.parametrize(("model", "tried"), [("bert", {False: {0}}), ("whisper", {True: {1}, False: {0, 1}})])
+def test_the_trial_runs_the_kernels_that_an_encoder_uses(make_llm, own_copy, monkeypatch, model, tried):
+    found, select_backend = {}, assembly.select_backend
+
+    def note(layer, *arguments, decode_query_lens):
+        found[layer.is_causal] = decode_query_lens
+        return select_backend(layer, *arguments, decode_query_lens=decode_query_lens)
+
+    monkeypatch.setattr(assembly, "select_backend", note)
+    make_llm(own_copy(model))
+    assert found == tried
+
+
+@pytest.mark.parametrize(
+    ("command", "model", "message"),
+    [("chat", "bert", "only pools"), ("bench", "bert", "only pools"), ("bench", "whisper", "needs audio")],
+)
+def test_commands_that_do_not_apply_are_refused(encoders, capsys, command, model, message):
+    assert main([command, "--model", str(encoders[model])]) != 0
+    assert message in capsys.readouterr().err
+
+
 def test_calls_that_do_not_apply_are_refused(make_pooler, make_llm):
     llm = make_pooler()
     calls = {
@@ -239,6 +286,8 @@ def test_a_save_is_the_same_model(make_pooler, encoders, tmp_path, model):
     llm = make_pooler(model)
     llm.save_pretrained(tmp_path)
     assert load_file(tmp_path / "model.safetensors").keys() == tiny_encoders.tensors(model).keys()
+    pair = transformers.AutoTokenizer.from_pretrained(tmp_path)("a", "b")
+    assert ("token_type_ids" in pair) == model.startswith("bert")
     wanted = llm.encode(TEXTS, use_tqdm=False)
     for again in (make_pooler(tmp_path), make_pooler(llm.model, tokenizer=encoders[model])):
         assert [one.outputs for one in again.encode(TEXTS, use_tqdm=False)] == [one.outputs for one in wanted]

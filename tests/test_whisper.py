@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 from jax_runner import LLM, BeamSearchParams, SamplingParams
 from jax_runner.engine.inputs.audio import AudioReader
+from jax_runner.models.loading.generation import sampling_defaults
 from jax_runner.runner.model_runner import ModelRunner
 from tests import reference, tiny_encoders
 from tests.helpers import TOLERANCE, assert_idle, generate, greedy, mostly_slow, prompt_scores, require_backend
@@ -160,6 +161,21 @@ def test_the_forms_of_a_prompt(make_whisper):
     assert_transcribes(make_whisper(), prompts, [CASES[0]] * len(prompts))
 
 
+def test_a_cut_prompt_keeps_its_start(make_whisper):
+    prompt = with_audio(CASES[1]["prompt"], clip(0))
+    cut = {"truncate_prompt_tokens": 3}
+    [result] = make_whisper().generate(prompt, greedy(max_tokens=1, **cut), use_tqdm=False)
+    assert result.prompt_token_ids == [tiny_encoders.WHISPER_START, 58, 59]
+
+
+@pytest.mark.parametrize("end", [2, [2, 3]])
+def test_the_defaults_let_the_model_name_its_task_and_never_end_at_once(end):
+    settings = {"suppress_tokens": [7, 8, 9], "task_to_id": {"translate": 8, "transcribe": 9}}
+    settings |= {"eos_token_id": end, "begin_suppress_tokens": [2]}
+    defaults = sampling_defaults(settings, vocab_size=10, transcribes=True)
+    assert (defaults["logit_bias"].keys(), defaults["min_tokens"]) == ({7, 8}, 1)
+
+
 @pytest.mark.parametrize("num_samples", [1, 159, 7_001, 14_879, 14_881, 15_999, 16_000])
 def test_features_are_those_of_the_whole_window(num_samples):
     extractor = transformers.WhisperFeatureExtractor(chunk_length=1)
@@ -217,7 +233,7 @@ def test_what_does_not_apply_is_refused(make_whisper, make_llm, checkpoints, enc
 def test_a_save_is_the_same_model(make_whisper, make_llm, tmp_path):
     make_whisper().save_pretrained(tmp_path)
     assert load_file(tmp_path / "model.safetensors").keys() == tiny_encoders.tensors("whisper").keys()
-    assert (tmp_path / "preprocessor_config.json").is_file()
+    assert isinstance(transformers.WhisperProcessor.from_pretrained(tmp_path).tokenizer, transformers.WhisperTokenizer)
     assert_transcribes(make_llm(tmp_path), PROMPTS[:1], CASES[:1])
 
 

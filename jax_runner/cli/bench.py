@@ -63,6 +63,9 @@ def run(parsed: argparse.Namespace) -> None:
     results = {}
     seed = getattr(parsed, "seed", 0)
     with start_engine(**flags.given(parsed, flags.ENGINE)) as engine:
+        engine.input_processor.check_generates()
+        if engine.model_config.is_encoder_decoder:
+            raise ValueError("this model needs audio, and the workloads have only text")
         plan = engine.runner.plan
         device = engine.runner.placement.device
         for name, workload in workloads.items():

@@ -34,6 +34,7 @@ def run(parsed: argparse.Namespace) -> None:
     opening = [] if parsed.system is None else [{"role": "system", "content": parsed.system}]
     arguments, lora = flags.with_lora(parsed)
     with start_engine(**arguments) as engine:
+        engine.input_processor.check_generates()
         if (tokenizer := engine.input_processor.tokenizer) is None:
             raise ValueError("this LLM was built without a tokenizer")
         if not tokenizer.chat_template:

@@ -113,7 +113,7 @@ class Checkpoint(Folder):
     def optional_files(self, names: Sequence[str]) -> list[Path]:
         """Those of them that it has."""
         with contextlib.suppress(ValueError):  # without a network, only what is cached
-            self._fetch(names)
+            self._fetch([*names, "config.json"])  # the Hub's client warns if it finds none of the files
         return [self.folder / name for name in names if self._has(name)]
 
     def fetch_json(self, name: str) -> dict[str, Any]:

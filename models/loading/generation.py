@@ -83,6 +83,9 @@ def sampling_defaults(
     if transcribes:
         defaults = _transcription_defaults(given) | defaults
         given = {name: value for name, value in given.items() if name not in _TRANSCRIPTION_FIELDS}
+        # transformers forces this token. A model that names the language itself and is denied it makes up a text.
+        task_id = given.get("task_to_id", {}).get("transcribe")
+        given["suppress_tokens"] = [token for token in given.get("suppress_tokens", ()) if token != task_id]
     if given.get("do_sample") is False:
         defaults["temperature"] = 0.0
     if "max_tokens" not in defaults and defaults.get("min_tokens", 0) > _DEFAULT_MAX_TOKENS:
@@ -105,14 +108,18 @@ def sampling_defaults(
 
 def _transcription_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """A transcript is greedy, and runs to its end. Of the tokens that may not come first, only EOS can be kept out."""
-    has_text = given.get("eos_token_id") in given.get("begin_suppress_tokens", ())
+    has_text = any(token in given.get("begin_suppress_tokens", ()) for token in _end_tokens(given))
     return {"temperature": 0.0, "max_tokens": None, "min_tokens": int(has_text)}
+
+
+def _end_tokens(given: Mapping[str, Any]) -> list[int]:
+    ends = given.get("eos_token_id", [])
+    return ends if isinstance(ends, list) else [ends]
 
 
 def _sequence_biases(given: Mapping[str, Any]) -> dict[str, list[tuple[list[int], float]]]:
     """By field. Bans come last, so that they win."""
-    ends = given.get("eos_token_id", [])
-    never_banned = [[token] for token in (ends if isinstance(ends, list) else [ends])]  # as in transformers
+    never_banned = [[token] for token in _end_tokens(given)]  # as in transformers
     return {
         "sequence_bias": [(ids, amount) for ids, amount in given.get("sequence_bias", ())],
         "bad_words_ids": [(ids, -math.inf) for ids in given.get("bad_words_ids", ()) if ids not in never_banned],

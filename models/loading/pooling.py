@@ -85,21 +85,17 @@ def _choose_pooler(
     if unknown := [name for name in given if name not in (*_METHOD_KEYS, "use_activation")]:
         raise ValueError(f"pooler_config has {unknown[0]!r}; only seq_pooling_type and use_activation are supported")
     allowed = ("cls", "mean", "last") if config.is_bidirectional else ("last",)
-    method: Any = allowed[0]
-    if not classifies:
-        method = modules.method or method
-        if modules.unbuilt:
-            raise ValueError(f"modules.json has a {modules.unbuilt[0]} module, which is not supported")
+    if modules.unbuilt:
+        raise ValueError(f"modules.json has a {modules.unbuilt[0]} module, which is not supported")
+    method: Any = allowed[0] if classifies else modules.method or allowed[0]
     method = next((str(given[name]).lower() for name in _METHOD_KEYS if name in given), method)
     if method not in allowed:
         raise ValueError(f"{method!r} pooling is not supported with {config.architecture}, only {', '.join(allowed)}")
     use_activation = given.get("use_activation", classifies or modules.normalizes)
     if not isinstance(use_activation, bool):
         raise TypeError(f"pooler_config's use_activation must be True or False, not {use_activation!r:.80}")
-    if modules.default_prompt:
-        logger.warning(
-            "sentence-transformers would put %r before each text; here, add it yourself", modules.default_prompt
-        )
+    for difference in modules.unfollowed:
+        logger.warning("sentence-transformers would %s", difference)
     return PoolerSpec(
         method=method, use_activation=use_activation, max_seq_len=modules.max_seq_len, lowercases=modules.lowercases
     )

@@ -1,8 +1,10 @@
 """Reads the files in which sentence-transformers describes what follows a checkpoint's transformer."""
 
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from ..families.fields import MAX_POSITIONS
 from .checkpoint import SENTENCE_MODULES, Checkpoint
 
 _TRANSFORMER_SETTINGS = "sentence_bert_config.json"
@@ -18,9 +20,9 @@ class SentenceModules(NamedTuple):
     normalizes: bool = True
     max_seq_len: int | None = None
     lowercases: bool = False
-    default_prompt: str | None = None
     activation: str | None = None  # a cross-encoder's, as a class of PyTorch
     unbuilt: tuple[str, ...] = ()  # the kinds of its other modules
+    unfollowed: tuple[str, ...] = ()  # what else sentence-transformers would do, with how to get the same
 
 
 def read_sentence_modules(checkpoint: Checkpoint) -> SentenceModules | None:
@@ -34,17 +36,15 @@ def read_sentence_modules(checkpoint: Checkpoint) -> SentenceModules | None:
     )
     if max_seq_len is not None and not (isinstance(max_seq_len, int | float) and max_seq_len >= 1):
         raise ValueError(f"the checkpoint has max_seq_length={max_seq_len!r}; it must be a positive integer")
-    method = None
-    if "Pooling" in folders:
-        method = _pooling_method(checkpoint.fetch_json(f"{folders['Pooling']}/config.json"), folders["Pooling"])
+    pooling = checkpoint.fetch_json(f"{folders['Pooling']}/config.json") if "Pooling" in folders else {}
     return SentenceModules(
-        method=method,
+        method=_pooling_method(pooling, folders["Pooling"]) if "Pooling" in folders else None,
         normalizes="Normalize" in folders,
-        max_seq_len=None if max_seq_len is None else int(max_seq_len),
+        max_seq_len=None if max_seq_len is None else int(min(max_seq_len, MAX_POSITIONS)),
         lowercases=bool(transformer.get("do_lower_case")),
-        default_prompt=(settings.get("prompts") or {}).get(settings.get("default_prompt_name")),
         activation=settings.get("activation_fn"),
         unbuilt=tuple(kind for kind in folders if kind not in _BUILT_MODULES),
+        unfollowed=tuple(_unfollowed(transformer, pooling, settings)),
     )
 
 
@@ -71,6 +71,19 @@ def _module_folders(checkpoint: Checkpoint) -> dict[str, str] | None:
                 f"{SENTENCE_MODULES} has the path {str(path)!r}; it must be inside the checkpoint's folder"
             )
     return folders
+
+
+def _unfollowed(transformer: dict[str, Any], pooling: dict[str, Any], settings: dict[str, Any]) -> Iterator[str]:
+    if prompt := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
+        yield f"put {prompt!r} before each text; here, add it yourself"
+    if "message" in (transformer.get("modality_config") or ()):
+        yield "put each text or pair in the chat template; here, apply it yourself"
+    if processing := transformer.get("processing_kwargs"):
+        yield f"tokenize with processing_kwargs={processing!r}; here, pass tokenization_kwargs"
+    if pooling.get("include_prompt") is False:
+        yield "leave a prompt's tokens out of the pooling (include_prompt=False); here, all tokens count"
+    if dimensions := settings.get("truncate_dim"):
+        yield f"cut embeddings to truncate_dim={dimensions!r}; here, pass PoolingParams(dimensions={dimensions!r})"
 
 
 def _pooling_method(settings: dict[str, Any], folder: str) -> str:

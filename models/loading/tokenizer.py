@@ -41,6 +41,7 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any], config: Mapping[st
         if classes:
             _name_special_tokens(tokenizer, classes[0])
             tokenizer.padding_side = settings.get("padding_side") or classes[0].padding_side
+            tokenizer.model_input_names = settings.get("model_input_names") or classes[0].model_input_names
     elif (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
         tokenizer = _byte_level_class(folder, classes).from_pretrained(folder)
     elif (folder / "tokenizer.model").is_file():

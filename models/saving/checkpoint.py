@@ -64,7 +64,7 @@ def save_checkpoint(
         if shapes.config.generates:
             write_json(staging / "generation_config.json", generation_fields(generation_config, origin.text_config))
         if tokenizer is not None:
-            _write_tokenizer(staging, tokenizer)
+            _write_tokenizer(staging, tokenizer, shapes.config)
         _copy_settings(staging, shapes.config, origin)
         all_tensors = itertools.chain(tensors, _unused_tensors(shapes, family, origin))
         written += _write_weights(staging, folder, all_tensors, max_shard_bytes)
@@ -99,14 +99,19 @@ def _config_fields(config: ModelConfig, origin: Origin) -> dict[str, Any]:
     return describe(origin.stored_config) | shared | {"text_config": text | own_names}
 
 
-def _write_tokenizer(staging: Path, tokenizer: Any) -> None:
+def _write_tokenizer(staging: Path, tokenizer: Any, config: ModelConfig) -> None:
     try:
         tokenizer.save_pretrained(staging)
     except Exception as error:  # tokenizers raises the bare class
         raise OSError(f"the tokenizer can't be written: {error}") from error
     settings = Checkpoint(staging).read_json("tokenizer_config.json")
     # Under this name, every version of transformers follows tokenizer.json.
-    write_json(staging / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if config.num_token_types > 1:  # that class leaves them out, and a pair would then be read as one text
+        settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+    if config.encoder is not None:  # transformers' processor and pipeline call methods that only this class has
+        settings["tokenizer_class"] = "WhisperTokenizer"
+    write_json(staging / "tokenizer_config.json", settings)
 
 
 def _unused_tensors(shapes: Any, family: Family, origin: Origin) -> Iterator[tuple[str, np.ndarray]]:

@@ -70,6 +70,8 @@ class PromptReader:
                 num_spared = count_added_tokens(self.tokenizer.backend_tokenizer)
         if self.audio_reader is not None:
             token_ids = self.audio_reader.with_start(token_ids)
+            if tokenization.side is None:
+                num_spared = (1, 0)  # the start of the transcript, or of the context before it
         token_types = parsed.token_type_ids
         if max_tokens is not None:
             side = tokenization.side or ("left" if min_output_tokens else "right")
