@@ -44,7 +44,8 @@ def assert_sound(reports, name):
     assert all(launch["is_dependent"] for launch in launches.values())
     # XLA's kernels may read the others' results.
     starters = {name for name, launch in launches.items() if launch["starts_next"]}
-    assert starters == launches.keys() & {"prefill_kernel", "decode_kernel"}
+    followed = launches.keys() & {"prefill_kernel", "decode_kernel"} if "merge_kernel" in launches else set()
+    assert starters == followed
 
 
 def assert_persistent(launch, num_sms):

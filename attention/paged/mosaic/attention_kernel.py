@@ -118,7 +118,8 @@ def prefill(
     layout = _prefill_layout(config, plan.metadata)
     grid = PrefillGrid.fit(layout.blocks_per_sm * config.num_sms, config.num_heads, plan.work.prefill)
     refs = jax.tree.map(jax.new_ref, buffer)
-    _launch(config, layout, grid, KernelInputs.of(cache, plan, first_page, plan.work.prefill, sinks), refs, ())
+    batch = KernelInputs.of(cache, plan, first_page, plan.work.prefill, sinks)
+    _launch(config, layout, grid, batch, refs, (), starts_next=plan.metadata.decode_query_len > 0)
     return jax.tree.map(jax.freeze, refs)
 
 
@@ -134,7 +135,8 @@ def decode(
     grid = _decode_grid(config, layout)
     refs = jax.tree.map(jax.new_ref, buffer)
     batch = KernelInputs.of(cache, plan, first_page, plan.work.decode, sinks)
-    partials = _launch(config, layout, grid, batch, refs, partial_shapes(config, plan.metadata, grid.num_shares))
+    partial_types = partial_shapes(config, plan.metadata, grid.num_shares)
+    partials = _launch(config, layout, grid, batch, refs, partial_types, starts_next=True)
     merge(config, refs, QueryBuffer(*partials), plan, grid.num_shares)
     return jax.tree.map(jax.freeze, refs)
 
@@ -174,6 +176,7 @@ def _launch(
     batch: KernelInputs,
     buffer: QueryBuffer,  # refs, updated in place
     partial_types: tuple[jax.ShapeDtypeStruct, ...],  # empty: no context is split
+    starts_next: bool,  # only if decode or merge follows, so that no kernel of XLA's reads these results
 ) -> tuple[jax.Array, ...]:
     """Returns the partial results."""
     registers = Registers.for_heads(config.head_dim)
@@ -288,7 +291,8 @@ def _launch(
                 close_ring(ring)
 
         await_prior_kernel(config.interpret)
-        start_next_kernel(config.interpret)  # only decode or merge reads these results
+        if starts_next:
+            start_next_kernel(config.interpret)
         if layout.has_producer:
             lax.cond(group < layout.consumers, consume, produce)
         else:
