@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import Request
 
 from ..async_llm import AsyncLLM
-from ..engine.inputs.workers import LARGE_INPUT_SIZE, choose_lane
+from ..engine.inputs.workers import LARGE_INPUT_SIZE, Lane, choose_lane
 from ..engine.output_stream import OutputStream
 from ..engine.outputs.results import RequestOutput
 from ..engine.request import RequestGroup
@@ -32,13 +32,11 @@ class Service:
         raw = await request.body()
         workers = self.llm.workers
         if len(raw) > LARGE_INPUT_SIZE:
-            body = await workers.run("large", functools.partial(read_json, raw))
+            lane = await workers.run("large", functools.partial(self._lane_of, raw))
         else:
-            body = read_json(raw)
-        fields = body if isinstance(body, dict) else {}
-        has_adapter = isinstance(fields.get("model"), str) and fields["model"] in self.served.adapters
-        lane = choose_lane(len(raw), has_grammar=_may_have_grammar(fields), has_adapter=has_adapter)
-        return await workers.run(lane, functools.partial(reader, self.served, body))
+            lane = self._lane_of(raw)
+        # It waits for its turn as bytes, which its ticket counts. Parsed, it may take thirty times as much.
+        return await workers.run(lane, lambda: reader(self.served, read_json(raw)))
 
     def submit(self, request: Request, groups: Sequence[RequestGroup]) -> OutputStream:
         """They are aborted when the response is over, however it ends."""
@@ -55,6 +53,12 @@ class Service:
                 outputs.append(output)
         return outputs
 
+    def _lane_of(self, raw: bytes) -> Lane:
+        body = read_json(raw)
+        fields = body if isinstance(body, dict) else {}
+        has_adapter = isinstance(fields.get("model"), str) and fields["model"] in self.served.adapters
+        return choose_lane(len(raw), has_grammar=_may_have_grammar(fields), has_adapter=has_adapter)
+
 
 def check_content_type(request: Request, media_type: str, description: str) -> None:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != media_type:
@@ -62,5 +66,18 @@ def check_content_type(request: Request, media_type: str, description: str) -> N
 
 
 def _may_have_grammar(fields: dict[str, Any]) -> bool:
-    is_forced = fields.get("tool_choice") not in (None, "none", "auto")
-    return is_forced or bool(fields.get("response_format") or fields.get("structured_outputs"))
+    """The fields have not been checked yet."""
+    tools = fields.get("tools")
+    return (
+        fields.get("tool_choice") not in (None, "none", "auto")
+        or (isinstance(tools, list) and any(map(_is_strict, tools)))
+        or fields.get("response_format") not in (None, {"type": "text"})
+        or bool(fields.get("structured_outputs"))
+    )
+
+
+def _is_strict(tool: Any) -> bool:
+    match tool:
+        case {"function": {"strict": strict}}:
+            return bool(strict)
+    return False

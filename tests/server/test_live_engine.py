@@ -7,6 +7,7 @@ import threading
 
 import pytest
 
+from jax_runner.engine.inputs.workers import LARGE_INPUT_SIZE
 from jax_runner.engine.structured_output.grammars import GrammarCompiler
 from jax_runner.runner.distributed.placement import Placement
 from jax_runner.runner.model_runner import ModelRunner
@@ -128,6 +129,28 @@ def test_a_slow_reader_sender_or_grammar_stalls_no_one_else(serve, llm, small_bu
     assert read_response(compiling)[1]["choices"][0]["text"] == "yes"
     assert read_response(unread)[1].count('"finish_reason":"length"') == 10
     unsent.close()
+
+
+def test_no_kind_of_slow_grammar_takes_the_threads_of_plain_requests(serve, twin, monkeypatch):
+    may_end = threading.Event()
+    compiling = []
+
+    def refuse_slowly(compiler, params):
+        compiling.append(params)
+        may_end.wait(240)
+        raise ValueError("planted")
+
+    monkeypatch.setattr(GrammarCompiler, "compile", refuse_slowly)
+    _, endpoint = serve(twin)
+    large = {"user": "a" * LARGE_INPUT_SIZE}
+    strict = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"function": {"name": "f", "strict": True}}]}
+    slow = [endpoint.send("/v1/chat/completions", body) for body in (strict, strict | large) for _ in range(2)]
+    try:
+        until(lambda: len(compiling) == len(slow))
+        assert [endpoint.call("/tokenize", {"prompt": text})[0] for text in ("a", "a" * LARGE_INPUT_SIZE)] == [200, 200]
+    finally:
+        may_end.set()
+    assert {read_response(connection)[1]["error"]["message"] for connection in slow} == {"planted"}
 
 
 def test_a_client_that_stops_reading_is_dropped(serve, small_buffers):

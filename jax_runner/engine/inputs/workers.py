@@ -6,15 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 # Each lane has threads of its own, so that an ordinary request never queues behind slow ones.
-type Lane = Literal["quick", "large", "grammar", "adapter", "response"]
+type Lane = Literal["quick", "large", "grammar", "large grammar", "adapter", "response"]
 
 LARGE_INPUT_SIZE = 1 << 15  # in characters or bytes
-_THREADS: dict[Lane, int] = {"quick": 2, "large": 2, "grammar": 8, "adapter": 2, "response": 2}
+# Few large inputs are read at once, since tokenizing takes about a hundred times their size.
+_THREADS: dict[Lane, int] = {"quick": 2, "large": 2, "grammar": 8, "large grammar": 2, "adapter": 2, "response": 2}
 
 
 def choose_lane(size: int, *, has_grammar: bool = False, has_adapter: bool = False) -> Lane:
     if size > LARGE_INPUT_SIZE:
-        return "large"
+        return "large grammar" if has_grammar else "large"
     if has_grammar:
         return "grammar"
     return "adapter" if has_adapter else "quick"
