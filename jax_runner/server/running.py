@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import logging
+import math
 import os
 import socket
 import threading
@@ -44,6 +45,9 @@ def bind(options: ServerOptions) -> socket.socket:
             family, kind, protocol, _, address = min(addresses)  # IPv4 first, where most clients look for localhost
             bound = on_failure.enter_context(socket.socket(family, kind, protocol))
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            # A response is over once it is buffered, and the buffer is kept for as long as the connection is open.
+            if hasattr(socket, "TCP_USER_TIMEOUT"):
+                bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, math.ceil(options.client_timeout * 1000))
             bound.bind(address)
         except OSError as error:
             raise ValueError(f"can't listen on host={options.host!r}, port={options.port}: {error.strerror}") from error

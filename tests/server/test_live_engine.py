@@ -153,13 +153,18 @@ def test_no_kind_of_slow_grammar_takes_the_threads_of_plain_requests(serve, twin
     assert {read_response(connection)[1]["error"]["message"] for connection in slow} == {"planted"}
 
 
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux drops a connection that isn't read")
 def test_a_client_that_stops_reading_is_dropped(serve, small_buffers):
-    _, endpoint = serve(client_timeout=0.5)
-    unread = endpoint.send(COMPLETIONS, WORDY | ENDLESS)
-    until(lambda: endpoint.metric("jax_runner:steps_total") and endpoint.is_idle())
+    server, endpoint = serve(client_timeout=0.5)
+    whole = endpoint.send(COMPLETIONS, WORDY | {"prompt": "a" * 250, "n": 8, "stream": False})
+    until(lambda: endpoint.metric("vllm:request_success_total"))
+    streamed = endpoint.send(COMPLETIONS, WORDY | ENDLESS)
+    until(lambda: not server._server.server_state.connections)
+    until(endpoint.is_idle)
     assert endpoint.metric("jax_runner:steps_total") < 16_000
-    with pytest.raises(http.client.IncompleteRead):
-        read_response(unread)
+    for unread in (whole, streamed):
+        with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+            read_response(unread)
 
 
 def test_a_body_that_stops_coming_gets_408(serve):
