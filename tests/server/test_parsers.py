@@ -24,6 +24,7 @@ from tests.server.reply_formats import (
     tool,
 )
 
+SELF_REFERRING = tool("f", {f"key {index}": {"$ref": "#"} for index in range(100)}, description="a" * 100_000)
 BREST = '{"port": "Brest"}'
 TIDE_CALL = ("tide", BREST)
 CLOCK_CALL = ("clock", "{}")
@@ -316,6 +317,7 @@ def test_a_named_parser_overrides_the_template():
         ("hermes", {"tools": [tool("f", {}, type="array")]}, "parameters.type must be one of 'object'"),
         ("xml", {"tools": [tool("f", {}, oneOf=[])], "tool_choice": "required"}, r"'f' have \['oneOf'\]"),
         ("xml", {"tools": [tool("f", {"a>": {}})], "tool_choice": "required"}, "have the name 'a>'"),
+        ("xml", {"tools": [SELF_REFERRING], "tool_choice": "required"}, "counts as its tool's whole schema"),
     ],
 )
 def test_a_bad_request_is_refused_by_name(name, request_, message):

@@ -67,6 +67,8 @@ def test_a_cross_encoder_reranks(make_llm, encoders):
     with live_server(make_llm(encoders["bert-reranker"], token_buckets=[64])) as (_, endpoint):
         results = endpoint.call("/v1/rerank", {"query": QUERY, "documents": documents, "top_n": 2})[1]["results"]
         assert endpoint.call("/v1/embeddings", {"input": "a"})[0] == 400
+        repeated = {"query": "a" * 10_000, "documents": ["b"] * 2000, "truncate_prompt_tokens": -1}
+        assert "times the documents" in endpoint.call("/v1/rerank", repeated)[1]["error"]["message"]
     assert [(one["index"], one["document"]["text"]) for one in results] == [(index, DOCUMENTS[index]) for index in best]
     np.testing.assert_allclose([one["relevance_score"] for one in results], 1 / (1 + np.exp(-logits[best])), **CLOSE)
 

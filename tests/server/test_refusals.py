@@ -10,6 +10,7 @@ from tests.server.serving import HEADERS, KEY, read_response
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
+LONG_REPLY = {"messages": [{"role": "assistant", "content": "a" * 66_000}]}
 IMAGE = {"type": "image_url", "image_url": {"url": "picture.png"}}
 
 
@@ -35,6 +36,7 @@ def assert_refused(answer, status, words):
         (COMPLETIONS, {"prompt": "a" * 256, "stream": True}, 400, "max_model_len=256"),
         (COMPLETIONS, {"prompt": "a", "n": 257}, 400, "256 completions"),
         (COMPLETIONS, {"prompt": ["a"] * 129, "n": 2}, 400, "256 completions"),
+        (COMPLETIONS, {"prompt": ["a"] * 257}, 400, "the number of prompts"),
         (COMPLETIONS, {"prompt": "a", "temperature": "hot"}, 400, "temperature"),
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         (COMPLETIONS, {"prompt": "a", "max_token": 3}, 400, "max_token"),
@@ -47,6 +49,7 @@ def assert_refused(answer, status, words):
         (CHAT, HELLO | {"top_logprobs": 2}, 400, "logprobs=true"),
         (CHAT, HELLO | {"tool_choice": "required"}, 400, "tools"),
         (CHAT, HELLO | {"tools": [7]}, 400, "tools"),
+        (CHAT, LONG_REPLY | {"echo": True, "n": 256, "truncate_prompt_tokens": 9}, 400, "echoed characters"),
         ("/detokenize", {"tokens": [-1]}, 400, "each of tokens"),
         ("/v1/embeddings", {"input": "a"}, 400, "--runner pooling"),
         ("/v1/nothing", {}, 404, "/v1/nothing"),

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...engine.params import StructuredOutputsParams
 
+MAX_SCHEMA_CHARACTERS = 1 << 23  # several times what the engine compiles, since equal rules are written only once
 _ANY_TEXT = "/(?s:.*)/"
 # As `json.dumps` and chat templates write it. A model that is free to add white space may never stop.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -25,6 +26,16 @@ class LarkWriter:
     def __init__(self, special_ids: Mapping[str, int]) -> None:
         self._special_ids = special_ids
         self._names: dict[tuple[str, str], str] = {}  # by a rule's options and body
+        self._num_schema_characters = 0
+
+    def count_schema(self, num_characters: int) -> None:
+        """Before a part of a schema is written, which may bring a copy of all the rest."""
+        self._num_schema_characters += num_characters
+        if self._num_schema_characters > MAX_SCHEMA_CHARACTERS:
+            raise ValueError(
+                f"the parameters in tools have more than {MAX_SCHEMA_CHARACTERS:,} characters, which is the limit; "
+                "in this model's format, each that has a $ref counts as its tool's whole schema"
+            )
 
     def grammar(self, start: str) -> str:
         rules = (f"{name}{options}: {body}" for (options, body), name in self._names.items())

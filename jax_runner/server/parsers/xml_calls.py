@@ -7,6 +7,7 @@ Brest
 </function>
 """
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +21,7 @@ from .syntax import Turn
 from .tools import Schema
 from .xml_parameters import (
     ANNOTATIONS,
+    REFERENCE,
     is_free_text,
     listed_values,
     properties_of,
@@ -128,8 +130,11 @@ def _parameters_grammar(name: str, root: Schema, lark: LarkWriter) -> str:
         raise TypeError(f"required in {where} must be a list of strings, not {checks.brief(required)}")
     others = {key: root.get("additionalProperties", {}) for key in required if key not in properties}
 
+    root_size = len(json.dumps(root))
     parts = []
     for key, schema in {**properties, **others}.items():
+        written = json.dumps(schema)
+        lark.count_schema(len(written) + (root_size if REFERENCE in written else 0))
         if not _KEY.fullmatch(key) or key != key.strip():
             raise ValueError(f"{where} have the name {checks.brief(key)}, which this model's format can't write")
         value = _value_grammar(schema, root, lark) if key in properties else _json_value_grammar(schema, root, lark)

@@ -7,7 +7,8 @@ from typing import Any
 from .json_calls import dump_json, load_json
 from .tools import Schema
 
-_MAX_BRANCHES = 256  # references can form a cycle
+REFERENCE = '"$ref": "#'  # in a schema's JSON; inside a string, its quotes would be escaped
+_MAX_BRANCHES = 256
 _UNIONS = ("anyOf", "oneOf", "allOf")
 _TYPE_NAMES = {
     str: "string",
@@ -74,10 +75,9 @@ def typed_json(text: str, types: set[str]) -> str:
 
 def standalone(schema: Any, root: Schema) -> Any:
     """A part of a schema, with what its references point to."""
-    reference = '"$ref": "#'  # inside a string, its quotes would be escaped
-    if reference not in json.dumps(schema):
+    if REFERENCE not in json.dumps(schema):
         return schema
-    part, whole = json.loads(json.dumps([schema, root]).replace(reference, f"{reference}/$defs/root"))
+    part, whole = json.loads(json.dumps([schema, root]).replace(REFERENCE, f"{REFERENCE}/$defs/root"))
     whole.pop("$id", None)
     return {**part, "$defs": {"root": whole}}
 
@@ -89,11 +89,13 @@ def _as_list(value: Any) -> list[Any]:
 def _branches(schema: Any, root: Schema) -> Iterator[Schema]:
     """The schema, and those that it refers to or is made of."""
     waiting = [schema]
+    seen: set[int] = set()  # references can form a cycle
     for _ in range(_MAX_BRANCHES):
         if not waiting:
             return
         branch = waiting.pop()
-        if isinstance(branch, Mapping):
+        if isinstance(branch, Mapping) and id(branch) not in seen:
+            seen.add(id(branch))
             yield branch
             waiting += [part for keyword in _UNIONS for part in _as_list(branch.get(keyword, []))]
             if "$ref" in branch:

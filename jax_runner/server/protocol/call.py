@@ -13,6 +13,7 @@ from .bodies import BodyFields
 from .errors import ApiError
 from .served import ServedModel
 
+MAX_REPEATED = 1 << 24  # characters or ids, in all the copies that are made of a part of the body
 _MAX_ID_CHARACTERS = 256
 _PROMPT_FORMS = "a string, a list of token ids, or a list of either"
 
@@ -43,10 +44,11 @@ class ApiCall(abc.ABC):
         """From the final output of each of `groups`, in any order."""
 
 
-def read_prompts(name: str, given: Any) -> list[dict[str, Any]]:
+def read_prompts(name: str, given: Any, most: int) -> list[dict[str, Any]]:
     checks.instance(name, given, str | list, _PROMPT_FORMS)
     is_several = isinstance(given, list) and given and isinstance(given[0], str | list)
     prompts = given if is_several else [given]
+    checks.integer(f"the number of {name}s", len(prompts), 1, most)
     for index, prompt in enumerate(prompts):
         checks.instance(f"{name} {index}", prompt, str | list, "a string or a list of token ids")
     return [{"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt} for prompt in prompts]

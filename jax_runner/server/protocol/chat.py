@@ -39,6 +39,7 @@ class ChatCall(GenerationCall):
             parallel_tool_calls=is_parallel,
         )
         self._make_groups([prompt], self._plan.params)
+        self._check_repeated(len(self._echoed_text))
         self._parsers: dict[int, ReplyParser] = {}  # of each choice that has begun
 
     def _write_choice(self, index: int, output: RequestOutput, completion: CompletionOutput) -> list[dict[str, Any]]:

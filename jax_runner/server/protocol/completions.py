@@ -21,7 +21,7 @@ class CompletionCall(GenerationCall):
         super().__init__(served, body, default_seed)
         fields = self._fields
         settings = self._settings
-        prompts = read_prompts("prompt", fields.require("prompt"))
+        prompts = read_prompts("prompt", fields.require("prompt"), self._max_completions)
         self._echoes = fields.take("echo", bool, False)
         settings["logprobs"] = checks.optional_integer("logprobs", fields.take("logprobs"), 0)
         if self._echoes and settings["logprobs"] is not None:
@@ -40,6 +40,8 @@ class CompletionCall(GenerationCall):
                 is_as_given = group.prompt is not None and not self._truncation
                 ids = group.requests[0].prompt_ids
                 self._echoed_texts[group.id] = group.prompt or "" if is_as_given else self._decode(ids)
+        num_ids = self.num_prompt_tokens if self._returns_token_ids else 0
+        self._check_repeated(sum(map(len, self._echoed_texts.values())) + num_ids)
         self._prompt_logprobs: dict[str, list[TokenLogprobs | None]] = {}  # only a request's first delta has them
 
     def _completions_of(self, output: RequestOutput) -> list[CompletionOutput]:

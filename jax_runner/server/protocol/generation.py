@@ -9,7 +9,7 @@ from ... import checks
 from ...engine.outputs.results import CompletionOutput, RequestOutput
 from ...engine.params import RequestOutputKind, SamplingParams
 from .bodies import BodyFields
-from .call import ApiCall
+from .call import MAX_REPEATED, ApiCall
 from .errors import ApiError
 from .logprobs import LogprobWriter
 from .served import ServedModel
@@ -65,6 +65,7 @@ class GenerationCall(ApiCall):
     def __init__(self, served: ServedModel, body: Any, default_seed: int | None = None) -> None:
         super().__init__(served, body, default_seed)
         fields = self._fields
+        self._max_completions = min(served.options.max_completions, served.options.max_num_queued_reqs)
         self.is_streamed: bool = fields.take("stream", bool, False)
         self._read_stream_options(fields.take("stream_options", dict))
         self._returns_token_ids = fields.take("return_token_ids", bool, False)
@@ -124,8 +125,7 @@ class GenerationCall(ApiCall):
         self, prompts: Sequence[dict[str, Any]], params: SamplingParams, add_special_tokens: bool = True
     ) -> None:
         self._params = params
-        options = self._served.options
-        if len(prompts) * params.n > (most := min(options.max_completions, options.max_num_queued_reqs)):
+        if len(prompts) * params.n > (most := self._max_completions):
             asked = f"n={params.n}" if len(prompts) == 1 else f"{len(prompts):,} prompts times n={params.n}"
             raise ApiError(400, f"{asked} is more than the {most} completions that a request may have", param="n")
         self.groups = self._served.input_processor.process(
@@ -142,6 +142,10 @@ class GenerationCall(ApiCall):
             checks.integer("the prompts' tokens times n times their log-probabilities", count, 0, MAX_PROMPT_LOGPROBS)
         vocabulary = self._served.vocabulary
         self._logprob_writer = LogprobWriter(vocabulary, params.logprobs or 0, self._returns_tokens_as_ids)
+
+    def _check_repeated(self, size: int) -> None:
+        """`size` is what the choices give back of their prompts, counted once for each prompt."""
+        checks.integer("the echoed characters and returned prompt ids times n", size * self._params.n, 0, MAX_REPEATED)
 
     def _seeded(self, params: SamplingParams, num_prompts: int) -> SamplingParams | list[SamplingParams]:
         if params.seed is not None or self._default_seed is None:

@@ -11,7 +11,7 @@ from ...engine.outputs.results import RequestOutput
 from ...engine.params import PoolingParams
 from ...engine.pooling import pooled_outputs
 from .bodies import BodyFields
-from .call import ApiCall, check_completed, read_prompts
+from .call import MAX_REPEATED, ApiCall, check_completed, read_prompts
 from .served import EMBEDDINGS, RERANK, ServedModel
 
 _TOKENIZATION_FIELDS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
@@ -24,8 +24,7 @@ class EmbeddingCall(ApiCall):
     def __init__(self, served: ServedModel, body: Any, default_seed: int | None = None) -> None:
         super().__init__(served, body, default_seed)
         fields = self._fields
-        prompts = read_prompts("input", fields.require("input"))
-        checks.integer("the number of inputs", len(prompts), 1, served.options.max_num_queued_reqs)
+        prompts = read_prompts("input", fields.require("input"), served.options.max_num_queued_reqs)
         self._encoding = fields.take("encoding_format", str, "float")
         checks.one_of("encoding_format", self._encoding, ("float", "base64"))
         params = PoolingParams(**fields.take_given("dimensions", "use_activation"))
@@ -65,6 +64,9 @@ class RerankCall(ApiCall):
         documents = fields.require("documents", list)
         most = served.options.max_num_queued_reqs - 1  # an embedding model reads the query by itself
         checks.integer("the number of documents", len(documents), 1, most)
+        if EMBEDDINGS not in served.routes:  # a cross-encoder reads the whole query again with each document
+            repeated = len(query) * len(documents)
+            checks.integer("the query's characters times the documents", repeated, 0, MAX_REPEATED)
         self._documents = [_read_document(f"documents[{index}]", one) for index, one in enumerate(documents)]
         self._num_results = checks.integer("top_n", fields.take("top_n", default=0), 0) or len(documents)
         self._returns_documents = fields.take("return_documents", bool, True)
