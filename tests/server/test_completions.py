@@ -91,6 +91,8 @@ def test_the_output_follows_a_format(server):
     )
     assert complete(server, "a", response_format={"type": "json_object"}).choices[0].text.startswith("{")
     assert re.fullmatch("[0-9]{3}", complete(server, "a", structured_outputs={"regex": "[0-9]{3}"}).choices[0].text)
+    spaced = {"json": schema, "whitespace_pattern": "_"}
+    assert "_" in complete(server, "a", structured_outputs=spaced, seed=0).choices[0].text
 
 
 def test_tokenize_and_detokenize(server, twin):

@@ -105,6 +105,7 @@ def test_calls_of_strict_tools_are_valid_and_optional(name):
     [
         ({"json": {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}}, r"\[1, 1\]"),
         ({"json": json.dumps({"const": "<tool_call>"})}, '"<tool_call>"'),
+        ({"json": {"const": [1, 1]}, "whitespace_pattern": "_"}, r"_*\[_*1_*,_*1_*\]_*"),
         ({"regex": r"\n[ab]/c"}, r"\n[ab]/c"),
         ({"choice": ["yes", 'n"o']}, 'yes|n"o'),
         ({"grammar": 'start: rule_0 "!" // the end\nrule_0: "a" | "b"'}, "[ab]!"),

@@ -61,9 +61,10 @@ class LarkWriter:
             return f"{_ANY_TEXT} {self.tag(tag)}"
         return self.rule(f"{_ANY_TEXT} {quoted(tag)}", "[lazy]")
 
-    def json(self, schema: Any) -> str:
+    def json(self, schema: Any, whitespace_pattern: str | None = None) -> str:
+        spacing = _SPACING if whitespace_pattern is None else {"whitespace_pattern": whitespace_pattern}
         if isinstance(schema, Mapping) and isinstance(options := schema.get("x-guidance", {}), Mapping):
-            schema = {**schema, "x-guidance": {**_SPACING, **options}}
+            schema = {**schema, "x-guidance": {**spacing, **options}}
         return self.rule(f"%json {json.dumps(schema, allow_nan=False)}")
 
     def answer(self, wanted: StructuredOutputsParams) -> str:
@@ -72,10 +73,11 @@ class LarkWriter:
         from llguidance.gbnf_to_lark import any_to_lark
 
         if wanted.kind == "json_object":
-            return self.json({"type": "object"})
+            return self.json({"type": "object"}, wanted.whitespace_pattern)
         if wanted.json is not None:
             try:
-                return self.json(json.loads(wanted.json) if isinstance(wanted.json, str) else wanted.json)
+                schema = json.loads(wanted.json) if isinstance(wanted.json, str) else wanted.json
+                return self.json(schema, wanted.whitespace_pattern)
             except ValueError as error:
                 raise ValueError(f"structured_outputs.json is not valid: {error}") from error
         if wanted.choice is not None:

@@ -218,6 +218,6 @@ def _read_response_format(given: dict[str, Any] | None) -> dict[str, Any] | None
 
 def _read_structured_outputs(given: dict[str, Any] | None) -> dict[str, Any]:
     fields = BodyFields(given or {}, "structured_outputs")
-    structure = fields.take_given("json", "json_object", "regex", "choice", "grammar")
+    structure = fields.take_given("json", "json_object", "regex", "choice", "grammar", "whitespace_pattern")
     fields.refuse_the_rest({"disable_any_whitespace": True, "disable_additional_properties": False})
     return structure
