@@ -3,7 +3,7 @@
 import argparse
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import checks
@@ -13,7 +13,7 @@ from ..server.protocol.batch_routes import BATCH_ROUTES
 from ..server.protocol.bodies import read_json
 from ..server.protocol.call import ApiCall
 from ..server.protocol.errors import as_api_error
-from ..server.protocol.served import ServedModel
+from ..server.protocol.served import CHAT, COMPLETIONS, ServedModel
 from . import flags
 from .prompt_files import ApiRequest
 
@@ -51,8 +51,22 @@ class ApiReader:
     def read(self, request: ApiRequest, default_seed: int | None) -> ApiCall:
         """A sampling flag stands in for a field that the body leaves out."""
         own = {name: value for name, value in request.body.items() if value is not None}
-        body = read_json(json.dumps(self._flags | own).encode())  # for the checks that the server makes of any JSON
+        filled = self._flags_for(request.url, own) | own
+        body = read_json(json.dumps(filled).encode())  # for the checks that the server makes of any JSON
         return BATCH_ROUTES[request.url](self._served, body, default_seed)
+
+    def _flags_for(self, url: str, own: Mapping[str, Any]) -> dict[str, Any]:
+        """As this route spells them, and without those that the body sets under another name."""
+        if url not in (COMPLETIONS, CHAT):
+            return {}
+        fields = dict(self._flags)
+        if "response_format" in own:
+            fields.pop("structured_outputs", None)
+        if url == CHAT and "logprobs" in fields:
+            num_top = fields.pop("logprobs")
+            if own.get("logprobs") is not False:
+                fields.update(logprobs=True, top_logprobs=num_top)
+        return fields
 
 
 def api_response(call: ApiCall, outputs: Sequence[RequestOutput]) -> ApiResponse:

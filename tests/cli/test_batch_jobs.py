@@ -321,6 +321,15 @@ def test_an_openai_batch_file_gets_openais_output_and_resumes(openai_job, one_en
     assert job.run("--resume") == 1
 
 
+def test_flags_fill_a_chats_body_in_its_own_terms(openai_job, one_engine):
+    own = {"logprobs": False, "response_format": {"type": "json_object"}}
+    openai_job.give([request("a", "/v1/chat/completions", messages=HELLO, **fields) for fields in ({}, own)])
+    assert openai_job.run("--logprobs", "2", "--structured-outputs", '{"choice": ["no"]}') == 0
+    [filled], [as_given] = choices_of(openai_job)
+    assert (filled["message"]["content"], len(filled["logprobs"]["content"][0]["top_logprobs"])) == ("no", 2)
+    assert (as_given["message"]["content"][0], as_given["logprobs"]) == ("{", None)
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -99,6 +99,7 @@ def test_a_batch_file_may_ask_for_embeddings(encoders, tmp_path, capsys):
     line = {"custom_id": "a", "method": "POST", "url": "/v1/embeddings", "body": {"input": TEXTS}}
     (tmp_path / "in.jsonl").write_text(json.dumps(line))
     flags = ["--dtype", "float32", "--max-num-seqs", "4", "--token-buckets", "64", "--num-gpu-blocks-override", "64"]
+    flags += ["--max-tokens", "4"]  # it is for lines that generate
     assert main(["generate", "--model", str(encoders["bert"]), *flags, "--input", str(tmp_path / "in.jsonl")]) == 0
     data = json.loads(capsys.readouterr().out)["response"]["body"]["data"]
     np.testing.assert_allclose([one["embedding"] for one in data], EMBEDDINGS, **CLOSE)
