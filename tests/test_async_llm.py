@@ -181,6 +181,26 @@ def test_a_failed_step_fails_only_its_requests(llm, engine, monkeypatch, place):
     assert [result.outputs[0] for result in results[4:]] == expected[4:]
 
 
+def test_a_failed_step_whose_callers_have_left_fails_nobody(llm, engine, monkeypatch):
+    def leave_and_fail(*arguments):
+        monkeypatch.undo()
+        engine.background._drop([engine._generations["leaves"].engine_id])
+        raise MemoryError("planted")
+
+    async def main():
+        await engine.pause_generation()
+        leaving = asyncio.ensure_future(last(engine.generate([5] * 64, greedy(), "leaves")))  # it fills the first step
+        await until(engine.get_num_unfinished_requests)
+        queued = asyncio.ensure_future(last(engine.generate([6], greedy(), "queued")))
+        await until(lambda: engine.get_num_unfinished_requests() == 2)
+        monkeypatch.setattr(llm._runner, "execute", leave_and_fail)
+        await engine.resume_generation()
+        assert (await queued).outputs[0].finish_reason == "length"
+        leaving.cancel()
+
+    run(main())
+
+
 def test_slow_grammars_hold_up_no_other_request(llm, engine, monkeypatch):
     may_go_on = threading.Event()
 

@@ -209,7 +209,9 @@ class BackgroundLoop:
             failure.__cause__ = error
             in_step = set(self._core.take_failed_requests())
             ids = [group.id for group in self._running.values() if not in_step.isdisjoint(group.requests)]
-            ids = ids or list(self._running)  # it isn't known whose fault it is, and it might come again for ever
+            has_only_ended_requests = bool(in_step) and all(request.is_finished for request in in_step)
+            if not ids and not has_only_ended_requests:
+                ids = list(self._running)  # it isn't known whose fault it is, and it might come again for ever
         self._news += [(self._streams[request_id], failure) for request_id in ids]
         self._drop(ids)
 
