@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import shutil
 import socket
 import threading
 
@@ -13,9 +14,11 @@ from jax_runner.runner.distributed.placement import Placement
 from jax_runner.runner.model_runner import ModelRunner
 from tests import reference
 from tests.helpers import assert_idle, generate, greedy
-from tests.server.serving import HEADERS, live_server, read_response, until
+from tests.server.reply_formats import CLOCK
+from tests.server.serving import HEADERS, KEY, live_server, read_response, until
 
 COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 SHORT = {"prompt": "a", "temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
 ENDLESS = {"prompt": "a", "n": 256, "max_tokens": 250, "ignore_eos": True}  # 16,000 steps
 # About 1.5 MB of events, which is more than `small_buffers` hold.
@@ -65,6 +68,30 @@ def test_an_adapter_comes_and_goes(serve, twin, adapters):
     assert tokens_of(endpoint.call(COMPLETIONS, body)) == case["tokens"][:8]
     server.set_adapter("policy", None)
     assert endpoint.call(COMPLETIONS, body)[0] == 404
+
+
+def test_an_adapter_that_is_being_saved_gets_503_without_its_path(serve, twin, adapters, tmp_path):
+    folder = shutil.copytree(adapters["lora-qv"].lora_path, tmp_path / "private")
+    _, endpoint = serve(twin, lora_modules={"policy": folder})
+    (folder / "adapter_model.safetensors").write_bytes(b"")
+    status, body = endpoint.call(COMPLETIONS, SHORT | {"model": "policy"})
+    assert (status, "private" in str(body)) == (503, False)
+
+
+def test_a_key_a_template_and_defaults_come_from_the_options(serve, monkeypatch):
+    monkeypatch.setenv("JAX_RUNNER_API_KEY", KEY)
+    _, endpoint = serve(
+        api_key=None,
+        chat_template="{{ greeting }} {{ messages[0].content }}",
+        default_chat_template_kwargs={"greeting": "Ahoy"},
+        override_generation_config={"max_new_tokens": 2, "min_new_tokens": 2},
+        enable_auto_tool_choice=False,
+    )
+    assert endpoint.call("/v1/models", None, {})[0] == 401
+    chat = {"messages": [{"role": "user", "content": "you"}]}
+    usage = endpoint.call(CHAT, chat)[1]["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len("Ahoy you"), 2)
+    assert "'auto' is off" in endpoint.call(CHAT, chat | {"tools": [CLOCK]})[1]["error"]["message"]
 
 
 def test_nothing_compiles_once_it_listens(serve, twin, compilations):
@@ -144,7 +171,7 @@ def test_no_kind_of_slow_grammar_takes_the_threads_of_plain_requests(serve, twin
     _, endpoint = serve(twin)
     large = {"user": "a" * LARGE_INPUT_SIZE}
     strict = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"function": {"name": "f", "strict": True}}]}
-    slow = [endpoint.send("/v1/chat/completions", body) for body in (strict, strict | large) for _ in range(2)]
+    slow = [endpoint.send(CHAT, body) for body in (strict, strict | large) for _ in range(2)]
     try:
         until(lambda: len(compiling) == len(slow))
         assert [endpoint.call("/tokenize", {"prompt": text})[0] for text in ("a", "a" * LARGE_INPUT_SIZE)] == [200, 200]

@@ -33,6 +33,8 @@ class ApiCall(abc.ABC):
         self._default_seed = default_seed
         self._fields = fields = BodyFields(body)
         self.model, self._adapter = served.find(fields.take("model", str))
+        if self._adapter is not None:
+            served.check_readable(self.model, self._adapter)
         own_id = fields.take("request_id", str) or uuid.uuid4().hex
         checks.integer("the length of request_id", len(own_id), 1, _MAX_ID_CHARACTERS)
         self._head = {"id": f"{self.id_prefix}-{own_id}", "created": int(time.time()), "model": self.model}

@@ -1,5 +1,6 @@
 """A model as the API offers it: its names, adapters and defaults."""
 
+import logging
 import os
 import time
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,8 @@ from .errors import ApiError
 
 if TYPE_CHECKING:
     from ...assembly import Engine
+
+logger = logging.getLogger("jax_runner")
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -73,13 +76,24 @@ class ServedModel:
             self.adapters = {other: one for other, one in self.adapters.items() if other != name}
             return
         request = adapter if isinstance(adapter, LoRARequest) else LoRARequest(name, 1, adapter)
-        self.input_processor.make_readers([TokenizedPrompt(None, [0])], [None], request)  # so a bad one is refused now
+        self._read_adapter(request)  # so that a bad one is refused now
         self.adapters = self.adapters | {name: request}
+
+    def check_readable(self, name: str, adapter: LoRARequest) -> None:
+        """A trainer may be saving its folder again. That is no fault of the client's, which must not learn the path."""
+        try:
+            self._read_adapter(adapter)
+        except ValueError as error:
+            logger.warning("%s", error)
+            raise ApiError(503, f"the adapter {name!r} can't be read now; the server's log says why") from error
 
     def require_tokenizer(self, use: str) -> Any:
         if self.tokenizer is None:
             raise ValueError(f"{use} needs a tokenizer, and this server has none")
         return self.tokenizer
+
+    def _read_adapter(self, adapter: LoRARequest) -> None:
+        self.input_processor.make_readers([TokenizedPrompt(None, [0])], [None], adapter)
 
     def _read_sampling_defaults(self) -> dict[str, Any]:
         from ...models.loading.generation import sampling_defaults  # it brings JAX, for which `--help` doesn't wait
