@@ -201,6 +201,17 @@ def test_a_failed_step_whose_callers_have_left_fails_nobody(llm, engine, monkeyp
     run(main())
 
 
+def test_prompts_and_the_callers_own_batches_share_no_truncation(llm, engine):
+    callers = llm.get_tokenizer().backend_tokenizer
+    expected = callers.encode(PROMPTS[1]).ids
+    callers.enable_truncation(2)
+    try:
+        result = run(last(engine.generate(PROMPTS[1], greedy(max_tokens=1), "0")))
+        assert (result.prompt_token_ids, len(callers.encode(PROMPTS[1]).ids)) == (expected, 2)
+    finally:
+        callers.no_truncation()
+
+
 def test_slow_grammars_hold_up_no_other_request(llm, engine, monkeypatch):
     may_go_on = threading.Event()
 
