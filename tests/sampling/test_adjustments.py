@@ -133,3 +133,10 @@ def test_n_completions_share_the_prompts_pages(make_llm, model, prefix_caching):
 def test_a_bad_word_is_banned_without_a_space_where_the_tokenizer_adds_one():
     spellings = {"no": [1], " no": [1], "\n": [3, 4], "\nno": [3, 4, 2]}
     assert token_rules(SamplingParams(bad_words=["no"]), frozenset(), 9, spellings.get).bias.keys() == {1, 2}
+
+
+def test_bad_words_that_differ_only_in_leading_spaces_are_encoded_once():
+    encoded = []
+    words = [" " * count + "no" for count in range(50)]
+    token_rules(SamplingParams(bad_words=words), frozenset(), 9, lambda text: encoded.append(text) or [1])
+    assert encoded.count("\nno") == 1

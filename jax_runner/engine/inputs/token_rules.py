@@ -31,7 +31,7 @@ def _encode_bad_words(
     single: set[int] = set()
     longer: set[tuple[int, ...]] = set()
     num_tokens = 0  # in the longer ones
-    for word in dict.fromkeys(words):
+    for word in dict.fromkeys(word.lstrip(" ") or word for word in words):
         for ids in map(tuple, _spellings(word, encode)):
             if not ids or max(ids) >= vocab_size:  # it can't be sampled
                 continue
@@ -49,7 +49,6 @@ def _encode_bad_words(
 
 def _spellings(word: str, encode: Callable[[str], list[int]]) -> list[list[int]]:
     """A word has other tokens after a space than at the start of a text."""
-    word = word.lstrip(" ") or word
     # SentencePiece puts a space before any text, so the form without one shows only after something else.
     newline = encode("\n")
     after = encode("\n" + word)

@@ -12,6 +12,8 @@
 `prompt` is the text that the chat template wrote. A reply that isn't streamed is one `feed` of all the text, and the
 deltas add up to that however the text is cut. Choosing and planning raise ValueError or TypeError for bad input, and
 `feed` raises for no text.
+
+transformers' streaming parser is not used: it needs a `response_template` for each model, and version 5.0 lacks it.
 """
 
 from .formats import REASONING_PARSERS, TOOL_CALL_PARSERS, choose_format
