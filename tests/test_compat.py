@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import functools
 import gc
 import importlib
 import importlib.metadata
@@ -12,6 +13,7 @@ import sys
 import types
 import weakref
 
+import numpy as np
 import pytest
 
 import jax_runner
@@ -19,7 +21,7 @@ from jax_runner import compat, vllm_options
 from jax_runner.cli import main
 from jax_runner.compat.arguments import translate_options
 from jax_runner.compat.names import MODULES
-from tests import reference
+from tests import reference, tiny_encoders
 from tests.helpers import ROOT, as_prompt, assert_matches, generate, greedy, run_python
 from tests.test_drafts import NGRAM
 
@@ -243,6 +245,59 @@ def test_pooler_config_reaches_the_engine(vllm, encoders):
         vllm.LLM(encoders["bert"], pooler_config=vllm.config.PoolerConfig(seq_pooling_type="MAX"))
 
 
+PAIR_TEMPLATE = "{% for m in messages %}{{ m.role[0] }}: {{ m.content }} {% endfor %}"
+
+
+def scores_of(results):
+    return [result.outputs.score for result in results]
+
+
+def test_a_template_makes_one_prompt_of_a_pair(vllm, encoders):
+    llm = vllm.LLM(encoders["bert-reranker"], **SMALL | {"token_buckets": [64]})
+    expected = [result.outputs.probs[0] for result in llm.classify(["q: a d: b ", "q: a d: cd "])]
+    assert scores_of(llm.score("a", ["b", "cd"], chat_template=PAIR_TEMPLATE)) == expected
+    with pytest.raises(ValueError, match="2 queries for 1 documents"):
+        llm.score(["a", "b"], "c", chat_template=PAIR_TEMPLATE)
+    chunked = vllm.PoolingParams(late_chunking_params=vllm.pooling_params.LateChunkingParams(2))
+    with pytest.raises(ValueError, match="not 'token_embed'"):
+        llm.encode("a", chunked)
+
+
+def test_a_language_model_scores_by_its_answer(vllm, checkpoints):
+    overrides = {"architectures": ["LlamaForSequenceClassification"], "classifier_from_token": ["n", "y"]}
+    with pytest.raises(ValueError, match="must be one of 'from_2_way_softmax', not None"):
+        vllm.LLM("never/opened", hf_overrides=overrides)
+    overrides["method"] = "from_2_way_softmax"
+    llm = vllm.LLM(checkpoints["llama"], runner="pooling", hf_overrides=overrides, **SMALL)
+    no, yes = (logprobs[-1] for logprobs in llm.logprobs(["q: a d: b n", "q: a d: b y"]))
+    score = functools.partial(llm.score, "a", "b", chat_template=PAIR_TEMPLATE)
+    assert scores_of(score()) == pytest.approx([1 / (1 + np.exp(no - yes))], abs=1e-4)
+    raw = vllm.PoolingParams(use_activation=False)
+    assert scores_of(score(pooling_params=raw)) == pytest.approx([yes - no], abs=1e-4)
+
+
+def test_token_embeddings_are_chunked_and_matched(vllm, encoders):
+    pooler_config = vllm.config.PoolerConfig(task="token_embed")
+    llm = vllm.LLM(encoders["bert"], pooler_config=pooler_config, **SMALL | {"token_buckets": [64]})
+    query, document = (result.outputs.data for result in llm.embed(["ab", "cdefg"]))
+    assert np.linalg.norm(query, axis=1) == pytest.approx([1] * 4, abs=1e-5)  # with two special tokens
+    assert scores_of(llm.score("ab", ["cdefg", "ab"])) == pytest.approx([(query @ document.T).max(1).sum(), 4], 1e-4)
+
+    def chunks_of(size):
+        return vllm.PoolingParams(late_chunking_params=vllm.pooling_params.LateChunkingParams(size))
+
+    [whole] = llm.embed(tiny_encoders.TEXTS[2], pooling_params=chunks_of(64))  # so it is the mean of all tokens
+    assert whole.outputs.data[0] == pytest.approx(reference.load_encoder_case("bert")["embeddings"][2], abs=1e-4)
+    [parts] = llm.embed("cdefg", pooling_params=chunks_of(3))
+    ranges = [(chunk.token_range, chunk.char_range) for chunk in parts.late_chunking.chunks]
+    assert ranges == [((0, 3), (0, 2)), ((3, 6), (2, 5)), ((6, 7), None)]
+    assert parts.outputs.data[2] == pytest.approx(document[6], abs=1e-4)
+    with pytest.raises(ValueError, match="late chunking needs prompt 0 as text"):
+        llm.embed([1, 2], pooling_params=chunks_of(3))
+    with pytest.raises(ValueError, match="not supported by AsyncLLM"):
+        vllm.AsyncLLMEngine("never/opened", pooler_config=pooler_config)
+
+
 def test_a_trace_goes_where_profiler_config_says(vllm, checkpoints, tmp_path):
     llm = vllm.LLM(checkpoints["llama"], profiler_config={"profiler": "torch", "torch_profiler_dir": tmp_path}, **SMALL)
     llm.start_profile("first")
@@ -255,6 +310,7 @@ def test_a_trace_goes_where_profiler_config_says(vllm, checkpoints, tmp_path):
     ("given", "translated"),
     [
         ({"attention_backend": "FLASH_ATTN", "enforce_eager": True}, {}),
+        ({"enable_prefix_caching": None, "async_scheduling": False}, {"async_scheduling": False}),
         ({"attention_backend": "triton"}, {"attention_backend": "triton"}),
         ({"dtype": "torch.bfloat16", "max_model_len": -1}, {"dtype": "bfloat16", "max_model_len": None}),
         ({"hf_overrides": {"max_model_len": 9, "a": 1}}, {"hf_overrides": {"a": 1}, "max_model_len": 9}),

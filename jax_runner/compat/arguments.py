@@ -15,6 +15,7 @@ logger = logging.getLogger("jax_runner")
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"  # vLLM's
 _VLLM_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN", "CPU_ATTN")
 _INERT_FOR_DRAFTS = ("enforce_eager", "max_model_len")
+_NONE_IS_THE_DEFAULT = ("async_scheduling", "block_size", "enable_prefix_caching")  # in vLLM
 
 
 class PoolerConfig(dict[str, Any]):
@@ -60,7 +61,7 @@ class CompatEngineArgs(EngineArgs):
 
 
 def translate_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    options = dict(given)
+    options = _without(given, *(name for name in _NONE_IS_THE_DEFAULT if given.get(name) is None))
     # Scripts set it to start sooner. Compiling at first use does that, and running operation by operation doesn't.
     checks.instance("enforce_eager", options.pop("enforce_eager", None), bool | None, "True or False")
     if options.get("attention_backend") in (None, *_VLLM_BACKENDS):

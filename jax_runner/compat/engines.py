@@ -10,13 +10,16 @@ from typing import Any
 from .. import checks
 from ..async_llm import AsyncLLM
 from ..engine.llm_engine import LLMEngine
+from ..engine.outputs.pooling_results import ScoringRequestOutput
 from ..engine_args import EngineArgs
-from ..llm import LLM
+from ..llm import LLM, Poolings, Prompts
 from ..models import Model
 from ..models.loading.checkpoint import Checkpoint
 from ..speculative_config import read_speculative_config
+from . import reranking, token_embeddings
 from .arguments import check_environment, read_profiler_config, translate_options
 from .metrics import MetricReading, read_metrics
+from .pooling_params import TOKEN_EMBED, as_embedding_model, asks_for_token_embeddings
 from .sharded_state import ShardedStateSaver, find_sharded_state
 
 
@@ -28,6 +31,12 @@ class CompatLLM(LLM):
         if options.get("load_format") == "sharded_state":
             model = find_sharded_state(model)
             options["load_format"] = "auto"
+        self._embeds_tokens = asks_for_token_embeddings(options.get("pooler_config"))
+        if self._embeds_tokens:
+            options = as_embedding_model(options)
+        self._answer_tokens = reranking.read_answer_tokens(options.get("hf_overrides"))
+        if self._answer_tokens is not None:
+            options = reranking.as_language_model(options)
         super().__init__(model, **options)
         self._is_in_memory = isinstance(model, Model)
         self._load_format = options.get("load_format", "auto")
@@ -35,6 +44,31 @@ class CompatLLM(LLM):
         self._max_drafts = read_speculative_config(options.get("speculative_config")).num_drafts
         # A copy shares the engine. `self` would make a cycle, and `del llm` would then free nothing.
         self.llm_engine = CompatLLMEngine(copy.copy(self))
+
+    def encode(
+        self, prompts: Prompts, pooling_params: Poolings = None, *, pooling_task: str | None = None, **options: Any
+    ) -> list[Any]:
+        if self._embeds_tokens:
+            checks.one_of(f"with a pooler_config for {TOKEN_EMBED}, the task", pooling_task, (TOKEN_EMBED, None))
+            return token_embeddings.embed_tokens(self, prompts, pooling_params, **options)
+        if pooling_task == TOKEN_EMBED:
+            raise ValueError(f"pooling_task={TOKEN_EMBED!r} needs pooler_config=PoolerConfig(task={TOKEN_EMBED!r})")
+        return super().encode(prompts, pooling_params, pooling_task=pooling_task, **options)
+
+    def embed(self, prompts: Prompts, **options: Any) -> list[Any]:
+        return self.encode(prompts, **options) if self._embeds_tokens else super().embed(prompts, **options)
+
+    def score(
+        self, queries: Prompts, documents: Prompts, *, chat_template: str | None = None, **options: Any
+    ) -> list[ScoringRequestOutput]:
+        if chat_template is None and self._answer_tokens is None:
+            if self._embeds_tokens:
+                return token_embeddings.score_by_tokens(self, reranking.pair_up(queries, documents), **options)
+            return super().score(queries, documents, **options)
+        prompts = reranking.render_pairs(self.get_tokenizer(), reranking.pair_up(queries, documents), chat_template)
+        if self._answer_tokens is None:
+            return reranking.score_by_classifier(self, prompts, **options)
+        return reranking.score_by_answer(self, prompts, self._answer_tokens, **options)
 
     def get_metrics(self) -> list[MetricReading]:
         return read_metrics(self._core.load(), self._core.draft_outcomes(), self._max_drafts, self.model_config.model)
@@ -88,5 +122,7 @@ class CompatLLMEngine(LLMEngine):
 
 class CompatAsyncLLM(AsyncLLM):
     def __init__(self, model: str | os.PathLike[str] | Model, **options: Any) -> None:
+        if asks_for_token_embeddings(options.get("pooler_config")):
+            raise ValueError(f"pooler_config's task={TOKEN_EMBED!r} is not supported by AsyncLLM; use LLM")
         super().__init__(CompatLLM(model, **options))
         self._owns_llm = True
