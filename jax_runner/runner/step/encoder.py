@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
+from jax import lax
 
 from ...attention import AttentionConfig, PagedCache
 from ...attention.paged.fp8 import to_cache
@@ -57,6 +58,8 @@ def run_encoder(spec: ProgramSpec, num_clips: int, *, weights: Weights, cache: C
     encoded = model.encoder(clips.features, context)
     pool = cache.pages
     for layer in range(len(model.config.layers)):
+        # Or XLA would compute all layers' keys and values before it stores any.
+        encoded, pool = lax.optimization_barrier((encoded, pool))
         stack, index = model.config.place_of(layer)
         keys_and_values = model.blocks[stack].cross_attention.keys_and_values(encoded, index)
         pool = _write(cross.attention, pool, keys_and_values, pages, layer)
