@@ -18,8 +18,8 @@ from tests.engine.fake_device import FakeEngine
 def test_steps_go_on_while_another_thread_prepares_a_request(monkeypatch):
     fake = FakeEngine()
     fake.add("running", [1], 5)
-    processor = fake.engine._input_processor
-    tokenize = processor._tokenize
+    reader = fake.engine._input_processor.reader
+    tokenize = reader.read
     is_preparing, may_finish = threading.Event(), threading.Event()
 
     def slow_tokenize(*arguments, **options):
@@ -27,7 +27,7 @@ def test_steps_go_on_while_another_thread_prepares_a_request(monkeypatch):
         assert may_finish.wait(60)
         return tokenize(*arguments, **options)
 
-    monkeypatch.setattr(processor, "_tokenize", slow_tokenize)
+    monkeypatch.setattr(reader, "read", slow_tokenize)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         adding = pool.submit(fake.add, "slow", [2], 5)
         assert is_preparing.wait(60)

@@ -123,8 +123,8 @@ def test_a_missing_file_is_named(make_llm, folder, name, message):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"architectures": ["BertModel"]}, "BertModel.*LlamaForCausalLM, Phi3ForCausalLM"),
-        ({"architectures": None, "model_type": "bert"}, "bert.*LlamaForCausalLM"),
+        ({"architectures": ["T5Model"]}, "T5Model.*LlamaForCausalLM, Phi3ForCausalLM"),
+        ({"architectures": None, "model_type": "t5"}, "t5.*LlamaForCausalLM"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"hidden_act": "tanh"}, "hidden_act='tanh'"),
         ({"num_key_value_heads": 3}, "num_key_value_heads=3"),
