@@ -16,6 +16,7 @@ from .config import DEFAULT_UTILIZATION, EngineConfig
 from .engine.core import EngineCore
 from .engine.inputs.audio import AudioReader
 from .engine.inputs.input_processor import InputProcessor
+from .engine.inputs.prompt_reader import PooledText
 from .engine.llm_engine import EngineModelConfig
 from .engine.lockstep import Lockstep
 from .engine.pooling import PoolingProcessor, PoolingShape
@@ -210,6 +211,9 @@ def _start_input_processor(source: ModelSource, plan: RunnerPlan, options: Engin
     if config.encoder is not None:
         start_id = config.origin and config.origin.text_config.get("decoder_start_token_id")
         audio_reader = AudioReader(feature_extractor(config), start_id)
+    pooled_text = None
+    if (pooler := config.pooler) is not None:
+        pooled_text = PooledText(options.max_model_len or pooler.max_seq_len, pooler.lowercases)
     return InputProcessor(
         tokenizer=source.tokenizer,
         vocab_size=plan.config.vocab_size,
@@ -224,6 +228,6 @@ def _start_input_processor(source: ModelSource, plan: RunnerPlan, options: Engin
         follows_priority=options.scheduling_policy == "priority",
         generates=config.generates,
         num_token_types=config.num_token_types,
-        lowercases=config.pooler is not None and config.pooler.lowercases,
+        pooled_text=pooled_text,
         audio_reader=audio_reader,
     )

@@ -138,6 +138,23 @@ def test_a_language_model_with_sentence_modules_generates_and_embeds_in_one_step
     assert outputs[0].outputs[0].token_ids == case["tokens"]
 
 
+def test_a_model_that_also_generates_reads_texts_to_embed_as_the_checkpoint_says(make_pooler, own_copy):
+    folder = own_copy("qwen3-embedding")
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 16, "do_lower_case": true}')
+    tied = {"hf_overrides": {"tie_word_embeddings": True}}
+    llm, wanted = make_pooler(folder, **tied), expected("qwen3-embedding")
+    np.testing.assert_allclose(embed(llm, ["", "A"]), wanted[:2], **CLOSE)
+    np.testing.assert_allclose(score(llm, "A", ["", "a"]), wanted[:2] @ wanted[1], **CLOSE)
+    with pytest.raises(ValueError, match=r"at most 16 fit.*truncation"):
+        embed(llm, TEXTS[3])
+    [cut] = llm.embed(TEXTS[3], use_tqdm=False, tokenization_kwargs={"truncation": True})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert cut.prompt_token_ids == tokenizer.encode(TEXTS[3].lower(), truncation=True, max_length=16)
+    [result] = llm.generate(TEXTS[3], greedy(max_tokens=1), use_tqdm=False)
+    assert result.prompt_token_ids == tokenizer.encode(TEXTS[3])
+    np.testing.assert_allclose(embed(make_pooler(folder, max_model_len=64, **tied), TEXTS[-1]), wanted[-1:], **CLOSE)
+
+
 def test_the_options_replace_the_checkpoints_pooling(make_pooler, make_llm):
     llm = make_pooler(pooler_config={"seq_pooling_type": "LAST", "use_activation": False})
     [states] = llm.hidden_states(TEXTS[4], layers=[0, -1])

@@ -48,7 +48,7 @@ def embed_tokens(
     tokenization_kwargs: Mapping[str, Any] | None = None,
 ) -> list[TokenEmbeddingOutput]:
     tokenization = read_tokenization(tokenization_kwargs)
-    tokenized = llm._input_processor.reader.read_all(prompts, tokenization)
+    tokenized = llm._input_processor.reader.for_pooling().read_all(prompts, tokenization)
     each_params = [_complete_params(llm, one) for one in one_each("pooling_params", pooling_params, len(tokenized))]
     chunkings = [
         _find_chunks(llm, f"prompt {index}", prompt, params, tokenization.add_special_tokens)

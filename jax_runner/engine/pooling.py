@@ -59,7 +59,7 @@ class PoolingProcessor:
         self._check_task(task)
         prompts = as_prompt_list(prompts)
         poolings = list(map(self._read_params, one_each("pooling_params", params, len(prompts))))
-        tokenized = self._reader.read_all(prompts, read_tokenization(tokenization_kwargs))
+        tokenized = self._reader.for_pooling().read_all(prompts, read_tokenization(tokenization_kwargs))
         return self._input_processor.make_readers(tokenized, poolings, loras, priority)
 
     def process_pairs(
@@ -91,8 +91,9 @@ class PoolingProcessor:
             ]
         else:
             pairs = [(query, len(queries) + document) for query, document in indices]
+            reader = self._reader.for_pooling()
             prompts = [
-                self._reader.read(f"{role} {index}", text, tokenization, min_output_tokens=0)
+                reader.read(f"{role} {index}", text, tokenization, min_output_tokens=0)
                 for role, texts in (("query", queries), ("document", documents))
                 for index, text in enumerate(texts)
             ]

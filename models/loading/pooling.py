@@ -73,8 +73,6 @@ def with_pooler(
         activation = _classifier_activation(raw_config, modules, num_labels)
         pooler = dataclasses.replace(pooler, num_labels=num_labels, activation=activation)
     generates = may_generate and (config.tied_embeddings or has_head())
-    if generates:  # text is then read as a language model's
-        pooler = dataclasses.replace(pooler, max_seq_len=None, lowercases=False)
     return dataclasses.replace(config, pooler=pooler, generates=generates)
 
 

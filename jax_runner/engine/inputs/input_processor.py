@@ -36,7 +36,7 @@ from ..request import Request, RequestGroup, requests_of
 from ..structured_output.grammars import GrammarCompiler, GrammarMatcher
 from ..structured_output.trace import TraceMatcher
 from .audio import AudioReader
-from .prompt_reader import PromptReader, TokenizedPrompt
+from .prompt_reader import PooledText, PromptReader, TokenizedPrompt
 from .prompts import as_prompt_list
 from .token_rules import token_rules
 from .tokenization import Tokenization, read_tokenization
@@ -82,7 +82,7 @@ class InputProcessor:
         follows_priority: bool = False,  # or all requests have the same
         generates: bool = True,  # False: the model only pools
         num_token_types: int = 0,
-        lowercases: bool = False,
+        pooled_text: PooledText | None = None,  # None: the model doesn't pool
         audio_reader: AudioReader | None = None,  # None: the model takes no audio
     ) -> None:
         self.tokenizer = tokenizer
@@ -93,7 +93,7 @@ class InputProcessor:
             length_note=length_note,
             only_pools=not generates,
             num_token_types=num_token_types,
-            lowercases=lowercases,
+            pooled_text=pooled_text or PooledText(),
             audio_reader=audio_reader,
         )
         self.encode = self.reader.encode

@@ -1,8 +1,9 @@
 """From a caller's prompt to token ids that fit the model."""
 
+import copy
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ... import checks
 from ..records import AudioFeatures
@@ -25,6 +26,13 @@ class TokenizedPrompt(NamedTuple):
     audio: AudioFeatures | None = None
 
 
+class PooledText(NamedTuple):
+    """How the checkpoint wants a text read for pooling."""
+
+    max_len: int | None = None  # None: max_model_len
+    lowercases: bool = False
+
+
 class PromptReader:
     def __init__(
         self,
@@ -35,7 +43,7 @@ class PromptReader:
         length_note: str,  # why max_model_len is what it is
         only_pools: bool,
         num_token_types: int,
-        lowercases: bool,
+        pooled_text: PooledText,
         audio_reader: AudioReader | None,  # None: the model takes no audio
     ) -> None:
         self.tokenizer = tokenizer
@@ -45,8 +53,20 @@ class PromptReader:
         self._text_length = None if tokenizer is None else TextLengthChecker(tokenizer.backend_tokenizer)
         self._vocab_size = vocab_size
         self._length_note = length_note + (_TRUNCATION_ADVICE if only_pools else "")
-        self._only_pools = only_pools
-        self._lowercases = lowercases
+        self._pools = only_pools
+        self._pooled_text = pooled_text
+
+    def for_pooling(self) -> Self:
+        """A model that also generates reads the texts that it pools as if it didn't."""
+        if self._pools:
+            return self
+        reader = copy.copy(self)
+        reader._pools = True
+        if (max_len := self._pooled_text.max_len) is not None and max_len < self.max_model_len:
+            reader.max_model_len = max_len
+            reader._length_note = ", which is the checkpoint's for embeddings"
+        reader._length_note += _TRUNCATION_ADVICE
+        return reader
 
     def read_all(self, prompts: Any, tokenization: Tokenization) -> list[TokenizedPrompt]:
         """One or a list, for requests that need no room for an answer."""
@@ -136,9 +156,9 @@ class PromptReader:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"{name} is not valid Unicode: {error}") from error
-        if not text and not self._only_pools:  # an empty text has an embedding, that of its special tokens
+        if not text and not self._pools:  # an empty text has an embedding, that of its special tokens
             return []
-        text = text.lower() if self._lowercases else text
+        text = text.lower() if self._pools and self._pooled_text.lowercases else text
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 
