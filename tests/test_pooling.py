@@ -46,6 +46,11 @@ def score(llm, queries=QUERY, documents=DOCUMENTS, **options):
     return np.array([result.outputs.score for result in llm.score(queries, documents, use_tqdm=False, **options)])
 
 
+def set_tokenizer_settings(folder, **settings):
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
 def unit(vectors):
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
@@ -171,8 +176,7 @@ def test_the_files_that_sentence_transformers_6_writes(make_pooler, own_copy):
     (folder / "modules.json").write_text(json.dumps(renamed), encoding="utf-8-sig")
     (folder / "1_Pooling/config.json").write_text('{"embedding_dimension": 64, "pooling_mode": "mean"}')
     (folder / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
-    settings = json.loads((folder / "tokenizer_config.json").read_text())
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"model_max_length": 20}))
+    set_tokenizer_settings(folder, model_max_length=20)
     llm = make_pooler(folder)
     assert llm.model_config.max_model_len == 20
     np.testing.assert_allclose(embed(llm, "A"), expected("bert")[1:2], **CLOSE)
@@ -184,6 +188,17 @@ def test_a_long_text_is_refused_unless_it_may_be_cut(make_pooler):
         embed(llm, ["a", TEXTS[-1] + "!"])
     cut = embed(llm, TEXTS[-1] + " and more", tokenization_kwargs={"truncation": True})
     np.testing.assert_allclose(cut, expected("bert")[-1:], **CLOSE)
+
+
+@pytest.mark.parametrize(("saved", "asked"), [("left", None), ("right", "left"), ("left", "right")])
+def test_a_cut_on_either_side_keeps_the_special_tokens(make_pooler, own_copy, saved, asked):
+    folder = own_copy("bert-reranker")
+    set_tokenizer_settings(folder, truncation_side=saved)
+    llm, cut = make_pooler(folder), {"truncation": True, "max_length": 12}
+    options = {"use_tqdm": False, "tokenization_kwargs": cut | {"truncation_side": asked}}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, truncation_side=asked or saved)
+    assert llm.classify(TEXTS[4], **options)[0].prompt_token_ids == tokenizer.encode(TEXTS[4], **cut)
+    assert llm.score(QUERY, TEXTS[4], **options)[0].prompt_token_ids == tokenizer.encode(QUERY, TEXTS[4], **cut)
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,8 @@ class PairReader:
             if max_tokens < len(template):
                 raise ValueError(f"{name} can't be cut to {max_tokens} tokens, since {num_special} are special")
             lengths = _longest_first(len(texts[0]), len(texts[1]), max_tokens - num_special)
-            texts = [
-                truncate(ids, length, tokenization.side or "right") for ids, length in zip(texts, lengths, strict=True)
-            ]
+            side = tokenization.side or reader.pooling_side
+            texts = [truncate(ids, length, side) for ids, length in zip(texts, lengths, strict=True)]
 
         token_ids: list[int] = []
         token_types: list[int] = []

@@ -56,6 +56,11 @@ class PromptReader:
         self._pools = only_pools
         self._pooled_text = pooled_text
 
+    @property
+    def pooling_side(self) -> str:
+        """The end that a text to pool loses, unless the caller names one."""
+        return getattr(self.tokenizer, "truncation_side", "right") if self._pools else "right"
+
     def for_pooling(self) -> Self:
         """A model that also generates reads the texts that it pools as if it didn't."""
         if self._pools:
@@ -86,7 +91,8 @@ class PromptReader:
         num_spared = (0, 0)
         if token_ids is None:
             token_ids = self.encode(name, parsed.text or "", add_special_tokens, max_tokens is not None)
-            if max_tokens is not None and add_special_tokens and tokenization.side is None:
+            # A pooler may read the first or the last of them, so there they stay whichever side is cut.
+            if max_tokens is not None and add_special_tokens and (self._pools or tokenization.side is None):
                 num_spared = count_added_tokens(self.tokenizer.backend_tokenizer)
         if self.audio_reader is not None:
             token_ids = self.audio_reader.with_start(token_ids)
@@ -94,7 +100,7 @@ class PromptReader:
                 num_spared = (1, 0)  # the start of the transcript, or of the context before it
         token_types = parsed.token_type_ids
         if max_tokens is not None:
-            side = tokenization.side or ("left" if min_output_tokens else "right")
+            side = tokenization.side or ("left" if min_output_tokens else self.pooling_side)
             token_ids = truncate(token_ids, max_tokens, side, num_spared)
             token_types = token_types and truncate(token_types, max_tokens, side)
         check_length(len(token_ids))
