@@ -91,6 +91,15 @@ def test_a_cross_encoder_reads_pairs_with_their_token_types(make_pooler):
     np.testing.assert_allclose(cut, expected("bert-reranker", "cut_pair_logits")[:, 0], **CLOSE)
 
 
+def test_a_pair_has_no_token_types_if_the_tokenizers_files_leave_them_out(make_pooler, own_copy, tmp_path):
+    folder = own_copy("bert-reranker")
+    set_tokenizer_settings(folder, model_input_names=["input_ids", "attention_mask"])
+    llm = make_pooler(folder)
+    llm.save_pretrained(tmp_path / "saved")
+    for one in (llm, make_pooler(tmp_path / "saved")):
+        np.testing.assert_allclose(score(one), [0.211137, 0.345946, 0.276681], **CLOSE)  # transformers'
+
+
 def test_an_embedding_model_scores_by_cosine(make_pooler):
     vectors = unit(expected("xlm-roberta"))
     np.testing.assert_allclose(score(make_pooler("xlm-roberta"), TEXTS[2], TEXTS), vectors @ vectors[2], **CLOSE)

@@ -108,7 +108,8 @@ def _write_tokenizer(staging: Path, tokenizer: Any, config: ModelConfig) -> None
     # Under this name, every version of transformers follows tokenizer.json.
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if config.num_token_types > 1:  # that class leaves them out, and a pair would then be read as one text
-        settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+        names = tokenizer.init_kwargs.get("model_input_names")
+        settings["model_input_names"] = names or ["input_ids", "token_type_ids", "attention_mask"]
     if config.encoder is not None:  # transformers' processor and pipeline call methods that only this class has
         settings["tokenizer_class"] = "WhisperTokenizer"
     write_json(staging / "tokenizer_config.json", settings)

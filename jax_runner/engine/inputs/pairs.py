@@ -42,8 +42,14 @@ class PairReader:
             raise ValueError(f"{name} is empty; it needs at least one token")
         reader.check_length(name, 0, len(token_ids))
         reader.check_vocabulary(name, token_ids)
-        first_text_len = reader.find_second_text(name, token_types) if reader.num_token_types > 1 else None
+        first_text_len = reader.find_second_text(name, token_types) if self._has_token_types else None
         return TokenizedPrompt(None, token_ids, first_text_len=first_text_len)
+
+    @property
+    def _has_token_types(self) -> bool:
+        """A model whose tokenizer's files leave them out was trained on type 0 alone."""
+        names = self._reader.tokenizer.init_kwargs.get("model_input_names")
+        return self._reader.num_token_types > 1 and (not names or "token_type_ids" in names)
 
     @functools.cached_property
     def _template(self) -> _Template:
