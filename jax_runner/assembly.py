@@ -126,7 +126,7 @@ def _pooling_shape(config: ModelConfig) -> PoolingShape | None:
     if (pooler := config.pooler) is None:
         return None
     task = "embed" if pooler.num_labels is None else "classify"
-    return PoolingShape(task, pooler.num_labels or config.hidden_size, pooler.use_activation)
+    return PoolingShape(task, pooler.num_labels or config.hidden_size, pooler.use_activation, pooler.padding_id)
 
 
 def _start_device(options: EngineConfig) -> jax.Device:

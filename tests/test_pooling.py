@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from jax_runner import LLM, AsyncLLM, PoolingParams, assembly
 from jax_runner.cli import main
-from tests import reference, tiny_encoders
+from tests import reference, tiny, tiny_encoders
 from tests.helpers import generate, greedy, mostly_slow, require_backend
 from tests.hub import require_checkpoint
 from tests.tiny_encoders import DOCUMENTS, QUERY, TEXTS
@@ -73,6 +73,12 @@ def test_classes_match(make_pooler, model):
         score(llm)
     with pytest.raises(ValueError, match='can classify, but not embed; pass convert="embed"'):
         embed(llm)
+
+
+def test_a_decoder_classifies_by_its_last_token_that_is_not_padding(make_pooler):
+    llm = make_pooler("qwen3-classifier", hf_overrides={"pad_token_id": tiny.EOS})
+    logits = classify(llm, "abc", pooling_params=RAW)
+    np.testing.assert_allclose(logits, [[-0.313676, 0.154499, 0.98695]], **CLOSE)  # transformers'
 
 
 def test_a_cross_encoder_reads_pairs_with_their_token_types(make_pooler):

@@ -9,6 +9,7 @@ import numpy as np
 from .. import checks
 from .inputs.input_processor import InputProcessor, one_each
 from .inputs.pairs import PairReader
+from .inputs.prompt_reader import TokenizedPrompt
 from .inputs.prompts import as_prompt_list
 from .inputs.tokenization import read_tokenization
 from .outputs.pooling_results import PoolingOutput, PoolingRequestOutput, ScoringRequestOutput
@@ -23,6 +24,7 @@ class PoolingShape(NamedTuple):
     task: str  # "embed" or "classify"
     size: int  # dimensions or labels
     use_activation: bool  # unless a request says otherwise
+    padding_id: int | None = None  # left off the end of a prompt
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +58,11 @@ class PoolingProcessor:
         priority: Any = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestGroup]:
-        self._check_task(task)
+        shape = self._check_task(task)
         prompts = as_prompt_list(prompts)
         poolings = list(map(self._read_params, one_each("pooling_params", params, len(prompts))))
         tokenized = self._reader.for_pooling().read_all(prompts, read_tokenization(tokenization_kwargs))
+        tokenized = [_without_padding(prompt, shape.padding_id) for prompt in tokenized]
         return self._input_processor.make_readers(tokenized, poolings, loras, priority)
 
     def process_pairs(
@@ -97,6 +100,7 @@ class PoolingProcessor:
                 for role, texts in (("query", queries), ("document", documents))
                 for index, text in enumerate(texts)
             ]
+        prompts = [_without_padding(prompt, shape.padding_id) for prompt in prompts]
         return Scoring(self._input_processor.make_readers(prompts, [pooling] * len(prompts), lora, priority), pairs)
 
     def _check_task(self, task: str | None) -> PoolingShape:
@@ -135,6 +139,14 @@ def pooled_outputs(groups: Sequence[RequestGroup]) -> list[PoolingRequestOutput[
         )
         outputs.append(output)
     return outputs
+
+
+def _without_padding(prompt: TokenizedPrompt, padding_id: int | None) -> TokenizedPrompt:
+    """transformers' decoders classify by the last token before it, even where it is also the end of text."""
+    length = len(prompt.token_ids)
+    while length > 1 and prompt.token_ids[length - 1] == padding_id:
+        length -= 1
+    return prompt if length == len(prompt.token_ids) else prompt._replace(token_ids=prompt.token_ids[:length])
 
 
 def _cosine(

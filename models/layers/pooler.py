@@ -24,6 +24,7 @@ class PoolerSpec:
     use_activation: bool = True  # unless a request says otherwise
     max_seq_len: int | None = None  # the length that it was trained on; None: the model's positions
     lowercases: bool = False  # text, before it is tokenized
+    padding_id: int | None = None  # a decoder's classifier reads the last token that isn't this one
 
 
 def pool_states(method: PoolingMethod, hidden: jax.Array, metadata: AttentionMetadata) -> jax.Array:

@@ -71,7 +71,8 @@ def with_pooler(
         hf_config = read_config(family, raw_config)
         num_labels = fields.checked_size("num_labels", hf_config.num_labels, _MAX_LABELS)
         activation = _classifier_activation(raw_config, modules, num_labels)
-        pooler = dataclasses.replace(pooler, num_labels=num_labels, activation=activation)
+        padding_id = None if config.is_bidirectional else getattr(hf_config, "pad_token_id", None)
+        pooler = dataclasses.replace(pooler, num_labels=num_labels, activation=activation, padding_id=padding_id)
     generates = may_generate and (config.tied_embeddings or has_head())
     return dataclasses.replace(config, pooler=pooler, generates=generates)
 
