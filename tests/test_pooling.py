@@ -106,6 +106,11 @@ def test_a_pair_has_no_token_types_if_the_tokenizers_files_leave_them_out(make_p
         np.testing.assert_allclose(score(one), [0.211137, 0.345946, 0.276681], **CLOSE)  # transformers'
 
 
+def test_a_text_is_not_cut_down_to_its_special_tokens(make_pooler):
+    with pytest.raises(ValueError, match="prompt 0 can't be cut to 2 tokens, since 2 are special"):
+        embed(make_pooler(), TEXTS[3], tokenization_kwargs={"truncate_prompt_tokens": 2})
+
+
 def test_an_embedding_model_scores_by_cosine(make_pooler):
     vectors = unit(expected("xlm-roberta"))
     np.testing.assert_allclose(score(make_pooler("xlm-roberta"), TEXTS[2], TEXTS), vectors @ vectors[2], **CLOSE)

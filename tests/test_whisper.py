@@ -201,6 +201,7 @@ def test_another_sample_rate_is_converted_or_refused(monkeypatch):
     [
         ("<s>", "prompt 0 has no audio"),
         (with_audio("", np.zeros(SAMPLE_RATE + 160)), "lasts 1.010 seconds, and the model hears at most 1; split it"),
+        (with_audio("", np.zeros(SAMPLE_RATE + 1)), "lasts 1.001 seconds"),
         (with_audio("", np.zeros(100, np.int16)), "int16 samples"),
         (with_audio("", clip(0) * 32768), "scaled to -1 to 1"),
         (with_audio("", [0.0, np.nan]), "must be finite"),

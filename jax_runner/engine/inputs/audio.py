@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import math
 from typing import Any
 
 import numpy as np
@@ -62,9 +63,10 @@ class AudioReader:
                 f"{name} has the shape {samples.shape}; it must have at least one sample, and at most "
                 f"{_MAX_CHANNELS} channels"
             )
-        if (seconds := len(samples) / sample_rate) > self.max_seconds:
+        if len(samples) / sample_rate > self.max_seconds:
+            rounded_up = math.ceil(1000 * len(samples) / sample_rate) / 1000  # so that it never reads as the limit
             raise ValueError(
-                f"{name} lasts {seconds:,.3f} seconds, and the model hears at most {self.max_seconds:g}; "
+                f"{name} lasts {rounded_up:,.3f} seconds, and the model hears at most {self.max_seconds:g}; "
                 "split it, and give each part as a prompt"
             )
         samples = samples.astype(np.float32)

@@ -100,6 +100,8 @@ class PromptReader:
                 num_spared = (1, 0)  # the start of the transcript, or of the context before it
         token_types = parsed.token_type_ids
         if max_tokens is not None:
+            if self._pools and max_tokens <= sum(num_spared) < len(token_ids):
+                raise ValueError(f"{name} can't be cut to {max_tokens} tokens, since {sum(num_spared)} are special")
             side = tokenization.side or ("left" if min_output_tokens else self.pooling_side)
             token_ids = truncate(token_ids, max_tokens, side, num_spared)
             token_types = token_types and truncate(token_types, max_tokens, side)
