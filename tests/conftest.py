@@ -9,7 +9,7 @@ from tests import tiny, tiny_encoders
 from tests.hub import require_checkpoint
 from tests.reference import SMOLLM2
 
-pytest_plugins = ["tests.missing_packages", "tests.time_limit"]
+pytest_plugins = ["tests.memory_maps", "tests.missing_packages", "tests.time_limit"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

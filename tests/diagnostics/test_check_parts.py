@@ -117,7 +117,7 @@ def test_every_sampler_is_timed_on_requests_that_need_it(sampled, monkeypatch):
 def test_collectives_are_timed_both_ways_on_as_many_devices_as_the_heads_allow(monkeypatch, tiny_sizes):
     if jax.local_device_count() < 2:
         pytest.skip("needs two devices")
-    time_decode = check_engine._decode_seconds
+    time_decode = check_engine.decode_seconds
     timed = []
 
     def recording(engine, batch):
@@ -125,7 +125,7 @@ def test_collectives_are_timed_both_ways_on_as_many_devices_as_the_heads_allow(m
         timed.append((spec.mesh.size, spec.captures_collectives))
         return time_decode(engine, batch)
 
-    monkeypatch.setattr(check_engine, "_decode_seconds", recording)
+    monkeypatch.setattr(check_engine, "decode_seconds", recording)
     outside, inside = check_engine.try_collectives({})
     assert timed == [(2, False), (2, True)]
     assert outside["is_default"] and not inside["is_default"]

@@ -222,7 +222,10 @@ def test_samplers_are_reported_at_three_sizes(inspect):
     expected += [("prompt_logprobs", rows) for rows in (8, 32, 64)]
     assert [(sampler["name"], sampler["rows"]) for sampler in samplers] == expected
     for sampler in samplers:
-        assert sampler["executed_launches"] > sampler["launches_outside_command_buffers"] >= 0
+        launches = sampler["executed_launches"]
+        is_too_short_for_a_graph = launches < 5  # XLA's xla_gpu_graph_min_graph_size
+        assert launches > 0
+        assert sampler["launches_outside_command_buffers"] == (launches if is_too_short_for_a_graph else 0)
         assert sampler["temp_bytes"] < 64 * MIB and sampler["sorts_vocabulary"] is False
 
 
