@@ -9,6 +9,7 @@ import pytest
 
 # Each is imported only where it is used, in the product and in the tests.
 OPTIONAL = (
+    "av",
     "fastapi",
     "jinja2",
     "jsonschema",
@@ -16,6 +17,7 @@ OPTIONAL = (
     "openai",
     "prometheus_client",
     "python_multipart",
+    "sentencepiece",
     "soundfile",
     "soxr",
     "starlette",
