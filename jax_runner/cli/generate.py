@@ -64,8 +64,10 @@ def run(parsed: argparse.Namespace) -> None:
                 file.check_empty()
             stack.push(_suggest_resuming)
         failures = _Failures(progress.num_failed)
-        results = failures.watch(stack.enter_context(contextlib.closing(_generate(parsed, job, progress))))
-        if parsed.input is None and parsed.output is None:
+        is_plain_text = parsed.input is None and parsed.output is None
+        generating = _generate(parsed, job, progress, None if is_plain_text else form)
+        results = failures.watch(stack.enter_context(contextlib.closing(generating)))
+        if is_plain_text:
             in_order = sorted(results, key=lambda pair: pair[0].line)
             outputs = (
                 output for _, result in in_order if isinstance(result, RequestOutput) for output in result.outputs
@@ -95,7 +97,7 @@ def _open_entries(parsed: argparse.Namespace) -> Iterator[Callable[[], Iterable[
 
 
 def _generate(
-    parsed: argparse.Namespace, job: JobSurvey, progress: JobProgress
+    parsed: argparse.Namespace, job: JobSurvey, progress: JobProgress, form: ResultFormat | None
 ) -> Generator[tuple[Entry, EntryResult], None, None]:
     if progress.num_done == job.num_entries:
         print(f"All {job.num_entries:,} prompts have their results already", file=sys.stderr)
@@ -106,6 +108,8 @@ def _generate(
     arguments, lora = flags.with_lora(parsed)
     with start_engine(**arguments) as engine:
         runner = BatchRunner(engine, parsed, lora)
+        if form is not None:
+            form.model_digest()  # now, since a trainer may replace the files during the job
         runner.check(job.trial)
         if parsed.input is None and not parsed.prompts and not parsed.prompt:
             print(f"No prompt was given, so continuing {_EXAMPLE_PROMPT!r}", file=sys.stderr)

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import hashlib
 import itertools
 import json
 import re
@@ -13,29 +12,33 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from ..engine.outputs.results import CompletionOutput, RequestOutput
-from . import flags
 from .batch import EntryResult, SeededEntry, messages_of
+from .job_digests import entry_digest, flags_digest, model_digest
 from .openai_batch import ApiResponse
 from .output import strict_json, writing_to
 from .prompt_files import Entry
 
 _OPENING = b'{"line":'
-_DIGEST_CHARS = 12
-_DECISIVE_FLAGS = ("chat", "seed", "revision", "dtype", "hf_overrides", "load_format", "logprobs_mode")
 
 
 class ResultFormat:
-    """A result's digest has two parts, for its entry and for the flags, by which `--resume` knows it again."""
+    """A result's digest has parts for its entry, the flags and the model, by which `--resume` knows it again."""
 
     def __init__(self, parsed: argparse.Namespace) -> None:
+        self._parsed = parsed
         self._as_chat = parsed.chat
-        sources = [_identity(name) for name in (parsed.model, parsed.lora, getattr(parsed, "tokenizer", None)) if name]
-        settings = flags.given(parsed, flags.SAMPLING) | {name: getattr(parsed, name, None) for name in _DECISIVE_FLAGS}
-        self._flags_digest = _digest([sources, settings])
+        self._flags_digest = flags_digest(parsed)
+        self._model_digest: str | None = None
+
+    def model_digest(self) -> str:
+        """The first call reads the model's files, and may download them."""
+        self._model_digest = self._model_digest or model_digest(self._parsed)
+        return self._model_digest
 
     def line(self, entry: Entry, result: EntryResult) -> str:
         """The entry's own keys come back under "extra", where they can't collide with ours."""
         record = self._opening(entry)
+        record["digest"] += f"-{self.model_digest()}"
         if isinstance(result, ApiResponse):
             assert entry.request is not None
             record |= result.as_record(entry.request)
@@ -49,23 +52,30 @@ class ResultFormat:
         """Why `record` is not this job's result for `entry`; None if it is."""
         if "digest" not in record:
             return self._mismatch_without_digest(entry, record)
-        entry_digest, _, flags_digest = str(record["digest"]).partition("-")
-        if entry_digest != _entry_digest(entry):
+        of_entry, _, rest = str(record["digest"]).partition("-")
+        of_flags, _, of_model = rest.partition("-")
+        if of_entry != entry_digest(entry):
             return f"is not the result of {entry.name}"
-        if flags_digest != self._flags_digest:
+        if of_flags != self._flags_digest:
             return "was written with another model, adapter, --chat, --seed or sampling flag"
+        if of_model and of_model != self.model_digest():  # the second release wrote no such part
+            return (
+                "was written with other weights, config files, tokenizer or chat template, or with another flag such "
+                "as --quantization or --kv-cache-dtype"
+            )
         return None
 
     def could_start(self, entry: Entry, torn: bytes) -> bool:
         """Whether `torn` may be the start of this entry's result, with a digest or without."""
         bare: dict[str, Any] = {"line": entry.line, "prompt": (entry.prompt or {}).get("prompt")}
-        openings = [json.dumps(self._opening(entry))[:-1], json.dumps(bare)[:-1]]
+        openings = [json.dumps(self._opening(entry))[:-2], json.dumps(bare)[:-1]]
         if messages_of(entry, self._as_chat) is not None:
             openings[1] = f'{{"line": {entry.line}, "prompt": '
         return any(_agree(torn, opening.encode()) for opening in openings)
 
     def _opening(self, entry: Entry) -> dict[str, Any]:
-        return {"line": entry.line, "digest": f"{_entry_digest(entry)}-{self._flags_digest}"}
+        """The start of its result, up to the model's part of the digest."""
+        return {"line": entry.line, "digest": f"{entry_digest(entry)}-{self._flags_digest}"}
 
     def _mismatch_without_digest(self, entry: Entry, record: dict[str, Any]) -> str | None:
         """The first release wrote none, so its results are known by their prompts and their extra keys."""
@@ -220,17 +230,6 @@ def _lock(name: str, file: BinaryIO) -> None:
             pass
 
 
-def _identity(name: str) -> str:
-    """A folder goes by its weights and not by its path, so that a job can move to another machine."""
-    from ..models.loading.tensor_files import fingerprint
-
-    folder = Path(name).expanduser()
-    files = sorted(path for path in folder.glob("*.safetensors") if path.is_file())
-    if files:
-        return fingerprint(files)
-    return folder.resolve().name if folder.is_dir() else name
-
-
 def _has_failed(record: dict[str, Any]) -> bool:
     if "outputs" not in record:
         return record["response"]["status_code"] != 200
@@ -254,11 +253,3 @@ def _output_record(output: CompletionOutput) -> dict[str, Any]:
 
 def _agree(one: bytes, other: bytes) -> bool:
     return one.startswith(other) or other.startswith(one)
-
-
-def _entry_digest(entry: Entry) -> str:
-    return _digest([entry.prompt, entry.messages, entry.sampling, entry.extras, *(entry.request or ())])
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:_DIGEST_CHARS]

@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import tempfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -119,6 +120,19 @@ class Checkpoint(Folder):
     def fetch_json(self, name: str) -> dict[str, Any]:
         """It is empty if there is no such file."""
         return self.read_json(name) if self.optional_files([name]) else {}
+
+    def read_settings(self, also: Sequence[str] = ()) -> dict[str, Any]:
+        """Returns the content of each small file that shapes its results, however that is encoded or indented."""
+        names = {*_SMALL_FILES, *self._named_templates(), *also} - {INDEX}
+        if not self._has("tokenizer.json"):
+            names.update(_OLDER_VOCABULARY)
+
+        def read(name: str) -> Any:
+            if name.endswith(".json"):
+                return self.read_any_json(name)
+            return self._read_text(name) if name.endswith((".txt", ".jinja")) else zlib.crc32(self._read(name))
+
+        return {name: read(name) for name in names if self._has(name)}
 
     def has_weights(self) -> bool:
         """Whether any are on this machine."""

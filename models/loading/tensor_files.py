@@ -28,6 +28,7 @@ _TYPES = FLOAT_TYPES | {
 }
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _COMPARED_AT_ONCE = 1 << 20  # values
+_SAMPLE_BYTES = 4096
 
 
 class FileVersion(NamedTuple):
@@ -133,6 +134,14 @@ class TensorFiles:
         stored = self._stored[name]
         return self._read_values(stored, 0, math.prod(stored.shape)).reshape(stored.shape)
 
+    def digest(self, name: str) -> str:
+        """Returns `sample_digest` of a tensor, without reading the rest of it."""
+        stored = self._stored[name]
+        with self._open(stored.file) as file:
+            size = stored.end - stored.start
+            file.seek(stored.start + _sample_start(size))
+            return hashlib.sha256(file.read(min(size, _SAMPLE_BYTES))).hexdigest()
+
     def are_equal(self, name: str, other_name: str) -> bool:
         """By value, whatever their types."""
         pair = (self._stored[name], self._stored[other_name])
@@ -177,6 +186,17 @@ def fingerprint(files: list[Path]) -> str:
                 file.seek(path.stat().st_size * sixteenth // 16)
                 digest.update(file.read(4096))
     return digest.hexdigest()
+
+
+def sample_digest(values: np.ndarray) -> str:
+    """Returns a hash of a few kilobytes from the middle of a tensor, which training changes like the rest."""
+    return hashlib.sha256(
+        values.reshape(-1).view(np.uint8)[_sample_start(values.nbytes) :][:_SAMPLE_BYTES].data
+    ).hexdigest()
+
+
+def _sample_start(size: int) -> int:
+    return max(0, size - _SAMPLE_BYTES) // 2
 
 
 def _check_type(stored: _Stored, types: Collection[str]) -> None:

@@ -1,3 +1,4 @@
+import argparse
 import contextlib
 import json
 import os
@@ -5,11 +6,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import safetensors.numpy
 
 from jax_runner import SamplingParams
 from jax_runner.cli import batch, main
+from jax_runner.cli.job_digests import model_digest
 from jax_runner.cli.result_files import open_results
 from jax_runner.engine.client import EngineClient
 from jax_runner.engine.core import EngineCore
@@ -211,6 +215,63 @@ def test_a_model_is_known_by_its_weights_and_not_its_path(job, one_engine, check
     assert job.run() == 0
     assert job.run("--resume", "--model", str(shutil.copytree(checkpoints["llama"], tmp_path / "moved"))) == 0
     assert job.run("--resume", "--model", str(shutil.copytree(checkpoints["qwen3"], tmp_path / "llama"))) == 1
+
+
+def test_other_model_flags_are_not_resumed(job, one_engine, capsys):
+    assert job.run() == 0
+    assert job.run("--resume", "--kv-cache-dtype", "auto", "--max-num-seqs", "2") == 0
+    for flag in (["--quantization", "fp8"], ["--kv-cache-dtype", "fp8"], ["--runner", "pooling"]):
+        assert job.run("--resume", *flag) == 1
+        assert "such as --quantization" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_model_whose_files_have_changed_is_not_resumed(job, one_engine, checkpoints, tmp_path, capsys):
+    def changed_json(**fields):
+        return lambda content: json.dumps(json.loads(content or "{}") | fields).encode()
+
+    def changed_norm(content):
+        tensors = safetensors.numpy.load(content)
+        start = content.index(tensors["model.norm.weight"].tobytes())
+        return content[:start] + b"\1" + content[start + 1 :]
+
+    model = Path(shutil.copytree(checkpoints["llama"], tmp_path / "model"))
+    adapter = tiny.write_adapter(tmp_path / "adapter", "lora-qv")
+    job.arguments += ["--model", str(model)]
+    assert job.run() == 0
+    for name, change in [
+        ("config.json", changed_json(rms_norm_eps=0.5)),
+        ("generation_config.json", changed_json(eos_token_id=7)),
+        ("tokenizer_config.json", changed_json(chat_template="other")),
+        ("chat_template.jinja", lambda content: b"other"),
+        ("model.safetensors", changed_norm),
+    ]:
+        path = model / name
+        before = path.read_bytes() if path.exists() else b""
+        path.write_bytes(change(before))
+        assert job.run("--resume") == 1, name
+        assert "other weights, config files" in capsys.readouterr().err.splitlines()[-1]
+        path.write_bytes(before) if before else path.unlink()
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config, indent=8, sort_keys=True), "utf-8-sig", newline="\r\n")
+    assert job.run("--resume") == 0
+
+    parsed = argparse.Namespace(model=str(model), lora=str(adapter))
+    digest = model_digest(parsed)
+    (adapter / "adapter_config.json").write_bytes(
+        changed_json(lora_alpha=1)((adapter / "adapter_config.json").read_text())
+    )
+    assert model_digest(parsed) != digest
+
+
+def test_results_of_the_second_release_are_resumed(job, one_engine, tmp_path):
+    """Its digests had two parts. These are the ones that it wrote for this job."""
+    job.give(["a", "b"])
+    record = {"line": 1, "digest": "88009adfb571-b89048d39c36", "prompt": "a", "text": "", "outputs": []}
+    released = json.dumps(record) + "\n"
+    job.target.write_text(released + json.dumps(record | {"line": 2, "digest": "155d4e37cc50-b89048d39c36"})[:60])
+    assert job.run("--resume") == 0
+    assert job.target.read_text().startswith(released)
+    assert [record["prompt"] for record in job.results()] == ["a", "b"]
 
 
 def test_an_adapter_is_read_once_for_the_whole_job(job, tmp_path, monkeypatch):

@@ -182,6 +182,13 @@ def test_look_alikes_of_headers_quotes_and_prompts(read, name, content, form, ex
     assert texts(read(name, content, form)) == expected
 
 
+def test_whole_numbers_in_json_may_have_a_decimal_point(read):
+    written = {"max_tokens": 20.0, "seed": 1e3, "stop_token_ids": [3.0], "temperature": 1.0, "n": 1.5, "top_k": 1e30}
+    [entry, ids] = read("a.jsonl", json.dumps({"prompt": "a", "id": 1.0} | written) + "\n[5.0, 6.0]\n")
+    assert repr(entry.sampling) == repr(written | {"max_tokens": 20, "seed": 1000, "stop_token_ids": [3]})
+    assert repr((entry.extras, ids.prompt)) == repr(({"id": 1.0}, {"prompt_token_ids": [5, 6]}))
+
+
 def test_cells_become_settings(read):
     rows = [
         ["Prompt", "Max tokens", "temperature", "ignore-eos", "seed", "stop", "messages", "Zip"],

@@ -11,6 +11,11 @@ from .source import MAX_ENTRY_CHARS, PromptSource, too_long
 
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")
 _LONGEST_TOKEN = 12  # a value that a chunk's end cuts fails this near to it, unless it is a string
+_INTEGER_KEYS = frozenset(
+    {"n", "top_k", "seed", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs", "truncate_prompt_tokens"}
+    | {key for key in KNOWN_KEYS if key.endswith("token_ids")}
+)
+_MAX_EXACT_FLOAT = 2**53
 
 
 def read_json_lines(source: PromptSource) -> Iterator[Entry]:
@@ -156,7 +161,7 @@ def _entry(source: PromptSource, number: int, name: str, size: int, value: Any) 
         fields: dict[str, Any] = {"prompt": value}
     elif isinstance(value, dict):
         fields = _with_our_names(source, name, value)
-    elif isinstance(value, list) and (not value or isinstance(value[0], int)):
+    elif isinstance(value, list) and (not value or isinstance(value[0], int | float)):
         fields = {"prompt_token_ids": value}
     elif isinstance(value, list) and isinstance(value[0], dict) and "role" in value[0]:
         fields = {"messages": value}
@@ -165,7 +170,15 @@ def _entry(source: PromptSource, number: int, name: str, size: int, value: Any) 
             f"{name} is {json.dumps(value):.40}; it must be a string, an object, or a list of ids or of messages "
             "(a file that is one array of prompts needs --input-format json)"
         )
+    for key in _INTEGER_KEYS & fields.keys():
+        given = fields[key]
+        fields[key] = list(map(_as_integer, given)) if isinstance(given, list) else _as_integer(given)
     return entry_of(number, name, size, fields)
+
+
+def _as_integer(value: Any) -> Any:
+    """pandas writes 20 as 20.0 in a column that has gaps. A larger float may have lost digits, and is refused later."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < _MAX_EXACT_FLOAT else value
 
 
 def _with_our_names(source: PromptSource, name: str, fields: dict[str, Any]) -> dict[str, Any]:
