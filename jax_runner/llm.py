@@ -43,7 +43,7 @@ from .models.loading.folder_updates import read_folder_updates
 from .models.loading.generation import sampling_defaults
 from .models.loading.updates import read_updates
 from .models.saving.checkpoint import MAX_SHARD_BYTES, save_checkpoint
-from .models.saving.export import exported_tensors
+from .models.saving.export import Export
 from .runner.distributed.placement import engine_jax_config
 
 type Prompts = Prompt | Sequence[Prompt]
@@ -287,44 +287,63 @@ class LLM:
 
         It empties the prefix cache, and unfinished requests go on under the new weights. A bad update changes nothing.
         """
+        shapes = self._runner.plan.shapes
+        family = self._engine.family
         with self._core.lock, interrupts.held():
+            store = self._runner.device_state.weights
             if isinstance(weights, str | os.PathLike):
-                layout = self._runner.device_state.weights.layout
-                updates = read_folder_updates(Checkpoint(weights), layout, self._family("update_weights from a folder"))
+                weights = Checkpoint(weights)
+                updates = read_folder_updates(weights, store.layout, self._family("update_weights from a folder"))
             else:
-                updates = read_updates(weights, self._runner.plan.shapes, self._engine.family)
+                updates = read_updates(weights, shapes, family)
             self._runner.device_state.check_open()
-            self._runner.device_state.weights.check_update(updates)
+            store.check_update(updates)
+            origin = store.origin
+            if origin is not None and family is not None:
+                origin = origin.updated_from(weights, shapes, family)
             self._runner.placement.barrier("update_weights")
             with engine_jax_config():
-                self._core.invalidate_cache(lambda: self._runner.device_state.weights.update(updates))
+                self._core.invalidate_cache(lambda: store.update(updates, origin))
 
     def export_weights(self) -> dict[str, np.ndarray]:
         """The engine's weights on the host, by checkpoint name: the inverse of `update_weights`."""
-        with self._exporting("export_weights") as tensors:
-            return dict(tensors)
+        with self._exporting("export_weights") as export:
+            return dict(export.tensors)
 
-    def save_pretrained(self, folder: str | os.PathLike[str], *, max_shard_bytes: int = MAX_SHARD_BYTES) -> None:
-        """Writes a folder that transformers, vLLM and `LLM` load. If it fails, what was there stays whole."""
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike[str],
+        weights: Any = None,
+        overwrite: bool = False,
+        *,
+        max_shard_bytes: int = MAX_SHARD_BYTES,
+    ) -> None:
+        """Writes a folder that transformers, vLLM and `LLM` load. If it fails, what was there stays whole.
+
+        `weights` is a trainer's NNX state, which is saved in its own type in place of the engine's. Without
+        `overwrite`, the only weights that a save replaces are those of this model's own earlier save.
+        """
         checks.instance("folder", folder, str | os.PathLike, "a path")
+        checks.instance("weights", weights, Mapping | Model | None, "NNX state of the model")
+        checks.flag("overwrite", overwrite)
         max_shard_bytes = checks.integer("max_shard_bytes", max_shard_bytes, 1)
-        shapes = self._runner.plan.shapes
-        if shapes.config.origin is None:
+        if self._runner.plan.config.origin is None:
             raise ValueError("save_pretrained needs a model that came from a checkpoint, whose config.json it writes")
-        with self._exporting("save_pretrained") as tensors:
-            if self._runner.placement.has_peers and jax.process_index() > 0:
-                collections.deque(tensors, maxlen=0)  # the first process needs the others' parts
-            else:
-                save_checkpoint(
-                    Path(folder).expanduser(),
-                    shapes,
-                    self._family("save_pretrained"),
-                    tensors,
-                    tokenizer=self._input_processor.tokenizer,
-                    generation_config=self._engine.generation_config,
-                    max_shard_bytes=max_shard_bytes,
-                )
-            self._runner.placement.barrier("the end of save_pretrained")
+        placement = self._runner.placement
+        with self._exporting("save_pretrained", weights) as export, placement.failing_together("save_pretrained"):
+            try:
+                if not placement.has_peers or jax.process_index() == 0:
+                    save_checkpoint(
+                        Path(folder).expanduser(),
+                        export,
+                        tokenizer=self._input_processor.tokenizer,
+                        generation_config=self._engine.generation_config,
+                        max_shard_bytes=max_shard_bytes,
+                        overwrite=overwrite,
+                    )
+            finally:
+                if placement.has_peers:
+                    collections.deque(export.tensors, maxlen=0)  # every process takes part in gathering each one
 
     def load_adapter(self, name: str, model: Model) -> LoRARequest:
         """A request for the adapter of a model from `add_lora`, as it is now. It goes from device to device."""
@@ -417,16 +436,20 @@ class LLM:
         return self._engine.family
 
     @contextlib.contextmanager
-    def _exporting(self, call: str) -> Iterator[Iterator[tuple[str, np.ndarray]]]:
+    def _exporting(self, call: str, weights: Any = None) -> Iterator[Export]:
         """No step or update runs meanwhile, so all tensors are of one version."""
         family = self._family(call)
+        shapes = self._runner.plan.shapes
+        given = [] if weights is None else read_updates(weights, shapes, None)
         store = self._runner.device_state.weights
         with self._core.lock, interrupts.held(), engine_jax_config(), jax.transfer_guard_device_to_host("allow"):
             self._runner.device_state.check_open()
             self._runner.placement.barrier(call)
-            store.check()
-            store.move_in()
-            yield exported_tensors(self._runner.plan.shapes, family, store.plain)
+            export = Export(shapes, store.origin, family, store.plain, given)
+            if not export.is_all_given:  # a trainer may have donated the engine's own
+                store.check()
+                store.move_in()
+            yield export
 
     def _process_inputs(
         self,

@@ -100,14 +100,14 @@ def _from_checkpoint(
     if isinstance(tokenizer, Checkpoint):
         tokenizer = tokenizer.tokenizer()
     elif tokenizer is None and wants_tokenizer and not options.skip_tokenizer_init:
-        tokenizer = checkpoint.tokenizer()
+        tokenizer = origin.loaded_tokenizer = checkpoint.tokenizer()
     shapes = checkpoint_shapes(config, family, quantization, None if is_dummy else checkpoint, options)
 
     def load(layout: WeightLayout) -> list[jax.Array]:
         if is_dummy:
             return random_weights(layout, family, options.seed or 0, options.use_tqdm_on_load)
         weights = load_weights(layout, family, checkpoint.weight_files(), options.use_tqdm_on_load, quantization)
-        origin.note_tensors(family)
+        origin.note_tensors(shapes, family)
         checkpoint.check_unchanged()
         return weights
 

@@ -52,6 +52,8 @@ def add_lora(
         return LoRAPair(jnp.asarray(lora_a, jnp.float32), lora_b, pieces[0].start[1], modules)
 
     adapted: Model = jax.tree.map(lambda array: array, model)
+    if (origin := model.config.origin) is not None:
+        adapted.origin_digest = f"{origin.digest} {origin.checkpoint.name}"  # `save_adapter` writes this name too
     linears = dict(named_modules(adapted))
     for path, own in by_module.items():
         pairs = {name: new_pair(pieces) for name, pieces in own.items()}

@@ -16,6 +16,7 @@ class Model(nnx.Module):
     """A subclass sets `config`, and writes `forward` and `logits`."""
 
     config: ModelConfig
+    origin_digest: str  # the engine sets it on a model from a checkpoint; see `remember_origin`
 
     def forward(self, token_ids: jax.Array, context: Context) -> jax.Array:
         """From [tokens] to the final hidden states, [tokens, hidden]. Only the context may mix tokens."""

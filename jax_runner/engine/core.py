@@ -162,6 +162,8 @@ class EngineCore:
     def invalidate_cache(self, change: Callable[[], None]) -> None:
         """Makes a change after which the cache means nothing. Unfinished requests will be computed again."""
         self._requeue_all()
+        for request in self._unfinished:
+            request.forget_partial_prompt()
         change()
 
     @contextlib.contextmanager

@@ -76,6 +76,13 @@ class Request:
         generated = self.completion.token_ids[max(0, start - prompt_len) : max(0, stop - prompt_len)]
         return self.prompt_ids[start:stop] + generated
 
+    def forget_partial_prompt(self) -> None:
+        """Drops what was read from the prompt if only some of it was, so that it all comes from the next weights."""
+        if (prompt_output := self.pending_prompt_output) is not None:
+            prompt_output.restart()
+        if self.completion.routed_experts is not None and not self.completion.token_ids:
+            self.completion.routed_experts.truncate(0)
+
     def notify(self) -> None:
         """Says that it has a new output, or is about to."""
         if self.changed_siblings is not None:

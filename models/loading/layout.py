@@ -55,9 +55,8 @@ class WeightLayout:
         return is_there and tensor.dtype == self.leaves[leaf].dtype
 
     def stored(self, leaf: int, tensor: Tensor) -> jax.Array:
-        """A whole weight, as the engine keeps it."""
-        may_alias = isinstance(tensor, jax.Array)  # NumPy's could yet be changed
-        return as_type(jax.device_put(tensor, self.device, may_alias=may_alias), self.leaves[leaf].dtype)
+        """A whole weight, as the engine keeps it. It may share the tensor's memory."""
+        return as_type(jax.device_put(tensor, self.device, may_alias=True), self.leaves[leaf].dtype)
 
     def plain(self, leaf: int, weight: jax.Array) -> jax.Array:
         """The reverse of `stored`."""
@@ -105,6 +104,13 @@ class CpuWeightLayout(WeightLayout):
             with np.errstate(over="ignore"):  # a value that is too large becomes infinite, as on any device
                 weight[*(slice(start, start + size) for start, size in zip(piece.start, shape, strict=True))] = values
         return jax.device_put(weights, self.device)
+
+
+def own_copy(tensor: np.ndarray) -> np.ndarray:
+    """Copies a caller's array. JAX reads a NumPy array at any later time, and on a CPU it keeps using its memory."""
+    copy = _aligned_zeros(tensor.shape, tensor.dtype)
+    copy[...] = tensor
+    return copy
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Matches new weights to a model's, by NNX path or by checkpoint name, without reading their values."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from ..family import UNUSED_TENSORS, Family
 from ..layers.quantized import QuantizedWeight, scheme_of
 from ..model import declared_weights, named_weights
 from ..quantization.quantize import quantize_fp8
-from .layout import Piece, WeightLayout
+from .layout import Piece, WeightLayout, own_copy
 from .matching import embedding_piece, tied_head
 from .pieces import pieces_of, single_expert_pieces
 from .quantized.writes import runs_in, writes_for, written_pieces
@@ -26,15 +25,16 @@ class Update(NamedTuple):
     tensor: Any  # a JAX or NumPy array; with a piece, it may be a function that reads one
     piece: Piece | None  # None: it is the whole of that leaf
 
-    def sizes(self, layout: WeightLayout) -> list[tuple[int, int]]:
-        """Each leaf that it writes to, and how many values."""
+    def targets(self, layout: WeightLayout) -> list[tuple[int, Piece | None]]:
+        """Each leaf that it writes to, with the piece or None for all of it."""
         if self.piece is None:
-            return [(self.leaf, self.tensor.size)]
-        return [(one.leaf, math.prod(one.shape)) for one in written_pieces(layout.weights[self.leaf], self.piece)]
+            return [(self.leaf, None)]
+        return [(one.leaf, one) for one in written_pieces(layout.weights[self.leaf], self.piece)]
 
     def by_leaf(self, layout: WeightLayout) -> Iterator["Update"]:
         """A quantized weight has several. Its tensor is quantized only now, so that one is held at a time."""
-        source = _row_major(self.tensor() if callable(self.tensor) else self.tensor)
+        source = self.tensor() if callable(self.tensor) else self.tensor
+        source = own_copy(source) if source is self.tensor and isinstance(source, np.ndarray) else _row_major(source)
         if self.piece is None:
             yield self._replace(tensor=source)
             return

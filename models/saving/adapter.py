@@ -1,5 +1,6 @@
 """Writes a trained adapter in PEFT's format."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -10,18 +11,27 @@ from ... import checks
 from ..layers.linear import adapters_of
 from ..loading.adapter_config import ADAPTER_CONFIG
 from ..loading.adapters import ADAPTER_WEIGHTS, adapted_pieces
+from ..loading.folder import Folder
+from ..loading.save_marks import SaveMark
 from ..model import Model
 from ..registry import family_of
 from .export import to_host
-from .staging import staged, write_json, write_tensors
+from .replacing import refusal
+from .staging import staging_in, write_json, write_tensors
 
 _MULTIMODAL_PREFIX = "model.language_model."
+_ANY_WEIGHTS = "adapter_model.*"
+_ADAPTER_FILES = (ADAPTER_CONFIG, _ANY_WEIGHTS)
 
 
-def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
-    """For a model from `add_lora`. On several hosts, every process calls it, and the first writes."""
+def save_adapter(model: Model, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Saves the adapter of a model from `add_lora`. On several hosts, every process calls it, and the first writes.
+
+    Without `overwrite`, it replaces only an adapter that this function saved for the same base model.
+    """
     checks.instance("model", model, Model, "a model from add_lora")
     checks.instance("folder", folder, str | os.PathLike, "a path")
+    checks.flag("overwrite", overwrite)
     adapters = list(adapters_of(model).values())
     family = family_of(model.config)
     if not adapters or family is None:
@@ -46,6 +56,18 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
         "fan_in_fan_out": any(piece.transposed for piece in adapted_pieces(model, family)),
     }
     if jax.process_index() == 0:
-        with staged(Path(folder).expanduser(), last=ADAPTER_WEIGHTS) as staging:
-            write_json(staging / ADAPTER_CONFIG, fields)
-            write_tensors(staging / ADAPTER_WEIGHTS, tensors)
+        with staging_in(Path(folder).expanduser()) as staging:
+            earlier = [path for pattern in _ADAPTER_FILES for path in staging.folder.glob(pattern)]
+            if earlier and not overwrite and not _is_own_save(staging.folder, fields["base_model_name_or_path"]):
+                raise refusal(staging.folder, "holds an adapter from elsewhere, or for another model")
+            write_json(staging.path / ADAPTER_CONFIG, fields)
+            write_tensors(staging.path / ADAPTER_WEIGHTS, tensors, SaveMark("float32", [ADAPTER_CONFIG]))
+            staging.commit(entries=[ADAPTER_WEIGHTS], stale=[Path(path.name) for path in earlier if overwrite])
+
+
+def _is_own_save(folder: Path, base_name: object) -> bool:
+    with contextlib.suppress(ValueError):
+        if Folder(folder, None, ()).read_json(ADAPTER_CONFIG).get("base_model_name_or_path") == base_name:
+            has_weights = any(folder.glob(_ANY_WEIGHTS))  # a first save that crashed leaves only its config
+            return not has_weights or SaveMark.read(folder / ADAPTER_WEIGHTS) is not None
+    return False

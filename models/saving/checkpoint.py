@@ -1,11 +1,9 @@
 """Writes a model's folder."""
 
-import contextlib
 import itertools
 import logging
-import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,77 +14,69 @@ from ..config import ModelConfig
 from ..family import Family
 from ..loading.checkpoint import INDEX, WEIGHTS, Checkpoint
 from ..loading.generation import generation_fields
-from ..loading.matching import open_tensors, unwrapped
-from ..loading.origin import Origin
+from ..loading.origin import UNSAVED_FIELDS, Origin
+from ..loading.save_marks import QUANTIZED, SaveMark
 from ..loading.sentence_transformers import sentence_files
-from ..loading.tensor_files import TensorFiles
-from .export import stored_names
-from .staging import staged, write_json, write_tensors
+from ..loading.unused_tensors import read_unused
+from .export import Export
+from .replacing import PROCESSOR_FILES, Destination, NamedTensors
+from .staging import staging_in, write_json, write_tensors
 
 logger = logging.getLogger("jax_runner")
 
 MAX_SHARD_BYTES = 4 << 30
 
-_SHARD = re.compile(r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-# They describe files that a save doesn't have.
-_DROPPED_FIELDS = ("quantization_config", "compression_config", "transformers_weights", "auto_map")
-
-type NamedTensors = Iterable[tuple[str, np.ndarray]]
-
 
 def save_checkpoint(
     folder: Path,
-    shapes: Any,
-    family: Family,
-    tensors: NamedTensors,
+    export: Export,
     *,
     tokenizer: Any,  # None: the checkpoint's, if it has one
     generation_config: Mapping[str, Any],
     max_shard_bytes: int,
+    overwrite: bool,
 ) -> None:
-    origin: Origin = shapes.config.origin
-    if origin.is_quantized and folder.resolve() == origin.checkpoint.folder.resolve():
-        raise ValueError(f"{folder} holds the quantized checkpoint, and a save is widened; give it another folder")
-    if tokenizer is None and origin.checkpoint.has_tokenizer():
-        tokenizer = origin.checkpoint.tokenizer()
+    config = export.config
+    origin: Origin = config.origin
+    tokenizer = origin.tokenizer() if tokenizer is None else tokenizer
     generation_config = generation_config or origin.generation_config
-    earlier = _earlier_weights(folder)
-    written: list[str] = []
-
-    def remove_earlier_weights() -> None:
-        for name in earlier:
-            if name not in written:
-                (folder / name).unlink(missing_ok=True)
-
-    with staged(folder, last=f"{WEIGHTS}*", then=remove_earlier_weights) as staging:
-        write_json(staging / "config.json", _config_fields(shapes.config, origin))
-        if shapes.config.generates:
-            write_json(staging / "generation_config.json", generation_fields(generation_config, origin.text_config))
+    with staging_in(folder) as staging:
+        write_json(staging.path / "config.json", _config_fields(config, origin, export.dtype))
+        if config.generates:
+            fields = generation_fields(generation_config, origin.text_config)
+            write_json(staging.path / "generation_config.json", fields)
         if tokenizer is not None:
-            _write_tokenizer(staging, tokenizer, shapes.config)
-        _copy_settings(staging, shapes.config, origin)
-        all_tensors = itertools.chain(tensors, _unused_tensors(shapes, family, origin))
-        written += _write_weights(staging, folder, all_tensors, max_shard_bytes)
+            _write_tokenizer(staging.path, tokenizer, config)
+        _copy_settings(staging.path, config, origin)
+
+        mark = SaveMark(QUANTIZED if export.is_dequantized else export.dtype, list(map(str, staging.names())))
+        tensors: NamedTensors = itertools.chain(export.tensors, _unused_tensors(origin, export.family))
+        destination = Destination(staging)
+        stale = destination.all_files()
+        if not overwrite:
+            tensors, stale = destination.protect(tensors, mark, origin, tokenizer)
+        written = _write_weights(staging.path, folder, tensors, mark, max_shard_bytes)
+        origin.own_saves.add(mark.id)
+        staging.commit(entries=(WEIGHTS, INDEX), stale=stale)
     if others := sorted({path.name for path in folder.glob("*.safetensors")} - set(written)):
-        logger.warning("%s also holds %s, which vLLM may load in place of this save", folder, others[0])
+        logger.warning("%s also holds %s, which vLLM would try to load with this save", folder, others[0])
 
 
 def _copy_settings(staging: Path, config: ModelConfig, origin: Origin) -> None:
     """Those of what comes before the model, and after it."""
     names = [] if config.pooler is None else sentence_files(origin.checkpoint)
     if config.encoder is not None or (origin.is_multimodal and origin.tensors is not None):
-        names += _PROCESSOR_FILES
+        names += PROCESSOR_FILES
     for path in origin.checkpoint.optional_files(names):
         copy = staging / path.relative_to(origin.checkpoint.folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
 
 
-def _config_fields(config: ModelConfig, origin: Origin) -> dict[str, Any]:
+def _config_fields(config: ModelConfig, origin: Origin, dtype: str) -> dict[str, Any]:
     def describe(fields: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {name: value for name, value in fields.items() if name not in _DROPPED_FIELDS}
-        types = {name: config.dtype for name in ("dtype", "torch_dtype") if name in fields} or {"dtype": config.dtype}
+        kept = {name: value for name, value in fields.items() if name not in UNSAVED_FIELDS}
+        types = {name: dtype for name in ("dtype", "torch_dtype") if name in fields} or {"dtype": dtype}
         return kept | types | ({"tie_word_embeddings": config.tied_embeddings} if config.generates else {})
 
     text = describe(origin.text_config)
@@ -115,29 +105,13 @@ def _write_tokenizer(staging: Path, tokenizer: Any, config: ModelConfig) -> None
     write_json(staging / "tokenizer_config.json", settings)
 
 
-def _unused_tensors(shapes: Any, family: Family, origin: Origin) -> Iterator[tuple[str, np.ndarray]]:
-    """Those that the engine never loaded, such as a tower for images. They are read from the checkpoint again."""
-    if origin.tensors is None:
-        return
-    own = {name.removesuffix(".weight") for names in stored_names(shapes, family).values() for name in names}
-    by_module: dict[str, dict[str, str]] = {}  # from saved names to bare ones
-    for bare in origin.tensors:
-        name = unwrapped(origin.tensors.stored_name(bare))
-        module = name.rpartition(".")[0]
-        if name not in own and module not in own and family.is_unused(name, shapes.config):
-            by_module.setdefault(module, {})[name] = bare
-    if not by_module:
-        return
-    tensors = None
-    with contextlib.suppress(ValueError):
-        tensors = open_tensors(Checkpoint(origin.checkpoint.folder).weight_files(), family)
-    missing: list[str] = []
-    for names in by_module.values():
-        # A quantized module's scales go with its values.
-        if tensors is None or not all(_is_plain(tensors, bare, origin) for bare in names.values()):
-            missing += names
+def _unused_tensors(origin: Origin, family: Family) -> Iterator[tuple[str, np.ndarray]]:
+    missing = []
+    for name, tensor in read_unused(origin.unused, family):
+        if tensor is None:
+            missing.append(name)
         else:
-            yield from ((name, tensors.read(bare)) for name, bare in names.items())
+            yield name, tensor
     if missing:
         logger.warning(
             "the save lacks %s and %d more that text doesn't use, since they are quantized or no longer in %s",
@@ -147,25 +121,14 @@ def _unused_tensors(shapes: Any, family: Family, origin: Origin) -> Iterator[tup
         )
 
 
-def _is_plain(tensors: TensorFiles, name: str, origin: Origin) -> bool:
-    return name in tensors and (tensors.is_float(name) or not origin.is_quantized)
-
-
-def _earlier_weights(folder: Path) -> list[str]:
-    """A single file would win over new shards, so it comes first: its removal is what makes them count."""
-    names = [WEIGHTS, INDEX, *(path.name for path in folder.glob("*.safetensors") if _SHARD.fullmatch(path.name))]
-    with contextlib.suppress(ValueError):  # there may be no index, or a damaged one
-        listed = Checkpoint(folder).indexed_files() if (folder / INDEX).is_file() else []
-        names += [name for name in listed if name.endswith(".safetensors") and Path(name).name == name]
-    return names
-
-
-def _write_weights(staging: Path, folder: Path, tensors: NamedTensors, max_shard_bytes: int) -> list[str]:
+def _write_weights(
+    staging: Path, folder: Path, tensors: NamedTensors, mark: SaveMark, max_shard_bytes: int
+) -> list[str]:
     """Holds one shard at a time, and returns the names of its files."""
     shards: list[list[str]] = []
     total_bytes = 0
     for shard in _in_shards(tensors, max_shard_bytes):
-        write_tensors(staging / str(len(shards)), shard)
+        write_tensors(staging / str(len(shards)), shard, mark)
         shards.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()

@@ -1,8 +1,9 @@
 """Takes a model's weights back to a checkpoint's names and layouts, a layer at a time."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,20 +12,22 @@ import numpy as np
 from einops import rearrange
 from jax.experimental import multihost_utils
 
+from ..config import ModelConfig
 from ..family import Family
 from ..layers.quantized import QuantizedWeight
 from ..loading.layout import Piece
 from ..loading.matching import embedding_piece, quantized_names, tied_head, unwrapped
+from ..loading.origin import Origin
 from ..loading.pieces import as_stored, pieces_of
 from ..loading.tensor_files import TensorFiles
+from ..loading.updates import Update
 from ..model import declared_weights
 from ..quantization.array import dequantize
 
 
-def stored_names(shapes: Any, family: Family) -> dict[Piece, list[str]]:
+def stored_names(shapes: Any, origin: Origin | None, family: Family) -> dict[Piece, list[str]]:
     """As the model's checkpoint has them, or else as transformers would. A tied embedding may have two."""
     pieces = list(pieces_of(shapes, family))
-    origin = shapes.config.origin
     if origin is None or origin.tensors is None:
         prefix = family.prefixes[0] if family.prefixes else ""
         return {piece: [piece.name if piece.name.startswith("lm_head.") else prefix + piece.name] for piece in pieces}
@@ -40,20 +43,74 @@ def stored_names(shapes: Any, family: Family) -> dict[Piece, list[str]]:
     return names
 
 
-def exported_tensors(
-    shapes: Any, family: Family, read_leaf: Callable[[int], jax.Array]
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Quantized weights are widened to the model's type."""
-    declared = dict(declared_weights(shapes).values())
-    names = stored_names(shapes, family)
-    for leaf, pieces in itertools.groupby(names, lambda piece: piece.leaf):
-        leaves, structure = jax.tree.flatten(declared[leaf])
-        weight = jax.tree.unflatten(structure, [read_leaf(leaf + index) for index in range(len(leaves))])
-        for layer, own_pieces in itertools.groupby(pieces, functools.partial(_layer_of, ndim=len(weight.shape))):
-            values = to_host(weight[...] if layer is None else _take_layer(weight, layer))
-            for piece in own_pieces:
-                tensor = _as_stored(values, piece)
-                yield from ((name, tensor) for name in names[piece])
+class Export:
+    """A model's tensors under the checkpoint's names. Quantized weights are dequantized to the model's type."""
+
+    def __init__(
+        self,
+        shapes: Any,
+        origin: Origin | None,
+        family: Family,
+        read_leaf: Callable[[int], jax.Array],
+        given: Sequence[Update] = (),  # whole weights, which take the place of those leaves and keep their types
+    ) -> None:
+        self.config: ModelConfig = dataclasses.replace(shapes.config, origin=origin)
+        self.family = family
+        self._names = stored_names(shapes, origin, family)
+        self._declared = dict(declared_weights(shapes).values())
+        self._read_leaf = read_leaf
+        self._leaves = {update.leaf: update.tensor for update in given if update.piece is None}
+        self._unquantized = {update.leaf: update.tensor for update in given if update.piece is not None}
+        self.tensors = self._read_tensors()  # they can be read once
+
+    @property
+    def dtype(self) -> str:
+        """The type that holds all the weights, leaving out those that are in float32 in any model."""
+        own = self.config.dtype
+        usual = (leaf for leaf, weight in self._declared.items() if weight.dtype == own)
+        given = {**self._leaves, **self._unquantized}
+        types = {given[leaf].dtype.name if leaf in given and not self._is_quantized(leaf) else own for leaf in usual}
+        return types.pop() if types in ({"bfloat16"}, {"float16"}) else "float32"
+
+    @property
+    def is_dequantized(self) -> bool:
+        return any(map(self._is_quantized, self._declared))
+
+    @property
+    def is_all_given(self) -> bool:
+        """Whether `read_leaf` is never called."""
+        needed = {piece.leaf for piece in self._names} - self._unquantized.keys()
+        return all(index in self._leaves for leaf in needed for index in self._leaves_of(leaf))
+
+    def _is_quantized(self, leaf: int) -> bool:
+        return isinstance(self._declared[leaf], QuantizedWeight) and leaf not in self._unquantized
+
+    def _leaves_of(self, leaf: int) -> range:
+        return range(leaf, leaf + len(jax.tree.leaves(self._declared[leaf])))
+
+    def _weight(self, leaf: int) -> Any:
+        if leaf in self._unquantized:
+            return self._unquantized[leaf]
+        arrays = [self._leaves[at] if at in self._leaves else self._read_leaf(at) for at in self._leaves_of(leaf)]
+        return (
+            jax.tree.unflatten(jax.tree.structure(self._declared[leaf]), arrays)
+            if self._is_quantized(leaf)
+            else arrays[0]
+        )
+
+    def _read_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        for leaf, pieces in itertools.groupby(self._names, lambda piece: piece.leaf):
+            weight = self._weight(leaf)
+            if isinstance(weight, jax.Array) and weight.sharding.shard_shape(weight.shape)[:1] != weight.shape[:1]:
+                weight = to_host(weight)  # a layer can't be sliced from a stack that is split by layer
+            for layer, own_pieces in itertools.groupby(pieces, functools.partial(_layer_of, ndim=len(weight.shape))):
+                if layer is None:
+                    values = to_host(weight[...])
+                else:
+                    values = to_host(weight[layer] if isinstance(weight, np.ndarray) else _take_layer(weight, layer))
+                for piece in own_pieces:
+                    tensor = _as_stored(values, piece)
+                    yield from ((name, tensor) for name in self._names[piece])
 
 
 def to_host(array: Any) -> np.ndarray:

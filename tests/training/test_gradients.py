@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import family_of
-from jax_runner.models.saving.export import exported_tensors
+from jax_runner.models.saving.export import Export
 from jax_runner.models.training import forward
 from tests import reference, tiny
 from tests.helpers import TOLERANCE, generate, greedy, mostly_slow, pairwise
@@ -34,7 +34,7 @@ def total_gradient(model, *arguments, **options):
 def assert_gradients_match(name, gradients):
     family = family_of(gradients.config)
     shapes = abstract_model(dataclasses.replace(gradients.config, origin=None), family)
-    found = exported_tensors(shapes, family, jax.device_get(jax.tree.leaves(gradients)).__getitem__)
+    found = Export(shapes, None, family, jax.device_get(jax.tree.leaves(gradients)).__getitem__).tensors
     found = {family.bare_name(key): reference.summarise(tensor) for key, tensor in found}
     [expected] = [line["gradients"] for line in reference.load("gradients") if line["model"] == name]
     expected = {family.bare_name(key): summary for key, summary in expected.items()}

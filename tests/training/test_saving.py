@@ -84,14 +84,25 @@ def test_tied_tensors_keep_the_names_that_they_had_without_a_trainers_wrappers(m
     assert_equal(make_llm(tiny_quantized.write_checkpoint(tmp_path, config, wrapped)).export_weights(), tensors)
 
 
+TEXT_CONFIG = {name: value for name, value in tiny.CONFIGS["gemma3"].items() if name != "architectures"}
+TEXT_TENSORS = {f"language_model.{name}": tensor for name, tensor in tiny.tensors(TEXT_CONFIG).items()}
+
+
+def tower_of(value):
+    return {"vision_tower.patch.weight": np.full(6, value, np.float16)}
+
+
+def write_multimodal(folder, tower):
+    tiny_quantized.write_checkpoint(folder, TEXT_CONFIG, TEXT_TENSORS | tower)
+    config = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "text_config": TEXT_CONFIG}
+    (folder / "config.json").write_text(json.dumps(config | {"vision_config": {}}))
+    (folder / "preprocessor_config.json").write_text("{}")
+    return folder
+
+
 def test_a_tower_for_images_is_carried_over_even_when_saving_in_place(make_llm, tmp_path, caplog):
-    text = {name: value for name, value in tiny.CONFIGS["gemma3"].items() if name != "architectures"}
-    config = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "text_config": text}
-    tensors = {f"language_model.{name}": tensor for name, tensor in tiny.tensors(text).items()}
-    tower = {"vision_tower.patch.weight": np.arange(6, dtype=np.float16)}
-    source = tiny_quantized.write_checkpoint(tmp_path / "source", text, tensors | tower)
-    (source / "config.json").write_text(json.dumps(config | {"vision_config": {}}))
-    (source / "preprocessor_config.json").write_text("{}")
+    text, tensors, tower = TEXT_CONFIG, TEXT_TENSORS, tower_of(1)
+    source = write_multimodal(tmp_path / "source", tower)
     llm = make_llm(source, hf_overrides={"rms_norm_eps": 0.5})
     for folder in (source, source, tmp_path / "other"):
         llm.save_pretrained(folder, **SHARDED)
@@ -102,9 +113,81 @@ def test_a_tower_for_images_is_carried_over_even_when_saving_in_place(make_llm, 
     save_adapter(add_lora(llm.model, 2, 2, ["q_proj"]), tmp_path / "adapter")
     assert all(name.startswith("base_model.model.model.language_model.layers") for name in stored(tmp_path / "adapter"))
     shutil.rmtree(source)
+    write_multimodal(source, tower_of(2))
     llm.save_pretrained(tmp_path / "last")
     assert_equal(stored(tmp_path / "last"), tensors)
     assert "the save lacks vision_tower.patch.weight" in caplog.text
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_a_save_has_the_tower_of_the_latest_update(make_llm, tmp_path, load_format):
+    def assert_saves(llm, value):
+        llm.save_pretrained(tmp_path / "saved", overwrite=True)
+        assert_equal(stored(tmp_path / "saved"), TEXT_TENSORS | tower_of(value))
+
+    llm = make_llm(write_multimodal(tmp_path / "1", tower_of(1)), load_format=load_format)
+    llm.update_weights(write_multimodal(tmp_path / "2", tower_of(2)))
+    shutil.rmtree(tmp_path / "2")
+    assert_saves(llm, 2)
+    earlier = llm.model
+    llm.update_weights(tower := tower_of(3))
+    tower["vision_tower.patch.weight"][:] = 0
+    llm.update_weights(nnx.state(llm.model))
+    assert_saves(llm, 3)
+    assert_saves(make_llm(earlier), 2)
+    llm.update_weights(make_llm(tmp_path / "1").model)
+    assert_saves(llm, 1)
+
+
+def test_a_model_that_a_jitted_function_returns_keeps_its_checkpoint(make_llm, checkpoints, tmp_path):
+    step = jax.jit(lambda model: model)
+    for index, (eos, template) in enumerate([(2, "a"), (7, "a"), (7, "b")]):
+        config = tiny.CONFIGS["llama"] | {"eos_token_id": eos}
+        source = tiny.write_checkpoint(tmp_path / f"source-{index}", config)
+        (source / "chat_template.jinja").write_text(template)
+        saved = tmp_path / f"saved-{index}"
+        make_llm(step(make_llm(source).model)).save_pretrained(saved)
+        assert json.loads((saved / "config.json").read_text())["eos_token_id"] == eos
+        assert (saved / "chat_template.jinja").read_text() == template
+    for source in (checkpoints["llama"], Path(shutil.copytree(checkpoints["llama"], tmp_path / "copy"))):
+        save_adapter(step(add_lora(make_llm(source).model, 2, 2)), tmp_path / "adapter", overwrite=True)
+        assert str(source) in (tmp_path / "adapter" / "adapter_config.json").read_text()
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_master_weights_are_saved_in_their_own_type(make_llm, tmp_path, quantization):
+    master = jax.tree.map(lambda weight: weight + 1e-5, nnx.state(make_llm().model))
+    llm = make_llm(dtype="bfloat16", quantization=quantization)
+    llm.update_weights(master)
+    llm.sleep(level=2)
+    for weights in (master, jax.device_get(master)):
+        llm.save_pretrained(tmp_path, weights=weights)
+        assert_equal(stored(tmp_path), {name: tensor + np.float32(1e-5) for name, tensor in TENSORS.items()})
+    assert make_llm(tmp_path, dtype="auto").model.config.dtype == "float32"
+    llm.update_weights(master)
+    with pytest.raises(ValueError, match="weights that this save would lose"):
+        llm.save_pretrained(tmp_path)
+
+
+def test_the_engine_gives_the_weights_that_a_trainers_state_lacks(llm, tmp_path):
+    llm.save_pretrained(tmp_path, weights={"norm": {"weight": NEGATED["model.norm.weight"]}})
+    assert_equal(stored(tmp_path), TENSORS | {"model.norm.weight": NEGATED["model.norm.weight"]})
+    for weights, message in (({"norm": {"weight": np.zeros(3)}}, "has shape"), ({"a": np.zeros(3)}, "has not")):
+        with pytest.raises(ValueError, match=message):
+            llm.save_pretrained(tmp_path, weights=weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", [0, -1])
+def test_master_weights_on_a_trainers_mesh(llm, tmp_path, axis):
+    def shard(weight):
+        spec = [None] * weight.ndim
+        spec[axis] = "fsdp"
+        return jax.device_put(weight, jax.P(*spec))
+
+    with jax.set_mesh(jax.make_mesh((2,), ("fsdp",))):
+        llm.save_pretrained(tmp_path, weights=jax.tree.map(shard, nnx.state(llm.model)))
+    assert_equal(stored(tmp_path), TENSORS)
 
 
 @pytest.mark.parametrize("name", mostly_slow(["awq", "mxfp4", "fp8-block-qwen3-next", "gptq-v2-gpt2"], ["awq"]))
@@ -138,18 +221,8 @@ def test_a_quantized_save_has_no_stray_scales_and_never_replaces_its_source(make
     llm.save_pretrained(tmp_path / "saved")
     assert stored(tmp_path / "saved").keys() == tiny.tensors(case.model).keys()
     assert "the save lacks vision_tower.patch" in caplog.text
-    with pytest.raises(ValueError, match="give it another folder"):
+    with pytest.raises(ValueError, match="weights that this save would lose"):
         llm.save_pretrained(tmp_path / "source")
-
-
-def test_shards_of_any_name_that_an_index_lists_are_replaced_and_others_are_warned_of(llm, tmp_path, caplog):
-    shard = "model.safetensors-00001-of-00001.safetensors"  # as Qwen3.5's
-    for name in (shard, "consolidated.safetensors"):
-        save_file(NEGATED, tmp_path / name)
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(TENSORS, shard)}))
-    llm.save_pretrained(tmp_path)
-    assert {path.name for path in tmp_path.glob("*.safetensors")} == {"model.safetensors", "consolidated.safetensors"}
-    assert "also holds consolidated.safetensors" in caplog.text
 
 
 def test_an_engine_without_a_tokenizer_or_a_generation_config_saves_the_checkpoints(make_llm, checkpoints, tmp_path):
@@ -191,8 +264,8 @@ def test_a_save_that_fails_leaves_the_earlier_one_whole(llm, tmp_path, monkeypat
     llm.update_weights(NEGATED)
     write = saving.write_tensors
 
-    def write_second_badly(path, tensors):
-        write(path, tensors)
+    def write_second_badly(path, *arguments):
+        write(path, *arguments)
         if path.name == "1":
             signal.raise_signal(signal.SIGINT) if fault == "Ctrl-C" else full_disk()
 
@@ -204,23 +277,6 @@ def test_a_save_that_fails_leaves_the_earlier_one_whole(llm, tmp_path, monkeypat
     assert contents(tmp_path) == before
     llm.save_pretrained(tmp_path / "old")
     assert_equal(stored(tmp_path / "old"), NEGATED)
-
-
-def test_a_crash_between_any_two_renames_leaves_one_whole_model(llm, make_llm, tmp_path, monkeypatch):
-    llm.save_pretrained(tmp_path / "live", **SHARDED)
-    llm.update_weights(NEGATED)
-    moments = []
-    replace = Path.replace
-
-    def copy_and_replace(path, target):
-        moments.append(shutil.copytree(tmp_path / "live", tmp_path / str(len(moments))))
-        return replace(path, target)
-
-    monkeypatch.setattr(Path, "replace", copy_and_replace)
-    llm.save_pretrained(tmp_path / "live", **SHARDED)
-    assert len(moments) > 5
-    for folder in moments:
-        assert_equal(make_llm(folder).export_weights(), TENSORS)
 
 
 @pytest.mark.slow

@@ -20,6 +20,8 @@ def main(port, process, checkpoint, folder):
     options = {"max_num_seqs": 2, "token_buckets": [32], "num_gpu_blocks_override": 16, "tensor_parallel_size": 4}
     LLM(checkpoint, **options).save_pretrained(Path(folder, "model"))
     llm = LLM(checkpoint, quantization="fp8", enable_lora=True, **options)
+    with pytest.raises(RuntimeError if int(process) else ValueError, match="weights that this save would lose"):
+        llm.save_pretrained(Path(folder, "model"))
     llm.sleep(level=2)
     llm.update_weights(Path(folder, "model"))
     llm.wake_up()

@@ -34,6 +34,9 @@ class PromptOutput(abc.ABC):
     def is_pending(self) -> bool:
         return self.num_known < self._num_wanted
 
+    def restart(self) -> None:
+        self.num_known = 0
+
     def take(self, sampled: SampledBatch, first_token: int, chunk: range) -> None:
         """Positions that a recompute brings again are ignored: LongRoPE may have changed their factors."""
         start = max(chunk.start, self.num_known)
@@ -54,6 +57,10 @@ class PromptLogprobs(PromptOutput):
         self._prompt_ids = prompt_ids
         self._top = top
         self._vocabulary = vocabulary
+
+    def restart(self) -> None:
+        super().restart()
+        self.entries = []
 
     def _store(self, sampled: SampledBatch, tokens: slice, positions: slice) -> None:
         assert sampled.prompt_logprobs is not None

@@ -61,6 +61,19 @@ class Placement:
         if self.has_peers and len(set(peers.exchange(call))) > 1:
             raise RuntimeError(f"every process must call {call} at the same point, and not all did")
 
+    @contextlib.contextmanager
+    def failing_together(self, call: str) -> Iterator[None]:
+        """Waits for all processes at the end, and raises in all of them if any has raised."""
+        try:
+            yield
+        except Exception as error:
+            if self.has_peers:
+                peers.exchange(f"{type(error).__name__}: {error}")
+            raise
+        for process, outcome in enumerate(peers.exchange("done") if self.has_peers else ()):
+            if outcome != "done":
+                raise RuntimeError(f"{call} failed in process {process}: {outcome}")
+
     def least(self, size: int) -> int:
         """Of all processes' values."""
         return min(map(int, peers.exchange(str(size)))) if self.has_peers else size

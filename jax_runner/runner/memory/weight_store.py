@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ...models.loading.layout import Piece, WeightLayout
+from ...models.loading.origin import Origin, remember_origin
 from ...models.loading.updates import Update
 from ...models.model import named_weights
 
@@ -33,10 +34,18 @@ class Coverage:
         return self._sizes.total() >= math.prod(self._shape)
 
 
+class _Unwritten(NamedTuple):
+    """What an update has yet to write of a weight."""
+
+    pieces: set[Piece | None]  # None stands for the whole weight
+    rewritten: Coverage  # by later updates, which may cut the weight into other pieces
+
+
 class WeightStore:
     def __init__(self, leaves: list[jax.Array], layout: WeightLayout, is_shared: bool) -> None:
         self.leaves: list[Any] = leaves  # NumPy arrays while moved out, and None once dropped
         self.layout = layout
+        self.origin: Origin | None = layout.shapes.config.origin  # updates may bring tensors that only a save needs
         self._shapes = layout.leaves
         self._paths = list(named_weights(layout.shapes))
         self._shardings = [leaf.sharding for leaf in leaves]
@@ -44,6 +53,7 @@ class WeightStore:
         self._shared = set(range(len(self.leaves))) if is_shared else set()
         self._model: Any = None
         self._awaited: dict[int, Coverage] = {}  # by leaf that was dropped and is not yet whole again
+        self._unwritten: dict[int, _Unwritten] = {}  # by leaf; it is empty unless an update runs or has failed
 
     @property
     def bytes_away(self) -> int:
@@ -60,7 +70,10 @@ class WeightStore:
             self.move_in()
             self._shared = set(range(len(self.leaves)))
             plain = list(map(self.plain, range(len(self.leaves))))
-            self._model = jax.tree.unflatten(jax.tree.structure(self.layout.shapes), plain)
+            model = jax.tree.unflatten(jax.tree.structure(self.layout.shapes), plain)
+            if self.origin is not None:
+                remember_origin(model, self.origin)
+            self._model = model
         return self._model
 
     def plain(self, leaf: int) -> jax.Array:
@@ -73,6 +86,11 @@ class WeightStore:
                 f"sleep(level=2) dropped the weights, and {len(self._awaited)} of them, such as "
                 f"{self._paths[min(self._awaited)]}, are not wholly back; give them to update_weights"
             )
+        if self._unwritten:
+            raise RuntimeError(
+                f"an update failed part of the way, before it wrote {self._paths[min(self._unwritten)]}; give it to "
+                "update_weights again, or give all the weights"
+            )
         if lost := [self._paths[leaf] for leaf in self._shared if self.leaves[leaf].is_deleted()]:
             raise RuntimeError(
                 f"{len(lost)} of this LLM's weights, such as {min(lost)}, were donated to a jitted function or "
@@ -82,32 +100,25 @@ class WeightStore:
     def check_update(self, updates: Sequence[Update]) -> None:
         covered: dict[int, int] = {}
         for update in updates:
-            for leaf, size in update.sizes(self.layout):
-                covered[leaf] = covered.get(leaf, 0) + size
+            for leaf, piece in update.targets(self.layout):
+                covered[leaf] = covered.get(leaf, 0) + math.prod((piece or self._shapes[leaf]).shape)
         for leaf, count in covered.items():
             if self._is_lost(leaf) and count < self._shapes[leaf].size:
                 raise ValueError(f"{self._paths[leaf]} was donated away, so an update must give all of it or none")
 
-    def update(self, updates: Sequence[Update]) -> None:
+    def update(self, updates: Sequence[Update], origin: Origin | None) -> None:
+        """If it fails after its first write, `check` raises until the rest has been written."""
         self.move_in()
+        targets = [target for update in updates for target in update.targets(self.layout)]
+        for index, write in enumerate(one for update in updates for one in update.by_leaf(self.layout)):
+            if index == 0:
+                self._expect(targets)
+            self._write(*write)
+        for leaf, piece in targets:
+            if piece is not None and leaf in self._unwritten and self._unwritten[leaf].rewritten.add(piece):
+                del self._unwritten[leaf]
         self._model = None
-        for leaf, tensor, piece in (one for update in updates for one in update.by_leaf(self.layout)):
-            if piece is None:
-                self.leaves[leaf] = self.layout.stored(leaf, tensor)
-                self._shared.add(leaf)
-                self._awaited.pop(leaf, None)
-                continue
-            if self.leaves[leaf] is None or self._is_lost(leaf):
-                self.leaves[leaf] = self.layout.zeros(leaf)
-            elif leaf in self._shared:
-                self.leaves[leaf] = jax.device_put(self.leaves[leaf], self._shardings[leaf], may_alias=False)
-            self._shared.add(leaf)  # if the write is cut short, `check` finds the donated weight
-            written = self.layout.place(self.leaves[leaf], tensor, piece)
-            self.leaves[leaf] = written
-            self.leaves[leaf].block_until_ready()  # or tensors that are read from files pile up in the device's queue
-            self._shared.discard(leaf)
-            if leaf in self._awaited and self._awaited[leaf].add(piece):
-                del self._awaited[leaf]
+        self.origin = origin
 
     def drop(self) -> None:
         """Lets go of all but the cache's scales, which an update by name can't bring back."""
@@ -116,6 +127,7 @@ class WeightStore:
             if ".cache_scales." not in path:
                 self.leaves[leaf] = None
                 self._shared.discard(leaf)
+                self._unwritten.pop(leaf, None)
                 self._awaited[leaf] = Coverage(self._shapes[leaf].shape)
 
     def move_out(self) -> None:
@@ -134,7 +146,35 @@ class WeightStore:
         self.leaves = []
         self._shared = set()
         self._awaited = {}
+        self._unwritten = {}
         self._model = None
+
+    def _expect(self, targets: Sequence[tuple[int, Piece | None]]) -> None:
+        self._model = None
+        for leaf, piece in targets:
+            self._unwritten.setdefault(leaf, _Unwritten(set(), Coverage(self._shapes[leaf].shape))).pieces.add(piece)
+
+    def _write(self, leaf: int, tensor: Any, piece: Piece | None) -> None:
+        if piece is None:
+            self.leaves[leaf] = self.layout.stored(leaf, tensor)
+            self._shared.add(leaf)
+            self._awaited.pop(leaf, None)
+            self._unwritten.pop(leaf, None)
+            return
+        if self.leaves[leaf] is None or self._is_lost(leaf):
+            self.leaves[leaf] = self.layout.zeros(leaf)
+        elif leaf in self._shared:
+            self.leaves[leaf] = jax.device_put(self.leaves[leaf], self._shardings[leaf], may_alias=False)
+        self._shared.add(leaf)  # if the write is cut short, `check` finds the donated weight
+        self.leaves[leaf] = self.layout.place(self.leaves[leaf], tensor, piece)
+        self.leaves[leaf].block_until_ready()  # or tensors that are read from files pile up in the device's queue
+        self._shared.discard(leaf)
+        if leaf in self._awaited and self._awaited[leaf].add(piece):
+            del self._awaited[leaf]
+        if leaf in self._unwritten:
+            self._unwritten[leaf].pieces.discard(piece)
+            if not self._unwritten[leaf].pieces:
+                del self._unwritten[leaf]
 
     def _is_lost(self, leaf: int) -> bool:
         return leaf in self._shared and self.leaves[leaf].is_deleted()

@@ -1,0 +1,116 @@
+"""Decides which of a folder's files a model's save replaces, and refuses to lose any that can't be made again."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..loading.checkpoint import INDEX, WEIGHTS, Checkpoint
+from ..loading.origin import Origin, tokenizer_traits
+from ..loading.save_marks import SaveMark
+from ..loading.tensor_files import TensorFiles
+from .staging import StagedSave
+
+type NamedTensors = Iterable[tuple[str, np.ndarray]]
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+# Each of these patterns is of files that some library would load with a save, or in its place.
+_WEIGHTS = (WEIGHTS, INDEX, "model-*-of-*.safetensors")
+_OTHER_WEIGHTS = ("pytorch_model*.bin", "pytorch_model.bin.index.json", "consolidated*.safetensors*", "adapter_model.*")
+_TOKENIZER = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
+    *("additional_chat_templates/*.jinja", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt"),
+)
+_SETTINGS = (
+    *("config.json", "generation_config.json", "params.json", "quantize_config.json", "hf_quant_config.json"),
+    *("adapter_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+)
+
+
+def refusal(folder: Path, reason: str) -> ValueError:
+    return ValueError(f"{folder} {reason}; give another folder, or pass overwrite=True to replace it")
+
+
+class Destination:
+    """The model files that a folder has before a save. The save's small files must be staged already."""
+
+    def __init__(self, staging: StagedSave) -> None:
+        self._staging = staging
+        self._folder = folder = staging.folder
+        self._loaded: list[Path] = []  # the files from which its model would be loaded
+        with contextlib.suppress(ValueError):  # it may have none, or damaged ones
+            self._loaded = Checkpoint(folder).weight_files()
+        listed = [path.name for path in self._loaded if path.parent == folder]
+        with contextlib.suppress(ValueError):
+            listed += Checkpoint(folder).indexed_files() if (folder / INDEX).is_file() else []
+        names = (Path(name) for name in listed if name.endswith(".safetensors") and Path(name).name == name)
+        self._weights = self._find(_WEIGHTS) | {name for name in names if (folder / name).is_file()}
+
+    def all_files(self) -> set[Path]:
+        return self._weights | self._find(_OTHER_WEIGHTS + _TOKENIZER + _SETTINGS + PROCESSOR_FILES)
+
+    def protect(
+        self, tensors: NamedTensors, mark: SaveMark, origin: Origin, tokenizer: Any
+    ) -> tuple[NamedTensors, set[Path]]:
+        """Raises if the save would lose anything. Returns the tensors to write, and the files that they make stale.
+
+        Whether the folder has the very same weights is known only as the tensors pass, so they too may raise.
+        """
+        # A shard that has our mark and that no index lists is what a crash left.
+        unlisted = {name for name in self._weights if self._folder / name not in self._loaded}
+        unlisted = {name for name in unlisted if not (SaveMark.read(self._folder / name) or self._is_live_index(name))}
+        self._refuse_any(unlisted | self._find(_OTHER_WEIGHTS))
+
+        earlier = SaveMark.read(self._loaded[0]) if self._loaded else None
+        if earlier is not None and earlier.id in origin.own_saves:
+            stale = self._weights | (set(map(Path, earlier.files)) & self.all_files())
+            if not mark.is_coarser_than(earlier):
+                return tensors, stale
+        else:
+            self._refuse_any(self._other_settings(origin, tokenizer))
+        return self._if_equal(tensors), self._weights
+
+    def _is_live_index(self, name: Path) -> bool:
+        return name == Path(INDEX) and bool(self._loaded)
+
+    def _other_settings(self, origin: Origin, tokenizer: Any) -> set[Path]:
+        """Returns the small files that would be replaced, or would change what loads."""
+        tokenizer_files = self._find(_TOKENIZER)
+        names = self._find(_SETTINGS) | {name for name in self._staging.names() if (self._folder / name).exists()}
+        names -= tokenizer_files
+        if self._folder == origin.checkpoint.folder.resolve():
+            names = set()  # the save's are made from these
+        with contextlib.suppress(ValueError):
+            if tokenizer_files and tokenizer_traits(Checkpoint(self._folder).tokenizer()) == tokenizer_traits(
+                tokenizer
+            ):
+                tokenizer_files = set()
+        return {name for name in names | tokenizer_files if not self._staging.is_unchanged(name)}
+
+    def _if_equal(self, tensors: NamedTensors) -> Iterator[tuple[str, np.ndarray]]:
+        try:
+            stored = TensorFiles(self._loaded)
+        except ValueError as error:
+            raise refusal(self._folder, f"holds another model's {self._loaded[0].name}, which can't be read") from error
+        unmatched = set(stored)
+        for name, tensor in tensors:
+            if name in stored:
+                values = stored.read(name)
+                if not np.array_equal(values, tensor.astype(values.dtype)):
+                    raise refusal(self._folder, f"holds weights that this save would lose: its {name} differs")
+                unmatched.discard(name)
+            yield name, tensor
+        if unmatched:
+            raise refusal(self._folder, f"holds weights that this save would lose, such as {min(unmatched)}")
+
+    def _refuse_any(self, names: set[Path]) -> None:
+        if names:
+            raise refusal(self._folder, f"holds another model's {min(names)}")
+
+    def _find(self, patterns: Iterable[str]) -> set[Path]:
+        paths = (path for pattern in patterns for path in self._folder.glob(pattern))
+        return {path.relative_to(self._folder) for path in paths if path.is_file()}
