@@ -95,10 +95,10 @@ def plan(name, params=None, *, prompt=None, tools=TOOLS, **request):
     return plan_reply(reply_format, prompt or prompt_of(name), params or SamplingParams(), tools=tools, **request)
 
 
-def parse(plan, pieces):
+def parse(plan, pieces, is_cut=False):
     """The reasoning, the content, and each call's name and arguments, as a client would add them up."""
     parser = plan.parser()
-    deltas = [parser.feed(piece, is_last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
+    deltas = [parser.feed(piece, index == len(pieces) - 1, is_cut) for index, piece in enumerate(pieces)]
     calls = []
     for call in (call for delta in deltas for call in delta.tool_calls):
         assert (call.id is None) == (call.name is None) == (call.index < len(calls))

@@ -30,6 +30,15 @@ TIDE_CALL = ("tide", BREST)
 CLOCK_CALL = ("clock", "{}")
 HERMES = f'<tool_call>\n{{"name": "tide", "arguments": {BREST}}}\n</tool_call>'
 XML = "<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n</function>\n</tool_call>"
+UNTAGGED = XML.removeprefix("<tool_call>\n")
+LEFT_OPEN = (
+    "<function=clock>",
+    "<tool_call>\n<function=clock>",
+    "<tool_call>\n<function=clock\n</function>\n</tool_call>",
+    "It starts <tool_call>\n<function=clock>\nand so on. Here is a real <tool_call>:",
+)
+ABOUT_TAGS = "1 < 2, <tool_call> or <function=a>\n</function>\n<parameters>\n</tool_call>"
+BROKEN_ARGUMENTS = ("{oops}", '{"port": Brest}', '{"days": 1,}', '{"port": "Brest}', '{"a": "\n"}', '{"a": [1}')
 LLAMA = f'{{"name": "tide", "parameters": {BREST}}}'
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>"
@@ -63,28 +72,46 @@ CASES = [
         [("f", '{"a":"\\"}</tool_call>"}')],
     ),
     ("hermes", tagged('{"arguments": {"a": "\\ud800"}, "name": "f"}'), "", "", [("f", '{"a": "\\ud800"}')]),
-    ("hermes", HERMES[:-20], "", "", [("tide", '{"port": "B')]),
     ("hermes", f"<tool_call> no {HERMES}", "", "<tool_call> no", [TIDE_CALL]),
+    *(
+        ("hermes", f"{broken}\n{HERMES}", "", broken, [TIDE_CALL])
+        for broken in (HERMES.replace(BREST, arguments) for arguments in BROKEN_ARGUMENTS)
+    ),
     ("xml", f"I'll look.\n\n{XML}\n{XML}", "", "I'll look.", [TIDE_CALL] * 2),
     ("xml", tagged("<function=clock></function>"), "", "", [CLOCK_CALL]),
-    ("xml", XML.removeprefix("<tool_call>\n"), "", "", [TIDE_CALL]),
+    ("xml", UNTAGGED, "", "", [TIDE_CALL]),
     ("xml", XML.replace("</parameter>\n", ""), "", "", [TIDE_CALL]),
     ("xml", XML.replace("</function>\n", ""), "", "", [TIDE_CALL]),
     ("xml", XML.replace("\n", ""), "", "", [TIDE_CALL]),
     ("xml", XML.replace("</parameter>", "<parameter=days>\n2"), "", "", [("tide", '{"port": "Brest", "days": 2}')]),
     ("xml", XML.replace("</function>", "oops</function>"), "", "oops", [TIDE_CALL]),
-    ("xml", XML[: XML.index("est")], "", "", [("tide", '{"port": "Br')]),
-    ("xml", XML[: XML.index("</function>")], "", "", [("tide", '{"port": "Brest"')]),
+    ("xml", XML[: XML.index("est")], "", "", [("tide", '{"port": "Br"}')]),
+    ("xml", XML[: XML.index("</function>")], "", "", [TIDE_CALL]),
+    ("xml", "<tool_call>\n<function=clock>\n", "", "", [CLOCK_CALL]),
+    ("xml", XML.replace("<parameter=port>", "< parameter = port >").replace("</p", "</ p"), "", "", [TIDE_CALL]),
+    ("xml", XML.replace("\n</parameter>", "<parameter=days>2"), "", "", [("tide", '{"port": "Brest", "days": 2}')]),
+    ("xml", XML.replace("</parameter>\n", "").replace("\n", ""), "", "", [TIDE_CALL]),
+    ("xml", XML.replace("</parameter>\n", "").removesuffix("\n</tool_call>"), "", "", [TIDE_CALL]),
+    ("xml", XML.replace("</parameter>\n</function>\n", "") * 2, "", "", [TIDE_CALL] * 2),
+    *(("xml", XML[: XML.index(closer)] + XML, "", "", [TIDE_CALL] * 2) for closer in ("</p", "</f", "</t")),
+    *(("xml", XML[: XML.index(closer)] + UNTAGGED, "", "", [TIDE_CALL] * 2) for closer in ("</p", "</f", "</t")),
+    *(("xml", f"{left_open}\n{XML}", "", left_open, [TIDE_CALL]) for left_open in LEFT_OPEN),
+    ("xml", f"<function=clock>{UNTAGGED}", "", "<function=clock>", [TIDE_CALL]),
+    ("xml", XML.replace("Brest", ABOUT_TAGS), "", "", [("tide", json.dumps({"port": ABOUT_TAGS}))]),
     ("xml", HERMES, "", "", [TIDE_CALL]),
     ("xml-thinking", "Hm.\n</think>\n\nYes.", "Hm.", "Yes.", []),
     ("xml-thinking", "Cut off", "Cut off", "", []),
     ("xml-thinking", f"Hm.\n{XML}", "Hm.", "", [TIDE_CALL]),
     ("xml-thinking", "Use <tool_call> here.</think>No.", "Use <tool_call> here.", "No.", []),
+    ("xml-thinking", f"Hm.\n{XML}\nAnd:\n{XML}", "Hm.\nAnd:", "", [TIDE_CALL] * 2),
+    ("xml-thinking", f"Hm.\n{XML}\n</think>\n\n", "Hm.", "", [TIDE_CALL]),
+    ("xml-thinking", f"{XML} No.</think>", f"{XML} No.", "", []),
     ("llama", LLAMA, "", "", [TIDE_CALL]),
     ("llama", f"<|python_tag|>{LLAMA}; {LLAMA}\n{LLAMA};", "", "", [TIDE_CALL] * 3),
     ("llama", LLAMA.replace("{", '{"type": "function", ', 1).replace("parameters", "arguments"), "", "", [TIDE_CALL]),
     ("llama", f"{LLAMA}\nDone.", "", "Done.", [TIDE_CALL]),
     ("harmony", f"{ANALYSIS}{FINAL}Yes.<|return|>", "Hm.", "Yes.", []),
+    ("harmony", ANALYSIS.replace("Hm.", f"Maybe {HARMONY}") + HARMONY, f"Maybe {HARMONY}", "", [TIDE_CALL]),
     ("harmony", ANALYSIS + HARMONY, "Hm.", "", [TIDE_CALL]),
     ("harmony", f" to=functions.tide<|channel|>commentary json<|message|>{BREST}<|call|>", "", "", [TIDE_CALL]),
     ("harmony", f"<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant{HARMONY}", "", "Wait.", [TIDE_CALL]),
@@ -105,7 +132,12 @@ NOT_CALLS = [
     ("hermes", tagged('{"arguments": {"days": NaN}, "name": "tide"}')),
     ("hermes", tagged('{"a": ' + "[" * 2000 + "]" * 2000 + "}")),
     ("xml", "<tool_call>\n<function=ti"),
+    ("hermes", HERMES[:-20]),
+    ("hermes", HERMES.removesuffix("}\n</tool_call>")),
     ("xml", tagged("<function=>")),
+    ("xml", "Write <function=clock> to call it."),
+    ("llama", '{"name":"f","parameters":{oops}'),
+    *(("llama", LLAMA.replace(BREST, arguments)) for arguments in BROKEN_ARGUMENTS),
     ("llama", '{"name": "Ann", "boat": {"name": "Tern"}}'),
     ("llama", '{"name": "Ann"}'),
     ("llama", f"Write {LLAMA}"),
@@ -126,6 +158,48 @@ def test_a_reply_is_parsed_whole_and_letter_by_letter(name, text, reasoning, con
     assert parse(plan(name), [*text, ""]) == (reasoning, content, calls)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "reasoning", "calls"),
+    [
+        ("hermes", HERMES[:-20], "", [("tide", '{"port": "B')]),
+        ("llama", LLAMA[:-6], "", [("tide", '{"port": "Br')]),
+        ("xml", XML[: XML.index("est")], "", [("tide", '{"port": "Br')]),
+        ("xml", XML[: XML.index("</function>")], "", [("tide", '{"port": "Brest"')]),
+        ("xml-thinking", f"{XML} Or", f"{XML} Or", []),
+        ("xml-thinking", f"{XML}</think>", XML, []),
+        ("xml-thinking", XML[:-30], XML[:-30], []),
+    ],
+)
+def test_a_call_that_is_cut_off_does_not_look_complete(name, text, reasoning, calls):
+    assert parse(plan(name), [text], is_cut=True) == (reasoning, "", calls)
+    assert parse(plan(name), [*text, ""], is_cut=True) == (reasoning, "", calls)
+    parser = plan(name).parser()
+    parser.feed(text, is_last=True, is_cut=True)
+    assert parser.finish_reason("stop") == "stop"
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "call"),
+    [
+        ("hermes", "<think>", HERMES),
+        ("xml", "<think>\n", XML),
+        ("xml-thinking", "", XML),
+        ("xml-thinking", "", UNTAGGED),
+    ],
+)
+def test_a_call_that_is_drafted_while_thinking_stays_reasoning(name, opening, call):
+    whole = call.replace("Brest", "Cork")
+    for draft in (f"Maybe {whole} hm.", whole, whole[: whole.index("rk")]):
+        for answer, content, calls in ((call, "", [TIDE_CALL]), ("No need.", "No need.", [])):
+            text = f"{opening}{draft}\n</think>\n\n{answer}"
+            for pieces in ([text], [*text, ""]):
+                assert parse(plan(name), pieces) == (draft, content, calls)
+
+
+def test_reasoning_that_only_names_a_tag_goes_on_streaming():
+    assert plan("xml-thinking").parser().feed("Use <tool_call> here").reasoning == "Use <tool_call> here"
+
+
 @pytest.mark.parametrize("name", ["hermes", "xml", "xml-thinking", "llama", "harmony"])
 def test_damaged_replies_parse_alike_in_any_pieces_and_keep_their_words(name):
     rng = random.Random(0)
@@ -140,10 +214,13 @@ def test_damaged_replies_parse_alike_in_any_pieces_and_keep_their_words(name):
         sample.insert(rng.randrange(len(sample) + 1), " § ")
         text = "".join(sample)
         chosen = rng.choice(plans)
-        whole = parse(chosen, [text])
-        assert parse(chosen, cut(text, rng)) == whole, text
+        is_cut = rng.random() < 0.3
+        whole = parse(chosen, [text], is_cut)
+        assert parse(chosen, cut(text, rng), is_cut) == whole, text
+        if chosen is plans[0] and not is_cut and name != "harmony":
+            assert all(isinstance(arguments, dict) for _, arguments in loaded(whole[2])), text
         # Only the keys of a call's object that are neither its name nor its arguments are left out.
-        is_spare_key = any(key in text for key in ('"id"', '"type"')) and whole[2]
+        is_spare_key = any(key in text for key in ('"id', 'id"', "type")) and whole[2]
         assert "§" in repr(whole) or is_spare_key, text
 
 
@@ -156,13 +233,24 @@ def test_damaged_replies_parse_alike_in_any_pieces_and_keep_their_words(name):
         ("days", "7", 7),
         ("days", "7.0", 7),
         ("days", "seven", "seven"),
-        ("days", "true", "true"),
+        ("days", "None", None),
+        ("days", "2.5", 2.5),
+        ("days", "+07", 7),
         ("days", "9" * 5000, "9" * 5000),
         ("depth", "2", 2),
-        ("depth", "-2.5e1", -25.0),
+        ("depth", "-2.5e1", -25),
+        ("depth", ".5", 0.5),
+        ("depth", "nan", "nan"),
         ("depth", "1e999", "1e999"),
         ("metric", "True", True),
+        ("metric", "0", False),
         ("hours", "[1, 2]", [1, 2]),
+        ("hours", '["1", "two", null]', [1, "two", None]),
+        ("hours", "[1e999]", "[1e999]"),
+        ("hours", "[" * 5000, "[" * 5000),
+        ("boat", "{'a': True}", {"a": True}),
+        ("boat", "{1, 2}", "{1, 2}"),
+        ("note", "NULL", None),
         ("boat", '{"a": null}', {"a": None}),
         ("note", "None", None),
         ("note", "none", "none"),
@@ -174,6 +262,30 @@ def test_damaged_replies_parse_alike_in_any_pieces_and_keep_their_words(name):
 def test_an_xml_parameter_has_its_schemas_type(key, text, value):
     [(_, arguments)] = parse(plan("xml"), [XML.replace("port", key).replace("Brest", text)])[2]
     assert arguments == json.dumps({key: value})
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "float"}, "2.5", 2.5),
+        ({"type": " Double"}, "2.5", 2.5),
+        ({"type": "uint32"}, "7", 7),
+        ({"type": "bool"}, "false", False),
+        ({"type": "str"}, "7", "7"),
+        ({"type": "List[int]"}, "[7]", [7]),
+        ({"type": "any"}, "[7]", [7]),
+        ({"type": "Tide"}, '{"a": 7}', {"a": 7}),
+        ({"type": ["int", "None"]}, "null", None),
+        ({"oneOf": [{"type": "str"}, {"type": "float"}]}, "2.5", 2.5),
+        ({"oneOf": [{"type": "str"}, {"type": "int"}]}, "2.5", "2.5"),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"type": "dict", "properties": {"type": {"type": "int"}}}, '{"type": "7"}', {"type": 7}),
+        ({"type": "list", "items": {"type": "text"}}, '[7, "8"]', ["7", "8"]),
+    ],
+)
+def test_types_may_have_the_names_of_a_programming_language(schema, text, value):
+    planned = plan("xml", tools=[tool("tide", {"port": schema}, type="dict")])
+    assert parse(planned, list(XML.replace("Brest", text)))[2] == [("tide", json.dumps({"port": value}))]
 
 
 def random_message(rng, name):
@@ -205,9 +317,12 @@ def test_what_a_template_writes_parses_back_to_its_message(name):
         assert (reasoning, content, loaded(calls)) == message
 
 
-@pytest.mark.parametrize(("name", "text"), [("hermes", HERMES), ("xml", XML), ("llama", LLAMA), ("harmony", HARMONY)])
-def test_arguments_are_streamed_as_they_come(name, text):
-    parser = plan(name).parser()
+@pytest.mark.parametrize(
+    ("name", "text", "choice"),
+    [("hermes", HERMES, "required"), ("llama", LLAMA, "required"), ("xml", XML, "auto"), ("harmony", HARMONY, "auto")],
+)
+def test_arguments_are_streamed_as_they_come(name, text, choice):
+    parser = plan(name, tool_choice=choice).parser()
     [call] = parser.feed(text[: text.index("est")]).tool_calls
     assert (call.name, call.arguments) == ("tide", '{"port": "Br')
     assert parser.feed("e").tool_calls[0].as_openai() == {"index": 0, "function": {"arguments": "e"}}
@@ -229,6 +344,15 @@ def test_old_text_is_not_read_again(monkeypatch, name, start, piece):
     monkeypatch.setattr(TextReader, "add", lambda self, *given: (add(self, *given), sizes.append(len(self._text))))
     parse(plan(name), [start, *[piece] * 500])
     assert max(sizes) < 40
+
+
+@pytest.mark.parametrize("piece", ['<tool_call>{"', '<tool_call>{\\"', '<tool_call>{"a": "'])
+def test_many_broken_calls_are_not_each_read_to_the_end(monkeypatch, piece):
+    sizes = []
+    put_back = TextReader.put_back
+    monkeypatch.setattr(TextReader, "put_back", lambda self, text: (put_back(self, text), sizes.append(len(text))))
+    assert parse(plan("hermes"), [piece * 300]) == ("", piece * 300, [])
+    assert sum(sizes) <= 2 * len(piece * 300)
 
 
 @pytest.mark.parametrize(

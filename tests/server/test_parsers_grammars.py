@@ -146,6 +146,13 @@ def test_a_grammar_allows_the_models_own_form_and_only_the_choice(name, reasonin
     assert [allows(name, either, text) for text in (call, opening + "yes", opening + "no")] == [True, True, False]
 
 
+@pytest.mark.parametrize(("name", "call", "old"), [("hermes", HERMES, '"Brest"'), ("xml", XML, "Brest")])
+def test_a_grammar_knows_other_names_of_types(name, call, old):
+    planned = plan(name, tools=[tool("tide", {"port": {"type": "float"}})], tool_choice="required")
+    assert allows(name, planned, call.replace(old, "2.5"))
+    assert not allows(name, planned, call)
+
+
 def test_a_prompt_that_closes_the_reasoning_leaves_no_room_for_more():
     planned = plan("hermes", prompt=prompt_of("hermes") + "<think>\n\n</think>\n\n", tool_choice="required")
     assert allows("hermes", planned, HERMES)

@@ -6,7 +6,7 @@
     ...  # generate with plan.params, which has the grammar, the stop tokens and the special tokens that are needed
 
     parser = plan.parser()  # for each choice
-    delta = parser.feed(text, is_last=...)  # .content, .reasoning and .tool_calls
+    delta = parser.feed(text, is_last=..., is_cut=...)  # .content, .reasoning and .tool_calls
     finish_reason = parser.finish_reason(output.finish_reason)
 
 `prompt` is the text that the chat template wrote. A reply that isn't streamed is one `feed` of all the text, and the

@@ -6,8 +6,8 @@ from typing import Any
 
 from ... import checks
 from .harmony import CHANNEL, MESSAGE, HarmonyFormat
-from .syntax import ReplyFormat
-from .tagged import CALL, THINK, THINK_END, CallStyle, TaggedFormat
+from .syntax import CALL, ReplyFormat
+from .tagged import THINK, THINK_END, CallStyle, TaggedFormat
 from .xml_calls import FUNCTION
 
 _STYLES = {

@@ -7,11 +7,13 @@ from typing import Any
 from .lark import LarkWriter, either, quoted
 from .reader import Reading, Sink, TextReader
 from .reply import ReplyWriter, TextField
+from .syntax import CALL, CALL_END, Turn
 from .tools import Schema
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _OPENERS = ("{", "[")
-_STRUCTURE = (*_OPENERS, "}", "]", '"', "<")  # outside a string, "<" can only start a tag
+_NOT_JSON = ("<", "\\")  # outside a string, either ends the object, so that a broken one doesn't swallow the next tag
+_STRUCTURE = (*_OPENERS, "}", "]", '"', *_NOT_JSON)
 
 
 def json_call_grammar(schemas: Mapping[str, Schema], key: str, lark: LarkWriter) -> str:
@@ -20,27 +22,42 @@ def json_call_grammar(schemas: Mapping[str, Schema], key: str, lark: LarkWriter)
 
 
 def read_json_call(
-    reader: TextReader, reply: ReplyWriter, field: TextField, opening: str, *, needs_arguments: bool
+    turn: Turn, reader: TextReader, reply: ReplyWriter, field: TextField, opening: str, *, is_tagged: bool
 ) -> Reading[bool]:
-    """Reads the object that comes next. If it is no call, the field gets it, after the `opening` that led to it."""
-    yield from reader.take("{")
-    parts = ["{"]
+    """Reads the object that comes next. If it is no call, the field gets it, after the `opening` that led to it.
+
+    A stream can't take a call back. So one that no grammar checks is held until it has proved to be valid JSON.
+    """
+    parts = [(yield from reader.character())]
     has_nested = yield from _read_members(reader, parts.append, stops_at_nested=True)
-    if has_nested and (name := _name_before_arguments("".join(parts))):
+    name = _name_before_arguments("".join(parts)) if has_nested else None
+    if name and turn.has_grammar:
         reply.begin_call(name, field)
-        yield from reader.take("{")
-        reply.add_arguments("{")
-        yield from _read_members(reader, reply.add_arguments)
+        yield from _read_object(reader, reply.add_arguments)
+        reply.has_cut_call = not (yield from reader.peek()) and reader.is_cut
         yield from _read_rest_of_call(reader, field)
         return True
 
-    # In any other order of keys, only the whole object tells.
+    nested: list[str] = []
     if has_nested:
+        yield from _read_object(reader, nested.append)
+        parts += nested
         yield from _read_members(reader, parts.append)
     text = "".join(parts)
-    call = _whole_call(text, needs_arguments)
+    if name is None:  # in any other order of keys, only the whole object tells
+        call = _whole_call(text, needs_arguments=not is_tagged)
+    elif _object(text) or ((yield from reader.is_at(CALL_END)) and _object(text + "}")):
+        call = name, "".join(nested)
+    elif not (yield from reader.peek()) and reader.is_cut and CALL_END not in text:
+        call = name, "".join(nested)
+        reply.has_cut_call = True
+    else:
+        call = None
     if call is None:
-        field.add(opening + text)
+        # A string that was left open may have run into the next call.
+        broken, tag, rest = text.partition(CALL) if is_tagged and not _object(text) else (text, "", "")
+        reader.put_back(tag + rest)
+        field.add(opening + broken)
         return False
     reply.begin_call(call[0], field)
     reply.add_arguments(call[1])
@@ -62,12 +79,17 @@ def dump_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
+def _read_object(reader: TextReader, sink: Sink) -> Reading[None]:
+    sink((yield from reader.character()))
+    yield from _read_members(reader, sink)
+
+
 def _read_members(reader: TextReader, sink: Sink, stops_at_nested: bool = False) -> Reading[bool]:
     """Passes on the rest of an open object. Returns whether it stopped early, before an object among its values."""
     depth = 1
     while depth:
         marker = yield from reader.until(_STRUCTURE, sink)
-        if marker is None or marker == "<":
+        if marker is None or marker in _NOT_JSON:
             break
         if stops_at_nested and marker == "{" and depth == 1:
             return True

@@ -20,17 +20,18 @@ class ReplyParser:
         self._reply = ReplyWriter(turn.tools.is_parallel)
         self._reading = reply_format.read(turn, self._reader, self._reply)
 
-    def feed(self, text: str, is_last: bool = False) -> ReplyDelta:
-        """What is now certain. The last delta has all the rest."""
+    def feed(self, text: str, is_last: bool = False, is_cut: bool = False) -> ReplyDelta:
+        """Returns what is now certain, and at last all the rest. `is_cut` says that the model meant to go on."""
         if self._is_plain:
             return ReplyDelta(text, "", [])
-        self._reader.add(text, is_last)
+        self._reader.add(text, is_last, is_cut)
         next(self._reading, None)
         return self._reply.take(is_last)
 
     def finish_reason(self, reason: str | None) -> str | None:
         """OpenAI's, from the engine's. A call that the request named ends with "stop", as it does there."""
-        return "tool_calls" if reason == "stop" and self._reply.num_calls and not self._is_named else reason
+        has_whole_calls = self._reply.num_calls and not self._reply.has_cut_call
+        return "tool_calls" if reason == "stop" and has_whole_calls and not self._is_named else reason
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Reads text that arrives in pieces.
 
 A parser is a generator, which yields when it needs more text. No method here answers until more text couldn't change
-the answer, so a parser's result doesn't depend on the pieces. Only the start of a marker is ever read twice.
+the answer, so a parser's result doesn't depend on the pieces. The work grows only in step with the text.
 """
 
 import functools
@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator
 type Reading[T] = Generator[None, None, T]
 type Sink = Callable[[str], None]
 
+END = ""  # among the words of `is_at_words`, it stands for the end of the text
 _SPACES = re.compile(r"\s*")
 
 
@@ -19,11 +20,21 @@ class TextReader:
         self._text = ""
         self._position = 0
         self._is_complete = False
+        self.is_cut = False  # whether a limit or a stop string ended the text, and not the model
 
-    def add(self, text: str, is_last: bool) -> None:
+    def add(self, text: str, is_last: bool, is_cut: bool = False) -> None:
         self._text = self._text[self._position :] + text
         self._position = 0
         self._is_complete = is_last
+        self.is_cut = is_last and is_cut
+
+    def put_back(self, text: str) -> None:
+        """Returns to the start of `text`, which must be the last that was read."""
+        if len(text) <= self._position:
+            self._position -= len(text)
+        else:
+            self._text = text + self._text[self._position :]
+            self._position = 0
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
@@ -49,6 +60,26 @@ class TextReader:
         if is_found:
             self._position += len(marker)
         return is_found
+
+    def take_words(self, *words: str) -> Reading[str | None]:
+        """Passes and returns the words, with any white space before each. If they don't all come, it passes nothing."""
+        taken = ""
+        for word in words:
+            taken += yield from self.spaces()
+            is_found = not (yield from self.peek()) if word == END else (yield from self.take(word))
+            if not is_found:
+                self.put_back(taken)
+                return None
+            taken += word
+        return taken
+
+    def is_at_words(self, *choices: tuple[str, ...]) -> Reading[bool]:
+        """Tells whether `take_words` would pass any of the choices."""
+        for words in choices:
+            if (taken := (yield from self.take_words(*words))) is not None:
+                self.put_back(taken)
+                return True
+        return False
 
     def spaces(self) -> Reading[str]:
         parts = []

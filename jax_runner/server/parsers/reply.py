@@ -67,6 +67,7 @@ class ReplyWriter:
         self.content = TextField()
         self.reasoning = TextField()
         self.num_calls = 0
+        self.has_cut_call = False  # whether the last call's arguments are unfinished
         self._is_parallel = is_parallel
         self._new_names: dict[int, str] = {}  # by a call's index
         self._new_arguments: dict[int, list[str]] = {}

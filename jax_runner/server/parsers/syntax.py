@@ -10,6 +10,9 @@ from .reader import Reading, TextReader
 from .reply import ReplyWriter
 from .tools import ToolUse
 
+CALL = "<tool_call>"
+CALL_END = "</tool_call>"
+
 
 @dataclasses.dataclass(frozen=True)
 class Turn:

@@ -5,15 +5,13 @@ import enum
 
 from .json_calls import json_call_grammar, read_json_call
 from .lark import LarkWriter, either
-from .reader import Reading, TextReader
+from .reader import END, Reading, TextReader
 from .reply import ReplyWriter, TextField
-from .syntax import ReplyFormat, Turn
+from .syntax import CALL, CALL_END, ReplyFormat, Turn
 from .xml_calls import FUNCTION, read_xml_call, xml_call_grammar
 
 THINK = "<think>"
 THINK_END = "</think>"
-CALL = "<tool_call>"
-_CALL_END = "</tool_call>"
 _PYTHON_TAG = "<|python_tag|>"  # Llama may put it before a call. As a special token, it is usually left out of text.
 _END_OF_MESSAGE = "<|eom_id|>"
 _ASSISTANT = "<|im_start|>assistant"
@@ -40,7 +38,7 @@ class TaggedFormat(ReplyFormat):
 
     def tags(self, turn: Turn) -> tuple[str, ...]:
         think_tags = (THINK, THINK_END) if self.thinks else ()
-        return (*think_tags, CALL, _CALL_END) if self._has_call_tags and turn.tools.schemas else think_tags
+        return (*think_tags, CALL, CALL_END) if self._has_call_tags and turn.tools.schemas else think_tags
 
     def stop_tags(self, turn: Turn) -> tuple[str, ...]:
         return (_END_OF_MESSAGE,) if self.style is CallStyle.BARE and turn.tools.schemas else ()
@@ -76,7 +74,7 @@ class TaggedFormat(ReplyFormat):
             inside = xml_call_grammar(tools.schemas, lark)
         else:
             inside = json_call_grammar(tools.schemas, "arguments", lark)
-        rest = lark.rule(rf'"\n" {inside} "\n" {lark.tag(_CALL_END)}')
+        rest = lark.rule(rf'"\n" {inside} "\n" {lark.tag(CALL_END)}')
         first = lark.text_through(CALL) if _may_talk(turn) else lark.opening_tag(CALL)
         return f"{first} {rest}" + (rf' ("\n" {lark.tag(CALL)} {rest})*' if tools.is_parallel else "")
 
@@ -84,9 +82,9 @@ class TaggedFormat(ReplyFormat):
         if self.thinks:
             yield from self._read_reasoning(turn, reader, reply)
         if turn.tools.schemas and not self._has_call_tags:
-            yield from _read_bare_calls(reader, reply)
+            yield from _read_bare_calls(turn, reader, reply)
         elif turn.tools.schemas and (_may_talk(turn) or (yield from reader.is_at(CALL))):
-            yield from self._read_text_and_calls(turn, reader, reply, reply.content, ())
+            yield from self._read_text_and_calls(turn, reader, reply, reply.content)
         yield from reader.until((), reply.content.add)
 
     def _read_reasoning(self, turn: Turn, reader: TextReader, reply: ReplyWriter) -> Reading[None]:
@@ -98,40 +96,72 @@ class TaggedFormat(ReplyFormat):
             return
         # Qwen3.5 sometimes calls a tool without closing its reasoning. A grammar wouldn't have checked such a call.
         if turn.tools.schemas and self._has_call_tags and not turn.has_grammar:
-            yield from self._read_text_and_calls(turn, reader, reply, reply.reasoning, (THINK_END,))
+            yield from self._read_reasoning_with_calls(turn, reader, reply)
         yield from reader.until((THINK_END,), reply.reasoning.add)
         if (yield from reader.take(THINK_END)):
             reply.reasoning.trim()
             yield from reader.take("\n")
             yield from reader.take("\n")
 
+    def _read_reasoning_with_calls(self, turn: Turn, reader: TextReader, reply: ReplyWriter) -> Reading[None]:
+        """Reads up to </think>. A call there is only a draft if the model goes on to answer, so it waits until then."""
+        starts = self._call_starts(turn)
+        while (yield from reader.until((*starts, THINK_END), reply.reasoning.add)) in starts:
+            if (yield from reader.is_at_words((CALL, "{"), (CALL, FUNCTION), (FUNCTION,))):
+                break
+            reply.reasoning.add((yield from reader.character()))
+        parts: list[str] = []
+        is_closed = yield from reader.until((THINK_END,), parts.append)
+        held = "".join(parts)
+        if not held:
+            return
+        if is_closed:
+            is_all = (yield from reader.is_at_words((THINK_END, END))) and not reader.is_cut
+            is_meant = is_all and self._is_only_calls(turn, held, is_cut=False)
+        else:
+            is_meant = not reader.is_cut or self._is_only_calls(turn, held, is_cut=True)
+        if is_meant:
+            self._parse_reasoning(turn, held, reader.is_cut, reply)
+        else:
+            reply.reasoning.add(held)
+
+    def _is_only_calls(self, turn: Turn, text: str, is_cut: bool) -> bool:
+        trial = ReplyWriter(is_parallel=True)
+        self._parse_reasoning(turn, text, is_cut, trial)
+        return trial.reasoning.is_empty and not trial.has_cut_call
+
+    def _parse_reasoning(self, turn: Turn, text: str, is_cut: bool, reply: ReplyWriter) -> None:
+        reader = TextReader()
+        reader.add(text, True, is_cut)
+        next(self._read_text_and_calls(turn, reader, reply, reply.reasoning), None)
+
+    def _call_starts(self, turn: Turn) -> tuple[str, ...]:
+        """Qwen3-Coder sometimes leaves out the opening tag."""
+        return (CALL, FUNCTION) if self.style is CallStyle.XML and not turn.has_grammar else (CALL,)
+
     def _read_text_and_calls(
-        self, turn: Turn, reader: TextReader, reply: ReplyWriter, field: TextField, ends: tuple[str, ...]
+        self, turn: Turn, reader: TextReader, reply: ReplyWriter, field: TextField
     ) -> Reading[None]:
-        # Qwen3-Coder sometimes leaves out the opening tag.
-        starts = (CALL, FUNCTION) if self.style is CallStyle.XML and not turn.has_grammar else (CALL,)
-        while (yield from reader.until((*starts, *ends), field.add)) in starts:
+        while (yield from reader.until(self._call_starts(turn), field.add)):
             opening = CALL + (yield from reader.spaces()) if (yield from reader.take(CALL)) else ""
             if (yield from reader.is_at("{")):
-                is_call = yield from read_json_call(reader, reply, field, opening, needs_arguments=False)
+                is_call = yield from read_json_call(turn, reader, reply, field, opening, is_tagged=True)
             elif self.style is CallStyle.XML and (yield from reader.is_at(FUNCTION)):
                 is_call = yield from read_xml_call(turn, reader, reply, field, opening)
             else:
                 field.add(opening)
                 is_call = False
             if is_call:
-                spaces = yield from reader.spaces()
-                if not (yield from reader.take(_CALL_END)):
-                    field.add(spaces)
+                yield from reader.take_words(CALL_END)
 
 
-def _read_bare_calls(reader: TextReader, reply: ReplyWriter) -> Reading[None]:
+def _read_bare_calls(turn: Turn, reader: TextReader, reply: ReplyWriter) -> Reading[None]:
     """Only the start of a reply can be a call, so that JSON in the middle of an answer stays there."""
     opening = yield from reader.spaces()
     if (yield from reader.take(_PYTHON_TAG)):
         opening += _PYTHON_TAG + (yield from reader.spaces())
     while (yield from reader.is_at("{")):
-        if not (yield from read_json_call(reader, reply, reply.content, opening, needs_arguments=True)):
+        if not (yield from read_json_call(turn, reader, reply, reply.content, opening, is_tagged=False)):
             return
         opening = yield from reader.spaces()
         if (yield from reader.take(";")) or (yield from reader.take(",")):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ... import checks
+from .type_names import with_standard_types
 
 _NAME = re.compile(r'[^\s<>"\\]{1,256}')  # what every format can write
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
@@ -26,7 +27,7 @@ def tool_use(tools: Sequence[Any] | None, tool_choice: Any, parallel_tool_calls:
     checks.instance("tools", tools, list | tuple | None, "a list")
     checks.instance("parallel_tool_calls", parallel_tool_calls, bool | None, "true or false")
     functions = [_function(f"tools[{index}]", tool) for index, tool in enumerate(tools or ())]
-    schemas = {each["name"]: {"type": "object", **(each.get("parameters") or _NO_PARAMETERS)} for each in functions}
+    schemas = {each["name"]: each["parameters"] for each in functions}
     is_parallel = parallel_tool_calls is not False
 
     if tool_choice == "none":
@@ -58,7 +59,8 @@ def _function(where: str, tool: Any) -> Mapping[str, Any]:
             f"{where}.function.name must be 1 to 256 characters, with no space, double quote, backslash or angle "
             f"bracket, not {checks.brief(name)}"
         )
-    parameters = function.get("parameters")
-    checks.instance(f"{where}.function.parameters", parameters, Mapping | None, "a JSON Schema")
-    checks.one_of(f"{where}.function.parameters.type", (parameters or {}).get("type", "object"), ("object",))
-    return function
+    given = function.get("parameters")
+    checks.instance(f"{where}.function.parameters", given, Mapping | None, "a JSON Schema")
+    parameters = {"type": "object", **with_standard_types(given or _NO_PARAMETERS)}
+    checks.one_of(f"{where}.function.parameters.type", parameters["type"], ("object",))
+    return {**function, "parameters": parameters}

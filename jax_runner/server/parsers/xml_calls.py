@@ -15,9 +15,9 @@ from typing import Any
 from ... import checks
 from .json_calls import dump_json
 from .lark import LarkWriter, either, quoted
-from .reader import Reading, TextReader
+from .reader import END, Reading, Sink, TextReader
 from .reply import ReplyWriter, TextField
-from .syntax import Turn
+from .syntax import CALL, CALL_END, Turn
 from .tools import Schema
 from .xml_parameters import (
     ANNOTATIONS,
@@ -27,17 +27,30 @@ from .xml_parameters import (
     properties_of,
     referent,
     standalone,
-    typed_json,
     types_of,
 )
+from .xml_values import typed_json
 
 FUNCTION = "<function="
 _FUNCTION_END = "</function>"
 _PARAMETER = "<parameter="
 _VALUE_END = "\n</parameter>"
-_CALL_END = "</tool_call>"
-# Without a grammar, models sometimes leave out a line break or a closing tag.
-_LOOSE_VALUE_ENDS = (_VALUE_END, "</parameter>", f"\n{_PARAMETER}", f"\n{_FUNCTION_END}\n{_CALL_END}")
+# Without a grammar, models sometimes put spaces inside a parameter's tags, or leave out a line break or a closing tag.
+_PARAMETER_WORDS = ("<", "parameter", "=")
+_VALUE_END_WORDS = ("<", "/", "parameter", ">")
+# A value may speak of the other tags, so they end it only where the markup goes on as it would after a call.
+_LOOSE_VALUE_ENDS = (
+    _VALUE_END_WORDS,
+    _PARAMETER_WORDS,
+    *((_FUNCTION_END, word) for word in (CALL_END, CALL, FUNCTION, END)),
+    *((CALL_END, word) for word in (CALL, FUNCTION, END)),
+    (CALL, FUNCTION),
+    (FUNCTION,),
+)
+_TAG_STARTS = ("<parameter", "</parameter", "< ", "</ ", _FUNCTION_END, CALL_END, CALL)
+_LOOSE_MARKERS = (*_TAG_STARTS, *(f"\n{start}" for start in (*_TAG_STARTS, FUNCTION)))
+_BODY_STARTS = (_PARAMETER_WORDS, (_FUNCTION_END,), (CALL_END,), (END,))
+_BODY_ENDS = (_FUNCTION_END, CALL_END, CALL, FUNCTION)
 _KEY = re.compile(r"[^<>\n]+")
 _OBJECT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 
@@ -50,58 +63,69 @@ def xml_call_grammar(schemas: Mapping[str, Schema], lark: LarkWriter) -> str:
 
 
 def read_xml_call(turn: Turn, reader: TextReader, reply: ReplyWriter, field: TextField, opening: str) -> Reading[bool]:
-    """Reads the function that comes next. If it has no name, the field gets it, after the `opening` that led to it."""
+    """Reads the function that comes next. If it is no call, the field gets it, after the `opening` that led to it."""
     yield from reader.take(FUNCTION)
-    name = yield from _read_name(reader, field, opening + FUNCTION)
-    if name is None:
+    name, header = yield from _read_name(reader)
+    if not name or not (yield from reader.is_at_words(*_BODY_STARTS)):  # the model only spoke of it, or began again
+        field.add(opening + FUNCTION + header)
         return False
     reply.begin_call(name, field)
     reply.add_arguments("{")
     root = turn.tools.schemas.get(name, {})
-    properties = properties_of(root)
+    properties = properties_of(root, root)
     separator = ""
-    while (marker := (yield from reader.until((_PARAMETER, _FUNCTION_END, _CALL_END), field.add))) == _PARAMETER:
-        yield from reader.take(_PARAMETER)
-        key = yield from _read_name(reader, field, _PARAMETER)
-        if key is not None:
-            field.make_way_for_call()
-            reply.add_arguments(f"{separator}{dump_json(key)}: ")
-            yield from _read_value(reader, reply, properties.get(key), root, turn.has_grammar)
-            separator = ", "
-    if marker is not None:  # the arguments of a call that was cut off must not look complete
+    while (marker := (yield from reader.until((*_BODY_ENDS, "<"), field.add))) == "<":
+        if (tag := (yield from reader.take_words(*_PARAMETER_WORDS))) is None:
+            field.add((yield from reader.character()))
+            continue
+        key, header = yield from _read_name(reader)
+        if not key:
+            field.add(tag + header)
+            continue
         field.make_way_for_call()
+        reply.add_arguments(f"{separator}{dump_json(key)}: ")
+        yield from _read_value(reader, reply, properties.get(key), root, turn.has_grammar)
+        separator = ", "
+    field.make_way_for_call()
+    reply.has_cut_call = marker is None and reader.is_cut
+    if not reply.has_cut_call:  # the arguments of a call that was cut off must not look complete
         reply.add_arguments("}")
         yield from reader.take(_FUNCTION_END)
     return True
 
 
-def _read_name(reader: TextReader, field: TextField, opening: str) -> Reading[str | None]:
+def _read_name(reader: TextReader) -> Reading[tuple[str, str]]:
+    """Returns the name in a tag, which is empty if the tag isn't closed, and all the text that was read."""
     parts: list[str] = []
     yield from reader.until((">", "<", "\n"), parts.append)
-    name = "".join(parts)
-    if name.strip() and (yield from reader.take(">")):
-        return name.strip()
-    field.add(opening + name)
-    return None
+    text = "".join(parts)
+    return (text.strip(), text + ">") if (yield from reader.take(">")) else ("", text)
 
 
 def _read_value(reader: TextReader, reply: ReplyWriter, schema: Any, root: Schema, has_grammar: bool) -> Reading[None]:
-    ends = (_VALUE_END,) if has_grammar else _LOOSE_VALUE_ENDS
-    types = types_of(schema, root)
     yield from reader.take("\n")
     if has_grammar and not (is_free_text(schema, root) or _words(schema, root)):
-        end = yield from reader.until(ends, reply.add_arguments)  # the grammar made it JSON
-    elif types <= {"string"}:
+        yield from _read_value_text(reader, reply.add_arguments, has_grammar)  # the grammar made it JSON
+    elif types_of(schema, root) <= {"string"}:
         reply.add_arguments('"')
-        end = yield from reader.until(ends, lambda text: reply.add_arguments(dump_json(text)[1:-1]))
-        if end is not None:
+        if (yield from _read_value_text(reader, lambda text: reply.add_arguments(dump_json(text)[1:-1]), has_grammar)):
             reply.add_arguments('"')
     else:
         parts: list[str] = []
-        end = yield from reader.until(ends, parts.append)
-        reply.add_arguments(typed_json("".join(parts), types))
-    if end is not None and end.endswith("</parameter>"):
-        yield from reader.take(end)
+        yield from _read_value_text(reader, parts.append, has_grammar)
+        reply.add_arguments(typed_json("".join(parts), schema, root))
+
+
+def _read_value_text(reader: TextReader, sink: Sink, has_grammar: bool) -> Reading[bool]:
+    """Passes on a value's text, and drops its closing tag. Returns False if it was cut off."""
+    if has_grammar:
+        return (yield from reader.through((_VALUE_END,), sink)) is not None
+    while (yield from reader.until(_LOOSE_MARKERS, sink)):
+        if (yield from reader.is_at_words(*_LOOSE_VALUE_ENDS)):
+            yield from reader.take_words(*_VALUE_END_WORDS)
+            return True
+        sink((yield from reader.character()))
+    return not reader.is_cut
 
 
 def _words(schema: Any, root: Schema) -> list[str]:

@@ -1,16 +1,16 @@
 """A parameter of Qwen's XML has no quotes, so only its schema says whether 7 is a number or a string."""
 
+import collections
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .json_calls import dump_json, load_json
 from .tools import Schema
 
 REFERENCE = '"$ref": "#'  # in a schema's JSON; inside a string, its quotes would be escaped
 _MAX_BRANCHES = 256
 _UNIONS = ("anyOf", "oneOf", "allOf")
-_TYPE_NAMES = {
+TYPE_NAMES = {
     str: "string",
     bool: "boolean",
     int: "integer",
@@ -19,16 +19,18 @@ _TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
-_WORDS = {"true": True, "false": False, "null": None, "none": None}  # templates write them as Python does
 ANNOTATIONS = frozenset(("title", "description", "default", "examples", "deprecated", "$comment", "$schema"))
 
 
-def properties_of(root: Schema) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for branch in _branches(root, root):
-        if isinstance(branch.get("properties"), Mapping):
-            found = {**branch["properties"], **found}
-    return found
+def properties_of(schema: Any, root: Schema) -> Mapping[str, Any]:
+    """Returns the schema of each property. Of several for one name, the first counts."""
+    given = (branch.get("properties") for branch in _branches(schema, root))
+    return collections.ChainMap(*(properties for properties in given if isinstance(properties, dict)))
+
+
+def items_of(schema: Any, root: Schema) -> Schema:
+    """Returns a schema for an array's items."""
+    return {"anyOf": [branch["items"] for branch in _branches(schema, root) if "items" in branch]}
 
 
 def types_of(schema: Any, root: Schema) -> set[str]:
@@ -39,7 +41,7 @@ def types_of(schema: Any, root: Schema) -> set[str]:
         if declared is not None:
             types.update(name for name in _as_list(declared) if isinstance(name, str))
         else:
-            types.update(_TYPE_NAMES.get(type(value), "string") for value in listed_values(branch))
+            types.update(TYPE_NAMES.get(type(value), "string") for value in listed_values(branch))
         if branch.get("nullable") is True:
             types.add("null")
     return types
@@ -54,23 +56,6 @@ def is_free_text(schema: Any, root: Schema) -> bool:
     keywords = {keyword for branch in _branches(schema, root) for keyword in branch}
     is_plain = keywords <= ANNOTATIONS | {"type", "anyOf", "$ref", "nullable"}
     return is_plain and types_of(schema, root) - {"null"} == {"string"}
-
-
-def typed_json(text: str, types: set[str]) -> str:
-    """The JSON of a value. Text that fits none of the other types is a string."""
-    word = text.strip().lower()
-    try:
-        value: Any = _WORDS[word] if word in _WORDS else load_json(text)
-    except ValueError:
-        return dump_json(text)
-    kind = _TYPE_NAMES[type(value)]
-    if kind == "number" and "number" not in types and value.is_integer():
-        value = int(value)
-        kind = "integer"
-    if kind == "null" and "string" in types and text not in ("null", "None"):  # "none" is often meant as a word
-        return dump_json(text)
-    fits = kind in types or (kind == "integer" and "number" in types)
-    return dump_json(value if fits and kind != "string" else text)
 
 
 def standalone(schema: Any, root: Schema) -> Any:

@@ -47,7 +47,8 @@ class ChatCall(GenerationCall):
         if is_first:
             self._parsers[index] = self._plan.parser()
         parser = self._parsers[index]
-        reply = parser.feed(completion.text, is_last=completion.finish_reason is not None)
+        is_cut = completion.finish_reason != "stop" or isinstance(completion.stop_reason, str)
+        reply = parser.feed(completion.text, is_last=completion.finish_reason is not None, is_cut=is_cut)
         choice: dict[str, Any] = {
             "index": index,
             "logprobs": None,
