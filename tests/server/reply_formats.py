@@ -60,6 +60,10 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
+def allowed(mode, *names):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(named, names))}}
+
+
 TIDE = tool(
     "tide",
     {

@@ -6,7 +6,7 @@ import pytest
 
 from jax_runner import SamplingParams
 from tests.helpers import TOLERANCE
-from tests.server.reply_formats import CLOCK, named, tokenizer_of, tool
+from tests.server.reply_formats import CLOCK, allowed, named, tokenizer_of, tool
 
 HELLO = [{"role": "user", "content": "Hi"}]
 MOOR = tool("moor", {"side": {"enum": ["port", "starboard"]}}, required=["side"])
@@ -51,6 +51,18 @@ def test_a_stream_adds_up_to_the_response_and_both_to_the_llms(server, twin):
                 assert scores == pytest.approx([entries[token].logprob, *best], abs=TOLERANCE)
 
 
+def test_fields_that_change_nothing_are_accepted(server):
+    fields = {
+        "verbosity": "low",
+        "prediction": {"type": "content", "content": "Hello"},
+        "prompt_cache_options": {"mode": "explicit", "ttl": "30m"},
+        "functions": [],
+        "function_call": "none",
+    }
+    marked = [{"role": "user", "content": [{"type": "text", "text": "Hi", "prompt_cache_breakpoint": {}}]}]
+    assert chat(server, marked, seed=0, max_tokens=4, **fields).choices == chat(server, seed=0, max_tokens=4).choices
+
+
 def test_a_reply_with_no_limit_fills_the_context(server):
     assert chat(server, ignore_eos=True).usage.total_tokens == 256
 
@@ -60,6 +72,10 @@ def test_a_reply_with_no_limit_fills_the_context(server):
     [
         ({"tools": [MOOR], "tool_choice": "required", "parallel_tool_calls": False}, "tool_calls"),
         ({"tools": [MOOR, CLOCK], "tool_choice": named("moor")}, "stop"),
+        (
+            {"tools": [CLOCK, MOOR], "tool_choice": allowed("required", "moor"), "parallel_tool_calls": False},
+            "tool_calls",
+        ),
         ({"tools": [{"function": MOOR["function"] | {"strict": True}}], "parallel_tool_calls": False}, "tool_calls"),
     ],
 )

@@ -70,6 +70,13 @@ def test_echo_starts_the_text_with_the_prompt(server):
     assert [one.text for one in echoed] == [prompt + one.text for prompt, one in zip(PROMPTS, plain, strict=True)]
 
 
+def test_whole_numbers_may_be_written_as_floats(server):
+    counts = {"max_tokens": 3, "n": 2, "best_of": 2, "seed": 1, "top_k": 9, "min_tokens": 1, "priority": 0}
+    as_floats = {name: float(count) for name, count in counts.items()}
+    expected = complete(server, [[5, 6]], allowed_token_ids=[64, 65], **counts).choices
+    assert complete(server, [[5.0, 6]], allowed_token_ids=[64.0, 65.0], **as_floats).choices == expected
+
+
 def test_an_adapter_is_a_model(server):
     assert [(one.id, one.parent) for one in server.client.models.list()] == [("tiny", None), ("tuned", "tiny")]
     assert server.client.models.retrieve("tuned").max_model_len == 256

@@ -10,7 +10,18 @@ import pytest
 
 from jax_runner import SamplingParams, StructuredOutputsParams
 from jax_runner.engine.structured_output.grammars import GrammarCompiler, GrammarMatcher
-from tests.server.reply_formats import CLOCK, FORMATS, loaded, named, parse, plan, prompt_of, tokenizer_of, tool
+from tests.server.reply_formats import (
+    CLOCK,
+    FORMATS,
+    allowed,
+    loaded,
+    named,
+    parse,
+    plan,
+    prompt_of,
+    tokenizer_of,
+    tool,
+)
 from tests.server.test_parsers import ANALYSIS, FINAL, HARMONY, HERMES, LLAMA, XML
 from tests.tiny import EOS
 
@@ -58,12 +69,12 @@ def random_reply(name, planned, rng):
     wished = []
     while EOS not in token_ids[-1:]:
         [mask] = matcher.masks([])
-        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
+        possible = np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
         if not wished and rng.random() < 0.3:
             wished = list(rng.choice(phrases))
         token = wished.pop(0) if wished else None
-        if token not in allowed:
-            token = rng.choice(allowed)
+        if token not in possible:
+            token = rng.choice(possible)
             wished = []
         assert matcher.accept(token)
         token_ids.append(token)
@@ -144,6 +155,15 @@ def test_a_grammar_allows_the_models_own_form_and_only_the_choice(name, reasonin
     either = plan(name, SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes"])))
     opening = FINAL if name == "harmony" else ""
     assert [allows(name, either, text) for text in (call, opening + "yes", opening + "no")] == [True, True, False]
+
+
+@pytest.mark.parametrize(("name", "call"), [("hermes", HERMES), ("xml", XML), ("llama", LLAMA), ("harmony", HARMONY)])
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_allowed_tools_can_be_called(name, call, mode):
+    assert allows(name, plan(name, tool_choice=allowed(mode, "tide")), call)
+    planned = plan(name, tool_choice=allowed(mode, "clock"))
+    assert not allows(name, planned, call)
+    assert allows(name, planned, (FINAL if name == "harmony" else "") + "No need.") == (mode == "auto")
 
 
 @pytest.mark.parametrize(("name", "call", "old"), [("hermes", HERMES, '"Brest"'), ("xml", XML, "Brest")])

@@ -11,6 +11,14 @@ COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
 LONG_REPLY = {"messages": [{"role": "assistant", "content": "a" * 66_000}]}
+UNBUILT = {
+    "audio": {"voice": "alloy", "format": "wav"},
+    "function_call": {"name": "clock"},
+    "functions": [{"name": "clock"}],
+    "modalities": ["text", "audio"],
+    "moderation": {"model": "a"},
+    "web_search_options": {},
+}
 IMAGE = {"type": "image_url", "image_url": {"url": "picture.png"}}
 
 
@@ -39,6 +47,8 @@ def assert_refused(answer, status, words):
         (COMPLETIONS, {"prompt": ["a"] * 257}, 400, "the number of prompts"),
         (COMPLETIONS, {"prompt": "a", "temperature": "hot"}, 400, "temperature"),
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
+        (COMPLETIONS, {"prompt": "a", "best_of": 3, "n": 2}, 400, "best_of=3"),
+        (COMPLETIONS, {"prompt": "a", "max_tokens": 2.5}, 400, "max_tokens must be an integer"),
         (COMPLETIONS, {"prompt": "a", "max_token": 3}, 400, "max_token"),
         (COMPLETIONS, {"prompt": "a", "structured_outputs": {"regex": "("}}, 400, "regex"),
         (COMPLETIONS, {"prompt": "a", "model": "../model"}, 404, "not served"),
@@ -46,6 +56,7 @@ def assert_refused(answer, status, words):
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, 400, "only text"),
         (CHAT, HELLO | {"chat_template": "{{ 1 }}"}, 400, "chat_template"),
         (CHAT, HELLO | {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, 400, "chat_template"),
+        *((CHAT, HELLO | {name: value}, 400, name) for name, value in UNBUILT.items()),
         (CHAT, HELLO | {"top_logprobs": 2}, 400, "logprobs=true"),
         (CHAT, HELLO | {"tool_choice": "required"}, 400, "tools"),
         (CHAT, HELLO | {"tools": [7]}, 400, "tools"),

@@ -20,6 +20,7 @@ from .formats import REASONING_PARSERS, TOOL_CALL_PARSERS, choose_format
 from .plan import ReplyParser, ReplyPlan, plan_reply
 from .reply import ReplyDelta, ToolCallDelta
 from .syntax import ReplyFormat
+from .tools import tool_use
 
 __all__ = [
     "REASONING_PARSERS",
@@ -31,4 +32,5 @@ __all__ = [
     "ToolCallDelta",
     "choose_format",
     "plan_reply",
+    "tool_use",
 ]

@@ -55,7 +55,7 @@ def plan_reply(
 ) -> ReplyPlan:
     """`params.structured_outputs` then applies to the content alone. `params` itself is left as it is."""
     turn = Turn(prompt, tool_use(tools, tool_choice, parallel_tool_calls), params.structured_outputs)
-    if turn.tools.schemas and not turn.tools.is_required and not reply_format.knows_calls:
+    if turn.tools.is_auto and not reply_format.knows_calls:
         raise ValueError(
             "tool_choice='auto' needs to know how this model writes a call, and its chat template doesn't show it; "
             "set --tool-call-parser, or make tool_choice 'required', 'none' or a function"

@@ -22,6 +22,11 @@ class ToolUse:
     is_strict: bool = False  # whether calls that the model chooses to make must follow the schemas
     is_parallel: bool = True
 
+    @property
+    def is_auto(self) -> bool:
+        """Tells whether the model chooses between a call and an answer."""
+        return bool(self.schemas) and not self.is_required
+
 
 def tool_use(tools: Sequence[Any] | None, tool_choice: Any, parallel_tool_calls: bool | None) -> ToolUse:
     checks.instance("tools", tools, list | tuple | None, "a list")
@@ -32,8 +37,14 @@ def tool_use(tools: Sequence[Any] | None, tool_choice: Any, parallel_tool_calls:
 
     if tool_choice == "none":
         return ToolUse({})
+    is_strict = any(each.get("strict") for each in functions)
     if tool_choice in (None, "auto"):
-        return ToolUse(schemas, is_strict=any(each.get("strict") for each in functions), is_parallel=is_parallel)
+        return ToolUse(schemas, is_strict=is_strict, is_parallel=is_parallel)
+    if isinstance(tool_choice, Mapping) and tool_choice.get("type") == "allowed_tools":
+        allowed, is_required = _allowed_tools(tool_choice.get("allowed_tools"), schemas)
+        # The template shows the model every tool, so only a grammar keeps it from the others.
+        is_strict = bool(allowed) and (is_strict or len(allowed) < len(schemas))
+        return ToolUse(allowed, is_required=is_required, is_strict=is_strict, is_parallel=is_parallel)
     if tool_choice != "required" and not isinstance(tool_choice, Mapping):
         raise ValueError(
             f"tool_choice must be 'none', 'auto', 'required' or a function, not {checks.brief(tool_choice)}"
@@ -42,10 +53,29 @@ def tool_use(tools: Sequence[Any] | None, tool_choice: Any, parallel_tool_calls:
         raise ValueError(f"tool_choice={checks.brief(tool_choice)} needs at least one function in tools")
     if tool_choice == "required":
         return ToolUse(schemas, is_required=True, is_parallel=is_parallel)
-    name = _function("tool_choice", tool_choice)["name"]
-    if name not in schemas:
-        raise ValueError(f"tool_choice names {name!r}, and tools has only {checks.brief(list(schemas))}")
+    checks.one_of("tool_choice.type", tool_choice.get("type", "function"), ("function", "allowed_tools"))
+    name = _chosen_name("tool_choice", tool_choice, schemas)
     return ToolUse({name: schemas[name]}, is_required=True, is_named=True, is_parallel=False)
+
+
+def _allowed_tools(given: Any, schemas: Mapping[str, Schema]) -> tuple[dict[str, Schema], bool]:
+    """Returns the schemas of the functions that may be called, and whether a call is required."""
+    where = "tool_choice.allowed_tools"
+    checks.instance(where, given, Mapping, "an object with mode and tools")
+    checks.one_of(f"{where}.mode", given.get("mode"), ("auto", "required"))
+    checks.instance(f"{where}.tools", given.get("tools"), list | tuple, "a list")
+    names = [_chosen_name(f"{where}.tools[{index}]", tool, schemas) for index, tool in enumerate(given["tools"])]
+    is_required = given["mode"] == "required"
+    if is_required and not names:
+        raise ValueError(f"{where}.mode='required' needs at least one function in {where}.tools")
+    return {name: schemas[name] for name in names}, is_required
+
+
+def _chosen_name(where: str, tool: Any, schemas: Mapping[str, Schema]) -> str:
+    name = _function(where, tool)["name"]
+    if name not in schemas:
+        raise ValueError(f"{where} names {name!r}, and tools has only {checks.brief(list(schemas))}")
+    return name
 
 
 def _function(where: str, tool: Any) -> Mapping[str, Any]:

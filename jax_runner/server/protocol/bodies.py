@@ -9,6 +9,7 @@ from typing import Any
 from ... import checks
 
 MAX_DEPTH = 160  # room for a schema's 128 levels, and far from Python's limit on recursion
+_MAX_INTEGER = 1 << 64  # that any field takes
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object", bytes: "an upload"}
 
@@ -51,6 +52,14 @@ def _read_constant(name: str) -> float:
     return float(name)
 
 
+def _with_integers(value: Any) -> Any:
+    """Takes 20.0 as 20, in lists too. Objects are left as they are, since a template may write their numbers out."""
+    if isinstance(value, list) and not {float, list}.isdisjoint(map(type, value)):
+        return list(map(_with_integers, value))
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < _MAX_INTEGER
+    return int(value) if is_whole else value
+
+
 class BodyFields:
     """An object whose fields are taken one by one, so that none is ignored. Null counts as absent."""
 
@@ -58,7 +67,7 @@ class BodyFields:
         """`name` is None for the whole body."""
         checks.instance(name or "the body", body, dict, "a JSON object")
         self._prefix = "" if name is None else f"{name}."
-        self._left = {field: value for field, value in body.items() if value is not None}
+        self._left = {field: _with_integers(value) for field, value in body.items() if value is not None}
 
     def take(self, name: str, kind: type | None = None, default: Any = None) -> Any:
         """With no `kind`, the caller checks the value."""

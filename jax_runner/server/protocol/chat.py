@@ -4,7 +4,7 @@ from typing import Any
 
 from ... import checks
 from ...engine.outputs.results import CompletionOutput, RequestOutput
-from ..parsers import ReplyDelta, ReplyParser, plan_reply
+from ..parsers import ReplyDelta, ReplyParser, plan_reply, tool_use
 from .conversations import read_conversation
 from .generation import GenerationCall
 from .logprobs import by_token_id
@@ -26,7 +26,7 @@ class ChatCall(GenerationCall):
         tools = fields.take("tools", list)
         tool_choice = fields.take("tool_choice")
         is_parallel = fields.take("parallel_tool_calls", bool)
-        if tools and tool_choice in (None, "auto") and not served.options.enable_auto_tool_choice:
+        if not served.options.enable_auto_tool_choice and tool_use(tools, tool_choice, is_parallel).is_auto:
             raise ValueError("tool_choice='auto' is off on this server; make it 'required', 'none' or a function")
         prompt = read_conversation(served, fields, tools, "truncate_prompt_tokens" in self._truncation)
         self._echoed_text = _last_reply(body["messages"]) if fields.take("echo", bool, False) else ""

@@ -42,16 +42,26 @@ _SAMPLING_FIELDS = (
 )
 _WITHOUT_EFFECT = (
     "metadata",
+    "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
     "session_id",
     "store",
     "stream_interval",
+    "verbosity",
 )
 # Those that aren't built, with the value at which each asks for nothing.
-_UNBUILT = {"best_of": 1, "length_penalty": 1, "modalities": ["text"], "suffix": "", "use_beam_search": False}
+_UNBUILT = {
+    "function_call": "none",
+    "functions": [],
+    "length_penalty": 1,
+    "modalities": ["text"],
+    "suffix": "",
+    "use_beam_search": False,
+}
 
 
 class GenerationCall(ApiCall):
@@ -117,6 +127,8 @@ class GenerationCall(ApiCall):
 
     def _read_params(self) -> SamplingParams:
         """It ends the reading of the body."""
+        if (best_of := self._fields.take("best_of", default=1)) not in (1, self._settings.get("n")):
+            raise ValueError(f"best_of={checks.brief(best_of)} is not supported; leave it out, or make it equal n")
         self._fields.refuse_the_rest(_UNBUILT)
         kind = RequestOutputKind.DELTA if self.is_streamed else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**self._settings, output_kind=kind)
