@@ -51,6 +51,17 @@ def test_a_stream_adds_up_to_the_response_and_both_to_the_llms(server, twin):
                 assert scores == pytest.approx([entries[token].logprob, *best], abs=TOLERANCE)
 
 
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_a_part_of_a_character_has_its_own_bytes(server, as_ids):
+    fields = {"structured_outputs": {"choice": ["ö 🌊"]}, "logit_bias": {token_of("<think>"): -100}, "seed": 0}
+    for response in both_ways(server, logprobs=True, top_logprobs=20, return_tokens_as_token_ids=as_ids, **fields):
+        entries = response.choices[0].logprobs.content
+        assert [entry.bytes for entry in entries[:-1]] == [[byte] for byte in "ö 🌊".encode()]
+        rivals = [one for entry in entries for one in entry.top_logprobs]
+        assert any(byte >= 0x80 for one in rivals for byte in one.bytes)
+        assert all(len(one.bytes) <= 1 or bytes(one.bytes).startswith(b"<") for one in rivals)
+
+
 def test_fields_that_change_nothing_are_accepted(server):
     fields = {
         "verbosity": "low",

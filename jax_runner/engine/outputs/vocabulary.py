@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 BROKEN = "\ufffd"  # what the bytes of a partial character decode to
 CONTEXT_TOKENS = 8  # how far back a token's text may depend on others
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's token for one byte
 
 
 class Vocabulary:
@@ -15,6 +16,7 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self._size = size  # the model's, which may be padded
         self._own_texts: dict[int, str] = {}
+        self._own_bytes: dict[int, tuple[int, ...]] = {}
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -44,11 +46,31 @@ class Vocabulary:
                     return joined
         return "" if text.endswith(BROKEN) else text
 
+    def token_bytes(self, token: int) -> tuple[int, ...]:
+        """Returns the bytes that a token adds to a text in UTF-8, which may be only a part of a character."""
+        if token not in self._own_bytes:
+            self._own_bytes[token] = tuple(self._read_bytes(token))
+        return self._own_bytes[token]
+
+    def _read_bytes(self, token: int) -> bytes:
+        text = self._own_text(token)
+        if BROKEN not in text:
+            return text.encode()
+        # Decoding has lost the bytes, so they are read from the token's spelling in the vocabulary.
+        piece = self.tokenizer.id_to_token(token) or ""
+        if match := _FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        if token in self.added_tokens:
+            return piece.encode()
+        alphabet = _byte_level_alphabet()
+        return bytes(map(alphabet.__getitem__, piece)) if alphabet.keys() >= set(piece) else text.encode()
+
     def _own_text(self, token: int) -> str:
         if token not in self._own_texts:
             # SentencePiece decoders drop the space that opens a text, so the token is read after a copy of itself.
             once, twice = (self.tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
-            self._own_texts[token] = " " + once if twice == f"{once} {once}" else once
+            second = twice.removeprefix(once)
+            self._own_texts[token] = second if second.lstrip(" ") == once.lstrip(" ") else once
         return self._own_texts[token]
 
     @functools.cached_property
@@ -62,3 +84,11 @@ class Vocabulary:
     @functools.cached_property
     def _unknown_and_special_ids(self) -> frozenset[int]:
         return self._unknown_ids.union(self.special_tokens)
+
+
+@functools.cache
+def _byte_level_alphabet() -> dict[str, int]:
+    """Returns the byte that each character stands for in a byte-level vocabulary, such as GPT-2's."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {character: byte for byte, character in bytes_to_unicode().items()}

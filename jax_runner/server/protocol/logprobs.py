@@ -11,7 +11,8 @@ LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
 
 class LogprobWriter:
     def __init__(self, vocabulary: Vocabulary | None, num_top: int, as_token_ids: bool) -> None:
-        self._vocabulary = None if as_token_ids else vocabulary
+        self._vocabulary = vocabulary
+        self._as_token_ids = as_token_ids
         self._num_top = num_top
 
     def for_completion(
@@ -46,11 +47,11 @@ class LogprobWriter:
         return by_text
 
     def _chat_entry(self, token: int, entry: Logprob) -> dict[str, Any]:
-        text = self._text(token, entry)
-        return {"token": text, "logprob": _finite(entry), "bytes": list(text.encode())}
+        own_bytes = None if self._vocabulary is None else self._vocabulary.token_bytes(token)
+        return {"token": self._text(token, entry), "logprob": _finite(entry), "bytes": own_bytes}
 
     def _text(self, token: int, entry: Logprob | None) -> str:
-        if self._vocabulary is None:
+        if self._vocabulary is None or self._as_token_ids:
             return f"token_id:{token}"
         if entry is None or entry.decoded_token is None:
             return self._vocabulary.decode_token(token, ())
