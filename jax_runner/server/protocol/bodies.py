@@ -10,11 +10,32 @@ from ... import checks
 
 MAX_DEPTH = 160  # room for a schema's 128 levels, and far from Python's limit on recursion
 _MAX_INTEGER = 1 << 64  # that any field takes
+_ITEMS_PER_PIECE = 256
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object", bytes: "an upload"}
 
 # It writes ASCII only, so no client can mistake a character of the text for the end of a line.
 write_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def json_pieces(value: Any, name: str = "") -> Iterator[str]:
+    """Yields a response's JSON in short pieces. One call for all of a long one would hold the GIL for seconds."""
+    if isinstance(value, dict) and value:
+        for index, (key, member) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{write_json(key)}:"
+            yield from json_pieces(member, key)
+        yield "}"
+    elif isinstance(value, list) and value and name == "choices":
+        for index, choice in enumerate(value):
+            yield "," if index else "["
+            yield from json_pieces(choice)
+        yield "]"
+    elif isinstance(value, list) and value:
+        for start in range(0, len(value), _ITEMS_PER_PIECE):
+            yield ("," if start else "[") + write_json(value[start : start + _ITEMS_PER_PIECE])[1:-1]
+        yield "]"
+    else:
+        yield write_json(value)
 
 
 def read_json(raw: bytes) -> Any:

@@ -11,10 +11,9 @@ from ...engine.params import RequestOutputKind, SamplingParams
 from .bodies import BodyFields
 from .call import MAX_REPEATED, ApiCall
 from .errors import ApiError
+from .logprob_limits import limit_logprobs
 from .logprobs import LogprobWriter
 from .served import ServedModel
-
-MAX_PROMPT_LOGPROBS = 1 << 21  # in a response, where each choice repeats its prompt's
 
 # They go to `SamplingParams` as they are.
 _SAMPLING_FIELDS = (
@@ -92,6 +91,10 @@ class GenerationCall(ApiCall):
         self._num_cached_tokens = 0
         self._has_begun = False  # its stream
 
+    @property
+    def has_logprobs(self) -> bool:
+        return self._params.logprobs is not None or self._params.prompt_logprobs is not None
+
     def response(self, outputs: Iterable[RequestOutput]) -> dict[str, Any]:
         ordered = sorted(outputs, key=lambda output: self._first_choices[output.request_id])
         choices = [choice for output in ordered for choice in self._choices(output)]
@@ -149,9 +152,7 @@ class GenerationCall(ApiCall):
         )
         self._first_choices = {group.id: index * params.n for index, group in enumerate(self.groups)}
         self.num_prompt_tokens = sum(len(group.requests[0].prompt_ids) for group in self.groups)
-        if params.prompt_logprobs is not None:
-            count = self.num_prompt_tokens * params.n * (1 + params.prompt_logprobs)
-            checks.integer("the prompts' tokens times n times their log-probabilities", count, 0, MAX_PROMPT_LOGPROBS)
+        limit_logprobs(self.groups, params)
         vocabulary = self._served.vocabulary
         self._logprob_writer = LogprobWriter(vocabulary, params.logprobs or 0, self._returns_tokens_as_ids)
 

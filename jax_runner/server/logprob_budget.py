@@ -1,0 +1,63 @@
+"""Bounds the log-probabilities that all requests in progress hold together. Only the server's event loop uses it.
+
+It counts those that exist, and not those that `max_tokens` allows. Most replies end far sooner, so reserving for the
+longest would leave room for only a few ordinary requests.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from ..engine.output_stream import OutputStream
+from ..engine.request import RequestGroup
+from .protocol.errors import ApiError
+from .protocol.logprob_limits import count_logprobs
+
+MAX_HELD_LOGPROBS = 1 << 24
+CHECK_SECONDS = 0.25
+GRACE_SECONDS = 10.0  # in which a client may read the rest of a response that has been ended
+
+
+class LogprobBudget:
+    def __init__(self) -> None:
+        self._holders: dict[OutputStream, tuple[Sequence[RequestGroup], asyncio.Task]] = {}
+        self._next_check: asyncio.TimerHandle | None = None  # None: no request is counted
+
+    @contextlib.contextmanager
+    def holding(self, groups: Sequence[RequestGroup], stream: OutputStream) -> Iterator[None]:
+        """Counts a request's log-probabilities. The task that sends its response must be the one to enter."""
+        task = asyncio.current_task()
+        assert task is not None
+        self._holders[stream] = groups, task
+        self._check_later()
+        try:
+            yield
+        finally:
+            self._holders.pop(stream, None)
+
+    def _check_later(self) -> None:
+        if self._holders and self._next_check is None:
+            self._next_check = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._check)
+
+    def _check(self) -> None:
+        """Ends the requests that hold the most until the rest fit, so that a large one can't shut out small ones."""
+        counts = {stream: count_logprobs(groups) for stream, (groups, _) in self._holders.items()}
+        total = sum(counts.values())
+        for stream in sorted(counts, key=counts.__getitem__, reverse=True):
+            if total > MAX_HELD_LOGPROBS:
+                self._end(stream)
+                total -= counts[stream]
+        self._next_check = None
+        self._check_later()
+
+    def _end(self, stream: OutputStream) -> None:
+        _, task = self._holders.pop(stream)
+        message = (
+            f"the requests in progress hold more than {MAX_HELD_LOGPROBS:,} log-probabilities together, which is the "
+            "limit, and this one held the most; try again later, or ask for fewer"
+        )
+        with stream:  # leaving it aborts the request
+            stream.put(ApiError(429, message, code="queue_full"))
+        # A client that reads slowly would keep them in memory for as long as it liked.
+        cancelling = asyncio.get_running_loop().call_later(GRACE_SECONDS, task.cancel)
+        task.add_done_callback(lambda _: cancelling.cancel())
