@@ -45,6 +45,7 @@ class Origin:
 
     def updated_from(self, weights: Any, shapes: Any, family: Family) -> Self:
         """Returns the origin that the model has after an update from a checkpoint, another model or named arrays."""
+        self.unused = in_memory(self.unused, family)
         if isinstance(weights, Checkpoint):
             self.own_saves |= _save_ids(weights)
             config = weights.config()
@@ -52,13 +53,15 @@ class Origin:
                 return self
             tensors = open_tensors(weights.weight_files(), family)
             is_quantized = read_quantization_config(family.text_config(config) or config) is not None
-            found = in_memory(find_unused(tensors, shapes, family, weights.folder, is_quantized), tensors)
+            found = in_memory(find_unused(tensors, shapes, family, weights.folder, is_quantized), family)
             return self._with(self.tensors or tensors, with_parts_of(self.unused, found))
         if isinstance(weights, Model):
             other = weights.config.origin
             if other is None or not self._has_parts_of(other.stored_config):
                 return self
-            return self._with(self.tensors or other.tensors, with_parts_of(self.unused, other.unused))
+            return self._with(
+                self.tensors or other.tensors, with_parts_of(self.unused, in_memory(other.unused, family))
+            )
         if isinstance(weights, Mapping) and (given := given_by_name(weights, self.unused, family)):
             return self._with(self.tensors, {**self.unused, **given})
         return self

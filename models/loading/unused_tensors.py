@@ -18,7 +18,7 @@ from .tensor_files import TensorFiles, sample_digest
 class UnusedTensor(NamedTuple):
     name: str  # as it is saved
     digest: str  # of a sample, which tells whether a folder still holds this tensor
-    source: Path | np.ndarray | None  # a checkpoint's folder, or the values; None: it is quantized, and can't be saved
+    source: Path | np.ndarray | None  # a checkpoint's folder, or the values; None: it is quantized or gone
 
 
 type UnusedTensors = Mapping[str, UnusedTensor]  # by bare name
@@ -41,11 +41,10 @@ def find_unused(tensors: TensorFiles, shapes: Any, family: Family, folder: Path,
     }
 
 
-def in_memory(unused: UnusedTensors, tensors: TensorFiles) -> UnusedTensors:
-    """Reads their values, for a folder that may soon be gone."""
-    return {
-        bare: one if one.source is None else one._replace(source=tensors.read(bare)) for bare, one in unused.items()
-    }
+def in_memory(unused: UnusedTensors, family: Family) -> UnusedTensors:
+    """Reads the values of those that are in folders, which a training job may delete before it saves."""
+    read = zip(unused.items(), read_unused(unused, family), strict=True)
+    return {bare: one if one.source is values else one._replace(source=values) for (bare, one), (_, values) in read}
 
 
 def given_by_name(weights: Mapping[Any, Any], unused: UnusedTensors, family: Family) -> UnusedTensors:

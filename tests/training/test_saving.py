@@ -136,7 +136,11 @@ def test_a_save_has_the_tower_of_the_latest_update(make_llm, tmp_path, load_form
     assert_saves(llm, 3)
     assert_saves(make_llm(earlier), 2)
     llm.update_weights(make_llm(tmp_path / "1").model)
+    trained = make_llm(tmp_path / "1")
+    trained.update_weights(nnx.state(trained.model))
+    shutil.rmtree(tmp_path / "1")
     assert_saves(llm, 1)
+    assert_saves(trained, 1)
 
 
 def test_a_model_that_a_jitted_function_returns_keeps_its_checkpoint(make_llm, checkpoints, tmp_path):
