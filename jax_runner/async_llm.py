@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import dataclasses
 import functools
 import os
@@ -47,8 +46,6 @@ class AsyncLLM:
                 "whose processes would all have to get each request at the same step"
             )
         self.model_config = self.llm.model_config
-        if (tokenizer := self.engine.input_processor.tokenizer) is not None:
-            self.engine.input_processor.reader.tokenizer = _for_worker_threads(tokenizer)
         self.workers = InputWorkers()
         self.background = BackgroundLoop(self.engine.core)
         self._generations: dict[str, _Generation] = {}  # by the caller's id
@@ -205,14 +202,6 @@ class AsyncLLM:
 
     async def _between_steps[Result](self, function: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self.background.call(function))
-
-
-def _for_worker_threads(tokenizer: Any) -> Any:
-    """A copy. Padding and truncation are a tokenizer's state, so a caller's own batch could otherwise cut a prompt."""
-    own = copy.deepcopy(tokenizer)
-    own.backend_tokenizer.no_padding()
-    own.backend_tokenizer.no_truncation()
-    return own
 
 
 def _size(prompt: Any) -> int:

@@ -203,7 +203,6 @@ def test_a_template_that_only_seems_to_take_parts_gets_strings(render, first):
         ("{{ messages[-1].content }}", [message("system", "H"), HI], {}, "the role 'system'"),
         (PARTS.replace("in m.content", "in m.content[:1]"), [message("user", ["a", "a"])], {}, "the content"),
         (PLAIN, [calling("{}")], {}, "the tool_calls of"),
-        (PLAIN, [HI], {"tools": [TOOL]}, "leaves tools out"),
         (PLAIN, [message("user", "a", name="Ann")], {}, "the name of"),
         (PLAIN, [message("assistant", "a", reasoning="b")], {}, "the reasoning of"),
         (PLAIN, [message("assistant", "a", refusal="No")], {}, "the refusal of"),
@@ -220,6 +219,31 @@ def test_what_is_left_out_is_named_once(render, caplog, template, messages, opti
         assert "jxrmark" not in render(messages, template, **options)
     [line] = caplog.messages
     assert warning in line
+
+
+@pytest.mark.parametrize(
+    ("template", "tools"),
+    [
+        (PLAIN, [TOOL]),
+        (PLAIN, [{"type": "web_search"}]),
+        (PLAIN + "{{ messages[0].tools }}", [TOOL]),
+        (PLAIN + "{% if messages[0].role == 'system' %}{{ tools }}{% endif %}", [TOOL]),
+        (PLAIN + "{{ tools[0] }}", [TOOL, {"name": "moon"}]),
+        ("{{ raise_exception('tools') if messages[0].content != 'Hi' }}a", [TOOL]),
+    ],
+)
+def test_tools_that_a_template_drops_are_refused(render, template, tools):
+    with pytest.raises(ValueError, match="leaves tools out of the prompt"):
+        render([HI], template, tools=tools)
+
+
+def test_tools_may_be_left_out_where_none_is_missed(render, processor, caplog):
+    loaded = PLAIN + "{% for tool in tools if not tool.defer_loading %}{{ tool.function.name }}{% endfor %}"
+    assert render([HI], loaded, tools=[TOOL, TOOL | {"defer_loading": True}]) == "user:Hi;tide"
+    assert render([HI], tools=[]) == "user:Hi;"
+    assert caplog.messages == []
+    [prompt] = chat_prompts(processor, [HI], {"chat_template": PLAIN, "tools": [TOOL]}, needs_tools=False)
+    assert prompt["prompt"] == "user:Hi;"
 
 
 def test_text_that_a_template_changes_is_not_missed(render, caplog):
@@ -278,6 +302,7 @@ def test_a_template_cannot_change_the_callers_objects(render, target):
         (HI, {"template": "{{ raise_exception('No users') }}"}, ValueError, "refuses conversation 0: No users"),
         (HI, {"template": "{{ messages[0].content + 1 }}"}, ValueError, "refuses conversation 0.*concatenate"),
         (HI, {"template": "\n{% for %}"}, ValueError, "not valid Jinja, at line 2"),
+        (message("user", [text("a") | {"image_url": "a.png", "uuid": "1"}]), {}, ValueError, "'image_url'"),
         (HI, {"tools": ["tide"]}, ValueError, "each of tools"),
         (HI, {"tools": [lambda port: 1]}, ValueError, "type hints and a docstring"),
         (HI, {"continue_final_message": True}, ValueError, "needs add_generation_prompt=False"),

@@ -1,20 +1,24 @@
 """Turns conversations into prompts with a chat template. Nothing here reads a file."""
 
-import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import json
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ... import checks
+from .chat_budget import BudgetError, TemplateBudget
+from .chat_masking import TextMask
 from .chat_messages import Message, Warn, for_template, parse_message, plain_copy, with_parsed_arguments
-from .chat_omissions import MarkedChat, unread_fields
+from .chat_metering import apply_template
+from .chat_omissions import TOOLS, MarkedChat, lacks_tools, unread_fields
 from .chat_template import ChatTemplate, parse_template
 from .input_processor import InputProcessor
+from .prompt_reader import check_unicode
 
 logger = logging.getLogger("jax_runner")
 
@@ -34,13 +38,15 @@ def chat_prompts(
     template_options: Mapping[str, Any],
     own_name: str | None = None,
     to_truncate: bool = False,
+    needs_tools: bool = True,
 ) -> list[dict[str, Any]]:
     """`messages` is one conversation or a list of them. Errors call it by `own_name`, or else by its index.
 
     The options are those of `LLM.chat`, and any other key is a variable for the template. `chat_template` is a
     template's text or name, and never a path. With `to_truncate`, a prompt may be longer than the context.
+    Without `needs_tools`, no tool will be called, so the template may leave them out.
     """
-    renderer = _ChatRenderer(input_processor, template_options, to_truncate)
+    renderer = _ChatRenderer(input_processor, template_options, to_truncate, needs_tools)
     checks.instance("messages", messages, list | tuple, "a list of messages, or a list of such lists")
     conversations = messages if messages and isinstance(messages[0], list | tuple) else [messages]
     return [
@@ -50,18 +56,30 @@ def chat_prompts(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rendering:
-    text: str
+class _Chat:
+    """All that the template is given of one conversation, in the form that it takes."""
+
     messages: list[Message]
+    tools: list[Any] | None
+    variables: dict[str, Any]
     as_parts: bool
+    budget: TemplateBudget
+
+    def masked(self, mask: TextMask) -> "_Chat":
+        documents = {name: mask.data(value) for name, value in self.variables.items() if name == "documents"}
+        messages = list(map(mask.message, self.messages))
+        return _Chat(messages, mask.data(self.tools), self.variables | documents, self.as_parts, self.budget)
 
 
 class _ChatRenderer:
-    def __init__(self, input_processor: InputProcessor, template_options: Mapping[str, Any], to_truncate: bool) -> None:
+    def __init__(
+        self, input_processor: InputProcessor, template_options: Mapping[str, Any], to_truncate: bool, needs_tools: bool
+    ) -> None:
         if input_processor.tokenizer is None:
             raise ValueError("chat needs a tokenizer, and this LLM has none")
         self._input_processor = input_processor
         self._to_truncate = to_truncate
+        self._needs_tools = needs_tools
         options = dict(template_options)
         nested = options.pop("chat_template_kwargs", None)
         checks.instance("chat_template_kwargs", nested, Mapping | None, "a dictionary")
@@ -71,6 +89,7 @@ class _ChatRenderer:
 
         self._tools = _tool_schemas(options.pop("tools", None))
         self._template = _choose_template(input_processor.tokenizer, options.pop("chat_template", None), self._tools)
+        self._control = input_processor.reader.control_tokens(self._template)
         self._warn = _warn_once(input_processor, self._template)
         self._content_format = options.pop("chat_template_content_format", "auto")
         checks.one_of("chat_template_content_format", self._content_format, ("auto", "string", "openai"))
@@ -90,20 +109,28 @@ class _ChatRenderer:
         checks.instance(name, conversation, list | tuple, "a list of messages")
         if not conversation:
             raise ValueError(f"{name} is empty; it needs at least one message")
-        messages = [
-            parse_message(f"message {number} of {name}", message, self._warn)
-            for number, message in enumerate(plain_copy(name, conversation))
-        ]
-        rendering = self._render(name, messages)
-        # A template writes its own special tokens, so the tokenizer must not add another BOS.
-        token_ids = self._input_processor.encode(
-            name, rendering.text, add_special_tokens=False, to_truncate=self._to_truncate
-        )
-        self._warn_of_omissions(rendering)
-        return {"prompt": rendering.text, "prompt_token_ids": token_ids}
+        given = plain_copy(name, conversation)
+        messages = [parse_message(f"message {number} of {name}", one, self._warn) for number, one in enumerate(given)]
+        given_json = self._as_json(given)
+        mask = TextMask(self._control, self._template, given_json)
+        masked, text = self._render(name, messages, mask, TemplateBudget(name, len(given_json)))
+        unmasking = functools.partial(self._control.encode, unmask=mask.unmask)
+        token_ids = self._encode(name, text, unmasking if mask.found_token else self._control.encode_trusted)
 
-    def _render(self, name: str, messages: list[Message]) -> _Rendering:
-        """Tries vLLM's form first. Some templates can take only a string as content, or as a call's arguments."""
+        # One more rendering shows both what the template leaves out, and which control tokens are its own.
+        probe = self._check_omissions(masked, mask, text)
+        if not mask.found_token and (
+            probe is None or self._control.spelled_in(probe) != self._control.among(token_ids)
+        ):
+            text = self._without_assembled_tokens(masked, mask, text)
+            token_ids = self._encode(name, text, unmasking)
+        return {"prompt": mask.unmask(text), "prompt_token_ids": token_ids}
+
+    def _render(self, name: str, messages: list[Message], mask: TextMask, budget: TemplateBudget) -> tuple[_Chat, str]:
+        """Returns the masked conversation and the template's text, which is masked only if `mask.found_token`.
+
+        It tries vLLM's form first. Some templates can take only a string as content, or as a call's arguments.
+        """
         content_forms = [self._content_format == "openai"]
         if self._content_format == "auto" and self._template.loops_over_content:
             content_forms = [True, False]
@@ -113,47 +140,74 @@ class _ChatRenderer:
 
         errors = []
         for form, as_parts in itertools.product(argument_forms, content_forms):
-            try:
-                text = self._apply(form, as_parts, self._tools)
-            except ImportError:
-                raise
-            except Exception as error:  # a template can raise whatever Python's operators do
-                errors.append(error)
+            chat = _Chat(form, self._tools, self._variables, as_parts, budget)
+            masked = chat.masked(mask)
+            text = self._apply(masked if mask.found_token else chat)
+            if isinstance(text, Exception):
+                errors.append(text)
                 continue
             if as_parts and self._content_format == "auto" and self._prints_parts(text, form):
                 continue
             if form is parsed:
                 for warning in argument_warnings:
                     self._warn(warning)
-            return _Rendering(text, form, as_parts)
-        raise ValueError(f"the chat template refuses {name}: {errors[0]!s:.500}") from errors[0]
+            return masked, text
+        raise ValueError(f"the chat template refuses {name}: {mask.unmask(str(errors[0])):.500}") from errors[0]
 
     def _prints_parts(self, text: str, messages: list[Message]) -> bool:
         """Whether the template wrote a list of parts as Python would, and didn't just quote the caller."""
-        if _PRINTED_PARTS not in text:
-            return False
-        return _PRINTED_PARTS not in json.dumps([messages, self._tools, self._variables], default=str, skipkeys=True)
+        return _PRINTED_PARTS in text and _PRINTED_PARTS not in self._as_json(messages)
 
-    def _warn_of_omissions(self, rendering: _Rendering) -> None:
-        shaped = self._shape(rendering.messages, rendering.as_parts)
-        omissions = list(unread_fields(rendering.messages, shaped, self._template))
-        marked = MarkedChat(rendering.messages, self._tools)
-        with contextlib.suppress(Exception):  # a template that checks its texts may refuse the marks
-            omissions.extend(marked.missing_from(self._apply(marked.messages, rendering.as_parts, marked.tools)))
+    def _check_omissions(self, chat: _Chat, mask: TextMask, text: str) -> str | None:
+        """Refuses dropped tools, and warns of the rest. Returns the marked text, unless the template refuses marks."""
+        omissions = list(unread_fields(chat.messages, self._shape(chat), self._template))
+        marked = MarkedChat(chat.messages, chat.tools)
+        probe = self._apply(dataclasses.replace(chat, messages=marked.messages, tools=marked.tools))
+        if isinstance(probe, str):
+            omissions.extend(marked.missing_from(probe))
+        if lacks_tools(self._tools or [], self._template, None if isinstance(probe, str) else text):
+            omissions.append(TOOLS)
+        if TOOLS in omissions and self._needs_tools:
+            raise ValueError(
+                "the chat template leaves tools out of the prompt, so the model would call them blindly; "
+                "use a template that takes tools, or send none"
+            )
         for omission in dict.fromkeys(omissions):
-            self._warn(f"The chat template leaves {omission} out of the prompt")
+            self._warn(f"The chat template leaves {mask.unmask(omission)} out of the prompt")
+        return probe if isinstance(probe, str) else None
 
-    def _shape(self, messages: list[Message], as_parts: bool) -> list[Message]:
-        return for_template(messages, as_parts=as_parts, knows_developer=self._template.knows_developer)
+    def _without_assembled_tokens(self, masked: _Chat, mask: TextMask, text: str) -> str:
+        """Returns the masked text if the template put a token together from users' pieces, and otherwise `text`.
 
-    def _apply(self, messages: list[Message], as_parts: bool, tools: list[Any] | None) -> str:
-        return self._input_processor.tokenizer.apply_chat_template(
-            self._shape(messages, as_parts),
-            tools=tools,
-            chat_template=self._template.source,
-            tokenize=False,
-            **self._variables,
-        )
+        A template may treat a stand-in otherwise than its character, which must not change an ordinary prompt.
+        """
+        masked_text = self._apply(masked) if mask.hides_anything else text
+        spelled_in = self._control.spelled_in
+        return masked_text if isinstance(masked_text, str) and spelled_in(masked_text) != spelled_in(text) else text
+
+    def _encode(self, name: str, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        check_unicode(name, text)
+        if not self._to_truncate:
+            reader = self._input_processor.reader
+            reader.check_text(name, text, reader.max_model_len, encode)
+        return encode(text)
+
+    def _as_json(self, messages: list[Message]) -> str:
+        return json.dumps([messages, self._tools, self._variables], default=str, skipkeys=True, ensure_ascii=False)
+
+    def _shape(self, chat: _Chat) -> list[Message]:
+        return for_template(chat.messages, as_parts=chat.as_parts, knows_developer=self._template.knows_developer)
+
+    def _apply(self, chat: _Chat) -> str | Exception:
+        """Returns the template's text, or the error with which it refuses the conversation."""
+        tokenizer = self._input_processor.tokenizer
+        variables = chat.variables | {"tools": chat.tools}
+        try:
+            return apply_template(tokenizer, self._template.source, self._shape(chat), chat.budget, variables)
+        except (ImportError, BudgetError):
+            raise
+        except Exception as error:  # a template can raise whatever Python's operators do
+            return error
 
 
 def _choose_template(tokenizer: Any, chat_template: Any, tools: list[Any] | None) -> ChatTemplate:

@@ -132,7 +132,7 @@ def _parse_part(name: str, part: Any, warn: Warn) -> dict[str, Any] | None:
     part = {field: value for field, value in part.items() if value is not None}
     kind = str(part.pop("type", ""))
     for label in filter(_MEDIA.fullmatch, (kind, *map(str, part))):
-        if kind not in _TEXT_TYPES:
+        if kind not in _TEXT_TYPES or "uuid" in part:  # with a uuid, vLLM takes any part for its media
             raise ValueError(f"{name} has a part with {label!r}; only text is supported, so take that part out")
         warn(f"The {label} of a text part is left out of the prompt")
     text = part.pop(_TEXT_FIELDS.get(kind, "text"), None)

@@ -9,6 +9,7 @@ from .chat_template import ChatTemplate
 
 # Letters and digits come through trimming, escaping and changes of case.
 _MARK = "jxrmark{}x"
+TOOLS = "tools"  # how the omission of a tool is described
 _MARKS = re.compile(_MARK.format(r"(\d{1,9})"), re.IGNORECASE)
 
 
@@ -16,7 +17,7 @@ class MarkedChat:
     def __init__(self, messages: list[Message], tools: list[Any] | None) -> None:
         self._descriptions: list[str] = []  # by the number in each mark
         self.messages = [self._mark_message(message) for message in messages]
-        self.tools = tools and [self._mark_function(tool, "tools") for tool in tools]
+        self.tools = tools and [tool if _is_deferred(tool) else self._mark_function(tool, TOOLS) for tool in tools]
 
     def missing_from(self, prompt: str) -> Iterator[str]:
         found = set(map(int, _MARKS.findall(prompt)))
@@ -47,6 +48,22 @@ class MarkedChat:
             return text
         self._descriptions.append(description)
         return text + _MARK.format(len(self._descriptions) - 1)
+
+
+def lacks_tools(tools: list[Any], template: ChatTemplate, prompt: str | None) -> bool:
+    """Whether tools are missing, where marks can't tell: a tool may have no name, and a template may refuse marks.
+
+    With a `prompt`, each tool's name is looked for there.
+    """
+    names = [function_of(tool).get("name", "") for tool in tools if not _is_deferred(tool)]
+    if "tools" not in template.words:
+        return bool(names)
+    return prompt is not None and any(str(name) not in prompt for name in names)
+
+
+def _is_deferred(tool: dict[str, Any]) -> bool:
+    """Whether the caller asks to keep the tool out of the prompt until a message refers to it."""
+    return bool(tool.get("defer_loading") or function_of(tool).get("defer_loading"))
 
 
 def unread_fields(messages: list[Message], rendered: list[Message], template: ChatTemplate) -> Iterator[str]:

@@ -14,6 +14,7 @@ _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 class ChatTemplate:
     source: str
     words: frozenset[str]  # a variable or a field that isn't among them is never read by name
+    literals: tuple[str, ...]  # its plain text and its string constants
     knows_developer: bool
     loops_over_content: bool  # so it expects a list of parts
 
@@ -31,9 +32,17 @@ def parse_template(source: str) -> ChatTemplate:
     return ChatTemplate(
         source=source,
         words=frozenset(re.findall(r"\w+", source)),
+        literals=tuple(_literals(tree)),
         knows_developer="'developer'" in source or '"developer"' in source,
         loops_over_content=_loops_over_content(tree),
     )
+
+
+def _literals(tree: Any) -> Iterator[str]:
+    from jinja2 import nodes
+
+    yield from (node.data for node in tree.find_all(nodes.TemplateData))
+    yield from (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
 
 
 def _loops_over_content(tree: Any) -> bool:

@@ -2,17 +2,21 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from ... import checks
 from ..records import AudioFeatures
 from .audio import AudioReader
+from .chat_template import ChatTemplate
+from .control_tokens import ControlTokens
+from .private_tokenizer import PrivateTokenizer
 from .prompts import as_prompt_list, parse_prompt
 from .text_length import TextLengthChecker
 from .tokenization import AS_MANY_AS_FIT, Tokenization, count_added_tokens, truncate
 
 _MAX_TOKENS_TO_TRUNCATE = 1 << 24
+_CACHED_TEMPLATES = 8
 _TRUNCATION_ADVICE = (
     '; to cut it, pass tokenization_kwargs={"truncation": True}, or truncate_prompt_tokens=-1 to the server'
 )
@@ -46,20 +50,29 @@ class PromptReader:
         pooled_text: PooledText,
         audio_reader: AudioReader | None,  # None: the model takes no audio
     ) -> None:
-        self.tokenizer = tokenizer
+        self._tokenizer = None if tokenizer is None else PrivateTokenizer(tokenizer)
         self.max_model_len = max_model_len
         self.audio_reader = audio_reader
         self.num_token_types = num_token_types
         self._text_length = None if tokenizer is None else TextLengthChecker(tokenizer.backend_tokenizer)
+        self._control_tokens = functools.lru_cache(_CACHED_TEMPLATES)(ControlTokens)
         self._vocab_size = vocab_size
         self._length_note = length_note + (_TRUNCATION_ADVICE if only_pools else "")
         self._pools = only_pools
         self._pooled_text = pooled_text
 
     @property
+    def tokenizer(self) -> Any:
+        """The engine's own copy, which no caller's settings reach. None: ids only."""
+        return None if self._tokenizer is None else self._tokenizer.current()
+
+    @property
     def pooling_side(self) -> str:
         """The end that a text to pool loses, unless the caller names one."""
-        return getattr(self.tokenizer, "truncation_side", "right") if self._pools else "right"
+        return self._tokenizer.shared.truncation_side if self._pools and self._tokenizer is not None else "right"
+
+    def control_tokens(self, template: ChatTemplate) -> ControlTokens:
+        return self._control_tokens(self.tokenizer.backend_tokenizer, template)
 
     def for_pooling(self) -> Self:
         """A model that also generates reads the texts that it pools as if it didn't."""
@@ -116,17 +129,20 @@ class PromptReader:
 
     def encode(self, name: str, text: str, add_special_tokens: bool, to_truncate: bool = False) -> list[int]:
         """It refuses a text that is far too long for the model, without tokenizing it all, unless it is to be cut."""
-        if to_truncate and self.tokenizer is not None:
+        if to_truncate and self._tokenizer is not None:
             return self._encode_whole(name, text, add_special_tokens)
         return self.encode_within(name, text, add_special_tokens, self.max_model_len)
 
     def encode_within(self, name: str, text: str, add_special_tokens: bool, max_tokens: int) -> list[int]:
+        self.check_text(name, text, max_tokens, functools.partial(self._encode_whole, name, add_special_tokens=False))
+        return self._encode_whole(name, text, add_special_tokens)
+
+    def check_text(self, name: str, text: str, max_tokens: int, encode_piece: Callable[[str], list[int]]) -> None:
+        """Refuses a text that has far more than `max_tokens` tokens, without tokenizing it all."""
         if self._text_length is None:
             raise ValueError(f'{name} is text, and there is no tokenizer; give {{"prompt_token_ids": ids}}')
-        encode_piece = functools.partial(self._encode_whole, name, add_special_tokens=False)
         if excess := self._text_length.excess(text, max_tokens, encode_piece):
             raise ValueError(f"{name} {excess} within max_model_len={self.max_model_len}{self._length_note}")
-        return self._encode_whole(name, text, add_special_tokens)
 
     def check_length(self, name: str, min_output_tokens: int, num_tokens: int) -> None:
         if num_tokens + min_output_tokens > self.max_model_len:
@@ -160,14 +176,18 @@ class PromptReader:
         return None
 
     def _encode_whole(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"{name} is not valid Unicode: {error}") from error
+        check_unicode(name, text)
         if not text and not self._pools:  # an empty text has an embedding, that of its special tokens
             return []
         text = text.lower() if self._pools and self._pooled_text.lowercases else text
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+
+def check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode: {error}") from error
 
 
 def _check_truncatable(name: str, num_tokens: int) -> None:

@@ -46,6 +46,13 @@ def truncate(token_ids: list[int], max_tokens: int, side: str, num_spared: tuple
     return token_ids[:start] + token_ids[start + excess :]
 
 
+def with_special_tokens(backend_tokenizer: Any, token_ids: list[int]) -> list[int]:
+    """Returns a text's ids between the special tokens that the tokenizer puts around any text."""
+    leading, trailing = count_added_tokens(backend_tokenizer)
+    sample = backend_tokenizer.encode("a").ids
+    return [*sample[:leading], *token_ids, *sample[len(sample) - trailing :]]
+
+
 def count_added_tokens(backend_tokenizer: Any) -> tuple[int, int]:
     """How many special tokens it puts before a text, and how many after."""
     is_added = backend_tokenizer.encode("a").special_tokens_mask

@@ -1,6 +1,6 @@
 """A body's conversation, through the server's own chat template.
 
-Nothing can stop a template once it runs, and some loop over all pairs of messages. So what it is given is kept small.
+The template runs within a budget. The limits here keep the work before it small, and refuse the worst bodies at once.
 """
 
 import json
@@ -8,6 +8,7 @@ from typing import Any
 
 from ... import checks
 from ...engine.inputs.chat import chat_prompts
+from ...engine.inputs.tokenization import with_special_tokens
 from .bodies import BodyFields, levels
 from .served import ServedModel
 
@@ -37,7 +38,11 @@ _NOT_VARIABLES = {
 
 
 def read_conversation(
-    served: ServedModel, fields: BodyFields, tools: list[Any] | None, to_truncate: bool = False
+    served: ServedModel,
+    fields: BodyFields,
+    tools: list[Any] | None,
+    to_truncate: bool = False,
+    needs_tools: bool = True,
 ) -> dict[str, Any]:
     """Takes the fields that shape a chat's prompt, and returns it with its text and its ids."""
     tokenizer = served.require_tokenizer("chat")
@@ -68,11 +73,10 @@ def read_conversation(
         "documents": documents,
         "tools": tools or None,
     }
-    [prompt] = chat_prompts(served.input_processor, messages, options, "the conversation", to_truncate)
+    [prompt] = chat_prompts(served.input_processor, messages, options, "the conversation", to_truncate, needs_tools)
     if fields.take("add_special_tokens", bool, False):
-        prompt["prompt_token_ids"] = served.input_processor.encode(
-            "the conversation", prompt["prompt"], True, to_truncate
-        )
+        backend = served.input_processor.reader.tokenizer.backend_tokenizer
+        prompt["prompt_token_ids"] = with_special_tokens(backend, prompt["prompt_token_ids"])
     return prompt
 
 
