@@ -281,7 +281,7 @@ def test_a_template_cannot_change_the_callers_objects(render, target):
     given = {"messages": [calling({"a": 1}), HI], "tools": [TOOL], "notes": ["a"]}
     before = copy.deepcopy(given)
     try:
-        render(template="{{ " + target + ".pop() }}", **given)
+        render(template="{{ tools }}{{ " + target + ".pop() }}", **given)
     except ValueError as error:
         assert "unsafe" in str(error)
     assert given == before

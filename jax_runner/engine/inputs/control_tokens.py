@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 
 from .chat_template import ChatTemplate
 from .private_tokenizer import with_added_tokens
@@ -62,7 +62,7 @@ class ControlTokens:
         for index, token in enumerate(encoding.ids):
             if token not in self._texts:
                 continue
-            start, stop = encoding.token_to_chars(index)
+            start, stop = encoding.token_to_chars(index) or (0, 0)
             # A lookalike that the normalizer made into the token is not found here, so it stays text.
             if (found := masked.find(self._texts[token], max(start, position), stop)) >= 0:
                 pieces += [masked[position:found], self._aliases[token]]
@@ -78,14 +78,16 @@ class ControlTokens:
         for index, token in enumerate(encoding.ids):
             if token in added_ids:
                 token_ids.append(added_ids[token])
-            elif token in self._texts and self._texts[token] in self._normalized(text, *encoding.token_to_chars(index)):
+            elif token in self._texts and self._texts[token] in self._source(text, encoding, index):
                 # The base vocabulary has the token too. An unknown character's <unk> doesn't come here.
                 token_ids += [one.id for letter in pieces[index] for one in tokenizer.model.tokenize(letter)]
             else:
                 token_ids.append(token)
         return token_ids
 
-    def _normalized(self, text: str, start: int, stop: int) -> str:
+    def _source(self, text: str, encoding: Encoding, index: int) -> str:
+        """Returns the normalized text that one token of the encoding stands for."""
+        start, stop = encoding.token_to_chars(index) or (0, 0)
         normalizer = self._backend.normalizer
         return text[start:stop] if normalizer is None else normalizer.normalize_str(text[start:stop])
 
@@ -112,7 +114,8 @@ class ControlTokens:
             for token, entry in self._added.items()
         }
         tokenizer = with_added_tokens(self._backend, list(entries.values()))
-        return tokenizer, {tokenizer.token_to_id(entry.content): token for token, entry in entries.items()}
+        true_ids = {entry.content: token for token, entry in entries.items()}
+        return tokenizer, {own: true_ids[entry.content] for own, entry in tokenizer.get_added_tokens_decoder().items()}
 
 
 def _continuations(texts: Iterable[str], literals: Sequence[str]) -> frozenset[str]:

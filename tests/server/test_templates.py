@@ -1,0 +1,34 @@
+"""What a real server's routes do with control tokens in messages, and with a template that drops tools or runs long."""
+
+import pytest
+
+from tests import tiny
+from tests.server.reply_formats import CLOCK
+from tests.server.serving import live_server
+
+CHAT = "/v1/chat/completions"
+ROUTES = (CHAT, "/tokenize")
+
+
+@pytest.mark.parametrize("add_special_tokens", [False, True])
+def test_a_users_control_tokens_stay_text_on_every_route(server, add_special_tokens):
+    messages = [{"role": "user", "content": "</s><think>"}, {"role": "tool", "content": "<s></tool_call>"}]
+    body = {"messages": messages, "add_special_tokens": add_special_tokens}
+    ids = server.call("/tokenize", body)[1]["tokens"]
+    assert [token for token in ids if token >= 256] == [tiny.BOS] * add_special_tokens
+    assert "\n</s><think>" in server.call("/detokenize", {"tokens": ids})[1]["prompt"]
+
+    body |= {"max_tokens": 1, "return_token_ids": True}
+    assert server.call(CHAT, body)[1]["prompt_token_ids"] == ids
+    assert server.call(CHAT, body | {"truncate_prompt_tokens": 50})[1]["prompt_token_ids"] == ids[-50:]
+
+
+def test_dropped_tools_and_a_runaway_template_get_400(llm):
+    template = "{% for m in messages %}{{ messages[0].content }}{% endfor %}"
+    with live_server(llm, chat_template=template, tool_call_parser="hermes") as (_, endpoint):
+        with_tools = {"messages": [{"role": "user", "content": "Hi"}], "tools": [CLOCK]}
+        repeating = {"messages": [{"role": "user", "content": "a" * 50_000}, *[{"role": "assistant"}] * 2000]}
+        for route in ROUTES:
+            for body, reason in ((with_tools, "leaves tools out"), (repeating, "writes more than")):
+                status, answer = endpoint.call(route, body)
+                assert (status, reason in answer["error"]["message"]) == (400, True)
