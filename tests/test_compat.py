@@ -256,6 +256,9 @@ def test_a_template_makes_one_prompt_of_a_pair(vllm, encoders):
     llm = vllm.LLM(encoders["bert-reranker"], **SMALL | {"token_buckets": [64]})
     expected = [result.outputs.probs[0] for result in llm.classify(["q: a d: b ", "q: a d: cd "])]
     assert scores_of(llm.score("a", ["b", "cd"], chat_template=PAIR_TEMPLATE)) == expected
+    [quoting] = llm.score("<s>", "</s>", chat_template=PAIR_TEMPLATE)
+    tokens = llm.get_tokenizer().convert_ids_to_tokens(quoting.prompt_token_ids)
+    assert tokens == ["<s>", *"q:Ġ<s>Ġd:Ġ</s>Ġ", "</s>"]
     with pytest.raises(ValueError, match="2 queries for 1 documents"):
         llm.score(["a", "b"], "c", chat_template=PAIR_TEMPLATE)
     chunked = vllm.PoolingParams(late_chunking_params=vllm.pooling_params.LateChunkingParams(2))

@@ -65,7 +65,8 @@ class CompatLLM(LLM):
             if self._embeds_tokens:
                 return token_embeddings.score_by_tokens(self, reranking.pair_up(queries, documents), **options)
             return super().score(queries, documents, **options)
-        prompts = reranking.render_pairs(self.get_tokenizer(), reranking.pair_up(queries, documents), chat_template)
+        pairs = reranking.pair_up(queries, documents)
+        prompts = reranking.render_pairs(self, pairs, chat_template, options.get("tokenization_kwargs"))
         if self._answer_tokens is None:
             return reranking.score_by_classifier(self, prompts, **options)
         return reranking.score_by_answer(self, prompts, self._answer_tokens, **options)

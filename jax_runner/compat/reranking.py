@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import checks
-from ..engine.inputs.chat_template import parse_template
+from ..engine.inputs.chat import chat_prompts
 from ..engine.inputs.chat_template_file import load_chat_template
-from ..engine.inputs.prompts import as_prompt_list
+from ..engine.inputs.prompts import Prompt, as_prompt_list
+from ..engine.inputs.tokenization import read_tokenization, with_special_tokens
 from ..engine.outputs.pooling_results import ScoringOutput, ScoringRequestOutput
 from ..engine.params import PoolingParams, SamplingParams
 from ..llm import LLM
@@ -52,24 +53,36 @@ def pair_up(queries: Any, documents: Any) -> list[tuple[Any, Any]]:
     return [(queries[index % len(queries)], document) for index, document in enumerate(documents)]
 
 
-def render_pairs(tokenizer: Any, pairs: Sequence[tuple[Any, Any]], chat_template: str | None) -> list[str]:
+def render_pairs(
+    llm: LLM, pairs: Sequence[tuple[Any, Any]], chat_template: str | None, tokenization_kwargs: Mapping[str, Any] | None
+) -> list[Prompt]:
     """The template gets two messages, whose roles are "query" and "document". Without one, the texts are joined."""
     for index, (query, document) in enumerate(pairs):
         checks.instance(f"the query of pair {index}", query, str, "a string")
         checks.instance(f"the document of pair {index}", document, str, "a string")
-    source = load_chat_template(chat_template, tokenizer)
+    source = load_chat_template(chat_template, llm.get_tokenizer())
     if source is None:
         return [query + document for query, document in pairs]
-    expects_parts = parse_template(source).loops_over_content
+    conversations = [
+        [{"role": "query", "content": query}, {"role": "document", "content": document}] for query, document in pairs
+    ]
+    chats = (
+        chat_prompts(llm._input_processor, conversations, {"chat_template": source}, to_truncate=True) if pairs else []
+    )
+    backend = llm._input_processor.reader.tokenizer.backend_tokenizer
+    add_special_tokens = read_tokenization(tokenization_kwargs).add_special_tokens
 
-    def message(role: str, text: str) -> dict[str, Any]:
-        return {"role": role, "content": [{"type": "text", "text": text}] if expects_parts else text}
+    def as_prompt(chat: dict[str, Any]) -> Prompt:
+        """A text is read by the pooling model's own rules. Only ids can keep a pair's control tokens as characters."""
+        token_ids = chat["prompt_token_ids"]
+        if token_ids == backend.encode(chat["prompt"], add_special_tokens=False).ids:
+            return chat["prompt"]
+        return with_special_tokens(backend, token_ids) if add_special_tokens else token_ids
 
-    conversations = [[message("query", query), message("document", document)] for query, document in pairs]
-    return [tokenizer.apply_chat_template(one, chat_template=source, tokenize=False) for one in conversations]
+    return list(map(as_prompt, chats))
 
 
-def score_by_classifier(llm: LLM, prompts: list[str], **options: Any) -> list[ScoringRequestOutput]:
+def score_by_classifier(llm: LLM, prompts: list[Prompt], **options: Any) -> list[ScoringRequestOutput]:
     shape = llm._engine.pooling_processor.shape
     if shape is None or (shape.task, shape.size) != ("classify", 1):
         raise ValueError("score's chat_template needs a classifier with one label, or classifier_from_token")
@@ -78,7 +91,7 @@ def score_by_classifier(llm: LLM, prompts: list[str], **options: Any) -> list[Sc
 
 def score_by_answer(
     llm: LLM,
-    prompts: list[str],
+    prompts: list[Prompt],
     answers: AnswerTokens,
     *,
     pooling_params: PoolingParams | None = None,

@@ -115,7 +115,7 @@ def _find_chunks(
 ) -> LateChunkingMetadata | None:
     if params.late_chunking_params is None:
         return None
-    encoding = llm.get_tokenizer()(
+    encoding = llm._input_processor.reader.tokenizer(
         prompt.text or "", add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
     )
     if encoding["input_ids"] != prompt.token_ids:

@@ -11,6 +11,7 @@ from jax_runner.server.parsers import choose_format, plan_reply
 from tests import tiny
 
 _CHATML = (
+    "{% for t in tools or [] %}{{ t.function.name }}\n{% endfor %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.reasoning %}<think>\n{{ m.reasoning }}\n</think>\n\n{% endif %}{{ m.content or '' }}"
     "{% for c in m.tool_calls or [] %}{{ '\n' if m.content or not loop.first }}<tool_call>\nCALL\n</tool_call>"

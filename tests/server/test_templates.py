@@ -32,3 +32,4 @@ def test_dropped_tools_and_a_runaway_template_get_400(llm):
             for body, reason in ((with_tools, "leaves tools out"), (repeating, "writes more than")):
                 status, answer = endpoint.call(route, body)
                 assert (status, reason in answer["error"]["message"]) == (400, True)
+        assert endpoint.call(CHAT, with_tools | {"tool_choice": "none", "max_tokens": 1})[0] == 200

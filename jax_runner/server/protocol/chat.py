@@ -28,7 +28,8 @@ class ChatCall(GenerationCall):
         is_parallel = fields.take("parallel_tool_calls", bool)
         if not served.options.enable_auto_tool_choice and tool_use(tools, tool_choice, is_parallel).is_auto:
             raise ValueError("tool_choice='auto' is off on this server; make it 'required', 'none' or a function")
-        prompt = read_conversation(served, fields, tools, "truncate_prompt_tokens" in self._truncation)
+        to_truncate = "truncate_prompt_tokens" in self._truncation
+        prompt = read_conversation(served, fields, tools, to_truncate, needs_tools=tool_choice != "none")
         self._echoed_text = _last_reply(body["messages"]) if fields.take("echo", bool, False) else ""
         self._plan = plan_reply(
             served.reply_format,
