@@ -13,7 +13,10 @@ from .vllm_options import ENGINE_OPTIONS, without_inert
 PAGE_SIZES = (16, 32, 64, 128)
 DEFAULT_UTILIZATION = 0.9
 _MAX_LORA_COLUMNS = 1 << 14
-_QUANTIZATIONS = (None, "fp8", "fbgemm_fp8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin", "mxfp4")
+_QUANTIZATIONS = (
+    *(None, "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4"),
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "auto-round"),
+)
 
 
 def _option(

@@ -27,6 +27,15 @@ def import_transformers() -> ModuleType:
         logger.removeFilter(is_useful)
 
 
+def with_integers(value: Any) -> Any:
+    """Returns a copy of a JSON value in which whole numbers, which some tools write as 32.0, are integers."""
+    if isinstance(value, Mapping):
+        return {name: with_integers(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [with_integers(inner) for inner in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def merge_overrides(raw_config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """An override replaces a field however the two spell it. A new RoPE type keeps the checkpoint's `rope_theta`."""
     merged = {**raw_config, **overrides}

@@ -79,17 +79,19 @@ def awq(rng, name, shape):
     return {name.removesuffix("weight") + part: tensor for part, tensor in tensors.items()}
 
 
-def gptq(rng, name, shape, *, group=GROUP, zeros=None, is_transposed=False):
-    """`zeros` is the word that all of them have; None: they are random."""
+def gptq(rng, name, shape, *, group=GROUP, zeros=None, is_transposed=False, bits=4, order="sorted"):
+    """`zeros` is the word that all of them have; None: they are random. `order` is that of g_idx; None: it has none."""
     rows, inputs = shape[::-1] if is_transposed else shape
     groups = inputs // (group or inputs)
-    qzeros = _words(rng, groups, rows // 8)
+    qzeros = _words(rng, groups, rows * bits // 32)
     tensors = {
-        "qweight": _words(rng, inputs // 8, rows),
+        "qweight": _words(rng, inputs * bits // 32, rows),
         "qzeros": qzeros if zeros is None else np.full(qzeros.shape, zeros, np.uint32).view(np.int32),
-        "scales": _scales(rng, (groups, rows), inputs, 15).astype(np.float16),
-        "g_idx": np.arange(inputs, dtype=np.int32) // (group or inputs),
+        "scales": _scales(rng, (groups, rows), inputs, 2**bits - 1).astype(np.float16),
     }
+    if order is not None:
+        inputs_in_order = np.arange(inputs) if order == "sorted" else rng.permutation(inputs)
+        tensors["g_idx"] = (inputs_in_order // (group or inputs)).astype(np.int32)
     return {name.removesuffix("weight") + part: tensor for part, tensor in tensors.items()}
 
 
@@ -128,6 +130,7 @@ INT4_GROUPS = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 
 FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, GROUP]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": False, "sym": True}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": GROUP, "sym": True, "data_type": "int"}
 
 LLAMA = tiny.CONFIGS["llama"] | {"intermediate_size": 128}
 _EXPERT_SIZES = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
@@ -218,6 +221,64 @@ CASES = {
         tiny.CONFIGS["gpt2"],
         GPTQ | {"sym": False, "checkpoint_format": "gptq_v2", "group_size": -1, "desc_act": True},
         {PROJECTIONS: partial(gptq, group=None, is_transposed=True)},
+        "gptqmodel",
+    ),
+    # Its first layer has an 8-bit part in a fused weight, and both have a whole weight in 8 bits.
+    "gptq-mixed": Case(
+        LLAMA,
+        GPTQ | {"dynamic": {r"+:.*\.0\..*k_proj": {"bits": 8}, ".*down_proj": {"bits": 8, "group_size": 64}}},
+        {
+            r"\.0\..*k_proj": partial(gptq, bits=8, zeros=0x7F7F7F7F),
+            "down_proj": partial(gptq, bits=8, group=64, zeros=0x7F7F7F7F),
+            PROJECTIONS: partial(gptq, zeros=0x77777777),
+        },
+        "gptqmodel",
+    ),
+    "gptq-8-reordered-gpt2": Case(
+        tiny.CONFIGS["gpt2"],
+        GPTQ | {"bits": 8, "sym": False, "desc_act": True},
+        {PROJECTIONS: partial(gptq, bits=8, order="shuffled", is_transposed=True)},
+        "gptqmodel",
+    ),
+    # A module's own entry comes before a pattern.
+    "auto-round": Case(
+        LLAMA,
+        AUTO_ROUND
+        | {"packing_format": "auto_round:auto_gptq", "block_name_to_quantize": "model.layers"}
+        | {
+            "extra_config": {
+                ".*up_proj.*": {"bits": 8},
+                "model.layers.1.mlp.up_proj": {"bits": 2},
+                "model.layers.1.self_attn.v_proj": {"bits": 16, "data_type": "float"},
+                "model.layers.0.mlp.down_proj": {"group_size": 64},
+            }
+        },
+        {
+            r"0\.mlp\.up_proj": partial(gptq, bits=8, zeros=0x7F7F7F7F, order=None),
+            r"1\.mlp\.up_proj": partial(gptq, bits=2, zeros=0x55555555, order=None),
+            r"1\.self_attn\.v_proj": None,
+            r"0\.mlp\.down_proj": partial(gptq, group=64, zeros=0x77777777, order=None),
+            PROJECTIONS: partial(gptq, zeros=0x77777777, order=None),
+        },
+        "auto-round",
+    ),
+    "auto-round-zeros": Case(
+        LLAMA,
+        AUTO_ROUND | {"packing_format": "auto_round", "sym": False, "extra_config": {"o_proj": {"bits": 8}}},
+        {"o_proj": partial(gptq, bits=8, order=None), PROJECTIONS: partial(gptq, order=None)},
+        "auto-round",
+    ),
+    "auto-round-awq": Case(
+        LLAMA, AUTO_ROUND | {"packing_format": "auto_round:auto_awq", "sym": False}, {PROJECTIONS: awq}, "auto-round"
+    ),
+    # One expert has 8 bits beside 4-bit ones, as the routers do.
+    "gptq-mixed-experts": Case(
+        _QWEN3_MOE,
+        GPTQ | {"dynamic": {r".*\.experts\.1\.": {"bits": 8}, r".*\.gate$": {"bits": 8}}},
+        {
+            r"\.experts\.1\.|\.gate\.": partial(gptq, bits=8, zeros=0x7F7F7F7F),
+            PROJECTIONS: partial(gptq, zeros=0x77777777),
+        },
         "gptqmodel",
     ),
     "mxfp4": Case(

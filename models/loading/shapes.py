@@ -64,8 +64,11 @@ def with_quantization(
         config = dataclasses.replace(config, prefers_fp8_cache=stored.has_cache_scheme)
         if has_scales and has_fp8_cache(config, kv_cache_dtype):
             if type(shapes) is not Decoder:
-                logger.warning("your own architecture can't use the checkpoint's k_scale and v_scale, so both are 1")
-            config = dataclasses.replace(config, has_cache_scales=type(shapes) is Decoder)
+                raise ValueError(
+                    "your own architecture can't apply the checkpoint's k_scale and v_scale to an FP8 cache; "
+                    f"pass kv_cache_dtype={config.dtype!r}"
+                )
+            config = dataclasses.replace(config, has_cache_scales=True)
     if quantization == "fp8" and config.quantized is None:
         config = dataclasses.replace(config, quantized=with_fp8(shapes).quantized)
     return shapes if config == shapes.config else abstract_model(config, family)
@@ -88,7 +91,7 @@ def _check_method(asked: str | None, stored: QuantizationConfig | None) -> None:
                 "quantization_config; only 'fp8' quantizes a model as it loads"
             )
         return
-    is_all_fp8 = all(one.scheme.kind == "fp8" for one in stored.formats)
+    is_all_fp8 = all(one.scheme is not None and one.scheme.kind == "fp8" for one in stored.formats)
     if asked.removesuffix("_marlin") != stored.method and not (asked == "fp8" and is_all_fp8):
         raise ValueError(f"quantization={asked!r} differs from the checkpoint's {stored.method!r}; leave it out")
 

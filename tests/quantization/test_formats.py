@@ -13,6 +13,7 @@ from jax_runner.models.quantization.config import read_quantization_config
 from jax_runner.models.registry import resolve_model
 from tests import reference, tiny, tiny_quantized
 from tests.helpers import assert_matches, generate, mostly_slow
+from tests.models.test_saved_folders import load, write
 from tests.tiny_quantized import CASES
 
 # Those that come to the same form share their programs.
@@ -23,8 +24,10 @@ QUICK = [
     "compressed-int4-zeros",
     "awq",
     "gptq-zeros",
+    "auto-round",
     "mxfp4",
 ]
+PARTLY_WIDENED = ["gptq-mixed-experts"]  # its experts differ within a layer
 
 
 def schemes(model):
@@ -42,12 +45,13 @@ def shapes_of(config, folder=None):
 @pytest.mark.parametrize("name", mostly_slow(CASES, QUICK))
 def test_a_format_gives_the_tokens_of_its_librarys_dequantized_model(make_llm, quantized, caplog, name):
     llm = make_llm(quantized(name))
-    assert [record.message for record in caplog.records if record.name == "jax_runner"] == []
-    assert schemes(llm.model)
+    warnings = [record.message for record in caplog.records if record.name == "jax_runner"]
+    assert ["are widened" in warning for warning in warnings] == [True] * (name in PARTLY_WIDENED)
+    assert bool(schemes(llm.model)) == (name != "gptq-8-reordered-gpt2")
     assert_matches(llm, reference.load_quantized(name))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in PARTLY_WIDENED])
 def test_the_config_alone_says_what_the_tensors_say(quantized, name):
     config = CASES[name].config
     assert shapes_of(config).config == shapes_of(config, quantized(name)).config
@@ -63,6 +67,33 @@ def test_what_a_checkpoint_leaves_unquantized_stays_so(quantized):
     name = "fp8-block-fused-experts"
     fused = shapes_of(CASES[name].config, quantized(name)).blocks[0].delta.in_proj.weight
     assert (fused.values.shape, fused.plain_rows.shape) == ((2, 320, 64), (2, 8, 64))
+
+
+def test_a_layer_in_8_bits_leaves_those_that_it_is_fused_with_packed(quantized):
+    first, second = shapes_of(CASES["gptq-mixed"].config, quantized("gptq-mixed")).blocks
+    assert first.attention.qkv.weight.values.shape == (1, 96, 32)
+    assert first.attention.qkv.weight.plain_rows.shape == (1, 32, 64)
+    assert second.attention.qkv.weight.plain_rows is None
+    assert scheme_of(first.mlp.down.weight) is None
+
+
+def test_the_modules_that_auto_round_lists_by_name_are_not_tried_as_patterns():
+    listed = {f"model.layers.0.mlp.experts.{index}.up_proj": {"bits": 8} for index in range(100)}
+    config = read_quantization_config({"quantization_config": tiny_quantized.AUTO_ROUND | {"extra_config": listed}})
+    assert sum(not isinstance(rule.target, str) for rule in config.rules) == 1
+    modules = [f"model.layers.0.mlp.experts.{index}.up_proj" for index in (99, 100)]
+    assert [config.format_for([name], config.formats).scheme is None for name in modules] == [True, False]
+
+
+def test_symmetric_awq_may_store_its_zeros_but_no_others(tmp_path):
+    """AutoRound's export to AWQ stores them."""
+    config = tiny_quantized.LLAMA | {"quantization_config": tiny_quantized.AWQ | {"zero_point": False}}
+    tensors = tiny_quantized.tensors(CASES["awq"])
+    with pytest.raises(ValueError, match=r"symmetric, and .*qzeros says otherwise"):
+        load(write(tmp_path, tensors, config))
+    middle = np.uint32(0x88888888).view(np.int32)
+    tensors |= {name: np.full_like(one, middle) for name, one in tensors.items() if name.endswith("qzeros")}
+    assert "blocks.0.mlp.up.weight.zeros" not in load(write(tmp_path, tensors, config))
 
 
 def test_the_tensors_decide_where_the_config_lists_too_little_or_too_much(quantized):
@@ -103,16 +134,14 @@ def test_symmetric_gptq_whose_writer_did_not_subtract_from_its_zeros(make_llm, q
     jax.tree.map(np.testing.assert_array_equal, found, make_llm(quantized("gptq")).model)
 
 
-def test_the_zero_biases_that_autogptq_adds_draw_no_warning_and_others_do(make_llm, tmp_path, caplog):
+def test_the_zero_biases_that_autogptq_adds_are_skipped_and_others_are_refused(tmp_path):
     case = CASES["gptq-zeros"]
     biases = {
         "model.layers.0.mlp.up_proj.bias": np.zeros(128, np.float16),
         "model.layers.1.mlp.up_proj.bias": np.ones(128),
     }
-    make_llm(tiny_quantized.write_checkpoint(tmp_path, case.config, tiny_quantized.tensors(case) | biases))
-    assert caplog.messages == [
-        "the model that config.json describes does not use the stored model.layers.1.mlp.up_proj.bias"
-    ]
+    with pytest.raises(ValueError, match=r"holds model\.layers\.1\.mlp\.up_proj\.bias, which"):
+        load(write(tmp_path, tiny_quantized.tensors(case) | biases, case.config))
 
 
 @pytest.mark.parametrize("name", mostly_slow(["awq", "fp8-tensor", "mxfp4", "fp8-block-qwen3-next"], ["awq"]))

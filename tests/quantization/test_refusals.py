@@ -6,7 +6,7 @@ import pytest
 
 from jax_runner.models.quantization.config import read_quantization_config
 from tests import tiny_quantized
-from tests.tiny_quantized import AWQ, CASES, FP8_BLOCKS, FP8_CHANNELS, GPTQ, INT4_GROUPS, compressed
+from tests.tiny_quantized import AUTO_ROUND, AWQ, CASES, FP8_BLOCKS, FP8_CHANNELS, GPTQ, INT4_GROUPS, compressed
 
 UP = "model.layers.1.mlp.up_proj"
 NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
@@ -35,7 +35,14 @@ def packed(weights, layout="pack-quantized", **fields):
         (packed(INT4_GROUPS, sparsity_config={"format": "sparse-24-bitmask"}), "sparse"),
         (packed(INT4_GROUPS, transform_config=ROTATED), "transforms of activations"),
         (packed(INT4_GROUPS, kv_cache_scheme={"type": "int", "num_bits": 8}), "a cache of int8"),
-        (GPTQ | {"bits": 8}, "GPTQ in 8 bits"),
+        (GPTQ | {"bits": 3}, "GPTQ in 3 bits"),
+        (GPTQ | {"adapter": {"name": "lora", "rank": 8}}, "EoRA"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 3}}}, "AutoRound in 3 bits"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "AutoRound in mx_fp"),
+        (AUTO_ROUND | {"act_bits": 8}, "activations in 8 bits"),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "packing_format auto_round:mlx"),
+        (AUTO_ROUND | {"packing_format": "auto_round:auto_awq", "bits": 8}, "8 bits, packed as AWQ"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "AutoRound with a rotation_config"),
         (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 3}}}, "GPTQ in 3 bits"),
         (GPTQ | {"desc_act": True}, "reordered groups"),
         (GPTQ | {"checkpoint_format": "marlin"}, "layout marlin"),
@@ -60,6 +67,8 @@ def test_a_config_is_refused_by_name(fields, message):
 @pytest.mark.parametrize(
     ("fields", "scheme"),
     [
+        (GPTQ | {"bits": 4.0, "group_size": 32.0}, "int4 in groups of 32"),
+        ({"quant_method": "auto-round"}, "int4 in groups of 128"),
         (GPTQ | {"desc_act": True, "static_groups": True}, "int4 in groups of 32"),
         (packed(INT4_GROUPS | {"actorder": "weight"}, sparsity_config={}, transform_config={}), "int4 in groups of 32"),
         (
@@ -81,6 +90,9 @@ def test_other_spellings(fields, scheme):
         ("gptq", {f"{UP}.g_idx": np.arange(64, dtype=np.int32) % 2}, "g_idx shows reordered groups"),
         ("compressed-int4", {f"{UP}.weight_g_idx": np.arange(64, dtype=np.int32) % 2}, "reordered groups"),
         ("gptq", {f"{UP}.qzeros": np.zeros((2, 16), np.int32)}, "symmetric, and .*qzeros says otherwise"),
+        ("auto-round", {f"{UP}.qzeros": np.full((2, 8), 3, np.int32)}, "symmetric, and .*qzeros says otherwise"),
+        ("auto-round", {f"{UP}.g_idx": np.arange(64, dtype=np.int32) % 2}, "g_idx shows reordered groups"),
+        ("gptq-8-reordered-gpt2", {"transformer.h.0.mlp.c_fc.g_idx": np.full(64, 2)}, "a group that has no scales"),
         ("awq", {f"{UP}.qzeros": None}, f"no tensor {UP}.qzeros"),
         ("awq", {f"{UP}.scales": np.ones((1, 128), np.float16)}, r"shape \(1, 128\), and config.json implies \(2, 128"),
         ("awq", {f"{UP}.qweight": np.ones((64, 32), np.int16)}, "type I16, and must have I32"),

@@ -87,6 +87,21 @@ def test_a_4_bit_model_takes_its_own_state_and_starts_another_engine(make_llm, q
     assert_matches(make_llm(model), reference.load_quantized("awq")[:1])
 
 
+@pytest.mark.parametrize("name", mostly_slow(["auto-round", "gptq-mixed", "gptq-8-reordered-gpt2"], []))
+def test_a_model_of_mixed_widths_is_updated_from_its_folder_and_saved(make_llm, quantized, tmp_path, name):
+    cases = reference.load_quantized(name)[:1]
+    llm = make_llm(quantized(name), load_format="dummy")
+    llm.update_weights(quantized(name))
+    assert_matches(llm, cases)
+    make_llm(quantized(name)).save_pretrained(tmp_path)
+    assert_matches(make_llm(tmp_path), cases)
+
+
+def test_a_folder_of_other_widths_is_refused(make_llm, quantized):
+    with pytest.raises(ValueError, match=r"the folder's layers\.\d.* and this model keeps it in int4"):
+        make_llm(quantized("gptq")).update_weights(quantized("gptq-mixed"))
+
+
 @pytest.mark.parametrize("name", mostly_slow(["awq", "mxfp4", "fp8-block-qwen3-next"], ["awq"]))
 def test_the_model_runs_uncached_and_its_gradient_passes_through_quantized_weights(make_llm, quantized, name):
     case = reference.load_quantized(name)[0]

@@ -13,8 +13,12 @@ import numpy as np
 import peft
 import torch
 import transformers
+from auto_round.export.export_to_awq.utils import dequantize_gemm
+from auto_round.inference.backend import dynamic_import_inference_linear, get_layer_backend
+from auto_round.inference.convert_model import get_layer_config
 from compressed_tensors.entrypoints.convert.converters import AutoAWQConverter, CompressedTensorsDequantizer
 from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+from gptqmodel.quantization.config import dynamic_get
 from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -45,16 +49,46 @@ def by_compressed_tensors(case, stored, folder):
     return CompressedTensorsDequantizer(folder, ignore=plain, dtype=torch.float32).process(stored)
 
 
+def packed_modules(stored):
+    return [name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")]
+
+
+def by_auto_round(case, stored, folder):
+    """The library chooses each module's settings and its layer, whose product with the identity is the weight."""
+    config = transformers.AutoRoundConfig(**copy.deepcopy(case.quantization))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**case.model))
+    schemes = get_layer_config(model, config)
+    quantized = {name for name, _ in model.named_modules() if name in schemes and schemes[name].bits < 16}
+    assert quantized == set(packed_modules(stored))
+    for module in packed_modules(stored):
+        parts = {part: stored.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales")}
+        scheme = schemes[module]
+        rows, inputs = model.get_submodule(module).weight.shape
+        if "awq" in config.packing_format:
+            weight = dequantize_gemm(*parts.values(), scheme.bits, scheme.group_size)
+        else:
+            backend = get_layer_backend("cpu", "torch", config.packing_format, scheme, inputs, rows)
+            layer = dynamic_import_inference_linear(backend, scheme)(
+                scheme.bits, scheme.group_size, inputs, rows, False
+            )
+            for part, tensor in parts.items():
+                setattr(layer, part, tensor)
+            weight = layer(torch.eye(inputs))
+        stored[f"{module}.weight"] = weight.T
+    return stored
+
+
 def by_gptqmodel(case, stored, folder):
-    config = case.quantization
-    for module in [name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")]:
+    for module in packed_modules(stored):
+        config = case.quantization | (dynamic_get(case.quantization.get("dynamic"), module) or {})
+        bits = config["bits"]
         parts = {part: stored.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales", "g_idx")}
         sizes = {"in_features": len(parts["g_idx"]), "out_features": parts["scales"].shape[1]}
-        layer = TorchLinear(4, config["group_size"], sym=config["sym"], desc_act=False, bias=False, **sizes)
+        layer = TorchLinear(bits, config["group_size"], config["sym"], config["desc_act"], bias=False, **sizes)
         for part, tensor in parts.items():
             setattr(layer, part, tensor)
         if config.get("checkpoint_format") != "gptq_v2":
-            convert_gptq_v1_to_v2_format_module(layer, bits=4, pack_dtype=torch.int32)
+            convert_gptq_v1_to_v2_format_module(layer, bits=bits, pack_dtype=torch.int32)
         weight = layer.dequantize_weight()  # [in, out]
         stored[f"{module}.weight"] = weight if case.model["model_type"] == "gpt2" else weight.T
     return stored
@@ -70,6 +104,7 @@ def by_fp8_dequantize(case, stored, folder):
 
 
 READERS = {
+    "auto-round": by_auto_round,
     "compressed-tensors": by_compressed_tensors,
     "gptqmodel": by_gptqmodel,
     "transformers' Fp8Dequantize": by_fp8_dequantize,

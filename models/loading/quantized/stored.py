@@ -30,24 +30,27 @@ class StoredMatrix(NamedTuple):
         shape = self.piece.model_shape
         if shape[-1] % self.format.packs_inputs_by:
             raise ValueError(
-                f"{tensors.stored_name(self.weight)} has {shape[-1]} inputs; in {self.format.scheme.kind}, only "
+                f"{tensors.stored_name(self.weight)} has {shape[-1]} inputs; in {self.format.scheme}, only "
                 f"multiples of {self.format.packs_inputs_by} are supported"
             )
         for part in self.parts:
             tensors.check_any(*part)
         return [*(part.name for part in self.parts), *self.format.check_extras(tensors, self.weight, shape)]
 
-    def read(self, tensors: TensorFiles, device: jax.Device) -> QuantizedArray:
-        """In the model's order of values."""
+    def read(self, tensors: TensorFiles, device: jax.Device) -> QuantizedArray | jax.Array:
+        """A quantized array has the model's order of values. A dequantized one has that of a plain checkpoint."""
         parts = [jax.device_put(tensors.read(part.name), device) for part in self.parts]
-        return _convert(parts, self.format, self.piece.model_shape, self.piece.interleaved)
+        return _convert(parts, self.format, self.piece.model_shape, self.piece.interleaved, self.piece.transposed)
 
 
-@stored_jit(static=["stored", "shape", "interleaved"])
-def _convert(parts: list[jax.Array], stored: Format, shape: Shape, interleaved: bool) -> QuantizedArray:
+@stored_jit(static=["stored", "shape", "interleaved", "transposed"])
+def _convert(
+    parts: list[jax.Array], stored: Format, shape: Shape, interleaved: bool, transposed: bool
+) -> QuantizedArray | jax.Array:
     if interleaved:
         parts = [rearrange(part, "expert (row half) ... -> expert (half row) ...", half=2) for part in parts]
-    return stored.convert(shape, *parts)
+    matrix = stored.convert(shape, *parts)
+    return matrix.T if transposed and not isinstance(matrix, QuantizedArray) else matrix
 
 
 def stored_pieces(

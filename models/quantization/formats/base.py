@@ -44,15 +44,16 @@ class Format(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def scheme(self) -> QuantScheme: ...
+    def scheme(self) -> QuantScheme | None:
+        """The form that a matrix has on the device. It is None if the matrix is dequantized as it loads."""
 
     @abc.abstractmethod
     def parts(self, weight: str, shape: Shape) -> list[Part]:
         """The first is one that only a quantized matrix has."""
 
     @abc.abstractmethod
-    def convert(self, shape: Shape, *parts: jax.Array) -> QuantizedArray:
-        """It is jitted. The scales of int4 may be left in any floating-point type."""
+    def convert(self, shape: Shape, *parts: jax.Array) -> QuantizedArray | jax.Array:
+        """It is jitted. The scales of int4 may be left in any floating-point type. With no scheme, it gives float32."""
 
     def takes(self, ndim: int, is_transposed: bool) -> bool:
         """Whether the format's writers can quantize such a tensor, in a layout that is known."""

@@ -10,7 +10,10 @@ from ..scheme import QuantScheme
 from .base import FLOAT_TYPES, Format, Part, Shape, StoredTensors, module_of
 
 # Activations are scaled as they come, so the scales that were calibrated for them are of no use.
-ACTIVATION_SCALES = ("input_scale", "input_scale_ub", "input_zero_point", "activation_scale")
+_ACTIVATION_SCALES = (
+    *("input_scale", "input_scale_ub", "input_zero_point", "activation_scale"),
+    *("output_scale", "output_zero_point"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,4 +43,9 @@ class Fp8Format(Format):
         return QuantizedArray(values, by_row.swapaxes(-1, -2), None, self.scheme)
 
     def check_extras(self, tensors: StoredTensors, weight: str, shape: Shape) -> list[str]:
-        return [f"{module_of(weight)}.{name}" for name in ACTIVATION_SCALES]
+        return calibration_names(weight)
+
+
+def calibration_names(weight: str) -> list[str]:
+    """Returns the names of what calibration may leave beside a weight. Symmetric weights may keep a zero point of 0."""
+    return [f"{weight}_zero_point", *(module_of(weight) + mark + name for name in _ACTIVATION_SCALES for mark in "._")]
