@@ -3,7 +3,7 @@
 import math
 import numbers
 import reprlib
-from collections.abc import Collection, Sized
+from collections.abc import Collection, Mapping, Sized
 from typing import Any
 
 _SHOWN_CHARACTERS = 80
@@ -61,6 +61,15 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
 
 def optional_integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int | None:
     return None if value is None else integer(name, value, low, high)
+
+
+def with_integers(value: Any) -> Any:
+    """Returns a copy of a JSON value in which whole numbers, which some tools write as 32.0, are integers."""
+    if isinstance(value, Mapping):
+        return {name: with_integers(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [with_integers(inner) for inner in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def number(name: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:

@@ -27,7 +27,10 @@ class Source(NamedTuple):
 type Sources = Mapping[str, Sequence[Source]]
 
 # The buffers that transformers once saved, and the parts of a multimodal model that only read images.
-UNUSED_TENSORS = r"\.inv_freq$|\.attn\.(masked_)?bias$|(^|\.)(vision_tower|multi_modal_projector)\."
+UNUSED_TENSORS = (
+    r"\.(original_)?inv_freq$|\.(cos|sin)_cached$|\.(attn|attention)\.(masked_)?bias$|\._extra_state$"
+    r"|(^|\.)(vision_tower|multi_modal_projector)\."
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,8 +47,11 @@ class Family:
     merge_overrides: Callable[[RawConfig, RawConfig], dict[str, Any]] = merge_overrides  # config.json and hf_overrides
     older_fields: tuple[str, ...] = ()  # of config.json, which transformers reads and keeps no attribute for
     older_names: tuple[tuple[str, str], ...] = ()  # the end of a tensor's name in early checkpoints, and today's
-    # A pattern for the tensors that `update_weights` skips. It refuses other unknown names, which are likely slips.
+    # A pattern for the tensors that loading and `update_weights` skip. Both refuse any other that fills no weight.
     unused_tensors: str = UNUSED_TENSORS
+    optional_biases: str | None = (
+        None  # a pattern for those that are zero if no layer stores them; None: all are needed
+    )
     has_mtp_layers: bool = False  # a checkpoint's layers past the model's last predict further tokens, and are skipped
     interleaves_experts: bool = False  # they are stored as [experts, in, out], where gate and up alternate
     fields_by_layer: tuple[str, ...] = ()  # those that `configure` follows in a `per_layer_config`

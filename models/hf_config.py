@@ -1,10 +1,13 @@
 """The spellings of `config.json` in transformers 4 and 5."""
 
 import importlib
+import inspect
 import logging
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
+
+from ..checks import with_integers
 
 ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")  # transformers takes the first that is set
 _SHARED_BY_ROPE_TYPES = ("rope_theta", "partial_rotary_factor")
@@ -27,13 +30,19 @@ def import_transformers() -> ModuleType:
         logger.removeFilter(is_useful)
 
 
-def with_integers(value: Any) -> Any:
-    """Returns a copy of a JSON value in which whole numbers, which some tools write as 32.0, are integers."""
-    if isinstance(value, Mapping):
-        return {name: with_integers(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [with_integers(inner) for inner in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def with_integer_fields(raw_config: Mapping[str, Any], config_class: type) -> dict[str, Any]:
+    """Applies `with_integers` to all fields but those that transformers' class wants as floats."""
+    owners = (
+        *config_class.__mro__,
+        inspect.getattr_static(config_class, "__init__"),
+    )  # versions declare them in either
+    declared = (field for owner in owners for field in inspect.get_annotations(owner).items())
+    floats = {name for name, kind in declared if "float" in str(kind)} | {*ROPE_SPELLINGS, *_SHARED_BY_ROPE_TYPES}
+    fields = {name: value if name in floats else with_integers(value) for name, value in raw_config.items()}
+    for name in ROPE_SPELLINGS:
+        if isinstance(rope := fields.get(name), Mapping) and _TRAINED_LEN in rope:
+            fields[name] = {**rope, _TRAINED_LEN: with_integers(rope[_TRAINED_LEN])}
+    return fields
 
 
 def merge_overrides(raw_config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,10 +8,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..checks import with_integers
 from .config import ModelConfig
 from .families import BUILT_IN, fields
+from .families.multimodal import outer_fields
 from .family import Family, RawConfig
-from .hf_config import OPTIONAL_FIELDS, import_transformers, rope_parameters
+from .hf_config import OPTIONAL_FIELDS, import_transformers, rope_parameters, with_integer_fields
 
 logger = logging.getLogger("jax_runner")
 
@@ -77,29 +79,47 @@ def family_of(config: ModelConfig) -> Family | None:
 def read_config(family: Family, raw_config: RawConfig) -> Any:
     """transformers' object, which settles defaults and the spellings of its different versions."""
     transformers = import_transformers()
-    is_known = family.model_type in transformers.CONFIG_MAPPING
+    model_type = _config_type(family, raw_config)
+    is_known = model_type in transformers.CONFIG_MAPPING
     if not is_known and family in BUILT_IN:
         raise ValueError(
             f"{family.architecture} needs a newer transformers than {transformers.__version__}; upgrade it"
         )
-    own_names = transformers.CONFIG_MAPPING[family.model_type].attribute_map if is_known else {}
+    own_names = transformers.CONFIG_MAPPING[model_type].attribute_map if is_known else {}
     for name in ("num_hidden_layers", own_names.get("num_hidden_layers", "")):  # it makes lists of this length
         if name in raw_config:
-            fields.checked_size(name, raw_config[name], fields.MAX_LAYERS)
+            fields.checked_size(name, with_integers(raw_config[name]), fields.MAX_LAYERS)
     given = {name: value for name, value in copy.deepcopy(dict(raw_config)).items() if name != "model_type"}
     try:
         if is_known:
-            return transformers.AutoConfig.for_model(family.model_type, **given)
+            given = with_integer_fields(given, transformers.CONFIG_MAPPING[model_type])
+            return transformers.AutoConfig.for_model(model_type, **given)
+        given = with_integer_fields(given, transformers.PreTrainedConfig)
         config = transformers.PreTrainedConfig(**{"tie_word_embeddings": False} | given)
         config.rope_parameters = rope_parameters(raw_config)
         return config
     except Exception as error:  # its validators raise many unrelated types
-        raise ValueError(f"config.json is not a valid {family.model_type} config: {error}") from error
+        raise ValueError(f"config.json is not a valid {model_type} config: {error}") from error
+
+
+def _config_type(family: Family, raw_config: RawConfig) -> str:
+    """Returns the model type whose class reads the config. A family may go by the type of a whole multimodal model."""
+    own_type = raw_config.get("model_type")
+    is_text_model = family not in BUILT_IN and family.text_config is not Family.text_config
+    return own_type if is_text_model and isinstance(own_type, str) else family.model_type
+
+
+def _text_config(family: Family, raw_config: RawConfig) -> RawConfig | None:
+    """A registered family keeps the config that it finds, although the inner type may be another family's."""
+    text = family.text_config(raw_config)
+    if not text or family in BUILT_IN:
+        return text
+    return {**outer_fields(raw_config), **text, "architectures": [family.architecture]}
 
 
 def apply_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, Any]:
     """The text model's config, with `hf_overrides`."""
-    text_configs = (family.text_config(raw_config) for family in (*_families.values(), *BUILT_IN))
+    text_configs = (_text_config(family, raw_config) for family in (*_families.values(), *BUILT_IN))
     raw_config = next(filter(None, text_configs), raw_config)
     if not overrides:
         return dict(raw_config)
@@ -112,7 +132,7 @@ def apply_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, An
         overrides = {"model_type": named.model_type, **overrides}
     family = find_family({**raw_config, **overrides})
     merged = family.merge_overrides(raw_config, overrides)
-    defaults = read_config(family, {})
+    defaults = read_config(family, {"model_type": merged.get("model_type")})
     for name in overrides:
         if name not in (*raw_config, *OPTIONAL_FIELDS, *family.older_fields) and not hasattr(defaults, str(name)):
             raise ValueError(f"hf_overrides has {name!r}, which is not a field of a {family.model_type} config")
@@ -137,6 +157,8 @@ def find_family(raw_config: Mapping[str, Any]) -> Family:
     for name, variant in _UNBUILT_VARIANTS.items():
         if name in json.dumps(raw_config, default=str):
             advice = f"It has {variant}, which is not built"
+    if isinstance(text := raw_config.get("text_config"), Mapping) and (inner := text.get("model_type")):
+        advice += f". Its text model, of the type {inner!r:.80}, needs a registered family with a `text_config`"
     if typed is not None:
         advice += f'. To load it by its model_type, pass hf_overrides={{"architectures": ["{typed.architecture}"]}}'
     raise ValueError(

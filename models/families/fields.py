@@ -15,7 +15,9 @@ _MAX_CONV_LEN = 64
 
 
 def size(hf_config: Any, name: str, most: int = _MAX_WIDTH) -> int:
-    return checked_size(name, getattr(hf_config, name, None), most)
+    if not hasattr(hf_config, name):
+        raise ValueError(f"config.json has no {name}")
+    return checked_size(name, getattr(hf_config, name), most)
 
 
 def checked_size(name: str, value: Any, most: int) -> int:
@@ -76,3 +78,13 @@ def layer_types(hf_config: Any, allowed: tuple[str, ...], default: str) -> list[
         if name not in allowed:
             raise ValueError(f"config.json has the layer type {name!r}; these are supported: {', '.join(allowed)}")
     return list(types)
+
+
+def refuse_disputed(hf_config: Any, **agreed: tuple[Any, ...]) -> None:
+    """For fields that vLLM follows and transformers ignores. Each is given with the values on which the two agree."""
+    for name, values in agreed.items():
+        if (value := getattr(hf_config, name, None)) not in (None, *values):
+            raise ValueError(
+                f"config.json has {name}={value!r:.80}, which is not supported. vLLM follows it and transformers "
+                f'ignores it; for transformers\' model, pass hf_overrides={{"{name}": None}}'
+            )

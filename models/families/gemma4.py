@@ -26,6 +26,7 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
         raise ValueError(
             "config.json has use_bidirectional_attention='all'; attention that isn't causal is not supported"
         )
+    fields.refuse_disputed(hf_config, attn_logit_softcapping=())
     types = fields.layer_types(hf_config, (FULL, SLIDING), FULL)
     num_shared = hf_config.num_kv_shared_layers or 0
     own_types = types[: len(types) - num_shared]

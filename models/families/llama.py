@@ -24,6 +24,8 @@ def llama_config(
     **differences: Any,
 ) -> ModelConfig:
     """Reads the fields that Llama-like families share. `differences` are fields of `ModelConfig`."""
+    if getattr(hf_config, "rope_parameters", None) is None:
+        raise ValueError(f"llama_config needs a decoder's config with RoPE, and a {type(hf_config).__name__} has none")
     window = getattr(hf_config, "sliding_window", None)
     types = fields.layer_types(hf_config, (FULL, SLIDING), FULL if window is None else SLIDING)
     kinds = {}
@@ -36,10 +38,11 @@ def llama_config(
         kinds[SLIDING] = dataclasses.replace(kinds[SLIDING], sliding_window=window)
     if "activation" not in differences:
         differences["activation"] = fields.activation(hf_config, "hidden_act")
+    if "intermediate_size" not in differences:
+        differences["intermediate_size"] = fields.size(hf_config, "intermediate_size")
     shared: dict[str, Any] = {
         "vocab_size": fields.size(hf_config, "vocab_size"),
         "hidden_size": fields.size(hf_config, "hidden_size"),
-        "intermediate_size": fields.size(hf_config, "intermediate_size"),
         "layers": tuple(kinds[name] for name in types),
         "norm_eps": fields.positive_number("rms_norm_eps", getattr(hf_config, "rms_norm_eps", ModelConfig.norm_eps)),
         "tied_embeddings": hf_config.tie_word_embeddings,
@@ -53,7 +56,9 @@ def rotary_attention(
 ) -> tuple[AttentionConfig, int]:
     """A layer, with no RoPE for None, and the longest context that it is meant for."""
     heads = fields.size(hf_config, "num_attention_heads", fields.MAX_HEADS)
-    kv_heads = fields.divisor(hf_config, "num_key_value_heads", "num_attention_heads")
+    kv_heads = heads
+    if getattr(hf_config, "num_key_value_heads", None) is not None:
+        kv_heads = fields.divisor(hf_config, "num_key_value_heads", "num_attention_heads")
     if (head_dim := getattr(hf_config, "head_dim", None)) is None:
         head_dim = fields.size(hf_config, "hidden_size") // heads
     head_dim = fields.checked_size("head_dim", head_dim, fields.MAX_HEAD_DIM)
@@ -63,7 +68,10 @@ def rotary_attention(
         return layer, length
     # Other engines follow it and transformers doesn't, so nothing says how such a checkpoint was trained.
     if not partial_rotary and (part := parameters.get("partial_rotary_factor")) not in (None, 1):
-        raise ValueError(f"config.json has partial_rotary_factor={part!r}; {hf_config.model_type} rotates whole heads")
+        raise ValueError(
+            f"config.json has partial_rotary_factor={part!r}; {hf_config.model_type} rotates whole heads, unless its "
+            "family passes partial_rotary=True to llama_config"
+        )
     rope, length = build_rope(parameters, head_dim, length)
     return dataclasses.replace(layer, rope=rope), length
 
@@ -84,9 +92,17 @@ def llama_sources(config: ModelConfig) -> Sources:
 
 
 def configure(hf_config: Any, dtype: str) -> ModelConfig:
+    fields.refuse_disputed(hf_config, logit_scale=(1,))
     hf_config.sliding_window = hf_config.layer_types = None  # some configs have them, and transformers ignores them
     bias = hf_config.attention_bias
     return llama_config(hf_config, dtype, qkv_bias=bias, out_bias=bias, mlp_bias=hf_config.mlp_bias)
 
 
-FAMILY = Family(architecture="LlamaForCausalLM", model_type="llama", configure=configure, sources=llama_sources)
+FAMILY = Family(
+    architecture="LlamaForCausalLM",
+    model_type="llama",
+    configure=configure,
+    sources=llama_sources,
+    # One field turns on all four biases of attention, and models that were converted from Qwen have only three.
+    optional_biases=r"\.o_proj\.bias$",
+)

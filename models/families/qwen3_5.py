@@ -22,6 +22,13 @@ _DELTA = f"{LAYER}.linear_attn"
 def _configure(
     hf_config: Any, dtype: str, feed_forwards: tuple[FeedForwardSpec, ...], is_grouped_by_key_head: bool = False
 ) -> ModelConfig:
+    fields.refuse_disputed(
+        hf_config,
+        output_gate_type=("silu", "swish"),
+        linear_allow_neg_eigval=(False,),
+        attn_output_gate=(True,),
+        layer_scale=(False,),
+    )
     attention, length = rotary_attention(hf_config, dtype, hf_config.rope_parameters, scale=None, partial_rotary=True)
     bias = hf_config.attention_bias
     delta = GatedDeltaConfig(

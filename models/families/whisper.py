@@ -13,6 +13,8 @@ _MAX_ENCODER_LEN = 1 << 15
 
 
 def configure(hf_config: Any, dtype: str) -> ModelConfig:
+    fields.refuse_disputed(hf_config, logit_scale=(1,))
+
     def transformer(side: str, is_causal: bool, **others: Any) -> ModelConfig:
         layer = fields.multi_head_attention(hf_config, f"{side}_attention_heads", "d_model", dtype)
         layer = dataclasses.replace(layer, is_causal=is_causal)
