@@ -1,4 +1,4 @@
-"""With no parameters given, each field of generation_config.json that changes tokens is followed or warned of."""
+"""With no parameters given, each field of generation_config.json that changes tokens is followed or refused."""
 
 import json
 import math
@@ -20,11 +20,17 @@ def engine_with(make_llm, folder, **settings):
     return make_llm(folder)
 
 
-def test_do_sample_false_is_greedy_whatever_the_temperature(make_llm, tmp_path, caplog):
-    llm = engine_with(make_llm, tmp_path, do_sample=False, temperature=50.0, max_new_tokens=6, num_beams=2)
-    for _ in range(2):
-        assert llm.generate(as_prompt(CASE), use_tqdm=False)[0].outputs[0].token_ids == CASE["tokens"][:6]
-    assert caplog.text.count("are not followed: num_beams") == 1
+def test_do_sample_false_is_greedy_whatever_the_temperature(make_llm, tmp_path):
+    llm = engine_with(make_llm, tmp_path, do_sample=False, temperature=50.0, max_new_tokens=6, typical_p=0.5)
+    assert llm.generate(as_prompt(CASE), use_tqdm=False)[0].outputs[0].token_ids == CASE["tokens"][:6]
+
+
+def test_a_field_that_is_not_built_stops_only_the_calls_that_would_follow_it(make_llm, tmp_path):
+    llm = engine_with(make_llm, tmp_path, num_beams=2)
+    with pytest.raises(ValueError, match="pass sampling_params: it has num_beams=2, which is not supported"):
+        llm.generate(as_prompt(CASE), use_tqdm=False)
+    [result] = llm.generate(as_prompt(CASE), SamplingParams(temperature=0, max_tokens=6), use_tqdm=False)
+    assert result.outputs[0].token_ids == CASE["tokens"][:6]
 
 
 def test_an_early_checkpoint_has_its_defaults_in_its_config(make_llm, tmp_path):
@@ -60,14 +66,14 @@ def test_fields_that_are_followed(settings, expected, caplog):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"bad_words_ids": [[1, 2]]}, {"sequence_bias": [[[1, 2], 1.0]]}, {"max_length": 9}, {"forced_bos_token_id": 0}],
+    [{"bad_words_ids": [[1, 2]]}, {"sequence_bias": [[[1, 2], 1.0]]}, {"typical_p": 0.5}, {"forced_bos_token_id": 0}],
 )
-def test_fields_that_are_warned_of(settings, caplog):
-    assert sampling_defaults(settings, vocab_size=10) == {}
-    assert next(iter(settings)) in caplog.text
+def test_fields_that_are_refused(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        sampling_defaults(settings, vocab_size=10)
 
 
-def test_every_field_that_transformers_knows_is_followed_warned_of_or_harmless(caplog):
+def test_every_field_that_transformers_knows_is_followed_refused_or_harmless(caplog):
     # Those of beam search alone, of assistants, of caches and compiling, of what is returned, and of ids.
     harmless = (
         "early_stopping length_penalty diversity_penalty num_beam_groups low_memory assistant lookup "
@@ -78,7 +84,10 @@ def test_every_field_that_transformers_knows_is_followed_warned_of_or_harmless(c
     unheeded = []
     for name in GenerationConfig().to_dict():
         caplog.clear()
-        if not sampling_defaults({name: lists.get(name, 2)}, vocab_size=10) and name not in caplog.text:
-            unheeded.append(name)
+        try:
+            if not sampling_defaults({name: lists.get(name, 2)}, vocab_size=10) and name not in caplog.text:
+                unheeded.append(name)
+        except ValueError as error:
+            assert f"has {name}=2" in str(error)
     assert "use_cache" in unheeded
     assert [name for name in unheeded if name[0] != "_" and not any(word in name for word in harmless.split())] == []

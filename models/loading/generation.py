@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ...checks import with_integers
+
 logger = logging.getLogger("jax_runner")
 
 _DEFAULT_MAX_TOKENS = 16
@@ -36,7 +38,6 @@ _UNBUILT_FIELDS = {
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "guidance_scale": 1,
-    "max_time": None,
     "min_length": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
@@ -47,6 +48,8 @@ _UNBUILT_FIELDS = {
     "typical_p": 1,
     "watermarking_config": None,
 }
+_FOR_SAMPLING = ("epsilon_cutoff", "eta_cutoff", "top_h", "typical_p")  # greedy decoding never reads them
+_LIMITS = ("max_length", "max_time")  # they change no token, and `max_tokens` takes their place
 
 
 def eos_ids(config: Mapping[str, Any], generation_config: Mapping[str, Any], tokenizer: Any) -> frozenset[int]:
@@ -57,7 +60,7 @@ def eos_ids(config: Mapping[str, Any], generation_config: Mapping[str, Any], tok
         generation_config.get("eos_token_id"),
         getattr(tokenizer, "eos_token_id", None),
     ):
-        listed = [] if ids is None else ids if isinstance(ids, list) else [ids]
+        listed = with_integers([] if ids is None else ids if isinstance(ids, list) else [ids])
         if not all(isinstance(token, int) for token in listed):
             raise ValueError(f"the checkpoint has eos_token_id={ids!r}; it must be an integer or a list of them")
         found.update(listed)
@@ -69,16 +72,16 @@ def generation_fields(generation_config: Mapping[str, Any], config: Mapping[str,
     if generation_config and not generation_config.keys() & {"architectures", "model_type"}:
         return dict(generation_config)
     token_ids = "bos_token_id", "eos_token_id", "pad_token_id"
-    others = "do_sample", "max_length", "sequence_bias", "bad_words_ids", "suppress_tokens"
-    names = (*token_ids, *_SAMPLING_FIELDS, *others, *_UNBUILT_FIELDS)
+    others = "do_sample", "sequence_bias", "bad_words_ids", "suppress_tokens"
+    names = (*token_ids, *_SAMPLING_FIELDS, *others, *_UNBUILT_FIELDS, *_LIMITS)
     return {name: config[name] for name in names if config.get(name) is not None}
 
 
 def sampling_defaults(
     generation_config: Mapping[str, Any], vocab_size: int, transcribes: bool = False
 ) -> dict[str, Any]:
-    """Arguments for `SamplingParams`. It warns of the fields that would change tokens, and can't be followed."""
-    given = {name: value for name, value in generation_config.items() if value is not None}
+    """Arguments for `SamplingParams`. It refuses the fields that would change tokens, and can't be followed."""
+    given = {name: with_integers(value) for name, value in generation_config.items() if value is not None}
     defaults = {ours: given[theirs] for theirs, ours in _SAMPLING_FIELDS.items() if theirs in given}
     if transcribes:
         defaults = _transcription_defaults(given) | defaults
@@ -91,18 +94,25 @@ def sampling_defaults(
     if "max_tokens" not in defaults and defaults.get("min_tokens", 0) > _DEFAULT_MAX_TOKENS:
         defaults["max_tokens"] = defaults["min_tokens"]
 
-    ignored = [name for name, neutral in _UNBUILT_FIELDS.items() if given.get(name, neutral) not in (neutral, [])]
-    if "max_length" in given and "max_new_tokens" not in given:
-        ignored.append("max_length")
+    is_greedy = given.get("do_sample") is False
+    unbuilt = [
+        f"{name}={given[name]!r:.40}"
+        for name, neutral in _UNBUILT_FIELDS.items()
+        if given.get(name, neutral) not in (neutral, []) and not (is_greedy and name in _FOR_SAMPLING)
+    ]
     bias: dict[int, float] = {}
     for name, biases in _sequence_biases(given).items():
         bias |= {ids[0]: amount for ids, amount in biases if len(ids) == 1 and 0 <= ids[0] < vocab_size}
         if any(len(ids) > 1 for ids, _ in biases):
-            ignored.append(f"the sequences of several tokens in {name}")
+            unbuilt.append(f"sequences of several tokens in {name}")
     if bias:
         defaults["logit_bias"] = bias
-    if ignored:
-        logger.warning("these settings of generation_config.json are not followed: %s", ", ".join(ignored))
+    if unbuilt:
+        raise ValueError(
+            f"it has {', '.join(unbuilt)}, which is not supported (`serve --generation-config vllm` ignores the file)"
+        )
+    if "max_new_tokens" not in given and (limits := [name for name in _LIMITS if name in given]):
+        logger.warning("max_tokens limits a reply, in place of generation_config.json's %s", " and ".join(limits))
     return defaults
 
 

@@ -1,12 +1,15 @@
 """Matches a checkpoint's tensors with those that a model needs, and says what to do where they differ."""
 
+import difflib
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..config import ModelConfig
 from ..decoder import Decoder
+from ..families import BUILT_IN
 from ..family import Family
 from .advice import GATHER_ADVICE
 from .layout import Piece
@@ -21,6 +24,12 @@ _INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wra
 _OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.)+")
 _EMBEDDING = "embedding.weight"
 _HEAD = "head.weight"
+_TASK_HEAD = re.compile(r"(^|\.)(score|classifier|qa_outputs)\.")
+_TASK_NAME = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")  # in the name of an architecture
+# TRL's critic and GPT-2's second head sit beside the output head, and change none of its logits.
+_TRAINING_HEAD = re.compile(r"(^|\.)(v_head|multiple_choice_head)\.summary\.")
+_DEPTH_FIELDS = ("num_hidden_layers", "n_layer", "encoder_layers", "decoder_layers")
+_UNMERGED_ADVICE = "it holds a PEFT model with its adapter unmerged, so save the result of merge_and_unload() instead"
 _UNDECLARED = (
     "; it is quantized in a way that config.json's quantization_config doesn't describe. If another file has that, "
     'such as quantize_config.json, pass its fields and the quant_method in hf_overrides={"quantization_config": ...}'
@@ -64,7 +73,7 @@ def match_pieces(
     if head is not None and head in tensors:
         tensors.add_alias(embedding_piece(pieces).name, head)  # of two tied tensors, some writers keep only the head
 
-    absent = _absent_biases(tensors, pieces) if isinstance(model, Decoder) else {}
+    absent = _absent_biases(tensors, pieces, family)
     held = [piece for piece in pieces if piece.name not in absent]
     names = [name for name in tensors if CACHE_SCALE.search(name)]
     for piece in held:
@@ -74,34 +83,60 @@ def match_pieces(
         try:
             tensors.check(piece.name, piece.shape)
         except ValueError as error:
-            raise ValueError(f"{error}{_advice(tensors, piece, pieces)}") from None
+            raise ValueError(f"{error}{_advice(tensors, piece, pieces, family)}") from None
         names.append(piece.name)
 
     used = {tensors.stored_name(name) for name in names if name in tensors}
     if head is not None:
         used.add(tensors.stored_name(head))
     stored_names = dict.fromkeys(map(tensors.stored_name, tensors))
-    if unused := [name for name in stored_names if name not in used and not family.is_unused(name, model.config)]:
-        logger.warning("the model that config.json describes does not use the stored %s", _some(unused))
-    if absent:
-        logger.warning("the checkpoint lacks %s; as in transformers, such a bias is zero", _some([*absent.values()]))
+    if unused := [name for name in stored_names if name not in used and not _is_spare(name, model.config, family)]:
+        raise ValueError(
+            f"the checkpoint holds {_some(unused)}, which the model that config.json describes does not use; "
+            f"{_unused_advice(unused[0], family)}"
+        )
     if tensors.repeated:
         logger.warning("several shards hold %s; as in transformers, the last shard counts", _some(tensors.repeated))
     return held
 
 
-def _absent_biases(tensors: TensorFiles, pieces: list[Piece]) -> dict[str, str]:
-    """From bare to stored names, of the biases that no layer has. One that only some layers lack was lost."""
-
-    def kind(piece: Piece) -> str:
-        return re.sub(r"\.\d+\.", ".", piece.name)
-
-    biases = [piece for piece in pieces if piece.name.endswith(".bias")]
-    held_kinds = {kind(piece) for piece in biases if piece.name in tensors}
-    return {piece.name: tensors.stored_name(piece.name) for piece in biases if kind(piece) not in held_kinds}
+def _absent_biases(tensors: TensorFiles, pieces: list[Piece], family: Family) -> set[str]:
+    """Returns the names of the optional biases, if no layer has one. One that only some layers lack was lost."""
+    pattern = family.optional_biases
+    names = {piece.name for piece in pieces if pattern is not None and re.search(pattern, piece.name)}
+    return set() if any(name in tensors for name in names) else names
 
 
-def _advice(tensors: TensorFiles, piece: Piece, pieces: list[Piece]) -> str:
+def _is_spare(name: str, config: ModelConfig, family: Family) -> bool:
+    """Whether the model that the user asks for is whole without this tensor."""
+    stored_config = {} if config.origin is None else config.origin.stored_config
+    if _TASK_HEAD.search(name) and not re.search(family.unused_tensors, name):
+        if config.pooler is not None and config.pooler.num_labels is not None:
+            return False  # it is a part of the head that is to run
+        # A checkpoint that names another task generates only where the user has asked for that.
+        names_a_task = any(_TASK_NAME.search(str(one)) for one in stored_config.get("architectures") or ())
+        return not config.generates or names_a_task
+    if config.origin is not None and re.search(r"\.\d+\.", name):
+        before = stored_config.get("text_config") or stored_config
+        after = config.origin.text_config
+        if any(field in after and after[field] != before.get(field) for field in _DEPTH_FIELDS):
+            return True  # hf_overrides has cut the model short
+    return _TRAINING_HEAD.search(name) is not None or family.is_unused(name, config)
+
+
+def _unused_advice(name: str, family: Family) -> str:
+    if "lora_" in name:
+        return _UNMERGED_ADVICE
+    if _TASK_HEAD.search(name):
+        advice = 'if it is a classifier, "architectures" in config.json must name its class, or pass convert="classify"'
+    elif family not in BUILT_IN:
+        return "give it a place in the family's `sources` or `build`, or list it in the family's `unused_tensors`"
+    else:
+        advice = "use the config.json that was saved with these weights"
+    return f"{advice}. If it is a leftover, transformers' from_pretrained and save_pretrained will drop it"
+
+
+def _advice(tensors: TensorFiles, piece: Piece, pieces: list[Piece], family: Family) -> str:
     """For a tensor that is missing or doesn't fit."""
     if piece.name in tensors:
         if not tensors.is_float(piece.name):
@@ -115,14 +150,21 @@ def _advice(tensors: TensorFiles, piece: Piece, pieces: list[Piece]) -> str:
             return f'; if the vocabulary was resized, pass hf_overrides={{"vocab_size": {shape[0]}}}'
         return "; use the config.json that was saved with these weights, or correct it with hf_overrides"
     if any(".base_layer." in name for name in tensors):
-        return "; it holds a PEFT model with its adapter unmerged, so save the result of merge_and_unload() instead"
+        return f"; {_UNMERGED_ADVICE}"
     if any(name in tensors for name in quantized_names(piece)):
         return _UNDECLARED
+    if family not in BUILT_IN:
+        similar = [name for name in tensors if name.endswith(f".{piece.name}")]
+        similar = similar or difflib.get_close_matches(piece.name, list(tensors), n=1, cutoff=0)
+        nearest = f", and its nearest name is {tensors.stored_name(similar[0])}" if similar else ""
+        return f"{nearest}; check the family's `prefixes` and `sources`, and the names of its modules"
     if piece.path == _HEAD:
         return '; if the model shares its embedding with its head, pass hf_overrides={"tie_word_embeddings": True}'
     if not any(other.name in tensors for other in pieces):
         names = _some([tensors.stored_name(name) for name in tensors] or ["nothing"])
         return f"; it holds {names}, so save the model itself, unwrapped, with transformers' save_pretrained"
+    if piece.name.endswith(".bias"):
+        return "; if the model was trained without this bias, turn it off in config.json, or store zeros for it"
     return "; check that the save finished, and that config.json belongs to these weights"
 
 

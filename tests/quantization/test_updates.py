@@ -97,6 +97,7 @@ def test_a_model_of_mixed_widths_is_updated_from_its_folder_and_saved(make_llm, 
     assert_matches(make_llm(tmp_path), cases)
 
 
+@pytest.mark.slow
 def test_a_folder_of_other_widths_is_refused(make_llm, quantized):
     with pytest.raises(ValueError, match=r"the folder's layers\.\d.* and this model keeps it in int4"):
         make_llm(quantized("gptq")).update_weights(quantized("gptq-mixed"))
