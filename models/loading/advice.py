@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 GGUF_ADVICE = "GGUF is not supported, so use the safetensors checkpoint that it was made from"
+TIKTOKEN_ADVICE = "tiktoken's files don't say how to split text, so use the model's tokenizer.json"
 GATHER_ADVICE = "a DeepSpeed or FSDP run must gather the whole weights before it saves them"
 ADAPTER_ADVICE = "enable_lora=True, and give this folder to generate as a LoRARequest"
 
 _TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
+_MISTRAL_VOCABULARY = re.compile(r"tekken.*\.json|tokenizer\.model\.v\w+")
 _SHARD = re.compile(r"-\d+-of-\d+\.safetensors$")
 
 
@@ -49,3 +51,12 @@ def naming_advice(names: Sequence[str]) -> str:
     if found := indexes or files:
         return f'; if {found[0]} is the model, add "transformers_weights": "{found[0]}" to config.json'
     return "; weights must be safetensors"
+
+
+def tokenizer_advice(names: Sequence[str]) -> str:
+    """For a vocabulary in a format that is never loaded. It is empty if there is none."""
+    if found := [name for name in names if name.endswith((".tiktoken", "tiktoken.model"))]:
+        return f" but {found[0]}; {TIKTOKEN_ADVICE}"
+    if found := [name for name in names if _MISTRAL_VOCABULARY.fullmatch(name)]:
+        return f" but {found[0]}, which is in Mistral's own format; use the model's tokenizer.json"
+    return ""

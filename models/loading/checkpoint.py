@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import logging
 import os
 import re
@@ -13,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..family import UNUSED_TENSORS
-from .advice import ADAPTER_ADVICE, format_advice, layout_advice, naming_advice
+from .advice import ADAPTER_ADVICE, format_advice, layout_advice, naming_advice, tokenizer_advice
 from .folder import LFS_POINTER, Folder
+from .sentencepiece_files import SENTENCEPIECE_FILES
 from .tensor_files import TensorFiles
 from .tokenizer import load_tokenizer
 
@@ -24,8 +24,8 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SENTENCE_MODULES = "modules.json"
 _ADAPTER_CONFIG = "adapter_config.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_OLDER_VOCABULARY = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt")  # needed only without tokenizer.json
+_VOCABULARIES = ("tokenizer.json", *SENTENCEPIECE_FILES, "vocab.json", "vocab.txt")
+_OLDER_VOCABULARY = (*SENTENCEPIECE_FILES, "vocab.json", "merges.txt", "vocab.txt")  # only without tokenizer.json
 _TOKENIZER_FILES = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _SMALL_FILES = (
     *_TOKENIZER_FILES,
@@ -53,11 +53,13 @@ class Checkpoint(Folder):
     ) -> None:
         """`small_files` replace those of a model."""
         super().__init__(name, revision, small_files or (*_SMALL_FILES, _NAMED_TEMPLATES), download_dir)
+        self._require(small_files)
         if not small_files and not self._has("tokenizer.json"):
             with contextlib.suppress(ValueError):  # whoever needs a tokenizer is told that there is none
                 self._fetch(_OLDER_VOCABULARY)
 
     def config(self) -> dict[str, Any]:
+        self._require(["config.json", SENTENCE_MODULES, _ADAPTER_CONFIG])  # each says which model this is
         if not self._has("config.json"):
             self._refuse_adapter()
             advice = layout_advice(self._file_names())
@@ -66,6 +68,7 @@ class Checkpoint(Folder):
 
     def generation_config(self) -> dict[str, Any]:
         """Early checkpoints have these fields in config.json, whose EOS ids are read after any overrides."""
+        self._require(["generation_config.json"])
         if self._has("generation_config.json"):
             return self.read_json("generation_config.json")
         return self._optional_json("config.json") | {"eos_token_id": None}
@@ -75,13 +78,11 @@ class Checkpoint(Folder):
 
     def tokenizer(self) -> Any:
         advice = "name one with tokenizer=..., or pass skip_tokenizer_init=True and give token ids"
+        self._require(self._deciding_tokenizer_files())
         if not self.has_tokenizer():
             if any((self.folder.parent / name).is_file() for name in _VOCABULARIES):  # a trainer's checkpoint-500
                 advice = f"the folder above it has one, so pass tokenizer={str(self.folder.parent)!r}"
-            raise ValueError(f"{self.name!r} has no tokenizer; {advice}")
-        is_sentencepiece = not any(map(self._has, ("tokenizer.json", "vocab.json", "vocab.txt")))
-        if is_sentencepiece and not importlib.util.find_spec("sentencepiece"):
-            raise ValueError(f"{self.name!r} has only a tokenizer.model; install sentencepiece and protobuf to read it")
+            raise ValueError(f"{self.name!r} has no tokenizer{tokenizer_advice(self._file_names())}; {advice}")
         names = [*_TOKENIZER_FILES, *self._named_templates()]
         if not self._has("tokenizer.json"):
             names += _OLDER_VOCABULARY
@@ -92,7 +93,7 @@ class Checkpoint(Folder):
             for name in filter(self._has, names):
                 copy = Path(clean, name)
                 copy.parent.mkdir(exist_ok=True)
-                copy.write_bytes(self._read(name) if name == "tokenizer.model" else self._read_text(name).encode())
+                copy.write_bytes(self._read(name) if name in SENTENCEPIECE_FILES else self._read_text(name).encode())
             try:
                 tokenizer = load_tokenizer(Path(clean), settings, config)
             except Exception as error:  # tokenizers raises the bare class
@@ -119,7 +120,9 @@ class Checkpoint(Folder):
 
     def fetch_json(self, name: str) -> dict[str, Any]:
         """It is empty if there is no such file."""
-        return self.read_json(name) if self.optional_files([name]) else {}
+        found = self.optional_files([name])
+        self._require([name])
+        return self.read_json(name) if found else {}
 
     def read_settings(self, also: Sequence[str] = ()) -> dict[str, Any]:
         """Returns the content of each small file that shapes its results, however that is encoded or indented."""
@@ -172,6 +175,8 @@ class Checkpoint(Folder):
         if named := self._named_weights():
             self._fetch([named])
             return _shards(self._weight_map(named)) if named.endswith(".json") and self._has(named) else [named]
+        if not self._has(WEIGHTS):
+            self._require([INDEX])
         if not self._has(INDEX):
             return [WEIGHTS]
         if not self._has(WEIGHTS) and self._hub_has(WEIGHTS):
@@ -248,6 +253,19 @@ class Checkpoint(Folder):
         patterns = ("*", "*/config.json", "snapshots/*/config.json", "*/*.distcp", "*/*_model_states.pt")
         paths = (path for pattern in patterns for path in self.folder.glob(pattern))
         return sorted(path.relative_to(self.folder).as_posix() for path in paths)
+
+    def _deciding_tokenizer_files(self) -> list[str]:
+        """Returns the files that could change the tokenizer. The others repeat what newer files say."""
+        settings = self._optional_json("tokenizer_config.json")
+        lists_tokens = "added_tokens_decoder" in settings  # transformers then reads neither older list of tokens
+        names = ["tokenizer_config.json", "tokenizer.json", "chat_template.jinja", _NAMED_TEMPLATES]
+        if not self._has("tokenizer.json"):
+            names += [*_OLDER_VOCABULARY] if lists_tokens else [*_OLDER_VOCABULARY, "added_tokens.json"]
+        if not lists_tokens and not settings.keys() & {"bos_token", "eos_token", "unk_token"}:
+            names.append("special_tokens_map.json")
+        if not settings.get("chat_template") and not self._has("chat_template.jinja"):
+            names.append("chat_template.json")
+        return names
 
     def _named_templates(self) -> list[str]:
         return [str(path.relative_to(self.folder)) for path in self.folder.glob(_NAMED_TEMPLATES)]

@@ -1,6 +1,7 @@
 """Reads the files of a folder, or of a repository on the Hugging Face Hub."""
 
 import contextlib
+import fnmatch
 import json
 import os
 from collections.abc import Sequence
@@ -45,7 +46,7 @@ class Folder:
         elif path.exists() or path.is_absolute() or self.name.startswith((".", "~")) or self.name.count("/") > 1:
             raise ValueError(f"{self.name!r} is not a folder; give a checkpoint's folder or its name on the Hub")
         else:
-            self.folder = self._download(first_files, revision)
+            self.folder = self._open_snapshot(first_files, revision)
 
     def check_unchanged(self) -> None:
         """Raises if a file has changed since it was first read, as the files may then be from different saves."""
@@ -67,6 +68,26 @@ class Folder:
     def _fetch(self, names: Sequence[str]) -> None:
         if self._on_hub and not all(map(self._has, names)):
             self._download(names, revision=self.folder.name)  # a snapshot's folder is named after its commit
+
+    def _require(self, patterns: Sequence[str]) -> None:
+        """Raises if the repository has a file of these names that is not in the Hub's cache."""
+        listed = (name for pattern in patterns for name in fnmatch.filter(self._cached_listing(), pattern))
+        if name := next((name for name in listed if not self._has(name)), None):
+            raise ValueError(
+                f"{self.name!r} needs its {name}, which is not in the Hub cache and could not be downloaded; "
+                f"with a network, run `hf download {self.name} {name}`"
+            )
+
+    def _cached_listing(self) -> list[str]:
+        """Returns the repository's files, as the Hub's client noted them. Its early versions note none."""
+        if not self._on_hub:
+            return []
+        import huggingface_hub
+
+        with contextlib.suppress(Exception):  # those versions lack both the function and its error
+            tree = huggingface_hub.get_cached_repo_tree(self.name, revision=self.folder.name, cache_dir=self._cache_dir)
+            return [file.path for file in tree]
+        return []
 
     def _optional_json(self, name: str) -> dict[str, Any]:
         return self.read_json(name) if self._has(name) else {}
@@ -102,6 +123,21 @@ class Folder:
         if not isinstance(content, dict):
             raise ValueError(f"{self.folder / name} must hold a JSON object, not a {type(content).__name__}")
         return content
+
+    def _open_snapshot(self, names: Sequence[str], revision: str | None) -> Path:
+        """Without a network, the cache may lack some of these files. Whoever needs one calls `_require`."""
+        from huggingface_hub import errors, snapshot_download
+
+        try:
+            return self._download(names, revision)
+        except ValueError as error:
+            if isinstance(error.__cause__, errors.LocalEntryNotFoundError):
+                with contextlib.suppress(errors.LocalEntryNotFoundError):
+                    options: dict[str, Any] = {"cache_dir": self._cache_dir, "local_files_only": True}
+                    self.folder = Path(snapshot_download(self.name, revision=revision, allow_patterns=[], **options))
+                    if self._cached_listing():
+                        return self.folder
+            raise
 
     def _download(self, names: Sequence[str], revision: str | None) -> Path:
         from huggingface_hub import errors, snapshot_download

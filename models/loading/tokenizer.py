@@ -4,8 +4,6 @@
 rules for splitting and joining text. A wrong name then loses spaces, and versions differ in which names they trust.
 """
 
-import contextlib
-import importlib
 import inspect
 import json
 import logging
@@ -13,7 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...checks import with_integers
 from ..hf_config import import_transformers
+from .sentencepiece_files import SENTENCEPIECE_FILES, from_sentencepiece
 
 logger = logging.getLogger("jax_runner")
 
@@ -27,14 +27,16 @@ _IGNORED_FIELDS = (
     "tokenizer_file",
     "vocab_file",
 )
-_SAMPLE = "Interpreters and compilers tested 1,024 unrelated kernels, then the café's naïve scheduler."
+_SAMPLE = "go to the end"
 
 
 def load_tokenizer(folder: Path, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
     """`folder` is a scratch copy of the other files. `settings` are tokenizer_config.json's, `config` config.json's."""
     transformers = import_transformers()
+    if not isinstance(length := settings.get("model_max_length"), int | float | None):
+        raise ValueError(f"tokenizer_config.json has model_max_length={length!r:.80}; it must be a number")
     kept = {name: value for name, value in settings.items() if name not in _IGNORED_FIELDS}
-    (folder / "tokenizer_config.json").write_text(json.dumps(kept))
+    (folder / "tokenizer_config.json").write_text(json.dumps(with_integers(kept)))
     classes = _named_classes(settings, config)
     if (folder / "tokenizer.json").is_file():
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
@@ -42,12 +44,13 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any], config: Mapping[st
             _name_special_tokens(tokenizer, classes[0])
             tokenizer.padding_side = settings.get("padding_side") or classes[0].padding_side
             tokenizer.model_input_names = settings.get("model_input_names") or classes[0].model_input_names
+            tokenizer = _with_prefix_space(tokenizer, folder, settings, config)
     elif (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
         tokenizer = _byte_level_class(folder, classes).from_pretrained(folder)
-    elif (folder / "tokenizer.model").is_file():
+    elif found := [folder / name for name in SENTENCEPIECE_FILES if (folder / name).is_file()]:
         if "auto_map" in settings and not _named_classes(settings, {}):
             raise ValueError("it needs the checkpoint's own code, which is never run")
-        tokenizer = _from_sentencepiece(folder, classes, settings)
+        tokenizer = from_sentencepiece(found[0], classes, settings)
     elif (folder / "vocab.txt").is_file():
         tokenizer = transformers.BertTokenizer.from_pretrained(folder)
     else:
@@ -97,29 +100,30 @@ def _byte_level_class(folder: Path, classes: list[Any]) -> Any:
     return import_transformers().GPT2Tokenizer
 
 
-def _from_sentencepiece(folder: Path, classes: list[Any], settings: Mapping[str, Any]) -> Any:
-    """transformers converts the file by a class's rules, so SentencePiece itself judges which class has it right."""
+def _with_prefix_space(tokenizer: Any, folder: Path, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
+    """Where `add_prefix_space` disagrees with tokenizer.json, transformers' choice of a class decides which counts."""
+    backend = tokenizer.backend_tokenizer
+    adds_space = "".join(backend.encode("a", add_special_tokens=False).tokens).startswith(("Ġ", "▁"))
+    if settings.get("add_prefix_space") in (None, adds_space):
+        return tokenizer
     transformers = import_transformers()
-    generic = transformers.PreTrainedTokenizerFast
-    named = [one for one in classes if one.vocab_files_names.get("vocab_file") == "tokenizer.model"]
-    first_choice = next((one for one in named if one is not generic), transformers.LlamaTokenizer)
-    tokenizer = first_choice.from_pretrained(folder)
-    if settings.get("add_prefix_space") is False:  # it is meant to differ
+    model_type = config.get("model_type", "")
+    is_known = model_type in transformers.CONFIG_MAPPING
+    bare_config = transformers.AutoConfig.for_model(model_type) if is_known else transformers.PreTrainedConfig()
+    theirs = transformers.AutoTokenizer.from_pretrained(folder, config=bare_config)
+    own_ids, their_ids = (one.encode(_SAMPLE, add_special_tokens=False) for one in (tokenizer, theirs))
+    if their_ids == own_ids:
         return tokenizer
-
-    processor = importlib.import_module("sentencepiece").SentencePieceProcessor(str(folder / "tokenizer.model"))
-    expected = processor.encode(_SAMPLE)
-    if tokenizer.encode(_SAMPLE, add_special_tokens=False) == expected:
-        return tokenizer
-    with contextlib.suppress(Exception):  # early versions can't convert every kind
-        other = generic.from_pretrained(folder)
-        if other.encode(_SAMPLE, add_special_tokens=False) == expected:
-            return other
-    logger.warning("transformers splits text otherwise than tokenizer.model does; upgrade it, or add a tokenizer.json")
-    return tokenizer
+    if tokenizer.decode(their_ids).strip() != tokenizer.decode(own_ids).strip():  # the class is another vocabulary's
+        raise ValueError(
+            f"tokenizer_config.json has add_prefix_space={not adds_space}, which tokenizer.json contradicts; "
+            "remove that field, or correct its tokenizer_class"
+        )
+    return theirs
 
 
 def _warn_of_conflicts(tokenizer: Any, settings: Mapping[str, Any]) -> None:
+    """transformers settles each of these in the same way."""
     backend = tokenizer.backend_tokenizer
     added_ids = backend.encode("").ids
     if tokenizer.bos_token_id != tokenizer.eos_token_id:
@@ -131,11 +135,6 @@ def _warn_of_conflicts(tokenizer: Any, settings: Mapping[str, Any]) -> None:
                     name,
                     wanted,
                 )
-    adds_space = "".join(backend.encode("a", add_special_tokens=False).tokens).startswith(("Ġ", "▁"))
-    if settings.get("add_prefix_space") not in (None, adds_space):
-        logger.warning(
-            "tokenizer_config.json has add_prefix_space=%s, but tokenizer.json differs and is followed", not adds_space
-        )
     for listed_id, token in settings.get("added_tokens_decoder", {}).items():
         token_id = backend.token_to_id(token["content"])
         if token_id != int(listed_id):

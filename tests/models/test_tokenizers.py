@@ -82,7 +82,9 @@ def test_the_class_name_changes_nothing(tmp_path, build, model_type, named):
     "settings",
     [
         {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}},
-        {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True},
+        {"tokenizer_class": "PreTrainedTokenizerFast", "add_prefix_space": True},
+        {"tokenizer_class": "Own", "add_prefix_space": True},
+        {"model_max_length": 32.0},
         {"tokenizer_file": "/home/trainer/tokenizer.json"},
         {"fast_tokenizer_files": ["tokenizer.4.0.json"]},
         {"extra_special_tokens": [END]},
@@ -117,13 +119,36 @@ def test_padding_truncation_and_dropout_from_training_are_off(tmp_path):
         (with_dummy_space, "add_bos_token", False, True),
         (with_dummy_space, "add_eos_token", True, True),
         (with_dummy_space, "add_bos_token", True, False),
-        (byte_level, "add_prefix_space", True, True),
         (with_dummy_space, "add_prefix_space", True, False),
     ],
 )
 def test_the_post_processor_decides_on_bos_and_eos(tmp_path, caplog, build, name, value, warns):
     assert_same(load(tmp_path, build(), tokenizer_class="LlamaTokenizer", **SPECIALS, **{name: value}), build())
     assert (f"{name}={value}" in caplog.text) == warns
+
+
+def test_add_prefix_space_is_followed_where_transformers_follows_it(tmp_path):
+    expected = byte_level()
+    expected.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    loaded = load(tmp_path, byte_level(), "gpt2", tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
+    assert loaded.encode("to go") == expected.encode("to go").ids != byte_level().encode("to go").ids
+    by_type = load(tmp_path, byte_level(), "gpt2", add_prefix_space=True)
+    assert by_type.encode("to go") == expected.encode("to go").ids
+
+
+def test_add_prefix_space_never_brings_in_the_rules_of_another_vocabulary(tmp_path):
+    """Later versions of transformers see that the class is wrong, and early ones would lose the spaces."""
+    try:
+        loaded = load(tmp_path, byte_level(), tokenizer_class="LlamaTokenizer", add_prefix_space=True, **SPECIALS)
+    except ValueError as error:
+        assert "add_prefix_space=True, which tokenizer.json contradicts" in str(error)
+    else:
+        assert_same(loaded, byte_level())
+
+
+def test_a_length_that_is_text_is_refused_before_it_breaks_an_encoding(tmp_path):
+    with pytest.raises(ValueError, match="model_max_length='8192'; it must be a number"):
+        load(tmp_path, byte_level(), model_max_length="8192")
 
 
 def test_the_side_to_pad_is_the_named_classes(tmp_path):
