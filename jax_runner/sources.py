@@ -22,6 +22,7 @@ from .models.loading.origin import Origin
 from .models.loading.pooling import TaskOptions, with_pooler
 from .models.loading.quantized.planning import with_fp8
 from .models.loading.shapes import has_fp8_cache, tensor_names, with_quantization, with_stored_head
+from .models.loading.task_heads import check_task
 from .models.loading.tensor_files import fingerprint
 from .models.loading.updates import read_updates
 from .models.loading.weights import abstract_model, load_weights, random_weights
@@ -138,6 +139,7 @@ def with_task(
         [head, *_] = family.sources(config).get("head", [Source("head")])
         return not reads_tensors or any(name.startswith(f"{head.name}.") for name in tensor_names(checkpoint, family))
 
+    check_task(raw_config, family, checkpoint, chooses_task=options.convert == "embed" or options.runner == "generate")
     task = TaskOptions(options.runner, options.convert, options.pooler_config)
     return with_pooler(config, family, raw_config, checkpoint, task, has_head)
 

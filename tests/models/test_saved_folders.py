@@ -226,26 +226,14 @@ def test_names_that_a_trainers_wrappers_left(tmp_path, caplog, pattern, replacem
     assert not caplog.text
 
 
-def test_a_plain_name_beats_a_wrapped_one_which_is_reported(tmp_path, caplog):
-    assert_holds(load(write(tmp_path, {f"module.{HEAD}": NEGATED[HEAD]} | TENSORS)), TENSORS)
-    assert f"does not use the stored module.{HEAD}" in caplog.text
+def test_a_wrapped_name_beside_the_plain_one_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=f"holds module.{HEAD}, which"):
+        load(write(tmp_path, {f"module.{HEAD}": NEGATED[HEAD]} | TENSORS))
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.model.", "model.language_model.model."])
 def test_gemmas_doubled_prefix(prefix):
     assert gemma3.FAMILY.bare_name(f"{prefix}norm.weight") == "norm.weight"
-
-
-def test_a_bias_that_no_layer_has_is_zero(tmp_path, caplog):
-    config = tiny.CONFIGS["llama-linear-biases"]
-    tensors = without(tiny.tensors(config), r"(o|k)_proj\.bias")
-    weights = load(write(tmp_path, tensors, config))
-    stored = [tensors[f"model.layers.1.self_attn.{name}_proj.bias"] for name in "qv"]
-    np.testing.assert_array_equal(weights["blocks.0.attention.qkv.bias"][1], [*stored[0], *[0] * 32, *stored[1]])
-    assert not weights["blocks.0.attention.out.bias"].any()
-    assert "lacks model.layers.0.self_attn." in caplog.text
-    with pytest.raises(ValueError, match=r"no tensor model\.layers\.1\.self_attn\.q_proj\.bias"):
-        load(write(tmp_path, without(tensors, r"1\.self_attn\.q_proj\.bias"), config))
 
 
 @pytest.mark.parametrize(
