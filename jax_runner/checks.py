@@ -64,12 +64,15 @@ def optional_integer(name: str, value: Any, low: float = -math.inf, high: float 
 
 
 def with_integers(value: Any) -> Any:
-    """Returns a copy of a JSON value in which whole numbers, which some tools write as 32.0, are integers."""
+    """Returns a copy of a JSON value in which whole numbers, which some tools write as 32.0, are integers.
+
+    A float that is too large to be exact stays one, since it may have lost digits.
+    """
     if isinstance(value, Mapping):
         return {name: with_integers(inner) for name, inner in value.items()}
     if isinstance(value, list):
         return [with_integers(inner) for inner in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def number(name: str, value: Any, low: float, high: float, *, above_low: bool = False) -> float:

@@ -49,9 +49,8 @@ class Family:
     older_names: tuple[tuple[str, str], ...] = ()  # the end of a tensor's name in early checkpoints, and today's
     # A pattern for the tensors that loading and `update_weights` skip. Both refuse any other that fills no weight.
     unused_tensors: str = UNUSED_TENSORS
-    optional_biases: str | None = (
-        None  # a pattern for those that are zero if no layer stores them; None: all are needed
-    )
+    # A pattern for the biases that are zero if no layer stores them. None: all are needed.
+    optional_biases: str | None = None
     has_mtp_layers: bool = False  # a checkpoint's layers past the model's last predict further tokens, and are skipped
     interleaves_experts: bool = False  # they are stored as [experts, in, out], where gate and up alternate
     fields_by_layer: tuple[str, ...] = ()  # those that `configure` follows in a `per_layer_config`

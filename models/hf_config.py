@@ -32,10 +32,8 @@ def import_transformers() -> ModuleType:
 
 def with_integer_fields(raw_config: Mapping[str, Any], config_class: type) -> dict[str, Any]:
     """Applies `with_integers` to all fields but those that transformers' class wants as floats."""
-    owners = (
-        *config_class.__mro__,
-        inspect.getattr_static(config_class, "__init__"),
-    )  # versions declare them in either
+    # Its versions declare the fields either on the class or in `__init__`.
+    owners = *config_class.__mro__, inspect.getattr_static(config_class, "__init__")
     declared = (field for owner in owners for field in inspect.get_annotations(owner).items())
     floats = {name for name, kind in declared if "float" in str(kind)} | {*ROPE_SPELLINGS, *_SHARED_BY_ROPE_TYPES}
     fields = {name: value if name in floats else with_integers(value) for name, value in raw_config.items()}

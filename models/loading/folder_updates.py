@@ -45,5 +45,5 @@ def _check_scheme(layout: WeightLayout, piece: Piece, matrix: StoredMatrix | Non
     stored = None if matrix is None else matrix.format.scheme
     if stored != scheme and not (stored is None and scheme.kind == "fp8"):
         raise ValueError(
-            f"the folder's {piece.name} is {stored or 'not quantized'}, and this model keeps it in {scheme}"
+            f"the folder's {piece.name} is {stored or 'in another form'}, and this model keeps it in {scheme}"
         )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ... import checks
 from .entries import KNOWN_KEYS, PROMPT_KEYS, Entry, api_entry, entry_of, field_name, is_api_request
 from .source import MAX_ENTRY_CHARS, PromptSource, too_long
 
@@ -15,7 +16,6 @@ _INTEGER_KEYS = frozenset(
     {"n", "top_k", "seed", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs", "truncate_prompt_tokens"}
     | {key for key in KNOWN_KEYS if key.endswith("token_ids")}
 )
-_MAX_EXACT_FLOAT = 2**53
 
 
 def read_json_lines(source: PromptSource) -> Iterator[Entry]:
@@ -171,14 +171,8 @@ def _entry(source: PromptSource, number: int, name: str, size: int, value: Any) 
             "(a file that is one array of prompts needs --input-format json)"
         )
     for key in _INTEGER_KEYS & fields.keys():
-        given = fields[key]
-        fields[key] = list(map(_as_integer, given)) if isinstance(given, list) else _as_integer(given)
+        fields[key] = checks.with_integers(fields[key])  # pandas writes 20 as 20.0 in a column that has gaps
     return entry_of(number, name, size, fields)
-
-
-def _as_integer(value: Any) -> Any:
-    """pandas writes 20 as 20.0 in a column that has gaps. A larger float may have lost digits, and is refused later."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < _MAX_EXACT_FLOAT else value
 
 
 def _with_our_names(source: PromptSource, name: str, fields: dict[str, Any]) -> dict[str, Any]:

@@ -6,12 +6,12 @@ import functools
 import json
 from typing import Any
 
+from ... import checks
 from .json_calls import dump_json, load_json
 from .tools import Schema
 from .xml_parameters import TYPE_NAMES, items_of, properties_of, types_of
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}  # templates write them as Python does
-_MAX_EXACT_INTEGER = 2**53  # in a float
 _MAX_DEPTH = 32  # values that lie deeper keep the types that they were written with
 
 
@@ -48,8 +48,8 @@ def _from_text(text: str, types: set[str]) -> Any:
         value = _parse(text)
     except ValueError:
         return text
-    if isinstance(value, float) and value.is_integer() and abs(value) < _MAX_EXACT_INTEGER:
-        value = int(value)
+    if isinstance(value, float):
+        value = checks.with_integers(value)
     if "string" in types and value is None and text != "None" and text.lower() != "null":
         return text  # "none" is often meant as a word
     if not isinstance(value, str) and _fits(value, types):

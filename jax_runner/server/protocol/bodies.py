@@ -9,7 +9,6 @@ from typing import Any
 from ... import checks
 
 MAX_DEPTH = 160  # room for a schema's 128 levels, and far from Python's limit on recursion
-_MAX_INTEGER = 1 << 64  # that any field takes
 _ITEMS_PER_PIECE = 256
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object", bytes: "an upload"}
@@ -77,8 +76,7 @@ def _with_integers(value: Any) -> Any:
     """Takes 20.0 as 20, in lists too. Objects are left as they are, since a template may write their numbers out."""
     if isinstance(value, list) and not {float, list}.isdisjoint(map(type, value)):
         return list(map(_with_integers, value))
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < _MAX_INTEGER
-    return int(value) if is_whole else value
+    return checks.with_integers(value) if isinstance(value, float) else value
 
 
 class BodyFields:
