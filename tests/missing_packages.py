@@ -18,7 +18,6 @@ OPTIONAL = (
     "prometheus_client",
     "python_multipart",
     "sentencepiece",
-    "soundfile",
     "soxr",
     "starlette",
     "uvicorn",

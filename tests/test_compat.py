@@ -23,6 +23,7 @@ from jax_runner.compat.arguments import translate_options
 from jax_runner.compat.names import MODULES
 from tests import reference, tiny_encoders
 from tests.helpers import ROOT, as_prompt, assert_matches, generate, greedy, run_python
+from tests.recordings import encoded
 from tests.test_drafts import NGRAM
 
 CASES = reference.load("llama")[:2]
@@ -222,8 +223,6 @@ def test_sharded_state_loads_beside_the_originals_small_files(vllm, checkpoints,
 
 
 def test_a_recording_is_fetched_once_and_mixed_down(vllm, tmp_path, monkeypatch):
-    import soundfile
-
     source = tmp_path / "source"
     source.mkdir()
     monkeypatch.setattr("jax_runner.compat.assets._SOURCE", source.as_uri())
@@ -231,7 +230,7 @@ def test_a_recording_is_fetched_once_and_mixed_down(vllm, tmp_path, monkeypatch)
     asset = vllm.assets.audio.AudioAsset("winning_call")
     with pytest.raises(ValueError, match=r"put a copy at .*cache/vllm_public_assets/winning_call\.ogg"):
         asset.get_local_path()
-    soundfile.write(source / "winning_call.ogg", [[0.25, 0.75], [-0.5, 0]], 8000, format="WAV", subtype="FLOAT")
+    (source / "winning_call.ogg").write_bytes(encoded([[0.25, 0.75], [-0.5, 0]], 8000))
     asset.get_local_path()
     shutil.rmtree(source)
     samples, sample_rate = asset.audio_and_sample_rate

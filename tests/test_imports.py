@@ -16,7 +16,7 @@ from tests.helpers import ROOT, run_python
 ORDERS = {
     "jax_runner": [
         "cores",
-        "attention checks compilation interrupts isolation",
+        "attention checks compilation interrupts isolation recordings",
         "vllm_options",
         "engine models sampling speculative_config profiling",
         "config",

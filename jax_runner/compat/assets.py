@@ -1,7 +1,6 @@
 """The recordings of vLLM's examples. They are kept where vLLM keeps them, and downloaded at their first use."""
 
 import dataclasses
-import importlib
 import os
 import tempfile
 import urllib.request
@@ -10,10 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from .. import checks
+from ..recordings.process import read_recording
 
 _SOURCE = "https://vllm-public-assets.s3.us-west-2.amazonaws.com/multimodal_asset"
 _NAMES = ("azacinto_foscolo", "mary_had_lamb", "winning_call")
 _TIMEOUT_SECONDS = 30
+_MAX_SECONDS = 3600
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,12 +31,11 @@ class AudioAsset:
     @property
     def audio_and_sample_rate(self) -> tuple[np.ndarray, int]:
         try:
-            soundfile = importlib.import_module("soundfile")
+            samples, sample_rate = read_recording(self.get_local_path().read_bytes(), None, _MAX_SECONDS)
         except ModuleNotFoundError as error:
-            error.add_note("AudioAsset reads its file with soundfile: pip install soundfile soxr")
+            error.add_note("AudioAsset reads its file with PyAV: pip install av soxr")
             raise
-        samples, sample_rate = soundfile.read(self.get_local_path(), dtype="float32", always_2d=True)
-        return samples.mean(axis=1), sample_rate  # from [samples, channels]
+        return samples.copy(), sample_rate  # a script may write to it
 
     def get_local_path(self) -> Path:
         path = _cache_folder() / f"{self.name}.ogg"

@@ -1,6 +1,5 @@
 """`/v1/audio/transcriptions`, through OpenAI's client."""
 
-import io
 import json
 import re
 import shutil
@@ -10,24 +9,17 @@ import pytest
 from transformers import AutoTokenizer
 
 from jax_runner import LLM, SamplingParams
-from jax_runner.server.protocol.recordings import decode_recording, split_at_pauses
+from jax_runner.server.protocol.recordings import split_at_pauses
 from tests import reference
-from tests.helpers import assert_idle, generate, mostly_slow
+from tests.helpers import assert_idle, generate
 from tests.hub import require_checkpoint
+from tests.recordings import encoded
 from tests.server.serving import HEADERS, live_server
 from tests.tiny_encoders import SAMPLE_RATE, clip
 
 LANGUAGES = ["<|en|>", "<|de|>", "<|haw|>"]
 START = "<|startoftranscript|>"
 TASK = "<|transcribe|><|notimestamps|>"
-
-
-def encoded(samples, sample_rate=SAMPLE_RATE, kind="WAV", subtype="FLOAT"):
-    import soundfile
-
-    file = io.BytesIO()
-    soundfile.write(file, samples, sample_rate, subtype, format=kind)
-    return file.getvalue()
 
 
 @pytest.fixture(scope="module")
@@ -96,29 +88,17 @@ def test_a_recording_is_cut_in_its_pauses_and_loses_no_sample():
     assert [len(split_at_pauses(samples[:length], 1000, 30)) for length in (30_000, 30_001)] == [1, 2]
 
 
-@pytest.mark.parametrize(("kind", "subtype", "rate"), [("WAV", "PCM_16", 44_100), ("FLAC", "PCM_24", 96_000)])
-def test_stereo_integers_at_another_rate_are_converted(kind, subtype, rate):
-    stereo = np.stack([clip(2, 4, rate), clip(3, 4, rate)], axis=1)
-    found = decode_recording(encoded(stereo, rate, kind, subtype), SAMPLE_RATE, 4)
-    np.testing.assert_allclose(found, (clip(2, 4) + clip(3, 4)) / 2, rtol=0, atol=1e-3)
-
-
-@pytest.mark.parametrize("form", mostly_slow(["MP3 MPEG_LAYER_III", "OGG VORBIS", "OGG OPUS"], ["MP3 MPEG_LAYER_III"]))
-def test_lossy_formats_are_decoded(form):
-    samples = clip(2, 20)  # more than one block
-    found = decode_recording(encoded(samples, SAMPLE_RATE, *form.split()), SAMPLE_RATE, 60)
-    assert np.corrcoef(found, samples)[0, 1] > 0.95
+def test_a_browsers_recordings_are_heard_to_their_end(transcriber):
+    parts = [encoded(clip(seed, 1.2, 48_000), 48_000, "webm", is_live=True) for seed in (2, 3)]
+    assert transcribe(transcriber, b"".join(parts), language="de").usage.seconds == 3
 
 
 @pytest.mark.parametrize(
     ("make_file", "fields", "words"),
     [
         (lambda: b"", {}, "can't be decoded"),
-        (lambda: b"\0\0\0 ftypM4A " + bytes(99), {}, "convert MP4"),
-        (lambda: encoded(np.zeros(0)), {}, "no samples"),
         (lambda: encoded(np.full(99, np.nan)), {}, "finite"),
-        (lambda: encoded(np.zeros(6 * SAMPLE_RATE), kind="FLAC", subtype="PCM_16"), {}, "more than 5 seconds"),
-        (lambda: encoded(np.zeros((9, 3)), 192_000), {}, "3 channels at 192,000 Hz"),
+        (lambda: encoded(np.zeros(6 * SAMPLE_RATE), form="flac"), {}, "more than 5 seconds"),
         (None, {"response_format": "srt"}, "'srt'"),
         (None, {"timestamp_granularities": ["word", "segment"]}, "timestamp_granularities"),
         (None, {"stream": True}, "stream"),

@@ -1,0 +1,1 @@
+"""Decodes recordings with PyAV, whole or not at all."""
