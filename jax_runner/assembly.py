@@ -19,6 +19,7 @@ from .config import DEFAULT_UTILIZATION, EngineConfig
 from .engine.core import EngineCore
 from .engine.inputs.audio import AudioReader
 from .engine.inputs.input_processor import InputProcessor
+from .engine.inputs.named_prompts import NamedPrompts
 from .engine.inputs.prompt_reader import PooledText
 from .engine.llm_engine import EngineModelConfig
 from .engine.lockstep import Lockstep
@@ -132,7 +133,21 @@ def _pooling_shape(config: ModelConfig) -> PoolingShape | None:
     if (pooler := config.pooler) is None:
         return None
     task = "embed" if pooler.num_labels is None else "classify"
-    return PoolingShape(task, pooler.num_labels or config.hidden_size, pooler.use_activation, pooler.padding_id)
+    prompts = NamedPrompts(
+        texts=dict(pooler.prompts),
+        default_name=pooler.default_prompt_name,
+        are_pooled=pooler.include_prompt,
+        needs_chat_template=pooler.needs_chat_template,
+    )
+    return PoolingShape(
+        task=task,
+        size=pooler.output_size(config.hidden_size),
+        use_activation=pooler.use_activation,
+        prompts=prompts,
+        padding_id=pooler.padding_id,
+        truncate_dim=pooler.truncate_dim,
+        similarity=pooler.similarity,
+    )
 
 
 def _start_device(options: EngineConfig) -> jax.Device:

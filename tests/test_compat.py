@@ -240,8 +240,8 @@ def test_a_recording_is_fetched_once_and_mixed_down(vllm, tmp_path, monkeypatch)
 
 
 def test_pooler_config_reaches_the_engine(vllm, encoders):
-    with pytest.raises(ValueError, match="'max' pooling is not supported"):
-        vllm.LLM(encoders["bert"], pooler_config=vllm.config.PoolerConfig(seq_pooling_type="MAX"))
+    with pytest.raises(ValueError, match="'step' pooling is not supported"):
+        vllm.LLM(encoders["bert"], pooler_config=vllm.config.PoolerConfig(seq_pooling_type="STEP"))
 
 
 PAIR_TEMPLATE = "{% for m in messages %}{{ m.role[0] }}: {{ m.content }} {% endfor %}"

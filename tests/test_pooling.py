@@ -241,33 +241,6 @@ def test_options_that_do_not_apply_are_refused(make_pooler, model, options, mess
         make_pooler(model, **options)
 
 
-@pytest.mark.parametrize(
-    ("flag", "others", "message"), [("max_tokens", [], "'max_tokens' pooling"), ("mean_tokens", ["Dense"], "a Dense")]
-)
-def test_modules_that_are_not_built_are_refused(make_pooler, own_copy, flag, others, message):
-    folder = own_copy("bert")
-    tiny_encoders.write_sentence_modules(folder, flag, normalises=True, others=others)
-    with pytest.raises(ValueError, match=message):
-        make_pooler(folder)
-
-
-@pytest.mark.parametrize(
-    ("file", "settings", "message"),
-    [
-        ("config_sentence_transformers.json", {"prompts": {"q": "Q: "}, "default_prompt_name": "q"}, "put 'Q: '"),
-        ("config_sentence_transformers.json", {"truncate_dim": 8}, "PoolingParams(dimensions=8)"),
-        ("1_Pooling/config.json", {"pooling_mode": "mean", "include_prompt": False}, "include_prompt=False"),
-        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "chat template"),
-        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing_kwargs"),
-    ],
-)
-def test_settings_that_are_not_followed_get_a_warning(make_pooler, own_copy, caplog, file, settings, message):
-    folder = own_copy("bert")
-    (folder / file).write_text(json.dumps(settings))
-    make_pooler(folder)
-    assert message in caplog.text
-
-
 def test_a_tokenizers_mark_for_no_limit_leaves_the_models_own(make_pooler, own_copy):
     folder = own_copy("bert")
     (folder / "sentence_bert_config.json").write_text('{"max_seq_length": Infinity}')

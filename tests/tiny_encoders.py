@@ -152,8 +152,8 @@ def tensors(name):
     return {key: draw(key, shape) for key, shape in shapes.items()}
 
 
-def write_sentence_modules(folder, flag, normalises, others=()):
-    kinds = ["Transformer", "Pooling", *others, *["Normalize"] * normalises]
+def write_sentence_modules(folder, flag, normalises):
+    kinds = ["Transformer", "Pooling", *["Normalize"] * normalises]
     modules = [
         {"idx": index, "name": str(index), "path": f"{index}_{kind}" * bool(index)}
         | {"type": f"sentence_transformers.models.{kind}"}

@@ -1,5 +1,6 @@
 """Rerankers that are language models, such as Qwen3-Reranker. A template makes one prompt of a query and a document."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -86,7 +87,10 @@ def score_by_classifier(llm: LLM, prompts: list[Prompt], **options: Any) -> list
     shape = llm._engine.pooling_processor.shape
     if shape is None or (shape.task, shape.size) != ("classify", 1):
         raise ValueError("score's chat_template needs a classifier with one label, or classifier_from_token")
-    return list(map(ScoringRequestOutput.from_base, llm.encode(prompts, **options)))
+    params = options.pop("pooling_params", None) or PoolingParams()
+    checks.instance("pooling_params", params, PoolingParams, "a PoolingParams")
+    params = dataclasses.replace(params, prompt_name="")  # the template makes the whole prompt
+    return list(map(ScoringRequestOutput.from_base, llm.encode(prompts, params, **options)))
 
 
 def score_by_answer(

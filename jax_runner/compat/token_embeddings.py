@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import checks
 from ..engine.inputs.input_processor import one_each
+from ..engine.inputs.named_prompts import NO_PROMPT
 from ..engine.inputs.prompt_reader import TokenizedPrompt
 from ..engine.inputs.tokenization import read_tokenization
 from ..engine.outputs.pooling_results import PoolingOutput, PoolingRequestOutput, ScoringOutput, ScoringRequestOutput
@@ -93,12 +94,17 @@ def _complete_params(llm: LLM, given: PoolingParams | None) -> CompatPoolingPara
     """A checked copy, with the model's defaults."""
     checks.instance("pooling_params", given, PoolingParams | None, "a PoolingParams")
     given = given or PoolingParams()
-    shape = llm._engine.pooling_processor.shape
-    assert shape is not None
+    config = llm._runner.plan.config
+    assert config.pooler is not None
     checks.one_of("the pooling task", given.task, (TOKEN_EMBED, None))
+    checks.one_of(f"with the task {TOKEN_EMBED!r}, prompt_name", given.prompt_name, (None, NO_PROMPT))
+    if layers := config.pooler.layers:
+        raise ValueError(
+            f"the task {TOKEN_EMBED!r} can't apply the checkpoint's module {layers[0].folder} to each token"
+        )
     return CompatPoolingParams(
-        use_activation=shape.use_activation if given.use_activation is None else given.use_activation,
-        dimensions=checks.optional_integer("dimensions", given.dimensions, 1, shape.size),
+        use_activation=config.pooler.normalizes_tokens if given.use_activation is None else given.use_activation,
+        dimensions=checks.optional_integer("dimensions", given.dimensions, 1, config.hidden_size),
         late_chunking_params=getattr(given, "late_chunking_params", None),
     )
 

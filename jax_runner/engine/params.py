@@ -225,8 +225,10 @@ class PoolingParams:
     use_activation: bool | None = None  # normalising, a softmax or a sigmoid; None: as the checkpoint says
     dimensions: int | None = None  # an embedding is cut to its first, before it is normalised; None: all
     task: str | None = None  # "embed" or "classify"; None: the model's own
+    prompt_name: str | None = None  # of the checkpoint's prompt to put before a text; "": none; None: its default
 
     def __post_init__(self) -> None:
+        checks.instance("prompt_name", self.prompt_name, str | None, "a string")
         checks.instance("use_activation", self.use_activation, bool | None, "True or False")
         self.dimensions = checks.optional_integer("dimensions", self.dimensions, 1)
         checks.one_of("task", self.task, ("embed", "classify", None))

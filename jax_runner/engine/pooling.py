@@ -1,42 +1,59 @@
 """Requests for embeddings, classes and scores, and their results. It runs none of them, so any client can."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import checks
 from .inputs.input_processor import InputProcessor, one_each
+from .inputs.named_prompts import NamedPrompts, text_of, with_prefix
 from .inputs.pairs import PairReader
 from .inputs.prompt_reader import TokenizedPrompt
 from .inputs.prompts import as_prompt_list
-from .inputs.tokenization import read_tokenization
+from .inputs.tokenization import Tokenization, read_tokenization
 from .outputs.pooling_results import PoolingOutput, PoolingRequestOutput, ScoringRequestOutput
 from .params import PoolingParams
 from .records import PoolingValues
 from .request import RequestGroup
 
 _MIN_NORM = 1e-8  # as in PyTorch's cosine
+# By sentence-transformers' names. Distances are negated, so that a higher score is always a better match.
+_SIMILARITIES: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {
+    "cosine": lambda one, other: one @ other / max(float(np.linalg.norm(one) * np.linalg.norm(other)), _MIN_NORM),
+    "dot": np.dot,
+    "euclidean": lambda one, other: -np.linalg.norm(one - other),
+    "manhattan": lambda one, other: -np.abs(one - other).sum(),
+}
 
 
 class PoolingShape(NamedTuple):
     task: str  # "embed" or "classify"
     size: int  # dimensions or labels
     use_activation: bool  # unless a request says otherwise
+    prompts: NamedPrompts
     padding_id: int | None = None  # left off the end of a prompt
+    truncate_dim: int | None = None  # the dimensions that are kept unless a request says otherwise; None: all
+    similarity: str = "cosine"
+
+
+class _Input(NamedTuple):
+    prompt: TokenizedPrompt
+    pooling: PoolingValues
 
 
 @dataclasses.dataclass(frozen=True)
 class Scoring:
     groups: list[RequestGroup]
     pairs: list[tuple[int, int]] | None  # the indices of the embeddings to compare; None: each group is a pair
+    similarity: str
 
     def outputs(self) -> list[ScoringRequestOutput]:
         """Once all its groups have finished."""
         results = pooled_outputs(self.groups)
         if self.pairs is not None:
-            results = [_cosine(results[query], results[document]) for query, document in self.pairs]
+            results = [_compare(self.similarity, results[query], results[document]) for query, document in self.pairs]
         return list(map(ScoringRequestOutput.from_base, results))
 
 
@@ -45,7 +62,7 @@ class PoolingProcessor:
         """`shape` is None for a model that doesn't pool."""
         self.shape = shape
         self._input_processor = input_processor
-        self._reader = input_processor.reader
+        self._reader = input_processor.reader.for_pooling()
         self._pair_reader = PairReader(self._reader)
 
     def process(
@@ -60,10 +77,13 @@ class PoolingProcessor:
     ) -> list[RequestGroup]:
         shape = self._check_task(task)
         prompts = as_prompt_list(prompts)
-        poolings = list(map(self._read_params, one_each("pooling_params", params, len(prompts))))
-        tokenized = self._reader.for_pooling().read_all(prompts, read_tokenization(tokenization_kwargs))
-        tokenized = [_without_padding(prompt, shape.padding_id) for prompt in tokenized]
-        return self._input_processor.make_readers(tokenized, poolings, loras, priority)
+        each_params = list(map(self._read_params, one_each("pooling_params", params, len(prompts))))
+        tokenization = read_tokenization(tokenization_kwargs)
+        texts = []
+        for index, (prompt, own) in enumerate(zip(prompts, each_params, strict=True)):
+            prefix = shape.prompts.choose(own.prompt_name)
+            texts.append(self._read_text(f"prompt {index}", prompt, prefix, own, tokenization))
+        return self._make_groups(texts, loras, priority)
 
     def process_pairs(
         self,
@@ -75,7 +95,7 @@ class PoolingProcessor:
         priority: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> Scoring:
-        """A cross-encoder reads each pair. An embedding model reads each text, and its scores are cosines."""
+        """A cross-encoder reads each pair. An embedding model reads each text, and the vectors are compared."""
         shape = self._check_task(None)
         if shape.task == "classify" and shape.size != 1:
             raise ValueError(f"score needs a classifier with one label, and this one has {shape.size}; use classify")
@@ -83,25 +103,50 @@ class PoolingProcessor:
         documents = as_prompt_list(documents)
         if len(queries) not in (1, len(documents)):
             raise ValueError(f"score got {len(queries)} queries for {len(documents)} documents; give one, or one each")
-        pooling = self._read_params(params)
+        params = self._read_params(params)
         tokenization = read_tokenization(tokenization_kwargs)
         indices = [(index % len(queries), index) for index in range(len(documents))]
         if shape.task == "classify":
             pairs = None
-            prompts = [
-                self._pair_reader.read(index, queries[query], documents[index], tokenization)
+            texts = [
+                self._read_pair(index, queries[query], documents[index], params, tokenization)
                 for query, index in indices
             ]
         else:
             pairs = [(query, len(queries) + document) for query, document in indices]
-            reader = self._reader.for_pooling()
-            prompts = [
-                reader.read(f"{role} {index}", text, tokenization, min_output_tokens=0)
-                for role, texts in (("query", queries), ("document", documents))
-                for index, text in enumerate(texts)
+            query_prefix, document_prefix = shape.prompts.choose_pair(params.prompt_name)
+            texts = [
+                self._read_text(f"{role} {index}", text, prefix, params, tokenization)
+                for role, prefix, own in (("query", query_prefix, queries), ("document", document_prefix, documents))
+                for index, text in enumerate(own)
             ]
-        prompts = [_without_padding(prompt, shape.padding_id) for prompt in prompts]
-        return Scoring(self._input_processor.make_readers(prompts, [pooling] * len(prompts), lora, priority), pairs)
+        return Scoring(self._make_groups(texts, lora, priority), pairs, shape.similarity)
+
+    def _read_text(
+        self, name: str, prompt: Any, prefix: str, params: PoolingParams, tokenization: Tokenization
+    ) -> _Input:
+        if text_of(prompt) is not None:
+            self._check_task(None).prompts.check_text(name, params.prompt_name)
+        elif params.prompt_name:
+            raise ValueError(f"{name} is not text, so it can't have prompt_name={checks.brief(params.prompt_name)}")
+        else:
+            prefix = ""
+        tokenized = self._reader.read(name, with_prefix(prefix, prompt), tokenization, min_output_tokens=0)
+        return _Input(tokenized, self._pooling_values(params, prefix, tokenization))
+
+    def _read_pair(
+        self, index: int, query: Any, document: Any, params: PoolingParams, tokenization: Tokenization
+    ) -> _Input:
+        prompts = self._check_task(None).prompts
+        prefix = prompts.choose(params.prompt_name)
+        prompts.check_text(f"pair {index}", params.prompt_name)
+        tokenized = self._pair_reader.read(index, with_prefix(prefix, query), document, tokenization)
+        return _Input(tokenized, self._pooling_values(params, prefix, tokenization))
+
+    def _make_groups(self, inputs: Sequence[_Input], loras: Any, priority: Any) -> list[RequestGroup]:
+        padding_id = self._check_task(None).padding_id
+        prompts = [_without_padding(one.prompt, padding_id) for one in inputs]
+        return self._input_processor.make_readers(prompts, [one.pooling for one in inputs], loras, priority)
 
     def _check_task(self, task: str | None) -> PoolingShape:
         if self.shape is None:
@@ -112,15 +157,24 @@ class PoolingProcessor:
             raise ValueError(f"this model can {self.shape.task}, but not {task}; {advice}")
         return self.shape
 
-    def _read_params(self, params: PoolingParams | None) -> PoolingValues:
+    def _read_params(self, params: PoolingParams | None) -> PoolingParams:
+        """Returns a checked copy."""
         checks.instance("pooling_params", params, PoolingParams | None, "a PoolingParams")
         params = PoolingParams() if params is None else params.clone()
         shape = self._check_task(params.task)
         if params.dimensions is not None and shape.task != "embed":
             raise ValueError(f"dimensions={params.dimensions} applies to embeddings, and this model classifies")
+        checks.optional_integer("dimensions", params.dimensions, 1, shape.size)
+        return params
+
+    def _pooling_values(self, params: PoolingParams, prefix: str, tokenization: Tokenization) -> PoolingValues:
+        shape = self._check_task(None)
         return PoolingValues(
-            dimensions=checks.integer("dimensions", params.dimensions or shape.size, 1, shape.size),
+            dimensions=params.dimensions or min(shape.truncate_dim or shape.size, shape.size),
             use_activation=shape.use_activation if params.use_activation is None else params.use_activation,
+            # sentence-transformers doesn't normalise what truncate_dim leaves, unless its caller asks.
+            cuts_last=params.dimensions is None and params.use_activation is None,
+            num_unpooled=shape.prompts.count_unpooled(prefix, self._reader, tokenization.add_special_tokens),
         )
 
 
@@ -149,14 +203,13 @@ def _without_padding(prompt: TokenizedPrompt, padding_id: int | None) -> Tokeniz
     return prompt if length == len(prompt.token_ids) else prompt._replace(token_ids=prompt.token_ids[:length])
 
 
-def _cosine(
-    query: PoolingRequestOutput[PoolingOutput], document: PoolingRequestOutput[PoolingOutput]
+def _compare(
+    similarity: str, query: PoolingRequestOutput[PoolingOutput], document: PoolingRequestOutput[PoolingOutput]
 ) -> PoolingRequestOutput[PoolingOutput]:
     first, second = (one.outputs.data.astype(np.float64) for one in (query, document))
-    cosine = first @ second / max(float(np.linalg.norm(first) * np.linalg.norm(second)), _MIN_NORM)
     return PoolingRequestOutput(
         request_id=f"{query.request_id}_{document.request_id}",
-        outputs=PoolingOutput(np.array([cosine], np.float32)),
+        outputs=PoolingOutput(np.array([_SIMILARITIES[similarity](first, second)], np.float32)),
         prompt_token_ids=query.prompt_token_ids + document.prompt_token_ids,
         num_cached_tokens=query.num_cached_tokens + document.num_cached_tokens,
     )

@@ -127,6 +127,8 @@ class AudioFeatures(NamedTuple):
 class PoolingValues(NamedTuple):
     dimensions: int  # how many of the result's first entries are kept
     use_activation: bool
+    cuts_last: bool = False  # the activation sees the other entries too
+    num_unpooled: int = 0  # how many of the prompt's first tokens an encoder leaves out of its pooling
 
 
 class Admission(NamedTuple):
@@ -142,6 +144,7 @@ class Admission(NamedTuple):
     sampling: SamplingValues
     processors: LogitsProcessorParams | None  # None: the logits stay as they are
     first_text_len: int | None = None  # where a pair's second token type starts; None: it has only the first
+    pooling: PoolingValues | None = None  # None: its prompt leads to tokens
     encoder_pages: Sequence[int] = ()
     audio_to_encode: AudioFeatures | None = None  # None unless those pages are still to be filled
 

@@ -138,8 +138,8 @@ def _last_hidden_states(plan: RunnerPlan) -> LastHiddenStates:
     num_slots = plan.limits.max_num_seqs
     query_len = plan.spec.decode_query_len
     hidden = _hidden_states(plan, num_slots * query_len)
-    if plan.config.is_bidirectional:
-        hidden = hidden.update(dtype="float32")  # they are pooled already
+    if plan.config.is_bidirectional and plan.config.pooler is not None:  # they are pooled already
+        hidden = hidden.update(shape=(num_slots, len(plan.config.pooler.methods) * hidden.shape[1]), dtype="float32")
     return LastHiddenStates(hidden, _integers(num_slots), _integers(num_slots) if query_len > 1 else None)
 
 

@@ -25,7 +25,7 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
         max_positions=fields.size(hf_config, "max_position_embeddings"),
         dtype=dtype,
         layers=(layer,) * fields.size(hf_config, "num_hidden_layers", fields.MAX_LAYERS),
-        pooler=PoolerSpec(method="cls"),
+        pooler=PoolerSpec(methods=("mean",)),
         generates=False,
         intermediate_size=fields.size(hf_config, "intermediate_size"),
         activation=fields.activation(hf_config, "hidden_act"),

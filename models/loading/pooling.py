@@ -9,21 +9,19 @@ from ..config import ModelConfig
 from ..decoder import Decoder
 from ..families import fields
 from ..family import Family, RawConfig
-from ..layers.pooler import PoolerActivation, PoolerSpec
+from ..layers.pooler import PoolerSpec
 from ..registry import CLASSIFIER_SUFFIX, read_config
 from .checkpoint import Checkpoint
-from .sentence_transformers import SentenceModules, read_sentence_modules
+from .pooler_weights import open_pooler_files
+from .sentence_modules import pooler_layers, pooling_methods, torch_activation
+from .sentence_transformers import SentenceSettings, read_sentence_settings, tokenizer_length
 
 logger = logging.getLogger("jax_runner")
 
 _MAX_LABELS = 1 << 20
 _METHOD_KEYS = ("pooling_type", "seq_pooling_type")
-_PROBLEM_ACTIVATIONS: dict[str | None, PoolerActivation] = {
-    "regression": "identity",
-    "single_label_classification": "softmax",
-    "multi_label_classification": "sigmoid",
-}
-_TORCH_ACTIVATIONS: dict[str, PoolerActivation] = {"Identity": "identity", "Sigmoid": "sigmoid", "Softmax": "softmax"}
+_ENCODER_METHODS = ("mean", "cls", "last", "max", "mean_sqrt_len_tokens", "weightedmean")
+_OLDER_ACTIVATION_KEY = "sbert_ce_default_activation_function"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,60 +54,129 @@ def with_pooler(
     classifies = options.convert == "classify" or (is_classifier and options.convert != "embed")
     may_generate = config.generates and not asks_to_pool and not classifies
     try:
-        modules = read_sentence_modules(checkpoint)
-        if may_generate and modules is None:
+        settings = read_sentence_settings(checkpoint)
+        if may_generate and settings is None:
             return config
-        pooler = _choose_pooler(config, modules or SentenceModules(), options.pooler_config or {}, classifies)
+        pooler = _choose_pooler(config, family, raw_config, checkpoint, settings, options, classifies)
+        if pooler.layers and family.build is not Decoder:
+            raise ValueError(
+                f"{family.architecture} is your own architecture, which takes no modules after its pooling"
+            )
+        if may_generate:
+            open_pooler_files(pooler.layers, checkpoint)
     except ValueError as error:
         if not may_generate:
             raise
         logger.warning("this model can't embed, and only generates: %s", error)
         return config
-    if classifies:
-        if family.build is not Decoder:
-            raise ValueError(f"{family.architecture} is your own architecture, which can embed but not classify")
-        hf_config = read_config(family, raw_config)
-        num_labels = fields.checked_size("num_labels", hf_config.num_labels, _MAX_LABELS)
-        activation = _classifier_activation(raw_config, modules, num_labels)
-        padding_id = None if config.is_bidirectional else getattr(hf_config, "pad_token_id", None)
-        pooler = dataclasses.replace(pooler, num_labels=num_labels, activation=activation, padding_id=padding_id)
-    generates = may_generate and (config.tied_embeddings or has_head())
+    generates = may_generate and pooler.num_labels is None and (config.tied_embeddings or has_head())
     return dataclasses.replace(config, pooler=pooler, generates=generates)
 
 
 def _choose_pooler(
-    config: ModelConfig, modules: SentenceModules, pooler_config: Mapping[str, Any], classifies: bool
+    config: ModelConfig,
+    family: Family,
+    raw_config: RawConfig,
+    checkpoint: Checkpoint,
+    settings: SentenceSettings | None,  # None: the checkpoint has no list of modules
+    options: TaskOptions,
+    classifies: bool,
 ) -> PoolerSpec:
+    methods, use_activation = _read_pooler_config(options.pooler_config or {})
+    is_cross_encoder = settings is not None and settings.is_cross_encoder
+    scores_by_modules = is_cross_encoder and bool(settings and settings.modules) and options.convert != "embed"
+    is_plain = settings is None or (is_cross_encoder and not classifies and not scores_by_modules)
+    if settings is None or is_plain:
+        is_theirs = _has_cross_encoder_fields(raw_config) if classifies else config.is_bidirectional
+        settings = SentenceSettings(max_seq_len=tokenizer_length(checkpoint) if is_theirs else None)
+    elif classifies and not is_cross_encoder:  # its modules and prompts are for embeddings
+        settings = settings._replace(modules=(), prompts=(), default_prompt_name=None, needs_chat_template=False)
+
+    pooling = settings.modules[0] if settings.modules else None
+    default = "last" if not config.is_bidirectional else "cls" if classifies else "mean"
+    methods = methods or (pooling_methods(pooling) if pooling else (default,))
+    _check_methods(config, methods)
+    layers = pooler_layers(settings.modules[1:], len(methods) * config.hidden_size, scores_by_modules)
+    pooler = PoolerSpec(
+        methods=methods,
+        layers=layers,
+        max_seq_len=settings.max_seq_len,
+        lowercases=settings.lowercases,
+        prompts=settings.prompts,
+        default_prompt_name=settings.default_prompt_name,
+        include_prompt=pooling is None or bool(pooling.settings.get("include_prompt", True)),
+        needs_chat_template=settings.needs_chat_template,
+    )
+    if classifies or scores_by_modules:
+        pooler = dataclasses.replace(pooler, use_activation=use_activation is not False)
+        return _as_classifier(pooler, config, family, raw_config, settings)
+
+    ends_normalized = bool(layers) and layers[-1].kind == "normalize"
+    # An encoder with no modules is sentence-transformers' default, and a language model with none is vLLM's.
+    normalizes = ends_normalized or (is_plain and not config.is_bidirectional)
+    return dataclasses.replace(
+        pooler,
+        layers=layers[:-1] if ends_normalized else layers,  # a request may leave that one out
+        use_activation=normalizes if use_activation is None else use_activation,
+        normalizes_tokens=(normalizes or is_plain) if use_activation is None else use_activation,
+        truncate_dim=settings.truncate_dim,
+        similarity=settings.similarity,
+    )
+
+
+def _read_pooler_config(pooler_config: Mapping[str, Any]) -> tuple[Any, bool | None]:
+    """Returns the methods and whether to use the activation. Either is None if it isn't given."""
     given = {name: value for name, value in pooler_config.items() if value is not None}
     if unknown := [name for name in given if name not in (*_METHOD_KEYS, "use_activation")]:
         raise ValueError(f"pooler_config has {unknown[0]!r}; only seq_pooling_type and use_activation are supported")
-    allowed = ("cls", "mean", "last") if config.is_bidirectional else ("last",)
-    if modules.unbuilt:
-        raise ValueError(f"modules.json has a {modules.unbuilt[0]} module, which is not supported")
-    method: Any = allowed[0] if classifies else modules.method or allowed[0]
-    method = next((str(given[name]).lower() for name in _METHOD_KEYS if name in given), method)
-    if method not in allowed:
-        raise ValueError(f"{method!r} pooling is not supported with {config.architecture}, only {', '.join(allowed)}")
-    use_activation = given.get("use_activation", classifies or modules.normalizes)
-    if not isinstance(use_activation, bool):
+    use_activation = given.get("use_activation")
+    if not isinstance(use_activation, bool | None):
         raise TypeError(f"pooler_config's use_activation must be True or False, not {use_activation!r:.80}")
-    for difference in modules.unfollowed:
-        logger.warning("sentence-transformers would %s", difference)
-    return PoolerSpec(
-        method=method, use_activation=use_activation, max_seq_len=modules.max_seq_len, lowercases=modules.lowercases
-    )
+    return next(((str(given[name]).lower(),) for name in _METHOD_KEYS if name in given), None), use_activation
 
 
-def _classifier_activation(raw_config: RawConfig, modules: SentenceModules | None, num_labels: int) -> PoolerActivation:
-    """sentence-transformers has named it in three places over the years."""
-    settings = raw_config.get("sentence_transformers")
+def _check_methods(config: ModelConfig, methods: tuple[str, ...]) -> None:
+    """A decoder's prompt is chunked and cached, so only its last token's states are at hand."""
+    allowed = _ENCODER_METHODS if config.is_bidirectional else ("last",)
+    if not set(methods) <= set(allowed) or len(methods) > len(allowed):
+        name = "+".join(methods)
+        raise ValueError(f"{name!r} pooling is not supported with {config.architecture}, only {', '.join(allowed)}")
+
+
+def _as_classifier(
+    pooler: PoolerSpec, config: ModelConfig, family: Family, raw_config: RawConfig, settings: SentenceSettings
+) -> PoolerSpec:
+    if pooler.layers:
+        num_labels = pooler.layers[-1].out_size
+        padding_id = None
+    elif family.build is not Decoder:
+        raise ValueError(f"{family.architecture} is your own architecture, which can embed but not classify")
+    else:
+        hf_config = read_config(family, raw_config)
+        num_labels = fields.checked_size("num_labels", hf_config.num_labels, _MAX_LABELS)
+        padding_id = None if config.is_bidirectional else getattr(hf_config, "pad_token_id", None)
+    activation = _classifier_activation(raw_config, settings, num_labels)
+    return dataclasses.replace(pooler, num_labels=num_labels, activation=activation, padding_id=padding_id)
+
+
+def _has_cross_encoder_fields(raw_config: RawConfig) -> bool:
+    """Returns whether config.json was saved by a CrossEncoder from before those had a list of modules."""
+    return "sentence_transformers" in raw_config or _OLDER_ACTIVATION_KEY in raw_config
+
+
+def _classifier_activation(raw_config: RawConfig, settings: SentenceSettings, num_labels: int) -> str:
+    """Returns a CrossEncoder's, which has been saved in three places over the years, or else transformers' own."""
+    stored = raw_config.get("sentence_transformers")
     names = (
-        modules and modules.activation,
-        isinstance(settings, Mapping) and settings.get("activation_fn"),
-        raw_config.get("sbert_ce_default_activation_function"),
+        settings.activation,
+        isinstance(stored, Mapping) and stored.get("activation_fn"),
+        raw_config.get(_OLDER_ACTIVATION_KEY),
     )
     if name := next(filter(None, names), None):
-        if (activation := _TORCH_ACTIVATIONS.get(str(name).rpartition(".")[2])) is None:
-            raise ValueError(f"the activation {name!r} is not supported; these are: {', '.join(_TORCH_ACTIVATIONS)}")
-        return activation
-    return _PROBLEM_ACTIVATIONS.get(raw_config.get("problem_type"), "sigmoid" if num_labels == 1 else "softmax")
+        return torch_activation(name)
+    if settings.is_cross_encoder or _has_cross_encoder_fields(raw_config):
+        return "sigmoid" if num_labels == 1 else "identity"
+    problem_type = raw_config.get("problem_type")
+    if problem_type == "regression":
+        return "identity"
+    return "sigmoid" if num_labels == 1 or problem_type == "multi_label_classification" else "softmax"

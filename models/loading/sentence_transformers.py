@@ -1,96 +1,132 @@
-"""Reads the files in which sentence-transformers describes what follows a checkpoint's transformer."""
+"""Reads the settings with which sentence-transformers would run a checkpoint."""
 
-from collections.abc import Iterator
-from pathlib import PurePosixPath
+import contextlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ... import checks
 from ..families.fields import MAX_POSITIONS
-from .checkpoint import SENTENCE_MODULES, Checkpoint
+from .checkpoint import SENTENCE_MODULES, WEIGHTS, Checkpoint
+from .sentence_modules import SentenceModule, read_modules
 
-_TRANSFORMER_SETTINGS = "sentence_bert_config.json"
 _MODEL_SETTINGS = "config_sentence_transformers.json"
-_BUILT_MODULES = ("Transformer", "Pooling", "Normalize")
-_OLDER_FLAGS = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean", "pooling_mode_lasttoken": "last"}
+# Early versions named the file after the model's family.
+_TRANSFORMER_FILES = [f"sentence_{family}_config.json" for family in ("bert", "roberta", "xlm-roberta")]
+_SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
+_OLDER_KEYS = {"model_args": "model_kwargs", "tokenizer_args": "processor_kwargs", "config_args": "config_kwargs"}
+# Settings that are followed, or change no result, by their dotted paths. Any other that is set is refused.
+_KNOWN_SETTINGS = (
+    *("max_seq_length", "processor_kwargs.model_max_length", "processing_kwargs.text.max_length", "do_lower_case"),
+    *("transformer_task", "modality_config", "module_output_name", "unpad_inputs", "backend"),
+    *("model_kwargs.dtype", "model_kwargs.torch_dtype", "model_kwargs.attn_implementation"),
+    *("processor_kwargs.padding_side", "processing_kwargs.text.padding", "processing_kwargs.text.pad_to_multiple_of"),
+    *("processing_kwargs.chat_template", "processing_kwargs.audio", "processing_kwargs.image"),
+    *("processing_kwargs.video", *(f"{key}.trust_remote_code" for key in _OLDER_KEYS.values())),
+)
 
 
-class SentenceModules(NamedTuple):
-    """The defaults are for a checkpoint that has no such files."""
+class SentenceSettings(NamedTuple):
+    """The defaults are for a checkpoint that has none of these files."""
 
-    method: str | None = None  # of pooling; several are joined by "+"
-    normalizes: bool = True
+    modules: tuple[SentenceModule, ...] = ()  # those after the transformer
+    is_cross_encoder: bool = False
     max_seq_len: int | None = None
     lowercases: bool = False
-    activation: str | None = None  # a cross-encoder's, as a class of PyTorch
-    unbuilt: tuple[str, ...] = ()  # the kinds of its other modules
-    unfollowed: tuple[str, ...] = ()  # what else sentence-transformers would do, with how to get the same
+    needs_chat_template: bool = False
+    prompts: tuple[tuple[str, str], ...] = ()
+    default_prompt_name: str | None = None
+    truncate_dim: int | None = None
+    similarity: str = "cosine"
+    activation: Any = None  # a cross-encoder's, as the name of a class of PyTorch
 
 
-def read_sentence_modules(checkpoint: Checkpoint) -> SentenceModules | None:
-    folders = _module_folders(checkpoint)
-    if folders is None:
+def read_sentence_settings(checkpoint: Checkpoint) -> SentenceSettings | None:
+    """Returns None without a list of modules, as sentence-transformers then reads none of its other files."""
+    modules = read_modules(checkpoint)
+    if modules is None:
         return None
-    transformer = checkpoint.fetch_json(_TRANSFORMER_SETTINGS)
-    settings = checkpoint.fetch_json(_MODEL_SETTINGS)
-    max_seq_len = transformer.get("max_seq_length") or checkpoint.fetch_json("tokenizer_config.json").get(
-        "model_max_length"
-    )
-    if max_seq_len is not None and not (isinstance(max_seq_len, int | float) and max_seq_len >= 1):
-        raise ValueError(f"the checkpoint has max_seq_length={max_seq_len!r}; it must be a positive integer")
-    pooling = checkpoint.fetch_json(f"{folders['Pooling']}/config.json") if "Pooling" in folders else {}
-    return SentenceModules(
-        method=_pooling_method(pooling, folders["Pooling"]) if "Pooling" in folders else None,
-        normalizes="Normalize" in folders,
-        max_seq_len=None if max_seq_len is None else int(min(max_seq_len, MAX_POSITIONS)),
+    model = checkpoint.fetch_json(_MODEL_SETTINGS)
+    model_type = model.get("model_type", "SentenceTransformer")
+    checks.one_of(f"model_type in {_MODEL_SETTINGS}", model_type, ("SentenceTransformer", "CrossEncoder"))
+    transformer = _read_transformer(checkpoint)
+    length_keys = ("processing_kwargs.text.max_length", "processor_kwargs.model_max_length", "max_seq_length")
+    max_seq_len = next(filter(None, map(transformer.get, length_keys)), None)
+    prompts = _read_prompts(model, has_roles=model_type == "SentenceTransformer")
+    similarity = model.get("similarity_fn_name")
+    return SentenceSettings(
+        modules=tuple(modules),
+        is_cross_encoder=model_type == "CrossEncoder",
+        max_seq_len=tokenizer_length(checkpoint) if max_seq_len is None else _checked_length(max_seq_len),
         lowercases=bool(transformer.get("do_lower_case")),
-        activation=settings.get("activation_fn"),
-        unbuilt=tuple(kind for kind in folders if kind not in _BUILT_MODULES),
-        unfollowed=tuple(_unfollowed(transformer, pooling, settings)),
+        needs_chat_template="message" in transformer.get("modality_config", ()),
+        prompts=tuple(prompts.items()),
+        default_prompt_name=model.get("default_prompt_name"),
+        truncate_dim=checks.optional_integer(f"truncate_dim in {_MODEL_SETTINGS}", model.get("truncate_dim"), 1),
+        similarity=similarity if similarity in _SIMILARITIES else "cosine",  # as in sentence-transformers
+        activation=model.get("activation_fn"),
     )
+
+
+def tokenizer_length(checkpoint: Checkpoint) -> int | None:
+    """Returns the length to which sentence-transformers cuts a text, unless its own files name another."""
+    length = checkpoint.fetch_json("tokenizer_config.json").get("model_max_length")
+    return None if length is None else _checked_length(length)
 
 
 def sentence_files(checkpoint: Checkpoint) -> list[str]:
-    """Those that a save must have too. Some may not exist."""
-    folders = _module_folders(checkpoint)
-    if folders is None or any(kind not in _BUILT_MODULES for kind in folders):
-        return []
-    own = [f"{folder}/config.json" for kind, folder in folders.items() if kind != "Transformer"]
-    return [SENTENCE_MODULES, _TRANSFORMER_SETTINGS, _MODEL_SETTINGS, *own]
+    """Returns the names of the files that a save must have too. Some may not exist."""
+    with contextlib.suppress(ValueError):  # a model with other modules only generates
+        if (modules := read_modules(checkpoint)) is not None:
+            own = [name for module in modules for name in (module.file, f"{module.folder}/{WEIGHTS}")]
+            return [SENTENCE_MODULES, _MODEL_SETTINGS, *_TRANSFORMER_FILES, *own]
+    return []
 
 
-def _module_folders(checkpoint: Checkpoint) -> dict[str, str] | None:
-    """By the name of each module's class. None without the list."""
-    if not (checkpoint.folder / SENTENCE_MODULES).is_file():
-        return None
-    modules = checkpoint.read_any_json(SENTENCE_MODULES)
-    if not isinstance(modules, list) or not all(isinstance(one, dict) and "type" in one for one in modules):
-        raise ValueError(f"{checkpoint.folder / SENTENCE_MODULES} must hold a list of modules, each with a type")
-    folders = {str(one["type"]).rpartition(".")[2]: str(one.get("path", "")) for one in modules}
-    for path in map(PurePosixPath, folders.values()):
-        if path.is_absolute() or ".." in path.parts:
-            raise ValueError(
-                f"{SENTENCE_MODULES} has the path {str(path)!r}; it must be inside the checkpoint's folder"
-            )
-    return folders
+def _read_transformer(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns the Transformer module's settings by their dotted paths."""
+    files = ((name, checkpoint.fetch_json(name)) for name in _TRANSFORMER_FILES)
+    file, stored = next(((name, stored) for name, stored in files if stored), ("", {}))
+    settings = _flatten({_OLDER_KEYS.get(key, key): value for key, value in stored.items()})
+    if unknown := [path for path in settings if path not in _KNOWN_SETTINGS]:
+        raise ValueError(f"{file} has {unknown[0]}={checks.brief(settings[unknown[0]])}, which is not supported")
+    task = settings.get("transformer_task", "feature-extraction")
+    checks.one_of(f"transformer_task in {file}", task, ("feature-extraction", "sequence-classification"))
+    modalities = settings.get("modality_config", {})
+    if not isinstance(modalities, Mapping) or not _is_usual_output(modalities.get("text")):
+        raise ValueError(f"{file} has modality_config={checks.brief(modalities)}, which is not supported")
+    return settings
 
 
-def _unfollowed(transformer: dict[str, Any], pooling: dict[str, Any], settings: dict[str, Any]) -> Iterator[str]:
-    if prompt := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
-        yield f"put {prompt!r} before each text; here, add it yourself"
-    if "message" in (transformer.get("modality_config") or ()):
-        yield "put each text or pair in the chat template; here, apply it yourself"
-    if processing := transformer.get("processing_kwargs"):
-        yield f"tokenize with processing_kwargs={processing!r}; here, pass tokenization_kwargs"
-    if pooling.get("include_prompt") is False:
-        yield "leave a prompt's tokens out of the pooling (include_prompt=False); here, all tokens count"
-    if dimensions := settings.get("truncate_dim"):
-        yield f"cut embeddings to truncate_dim={dimensions!r}; here, pass PoolingParams(dimensions={dimensions!r})"
+def _is_usual_output(text: Any) -> bool:
+    """Returns whether the transformer hands on its last states or its logits, and not such as BERT's own pooling."""
+    if not isinstance(text, Mapping):
+        return text is None
+    return text.get("method") == "forward" and text.get("method_output_name") in ("last_hidden_state", "logits")
 
 
-def _pooling_method(settings: dict[str, Any], folder: str) -> str:
-    if not settings:
-        raise ValueError(f"{SENTENCE_MODULES} has a Pooling module, and {folder}/config.json is missing; copy it too")
-    if mode := settings.get("pooling_mode"):
-        modes = mode if isinstance(mode, list) else [mode]
-        return "+".join("last" if one == "lasttoken" else str(one) for one in modes)
-    flags = [name for name, is_on in settings.items() if name.startswith("pooling_mode_") and is_on]
-    return "+".join(_OLDER_FLAGS.get(name, name.removeprefix("pooling_mode_")) for name in flags) or "mean"
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns the values that are set, by their dotted paths. A known setting is kept whole."""
+    flat = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and prefix + key not in _KNOWN_SETTINGS:
+            flat |= _flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            flat[prefix + key] = value
+    return flat
+
+
+def _read_prompts(model: Mapping[str, Any], has_roles: bool) -> dict[str, str]:
+    """Returns the prompts by name. An embedding model always has one for queries and one for documents."""
+    stored = model.get("prompts") or {}
+    if not isinstance(stored, Mapping) or not all(isinstance(text, str | None) for text in stored.values()):
+        raise ValueError(f"{_MODEL_SETTINGS} has prompts={checks.brief(stored)}; it must map names to texts")
+    prompts = dict.fromkeys(("query", "document") if has_roles else (), "")
+    prompts |= {name: text or "" for name, text in stored.items()}
+    checks.one_of(f"default_prompt_name in {_MODEL_SETTINGS}", model.get("default_prompt_name"), (*prompts, None))
+    return prompts
+
+
+def _checked_length(length: Any) -> int:
+    if not (isinstance(length, int | float) and length >= 1):
+        raise ValueError(f"the checkpoint has max_seq_length={length!r}; it must be a positive integer")
+    return int(min(length, MAX_POSITIONS))

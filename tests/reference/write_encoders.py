@@ -12,7 +12,7 @@ import sentence_transformers
 import torch
 import transformers
 
-from tests import reference, tiny_encoders
+from tests import reference, tiny_encoders, tiny_sentence_models
 from tests.reference.write import CLEAR_LEAD
 
 _LOADING = {"dtype": torch.float32, "attn_implementation": "eager"}
@@ -72,6 +72,26 @@ def describe_tiny(folder, name):
     }
 
 
+def describe_sentence_model(folder, name):
+    texts, query = tiny_sentence_models.TEXTS, tiny_sentence_models.QUERY
+    if name in tiny_sentence_models.CROSS_ENCODERS:
+        model = sentence_transformers.CrossEncoder(str(folder), device="cpu", model_kwargs=_LOADING)
+        if model.config.model_type == "bert":  # as BERT's own tokenizer gives them
+            model.tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+        return {"scores": rounded(model.predict([(query, text) for text in texts], batch_size=1))}
+    model = sentence_transformers.SentenceTransformer(str(folder), device="cpu", model_kwargs=_LOADING)
+    # Without prompts for these roles, both texts get the default one.
+    has_roles = bool(model.prompts["query"])
+    encode_query, encode_document = (model.encode_query, model.encode_document) if has_roles else (model.encode,) * 2
+    return {
+        "embeddings": rounded(model.encode(texts, batch_size=1)),
+        "queries": rounded(model.encode_query(texts, batch_size=1)[:, :8]),
+        "unprompted": rounded(model.encode(texts, prompt="", batch_size=1)[:, :8]),
+        "normalized": rounded(model.encode(texts, normalize_embeddings=True, batch_size=1)[:, :8]),
+        "scores": rounded(model.similarity(encode_query([query]), encode_document(texts, batch_size=1))[0]),
+    }
+
+
 def describe_whisper():
     model = transformers.WhisperForConditionalGeneration.from_pretrained(reference.WHISPER, **_LOADING)
     processor = transformers.WhisperProcessor.from_pretrained(reference.WHISPER)
@@ -91,8 +111,12 @@ def main():
     with tempfile.TemporaryDirectory() as root:
         for name in tiny_encoders.CONFIGS:
             found[name] = describe_tiny(tiny_encoders.write_checkpoint(Path(root, name), name), name)
+        for name in tiny_sentence_models.EMBEDDERS | tiny_sentence_models.CROSS_ENCODERS:
+            found[name] = describe_sentence_model(tiny_sentence_models.write_checkpoint(Path(root, name), name), name)
     passages = [text.strip() for text in reference.PASSAGES]
     found[reference.MINILM] = {"embeddings": embeddings(reference.MINILM, passages, reference.EMBEDDING_SAMPLE)}
+    for name in (reference.ROBERTA, reference.LABSE):
+        found[name] = {"embeddings": embeddings(name, passages, reference.EMBEDDING_SAMPLE)}
     pairs = [(reference.SEARCH, text) for text in reference.PASSAGES]
     found[reference.RERANKER] = {"pair_logits": class_logits(reference.RERANKER, pairs)}
     found[reference.WHISPER] = describe_whisper()

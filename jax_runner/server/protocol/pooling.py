@@ -27,7 +27,7 @@ class EmbeddingCall(ApiCall):
         prompts = read_prompts("input", fields.require("input"), served.options.max_num_queued_reqs)
         self._encoding = fields.take("encoding_format", str, "float")
         checks.one_of("encoding_format", self._encoding, ("float", "base64"))
-        params = PoolingParams(**fields.take_given("dimensions", "use_activation"))
+        params = PoolingParams(**fields.take_given("dimensions", "use_activation", "prompt_name"))
         cache_salt = fields.take_given("cache_salt")
         tokenization = fields.take_given(*_TOKENIZATION_FIELDS)
         fields.refuse_the_rest({"embed_dtype": "float32", "endianness": "little"})
@@ -70,7 +70,7 @@ class RerankCall(ApiCall):
         self._documents = [_read_document(f"documents[{index}]", one) for index, one in enumerate(documents)]
         self._num_results = checks.integer("top_n", fields.take("top_n", default=0), 0) or len(documents)
         self._returns_documents = fields.take("return_documents", bool, True)
-        params = PoolingParams(**fields.take_given("use_activation"))
+        params = PoolingParams(**fields.take_given("use_activation", "prompt_name"))
         tokenization = fields.take_given(*_TOKENIZATION_FIELDS)
         fields.refuse_the_rest()
         self._scoring = served.engine.pooling_processor.process_pairs(
