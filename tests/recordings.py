@@ -14,6 +14,7 @@ FORMATS = {
     "bare mp3": ("mp3", "libmp3lame", {"write_xing": "0", "id3v2_version": "0"}),
     "mpga": ("mp2", "mp2", {}),
     "mpeg": ("mpeg", "mp2", {}),
+    "transport stream": ("mpegts", "aac", {}),
     "aac": ("adts", "aac", {}),
     "opus": ("ogg", "libopus", {}),
     "vorbis": ("ogg", "vorbis", {}),  # FFmpeg's own encoder takes only stereo

@@ -73,6 +73,16 @@ def test_a_file_may_lack_its_length(form):
     assert_holds(decoded(recording(form, is_live=True)), clip(2))
 
 
+def test_a_browsers_clusters_may_lack_their_sizes_too():
+    cluster = b"\x1f\x43\xb6\x75"
+    head, *clusters = recording("webm", seconds=3.0, is_live=True).split(cluster)
+    bodies = [one[9 - one[0].bit_length() :] for one in clusters]  # a size's first byte says how long the size is
+    data = (cluster + b"\x01" + b"\xff" * 7).join([head, *bodies])
+    assert len(bodies) > 1
+    # Chrome may end a slice of a recording with the first byte of the next block.
+    assert_holds(decoded(data + b"\xa3" + data), clip(2, 3.0), clip(2, 3.0))
+
+
 def test_an_mp3_of_varying_bit_rate_needs_no_xing_frame():
     """Its length, if it were guessed from the large frames at its start, would be far too short."""
     loud = np.random.default_rng(0).uniform(-0.5, 0.5, SAMPLE_RATE)

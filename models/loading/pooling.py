@@ -3,13 +3,13 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from ..config import ModelConfig
 from ..decoder import Decoder
 from ..families import fields
 from ..family import Family, RawConfig
-from ..layers.pooler import PoolerSpec
+from ..layers.pooler import PoolerSpec, PoolingMethod
 from ..registry import CLASSIFIER_SUFFIX, read_config
 from .checkpoint import Checkpoint
 from .pooler_weights import open_pooler_files
@@ -64,7 +64,7 @@ def with_pooler(
             )
         if may_generate:
             open_pooler_files(pooler.layers, checkpoint)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         if not may_generate:
             raise
         logger.warning("this model can't embed, and only generates: %s", error)
@@ -82,7 +82,7 @@ def _choose_pooler(
     options: TaskOptions,
     classifies: bool,
 ) -> PoolerSpec:
-    methods, use_activation = _read_pooler_config(options.pooler_config or {})
+    chosen, use_activation = _read_pooler_config(options.pooler_config or {})
     is_cross_encoder = settings is not None and settings.is_cross_encoder
     scores_by_modules = is_cross_encoder and bool(settings and settings.modules) and options.convert != "embed"
     is_plain = settings is None or (is_cross_encoder and not classifies and not scores_by_modules)
@@ -94,8 +94,7 @@ def _choose_pooler(
 
     pooling = settings.modules[0] if settings.modules else None
     default = "last" if not config.is_bidirectional else "cls" if classifies else "mean"
-    methods = methods or (pooling_methods(pooling) if pooling else (default,))
-    _check_methods(config, methods)
+    methods = _checked_methods(config, chosen or (pooling_methods(pooling) if pooling else (default,)))
     layers = pooler_layers(settings.modules[1:], len(methods) * config.hidden_size, scores_by_modules)
     pooler = PoolerSpec(
         methods=methods,
@@ -124,7 +123,7 @@ def _choose_pooler(
     )
 
 
-def _read_pooler_config(pooler_config: Mapping[str, Any]) -> tuple[Any, bool | None]:
+def _read_pooler_config(pooler_config: Mapping[str, Any]) -> tuple[tuple[str, ...] | None, bool | None]:
     """Returns the methods and whether to use the activation. Either is None if it isn't given."""
     given = {name: value for name, value in pooler_config.items() if value is not None}
     if unknown := [name for name in given if name not in (*_METHOD_KEYS, "use_activation")]:
@@ -135,12 +134,13 @@ def _read_pooler_config(pooler_config: Mapping[str, Any]) -> tuple[Any, bool | N
     return next(((str(given[name]).lower(),) for name in _METHOD_KEYS if name in given), None), use_activation
 
 
-def _check_methods(config: ModelConfig, methods: tuple[str, ...]) -> None:
-    """A decoder's prompt is chunked and cached, so only its last token's states are at hand."""
+def _checked_methods(config: ModelConfig, methods: tuple[str, ...]) -> tuple[PoolingMethod, ...]:
+    # A decoder's prompt is chunked and cached, so only its last token's states are at hand.
     allowed = _ENCODER_METHODS if config.is_bidirectional else ("last",)
     if not set(methods) <= set(allowed) or len(methods) > len(allowed):
         name = "+".join(methods)
         raise ValueError(f"{name!r} pooling is not supported with {config.architecture}, only {', '.join(allowed)}")
+    return cast(tuple[PoolingMethod, ...], methods)
 
 
 def _as_classifier(

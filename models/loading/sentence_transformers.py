@@ -106,7 +106,7 @@ def _is_usual_output(text: Any) -> bool:
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Returns the values that are set, by their dotted paths. A known setting is kept whole."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, Mapping) and prefix + key not in _KNOWN_SETTINGS:
             flat |= _flatten(value, f"{prefix}{key}.")
