@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ class StagedSave:
         removed = set(stale) - set(staged)
         changed = {name for name in staged if not self.is_unchanged(name)} | removed
         # New shards have names of their own, and none counts unless an index lists it.
-        shards = {name for name in changed if name.match("model*.safetensors") and str(name) not in entries}
+        shards = {name for name in changed if fnmatch(str(name), "model*.safetensors") and str(name) not in entries}
         weights = [Path(name) for name in entries if Path(name) in changed]
         weights.sort(key=removed.__contains__)
         settings = sorted(changed - shards - set(weights))
