@@ -64,7 +64,9 @@ def run(parsed: argparse.Namespace) -> None:
 
     from ..llm import LLM
     from ..server import RunningServer, bind
+    from ..server.listener import raise_descriptor_limit
 
+    raise_descriptor_limit()
     with contextlib.ExitStack() as stack:
         with contextlib.closing(bind(options)) as bound:
             llm = stack.enter_context(LLM(parsed.model or parsed.named_model, **arguments))

@@ -1,6 +1,7 @@
 """Bounds what the requests in progress hold. Only the server's event loop uses it."""
 
 import contextlib
+from collections import Counter
 from typing import Self
 
 from .options import ServerOptions
@@ -9,17 +10,38 @@ from .protocol.errors import ApiError
 BODIES_IN_MEMORY = 32  # of the largest size
 
 
+class Usage:
+    """How much of one thing the requests in progress hold, by their API key.
+
+    A key may always have its equal part of the limit, so that no other key can shut it out.
+    """
+
+    def __init__(self, limit: int, num_keys: int) -> None:
+        self.limit = limit
+        self.total = 0
+        self._part = limit // max(1, num_keys)
+        self._by_owner: Counter[str | None] = Counter()
+
+    def add(self, owner: str | None, count: int) -> None:
+        self.total += count
+        self._by_owner[owner] += count
+
+    def has_room(self, owner: str | None, count: int) -> bool:
+        return count <= 0 or self._by_owner[owner] + count <= self._part or self.total + count <= self.limit
+
+
 class Capacity:
-    def __init__(self, options: ServerOptions) -> None:
+    def __init__(self, options: ServerOptions, num_keys: int) -> None:
         self.options = options
-        self.num_completions = 0
-        self.num_body_bytes = 0
+        self.completions = Usage(options.max_num_queued_reqs, num_keys)
+        self.body_bytes = Usage(BODIES_IN_MEMORY * options.max_body_bytes, num_keys)
 
 
 class Ticket:
     """One request's share, which it has until its response is over or its client has left."""
 
     def __init__(self, capacity: Capacity) -> None:
+        self.owner: str | None = None  # names its API key, before it holds anything; None: the server has no keys
         self.cleanup = contextlib.ExitStack()  # for whatever else must end then
         self._capacity = capacity
         self._num_completions = 0
@@ -27,10 +49,10 @@ class Ticket:
 
     def hold_completions(self, count: int) -> None:
         """In all, not in addition."""
-        total = self._capacity.num_completions - self._num_completions + count
-        if total > (most := self._capacity.options.max_num_queued_reqs):
-            raise _busy(f"the queue is full, at {most:,} completions")
-        self._capacity.num_completions = total
+        usage = self._capacity.completions
+        if not usage.has_room(self.owner, count - self._num_completions):
+            raise _busy(f"the queue is full, at {usage.limit:,} completions")
+        usage.add(self.owner, count - self._num_completions)
         self._num_completions = count
 
     def add_body_bytes(self, count: int) -> None:
@@ -39,11 +61,11 @@ class Ticket:
 
     def hold_bytes(self, count: int) -> None:
         """In addition, such as those of decoded audio. A request that is alone may have any number."""
-        self._capacity.num_body_bytes += count
+        usage = self._capacity.body_bytes
+        if not usage.has_room(self.owner, count) and usage.total > self._num_body_bytes:
+            raise _busy(f"the requests in progress have {usage.limit:,} bytes together")
+        usage.add(self.owner, count)
         self._num_body_bytes += count
-        most = BODIES_IN_MEMORY * self._capacity.options.max_body_bytes
-        if self._capacity.num_body_bytes > max(most, self._num_body_bytes):
-            raise _busy(f"the requests in progress have {most:,} bytes together")
 
     def check_body_size(self, num_bytes: int) -> None:
         if num_bytes > (most := self._capacity.options.max_body_bytes):
@@ -53,8 +75,8 @@ class Ticket:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._capacity.num_completions -= self._num_completions
-        self._capacity.num_body_bytes -= self._num_body_bytes
+        self._capacity.completions.add(self.owner, -self._num_completions)
+        self._capacity.body_bytes.add(self.owner, -self._num_body_bytes)
         self.cleanup.close()
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+import time
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -10,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .admission import Capacity, Ticket
 from .metrics import ServerMetrics
 from .options import ServerOptions
+from .pace import MIN_BYTES_PER_SECOND, BodyPace
 from .protocol.errors import ApiError
 from .responses import error_response
 
@@ -23,7 +25,7 @@ class Guard:
         self._app = app
         self._key_digests = [_digest(key.encode()) for key in options.read_keys()]
         self._timeout = options.client_timeout
-        self._capacity = Capacity(options)
+        self._capacity = Capacity(options, num_keys=len(set(self._key_digests)))
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,7 +44,7 @@ class Guard:
             scope.setdefault("state", {})["ticket"] = ticket
             try:
                 if scope["path"] != _OPEN_PATH:
-                    self._check_key(headers)
+                    ticket.owner = self._check_key(headers)
                 body = b""  # any other method's is dropped unread
                 if scope["method"] == "POST" and scope["path"] != _OPEN_PATH:
                     ticket.hold_completions(1)
@@ -55,25 +57,30 @@ class Guard:
                 elif not isinstance(error, TimeoutError):  # for which the connection is just closed
                     raise
 
-    def _check_key(self, headers: Headers) -> None:
+    def _check_key(self, headers: Headers) -> str | None:
+        """Returns a name for the request's key, or None if the server has no keys."""
         if not self._key_digests:
-            return
+            return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
         given = _digest(key.strip().encode("latin-1"))
         matches = [hmac.compare_digest(given, digest) for digest in self._key_digests]
         if scheme.lower() != "bearer" or not any(matches):
             raise ApiError(401, "this server needs its key, as `Authorization: Bearer KEY`", code="invalid_api_key")
+        return given.hex()
 
     async def _read_body(self, receive: Receive, ticket: Ticket) -> bytes:
         body = bytearray()
+        pace = BodyPace()
         while True:
             try:
-                message = await asyncio.wait_for(receive(), self._timeout)
+                message = await asyncio.wait_for(receive(), pace.behind_since + self._timeout - time.monotonic())
             except TimeoutError:
-                raise ApiError(408, f"no more of the body came for {self._timeout:g} s") from None
+                lag = f"{self._timeout:g} s behind a pace of {MIN_BYTES_PER_SECOND:,} bytes a second"
+                raise ApiError(408, f"the body stopped coming, or fell {lag}") from None
             if message["type"] == "http.disconnect":
                 raise ApiError(400, "the client left before the body's end")
             ticket.add_body_bytes(len(message["body"]))
+            pace.count(len(message["body"]))
             body += message["body"]
             if not message["more_body"]:
                 return bytes(body)

@@ -39,7 +39,7 @@ class ServerOptions:
     max_completions: int = _described(256, "the most prompts times n in a request")
     max_num_queued_reqs: int = _described(2048, "the most completions that are waiting or running")
     max_audio_seconds: float = _described(600, "the longest recording to transcribe")
-    client_timeout: float = _described(60, "seconds for which a client may send or read nothing in mid-request")
+    client_timeout: float = _described(60, "seconds for which a client may keep a request or a response waiting")
     shutdown_timeout: float = _described(30, "seconds that requests get to finish when the server is stopped")
     warmup: bool = _described(True, "listen once any batch can run, and compile the other programs meanwhile")
 

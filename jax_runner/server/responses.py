@@ -11,7 +11,7 @@ from .protocol.errors import ApiError, as_api_error
 
 logger = logging.getLogger("jax_runner")
 
-_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 
 
 def json_response(body: Any) -> Response:

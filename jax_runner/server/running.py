@@ -18,12 +18,13 @@ from ..engine.background import PAUSE_MODES
 from ..engine.params import LoRARequest
 from ..llm import LLM
 from .app import build_app
+from .connections import KEEP_ALIVE_SECONDS
+from .listener import BoundedServer
 from .options import ServerOptions
 from .service import Service
 
 logger = logging.getLogger("jax_runner")
 
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that they never use one as it is being closed
 _LAST_WORDS_SECONDS = 2  # for the errors of the requests that a stop cuts off
 
 
@@ -78,7 +79,7 @@ class RunningServer:
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
             )
             config.load()
             bound.listen(config.backlog)
@@ -86,8 +87,8 @@ class RunningServer:
             self._llm.shutdown()
             raise
         self.model = self._service.served.names[0]
-        self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._server.run, args=([bound.dup()],), name="jax-runner server")
+        self._server = BoundedServer(config, options, bound.dup())
+        self._thread = threading.Thread(target=self._server.run, name="jax-runner server")
         self._thread.daemon = True
         self._thread.start()
 

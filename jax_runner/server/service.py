@@ -1,6 +1,10 @@
 """What the routes share."""
 
+import asyncio
+import collections
 import functools
+import hashlib
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +15,7 @@ from ..engine.inputs.workers import LARGE_INPUT_SIZE, Lane, choose_lane
 from ..engine.output_stream import OutputStream
 from ..engine.outputs.results import RequestOutput
 from ..engine.request import RequestGroup, requests_of
+from ..engine.structured_output.grammars import compiling_for
 from .admission import Ticket
 from .metrics import ServerMetrics
 from .options import ServerOptions
@@ -18,32 +23,48 @@ from .protocol.bodies import read_json
 from .protocol.errors import ApiError
 from .protocol.served import ServedModel
 
+_READS_PER_KEY = 8  # that a lane's threads have or are next to get, so that another key's request waits behind few
+
 
 class Service:
     def __init__(self, llm: AsyncLLM, options: ServerOptions) -> None:
         self.llm = llm
         self.served = ServedModel(llm.engine, options)
         self.metrics = ServerMetrics(llm, self.served.names[0])
+        self._reads: dict[tuple[str | None, Lane], asyncio.Semaphore] = collections.defaultdict(
+            lambda: asyncio.Semaphore(_READS_PER_KEY)
+        )
 
     async def read[Result](self, request: Request, reader: Callable[[ServedModel, Any], Result]) -> Result:
         """Gives a request's JSON to `reader`, in a thread."""
         # A web page can post a form or plain text to any address, but JSON only with the server's consent.
         check_content_type(request, "application/json", "JSON")
         raw = await request.body()
-        workers = self.llm.workers
         if len(raw) > LARGE_INPUT_SIZE:
-            lane = await workers.run("large", functools.partial(self._lane_of, raw))
+            lane = await self.run_in_turn(request, "large", functools.partial(self._lane_of, raw))
         else:
             lane = self._lane_of(raw)
+
+        def parse_and_read() -> Result:
+            with compiling_for(request.state.ticket.owner):
+                return reader(self.served, read_json(raw))
+
         # It waits for its turn as bytes, which its ticket counts. Parsed, it may take thirty times as much.
-        return await workers.run(lane, lambda: reader(self.served, read_json(raw)))
+        return await self.run_in_turn(request, lane, parse_and_read)
+
+    async def run_in_turn[Result](self, request: Request, lane: Lane, work: Callable[[], Result]) -> Result:
+        """Runs `work` in one of the lane's threads, for which the API keys take turns."""
+        async with self._reads[request.state.ticket.owner, lane]:
+            return await self.llm.workers.run(lane, work)
 
     def submit(self, request: Request, groups: Sequence[RequestGroup]) -> OutputStream:
         """They are aborted when the response is over, however it ends."""
         ticket: Ticket = request.state.ticket
         ticket.hold_completions(sum(len(group.requests) for group in groups))
+        salt_for = functools.cache(functools.partial(_salt_for, ticket.owner))  # a client's own may be long
         for one in requests_of(groups):
             one.is_served = True
+            one.cache_salt = salt_for(one.cache_salt)
         return ticket.cleanup.enter_context(self.llm.background.submit(groups))
 
     async def complete(self, request: Request, groups: Sequence[RequestGroup]) -> list[RequestOutput]:
@@ -65,6 +86,13 @@ class Service:
 def check_content_type(request: Request, media_type: str, description: str) -> None:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != media_type:
         raise ApiError(415, f"the body must be {description}, with `Content-Type: {media_type}`")
+
+
+def _salt_for(owner: str | None, own_salt: str | None) -> str | None:
+    """Returns a salt that no request with another API key can have, whatever salt that one gives."""
+    if owner is None:
+        return own_salt
+    return hashlib.sha256(json.dumps([owner, own_salt]).encode()).hexdigest()
 
 
 def _may_have_grammar(fields: dict[str, Any]) -> bool:

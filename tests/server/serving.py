@@ -84,9 +84,11 @@ def live_server(llm, **options):
 
 
 @contextlib.contextmanager
-def server_process(log, model, *flags, exit_status=0):
+def server_process(log, model, *flags, exit_status=0, max_descriptors=None):
     """Gives the process and its endpoint. SIGTERM must then end it well, with no traceback in its log."""
     command = [sys.executable, "-m", "jax_runner", "serve", model, *SMALL, "--port", 0, "--api-key", KEY, *flags]
+    if max_descriptors is not None:
+        command = ["sh", "-c", f'ulimit -n {max_descriptors} && exec "$@"', "sh", *command]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     if jax.default_backend() == "cpu":  # as in conftest.py, whose compiled programs it then shares
         environment["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"

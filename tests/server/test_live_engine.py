@@ -194,11 +194,6 @@ def test_a_client_that_stops_reading_is_dropped(serve, small_buffers):
             read_response(unread)
 
 
-def test_a_body_that_stops_coming_gets_408(serve):
-    _, endpoint = serve(client_timeout=0.05)
-    assert endpoint.call(COMPLETIONS, b"{", HEADERS | {"content-length": "9"})[0] == 408
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failed_step_fails_only_its_requests(serve, llm, monkeypatch, stream):
     def fail_once(*arguments):

@@ -1,9 +1,11 @@
 """Structured output: compiles grammars with llguidance, and follows a request through one."""
 
+import contextlib
+import contextvars
 import functools
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...isolation import Failure, TimedOut, isolated
@@ -14,13 +16,25 @@ TRIAL_SECONDS = 5
 _UNTRIED_CHARACTERS = 1 << 12  # too few for a deep chain of rules, and llguidance's own limits bound the rest
 _CACHED_VOCABULARIES = 4  # one for each set of tags that grammars name as tokens
 
+_owner: contextvars.ContextVar[str | None] = contextvars.ContextVar("owner", default=None)
+
+
+@contextlib.contextmanager
+def compiling_for(owner: str | None) -> Iterator[None]:
+    """Grammars that this thread compiles inside are cached for this owner alone, since a hit shows in the time."""
+    previous = _owner.set(owner)
+    try:
+        yield
+    finally:
+        _owner.reset(previous)
+
 
 class GrammarMatcher:
     """One request's place in a grammar."""
 
     def __init__(self, start: Any) -> None:
         self.error: str | None = None  # why the grammar can't go on
-        self._start = start  # llguidance's matcher, which requests share
+        self.start = start  # llguidance's matcher, which requests share
         self._own = None  # a copy of it; a request that is queued or finished needs none
 
     def accept(self, token: int) -> bool:
@@ -49,12 +63,12 @@ class GrammarMatcher:
 
     def _matcher(self) -> Any:
         if self._own is None:
-            self._own = self._start.deep_copy()
+            self._own = self.start.deep_copy()
         return self._own
 
     def _is_sound(self) -> bool:
         if self._matcher().is_error():
-            self.error = _reason(self._matcher().get_error())
+            self.error = error_reason(self._matcher().get_error())
         return self.error is None
 
 
@@ -74,7 +88,7 @@ class GrammarCompiler:
         source = _source(params)
         # A tag that the grammar names as a token is no text to it, or /.*/ </think> would never leave the /.*/.
         reserved_ids = referenced_tags(source, self._tags) if params.kind == "grammar" else frozenset()
-        return _compile(self._vocabulary(reserved_ids), params.kind, source, params.whitespace_pattern)
+        return _compile(self._vocabulary(reserved_ids), params.kind, source, params.whitespace_pattern, _owner.get())
 
     @functools.cached_property
     def _tags(self) -> dict[str, int]:
@@ -112,7 +126,8 @@ def _source(params: StructuredOutputsParams) -> str:
 
 
 @functools.lru_cache(maxsize=32)
-def _compile(vocabulary: Any, kind: str, source: str, whitespace: str | None) -> Any:
+def _compile(vocabulary: Any, kind: str, source: str, whitespace: str | None, owner: str | None) -> Any:
+    """`owner` is only a part of the cache's key."""
     from .matcher import start_matcher
 
     if len(source) + len(whitespace or "") > _UNTRIED_CHARACTERS:
@@ -120,9 +135,9 @@ def _compile(vocabulary: Any, kind: str, source: str, whitespace: str | None) ->
     try:
         matcher = start_matcher(vocabulary, kind, source, whitespace)
     except ValueError as error:
-        raise ValueError(f"structured_outputs.{kind} is not valid: {_reason(str(error))}") from error
+        raise ValueError(f"structured_outputs.{kind} is not valid: {error_reason(str(error))}") from error
     if matcher.is_error():
-        raise ValueError(f"structured_outputs.{kind} can't be used: {_reason(matcher.get_error())}")
+        raise ValueError(f"structured_outputs.{kind} can't be used: {error_reason(matcher.get_error())}")
     return matcher
 
 
@@ -137,7 +152,7 @@ def _try_out(kind: str, source: str, whitespace: str | None) -> None:
         ) from failure
 
 
-def _reason(error: str) -> str:
+def error_reason(error: str) -> str:
     """llguidance may quote all the source before it says what is wrong."""
     text = " ".join(error.replace("<non-verbose/>", "").split()).replace("NoExtensionBias", "it allows no token here")
     last = max(200, text.rfind("error:") if "error:" in text[200:] else len(text) - 200)
