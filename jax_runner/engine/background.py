@@ -20,6 +20,8 @@ from .core import EngineCore
 from .output_stream import EngineStoppedError, OutputStream, StepFailedError
 from .outputs.results import RequestOutput
 from .request import Request, RequestGroup, requests_of
+from .structured_output.deferred import DeferredMatcher
+from .structured_output.grammars import GrammarMatcher
 
 logger = logging.getLogger("jax_runner")
 
@@ -180,6 +182,9 @@ class BackgroundLoop:
 
     def _add(self, groups: Sequence[RequestGroup], stream: OutputStream) -> None:
         self._client.follow(groups)
+        for request in requests_of(groups):  # their callers share the engine, and must not wait for each other's masks
+            if isinstance(request.completion.grammar, GrammarMatcher):
+                request.completion.grammar = DeferredMatcher(request.completion.grammar.start)
         for group in groups:
             self._streams[group.id] = stream
             self._held[group.id] = group

@@ -15,6 +15,7 @@ from .output_processor import OutputProcessor
 from .outputs.results import RequestOutput, Stats, StepRecord
 from .records import ABSENT, Runner, StepFuture
 from .request import Request, RequestGroup
+from .scheduler.mask_scheduler import MaskScheduler
 from .scheduler.router import ReplicaRouter
 from .scheduler.scheduler import Scheduler
 from .scheduler.scheduler_output import SchedulerOutput
@@ -59,6 +60,7 @@ class EngineCore:
         self._runner = runner
         self._device_state = runner.device_state
         self._router = router
+        self._masks = MaskScheduler(router.schedulers, runner.limits)
         self._async_scheduling = async_scheduling
         self._trace_annotation = trace_annotation
         self._lockstep = lockstep
@@ -84,6 +86,7 @@ class EngineCore:
         for request in requests:
             self._unfinished[request] = None
             self._router.add(request)
+            self._masks.add(request)
 
     def abort(self, requests: Sequence[Request]) -> None:
         with self.lock, interrupts.held():
@@ -108,8 +111,7 @@ class EngineCore:
         """Takes them out of the loop with the tokens that they have, until they are added again."""
         self._read_in_flight([])
         for request in requests:
-            self._router.remove(request)
-            self._unfinished.pop(request, None)
+            self._remove(request)
 
     def take_failed_requests(self) -> list[Request]:
         """After an exception, those of the step that raised it. There are none if it came from outside a step."""
@@ -207,8 +209,11 @@ class EngineCore:
 
     def _launch(self, token_owners: list[Request]) -> _InFlight | None:
         with self._trace_annotation("jax_runner.schedule"):
+            self._masks.plan()
             scheduled = self._router.schedule()
         if scheduled is None:
+            if self._in_flight is None:
+                self._masks.wait()
             return None
         batches = [one.batch for one in scheduled]
         if self._lockstep is not None:
@@ -249,24 +254,32 @@ class EngineCore:
     def _replica_masks(
         self, scheduler: Scheduler, scheduled: SchedulerOutput, drafts: np.ndarray | None
     ) -> dict[int, bytes]:
-        masks: dict[int, bytes] = {}
+        first_samples: dict[Request, int] = {}
+        own_drafts: dict[Request, list[int]] = {}
         for index, row in enumerate(scheduled.rows[: scheduled.batch.num_sampled_rows]):
-            completion = row.request.completion
-            if completion.grammar is None or row.sampler is None:
+            request = row.request
+            if request.completion.grammar is None or row.sampler is None:
                 continue
-            if row.request.is_finished or row.request in scheduler.retrying:
+            if request.is_finished or request in scheduler.retrying:
                 continue
-            own_drafts = [] if drafts is None or row.prefill_start is not None else drafts[index].tolist()
-            own_masks = completion.grammar.masks([draft for draft in own_drafts if draft != ABSENT])
-            masks.update(enumerate(own_masks, index * self._runner.limits.decode_query_len))
+            first_samples[request] = index * self._runner.limits.decode_query_len
+            proposed = [] if drafts is None or row.prefill_start is not None else drafts[index].tolist()
+            own_drafts[request] = [draft for draft in proposed if draft != ABSENT]
+        masks: dict[int, bytes] = {}
+        for request, own_masks in self._masks.compute(own_drafts).items():
+            masks.update(enumerate(own_masks, first_samples[request]))
             if not own_masks:
-                completion.check_grammar()
-                self._finish(row.request)
+                request.completion.check_grammar()
+                self._finish(request)
         return masks
 
     def _finish(self, request: Request) -> None:
         request.notify()
+        self._remove(request)
+
+    def _remove(self, request: Request) -> None:
         self._router.remove(request)
+        self._masks.remove(request)
         self._unfinished.pop(request, None)
 
     def _run_update[Result](self, update: Callable[[], Result], on_device: bool) -> Result:
@@ -318,3 +331,4 @@ class EngineCore:
                 request.notify()
         self._unfinished = {request: None for request in self._unfinished if not request.is_finished}
         self._router.restart(self._unfinished)
+        self._masks.restart(list(self._unfinished))

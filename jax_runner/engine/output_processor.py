@@ -30,6 +30,7 @@ class OutputProcessor:
         routed_experts = sampled.routed_experts
         query_len = self._query_len
         retrying = scheduler.retrying
+        parked = scheduler.parked
         finished: list[Request] = []
         now = time.monotonic()
         next_token = 0  # among those that the step computed
@@ -47,7 +48,7 @@ class OutputProcessor:
             if row.sampler is not None:
                 request.num_in_flight -= 1
             # A step that was launched before the host saw the end, or a fault, has one more row for it.
-            if completion.finish_reason is not None or request.is_aborted or request in retrying:
+            if completion.finish_reason is not None or request.is_aborted or request in retrying or request in parked:
                 continue
 
             if routed_experts is not None:

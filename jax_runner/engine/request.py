@@ -38,6 +38,7 @@ class Request:
     changed_siblings: set[int] | None = None  # its group's, by index; None if it is alone
     num_cached_tokens: int | None = None  # None until it is first admitted
     num_in_flight: int = 0  # steps that sampled for it on the device, and that the host hasn't read
+    awaits_mask: bool = False  # a worker is to compute its grammar's next mask, and it sits steps out until then
     replica: int = 0
     is_aborted: bool = False
     page_hashes: list[bytes] = dataclasses.field(default_factory=list)  # see PrefixHasher

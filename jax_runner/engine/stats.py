@@ -55,7 +55,7 @@ class StatsCollector:
 
     def load(self) -> EngineLoad:
         num_running = sum(len(one.running) for one in self._schedulers)
-        num_waiting = sum(len(one.waiting) for one in self._schedulers)
+        num_waiting = sum(len(one.waiting) + len(one.parked) for one in self._schedulers)
         return EngineLoad(self.stats(), num_running, num_waiting)
 
     def stats(self) -> Stats:

@@ -60,6 +60,8 @@ class Scheduler:
         self.waiting = RequestQueue()
         self.running: dict[Request, RunningRequest] = {}  # by priority, then oldest first
         self.retrying: set[Request] = set()  # waiting to start again without the prefix cache; see `reject_pages`
+        self.parked: set[Request] = set()  # neither running nor waiting; see `park`
+        self.is_full = False  # the last step left a request waiting for a slot or for pages
         self._with_prefix_hits: set[Request] = set()  # at their last admission
         self._last_output: SchedulerOutput | None = None  # most steps decode the same rows as the one before
         self._prefilling: dict[Request, None] = {}  # running, and short of their prefill's end; oldest first
@@ -97,7 +99,7 @@ class Scheduler:
         for request, running in list(self.running.items()):
             if budget == 0 or request not in self.running:
                 break
-            if running.num_computed < running.prefill_len:
+            if running.num_computed < running.prefill_len or request.awaits_mask:
                 continue
             length = running.num_computed + running.num_inflight_drafts + query_len
             needs_pages = length > running.blocks.capacity
@@ -112,11 +114,12 @@ class Scheduler:
             budget -= query_len
 
         for request in list(self._prefilling):
-            if budget:
+            if budget and not request.awaits_mask:
                 budget = self._schedule_prefill(request, budget, rows, new_pages)
 
         # Then waiting requests. Admitting right after a preemption would only cause the next one.
         encodes_left = self._limits.max_num_encodes
+        self.is_full = bool(self.waiting) and not self._free_slots
         while budget and self.num_preemptions == preemptions_before:
             if (admitted := self._admit(budget, may_encode=encodes_left > 0)) is None:
                 break
@@ -152,10 +155,21 @@ class Scheduler:
             self._free(request)
         self.waiting.discard(request)
         self.retrying.discard(request)
+        self.parked.discard(request)
         self._with_prefix_hits.discard(request)
         if self.snapshots is not None:
             self.snapshots.remove(request)
         request.page_hashes = []
+
+    def park(self, request: Request) -> None:
+        """Takes a running request's slot and pages until `unpark`. Its row in a step in flight counts for nothing."""
+        self._free(request)
+        self.parked.add(request)
+
+    def unpark(self, request: Request, first: bool) -> None:
+        """Queues it, to be computed again."""
+        self.parked.remove(request)
+        self.waiting.add(request, first)
 
     def reject_pages(self, request: Request) -> None:
         """For a request whose numbers aren't finite, so that no other finds its pages or its snapshots.
@@ -230,6 +244,7 @@ class Scheduler:
         prefill_len = request.num_known_tokens
         max_cached_tokens = 0 if request in self.retrying else request.max_cached_tokens
         if (blocks := self.kv_cache.allocate_prefill(request, max_cached_tokens, may_encode)) is None:
+            self.is_full = True
             return None
 
         self._num_skips = 0 if request is next(iter(self.waiting)) else self._num_skips + 1
@@ -278,6 +293,8 @@ class Scheduler:
         )
 
     def _is_ready(self, request: Request, budget: int) -> bool:
+        if request.awaits_mask:
+            return False
         if self._limits.is_bidirectional and request.num_known_tokens > budget:  # shorter ones may fill the step
             return False
         if self.snapshots is not None and self.snapshots.must_wait(request):
