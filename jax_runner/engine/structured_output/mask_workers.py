@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -15,6 +17,9 @@ type Drafts = Mapping[DeferredMatcher, Sequence[int]]
 HEAVY_SECONDS = 0.01  # masks that cost more have threads of their own, so that lighter ones don't queue behind them
 LATE_SECONDS = 0.02  # a step gives up on a mask that it has seen unfinished twice, this far apart
 _ROW_SECONDS = 0.002  # a step also gives up on a grammar whose rows take LATE_SECONDS more than this much each
+# After a mask that was late by its own cost, steps give up sooner for a time, so that a stream of them costs little.
+_WARY_LATE_SECONDS = 0.003
+_WARY_SECONDS = 2
 _MAX_STEP_THREADS = 32  # all but one of them are finishing masks that came late
 
 
@@ -24,6 +29,7 @@ class MaskWorkers:
         self._for_steps = ThreadPoolExecutor(_MAX_STEP_THREADS, "jax-runner masks")
         self._light = _Lane(max(1, cores // 2), "jax-runner light masks")
         self._heavy = _Lane(max(1, cores // 4), "jax-runner heavy masks")
+        self._wary_until = 0.0
 
     def prepare(self, matcher: DeferredMatcher, is_suspect: bool = False) -> None:
         """Starts on the matcher's next mask. A suspect's grammar has been slow, though its own masks may not have."""
@@ -38,14 +44,20 @@ class MaskWorkers:
         while left:
             batch = _Batch(left, drafts, excess)
             job = self._for_steps.submit(batch.run)
-            if (late := batch.wait(job)) is not None:
+            patience = _WARY_LATE_SECONDS if time.monotonic() < self._wary_until else LATE_SECONDS
+            if (late := batch.wait(job, patience)) is not None:
                 late.job = job
+                job.add_done_callback(functools.partial(self._note_late_mask, late))
                 excess[late.start] = max(excess[late.start], 0) + LATE_SECONDS
             masks |= batch.masks
         for matcher in drafts:
             if matcher not in masks and matcher.job is None:
                 self.prepare(matcher, is_suspect=True)
         return masks
+
+    def _note_late_mask(self, matcher: DeferredMatcher, job: Future[None]) -> None:
+        if matcher.last_cost > LATE_SECONDS:  # and not just because the machine was busy
+            self._wary_until = time.monotonic() + _WARY_SECONDS
 
 
 class _Lane:
@@ -98,12 +110,12 @@ class _Batch:
                 if not self._is_abandoned:  # one slow mask alone never costs a grammar its other rows
                     self._excess[matcher.start] += min(matcher.last_cost, LATE_SECONDS) - _ROW_SECONDS
 
-    def wait(self, job: Future[None]) -> DeferredMatcher | None:
+    def wait(self, job: Future[None], patience: float) -> DeferredMatcher | None:
         """Waits for `run`. If a mask is late, it returns that matcher, after which the thread takes no other."""
         seen = None
         while True:
             with contextlib.suppress(TimeoutError):
-                job.result(LATE_SECONDS)
+                job.result(patience)
                 return None
             with self._lock:
                 if self._current is not None and self._current is seen:
