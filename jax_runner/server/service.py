@@ -5,7 +5,7 @@ import collections
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from fastapi import Request
@@ -69,12 +69,13 @@ class Service:
 
     async def complete(self, request: Request, groups: Sequence[RequestGroup]) -> list[RequestOutput]:
         """Their final outputs, in the order in which they end."""
-        outputs = []
-        async for output in self.submit(request, groups):
+        return [output async for output in self.counted(self.submit(request, groups)) if output.finished]
+
+    async def counted(self, stream: OutputStream) -> AsyncIterator[RequestOutput]:
+        """Yields a stream's outputs, and adds each to the metrics."""
+        async for output in stream:
             self.metrics.count_output(output)
-            if output.finished:
-                outputs.append(output)
-        return outputs
+            yield output
 
     def _lane_of(self, raw: bytes) -> Lane:
         body = read_json(raw)

@@ -40,7 +40,7 @@ async def _answer(service: Service, budget: LogprobBudget, request: Request, cal
         request.state.ticket.cleanup.enter_context(budget.holding(call.groups, stream))
     if call.is_streamed:
         return StreamingResponse(_events(service, call, stream), 200, _STREAM_HEADERS, "text/event-stream")
-    outputs = [output async for output in _counted(service, stream) if output.finished]
+    outputs = [output async for output in service.counted(stream) if output.finished]
     if sum(map(_num_logprobs, outputs)) > _MAX_INLINE_LOGPROBS:
         body = await service.llm.workers.run("response", functools.partial(call.response, outputs))
         return StreamingResponse(_in_blocks(service, json_pieces(body)), media_type="application/json")
@@ -49,7 +49,7 @@ async def _answer(service: Service, budget: LogprobBudget, request: Request, cal
 
 async def _events(service: Service, call: GenerationCall, stream: OutputStream) -> AsyncIterator[str]:
     try:
-        async for delta in _counted(service, stream):
+        async for delta in service.counted(stream):
             if _num_logprobs(delta) > _MAX_INLINE_LOGPROBS:
                 async for block in _in_blocks(service, _event_pieces(call, delta)):
                     yield block
@@ -59,12 +59,6 @@ async def _events(service: Service, call: GenerationCall, stream: OutputStream) 
     except Exception as error:  # the status has been sent
         ending = [report(error).body]
     yield _as_events(ending) + "data: [DONE]\n\n"
-
-
-async def _counted(service: Service, stream: OutputStream) -> AsyncIterator[RequestOutput]:
-    async for output in stream:
-        service.metrics.count_output(output)
-        yield output
 
 
 async def _in_blocks(service: Service, pieces: Iterator[str]) -> AsyncIterator[str]:

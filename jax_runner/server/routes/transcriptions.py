@@ -13,16 +13,14 @@ _MAX_FIELDS = 32
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    workers = service.llm.workers
-
     @app.post(TranscriptionCall.route)
     async def transcriptions(request: Request) -> Response:
         service.served.check_route(TranscriptionCall.route)
         form = await _read_form(request)
-        call = await workers.run("large", functools.partial(TranscriptionCall, service.served, form))
+        call = await service.run_in_turn(request, "large", functools.partial(TranscriptionCall, service.served, form))
         request.state.ticket.hold_bytes(call.samples.nbytes)
         detected = await service.complete(request, call.detection) if call.detection else []
-        await workers.run("large", functools.partial(call.prepare, detected))
+        await service.run_in_turn(request, "large", functools.partial(call.prepare, detected))
         body = call.response(await service.complete(request, call.groups))
         if call.response_format == "text":
             return Response(body["text"], media_type="text/plain", headers={"x-content-type-options": "nosniff"})
