@@ -9,7 +9,7 @@ from .config import ModelConfig
 from .context import Context
 from .layers.axes import SHARD_AXES, axis
 from .layers.embedding import PerLayerEmbedding, look_up, padded_positions
-from .layers.linear import Linear, matmul
+from .layers.linear import Linear
 from .layers.norm import Norm
 from .model import Model
 from .stacks import build_options, build_stacks, run_stacks, scaled
@@ -51,36 +51,35 @@ class Decoder(Model):
             return run_stacks(self.blocks, config, self.norm(hidden), context)
         return self.norm(run_stacks(self.blocks, config, hidden, context))
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
+    def logits(self, hidden: jax.Array, lora_mask: jax.Array | None = None) -> jax.Array:
         config = self.config
         head = self.embedding if self.head is None else self.head
-        logits = scaled(matmul(hidden, head.weight[...]), config.logit_scale)
+        logits = scaled(head.as_head(hidden, lora_mask), config.logit_scale)
         if config.num_shards > 1:
             logits = lax.all_gather(logits, SHARD_AXES, axis=1, tiled=True)[:, : config.vocab_size]
         if config.logit_cap is not None:
             logits = config.logit_cap * jnp.tanh(logits / config.logit_cap)
         return logits
 
-    def class_logits(self, pooled: jax.Array) -> jax.Array:
+    def class_logits(self, pooled: jax.Array, lora_mask: jax.Array | None = None) -> jax.Array:
         """From [rows, hidden] to [rows, labels] in float32."""
         pooled = pooled.astype(self.config.dtype)
         if self.score_dense is not None:
-            pooled = jnp.tanh(self.score_dense(pooled))
-        logits = matmul(pooled, self.score.weight[...])
-        return logits if self.score.bias is None else logits + self.score.bias[...][None].astype(jnp.float32)
+            pooled = jnp.tanh(self.score_dense.as_head(pooled, lora_mask).astype(pooled.dtype))
+        return self.score.as_head(pooled, lora_mask)
 
     def _embed(self, token_ids: jax.Array, context: Context) -> jax.Array:
         config = self.config
         # The scale is rounded to the model's type first, as it was in Gemma's training.
-        hidden = look_up(self.embedding.weight[...], token_ids, config.num_shards) * config.embedding_scale
+        hidden = look_up(self.embedding, token_ids, context.lora_mask, config.num_shards) * config.embedding_scale
         if self.per_layer_embedding is not None:
-            context.per_layer_inputs = self.per_layer_embedding(token_ids, hidden)
+            context.per_layer_inputs = self.per_layer_embedding(token_ids, hidden, context)
         if self.token_types is not None:
             types = jnp.zeros_like(token_ids) if context.token_type_ids is None else context.token_type_ids
-            hidden += jnp.take(self.token_types.weight[...], types, axis=0, mode="clip")
+            hidden += look_up(self.token_types, types, context.lora_mask)
         if self.positions is not None:
             positions = context.positions
             if config.position_padding_id is not None:
                 positions = padded_positions(token_ids, positions, config.position_padding_id)
-            hidden += jnp.take(self.positions.weight[...], positions, axis=0, mode="clip")
+            hidden += look_up(self.positions, positions, context.lora_mask)
         return hidden

@@ -19,6 +19,7 @@ MODULES = [f"layers.{layer}.self_attn.{name}_proj" for layer in range(2) for nam
 Q = f"{PEFT}model.{MODULES[0]}"
 SCALE = 2 / 4
 MERGE = "merge_and_unload"
+RESIZED = "vocabulary was resized.*resize_token_embeddings"
 
 
 @pytest.fixture(scope="module")
@@ -28,20 +29,23 @@ def engines(make_llm):
 
 @pytest.fixture
 def read(engines, checkpoints, tmp_path):
-    """Gives what an adapter adds to each weight that it changes. With no tensors, it reads the folder as it is."""
+    """Gives what an adapter adds to each weight that it changes, and its own tables.
+
+    With no tensors, it reads the folder as it is.
+    """
 
     def read(tensors=TENSORS, model="llama", has_base_files=True, **changes):
         if tensors is not None:
             tiny.write_adapter(tmp_path, "lora-qv", tensors, **changes)
         layout = engines[model].runner.plan.lora_layout
-        base_files = (lambda: [checkpoints[model] / "model.safetensors"]) if has_base_files else None
-        adapter = AdapterLibrary(layout, engines[model].family, 1, base_files)(LoRARequest("a", 1, tmp_path))
+        base_files = [checkpoints[model] / "model.safetensors"] * has_base_files
+        adapter = AdapterLibrary(layout, engines[model].family, 1, lambda: base_files)(LoRARequest("a", 1, tmp_path))
         added = {}
-        for piece in layout.pieces:
-            layer, row, _ = piece.start
-            shrink, expand = adapter.stacks[piece.leaf]
-            added[piece.name.removesuffix(".weight")] = expand[layer, row : row + piece.shape[0]] @ shrink[layer]
-        return {module: change for module, change in added.items() if change.any()}
+        for piece in layout.targets.matrices:
+            *layer, row, _ = piece.start
+            shrink, expand = adapter.stacks[piece.path]
+            added[piece.name.removesuffix(".weight")] = expand[*layer, row : row + piece.shape[0]] @ shrink[*layer, :]
+        return {module: change for module, change in added.items() if change.any()} | adapter.tables
 
     return read
 
@@ -111,11 +115,12 @@ def test_gemma_skips_the_vision_tensors(read, caplog, text, vision):
         ({"exclude_modules": r".*\.1\..*"}, MODULES[:2], "doesn't target"),
         ({"layers_to_transform": 0}, MODULES[:2], "doesn't target"),
         ({"layers_to_transform": [1], "layers_pattern": "layers"}, MODULES[2:], "doesn't target"),
-        ({"target_modules": r"language_model\..*"}, MODULES, "all of them are applied"),
+        ({"layers_to_transform": 1, "layers_pattern": ["h", "layers"]}, MODULES[2:], "doesn't target"),
+        ({"target_modules": None}, MODULES, None),
+        ({"modules_to_save": ["classifier", "score"], "ensure_weight_tying": True}, MODULES, None),
+        ({"lorap_emb_lr": 1e-6, "lora_dropout": 0.1, "eva_config": {"rho": 2}, "loftq_config": {}}, MODULES, None),
         ({"bias": "all", "fan_in_fan_out": True, "init_lora_weights": "mica"}, MODULES, None),
         ({"use_later": False, "later_config": None, "qalora_group_size": 16}, MODULES, None),
-        ({"use_later": True}, MODULES, "unknown settings {'use_later': True}"),
-        ({"init_lora_weights": "later"}, MODULES, "unknown settings {'init_lora_weights': 'later'}"),
     ],
 )
 def test_the_config_decides_what_is_adapted(read, caplog, changes, modules, warning):
@@ -130,19 +135,21 @@ def test_types_and_training_state(read, dtype):
     assert_adds(read(tensors | state), tensors=tensors)
 
 
-def test_embeddings_that_were_saved_along(read):
-    weights = tiny.tensors(tiny.CONFIGS["llama"])
-    copies = {
-        PEFT + name: weights[name].astype(jnp.bfloat16) for name in ("model.embed_tokens.weight", "lm_head.weight")
-    }
-    assert_adds(read(TENSORS | copies))
-    with pytest.raises(ValueError, match=r"can't be compared.*save_embedding_layers=False"):
-        read(TENSORS | copies, has_base_files=False)
-    trained = weights["lm_head.weight"].copy()
+def test_a_copy_of_a_table_is_kept_only_if_it_may_differ_from_the_models(read):
+    head = tiny.tensors(tiny.CONFIGS["llama"])["lm_head.weight"]
+    assert_adds(read(TENSORS | {f"{PEFT}lm_head.weight": head.astype(np.float64)}))
+    trained = head.copy()
     trained[-1, -1] += 0.001
-    for head in (trained, np.concatenate([weights["lm_head.weight"], trained[:8]])):
-        with pytest.raises(ValueError, match=rf"lm_head\.weight, which differs.*{MERGE}"):
-            read(TENSORS | {f"{PEFT}lm_head.weight": head})
+    for copy, has_base_files in ((head, False), (trained, True), (head.astype(jnp.bfloat16), True)):
+        added = read(TENSORS | {f"{PEFT}lm_head.weight": copy}, has_base_files=has_base_files)
+        np.testing.assert_array_equal(added["head.weight"].values, copy.astype(np.float32))
+
+
+def test_whole_tensors_in_a_state_dict_that_has_the_adapters_name(read):
+    own = {f"{PEFT}lm_head.modules_to_save.sql.weight": np.ones((300, 64))}
+    added = read(renamed(r"\.weight", ".sql.weight") | own, modules_to_save=["lm_head"])
+    assert (added.pop("head.weight").values == 1).all()
+    assert_adds(added)
 
 
 def test_a_copy_of_a_tied_head(read):
@@ -163,7 +170,23 @@ def test_a_copy_of_a_tied_head(read):
         ({f"{Q}.lora_A.weight": np.full((4, 64), np.inf)}, {}, "training diverged"),
         ({f"{Q}.lora_A.weight": np.zeros(0)}, {}, "DeepSpeed or FSDP"),
         ({f"{Q}.lora_A.weight": np.zeros((4, 8))}, {"base_model_name_or_path": "x/y"}, "this model.*'x/y'"),
-        ({f"{PEFT}model.embed_tokens.lora_embedding_A": np.zeros((4, 8))}, {}, f"lora_embedding_A.*{MERGE}"),
+        ({}, {"use_later": True}, "unknown settings {'use_later': True}.*remove them"),
+        ({}, {"init_lora_weights": "later"}, "unknown settings {'init_lora_weights': 'later'}"),
+        ({}, {"kasa_config": {}}, "KaSA"),
+        ({}, {"target_modules": r"language_model\..*"}, "targets none of the modules"),
+        ({}, {"layers_to_transform": 0, "layers_pattern": "h"}, "targets none of the modules"),
+        ({}, {"target_modules": "all-linear", "init_lora_weights": False}, "no weights for model.layers.0."),
+        (renamed("q_proj", "o_proj"), {"target_modules": None}, "no target_modules.*o_proj"),
+        ({}, {"modules_to_save": "lm_head"}, "unusable modules_to_save"),
+        ({}, {"modules_to_save": ["norm"]}, "model.norm in modules_to_save, and there is no tensor"),
+        ({f"{PEFT}model.norm.weight": np.full(64, np.nan)}, {}, "training diverged"),
+        ({f"{PEFT}model.layers.0.mlp.up_proj.weight": np.zeros((96, 64))}, {}, f"up_proj.weight.*only.*{MERGE}"),
+        ({f"{PEFT}score.weight": np.zeros((2, 64))}, {}, "for a classifier.*num_labels"),
+        ({f"{PEFT}lm_head.weight": np.zeros((308, 64))}, {"modules_to_save": ["lm_head"]}, RESIZED),
+        ({f"{PEFT}model.embed_tokens.lora_embedding_A": np.zeros((4, 308))}, {}, RESIZED),
+        ({}, {"trainable_token_indices": [300]}, RESIZED),
+        ({}, {"trainable_token_indices": [3, 3]}, "distinct ids"),
+        ({}, {"trainable_token_indices": [3]}, "no tensor.*trainable_tokens_delta"),
         ({f"{Q}.lora_A.{name}.weight": np.zeros(1) for name in ("sql", "chat")}, {}, r"adapters \['chat', 'sql'\]"),
     ],
 )

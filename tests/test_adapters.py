@@ -62,7 +62,8 @@ def test_no_token_gets_its_own_copy_of_an_adapter(make_llm):
         return lowered.compile().memory_analysis().temp_size_in_bytes, plan
 
     (plain, _), (adapted, plan) = work_space(), work_space(**LORA)
-    smallest_matrix = min(4 * leaf.size // len(leaf) for leaf in jax.tree.leaves(plan.lora_layout.shapes(1)))
+    halves = jax.tree.leaves(plan.lora_layout.shapes(1))
+    smallest_matrix = min(4 * leaf.size // len(leaf) for leaf in halves if leaf.ndim == 3)
     assert adapted - plain < 512 * smallest_matrix / 2
 
 
@@ -70,15 +71,18 @@ def test_no_token_gets_its_own_copy_of_an_adapter(make_llm):
     ("changes", "tensors", "message"),
     [
         ({"use_dora": True}, {}, "use_dora=True; DoRA"),
-        ({"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
         ({"r": 17}, {}, "rank 17, above max_lora_rank=16"),
         ({"r": 5}, {}, r"has shape \(4, 64\).*implies \(5, 64\)"),
         ({"r": "4"}, {}, "must be a rank"),
-        ({"bias": "all"}, {f"{Q}.base_layer.bias": np.zeros(64)}, "bias='all'"),
+        (
+            {"bias": "all"},
+            {f"{Q}.base_layer.bias": np.zeros(64)},
+            "q_proj.base_layer.bias; an adapter can replace only",
+        ),
         ({"peft_type": "IA3"}, {}, "only LORA"),
         ({"init_lora_weights": "pissa_niter_4"}, {}, "changes the base weights"),
         ({"rank_pattern": {"(": 1}}, {}, "unusable rank_pattern"),
-        ({}, {"base_model.model.lm_head.lora_A.weight": np.zeros((4, 64))}, "lm_head.lora_A.weight; only LoRA weights"),
+        ({}, {"base_model.model.v_head.lora_A.weight": np.zeros((4, 64))}, "v_head.lora_A.weight; only LoRA weights"),
         ({}, {f"{Q}.lora_B.weight": np.full((64, 4), np.nan)}, "q_proj is not finite"),
         ({}, {Q.replace("q_proj", "k_proj.lora_A.weight"): np.zeros((4, 64))}, "no tensor.*k_proj.lora_B"),
     ],

@@ -237,7 +237,7 @@ def _fit(gpu: str, sketch: RunnerPlan, options: EngineConfig) -> tuple[RunnerPla
         "objection": objection,
         "memory_bytes": CARDS[gpu].memory_bytes,
         "weight_bytes": total_bytes((sketch.weights, sketch.draft_weights)),
-        "working_bytes": total_bytes(sketch.state) + sketch.working_bytes,
+        "working_bytes": total_bytes(sketch.state) + plan.working_bytes,
         "cache_bytes": 0 if objection else total_bytes(plan.cache),
         "cache_tokens": 0 if objection else plan.limits.num_blocks * plan.limits.page_size,
         "recurrent_state_bytes": total_bytes(sketch.cache.states),

@@ -1,12 +1,15 @@
 """A step's results on their way to the host."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
 
 from ..engine.records import LogprobsArrays, SampledBatch
 from ..sampling.logprobs import LogprobsTensors
+
+type Rows = Any  # a device array, or the parts of one, which np.asarray joins
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,18 +19,18 @@ class LaunchedStep:
     num_attn_tokens: int
     num_input_tokens: int
     num_replicas: int
-    tokens: jax.Array | None
+    tokens: Rows | None
     logprobs: LogprobsTensors | None
     prompt_logprobs: LogprobsTensors | None
     hidden_states: dict[int, jax.Array]  # by layer
     routed_experts: jax.Array | None
-    pooled: jax.Array | None
+    pooled: Rows | None
 
     def result(self) -> list[SampledBatch]:
         return list(map(self._result_of, range(self.num_replicas)))
 
     def _result_of(self, replica: int) -> SampledBatch:
-        def own(array: jax.Array) -> np.ndarray:
+        def own(array: Rows) -> np.ndarray:
             whole = np.asarray(array)
             length = len(whole) // self.num_replicas
             return whole[replica * length : (replica + 1) * length]

@@ -15,13 +15,15 @@ from ..sampling.logprobs import LogprobsTensors
 from .compiled_programs import CompiledPrograms, programs_for
 from .distributed.partitions import BY_SHARD
 from .distributed.placement import Placement, engine_jax_config
-from .launched_step import LaunchedStep
+from .launched_step import LaunchedStep, Rows
+from .lora.heads import BASE_PASS, HeadPass, HeadPasses, join_passes, keep_rows
 from .lora.stacks import load_adapter
 from .lora.trained import TrainedAdapter
 from .memory.device_state import Buffers, DeviceState
 from .plan import RunnerPlan
 from .programs import all_programs, covering_programs, pooler_rows
 from .spec_decode.proposer import ProposerCall
+from .step.adapters import head_arguments
 from .step.admission import admit_requests, blank_admissions, pack_admissions
 from .step.buckets import Bucket, Dispatch, Dispatcher
 from .step.encoder import run_encoder
@@ -31,7 +33,7 @@ from .step.pooling import pack_pooling, pool_rows
 from .step.processor_tables import admit_rules, admit_token_counts, pack_masks, pack_rules
 from .step.program import Program, ProgramKey
 from .step.sampler import prompt_logprobs, sample_tokens, sample_with_processors, sampler_keys_for, token_logprobs
-from .step.spec import ProgramSpec
+from .step.spec import ProgramSpec, Weights
 from .step.state_snapshots import load_snapshot, pack_copy, save_snapshot
 
 type Batches = Sequence[ScheduledBatch]
@@ -46,6 +48,7 @@ class ModelRunner:
         self.device_state = device_state
         self.placement = placement
         self.programs = programs
+        self._head_passes = HeadPasses(plan.limits, device_state.lora_tables)
 
     @property
     def limits(self) -> Limits:
@@ -87,7 +90,7 @@ class ModelRunner:
                 by_replica = [None] * len(batches) if drafts is None else np.split(np.asarray(drafts), len(batches))
                 grammar_masks = masks(by_replica)
             wants_logprobs = any(batch.wants_logprobs for batch in batches)
-            tokens, logprobs = self._sample(last, sampler, wants_logprobs, grammar_masks)
+            tokens, logprobs = self._sample_by_head(last, sampler, wants_logprobs, grammar_masks, batches)
 
         pooled = None
         if num_rows := max(len(batch.pooling) for batch in batches):
@@ -99,7 +102,7 @@ class ModelRunner:
             for layer in _hidden_layers(batches):
                 hidden_states[layer] = self.placement.download((states.tapped or {}).get(layer, states.hidden))
             if any(batch.wants_prompt_logprobs for batch in batches):
-                logprobs_of_prompts = self._prompt_logprobs(dispatch.bucket, states)
+                logprobs_of_prompts = self._prompt_logprobs(dispatch.bucket, states, batches)
         wanted_experts = None
         if routed_experts is not None and any(batch.wants_routed_experts for batch in batches):
             wanted_experts = self.placement.download(routed_experts)
@@ -133,7 +136,7 @@ class ModelRunner:
             self.placement.download(routed_experts)  # on several hosts, that is a program
         if states is not None:
             if self.plan.config.generates:
-                self._prompt_logprobs(bucket, states)
+                self._prompt_logprobs(bucket, states, idle)
             self.placement.download(states.hidden)
         return jax.block_until_ready(last)
 
@@ -158,6 +161,8 @@ class ModelRunner:
                 self._admit_rules(no_admissions)
             elif key.program is load_adapter:
                 self._load_adapter(None, replica=0, lora_index=self.limits.max_loras)
+            elif key.program is keep_rows:
+                self._keep_rows(last, np.zeros((self.limits.num_replicas, self.limits.max_num_seqs), bool))
             elif key.program is save_snapshot:
                 self._copy_states(saves=[no_admissions], loads=[no_admissions])
             jax.block_until_ready(self.device_state.buffers)
@@ -220,24 +225,53 @@ class ModelRunner:
         taps = tuple(layer for layer in _hidden_layers(batches) if layer < len(self.plan.config.layers))
         return ProgramKey(run_model, (bucket, taps) if taps else (bucket,))
 
+    def _sample_by_head(
+        self,
+        last: LastHiddenStates,
+        key: ProgramKey,
+        wants_logprobs: bool,
+        masks: Sequence[Mapping[int, bytes]] | None,
+        batches: Batches,
+    ) -> tuple[Rows, LogprobsTensors | None]:
+        passes = self._head_passes.of([batch.slots[: batch.num_sampled_rows] for batch in batches])
+        if len(passes) == 1:
+            return self._sample(last, key, wants_logprobs, masks, passes[0])
+        by_row = self._head_passes.lora_indices(batches)
+        results = [
+            self._sample(self._keep_rows(last, one.takes(by_row)), key, wants_logprobs, masks, one) for one in passes
+        ]
+        rows, _ = key.static
+        return join_passes(passes, results, by_row[:, :rows].repeat(self.limits.decode_query_len))
+
+    def _keep_rows(self, last: LastHiddenStates, is_kept: np.ndarray) -> LastHiddenStates:
+        upload = self.placement.upload(list(is_kept.astype(np.int32)))
+        return last._replace(slots=self._program(keep_rows)(last.slots, upload))
+
+    def _head_weights(self, head: HeadPass) -> Weights:
+        return self.device_state.lora_tables.with_head(self.device_state.weights.leaves, head.lora_index)
+
     def _sample(
         self,
         last: LastHiddenStates,
         key: ProgramKey,
         wants_logprobs: bool,
         masks: Sequence[Mapping[int, bytes]] | None = None,  # by replica; None: no row has a grammar
+        head: HeadPass = BASE_PASS,
     ) -> tuple[jax.Array, LogprobsTensors | None]:
         rows, _ = key.static
         program = self._program(key.program, *key.static)
         device_state = self.device_state
-        weights = device_state.weights.leaves
+        weights = self._head_weights(head)
+        lora = head_arguments(device_state.lora)
         cache, state = device_state.take_buffers()
         if key.program is sample_with_processors:
             tables = device_state.take_processor_tables()
-            state, tables, tokens, logits = program(weights, state, last, tables, self._upload_masks(rows, masks))
+            state, tables, tokens, logits = program(
+                weights, state, last, tables, self._upload_masks(rows, masks), *lora
+            )
             device_state.processor_tables = tables
         else:
-            state, tokens, logits = program(weights, state, last)
+            state, tokens, logits = program(weights, state, last, *lora)
         device_state.buffers = Buffers(cache, state)
         logprobs = self._download(self._program(token_logprobs, rows)(logits, tokens)) if wants_logprobs else None
         return self.placement.download(tokens), logprobs
@@ -251,6 +285,7 @@ class ModelRunner:
             self._admit_rules(admissions)
         for replica, own in enumerate(by_replica):
             for admission in own:
+                self._head_passes.admit(replica, admission)
                 if admission.adapter_to_load is not None:
                     self._load_adapter(cast(Adapter, admission.adapter_to_load), replica, admission.lora_index)
         with_clips = [[one for one in own if one.audio_to_encode is not None] for own in by_replica]
@@ -263,9 +298,15 @@ class ModelRunner:
         cache = self._program(run_encoder, num_clips)(self.device_state.weights.leaves, cache, clips)
         self.device_state.buffers = Buffers(cache, state)
 
-    def _pool(self, last: LastHiddenStates, rows: int, batches: Batches) -> jax.Array:
+    def _pool(self, last: LastHiddenStates, rows: int, batches: Batches) -> Rows:
         upload = self.placement.upload([pack_pooling(batch.pooling, rows) for batch in batches])
-        return self.placement.download(self._program(pool_rows, rows)(self.device_state.weights.leaves, last, upload))
+        program = self._program(pool_rows, rows)
+        lora = head_arguments(self.device_state.lora)
+        passes = self._head_passes.of([batch.slots[: len(batch.pooling)] for batch in batches])
+        results = [self.placement.download(program(self._head_weights(one), last, upload, *lora)) for one in passes]
+        if len(passes) == 1:
+            return results[0]
+        return join_passes(passes, results, self._head_passes.lora_indices(batches)[:, :rows].ravel())
 
     def _admit_requests(self, uploads: Sequence[np.ndarray | None], has_processors: bool) -> None:
         upload = self.placement.upload([blank_admissions(self.limits) if one is None else one for one in uploads])
@@ -294,6 +335,8 @@ class ModelRunner:
         else:
             shards = self.placement.upload(self.plan.lora_layout.pack(adapter), BY_SHARD)
         self.device_state.lora = self._program(load_adapter)(self.device_state.lora, index, shards)
+        tables = adapter.tables if isinstance(adapter, Adapter) else {}
+        self.device_state.lora_tables.load(tables, replica, lora_index, self.device_state.weights.leaves)
 
     def _copy_states(self, saves: Copies, loads: Copies) -> None:
         device_state = self.device_state
@@ -328,7 +371,8 @@ class ModelRunner:
         device_state = self.device_state
         cache, state = device_state.take_buffers()
         weights = device_state.weights.leaves
-        cache, state, routed_experts, last, states = program(weights, cache, state, upload, device_state.lora)
+        tables = [device_state.lora_tables.for_look_ups(weights)] if self.limits.max_loras else []
+        cache, state, routed_experts, last, states = program(weights, cache, state, upload, device_state.lora, *tables)
         device_state.buffers = Buffers(cache, state)
         return routed_experts, last, states
 
@@ -343,9 +387,15 @@ class ModelRunner:
         upload = self.placement.upload([pack_masks(own, num_samples, self.plan.config.vocab_size) for own in masks])
         return upload if isinstance(upload, jax.Array) else jax.device_put(upload, self.placement.device)
 
-    def _prompt_logprobs(self, bucket: Bucket, states: AllHiddenStates) -> LogprobsTensors:
+    def _prompt_logprobs(self, bucket: Bucket, states: AllHiddenStates, batches: Batches) -> LogprobsTensors:
         program = self._program(prompt_logprobs, bucket.num_scored_tokens)
-        return self._download(program(self.device_state.weights.leaves, states._replace(tapped=None)))
+        arguments = states._replace(tapped=None), *head_arguments(self.device_state.lora)
+        passes = self._head_passes.of([batch.slots[batch.num_decode_rows :] for batch in batches])
+        results = [self._download(program(self._head_weights(one), *arguments)) for one in passes]
+        if len(passes) == 1 or states.lora_indices is None:
+            return results[0]
+        # With drafts, only the device knows where a row's tokens lie.
+        return join_passes(passes, results, self.placement.download(states.lora_indices))
 
     def _download(self, logprobs: LogprobsTensors) -> LogprobsTensors:
         return LogprobsTensors(*map(self.placement.download, logprobs))

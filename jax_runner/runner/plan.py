@@ -16,18 +16,18 @@ from ..models.cache_spec import PagedCacheSpec
 from ..models.decoder import Decoder
 from ..models.families.fields import MAX_POSITIONS
 from ..models.layers.axes import kernel_shapes
-from ..models.layers.linear import LoRAStacks
 from ..models.layers.moe import MoESpec
-from ..models.loading.adapters import adapted_pieces
+from ..models.loading.adapter_targets import AdapterTargets
 from ..models.loading.shapes import has_fp8_cache
 from ..models.sharding.mesh_layout import partition
 from ..models.sharding.shards import Shards, shard
 from ..sampling.logits_processors import ProcessorTables
 from .kernel_backends import KernelChoice, untried_backend
-from .lora.stacks import LoRALayout
+from .lora.stacks import MAX_TABLE_OWNERS, LoRALayout
 from .spec_decode.draft_model import DraftModelProposer, borrow_page_table, kept_windows
 from .spec_decode.ngram import NgramProposer
 from .spec_decode.proposer import Proposer
+from .step.adapters import LoRAStacks
 from .step.buckets import Bucket, DefaultSizes, Dispatcher
 from .step.cache_groups import MAX_RECURRENT_PREFILLS, BackendChoice, Cache, CacheGroups, RecurrentStates
 from .step.encoder import Clips, pack_clips
@@ -141,7 +141,8 @@ class RunnerPlan:
     def model_arguments(self, bucket: Bucket) -> tuple[Any, ...]:
         """The shapes that `run_model` takes."""
         upload = shapes_of(pack_step(IDLE, bucket, self.limits))
-        return self.weights, self.cache, self.state, upload, self.lora
+        tables = [self.lora_layout.table_shapes()] if self.limits.max_loras else []
+        return self.weights, self.cache, self.state, upload, self.lora, *tables
 
     def pack_clips(self, admissions: Sequence[Admission], num_clips: int) -> Clips:
         assert self.config.encoder is not None
@@ -207,12 +208,12 @@ def sketch_plan(
         scans_prefills=platform == "gpu" and not options.enforce_eager and _is_slow_to_unroll(config),
         captures_collectives=options.capture_collectives,
     )
-    pieces = adapted_pieces(shapes, family) if options.enable_lora else []
+    targets = AdapterTargets.of(shapes, family) if options.enable_lora else AdapterTargets()
     limits, dispatcher = choose_limits(config, spec, options)
     return RunnerPlan(
         shards=shards,
         draft_shards=draft_shards,
-        lora_layout=LoRALayout(shards, pieces, options.max_lora_rank),
+        lora_layout=LoRALayout(shards, targets, options.max_lora_rank, min(spec.max_loras, MAX_TABLE_OWNERS)),
         spec=spec,
         limits=limits,
         dispatcher=dispatcher,
@@ -289,7 +290,7 @@ def _check_model_kind(config: ModelConfig, options: EngineConfig, draft_shapes: 
     has_encoder = config.encoder is not None
     draft = None if draft_shapes is None else draft_shapes.config
     refusals = {
-        "enable_lora=True": options.enable_lora and (has_encoder or config.is_bidirectional),
+        "enable_lora=True": options.enable_lora and has_encoder,
         "decode_context_parallel_size": options.decode_context_parallel_size > 1 and has_encoder,
         "kv_cache_dtype='fp8'": config.is_bidirectional and has_fp8_cache(config, options.kv_cache_dtype),
         "speculative_config": options.speculation.num_drafts and not config.generates,

@@ -1,8 +1,9 @@
 """Log-probabilities of given tokens and of the likeliest ones."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,8 @@ _MAX_LOGITS_AT_ONCE = 360_000_000
 _WEIGHTS_PER_LOGIT = 20
 _MAX_UNROLLED_PARTS = 4
 
-type ToLogits = Callable[[jax.Array], jax.Array]
+type HeadInputs = Any  # [rows, hidden] states, or a tree of them and other arrays by row
+type ToLogits = Callable[[HeadInputs], jax.Array]
 
 
 class LogprobsTensors(NamedTuple):
@@ -57,29 +59,33 @@ def gpu_rows_at_once(vocab_size: int, weights: Sequence[jax.Array]) -> int:
 
 
 def logprobs_from_hidden(
-    hidden: jax.Array, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int = _MIN_ROWS_AT_ONCE
+    hidden: HeadInputs, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int = _MIN_ROWS_AT_ONCE
 ) -> LogprobsTensors:
     """Scores [rows, hidden] states in a loop over parts."""
-    rows = len(hidden)
+    rows = len(token_ids)
     at_once = min(rows, at_once)
-    hidden = jnp.pad(hidden, ((0, -rows % at_once), (0, 0))).reshape(-1, at_once, hidden.shape[1])
-    token_ids = jnp.pad(token_ids, (0, -rows % at_once)).reshape(-1, at_once)
-    by_part = lax.map(lambda part: compute_logprobs(to_logits(part[0]), part[1], top), (hidden, token_ids))
+
+    def in_parts(array: jax.Array) -> jax.Array:
+        padding = [(0, -rows % at_once)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(-1, at_once, *array.shape[1:])
+
+    parts = jax.tree.map(in_parts, (hidden, token_ids))
+    by_part = lax.map(lambda part: compute_logprobs(to_logits(part[0]), part[1], top), parts)
     return jax.tree.map(lambda field: lax.collapse(field, 0, 2)[:rows], by_part)
 
 
 def logprobs_from_hidden_on_gpu(
-    hidden: jax.Array, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int
+    hidden: HeadInputs, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int
 ) -> LogprobsTensors:
     """A few parts need no loop: they are summarised in turn and finished together, in half the launches."""
-    if len(hidden) > _MAX_UNROLLED_PARTS * at_once:
+    if len(token_ids) > _MAX_UNROLLED_PARTS * at_once:
         return logprobs_from_hidden(hidden, token_ids, to_logits, top, at_once)
     summaries: list[_Summary] = []
-    for start in range(0, len(hidden), at_once):
+    for start in range(0, len(token_ids), at_once):
         # The barrier keeps the parts in turn, so that only one's logits are alive.
         hidden, summaries = lax.optimization_barrier((hidden, summaries))
-        part = slice(start, start + at_once)
-        summaries.append(_summarise(to_logits(hidden[part]), token_ids[part], top))
+        own_hidden, own_ids = jax.tree.map(operator.itemgetter(slice(start, start + at_once)), (hidden, token_ids))
+        summaries.append(_summarise(to_logits(own_hidden), own_ids, top))
     return _finish(jax.tree.map(lambda *parts: jnp.concatenate(parts), *summaries), top)
 
 

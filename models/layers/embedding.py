@@ -16,12 +16,21 @@ from .norm import Norm
 from .spec import BuildOptions
 
 
-def look_up(table: jax.Array, token_ids: jax.Array, num_shards: int) -> jax.Array:
-    """`table` is one device's rows."""
-    if num_shards == 1:
-        return jnp.take(table, token_ids, axis=0, mode="clip")
-    rows = token_ids - lax.axis_index(SHARD_AXES) * len(table)
-    return lax.psum(table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False), SHARD_AXES)
+def look_up(table: Linear, ids: jax.Array, lora_mask: jax.Array | None, num_shards: int = 1) -> jax.Array:
+    """Returns each token's row, as its adapter has it. With several shards, `table` has one device's rows."""
+
+    def take(weight: jax.Array) -> jax.Array:
+        if num_shards == 1:
+            return jnp.take(weight, ids, axis=0, mode="clip")
+        own_ids = ids - lax.axis_index(SHARD_AXES) * len(weight)
+        return weight.at[own_ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    rows = take(table.weight[...])
+    if table.lora is not None and lora_mask is not None:
+        for index, weight in enumerate(table.adapter_tables):
+            rows = jnp.where(lora_mask[:, index, None], take(weight), rows)
+        rows += table.lora.added_to_rows(take(table.lora.expand), lora_mask)
+    return rows if num_shards == 1 else lax.psum(rows, SHARD_AXES)
 
 
 def padded_positions(token_ids: jax.Array, positions: jax.Array, padding_id: int) -> jax.Array:
@@ -48,14 +57,14 @@ class PerLayerEmbedding(nnx.Module):
         self.projection = Linear(options.hidden_axis, all_layers, options)
         self.norm = Norm(axis("layer_input", spec.size), options)
 
-    def __call__(self, token_ids: jax.Array, embedded: jax.Array) -> jax.Array:
+    def __call__(self, token_ids: jax.Array, embedded: jax.Array, context: Context) -> jax.Array:
         """[layers, tokens, size]"""
-        looked_up = look_up(self.table.weight[...], token_ids, self.num_shards) * self.size**0.5
-        projected = self.projection(embedded) * embedded.shape[-1] ** -0.5
+        looked_up = look_up(self.table, token_ids, context.lora_mask, self.num_shards) * self.size**0.5
+        projected = self.projection(embedded, context) * embedded.shape[-1] ** -0.5
         looked_up, projected = (
-            rearrange(part, "token (layer size) -> layer token size", size=self.size) for part in (looked_up, projected)
+            rearrange(part, "token (layer size) -> token layer size", size=self.size) for part in (looked_up, projected)
         )
-        return (self.norm(projected) + looked_up) * 0.5**0.5
+        return rearrange((self.norm(projected) + looked_up) * 0.5**0.5, "token layer size -> layer token size")
 
 
 class PerLayerInput(nnx.Module):

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from ..context import Context
 from ..matmul import LinearShape, MatmulBackend, apply_linear
 from .adapter import TrainableAdapter
+from .adapter_vectors import AdapterVectors, by_token
 from .axes import SHARD_AXES, SPLIT_AXES, Axis, ModuleWithAxes, named_modules
 from .quantized import QuantizedWeight
 from .spec import BuildOptions
@@ -69,11 +70,11 @@ def _gpu_barrier(array: jax.Array) -> jax.Array:
     return lax.platform_dependent(array, cpu=lambda same: same, default=lax.optimization_barrier)
 
 
-def add_bias(product: jax.Array, bias: jax.Array) -> jax.Array:
+def add_bias(product: jax.Array, bias: jax.Array, own: AdapterVectors | None = None) -> jax.Array:
     """Adds an [out] bias to a product's [..., out] results."""
     # XLA would make the bias part of the cuBLASLt call, and it copies a layer's weights out of the stack for such a
     # call. Behind the barrier, the addition joins the kernel that comes next.
-    return _gpu_barrier(product) + jnp.broadcast_to(bias, product.shape)
+    return _gpu_barrier(product) + by_token(bias, own, product.shape)
 
 
 class LoRAWeights(NamedTuple):
@@ -84,18 +85,27 @@ class LoRAWeights(NamedTuple):
 
     def __call__(self, inputs: jax.Array, lora_mask: jax.Array) -> jax.Array:
         """`lora_mask` is [tokens, max_loras], and true at most once in a row."""
-        width = len(self.shrink) // lora_mask.shape[1]
-        is_own = jnp.repeat(lora_mask, width, axis=1)
+        return _project(self.shrunk(inputs, lora_mask), self.expand)
+
+    def shrunk(self, inputs: jax.Array, lora_mask: jax.Array) -> jax.Array:
+        """Returns [tokens, max_loras * width], with zeros outside the columns of each token's own adapter."""
         # XLA would merge this product with the layer's own, by copying both weights into one matrix at every step.
-        shrunk = jnp.where(is_own, _project(_gpu_barrier(inputs), self.shrink), 0)
-        return _project(shrunk, self.expand)
+        return _own_columns(_project(_gpu_barrier(inputs), self.shrink), lora_mask)
+
+    def added_to_rows(self, expand_rows: jax.Array, lora_mask: jax.Array) -> jax.Array:
+        """Returns what the adapters add to a table's [tokens, in] rows, given the same rows of `expand`."""
+        return _project(_own_columns(expand_rows, lora_mask), self.shrink.T)
 
 
-type LoRAStacks = dict[str, LoRAWeights]  # by the path of the module that each adds to, and stacked as its weight is
+def _own_columns(values: jax.Array, lora_mask: jax.Array) -> jax.Array:
+    return jnp.where(jnp.repeat(lora_mask, values.shape[1] // lora_mask.shape[1], axis=1), values, 0)
 
 
 class Linear(ModuleWithAxes):
-    lora: LoRAWeights | None = None  # the engine sets it inside a step's program
+    # The engine sets these three inside a step's program.
+    lora: LoRAWeights | None = None
+    adapter_bias: AdapterVectors | None = None
+    adapter_tables: tuple[jax.Array, ...] = ()  # by LoRA index, the whole weight that a token looks its row up in
     adapter: TrainableAdapter | None = None  # `add_lora` sets it
 
     def __init__(
@@ -136,7 +146,14 @@ class Linear(ModuleWithAxes):
             outputs += _project(_project(inputs, shrink), expand)
         if self.is_row_parallel and sums_shards:
             outputs = lax.psum(outputs, SHARD_AXES)
-        return outputs if self.bias is None else add_bias(outputs, self.bias[...])
+        return outputs if self.bias is None else add_bias(outputs, self.bias[...], self.adapter_bias)
+
+    def as_head(self, inputs: jax.Array, lora_mask: jax.Array | None) -> jax.Array:
+        """Returns the layer's outputs in float32, for a layer that follows the model's last norm."""
+        outputs = matmul(inputs, self.weight[...])
+        if self.lora is not None and lora_mask is not None:
+            outputs += matmul(self.lora.shrunk(inputs, lora_mask), self.lora.expand)
+        return outputs if self.bias is None else outputs + self.bias[...][None].astype(jnp.float32)
 
     def _project_quantized(self, inputs: jax.Array, context: Context) -> jax.Array:
         weight = self.weight
@@ -151,10 +168,3 @@ def adapters_of(model: nnx.Module) -> dict[str, TrainableAdapter]:
     """By the path of the module that each adds to."""
     linears = {path: module for path, module in named_modules(model) if isinstance(module, Linear)}
     return {path: linear.adapter for path, linear in linears.items() if linear.adapter is not None}
-
-
-def attach_lora(model: nnx.Module, stacks: LoRAStacks) -> None:
-    """They become part of the modules, and so are sliced by layer along with the weights."""
-    modules = dict(named_modules(model))
-    for path, stack in stacks.items():
-        modules[path].lora = nnx.data(stack)

@@ -4,11 +4,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .adapter_vectors import AdapterVectors, by_token
 from .axes import Axis, ModuleWithAxes
 from .spec import BuildOptions
 
 
 class Norm(ModuleWithAxes):
+    # The engine sets these inside a step's program.
+    adapter_weight: AdapterVectors | None = None
+    adapter_bias: AdapterVectors | None = None
+
     def __init__(self, features: Axis, options: BuildOptions) -> None:
         self.kind = options.norm
         self.eps = options.norm_eps
@@ -17,11 +22,11 @@ class Norm(ModuleWithAxes):
         self.bias = self.declare("bias", (features,), options.dtype, options.stack) if self.kind == "layer" else None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        """Each kind rounds where transformers does."""
+        """Normalises [tokens, ..., features]. Each kind rounds where transformers does."""
         values = inputs.astype(jnp.float32)
-        weight = jnp.broadcast_to(self.weight[...], inputs.shape)
+        weight = by_token(self.weight[...], self.adapter_weight, inputs.shape)
         if self.bias is not None:
-            bias = jnp.broadcast_to(self.bias[...], inputs.shape)
+            bias = by_token(self.bias[...], self.adapter_bias, inputs.shape)
             centred = values - values.mean(axis=-1, keepdims=True)
             return (unit_rms(centred, self.eps) * weight + bias).astype(weight.dtype)
         if self.kind == "rms_plus_one":

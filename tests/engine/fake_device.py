@@ -23,6 +23,11 @@ EOS = 0
 ROUTING = RoutingShape(num_layers=1, top_k=2, dtype=np.dtype(np.uint8))
 
 
+def fake_adapter(name):
+    """The one called "wide" fits only the first index, as an adapter with its own head may."""
+    return types.SimpleNamespace(key=name.encode(), num_places=1 if name == "wide" else None)
+
+
 def next_token(context, adapter):
     return zlib.crc32(adapter + bytes(context)) % VOCAB_SIZE
 
@@ -124,7 +129,7 @@ class FakeReplica:
 
     def admit(self, one):
         if one.adapter_to_load is not None:
-            assert 0 <= one.lora_index < self.limits.max_loras
+            assert 0 <= one.lora_index < (one.adapter_to_load.num_places or self.limits.max_loras)
             self.adapters[one.lora_index] = one.adapter_to_load.key
             self.num_loads += 1
         self.slots[one.slot] = types.SimpleNamespace(
@@ -230,7 +235,7 @@ class FakeEngine:
             max_model_len=self.limits.max_model_len,
             max_logprobs=0,
             seed=0,
-            read_adapter=lambda lora: types.SimpleNamespace(key=lora.lora_path.encode()),
+            read_adapter=lambda lora: fake_adapter(lora.lora_path),
             routing_shape=ROUTING,
             follows_priority=True,
         )

@@ -43,7 +43,7 @@ def test_pages_and_snapshots_are_conserved_and_results_equal_solo_runs(fake, eve
             max_tokens,
             ignore_eos,
             n=1 + (index % 3 == 2),
-            adapter=["", "", "a", "b", "c"][max_tokens % 5],
+            adapter=["", "", "a", "b", "wide"][max_tokens % 5],
             routed_experts=max_tokens % 4 == 0,
             priority=[0, 0, -1, 2][(len(prompt) + steps) % 4],
         )
@@ -171,6 +171,16 @@ def test_the_least_recently_used_adapter_gives_up_its_slot():
         loads.append(fake.runner.replicas[0].num_loads)
     assert loads == [1, 2, 2, 3, 3, 4]
     assert [result.num_cached_tokens for result in fake.finished.values()] == [0, 0, 4, 0, 4, 4]
+
+
+def test_an_adapter_that_fits_only_the_first_slot_finds_it_free_or_takes_it_over():
+    fake, loaded = FakeEngine(adapter_slots=2), []
+    for index, adapter in enumerate(["a", "wide", "b", "c", "wide"]):
+        fake.add(str(index), [1] * 6, 2, adapter=adapter)
+        fake.drain()
+        loaded.append(dict(fake.runner.replicas[0].adapters))
+    assert [one.get(0) for one in loaded] == [None, b"wide", b"wide", b"c", b"wide"]
+    assert [one[1] for one in loaded] == [b"a", b"a", b"b", b"b", b"b"]
 
 
 def test_a_request_that_waits_for_an_adapters_slot_is_overtaken_but_not_for_ever():

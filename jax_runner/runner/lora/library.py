@@ -1,16 +1,20 @@
 """Keeps the adapters that requests have named lately, so that a call doesn't read them again."""
 
+import dataclasses
 import functools
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 from ...engine.params import LoRARequest
 from ...models import Family
-from ...models.loading.adapter_config import ADAPTER_CONFIG
+from ...models.loading.adapter_config import ADAPTER_CONFIG, MERGE_ADVICE
+from ...models.loading.adapter_targets import LARGE_TABLES, LOOKED_UP
 from ...models.loading.adapters import ADAPTER_WEIGHTS, Adapter, AdapterReader
 from ...models.loading.checkpoint import Checkpoint
 from ...models.loading.tensor_files import FileVersion, check_version, file_version
+from ..step.spec import Weights
 from .stacks import LoRALayout
 from .trained import TrainedAdapter, TrainedLoRARequest
 
@@ -19,21 +23,25 @@ _SPARE_ADAPTERS = 8  # kept on the host, beyond those that fit the device
 
 class AdapterLibrary:
     def __init__(
-        self, layout: LoRALayout, family: Family, max_loras: int, base_files: Callable[[], list[Path]] | None = None
+        self, layout: LoRALayout, family: Family, max_loras: int, base_files: Callable[[], list[Path]] = list
     ) -> None:
-        """`base_files` are the model's own, against which an embedding that was saved with an adapter is checked."""
-        reader = AdapterReader(layout.shards.whole, family, layout.pieces, layout.max_rank, base_files)
+        """`base_files` gives the files that hold the engine's present embedding and head, or none.
+
+        A copy of those that was saved with an adapter then takes no memory.
+        """
+        reader = AdapterReader(layout.shards.whole, family, layout.targets, layout.max_rank)
 
         @functools.lru_cache(max_loras + _SPARE_ADAPTERS)
-        def read(name: str, versions: tuple[FileVersion | None, ...]) -> Adapter:
-            adapter = reader.read(Checkpoint(name, small_files=[ADAPTER_CONFIG]))
+        def read(name: str, versions: tuple[FileVersion | None, ...], base: tuple[Path, ...]) -> Adapter:
+            adapter = reader.read(Checkpoint(name, small_files=[ADAPTER_CONFIG]), list(base))
             # Otherwise the config and the weights could be from different saves.
             for path, version in zip(_files(name), versions, strict=True):
                 check_version(path, version)
-            return adapter
+            return _with_places(adapter, layout)
 
         self._layout = layout
         self._read = read
+        self._base_files = base_files
 
     def __call__(self, request: LoRARequest) -> Adapter | TrainedAdapter:
         if isinstance(request, TrainedLoRARequest):
@@ -42,9 +50,37 @@ class AdapterLibrary:
             return request.adapter
         name = os.fspath(request.lora_path)
         try:
-            return self._read(name, tuple(map(file_version, _files(name))))
+            return self._read(name, tuple(map(file_version, _files(name))), tuple(self._base_files()))
         except ValueError as error:
             raise ValueError(f"the adapter {request.lora_name!r} at {name!r} can't be used: {error}") from error
+
+
+def while_unchanged(
+    files: Callable[[], list[Path]], weights: Callable[[], Weights], layout: LoRALayout
+) -> Callable[[], list[Path]]:
+    """Returns a function that gives the model's files, until they or the engine's embedding or head change."""
+    versions = {path: file_version(path) for path in files()}
+    leaves = [layout.targets.leaves[path] for path in layout.large_tables]
+    loaded = {leaf: weakref.ref(weights()[leaf]) for leaf in leaves}
+
+    def unchanged_files() -> list[Path]:
+        present = dict(enumerate(weights()))
+        is_loaded = all((table := ref()) is not None and table is present.get(leaf) for leaf, ref in loaded.items())
+        return list(versions) if is_loaded and versions == {path: file_version(path) for path in versions} else []
+
+    return unchanged_files
+
+
+def _with_places(adapter: Adapter, layout: LoRALayout) -> Adapter:
+    """Keeps an adapter that has tables of its own to the indices that have room for them."""
+    num_large = len({id(table) for path, table in adapter.tables.items() if path in LARGE_TABLES})
+    if num_large > layout.max_large_tables:
+        raise ValueError(
+            "it has an embedding or a head of its own, and the GPU has too little memory to spare for that; leave more "
+            f"beside the cache, with a smaller kv_cache_memory_bytes. {MERGE_ADVICE}"
+        )
+    needs_room = num_large or adapter.tables.keys() & LOOKED_UP
+    return dataclasses.replace(adapter, num_places=layout.num_table_owners) if needs_room else adapter
 
 
 def _files(name: str) -> list[Path]:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 
 from ...engine.params import LoRARequest
 from ...models.layers.adapter import TrainableAdapter
-from ...models.layers.linear import LoRAStacks, LoRAWeights, adapters_of
-from ...models.loading.adapters import first_rows
+from ...models.layers.linear import LoRAWeights, adapters_of
 from ...models.model import Model, declared_weights
 from ..distributed.partitions import BY_SHARD
 from ..distributed.placement import Placement
+from ..step.adapters import LoRAStacks
 from .stacks import LoRALayout
 
 
@@ -22,6 +22,7 @@ class TrainedAdapter:
     key: bytes  # it differs at every load, since hashing the weights would take them through the host
     stacks: LoRAStacks = dataclasses.field(repr=False)  # as `load_adapter` takes them
     layout: LoRALayout = dataclasses.field(repr=False)
+    num_places: int | None = None  # it has no tables, so any index can hold it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,13 +74,12 @@ class AdapterPacker:
 def _pack(layout: LoRALayout, adapters: dict[str, TrainableAdapter]) -> tuple[LoRAStacks, jax.Array]:
     """All shards' parts end to end, and whether they are finite."""
     num_shards = layout.shards.local.config.num_shards
-    shapes = layout.shapes(1)
-    stacks = {}
-    for leaf, module in layout.modules.items():
-        shards: list[Any] = [jax.tree.map(jnp.zeros_like, shapes[module])] * num_shards
-        if module in adapters:
-            rows = tuple(first_rows(layout.pieces, leaf))
-            whole = LoRAWeights(*adapters[module].fused(shapes[module].shrink.dtype, rows, layout.max_rank))
-            shards = [layout.shard_of(whole, leaf, shard) for shard in range(num_shards)]
-        stacks[module] = jax.tree.map(lambda *parts: jnp.concatenate(parts), *shards)
-    return stacks, jnp.stack([jnp.isfinite(half).all() for half in jax.tree.leaves(stacks)]).all()
+    stacks: dict[str, Any] = layout.targets.blank_stacks(layout.shards.whole, layout.max_rank, jnp)
+    trained = {}
+    for module, adapter in adapters.items():
+        path = f"{module}.weight"
+        rows = layout.targets.first_rows[path]
+        trained[path] = LoRAWeights(*adapter.fused(stacks[path].shrink.dtype, rows, layout.max_rank))
+    shards = [layout.shard_of(stacks | trained, shard) for shard in range(num_shards)]
+    is_finite = jnp.stack([jnp.isfinite(half).all() for half in jax.tree.leaves(trained)]).all()
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *shards), is_finite

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import jax
 
 from ...compilation.threads import compiler_threads
-from ...models.layers.linear import LoRAStacks
 from ...sampling.logits_processors import ProcessorTables
 from ..device import allocator
 from ..device.startup import check_not_forked
 from ..distributed.partitions import BY_DEVICE, BY_REPLICA
 from ..distributed.placement import Placement, engine_jax_config
+from ..lora.tables import LoadedTables
 from ..plan import RunnerPlan
+from ..step.adapters import LoRAStacks
 from ..step.cache_groups import Cache, RecurrentStates
 from ..step.request_state import RequestState
 from .tenants import make_room, tenants
@@ -38,6 +39,7 @@ class DeviceState:
         self.buffers: Buffers | None = None  # None while a launch has them: if it never returns, they count as lost
         self.snapshots: RecurrentStates = {}  # apart from the cache, so that no model program takes them
         self.lora: LoRAStacks = {}
+        self.lora_tables = LoadedTables(plan.lora_layout, placement)
         self.processor_tables: ProcessorTables | None = None  # None until a step needs them
         self.allow_all_masks: dict[int, jax.Array] = {}  # by rows, grammar masks that allow every token
         self._lock = threading.RLock()
@@ -143,6 +145,7 @@ class DeviceState:
         self.buffers = None
         self.snapshots = {}
         self.lora = {}
+        self.lora_tables.clear()
         self.processor_tables = None
         self.allow_all_masks = {}
 

@@ -11,6 +11,7 @@ import jax
 from ...attention.paged.cache import addressable_size
 from ...config import DEFAULT_UTILIZATION, EngineConfig
 from ...engine.records import Limits
+from ...models.loading.adapter_targets import EMBEDDING
 from ..compiled_programs import CompiledPrograms
 from ..device import allocator
 from ..device.startup import host_memory
@@ -29,6 +30,8 @@ _SNAPSHOT_SHARE = 0.25  # of the memory that the slots' state leaves
 _SNAPSHOTS_PER_SLOT = 4  # the most that are of use: a request keeps three, and may share a prefix
 _FEW_SNAPSHOTS = 16  # for the siblings of the prompts that a step starts
 _LONG_ENOUGH = 1 << 15  # snapshots may shorten a default max_model_len to this, unless the cache's size was given
+_FIRST_TABLES_SHARE = 0.25  # of the cache's memory that may be set aside for one adapter's own embedding and head
+_TABLES_SHARE = 0.1  # and for those of several
 _SIZE_BITS = 10  # that are kept of an engine's bytes, which loses at most 0.2% of them
 USABLE_SHARE = 0.95  # the rest is left for fragmentation and for autotuning
 
@@ -95,8 +98,28 @@ def bytes_on_empty_card(options: EngineConfig, card_bytes: int) -> int:
 
 def fit_to_bytes(sketch: RunnerPlan, options: EngineConfig, available: int) -> RunnerPlan:
     """Sizes the pool so that the whole engine takes at most this much. Raises ValueError if it can't."""
-    sketch = _fit_snapshots(sketch, options, available)
+    sketch = _fit_snapshots(_fit_lora_tables(sketch, options, available), options, available)
     return _fit_to_pool(sketch, options, *_count_blocks(sketch, options, available))
+
+
+def _fit_lora_tables(sketch: RunnerPlan, options: EngineConfig, available: int) -> RunnerPlan:
+    """Leaves room for adapters' own embeddings and heads. It comes from what is spare, so the engine still fits."""
+    layout = sketch.lora_layout
+    if not sketch.limits.max_loras:
+        return sketch
+    table_bytes = total_bytes(layout.table_shapes()[EMBEDDING][0])
+    num_tables = max(0, available - _least_bytes(sketch, options)) // table_bytes
+    if not options.has_cache_size:  # they take from the pages, but not from those of the longest request
+        limits = sketch.limits
+        spare_bytes = available - fixed_bytes_of(sketch)
+        length = options.max_model_len or min(limits.max_model_len, _LONG_ENOUGH)
+        kept_bytes = _blocks_for(limits, length) * block_bytes_of(sketch) if limits.windows else 0
+        first_bytes = min(layout.max_large_tables * table_bytes, spare_bytes * _FIRST_TABLES_SHARE)
+        room = min(max(first_bytes, spare_bytes * _TABLES_SHARE), spare_bytes - kept_bytes)
+        num_tables = max(0, int(room)) // table_bytes
+    layout = layout.with_room_for(num_tables)
+    set_aside = layout.num_table_owners * layout.max_large_tables * table_bytes
+    return dataclasses.replace(sketch, lora_layout=layout, working_bytes=sketch.working_bytes + set_aside)
 
 
 def _fit_snapshots(

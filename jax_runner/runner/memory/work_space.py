@@ -65,7 +65,11 @@ def _tapped_bytes(sketch: RunnerPlan) -> int:
 
 
 def _lazy_bytes(sketch: RunnerPlan) -> int:
-    """What is made when it is first needed: the processors' tables, the open masks, and an adapter's upload."""
+    """What is made when it is first needed: the processors' tables, the open masks, and an adapter's upload.
+
+    Adapters' own embeddings and heads are counted apart, in sizing.py, since they get only what is spare.
+    """
     allow_all_masks = [mask_shape(sketch, rows) for rows in sketch.dispatcher.sampler_rows]
     for_samplers = (sketch.processor_tables, allow_all_masks) if sketch.config.generates else ()
-    return total_bytes((for_samplers, sketch.lora_layout.shapes(1)))
+    small_tables = [sketch.lora_layout.small_table_shapes()] * sketch.limits.max_loras
+    return total_bytes((for_samplers, sketch.lora_layout.shapes(1), small_tables))

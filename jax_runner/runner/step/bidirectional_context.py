@@ -28,6 +28,7 @@ class BidirectionalContext(Context):
         unroll: bool,
         backends: Mapping[Hashable, Any],
         taps: tuple[int, ...] = (),
+        lora_mask: jax.Array | None = None,
     ) -> None:
         assert groups.encoder_only is not None
         attention = groups.encoder_only.attention
@@ -44,7 +45,7 @@ class BidirectionalContext(Context):
             page_size=page_size,
             decode_query_len=0,
         )
-        super().__init__(config, metadata.positions, PagedCache.zeros(attention, num_pages), unroll, taps)
+        super().__init__(config, metadata.positions, PagedCache.zeros(attention, num_pages), unroll, taps, lora_mask)
         self.is_real = jnp.arange(num_tokens) < metadata.query_starts[-1]
         self.backends = backends
         self._plan = plan_attention(attention, metadata)

@@ -9,6 +9,7 @@ import numpy as np
 from ...engine.records import PoolingValues
 from ...models.layers.pooler import activate
 from ..distributed.partitions import BY_REPLICA
+from .adapters import HEAD_ARRAYS, LoRAStacks, mask_of, with_head_lora
 from .forward import LastHiddenStates
 from .program import like_weights, program
 from .spec import ProgramSpec, Weights
@@ -22,16 +23,27 @@ def pack_pooling(by_row: Sequence[PoolingValues | None], rows: int) -> np.ndarra
     return upload
 
 
-@program(arrays={"weights": like_weights, "last": BY_REPLICA, "upload": BY_REPLICA}, returns=BY_REPLICA)
+@program(
+    arrays={"weights": like_weights, "last": BY_REPLICA, "upload": BY_REPLICA},
+    lora_arrays=HEAD_ARRAYS,
+    returns=BY_REPLICA,
+)
 def pool_rows(
-    spec: ProgramSpec, rows: int, *, weights: Weights, last: LastHiddenStates, upload: jax.Array
+    spec: ProgramSpec,
+    rows: int,
+    *,
+    weights: Weights,
+    last: LastHiddenStates,
+    upload: jax.Array,
+    lora: LoRAStacks | None = None,
 ) -> jax.Array:
     """[rows, hidden or labels] in float32. An embedding is cut to its dimensions before it is normalised."""
-    model = spec.model(weights)
+    model = with_head_lora(spec, weights, lora)
     pooler = model.config.pooler
     dimensions, use_activation = jnp.split(upload, 2, axis=1)
     states = last.hidden[:: spec.decode_query_len][:rows]
-    values = states.astype(jnp.float32) if pooler.num_labels is None else model.class_logits(states)
+    lora_mask = None if last.lora_indices is None else mask_of(spec, last.lora_indices[:rows])
+    values = states.astype(jnp.float32) if pooler.num_labels is None else model.class_logits(states, lora_mask)
     values = jnp.where(jnp.arange(values.shape[1])[None] < dimensions, values, 0)
     activated = jnp.where(use_activation != 0, activate(pooler.activation, values), values)
     # A sigmoid would hide an infinite logit.

@@ -14,7 +14,7 @@ from ..distributed.partitions import on_mesh
 from .spec import ProgramSpec
 
 # How an argument lies on the mesh. Weights each lie in their own way, which the spec knows.
-type Partition = PartitionSpec | Callable[[ProgramSpec], list[PartitionSpec]]
+type Partition = PartitionSpec | Callable[[ProgramSpec], Any]
 
 
 def like_weights(spec: ProgramSpec) -> list[PartitionSpec]:
@@ -33,6 +33,7 @@ def _usual_options(spec: ProgramSpec, *static: Any) -> dict[str, Any]:
 class Program:
     function: Callable[..., Any]
     arrays: Mapping[str, Partition]
+    lora_arrays: Mapping[str, Partition]
     donate: Sequence[str]
     returns: Any
     compiler_options: Callable[..., dict[str, Any]]
@@ -41,16 +42,19 @@ class Program:
     def name(self) -> str:
         return self.function.__name__
 
+    def arrays_for(self, spec: ProgramSpec) -> Mapping[str, Partition]:
+        return {**self.arrays, **self.lora_arrays} if spec.max_loras else self.arrays
+
     def bind(self, spec: ProgramSpec, *static: Any) -> Callable[..., Any]:
         """Not compiled. It takes the arrays in their declared order."""
 
         def bound(*arrays: Any) -> Any:
-            return self.function(spec, *static, **dict(zip(self.arrays, arrays, strict=True)))
+            return self.function(spec, *static, **dict(zip(self.arrays_for(spec), arrays, strict=True)))
 
         return bound
 
     def partitions(self, spec: ProgramSpec) -> tuple[Any, ...]:
-        return tuple(one(spec) if callable(one) else one for one in self.arrays.values())
+        return tuple(one(spec) if callable(one) else one for one in self.arrays_for(spec).values())
 
 
 class ProgramKey(NamedTuple):
@@ -67,6 +71,7 @@ class ProgramKey(NamedTuple):
 def program(
     *,
     arrays: Mapping[str, Partition],  # the function's keyword-only parameters, in order
+    lora_arrays: Mapping[str, Partition] = {},  # the parameters after those, which only an engine with adapters passes
     donate: Sequence[str] = (),  # those that are updated in place
     returns: Any,  # how the results lie on the mesh: one partition for all, or a tuple
     compiler_options: Callable[..., dict[str, Any]] = _usual_options,  # from the spec and the static arguments
@@ -75,9 +80,10 @@ def program(
 
     def declare(function: Callable[..., Any]) -> Program:
         parameters = inspect.getfullargspec(function).kwonlyargs
-        if parameters != list(arrays) or not set(donate) <= set(arrays):
-            raise TypeError(f"{function.__name__} takes {parameters}, but declares {list(arrays)} and donates {donate}")
-        return Program(function, arrays, donate, returns, compiler_options)
+        declared = [*arrays, *lora_arrays]
+        if parameters != declared or not set(donate) <= set(arrays):
+            raise TypeError(f"{function.__name__} takes {parameters}, but declares {declared} and donates {donate}")
+        return Program(function, arrays, lora_arrays, donate, returns, compiler_options)
 
     return declare
 

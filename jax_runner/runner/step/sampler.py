@@ -25,6 +25,7 @@ from ...sampling.logprobs import (
 )
 from ...sampling.sample import greedy, sample
 from ..distributed.partitions import BY_REPLICA
+from .adapters import HEAD_ARRAYS, LoRAStacks, mask_of, with_head_lora
 from .forward import AllHiddenStates, LastHiddenStates
 from .program import ProgramKey, like_weights, program
 from .request_state import RequestState, gather_slots
@@ -54,15 +55,23 @@ def _sampler_options(spec: ProgramSpec, rows: int, sampler: SamplerKind) -> dict
 
 @program(
     arrays={"weights": like_weights, "state": BY_REPLICA, "last": BY_REPLICA},
+    lora_arrays=HEAD_ARRAYS,
     donate=["state"],
     returns=BY_REPLICA,
     compiler_options=_sampler_options,
 )
 def sample_tokens(
-    spec: ProgramSpec, rows: int, sampler: SamplerKind, *, weights: Weights, state: RequestState, last: LastHiddenStates
+    spec: ProgramSpec,
+    rows: int,
+    sampler: SamplerKind,
+    *,
+    weights: Weights,
+    state: RequestState,
+    last: LastHiddenStates,
+    lora: LoRAStacks | None = None,
 ) -> tuple[RequestState, jax.Array, jax.Array]:
     """Adds to the history of each row that gets tokens. Returns [samples] tokens, and their logits."""
-    samples = _compute_logits(spec, rows, weights, state, last)
+    samples = _compute_logits(spec, rows, with_head_lora(spec, weights, lora), state, last)
     tokens, processed = _sample(spec, sampler, state, samples)
     state, tokens = _append(state, last, rows, samples, tokens)
     return state, tokens, samples.logits if processed is None else processed
@@ -76,6 +85,7 @@ def sample_tokens(
         "tables": BY_REPLICA,
         "masks": BY_REPLICA,
     },
+    lora_arrays=HEAD_ARRAYS,
     donate=["state", "tables"],
     returns=BY_REPLICA,
     compiler_options=_sampler_options,
@@ -90,9 +100,10 @@ def sample_with_processors(
     last: LastHiddenStates,
     tables: ProcessorTables,  # by slot
     masks: jax.Array,  # [samples, words] of the grammars
+    lora: LoRAStacks | None = None,
 ) -> tuple[RequestState, ProcessorTables, jax.Array, jax.Array]:
     """As `sample_tokens`, for a step in which some row has logits processors or a grammar."""
-    samples = _compute_logits(spec, rows, weights, state, last)
+    samples = _compute_logits(spec, rows, with_head_lora(spec, weights, lora), state, last)
     history = History(state.token_ids, samples.slots, samples.positions, spec.decode_query_len)
     settings = state.processor_settings(samples.slots)
     adjusted = apply_logits_processors(samples.logits, settings, gather_slots(tables, samples.slots), masks, history)
@@ -108,13 +119,20 @@ def token_logprobs(spec: ProgramSpec, rows: int, *, logits: jax.Array, tokens: j
     return compute_logprobs(logits, tokens, spec.max_logprobs)
 
 
-@program(arrays={"weights": like_weights, "states": BY_REPLICA}, returns=BY_REPLICA)
-def prompt_logprobs(spec: ProgramSpec, rows: int, *, weights: Weights, states: AllHiddenStates) -> LogprobsTensors:
-    model = spec.model(weights)
+@program(arrays={"weights": like_weights, "states": BY_REPLICA}, lora_arrays=HEAD_ARRAYS, returns=BY_REPLICA)
+def prompt_logprobs(
+    spec: ProgramSpec, rows: int, *, weights: Weights, states: AllHiddenStates, lora: LoRAStacks | None = None
+) -> LogprobsTensors:
+    model = with_head_lora(spec, weights, lora)
+    inputs = states.hidden, states.lora_indices
+
+    def to_logits(part: tuple[jax.Array, jax.Array | None]) -> jax.Array:
+        return _logits(spec, model, *part)
+
     if spec.platform != "gpu":
-        return logprobs_from_hidden(states.hidden, states.next_token_ids, model.logits, spec.max_logprobs)
+        return logprobs_from_hidden(inputs, states.next_token_ids, to_logits, spec.max_logprobs)
     at_once = gpu_rows_at_once(model.config.vocab_size, weights)
-    return logprobs_from_hidden_on_gpu(states.hidden, states.next_token_ids, model.logits, spec.max_logprobs, at_once)
+    return logprobs_from_hidden_on_gpu(inputs, states.next_token_ids, to_logits, spec.max_logprobs, at_once)
 
 
 def sampler_keys(spec: ProgramSpec, rows: int) -> list[ProgramKey]:
@@ -130,11 +148,15 @@ def sampler_keys_for(spec: ProgramSpec, rows: int, sampler: SamplerKind, has_pro
     return keys[-1:] if has_processors else [key for key in keys if key.static[1] >= sampler]
 
 
-def _compute_logits(
-    spec: ProgramSpec, rows: int, weights: Weights, state: RequestState, last: LastHiddenStates
-) -> _Samples:
+def _logits(spec: ProgramSpec, model: Any, hidden: jax.Array, lora_indices: jax.Array | None) -> jax.Array:
+    # A user's own architecture has no adapters, and its `logits` takes no mask.
+    return model.logits(hidden) if lora_indices is None else model.logits(hidden, mask_of(spec, lora_indices))
+
+
+def _compute_logits(spec: ProgramSpec, rows: int, model: Any, state: RequestState, last: LastHiddenStates) -> _Samples:
     query_len = spec.decode_query_len
-    logits = spec.model(weights).logits(last.hidden[: rows * query_len]).astype(jnp.float32)
+    lora_indices = None if last.lora_indices is None else jnp.repeat(last.lora_indices[:rows], query_len)
+    logits = _logits(spec, model, last.hidden[: rows * query_len], lora_indices).astype(jnp.float32)
     slots = jnp.repeat(last.slots[:rows], query_len)
     if last.num_samples is None:
         positions = gather_slots(state.num_computed, slots)
