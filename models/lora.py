@@ -1,6 +1,5 @@
 """Gives a model LoRA weights to train."""
 
-import logging
 import math
 from collections.abc import Sequence
 
@@ -18,9 +17,10 @@ from .loading.layout import Piece
 from .model import Model
 from .registry import family_of
 
-logger = logging.getLogger("jax_runner")
-
 ALL_LINEAR = "all-linear"
+# In these families, PEFT takes a bare name of an MLP's projection to mean the experts' too.
+_NAMES_EXPERTS = ("qwen3_moe", "qwen3_next", "glm4_moe")
+_MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 def add_lora(
@@ -39,8 +39,8 @@ def add_lora(
     if adapters_of(model):
         raise ValueError("the model has an adapter already; give add_lora the base model")
     by_module = _targeted(adapted_pieces(model, family), targets)
-    if model.config.routers and targets != ALL_LINEAR and any(path.endswith((".up", ".down")) for path in by_module):
-        logger.warning("adapters can't add to experts, so these targets reach only the dense and shared MLPs")
+    if model.config.routers and family.model_type in _NAMES_EXPERTS:
+        _refuse_experts([targets] if isinstance(targets, str) else targets, by_module)
     rng = np.random.default_rng(checks.integer("seed", seed, 0))
 
     def new_pair(pieces: list[Piece]) -> LoRAPair:
@@ -59,6 +59,16 @@ def add_lora(
         pairs = {name: new_pair(pieces) for name, pieces in own.items()}
         linears[path].adapter = TrainableAdapter(pairs, linears[path].weight.shape[-2], rank, float(alpha))
     return adapted
+
+
+def _refuse_experts(targets: Sequence[str], by_module: dict[str, dict[str, list[Piece]]]) -> None:
+    if bare := [target for target in targets if target in _MLP_PROJECTIONS]:
+        pieces = (piece for own in by_module.values() for piece in own.get(bare[0], ()))
+        others = sorted({".".join(piece.name.split(".")[-3:-1]) for piece in pieces})
+        raise ValueError(
+            f"targets has {bare[0]!r}, which in PEFT also means the experts', and adapters can't add to experts; "
+            f"for the other MLPs, write {others}"
+        )
 
 
 def _targeted(pieces: list[Piece], targets: str | Sequence[str]) -> dict[str, dict[str, list[Piece]]]:

@@ -133,9 +133,11 @@ def test_bad_arguments_to_add_lora(llm, arguments, message):
         add_lora(llm.model, *arguments)
 
 
-def test_targets_that_peft_would_also_put_on_experts_draw_a_warning(make_llm, caplog):
-    add_lora(make_llm("qwen3-moe").model, 2, 2, ["gate_proj"])
-    assert "can't add to experts" in caplog.text
+def test_targets_that_peft_would_also_put_on_experts_are_refused(make_llm):
+    model = make_llm("qwen3-moe").model
+    with pytest.raises(ValueError, match=r"can't add to experts.*\['mlp.gate_proj'\]"):
+        add_lora(model, 2, 2, ["gate_proj"])
+    assert len(pairs_of(add_lora(model, 2, 2, ["mlp.gate_proj"]))) > 0
 
 
 def test_what_can_not_be_loaded_or_saved_says_why(make_llm, llm, tmp_path):
