@@ -35,7 +35,7 @@ from .runner.device.startup import open_device
 from .runner.distributed import peers
 from .runner.distributed.placement import Placement, engine_jax_config, place
 from .runner.kernel_backends import tried_backend
-from .runner.lora.library import AdapterLibrary
+from .runner.lora.library import AdapterLibrary, while_unchanged
 from .runner.lora.trained import AdapterPacker
 from .runner.memory.device_state import DeviceState
 from .runner.memory.sizing import claim_share, fit_to_memory
@@ -95,7 +95,7 @@ def start_engine(model: str | os.PathLike[str] | Model, **arguments: Any) -> Eng
     if placement.has_peers:
         _check_peers([source] if draft is None else [source, draft], options)
     runner = _start_runner(source, draft, options, placement)
-    input_processor = _start_input_processor(source, runner.plan, options)
+    input_processor = _start_input_processor(source, runner, options)
     return Engine(
         input_processor=input_processor,
         pooling_processor=PoolingProcessor(input_processor, _pooling_shape(runner.plan.config)),
@@ -242,10 +242,13 @@ def _start_core(runner: ModelRunner, options: EngineConfig) -> EngineCore:
     )
 
 
-def _start_input_processor(source: ModelSource, plan: RunnerPlan, options: EngineConfig) -> InputProcessor:
+def _start_input_processor(source: ModelSource, runner: ModelRunner, options: EngineConfig) -> InputProcessor:
+    plan = runner.plan
     library = None
     if options.enable_lora and source.family is not None:
-        library = AdapterLibrary(plan.lora_layout, source.family, options.max_loras, source.weight_files)
+        store = runner.device_state.weights
+        base_files = while_unchanged(source.weight_files or list, lambda: store.leaves, plan.lora_layout)
+        library = AdapterLibrary(plan.lora_layout, source.family, options.max_loras, base_files)
     config = plan.config
     audio_reader = None
     if config.encoder is not None:

@@ -293,6 +293,8 @@ class LLM:
             store = self._runner.device_state.weights
             if isinstance(weights, str | os.PathLike):
                 weights = Checkpoint(weights)
+                if self._engine.pack_adapter is None:
+                    weights.check_has_no_adapter()
                 updates = read_folder_updates(weights, store.layout, self._family("update_weights from a folder"))
             else:
                 updates = read_updates(weights, shapes, family)

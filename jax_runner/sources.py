@@ -85,6 +85,8 @@ def _from_checkpoint(
     checkpoint = Checkpoint(name, options.revision, download_dir=options.download_dir)
     is_dummy = options.load_format == "dummy"
     raw_config = apply_overrides(checkpoint.config(), options.hf_overrides or {})
+    if not is_dummy and not options.enable_lora:  # with adapters on, the model is the base that they apply to
+        checkpoint.check_has_no_adapter()
     family, config = resolve_model(
         raw_config,
         options.dtype,

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 
 from .audio_encoder import AudioEncoder
@@ -11,6 +12,7 @@ from .layers.axes import SHARD_AXES, axis
 from .layers.embedding import PerLayerEmbedding, look_up, padded_positions
 from .layers.linear import Linear
 from .layers.norm import Norm
+from .layers.pooler import PoolerLayer
 from .model import Model
 from .stacks import build_options, build_stacks, run_stacks, scaled
 
@@ -36,7 +38,9 @@ class Decoder(Model):
         self.blocks = build_stacks(config)
         self.norm = Norm(hidden, options)
         self.head = Linear(hidden, vocab, options) if config.generates and not config.tied_embeddings else None
-        if config.pooler is not None and config.pooler.num_labels is not None:
+        if config.pooler is not None and config.pooler.layers:
+            self.pooler_layers = nnx.List([PoolerLayer(spec, config.dtype) for spec in config.pooler.layers])
+        elif config.pooler is not None and config.pooler.num_labels is not None:
             # A decoder's classifier is one product. BERT's has a layer before it, and biases.
             is_bert = config.is_bidirectional
             self.score_dense = Linear(hidden, hidden, options, bias=True) if is_bert else None

@@ -54,6 +54,14 @@ def test_every_way_in_takes_an_adapter(make_llm, adapters):
     assert llm.model([case["prompt"]])[0, -1].argmax() == reference.load("llama")[2]["tokens"][0]
 
 
+def test_an_adapter_beside_the_weights_is_refused_unless_requests_can_name_it(make_llm, llm, tmp_path):
+    folder = tiny.write_adapter(tiny.write_checkpoint(tmp_path, tiny.CONFIGS["llama"]), "lora-qv")
+    for load in (make_llm, llm.update_weights):
+        with pytest.raises(ValueError, match=r"adapter beside its weights.*enable_lora=True.*LoRARequest"):
+            load(folder)
+    assert_adapters_match(make_llm(folder, **LORA), {"lora-qv": LoRARequest("own", 1, folder)}, ["lora-qv", "llama"])
+
+
 def test_no_token_gets_its_own_copy_of_an_adapter(make_llm):
     def work_space(**options):
         plan = make_llm(token_buckets=[512], **options)._runner.plan

@@ -228,7 +228,6 @@ def test_a_cut_on_either_side_keeps_the_special_tokens(make_pooler, own_copy, sa
         ("bert", {"max_model_len": 64, "token_buckets": [32]}, "computes a prompt in one"),
         ("bert", {"pooler_config": {"pooling_type": "ALL"}}, "'all' pooling is not supported"),
         ("bert", {"pooler_config": {"enable_chunked_processing": True}}, "'enable_chunked_processing'"),
-        ("bert", {"enable_lora": True}, "enable_lora=True is not supported"),
         ("bert", {"kv_cache_dtype": "fp8"}, "kv_cache_dtype='fp8' is not supported"),
         ("bert", {"hf_overrides": {"is_decoder": True}}, "is_decoder"),
         ("qwen3-embedding", {"pooler_config": {"pooling_type": "MEAN"}, "runner": "pooling"}, "only last"),

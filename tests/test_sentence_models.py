@@ -107,6 +107,20 @@ def test_a_modules_weights_are_updated_saved_and_kept_in_sleep(load, folder_of, 
         llm.update_weights(folder)
 
 
+def test_a_save_replaces_a_modules_other_weights_only_with_overwrite(load, folder_of):
+    folder = folder_of("everything")
+    file = folder / "2_Dense/model.safetensors"
+    bias = load_file(file)["linear.bias"]
+    llm = load(folder)
+    llm.update_weights({"2_Dense/linear.bias": bias + 1})
+    with pytest.raises(ValueError, match=r"2_Dense/model\.safetensors.*overwrite"):
+        llm.save_pretrained(folder)
+    np.testing.assert_array_equal(load_file(file)["linear.bias"], bias)
+    llm.save_pretrained(folder, overwrite=True)
+    np.testing.assert_array_equal(load_file(file)["linear.bias"], bias + 1)
+    load(folder).save_pretrained(folder)  # which loses nothing
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "tolerance"),

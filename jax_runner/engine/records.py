@@ -115,6 +115,10 @@ class AdapterWeights(Protocol):
     def key(self) -> bytes:
         """The same for the same weights."""
 
+    @property
+    def num_places(self) -> int | None:
+        """How many of the device's first LoRA indices have room for it. None: all of them do."""
+
 
 NO_LORA = -1
 

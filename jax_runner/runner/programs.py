@@ -8,8 +8,10 @@ from typing import Any
 import jax
 
 from ..engine.records import NO_RULES
+from .lora.heads import keep_rows
 from .lora.stacks import load_adapter
 from .plan import RunnerPlan
+from .step.adapters import head_arguments
 from .step.admission import admit_requests, blank_admissions
 from .step.buckets import Bucket
 from .step.encoder import run_encoder
@@ -45,6 +47,8 @@ def covering_programs(plan: RunnerPlan) -> list[ProgramKey]:
         keys += [ProgramKey(admit_token_counts), ProgramKey(admit_rules)]
     if plan.limits.max_loras:
         keys.append(ProgramKey(load_adapter))
+    if plan.limits.max_loras and plan.config.generates:
+        keys.append(ProgramKey(keep_rows))
     if plan.limits.num_snapshots:
         keys += [ProgramKey(save_snapshot), ProgramKey(load_snapshot)]
     return keys
@@ -89,19 +93,21 @@ def arguments_of(plan: RunnerPlan, key: ProgramKey) -> tuple[Any, ...]:
     program = key.program
     size: Any = key.static[0] if key.static else None  # a bucket, or a number of rows, clips or tiles
     vocab_size = plan.config.vocab_size
+    head = head_arguments(plan.lora)
     if program is run_model:
         return plan.model_arguments(size)
     if program is sample_tokens:
-        return plan.weights, plan.state, _last_hidden_states(plan)
+        return plan.weights, plan.state, _last_hidden_states(plan), *head
     if program is sample_with_processors:
-        return plan.weights, plan.state, _last_hidden_states(plan), plan.processor_tables, mask_shape(plan, size)
+        return plan.weights, plan.state, _last_hidden_states(plan), plan.processor_tables, mask_shape(plan, size), *head
     if program is token_logprobs:
         num_samples = size * plan.spec.decode_query_len
         return jax.ShapeDtypeStruct((num_samples, vocab_size), "float32"), _integers(num_samples)
     if program is prompt_logprobs:
-        return plan.weights, AllHiddenStates(_hidden_states(plan, size), _integers(size))
+        states = AllHiddenStates(_hidden_states(plan, size), _integers(size), None, _lora_indices(plan, size))
+        return plan.weights, states, *head
     if program is pool_rows:
-        return plan.weights, _last_hidden_states(plan), shapes_of(pack_pooling([], size))
+        return plan.weights, _last_hidden_states(plan), shapes_of(pack_pooling([], size)), *head
     if program is run_encoder:
         return plan.weights, plan.cache, shapes_of(plan.pack_clips([], size))
     if program is admit_requests:
@@ -112,6 +118,8 @@ def arguments_of(plan: RunnerPlan, key: ProgramKey) -> tuple[Any, ...]:
         return plan.processor_tables, _integers(1), shapes_of(pack_rules(NO_RULES, vocab_size))
     if program is load_adapter:
         return plan.lora, _integers(1), plan.lora_layout.shapes(1)
+    if program is keep_rows:
+        return _integers(plan.limits.max_num_seqs), _integers(plan.limits.max_num_seqs)
     if program in (save_snapshot, load_snapshot):
         return plan.cache.states, plan.snapshots, shapes_of(pack_copy(None))
     assert plan.proposer is not None, f"{key} is not one of this engine's programs"
@@ -140,7 +148,12 @@ def _last_hidden_states(plan: RunnerPlan) -> LastHiddenStates:
     hidden = _hidden_states(plan, num_slots * query_len)
     if plan.config.is_bidirectional and plan.config.pooler is not None:  # they are pooled already
         hidden = hidden.update(shape=(num_slots, len(plan.config.pooler.methods) * hidden.shape[1]), dtype="float32")
-    return LastHiddenStates(hidden, _integers(num_slots), _integers(num_slots) if query_len > 1 else None)
+    num_samples = _integers(num_slots) if query_len > 1 else None
+    return LastHiddenStates(hidden, _integers(num_slots), num_samples, _lora_indices(plan, num_slots))
+
+
+def _lora_indices(plan: RunnerPlan, rows: int) -> Any:
+    return _integers(rows) if plan.limits.max_loras else None
 
 
 def _hidden_states(plan: RunnerPlan, rows: int) -> Any:

@@ -66,6 +66,18 @@ class Checkpoint(Folder):
             raise ValueError(f"{self.name!r} has no config.json, so it is not a transformers checkpoint{advice}")
         return self.read_json("config.json")
 
+    def check_has_no_adapter(self) -> None:
+        """transformers applies an adapter that lies beside the weights, so those alone are another model."""
+        if self._has(_ADAPTER_CONFIG):
+            files = [name for name in self._file_names() if not name.startswith("adapter_")]
+            if not any(name.endswith(".safetensors") for name in files):
+                self._refuse_adapter()
+            raise ValueError(
+                f"{self.name!r} holds an adapter beside its weights, which transformers would apply. To run the two, "
+                f"build the LLM with {ADAPTER_ADVICE}, or to --lora. If the weights have it merged in already, remove "
+                f"{_ADAPTER_CONFIG}"
+            )
+
     def generation_config(self) -> dict[str, Any]:
         """Early checkpoints have these fields in config.json, whose EOS ids are read after any overrides."""
         self._require(["generation_config.json"])
@@ -157,9 +169,7 @@ class Checkpoint(Folder):
     def _model_paths(self) -> list[Path]:
         paths = self._paths(self._model_files())
         if self._has(_ADAPTER_CONFIG):
-            logger.warning(
-                "%r also holds an adapter, which is not applied; for that, pass %s", self.name, ADAPTER_ADVICE
-            )
+            logger.warning("%r also holds an adapter, which applies only to requests that name it", self.name)
         return paths
 
     def _paths(self, names: Sequence[str]) -> list[Path]:

@@ -10,6 +10,7 @@ from ..quantization.config import read_quantization_config
 from .checkpoint import Checkpoint
 from .layout import Piece, WeightLayout
 from .matching import embedding_piece, open_tensors, tied_head
+from .pooler_weights import pooler_readers
 from .quantized.cache_scales import has_cache_scales
 from .quantized.stored import StoredMatrix, stored_pieces
 from .quantized.writes import runs_in
@@ -33,6 +34,7 @@ def read_folder_updates(checkpoint: Checkpoint, layout: WeightLayout, family: Fa
     head = tied_head(layout.shapes, family)
     if head is not None and head in tensors and not tensors.are_equal(head, embedding_piece(matrices).name):
         raise ValueError(f"{checkpoint.name!r} has a head that differs from its embedding, and this model ties the two")
+    readers |= pooler_readers(layout.shapes, checkpoint)
     absent_biases = {piece: functools.partial(np.zeros, piece.shape, np.float32) for piece in matrices.keys() - readers}
     return [Update(piece.leaf, read, piece) for piece, read in (*readers.items(), *sorted(absent_biases.items()))]
 

@@ -9,6 +9,7 @@ from ..layers.axes import EXPERTS, Axis, axes_by_path
 from ..layers.quantized import QuantizedVariable
 from ..model import declared_weights
 from .layout import Piece
+from .pooler_weights import POOLER_PATH
 
 # Checkpoints hold a layer's experts in two tensors, or in three for each expert.
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -20,6 +21,8 @@ def pieces_of(model: Any, family: Family) -> Iterator[Piece]:
     for path, (leaf, weight) in declared_weights(model).items():
         *modules, parameter = path.split(".")
         if isinstance(weight, QuantizedVariable):  # a cache's scale, which checkpoints name in several ways
+            continue
+        if isinstance(model, Decoder) and path.startswith(POOLER_PATH):  # it has a file of its own
             continue
         layers: Sequence[int | None] = [None]
         if is_stacked := isinstance(model, Decoder) and "blocks" in modules[:2]:

@@ -17,6 +17,7 @@ from ..quantization.quantize import quantize_fp8
 from .layout import Piece, WeightLayout, own_copy
 from .matching import embedding_piece, tied_head
 from .pieces import pieces_of, single_expert_pieces
+from .pooler_weights import pooler_pieces
 from .quantized.writes import runs_in, writes_for, written_pieces
 
 
@@ -55,7 +56,7 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
     pieces = {}
     is_flat = isinstance(weights, Mapping) and not any(isinstance(value, Mapping) for value in weights.values())
     if family is not None and is_flat:
-        pieces = {piece.name: piece for piece in pieces_of(shapes, family)}
+        pieces = {piece.name: piece for piece in (*pieces_of(shapes, family), *pooler_pieces(shapes))}
         pieces |= {single.name: single for piece in pieces.values() for single in single_expert_pieces(piece)}
         if head := tied_head(shapes, family):
             embedding = embedding_piece(pieces.values())
@@ -91,6 +92,7 @@ def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Updat
 def compile_updates(layout: WeightLayout, family: Family | None) -> None:
     """The small programs that convert, quantize and place weights which come in the model's type or in float32."""
     pieces = [*(() if family is None else pieces_of(layout.shapes, family)), *_whole_quantized_pieces(layout.shapes)]
+    pieces += pooler_pieces(layout.shapes)
     written = []
     for piece in {(one.leaf, one.shape, one.start[1:]): one for one in pieces}.values():
         weight = layout.weights[piece.leaf]

@@ -25,6 +25,7 @@ from ..quantization.quantize import random_4bit
 from .layout import Piece, Tensor, WeightLayout
 from .matching import match_pieces, open_tensors
 from .pieces import pieces_of
+from .pooler_weights import pooler_pieces, pooler_readers
 from .quantized.cache_scales import cache_scales
 from .quantized.stored import stored_pieces
 from .quantized.writes import writes_for
@@ -48,6 +49,8 @@ def load_weights(
     quantization: QuantizationConfig | None = None,
 ) -> list[jax.Array]:
     readers = piece_readers(layout, family, open_tensors(files, family), quantization)
+    if (origin := layout.shapes.config.origin) is not None:
+        readers |= pooler_readers(layout.shapes, origin.checkpoint)
     return _fill(layout, list(readers), lambda piece: readers[piece](), progress)
 
 
@@ -83,7 +86,7 @@ def random_weights(layout: WeightLayout, family: Family, seed: int, progress: bo
         mean = 1.0 if is_scale or piece.path.endswith(_OTHER_SCALES) else 0.0
         return _random_tensor(own_seed, mean, piece.shape)
 
-    return _fill(layout, [*pieces_of(shapes, family), *scales], draw, progress)
+    return _fill(layout, [*pieces_of(shapes, family), *scales, *pooler_pieces(shapes)], draw, progress)
 
 
 def _fill(

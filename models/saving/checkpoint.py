@@ -15,6 +15,7 @@ from ..family import Family
 from ..loading.checkpoint import INDEX, WEIGHTS, Checkpoint
 from ..loading.generation import generation_fields
 from ..loading.origin import UNSAVED_FIELDS, Origin
+from ..loading.pooler_weights import by_pooler_file
 from ..loading.save_marks import QUANTIZED, SaveMark
 from ..loading.sentence_transformers import sentence_files
 from ..loading.unused_tensors import read_unused
@@ -50,6 +51,9 @@ def save_checkpoint(
         _copy_settings(staging.path, config, origin)
 
         mark = SaveMark(QUANTIZED if export.is_dequantized else export.dtype, list(map(str, staging.names())))
+        for file, own in by_pooler_file(itertools.islice(export.tensors, export.num_pooler_tensors)).items():
+            (staging.path / file).parent.mkdir(parents=True, exist_ok=True)
+            write_tensors(staging.path / file, own, mark)
         tensors: NamedTensors = itertools.chain(export.tensors, _unused_tensors(origin, export.family))
         destination = Destination(staging)
         stale = destination.all_files()

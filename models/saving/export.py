@@ -19,6 +19,7 @@ from ..loading.layout import Piece
 from ..loading.matching import embedding_piece, quantized_names, tied_head, unwrapped
 from ..loading.origin import Origin
 from ..loading.pieces import as_stored, pieces_of
+from ..loading.pooler_weights import pooler_pieces
 from ..loading.tensor_files import TensorFiles
 from ..loading.updates import Update
 from ..model import declared_weights
@@ -56,7 +57,9 @@ class Export:
     ) -> None:
         self.config: ModelConfig = dataclasses.replace(shapes.config, origin=origin)
         self.family = family
-        self._names = stored_names(shapes, origin, family)
+        pooler_names = {piece: [piece.name] for piece in pooler_pieces(shapes)}
+        self.num_pooler_tensors = len(pooler_names)  # they come first, and have files of their own
+        self._names = pooler_names | stored_names(shapes, origin, family)
         self._declared = dict(declared_weights(shapes).values())
         self._read_leaf = read_leaf
         self._leaves = {update.leaf: update.tensor for update in given if update.piece is None}

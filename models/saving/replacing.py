@@ -27,7 +27,7 @@ _TOKENIZER = (
 )
 _SETTINGS = (
     *("config.json", "generation_config.json", "params.json", "quantize_config.json", "hf_quant_config.json"),
-    *("adapter_config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("adapter_config.json", "modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
 )
 
 
@@ -72,6 +72,7 @@ class Destination:
                 return tensors, stale
         else:
             self._refuse_any(self._other_settings(origin, tokenizer))
+        self._refuse_any(self._changed_modules())
         return self._if_equal(tensors), self._weights
 
     def _is_live_index(self, name: Path) -> bool:
@@ -81,7 +82,7 @@ class Destination:
         """Returns the small files that would be replaced, or would change what loads."""
         tokenizer_files = self._find(_TOKENIZER)
         names = self._find(_SETTINGS) | {name for name in self._staging.names() if (self._folder / name).exists()}
-        names -= tokenizer_files
+        names = {name for name in names - tokenizer_files if name.suffix != ".safetensors"}
         if self._folder == origin.checkpoint.folder.resolve():
             names = set()  # the save's are made from these
         with contextlib.suppress(ValueError):
@@ -90,6 +91,17 @@ class Destination:
             ):
                 tokenizer_files = set()
         return {name for name in names | tokenizer_files if not self._staging.is_unchanged(name)}
+
+    def _changed_modules(self) -> set[Path]:
+        """Returns the weight files of modules such as Dense whose values the save would replace."""
+        staged = (name for name in self._staging.names() if name.suffix == ".safetensors")
+        return {name for name in staged if (self._folder / name).exists() and not self._has_same_values(name)}
+
+    def _has_same_values(self, name: Path) -> bool:
+        with contextlib.suppress(ValueError):  # the folder's may be damaged
+            old, new = (TensorFiles([root / name]) for root in (self._folder, self._staging.path))
+            return all(key in new and np.array_equal(old.read(key), new.read(key)) for key in old)
+        return False
 
     def _if_equal(self, tensors: NamedTensors) -> Iterator[tuple[str, np.ndarray]]:
         try:

@@ -121,12 +121,6 @@ def test_the_config_may_name_nothing_else(tmp_path, name):
         load(write(tmp_path, TENSORS, LLAMA | {"transformers_weights": name}))
 
 
-def test_an_adapter_beside_the_weights_is_not_ignored_in_silence(tmp_path, caplog):
-    (write(tmp_path, TENSORS) / "adapter_config.json").write_text("{}")
-    assert_holds(load(tmp_path), TENSORS)
-    assert "also holds an adapter, which is not applied" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("names", "message"),
     [

@@ -10,6 +10,7 @@ from ..records import AudioFeatures
 from .audio import AudioReader
 from .chat_template import ChatTemplate
 from .control_tokens import ControlTokens
+from .lowercase import lowercasing_copy
 from .private_tokenizer import PrivateTokenizer
 from .prompts import as_prompt_list, parse_prompt
 from .text_length import TextLengthChecker
@@ -58,6 +59,8 @@ class PromptReader:
         self._control_tokens = functools.lru_cache(_CACHED_TEMPLATES)(ControlTokens)
         self._vocab_size = vocab_size
         self._length_note = length_note + (_TRUNCATION_ADVICE if only_pools else "")
+        lowercases = pooled_text.lowercases and tokenizer is not None
+        self._lowercasing = lowercasing_copy(tokenizer.backend_tokenizer) if lowercases else None
         self._pools = only_pools
         self._pooled_text = pooled_text
 
@@ -179,7 +182,8 @@ class PromptReader:
         check_unicode(name, text)
         if not text and not self._pools:  # an empty text has an embedding, that of its special tokens
             return []
-        text = text.lower() if self._pools and self._pooled_text.lowercases else text
+        if self._pools and self._lowercasing is not None:
+            return self._lowercasing.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
 

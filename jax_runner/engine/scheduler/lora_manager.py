@@ -18,15 +18,15 @@ class LoRAManager:
         self._ref_counts: Counter[bytes] = Counter()
 
     def has_room(self, adapter: AdapterWeights | None) -> bool:
-        return adapter is None or adapter.key in self._indices or len(self._ref_counts) < self._max_loras
+        return adapter is None or adapter.key in self._indices or self._free_index(adapter) is not None
 
     def acquire(self, adapter: AdapterWeights | None) -> LoRAPlace:
         if adapter is None:
             return LoRAPlace(NO_LORA, None)
         if is_new := adapter.key not in self._indices:
-            index = len(self._indices)
-            if index == self._max_loras:
-                index = self._indices.pop(next(key for key in self._indices if key not in self._ref_counts))
+            index = self._free_index(adapter)
+            assert index is not None, "has_room comes first"
+            self._indices = OrderedDict((key, other) for key, other in self._indices.items() if other != index)
             self._indices[adapter.key] = index
         self._ref_counts[adapter.key] += 1
         return LoRAPlace(self._indices[adapter.key], adapter if is_new else None)
@@ -35,3 +35,12 @@ class LoRAManager:
         if adapter is not None:
             self._ref_counts -= Counter([adapter.key])
             self._indices.move_to_end(adapter.key)
+
+    def _free_index(self, adapter: AdapterWeights) -> int | None:
+        """Returns an empty index that can hold it, or else that of the least recently used idle adapter."""
+        places = range(adapter.num_places or self._max_loras)
+        # The last are filled first, since some adapters fit only the first.
+        if empty := set(places).difference(self._indices.values()):
+            return max(empty)
+        idle = (index for key, index in self._indices.items() if key not in self._ref_counts)
+        return next((index for index in idle if index in places), None)

@@ -288,6 +288,7 @@ class Scheduler:
             sampling=request.sampling,
             processors=request.processors,
             first_text_len=request.first_text_len,
+            pooling=request.pooling,
             encoder_pages=blocks.encoder_pages,
             audio_to_encode=request.audio if blocks.needs_encoding else None,
         )

@@ -27,6 +27,7 @@ _HEADER = np.dtype(
         ("max_computed", np.int32),
         ("lora_index", np.int32),
         ("first_text_len", np.int32),
+        ("num_unpooled", np.int32),
         ("encoder_seq_len", np.int32),
         ("temperature", np.float32),
         ("min_p", np.float32),
@@ -67,6 +68,7 @@ def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: L
     header["max_computed"] = admission.max_computed
     header["lora_index"] = admission.lora_index
     header["first_text_len"] = limits.max_model_len if admission.first_text_len is None else admission.first_text_len
+    header["num_unpooled"] = 0 if admission.pooling is None else admission.pooling.num_unpooled
     header["encoder_seq_len"] = limits.encoder_len
     for name, value in admission.sampling._asdict().items():
         header[name] = value
@@ -137,6 +139,7 @@ def admit_requests(spec: ProgramSpec, *, state: RequestState, upload: jax.Array)
         num_drafts=state.num_drafts,
         lora_indices=set_optional(state.lora_indices, header["lora_index"]),
         first_text_lens=set_optional(state.first_text_lens, header["first_text_len"]),
+        num_unpooled=set_optional(state.num_unpooled, header["num_unpooled"]),
         cross_page_table=set_optional(state.cross_page_table, encoder_pages),
         encoder_seq_lens=set_optional(state.encoder_seq_lens, header["encoder_seq_len"]),
     )

@@ -123,12 +123,13 @@ def _run_bidirectional(
         taps=taps,
         lora_mask=lora_mask,
     )
-    assert state.first_text_lens is not None
+    assert state.first_text_lens is not None and state.num_unpooled is not None
     is_second = inputs.positions >= gather_slots(state.first_text_lens, inputs.token_slots)
     context.token_type_ids = is_second.astype(jnp.int32)
     hidden = model.forward(inputs.token_ids, context)
     padding = (0, state.num_slots - metadata.num_reqs)
-    pooled = jnp.pad(pool_states(model.config.pooler.method, hidden, metadata), [padding, (0, 0)])
+    is_pooled = inputs.positions >= gather_slots(state.num_unpooled, inputs.token_slots)
+    pooled = jnp.pad(pool_states(model.config.pooler.methods, hidden, metadata, is_pooled), [padding, (0, 0)])
     slots = jnp.pad(inputs.sampling_slots, padding, constant_values=state.num_slots)
     last = LastHiddenStates(pooled, slots, None, gather_slots(state.lora_indices, slots))
     return last, AllHiddenStates(hidden, inputs.next_token_ids, context.tapped or None)

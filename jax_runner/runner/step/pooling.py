@@ -37,14 +37,16 @@ def pool_rows(
     upload: jax.Array,
     lora: LoRAStacks | None = None,
 ) -> jax.Array:
-    """[rows, hidden or labels] in float32. An embedding is cut to its dimensions before it is normalised."""
+    """Returns [rows, dimensions or labels] in float32. The host drops the entries past a request's dimensions."""
     model = with_head_lora(spec, weights, lora)
     pooler = model.config.pooler
-    dimensions, use_activation = jnp.split(upload, 2, axis=1)
+    dimensions, use_activation, cuts_last, _ = jnp.split(upload, len(PoolingValues._fields), axis=1)
     states = last.hidden[:: spec.decode_query_len][:rows]
     lora_mask = None if last.lora_indices is None else mask_of(spec, last.lora_indices[:rows])
-    values = states.astype(jnp.float32) if pooler.num_labels is None else model.class_logits(states, lora_mask)
-    values = jnp.where(jnp.arange(values.shape[1])[None] < dimensions, values, 0)
+    values = model.class_logits(states, lora_mask) if pooler.has_own_classifier else states.astype(jnp.float32)
+    for layer in model.pooler_layers if pooler.layers else ():
+        values = layer(values)
+    values = jnp.where((jnp.arange(values.shape[1])[None] < dimensions) | (cuts_last != 0), values, 0)
     activated = jnp.where(use_activation != 0, activate(pooler.activation, values), values)
     # A sigmoid would hide an infinite logit.
     return jnp.where(jnp.isfinite(values), activated, jnp.nan)

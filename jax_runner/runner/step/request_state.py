@@ -38,6 +38,7 @@ class RequestState(NamedTuple):
     num_drafts: jax.Array | None  # [slots] those proposed for this step, which follow the last token; None likewise
     lora_indices: jax.Array | None  # [slots] None without adapters
     first_text_lens: jax.Array | None  # [slots] where the second token type starts; None for a causal model
+    num_unpooled: jax.Array | None  # [slots] the first tokens that the pooling leaves out; None likewise
     cross_page_table: jax.Array | None  # [slots, encoder pages] None without an encoder
     encoder_seq_lens: jax.Array | None  # [slots] None likewise
 
@@ -64,6 +65,7 @@ class RequestState(NamedTuple):
             num_drafts=per_slot(jnp.int32) if limits.num_drafts else None,
             lora_indices=per_slot(jnp.int32) if limits.max_loras else None,
             first_text_lens=per_slot(jnp.int32) if limits.is_bidirectional else None,
+            num_unpooled=per_slot(jnp.int32) if limits.is_bidirectional else None,
             cross_page_table=per_slot(jnp.int32, limits.num_encoder_pages) if limits.encoder_len else None,
             encoder_seq_lens=per_slot(jnp.int32) if limits.encoder_len else None,
         )

@@ -108,7 +108,7 @@ def sample_with_processors(
     settings = state.processor_settings(samples.slots)
     adjusted = apply_logits_processors(samples.logits, settings, gather_slots(tables, samples.slots), masks, history)
     tokens, processed = _sample(spec, sampler, state, samples._replace(logits=adjusted))
-    state, tokens = _append(state, last, rows, samples, tokens)
+    state, tokens = _append(state, last, rows, samples, tokens, masks)
     tables = count_outputs(tables, *_at_least_two(samples.slots, tokens))
     # The tables come before the logits, which would otherwise be given the memory of the donated bias.
     return state, tables, tokens, samples.logits if processed is None else processed
@@ -190,14 +190,21 @@ def _sample(
 
 
 def _append(
-    state: RequestState, last: LastHiddenStates, rows: int, samples: _Samples, tokens: jax.Array
+    state: RequestState,
+    last: LastHiddenStates,
+    rows: int,
+    samples: _Samples,
+    tokens: jax.Array,
+    masks: jax.Array | None = None,  # [samples, words]; an empty one rejects the draft before it
 ) -> tuple[RequestState, jax.Array]:
     """Writes the tokens into the histories. With drafts, those that aren't kept come back as REJECTED or ABSENT."""
     if last.num_samples is None:
         slots, positions, values = _at_least_two(samples.slots, samples.positions, tokens)
         token_ids = state.token_ids.at[slots, positions].set(values, mode="drop", wrap_negative_indices=False)
         return state._replace(token_ids=token_ids), tokens
-    state, outcome = verify_drafts(state, last.slots[:rows], last.num_samples[:rows], tokens.reshape(rows, -1))
+    has_mask = None if masks is None else masks.any(axis=1).reshape(rows, -1)
+    sampled = tokens.reshape(rows, -1)
+    state, outcome = verify_drafts(state, last.slots[:rows], last.num_samples[:rows], sampled, has_mask)
     return state, outcome.ravel()
 
 

@@ -23,6 +23,7 @@ def verify_drafts(
     slots: jax.Array,  # [rows]
     num_samples: jax.Array,  # [rows] the real ones; all but the last have a draft to compare with
     sampled: jax.Array,  # [rows, query_len]
+    has_mask: jax.Array | None = None,  # [rows, query_len] False for a sample whose grammar's mask wasn't computed
 ) -> tuple[RequestState, jax.Array]:
     """Keeps the accepted drafts and the token after them. Also returns `sampled`, with the others marked."""
     query_len = sampled.shape[1]
@@ -30,6 +31,8 @@ def verify_drafts(
     positions = sampled_positions(state, slots, num_samples, query_len)
     drafts = state.token_ids.at[slots[:, None], positions].get(mode="clip")
     is_accepted = (sampled == drafts) & (index + 1 < num_samples[:, None])
+    if has_mask is not None:
+        is_accepted &= jnp.roll(has_mask, -1, axis=1)
     num_accepted = jnp.argmin(is_accepted, axis=1).astype(jnp.int32)
     num_kept = jnp.minimum(num_accepted + 1, num_samples)
 
