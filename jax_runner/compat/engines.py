@@ -15,6 +15,7 @@ from ..engine_args import EngineArgs
 from ..llm import LLM, Poolings, Prompts
 from ..models import Model
 from ..models.loading.checkpoint import Checkpoint
+from ..models.loading.sentence_transformers import sentence_files
 from ..speculative_config import read_speculative_config
 from . import reranking, token_embeddings
 from .arguments import check_environment, read_profiler_config, translate_options
@@ -105,6 +106,7 @@ class CompatLLM(LLM):
             config = self.model_config
             checkpoint = Checkpoint(config.model, config.revision, download_dir=self._download_dir)
         checkpoint.weight_files()  # fetches them into its folder
+        checkpoint.optional_files(sentence_files(checkpoint))
         self.update_weights(checkpoint.folder)
 
 

@@ -138,6 +138,7 @@ class Checkpoint(Folder):
 
     def read_settings(self, also: Sequence[str] = ()) -> dict[str, Any]:
         """Returns the content of each small file that shapes its results, however that is encoded or indented."""
+        self.optional_files(also)
         names = {*_SMALL_FILES, *self._named_templates(), *also} - {INDEX}
         if not self._has("tokenizer.json"):
             names.update(_OLDER_VOCABULARY)

@@ -48,6 +48,11 @@ class Folder:
         else:
             self.folder = self._open_snapshot(first_files, revision)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is the user's own folder, which may change, rather than a snapshot of the Hub."""
+        return not self._on_hub
+
     def check_unchanged(self) -> None:
         """Raises if a file has changed since it was first read, as the files may then be from different saves."""
         for path, version in self._versions.items():

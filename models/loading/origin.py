@@ -8,6 +8,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, Self
 
+from ..config import ModelConfig
 from ..family import Family, RawConfig
 from ..model import Model
 from ..quantization.config import read_quantization_config
@@ -15,9 +16,11 @@ from .checkpoint import Checkpoint
 from .generation import generation_fields
 from .matching import open_tensors
 from .save_marks import SaveMark
+from .sentence_transformers import sentence_files
 from .tensor_files import TensorFiles
 from .unused_tensors import UnusedTensors, find_unused, given_by_name, in_memory, with_parts_of
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # They describe files that a save doesn't have.
 UNSAVED_FIELDS = ("quantization_config", "compression_config", "transformers_weights", "auto_map")
 # A save sets these itself, or they only say how the file was written.
@@ -36,12 +39,25 @@ class Origin:
     loaded_tokenizer: Any = None  # the checkpoint's own; None if the engine took no such tokenizer
     tensors: TensorFiles | None = None  # their names and shapes; None until they are loaded, and for random weights
     unused: UnusedTensors = dataclasses.field(default_factory=dict)
+    held_files: dict[str, bytes] | None = None  # see `side_files`; None until they are read
     own_saves: set[str] = dataclasses.field(default_factory=set)  # the ids of those that it was read from or written to
 
     def note_tensors(self, shapes: Any, family: Family) -> None:
         self.tensors = open_tensors(self.checkpoint.weight_files(), family)
         self.unused = find_unused(self.tensors, shapes, family, self.checkpoint.folder, self.is_quantized)
         self.own_saves |= _save_ids(self.checkpoint)
+        if self.checkpoint.is_local:  # it may be gone by the time of a save
+            self.held_files = self.side_files(shapes.config)
+
+    def side_files(self, config: ModelConfig) -> dict[str, bytes]:
+        """Returns the files that describe what comes before the model and after it, such as a processor's settings."""
+        if self.held_files is not None:
+            return self.held_files
+        names = [] if config.pooler is None else sentence_files(self.checkpoint)
+        if config.encoder is not None or (self.is_multimodal and self.tensors is not None):
+            names += PROCESSOR_FILES
+        paths = self.checkpoint.optional_files(names)
+        return {str(path.relative_to(self.checkpoint.folder)): path.read_bytes() for path in paths}
 
     def updated_from(self, weights: Any, shapes: Any, family: Family) -> Self:
         """Returns the origin that the model has after an update from a checkpoint, another model or named arrays."""

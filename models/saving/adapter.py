@@ -60,6 +60,8 @@ def save_adapter(model: Model, folder: str | os.PathLike[str], *, overwrite: boo
             earlier = [path for pattern in _ADAPTER_FILES for path in staging.folder.glob(pattern)]
             if earlier and not overwrite and not _is_own_save(staging.folder, fields["base_model_name_or_path"]):
                 raise refusal(staging.folder, "holds an adapter from elsewhere, or for another model")
+            if not earlier and not overwrite and (staging.folder / "config.json").exists():
+                raise refusal(staging.folder, "holds a model, which an adapter beside it would turn into another")
             write_json(staging.path / ADAPTER_CONFIG, fields)
             write_tensors(staging.path / ADAPTER_WEIGHTS, tensors, SaveMark("float32", [ADAPTER_CONFIG]))
             staging.commit(entries=[ADAPTER_WEIGHTS], stale=[Path(path.name) for path in earlier if overwrite])

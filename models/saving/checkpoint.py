@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,9 @@ from ..loading.generation import generation_fields
 from ..loading.origin import UNSAVED_FIELDS, Origin
 from ..loading.pooler_weights import by_pooler_file
 from ..loading.save_marks import QUANTIZED, SaveMark
-from ..loading.sentence_transformers import sentence_files
 from ..loading.unused_tensors import read_unused
 from .export import Export
-from .replacing import PROCESSOR_FILES, Destination, NamedTensors
+from .replacing import Destination, NamedTensors
 from .staging import staging_in, write_json, write_tensors
 
 logger = logging.getLogger("jax_runner")
@@ -48,7 +46,9 @@ def save_checkpoint(
             write_json(staging.path / "generation_config.json", fields)
         if tokenizer is not None:
             _write_tokenizer(staging.path, tokenizer, config)
-        _copy_settings(staging.path, config, origin)
+        for name, content in origin.side_files(config).items():
+            (staging.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging.path / name).write_bytes(content)
 
         mark = SaveMark(QUANTIZED if export.is_dequantized else export.dtype, list(map(str, staging.names())))
         for file, own in by_pooler_file(itertools.islice(export.tensors, export.num_pooler_tensors)).items():
@@ -64,17 +64,6 @@ def save_checkpoint(
         staging.commit(entries=(WEIGHTS, INDEX), stale=stale)
     if others := sorted({path.name for path in folder.glob("*.safetensors")} - set(written)):
         logger.warning("%s also holds %s, which vLLM would try to load with this save", folder, others[0])
-
-
-def _copy_settings(staging: Path, config: ModelConfig, origin: Origin) -> None:
-    """Those of what comes before the model, and after it."""
-    names = [] if config.pooler is None else sentence_files(origin.checkpoint)
-    if config.encoder is not None or (origin.is_multimodal and origin.tensors is not None):
-        names += PROCESSOR_FILES
-    for path in origin.checkpoint.optional_files(names):
-        copy = staging / path.relative_to(origin.checkpoint.folder)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
 
 
 def _config_fields(config: ModelConfig, origin: Origin, dtype: str) -> dict[str, Any]:

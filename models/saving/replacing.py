@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..loading.checkpoint import INDEX, WEIGHTS, Checkpoint
-from ..loading.origin import Origin, tokenizer_traits
+from ..loading.origin import PROCESSOR_FILES, Origin, tokenizer_traits
 from ..loading.save_marks import SaveMark
 from ..loading.tensor_files import TensorFiles
 from .staging import StagedSave
 
 type NamedTensors = Iterable[tuple[str, np.ndarray]]
-
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 # Each of these patterns is of files that some library would load with a save, or in its place.
 _WEIGHTS = (WEIGHTS, INDEX, "model-*-of-*.safetensors")

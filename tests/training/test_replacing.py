@@ -123,6 +123,8 @@ def test_an_adapter_replaces_only_one_that_was_saved_here_for_its_model(make_llm
         save_adapter(adapted, folder, overwrite=True)
         save_adapter(add_lora(make_llm().model, 2, 8), folder)
         assert json.loads((folder / "adapter_config.json").read_text())["lora_alpha"] == 8
+    model = tiny.write_checkpoint(tmp_path / "model", tiny.CONFIGS["llama"])
+    assert_refused(model, lambda folder: save_adapter(adapted, folder), "holds a model")
 
 
 # Crashes

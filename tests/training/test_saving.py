@@ -141,6 +141,7 @@ def test_a_save_has_the_tower_of_the_latest_update(make_llm, tmp_path, load_form
     shutil.rmtree(tmp_path / "1")
     assert_saves(llm, 1)
     assert_saves(trained, 1)
+    assert (tmp_path / "saved" / "preprocessor_config.json").exists()
 
 
 def test_a_model_that_a_jitted_function_returns_keeps_its_checkpoint(make_llm, checkpoints, tmp_path):
