@@ -205,12 +205,19 @@ class Checkpoint(Folder):
             self._fetch(shards)
         if not all(map(self._has, shards)):
             return [WEIGHTS]
-        if WEIGHTS not in shards:
-            choice = "as in transformers, that file is loaded. Remove it to load the shards"
-            if not is_whole:
-                choice = "that file lacks some of their tensors, so the shards are loaded"
-            logger.warning("%r has both %s and shards; %s", self.name, WEIGHTS, choice)
-        return [WEIGHTS] if is_whole else shards
+        if WEIGHTS in shards:
+            return [WEIGHTS] if is_whole else shards
+        if not is_whole:
+            raise ValueError(
+                f"{self.name!r} has both shards and a {WEIGHTS} that is damaged or lacks some of their tensors. "
+                "transformers would read that file; remove it to load the shards"
+            )
+        logger.warning(
+            "%r has both %s and shards; as in transformers, that file is loaded. Remove it to load the shards",
+            self.name,
+            WEIGHTS,
+        )
+        return [WEIGHTS]
 
     def _named_weights(self) -> str | None:
         name = self._optional_json("config.json").get("transformers_weights")

@@ -91,12 +91,13 @@ def test_a_broken_or_foreign_index_beside_the_single_file(tmp_path, index):
     assert_holds(load(tmp_path), TENSORS)
 
 
-def test_shards_win_over_a_single_file_that_is_not_the_whole_model(tmp_path):
+def test_a_single_file_that_is_not_the_whole_model_must_be_one_of_the_shards(tmp_path):
     write_shards(write(tmp_path), TENSORS, shards=[SINGLE, "rest.safetensors"])
     assert_holds(load(tmp_path), TENSORS)
     write_shards(tmp_path, TENSORS)
     (tmp_path / SINGLE).write_bytes(b"cut")
-    assert_holds(load(tmp_path), TENSORS)
+    with pytest.raises(ValueError, match="remove it to load the shards"):
+        load(tmp_path)
 
 
 def test_of_a_tensor_in_two_shards_the_last_counts(tmp_path, caplog):
