@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..loading.checkpoint import INDEX, WEIGHTS, Checkpoint
+from ..loading.checkpoint import INDEX, SENTENCE_MODULES, WEIGHTS, Checkpoint
 from ..loading.origin import PROCESSOR_FILES, Origin, tokenizer_traits
 from ..loading.save_marks import SaveMark
 from ..loading.tensor_files import TensorFiles
@@ -66,12 +66,14 @@ class Destination:
         earlier = SaveMark.read(self._loaded[0]) if self._loaded else None
         if earlier is not None and earlier.id in origin.own_saves:
             stale = self._weights | (set(map(Path, earlier.files)) & self.all_files())
+            if Path(SENTENCE_MODULES) in stale - set(self._staging.names()):
+                raise refusal(self._folder, f"holds a {SENTENCE_MODULES} that this save would lose")
             if not mark.is_coarser_than(earlier):
-                return tensors, stale
+                return self._if_all_kept(tensors, may_differ=True), stale
         else:
             self._refuse_any(self._other_settings(origin, tokenizer))
         self._refuse_any(self._changed_modules())
-        return self._if_equal(tensors), self._weights
+        return self._if_all_kept(tensors, may_differ=False), self._weights
 
     def _is_live_index(self, name: Path) -> bool:
         return name == Path(INDEX) and bool(self._loaded)
@@ -101,18 +103,19 @@ class Destination:
             return all(key in new and np.array_equal(old.read(key), new.read(key)) for key in old)
         return False
 
-    def _if_equal(self, tensors: NamedTensors) -> Iterator[tuple[str, np.ndarray]]:
+    def _if_all_kept(self, tensors: NamedTensors, may_differ: bool) -> Iterator[tuple[str, np.ndarray]]:
+        """Passes the tensors on, and raises unless they include all that the folder has."""
         try:
             stored = TensorFiles(self._loaded)
         except ValueError as error:
             raise refusal(self._folder, f"holds another model's {self._loaded[0].name}, which can't be read") from error
         unmatched = set(stored)
         for name, tensor in tensors:
-            if name in stored:
+            if name in stored and not may_differ:
                 values = stored.read(name)
                 if not np.array_equal(values, tensor.astype(values.dtype)):
                     raise refusal(self._folder, f"holds weights that this save would lose: its {name} differs")
-                unmatched.discard(name)
+            unmatched.discard(name)
             yield name, tensor
         if unmatched:
             raise refusal(self._folder, f"holds weights that this save would lose, such as {min(unmatched)}")

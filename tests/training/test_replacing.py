@@ -15,7 +15,17 @@ from jax_runner.models import add_lora, save_adapter
 from jax_runner.models.loading.checkpoint import Checkpoint
 from jax_runner.models.saving import checkpoint as saving
 from tests import tiny
-from tests.training.test_saving import NEGATED, SHARDED, TENSORS, assert_equal, contents, stored
+from tests.tiny_sentence_models import pooling, write_modules
+from tests.training.test_saving import (
+    NEGATED,
+    SHARDED,
+    TENSORS,
+    assert_equal,
+    contents,
+    stored,
+    tower_of,
+    write_multimodal,
+)
 
 
 @pytest.fixture
@@ -68,6 +78,22 @@ def test_trained_weights_replace_only_the_models_own_saves(make_llm, source, tmp
         engine.save_pretrained(saved)
         assert_equal(stored(saved), tensors)
     assert_refused(saved, llm.save_pretrained)
+
+
+def test_a_part_of_a_model_never_replaces_its_own_whole_save(llm, make_llm, tmp_path):
+    saved = tmp_path / "saved"
+    llm.save_pretrained(saved)
+    assert_refused(saved, make_llm(saved, hf_overrides={"num_hidden_layers": 1}).save_pretrained, r"layers\.1\.")
+
+    make_llm(write_modules(Path(shutil.copytree(saved, tmp_path / "a")), [pooling("lasttoken")])).save_pretrained(
+        tmp_path / "b"
+    )
+    assert_refused(tmp_path / "b", make_llm(tmp_path / "b", runner="generate").save_pretrained, "modules.json")
+
+    multimodal = make_llm(write_multimodal(tmp_path / "source", tower_of(1)))
+    multimodal.save_pretrained(tmp_path / "c")
+    shutil.rmtree(tmp_path / "source")
+    assert_refused(tmp_path / "c", multimodal.save_pretrained, "vision_tower")
 
 
 def test_a_save_that_loses_nothing_needs_no_overwrite(llm, make_llm, source, tmp_path):
