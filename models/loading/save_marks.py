@@ -15,7 +15,7 @@ _METADATA_KEY = "jax_runner_save"
 
 @dataclasses.dataclass(frozen=True)
 class SaveMark:
-    precision: str  # the weights' type, or QUANTIZED if they were dequantized to it
+    precision: str  # the weights' types, sorted and joined by "+", or QUANTIZED if they were dequantized
     files: list[str]  # those that were saved beside the weights
     id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -33,4 +33,5 @@ class SaveMark:
         return {_METADATA_KEY: json.dumps(dataclasses.asdict(self))}
 
     def is_coarser_than(self, other: Self) -> bool:
-        return self.precision not in (other.precision, "float32") and other.precision != QUANTIZED
+        as_fine = other.precision, "float32", f"{other.precision}+float32"
+        return self.precision not in as_fine and other.precision != QUANTIZED

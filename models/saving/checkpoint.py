@@ -15,7 +15,7 @@ from ..loading.checkpoint import INDEX, WEIGHTS, Checkpoint
 from ..loading.generation import generation_fields
 from ..loading.origin import UNSAVED_FIELDS, Origin
 from ..loading.pooler_weights import by_pooler_file
-from ..loading.save_marks import QUANTIZED, SaveMark
+from ..loading.save_marks import SaveMark
 from ..loading.unused_tensors import read_unused
 from .export import Export
 from .replacing import Destination, NamedTensors
@@ -50,7 +50,7 @@ def save_checkpoint(
             (staging.path / name).parent.mkdir(parents=True, exist_ok=True)
             (staging.path / name).write_bytes(content)
 
-        mark = SaveMark(QUANTIZED if export.is_dequantized else export.dtype, list(map(str, staging.names())))
+        mark = SaveMark(export.precision, list(map(str, staging.names())))
         for file, own in by_pooler_file(itertools.islice(export.tensors, export.num_pooler_tensors)).items():
             (staging.path / file).parent.mkdir(parents=True, exist_ok=True)
             write_tensors(staging.path / file, own, mark)

@@ -20,6 +20,7 @@ from ..loading.matching import embedding_piece, quantized_names, tied_head, unwr
 from ..loading.origin import Origin
 from ..loading.pieces import as_stored, pieces_of
 from ..loading.pooler_weights import pooler_pieces
+from ..loading.save_marks import QUANTIZED
 from ..loading.tensor_files import TensorFiles
 from ..loading.updates import Update
 from ..model import declared_weights
@@ -69,21 +70,26 @@ class Export:
     @property
     def dtype(self) -> str:
         """The type that holds all the weights, leaving out those that are in float32 in any model."""
-        own = self.config.dtype
-        usual = (leaf for leaf, weight in self._declared.items() if weight.dtype == own)
-        given = {**self._leaves, **self._unquantized}
-        types = {given[leaf].dtype.name if leaf in given and not self._is_quantized(leaf) else own for leaf in usual}
-        return types.pop() if types in ({"bfloat16"}, {"float16"}) else "float32"
+        types = self._types()
+        return types.pop() if len(types) == 1 else "float32"
 
     @property
-    def is_dequantized(self) -> bool:
-        return any(map(self._is_quantized, self._declared))
+    def precision(self) -> str:
+        """How many bits the weights have, as a `SaveMark` says it."""
+        return QUANTIZED if any(map(self._is_quantized, self._declared)) else "+".join(sorted(self._types()))
 
     @property
     def is_all_given(self) -> bool:
         """Whether `read_leaf` is never called."""
         needed = {piece.leaf for piece in self._names} - self._unquantized.keys()
         return all(index in self._leaves for leaf in needed for index in self._leaves_of(leaf))
+
+    def _types(self) -> set[str]:
+        own = self.config.dtype
+        usual = (leaf for leaf, weight in self._declared.items() if weight.dtype == own)
+        given = {**self._leaves, **self._unquantized}
+        types = {given[leaf].dtype.name if leaf in given and not self._is_quantized(leaf) else own for leaf in usual}
+        return {name if name in ("bfloat16", "float16") else "float32" for name in types}
 
     def _is_quantized(self, leaf: int) -> bool:
         return isinstance(self._declared[leaf], QuantizedWeight) and leaf not in self._unquantized

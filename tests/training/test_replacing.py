@@ -60,6 +60,19 @@ def test_rounded_weights_never_replace_the_ones_that_they_came_from(make_llm, so
     assert_equal(stored(source), stored(tmp_path / "rounded"))
 
 
+def test_a_few_master_weights_dont_let_rounded_ones_replace_float32(llm, make_llm, tmp_path):
+    llm.save_pretrained(tmp_path / "float32")
+    rounded = make_llm(tmp_path / "float32", dtype="bfloat16")
+
+    def save(folder):
+        rounded.save_pretrained(folder, {"norm": {"weight": NEGATED["model.norm.weight"]}})
+
+    assert_refused(tmp_path / "float32", save)
+    for one in (rounded.save_pretrained, save, save):
+        one(tmp_path / "mixed")
+    assert_refused(tmp_path / "mixed", rounded.save_pretrained)
+
+
 def test_trained_weights_replace_only_the_models_own_saves(make_llm, source, tmp_path):
     saved = tmp_path / "saved"
     llm = make_llm(source)
