@@ -24,7 +24,7 @@ _INNER_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wra
 _OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.)+")
 _EMBEDDING = "embedding.weight"
 _HEAD = "head.weight"
-_TASK_HEAD = re.compile(r"(^|\.)(score|classifier|qa_outputs)\.")
+TASK_HEAD = re.compile(r"(^|\.)(score|classifier|qa_outputs)\.")
 _TASK_NAME = re.compile(r"For(?!CausalLM|ConditionalGeneration)[A-Z]")  # in the name of an architecture
 # TRL's critic and GPT-2's second head sit beside the output head, and change none of its logits.
 _TRAINING_HEAD = re.compile(r"(^|\.)(v_head|multiple_choice_head)\.summary\.")
@@ -110,7 +110,7 @@ def _absent_biases(tensors: TensorFiles, pieces: list[Piece], family: Family) ->
 def _is_spare(name: str, config: ModelConfig, family: Family) -> bool:
     """Whether the model that the user asks for is whole without this tensor."""
     stored_config = {} if config.origin is None else config.origin.stored_config
-    if _TASK_HEAD.search(name) and not re.search(family.unused_tensors, name):
+    if TASK_HEAD.search(name) and not re.search(family.unused_tensors, name):
         if config.pooler is not None and config.pooler.num_labels is not None:
             return False  # it is a part of the head that is to run
         # A checkpoint that names another task generates only where the user has asked for that.
@@ -127,7 +127,7 @@ def _is_spare(name: str, config: ModelConfig, family: Family) -> bool:
 def _unused_advice(name: str, family: Family) -> str:
     if "lora_" in name:
         return _UNMERGED_ADVICE
-    if _TASK_HEAD.search(name):
+    if TASK_HEAD.search(name):
         advice = 'if it is a classifier, "architectures" in config.json must name its class, or pass convert="classify"'
     elif family not in BUILT_IN:
         return "give it a place in the family's `sources` or `build`, or list it in the family's `unused_tensors`"

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..family import Family
 from .checkpoint import Checkpoint
-from .matching import open_tensors, plain_name, unwrapped
+from .matching import TASK_HEAD, open_tensors, plain_name, unwrapped
 from .pieces import pieces_of, single_expert_pieces
 from .tensor_files import TensorFiles, sample_digest
 
@@ -27,7 +27,8 @@ type UnusedTensors = Mapping[str, UnusedTensor]  # by bare name
 def find_unused(tensors: TensorFiles, shapes: Any, family: Family, folder: Path, is_quantized: bool) -> UnusedTensors:
     """Finds them among a checkpoint's tensors, and leaves their values there."""
     names = {bare: unwrapped(tensors.stored_name(bare)) for bare in tensors}
-    names = {family.bare_name(name): name for name in names.values() if family.is_unused(name, shapes.config)}
+    spare = (name for name in names.values() if family.is_unused(name, shapes.config) or TASK_HEAD.search(name))
+    names = {family.bare_name(name): name for name in spare}
     if not names:
         return {}
     pieces = (one for piece in pieces_of(shapes, family) for one in (piece, *single_expert_pieces(piece)))

@@ -230,6 +230,15 @@ def test_a_quantized_save_has_no_stray_scales_and_never_replaces_its_source(make
         llm.save_pretrained(tmp_path / "source")
 
 
+def test_the_head_of_a_task_that_is_left_out_is_carried_over(make_llm, tmp_path):
+    """The saved config.json still names the task, so transformers would draw a missing head at random."""
+    config = tiny.CONFIGS["llama"] | {"architectures": ["LlamaForTokenClassification"]}
+    tensors = TENSORS | {"score.weight": np.ones((2, 64), np.float32)}
+    llm = make_llm(tiny_quantized.write_checkpoint(tmp_path / "source", config, tensors), runner="generate")
+    llm.save_pretrained(tmp_path / "saved")
+    assert_equal(stored(tmp_path / "saved"), tensors)
+
+
 def test_an_engine_without_a_tokenizer_or_a_generation_config_saves_the_checkpoints(make_llm, checkpoints, tmp_path):
     source = Path(shutil.copytree(checkpoints["llama"], tmp_path / "source"))
     (source / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
