@@ -144,9 +144,11 @@ class Checkpoint(Folder):
             names.update(_OLDER_VOCABULARY)
 
         def read(name: str) -> Any:
-            if name.endswith(".json"):
-                return self.read_any_json(name)
-            return self._read_text(name) if name.endswith((".txt", ".jinja")) else zlib.crc32(self._read(name))
+            with contextlib.suppress(ValueError):  # a damaged file stops only those who need it
+                if name.endswith(".json"):
+                    return self.read_any_json(name)
+                return self._read_text(name) if name.endswith((".txt", ".jinja")) else zlib.crc32(self._read(name))
+            return None
 
         return {name: read(name) for name in names if self._has(name)}
 

@@ -263,6 +263,16 @@ def test_a_model_whose_files_have_changed_is_not_resumed(job, one_engine, checkp
     assert model_digest(parsed) != digest
 
 
+def test_a_job_runs_and_resumes_beside_a_damaged_file_that_it_doesnt_need(job, checkpoints, tmp_path):
+    model = Path(shutil.copytree(checkpoints["llama"], tmp_path / "model"))
+    (model / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
+    (model / "special_tokens_map.json").write_text("")
+    job.give(["a"])
+    job.arguments += ["--model", str(model), "--tokenizer", str(checkpoints["llama"])]
+    assert job.run() == 0
+    assert job.run("--resume") == 0
+
+
 def test_results_of_the_second_release_are_resumed(job, one_engine, tmp_path):
     """Its digests had two parts. These are the ones that it wrote for this job."""
     job.give(["a", "b"])
