@@ -97,9 +97,12 @@ def test_a_cross_encoder_reads_pairs_with_their_token_types(make_pooler):
     np.testing.assert_allclose(cut, expected("bert-reranker", "cut_pair_logits")[:, 0], **CLOSE)
 
 
-def test_a_pair_has_no_token_types_if_the_tokenizers_files_leave_them_out(make_pooler, own_copy, tmp_path):
+@pytest.mark.parametrize(
+    "settings", [{"model_input_names": ["input_ids", "attention_mask"]}, {"tokenizer_class": "TokenizersBackend"}]
+)
+def test_a_pair_has_no_token_types_if_the_tokenizers_files_leave_them_out(make_pooler, own_copy, tmp_path, settings):
     folder = own_copy("bert-reranker")
-    set_tokenizer_settings(folder, model_input_names=["input_ids", "attention_mask"])
+    set_tokenizer_settings(folder, **settings)
     llm = make_pooler(folder)
     llm.save_pretrained(tmp_path / "saved")
     for one in (llm, make_pooler(tmp_path / "saved")):

@@ -36,6 +36,8 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any], config: Mapping[st
     if not isinstance(length := settings.get("model_max_length"), int | float | None):
         raise ValueError(f"tokenizer_config.json has model_max_length={length!r:.80}; it must be a number")
     kept = {name: value for name, value in settings.items() if name not in _IGNORED_FIELDS}
+    if kept.get("tokenizer_class") == "TokenizersBackend":  # only transformers 5 has it, and it gives no token types
+        kept.setdefault("model_input_names", ["input_ids", "attention_mask"])
     (folder / "tokenizer_config.json").write_text(json.dumps(with_integers(kept)))
     classes = _named_classes(settings, config)
     if (folder / "tokenizer.json").is_file():
