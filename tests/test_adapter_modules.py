@@ -117,6 +117,17 @@ def test_classifiers(make_llm, encoders, loras, model):
     np.testing.assert_allclose(found.swapaxes(0, 1), expected, rtol=0, atol=1e-4)
 
 
+def test_a_classifiers_adapter_from_transformers_has_no_head_of_its_own(make_llm, encoders, tmp_path):
+    """`add_adapter` writes the task into the config, but doesn't train the classifier as PEFT's own model does."""
+    line = LINES["score-lora"]
+    config = line["config"] | {"task_type": "SEQ_CLS"}
+    lora = LoRARequest("added", 1, tiny_adapters.write_adapter(tmp_path, line | {"config": config}))
+    llm = make_llm(encoders["qwen3-classifier"], token_buckets=[64], **LORA)
+    params = PoolingParams(use_activation=False)
+    results = llm.classify(tiny_encoders.TEXTS, pooling_params=params, use_tqdm=False, lora_request=lora)
+    np.testing.assert_allclose([result.outputs.probs for result in results], line["logits"], rtol=0, atol=1e-4)
+
+
 @slow
 @pytest.mark.parametrize(
     ("model", "tensor", "data", "draft"),

@@ -43,7 +43,7 @@ _KEEPING_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "
 _PROMPT_METHODS = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "ADAPTION_PROMPT", "CPT")
 _DEFAULT_RANK_AND_ALPHA = 8
 _DEFAULT_TARGETS = ["q_proj", "v_proj", "c_attn", "query", "value"]  # PEFT's, for the families that it has any for
-_CLASSIFIERS = ("classifier", "score")  # PEFT adds them to `modules_to_save` for that task
+_CLASSIFIERS = ("classifier", "score")
 _TIED_MODULES = ("embed_tokens", "lm_head")  # `ensure_weight_tying` knows them by these names alone
 
 
@@ -52,8 +52,7 @@ class AdapterConfig:
 
     def __init__(self, fields: Mapping[str, Any], is_tied: bool) -> None:
         self._fields = fields
-        classifiers = _CLASSIFIERS if fields.get("task_type") == "SEQ_CLS" else ()
-        self._saved = [*(fields.get("modules_to_save") or ()), *classifiers]
+        self._saved = list(fields.get("modules_to_save") or ())
         self.is_tied = is_tied  # the model's head is its embedding
         self.starts_at_random = fields.get("init_lora_weights") is False  # other starts change nothing in the model
         self.has_targets = bool(fields.get("target_modules"))
@@ -74,6 +73,11 @@ class AdapterConfig:
         _check_supported(fields)
         _check_names(fields)
         return cls(fields, is_tied)
+
+    def note_stored_classifier(self) -> None:
+        """For SEQ_CLS, PEFT saves the classifier unasked. transformers' `add_adapter` keeps the model's."""
+        if self._fields.get("task_type") == "SEQ_CLS":
+            self._saved += _CLASSIFIERS
 
     def rank(self, module: str) -> int:
         rank = self._setting("r", "rank_pattern", module)

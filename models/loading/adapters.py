@@ -49,6 +49,9 @@ class AdapterReader:
         model = self.shapes.config
         config = AdapterConfig.read(source, is_tied=model.generates and model.tied_embeddings)
         tensors = AdapterTensors(source, self.family, config)
+        classifier = (piece for piece in self.targets.tables if piece.path.startswith("score"))
+        if any(tensors.whole(piece).keys() - {"base_layer"} for piece in classifier):
+            config.note_stored_classifier()
         modules = {piece: tensors.trainers_name(piece) for piece in self.targets.matrices}
         held = [piece for piece in modules if any(name in tensors for name in lora_names(piece))]
         tensors.claim(*(name for piece in held for name in lora_names(piece)))
