@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
-from jax_runner import LLM, AsyncLLM, PoolingParams
-from tests import reference, tiny_sentence_models
+from jax_runner import LLM, AsyncLLM, LoRARequest, PoolingParams
+from tests import reference, tiny_adapters, tiny_sentence_models
 from tests.helpers import mostly_slow
 from tests.hub import require_checkpoint
 from tests.test_pooling import CLOSE, embed, expected, score, set_tokenizer_settings, unit
@@ -246,3 +246,26 @@ def test_real_models_match(name):
     llm = LLM(require_checkpoint(name), dtype="float32", token_buckets=[256], max_model_len=256, max_num_seqs=4)
     found = embed(llm, [text.strip() for text in reference.PASSAGES])
     np.testing.assert_allclose(found[:, reference.EMBEDDING_SAMPLE], expected(name), **CLOSE)
+
+
+def test_an_adapter_that_was_saved_with_other_modules_or_prompts_is_refused(load, with_modules, tmp_path):
+    modules = [*MEAN, dense(64, 8)]
+    llm = load(with_modules(modules), enable_lora=True)
+    query = "base_model.model.encoder.layer.0.attention.self.query"
+    shapes = {f"{query}.lora_A.weight": (8, 64), f"{query}.lora_B.weight": (64, 8)}
+    line = {"name": "bert", "config": {"target_modules": ["query"]}, "shapes": shapes, "copies": []}
+
+    def adapter(name, *settings):
+        return LoRARequest(name, 1, write_modules(tiny_adapters.write_adapter(tmp_path / name, line), *settings))
+
+    ids_of(llm, "a", loras=adapter("same", modules, {"prompts": {"query": ""}}))
+    trained = adapter("trained", modules)
+    file = trained.lora_path / "2_Dense" / "model.safetensors"
+    save_file({name: -tensor for name, tensor in load_file(file).items()}, file)
+    for lora, words in (
+        (trained, "2_Dense/linear"),
+        (adapter("cls", [pooling("cls"), dense(64, 8)]), "pooling"),
+        (adapter("prompted", modules, {"prompts": PROMPTS}), "prompts"),
+    ):
+        with pytest.raises(ValueError, match=f"sentence-transformers' files differ from the model's in .*{words}"):
+            ids_of(llm, "a", loras=lora)

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..family import Family
 from .adapter_config import ADAPTER_CONFIG, MERGE_ADVICE, AdapterConfig
+from .adapter_pooling import check_same_pooling
 from .adapter_targets import EMBEDDINGS, HEADS, LARGE_TABLES, AdapterTargets, adapted_pieces
 from .adapter_tensors import ADAPTER_WEIGHTS, AdapterTensors, lora_names
 from .adapter_weights import Table, WholeWeights
@@ -48,6 +49,7 @@ class AdapterReader:
         """`base_files` hold the engine's embedding and head. The list is empty if no files do."""
         model = self.shapes.config
         config = AdapterConfig.read(source, is_tied=model.generates and model.tied_embeddings)
+        check_same_pooling(source, model, self.family)
         tensors = AdapterTensors(source, self.family, config)
         classifier = (piece for piece in self.targets.tables if piece.path.startswith("score"))
         if any(tensors.whole(piece).keys() - {"base_layer"} for piece in classifier):

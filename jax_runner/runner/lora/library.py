@@ -12,7 +12,7 @@ from ...models import Family
 from ...models.loading.adapter_config import ADAPTER_CONFIG, MERGE_ADVICE
 from ...models.loading.adapter_targets import LARGE_TABLES, LOOKED_UP
 from ...models.loading.adapters import ADAPTER_WEIGHTS, Adapter, AdapterReader
-from ...models.loading.checkpoint import Checkpoint
+from ...models.loading.checkpoint import SENTENCE_MODULES, Checkpoint
 from ...models.loading.tensor_files import FileVersion, check_version, file_version
 from ..step.spec import Weights
 from .stacks import LoRALayout
@@ -33,7 +33,7 @@ class AdapterLibrary:
 
         @functools.lru_cache(max_loras + _SPARE_ADAPTERS)
         def read(name: str, versions: tuple[FileVersion | None, ...], base: tuple[Path, ...]) -> Adapter:
-            adapter = reader.read(Checkpoint(name, small_files=[ADAPTER_CONFIG]), list(base))
+            adapter = reader.read(Checkpoint(name, small_files=[ADAPTER_CONFIG, SENTENCE_MODULES]), list(base))
             # Otherwise the config and the weights could be from different saves.
             for path, version in zip(_files(name), versions, strict=True):
                 check_version(path, version)
