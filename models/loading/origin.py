@@ -28,6 +28,8 @@ _INCIDENTAL_FIELDS = (
     *UNSAVED_FIELDS,
     *("dtype", "torch_dtype", "tie_word_embeddings", "text_config", "transformers_version", "_name_or_path"),
 )
+# Its ids show the rules of a tokenizer, such as lower case, a space before a text and the tokens around it.
+_SAMPLE_TEXT = "The Caf\u00e9's  1,024 \ufb01les\n"
 
 
 @dataclasses.dataclass(eq=False)
@@ -107,6 +109,7 @@ class Origin:
             [{name: config[name] for name in config if name not in _INCIDENTAL_FIELDS} for config in configs],
             generation_fields(self.generation_config, self.text_config),
             tokenizer_traits(tokenizer),
+            None if tokenizer is None else [tokenizer.pad_token, tokenizer.encode(_SAMPLE_TEXT)],
             {bare: one.digest for bare, one in self.unused.items()},
         ]
         return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()

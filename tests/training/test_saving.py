@@ -230,6 +230,19 @@ def test_a_quantized_save_has_no_stray_scales_and_never_replaces_its_source(make
         llm.save_pretrained(tmp_path / "source")
 
 
+@pytest.mark.parametrize(
+    ("file", "fields"),
+    [("tokenizer_config.json", {"pad_token": "a"}), ("tokenizer.json", {"normalizer": {"type": "Lowercase"}})],
+)
+def test_jit_tells_tokenizers_of_one_vocabulary_apart(make_llm, checkpoints, tmp_path, file, fields):
+    source = Path(shutil.copytree(checkpoints["llama"], tmp_path / "source"))
+    (source / file).write_text(json.dumps(json.loads((source / file).read_text()) | fields))
+    step = jax.jit(lambda model: model)
+    step(make_llm().model)
+    make_llm(step(make_llm(source).model)).save_pretrained(tmp_path / "saved")
+    assert json.loads((tmp_path / "saved" / file).read_text()).items() >= fields.items()
+
+
 def test_the_head_of_a_task_that_is_left_out_is_carried_over(make_llm, tmp_path):
     """The saved config.json still names the task, so transformers would draw a missing head at random."""
     config = tiny.CONFIGS["llama"] | {"architectures": ["LlamaForTokenClassification"]}
