@@ -12,6 +12,7 @@ import pytest
 
 from jax_runner import AsyncLLM
 from tests.helpers import as_prompt, assert_idle, generate, greedy, mostly_slow
+from tests.test_adapters import LORA
 from tests.test_drafts import NGRAM
 from tests.test_grammars import CASES, CHECKS, structured
 
@@ -36,13 +37,18 @@ def run(llm, scenario):
     return result
 
 
-async def finish(engine, params, prompt="a"):
-    return [output async for output in engine.generate(prompt, params, next(REQUEST_IDS))][-1].outputs
+async def finish(engine, params, prompt="a", **options):
+    return [output async for output in engine.generate(prompt, params, next(REQUEST_IDS), **options)][-1].outputs
 
 
 async def until(condition):
     while not condition():
         await asyncio.sleep(0.005)
+
+
+@pytest.fixture
+def llm(make_llm, request):
+    return make_llm(**getattr(request, "param", {}))
 
 
 @pytest.fixture
@@ -131,6 +137,24 @@ def test_requests_that_sit_out_make_room_for_others(llm, held, every_mask_is_slo
         return await waiting
 
     assert run(llm, scenario) == expected.outputs
+
+
+@pytest.mark.parametrize("llm", [LORA], indirect=True)
+def test_requests_that_sit_out_make_room_for_another_adapter(llm, adapters, held, every_mask_is_slow, monkeypatch):
+    monkeypatch.setattr(f"{PACKAGE}.scheduler.mask_scheduler.HEAVY_SECONDS", -1)
+    slow = structured(HELD)
+    loras = [adapters[name] for name in ("lora-qv", "lora-patterns", "lora-all")]  # two fit at a time
+    expected = llm.generate(["a"] * 3, [slow, slow, greedy()], lora_request=loras, use_tqdm=False)
+
+    async def scenario(engine):
+        waiting = asyncio.gather(*(finish(engine, slow, lora_request=lora) for lora in loras[:2]))
+        await until(lambda: llm._engine.core.load().num_running == 2)
+        other = await finish(engine, greedy(), lora_request=loras[2])
+        assert not waiting.done()
+        held.may_go.set()
+        return [*await waiting, other]
+
+    assert run(llm, scenario) == [result.outputs for result in expected]
 
 
 ENGINES = {

@@ -11,7 +11,7 @@ from concurrent import futures
 from ..records import Limits
 from ..request import Request
 from ..structured_output.deferred import DeferredMatcher
-from ..structured_output.mask_workers import MaskWorkers
+from ..structured_output.mask_workers import HEAVY_SECONDS, MaskWorkers
 from .scheduler import Scheduler
 
 CHEAP_SECONDS = 1e-4  # masks that cost less are always computed within their step
@@ -80,7 +80,8 @@ class MaskScheduler:
                 self._workers.prepare(matcher)
             slow[request.replica].append(request)
         for replica, own in enumerate(slow):
-            self._share_room(replica, own)
+            if not self._give_up_an_adapter(self._schedulers[replica], own):
+                self._share_room(replica, own)
 
     def compute(self, drafts: Mapping[Request, Sequence[int]]) -> dict[Request, list[bytes]]:
         """Returns the masks of a step that has been launched.
@@ -119,6 +120,22 @@ class MaskScheduler:
         is_alone = num_requests <= len(self._watched) and len({one.start for one in self._watched.values()}) == 1
         return max(_STEP_FRACTION * self._step_seconds, _ALONE_SECONDS * is_alone)
 
+    def _give_up_an_adapter(self, scheduler: Scheduler, slow: list[Request]) -> bool:
+        """Evicts an adapter's requests if all wait for heavy masks, and another adapter waits for room.
+
+        Returns whether it did.
+        """
+        heavy = [one for one in slow if one.adapter is not None and self._watched[one].cost > HEAVY_SECONDS]
+        idle = {one for one in heavy if one in scheduler.running and one.awaits_mask and not one.num_in_flight}
+        if not idle or all(one in self._watched for one in scheduler.waiting_for_adapters()):
+            return False
+        in_use = {one.adapter_key for one in scheduler.running if one not in idle}
+        key = next((one.adapter_key for one in reversed(heavy) if one in idle and one.adapter_key not in in_use), None)
+        for request in heavy:
+            if request in idle and request.adapter_key == key:
+                self._evict(request)
+        return key is not None
+
     def _share_room(self, replica: int, slow: list[Request]) -> None:
         """Keeps requests that sit steps out from holding all the slots or pages. `slow` has the costliest last."""
         scheduler = self._schedulers[replica]
@@ -128,8 +145,7 @@ class MaskScheduler:
         if scheduler.is_full and others_wait and (held > _MAX_SLOW_FRACTION or len(running) == len(scheduler.running)):
             idle = (request for request in reversed(running) if request.awaits_mask and not request.num_in_flight)
             if (request := next(idle, None)) is not None:
-                scheduler.park(request)
-                self._evicted[request] = self._watched.pop(request)
+                self._evict(request)
             return
         ready = (one for one, matcher in self._evicted.items() if one.replica == replica and not matcher.is_busy)
         if (request := next(ready, None)) is not None:
@@ -137,6 +153,10 @@ class MaskScheduler:
             if is_spare or not slow or held + self._fraction_of(request) <= _MAX_SLOW_FRACTION:
                 self._watched[request] = self._evicted.pop(request)
                 scheduler.unpark(request, first=False)
+
+    def _evict(self, request: Request) -> None:
+        self._schedulers[request.replica].park(request)
+        self._evicted[request] = self._watched.pop(request)
 
     def _fraction_of(self, request: Request) -> float:
         """Returns the part of the slots or of the pages that it needs, whichever is larger."""

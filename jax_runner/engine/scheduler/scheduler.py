@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..records import Admission, Limits, NewPage
 from ..request import Request
@@ -170,6 +170,10 @@ class Scheduler:
         """Queues it, to be computed again."""
         self.parked.remove(request)
         self.waiting.add(request, first)
+
+    def waiting_for_adapters(self) -> Iterator[Request]:
+        """Yields the requests near the queue's front whose adapter has no room on the device."""
+        return (one for one in itertools.islice(self.waiting, 1 + _MAX_SKIPS) if not self._loras.has_room(one.adapter))
 
     def reject_pages(self, request: Request) -> None:
         """For a request whose numbers aren't finite, so that no other finds its pages or its snapshots.
