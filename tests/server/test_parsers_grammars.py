@@ -166,6 +166,16 @@ def test_only_allowed_tools_can_be_called(name, call, mode):
     assert allows(name, planned, (FINAL if name == "harmony" else "") + "No need.") == (mode == "auto")
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("hermes-special", HERMES), ("xml", XML), ("llama", "<|python_tag|>" + LLAMA), ("harmony", HARMONY)],
+)
+def test_free_text_that_spells_a_forbidden_call_stays_text(name, text):
+    for pieces in ([text], text):
+        _, content, calls = parse(plan(name, tool_choice=allowed("auto", "clock")), pieces)
+        assert not calls and "Brest" in content
+
+
 @pytest.mark.parametrize(("name", "call", "old"), [("hermes", HERMES, '"Brest"'), ("xml", XML, "Brest")])
 def test_a_grammar_knows_other_names_of_types(name, call, old):
     planned = plan(name, tools=[tool("tide", {"port": {"type": "float"}})], tool_choice="required")

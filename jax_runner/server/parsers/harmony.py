@@ -96,7 +96,7 @@ def _begin_message(turn: Turn, header: str, reply: ReplyWriter) -> Sink:
         return _new_paragraph(reply.reasoning if _channel(header) == "analysis" else reply.content)
     name = recipient.removeprefix(_FUNCTIONS)
     is_function = name != recipient or name in turn.tools.schemas
-    if is_function and name and turn.tools.schemas:
+    if is_function and name and turn.tools.schemas and turn.may_call(name):
         reply.begin_call(name, reply.content)
         return reply.add_arguments
     # Nothing will run this, so it stays text. The model's built-in tools are a part of its reasoning.

@@ -31,7 +31,7 @@ def read_json_call(
     parts = [(yield from reader.character())]
     has_nested = yield from _read_members(reader, parts.append, stops_at_nested=True)
     name = _name_before_arguments("".join(parts)) if has_nested else None
-    if name and turn.has_grammar:
+    if name and turn.has_grammar and turn.may_call(name):
         reply.begin_call(name, field)
         yield from _read_object(reader, reply.add_arguments)
         reply.has_cut_call = not (yield from reader.peek()) and reader.is_cut
@@ -53,7 +53,7 @@ def read_json_call(
         reply.has_cut_call = True
     else:
         call = None
-    if call is None:
+    if call is None or not turn.may_call(call[0]):
         # A string that was left open may have run into the next call.
         broken, tag, rest = text.partition(CALL) if is_tagged and not _object(text) else (text, "", "")
         reader.put_back(tag + rest)

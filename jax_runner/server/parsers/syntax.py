@@ -26,6 +26,10 @@ class Turn:
     def has_grammar(self) -> bool:
         return self.tools.is_required or self.tools.is_strict or self.answer is not None
 
+    def may_call(self, name: str) -> bool:
+        """A grammar's free text can still spell a special tag letter by letter, and then a call that it forbids."""
+        return name in self.tools.schemas or not self.has_grammar
+
 
 @dataclasses.dataclass(frozen=True)
 class ReplyFormat(abc.ABC):

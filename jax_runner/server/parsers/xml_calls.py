@@ -66,7 +66,8 @@ def read_xml_call(turn: Turn, reader: TextReader, reply: ReplyWriter, field: Tex
     """Reads the function that comes next. If it is no call, the field gets it, after the `opening` that led to it."""
     yield from reader.take(FUNCTION)
     name, header = yield from _read_name(reader)
-    if not name or not (yield from reader.is_at_words(*_BODY_STARTS)):  # the model only spoke of it, or began again
+    # Without a body, the model only spoke of it, or began again.
+    if not name or not turn.may_call(name) or not (yield from reader.is_at_words(*_BODY_STARTS)):
         field.add(opening + FUNCTION + header)
         return False
     reply.begin_call(name, field)
