@@ -67,6 +67,12 @@ def test_files_of_two_formats_may_be_joined(forms):
     assert_holds(decoded(recording(forms[0]) + recording(forms[1], seed=3)), clip(2), clip(3))
 
 
+@pytest.mark.parametrize("num_missing", [1, 100, 300])
+def test_an_mp3_that_stops_within_a_frame_may_be_joined(num_missing):
+    for second in (recording("mp3", seed=3), id3_with_a_picture() + recording("bare mp3", seed=3)):
+        assert_holds(decoded(recording("mp3")[:-num_missing] + second), clip(2), clip(3))
+
+
 @pytest.mark.parametrize("form", ["webm", "flac", "wav"])
 def test_a_file_may_lack_its_length(form):
     assert recording(form, is_live=True) != recording(form)

@@ -100,7 +100,7 @@ def _read_file(data: bytes, container: Any, log: list[tuple[int, str, str]]) -> 
     kind = container.format.name.partition(",")[0]
     stream = _open_sound_track(container, kind)
     seconds = 0.0
-    positions = []  # of the packets of every stream
+    positions: list[int] = []  # of the packets of every stream
     read_to = 0
     has_skipped = False
     for packet in container.demux():
@@ -110,6 +110,8 @@ def _read_file(data: bytes, container: Any, log: list[tuple[int, str, str]]) -> 
         if blocks is None and kind in _RAGGED_ENDS:
             has_skipped = seconds > 0
             continue
+        if blocks and has_skipped and kind in _BARE_STREAMS and joins.next_file(data, positions[-1] + 1) < packet.pos:
+            break  # the file stopped within a frame, and this packet is the next file's
         if blocks is None or (blocks and has_skipped):
             raise ValueError(f"file is damaged or cut short after {seconds:.1f} seconds; export it again")
         if packet.pos is not None:
