@@ -116,7 +116,7 @@ def test_integers_are_scaled_and_channels_averaged(form, rate):
     np.testing.assert_allclose(decoded(encoded(stereo, rate, form), 1), (clip(2) + clip(3)) / 2, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("form", [form for form in FORMATS if FORMATS[form][0] not in ("wav", "aiff")])
+@pytest.mark.parametrize("form", [form for form in FORMATS if not FORMATS[form][1].startswith("pcm")])
 def test_damage_in_the_middle_is_refused(form):
     data = recording(form, seconds=3.0)
     start, end = len(data) // 2, len(data) * 3 // 4
@@ -153,6 +153,9 @@ def with_a_stale_wav_header():
         (lambda: recording("opus") + recording("bare mp3"), "damaged"),
         (lambda: recording("webm") + recording("bare mp3"), "damaged"),
         (lambda: recording("m4a") + recording("bare mp3"), "damaged"),
+        (lambda: recording("aiff") + recording("bare mp3"), "damaged"),
+        (lambda: recording("webm") + recording("mpeg"), "damaged"),
+        (lambda: recording("m4a") + recording("transport stream"), "damaged"),
         (lambda: b"", "can't be decoded"),
         (lambda: encoded(np.zeros(0)), "no samples"),
         (lambda: recording("mp3") * 6, "more than 5 seconds"),

@@ -16,6 +16,7 @@ _MAX_FLAC_FRAME_BYTES = 1 << 15
 _MAX_ROUNDING_SECONDS = 1e-3
 _CHUNK_HEADER = re.compile(rb"\0?[ -~]{4}(?P<size>....)", re.DOTALL)  # of a WAV file, where sizes are padded to even
 _SEGMENT_HEADER = re.compile(rb"\x18\x53\x80\x67\x01(?P<size>.{7})", re.DOTALL)  # of WebM, around all the rest
+_MPEG_START = re.compile(rb"\0\0\x01\xba|(\x47.{187}){4}", re.DOTALL)  # of a program stream, or a transport stream
 _BOX_TYPE = re.compile(rb"[ -~]{4}")
 
 
@@ -38,6 +39,11 @@ def has_lost_audio(kind: str, reading: Reading) -> bool:
 def _in_frames(reading: Reading) -> bool:
     """Only tags and a part of a frame may follow the last frame."""
     return _num_untagged_bytes(reading.data, reading.read_to) > _MAX_CUT_FRAME_BYTES
+
+
+def _in_samples(reading: Reading) -> bool:
+    """The demuxer stops after the samples that the header counts."""
+    return _starts_audio(reading.data, reading.read_to)
 
 
 def _in_flac(reading: Reading) -> bool:
@@ -111,16 +117,20 @@ def _num_untagged_bytes(data: bytes, position: int) -> int:
 
 
 def _starts_audio(data: bytes, position: int) -> bool:
-    """Returns whether bare frames of MP3 or AAC follow the end of a container."""
-    return len(data) - position > _MAX_UNKNOWN_BYTES and joins.FRAME_SYNC.match(data, position) is not None
+    """Returns whether an MPEG stream, or bare frames of MP3 or AAC, follow the end of a container."""
+    is_start = any(pattern.match(data, position) for pattern in (joins.FRAME_SYNC, _MPEG_START))
+    return is_start and len(data) - position > _MAX_UNKNOWN_BYTES
 
 
 _CHECKS: dict[str, Callable[[Reading], bool]] = {
     "aac": _in_frames,
+    "aiff": _in_samples,
+    "caf": _in_samples,
     "flac": _in_flac,
     "matroska": _in_matroska,
     "mov": _in_mp4,
     "mp3": _in_frames,
     "ogg": _in_ogg,
+    "w64": _in_samples,
     "wav": _in_wav,
 }

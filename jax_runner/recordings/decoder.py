@@ -136,6 +136,8 @@ def _open_sound_track(container: Any, kind: str) -> Any:
     stream.codec_context.thread_count = 1
     if stream.codec_context.name == "flac":
         stream.codec_context.options = {"err_detect": "crccheck+explode"}
+    if kind == "caf" and stream.codec_context.name == "alac":
+        stream.codec_context.options = {"flags2": "+skip_manual"}  # FFmpeg would trim the last frame a second time
     return stream
 
 

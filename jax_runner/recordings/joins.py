@@ -8,7 +8,11 @@ from typing import NamedTuple
 _STARTS = (
     re.compile(rb"OggS\0\x02\0{8}"),
     re.compile(rb"fLaC[\0\x80]\0\0\x22"),
-    re.compile(rb"RIFF....WAVE", re.DOTALL),
+    re.compile(rb"R(IFF|IFX|F64)....WAVE", re.DOTALL),
+    re.compile(rb"riff\x2e\x91\xcf\x11"),  # Wave64
+    re.compile(rb"caff\0\x01\0\0desc"),
+    re.compile(rb"\.snd\0\0......\0\0\0", re.DOTALL),  # AU
+    re.compile(rb"NIST_1A\n"),
     re.compile(rb"FORM....AIF[FC]", re.DOTALL),
     re.compile(rb"\x1a\x45\xdf\xa3.{1,48}?(webm|matroska)", re.DOTALL),
     re.compile(rb"\0\0\0.ftyp(?!avif|heic|mif1)[ -~]{4}", re.DOTALL),  # MP4, but not the picture on a cover
