@@ -1,7 +1,6 @@
 """What the routes share."""
 
 import asyncio
-import collections
 import functools
 import hashlib
 import json
@@ -31,9 +30,7 @@ class Service:
         self.llm = llm
         self.served = ServedModel(llm.engine, options)
         self.metrics = ServerMetrics(llm, self.served.names[0])
-        self._reads: dict[tuple[str | None, Lane], asyncio.Semaphore] = collections.defaultdict(
-            lambda: asyncio.Semaphore(_READS_PER_KEY)
-        )
+        self._reads: dict[tuple[str | None, Lane], asyncio.Semaphore] = {}
 
     async def read[Result](self, request: Request, reader: Callable[[ServedModel, Any], Result]) -> Result:
         """Gives a request's JSON to `reader`, in a thread."""
@@ -54,8 +51,7 @@ class Service:
 
     async def run_in_turn[Result](self, request: Request, lane: Lane, work: Callable[[], Result]) -> Result:
         """Runs `work` in one of the lane's threads, for which the API keys take turns."""
-        async with self._reads[request.state.ticket.owner, lane]:
-            return await self.llm.workers.run(lane, work)
+        return await self.llm.workers.run(lane, work, functools.partial(self._turn_in, request.state.ticket.owner))
 
     def submit(self, request: Request, groups: Sequence[RequestGroup]) -> OutputStream:
         """They are aborted when the response is over, however it ends."""
@@ -76,6 +72,10 @@ class Service:
         async for output in stream:
             self.metrics.count_output(output)
             yield output
+
+    def _turn_in(self, owner: str | None, lane: Lane) -> asyncio.Semaphore:
+        """The slow lane has one thread, and a template may keep it for seconds, so keys alternate there."""
+        return self._reads.setdefault((owner, lane), asyncio.Semaphore(1 if lane == "slow" else _READS_PER_KEY))
 
     def _lane_of(self, raw: bytes) -> Lane:
         body = read_json(raw)

@@ -1,10 +1,12 @@
 """What a real server's routes do with control tokens in messages, and with a template that drops tools or runs long."""
 
+import threading
+
 import pytest
 
 from tests import tiny
 from tests.server.reply_formats import CLOCK
-from tests.server.serving import live_server
+from tests.server.serving import PATIENCE_SECONDS, live_server, read_response
 
 CHAT = "/v1/chat/completions"
 ROUTES = (CHAT, "/tokenize")
@@ -33,3 +35,26 @@ def test_dropped_tools_and_a_runaway_template_get_400(llm):
                 status, answer = endpoint.call(route, body)
                 assert (status, reason in answer["error"]["message"]) == (400, True)
         assert endpoint.call(CHAT, with_tools | {"tool_choice": "none", "max_tokens": 1})[0] == 200
+
+
+def test_slow_templates_hold_up_no_other_request_of_their_key(llm, monkeypatch):
+    from jax_runner.engine.inputs import workers
+    from jax_runner.server.protocol import tokens
+
+    may_end = threading.Event()
+
+    def tokenize(served, body):
+        if body["is_slow"]:
+            workers.check_in(1.0)  # a template that has run for a second
+            may_end.wait(PATIENCE_SECONDS)
+        return {"was_late": may_end.is_set()}
+
+    monkeypatch.setattr(tokens, "tokenize", tokenize)
+    with live_server(llm) as (_, endpoint):
+        slow = [endpoint.send("/tokenize", {"is_slow": True}) for _ in range(20)]
+        try:
+            for _ in range(3):  # by then the server has read them all
+                assert endpoint.call("/tokenize", {"is_slow": False}) == (200, {"was_late": False})
+        finally:
+            may_end.set()
+        assert {read_response(one)[0] for one in slow} == {200}

@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Literal
 
 # Each lane has threads of its own, so that an ordinary request never queues behind slow ones.
@@ -69,15 +70,21 @@ class InputWorkers:
     def __init__(self) -> None:
         self._pools = {lane: ThreadPoolExecutor(count, f"jax-runner {lane}") for lane, count in _THREADS.items()}
 
-    async def run[Result](self, lane: Lane, work: Callable[[], Result]) -> Result:
+    async def run[Result](
+        self,
+        lane: Lane,
+        work: Callable[[], Result],
+        turn_in: Callable[[Lane], AbstractAsyncContextManager[object]] = nullcontext,  # held while it is in that lane
+    ) -> Result:
         """Work that is cancelled before its turn is never done, and work that has begun ends when it checks in."""
         job = _Job(_TEMPLATE_SECONDS.get(lane, math.inf))
         context = contextvars.Context()
         context.run(_job.set, job)
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._pools[lane], context.run, work)
+            async with turn_in(lane):
+                return await asyncio.get_running_loop().run_in_executor(self._pools[lane], context.run, work)
         except WorkInterrupted:
             pass  # its traceback holds the parsed input, which must not wait in the queue
         finally:
             job.is_abandoned = True
-        return await self.run("slow", work)
+        return await self.run("slow", work, turn_in)
