@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from tests import reference
 from tests.helpers import assert_idle, generate
 from tests.hub import require_checkpoint
 from tests.recordings import encoded
-from tests.server.serving import HEADERS, live_server
+from tests.server.serving import HEADERS, PATIENCE_SECONDS, live_server
 from tests.tiny_encoders import SAMPLE_RATE, clip
 
 LANGUAGES = ["<|en|>", "<|de|>", "<|haw|>"]
@@ -139,3 +141,20 @@ def test_whisper_tiny_transcribes_as_transformers_does():
         assert (found.text, found.language, found.finish_reason) == (texts[1], "en", "stop")
         # The references are of other clips than its own two, so only the words are compared.
         assert re.findall(r"\w+", transcribe(endpoint, encoded(long)).text) == re.findall(r"\w+", " ".join(texts[:2]))
+
+
+def test_more_cores_decode_more_uploads_at_once(whisper, monkeypatch):
+    from jax_runner.engine.inputs import workers
+    from jax_runner.server.protocol import transcriptions
+
+    all_have_begun = threading.Barrier(3, timeout=PATIENCE_SECONDS)
+
+    def decode_together(*arguments):
+        all_have_begun.wait()
+        return clip(2)
+
+    monkeypatch.setitem(workers._THREADS, "recording", 3)  # as with six cores
+    monkeypatch.setattr(transcriptions, "decode_recording", decode_together)
+    with live_server(whisper) as (_, endpoint), ThreadPoolExecutor(3) as clients:
+        replies = clients.map(lambda data: transcribe(endpoint, data, language="en"), [b"a"] * 3)
+        assert [reply.usage.seconds for reply in replies] == [1] * 3

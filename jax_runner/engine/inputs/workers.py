@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Literal
 
+from ...cores import usable_cores
+
 # Each lane has threads of its own, so that an ordinary request never queues behind slow ones.
-type Lane = Literal["quick", "large", "grammar", "large grammar", "adapter", "response", "slow"]
+type Lane = Literal["quick", "large", "grammar", "large grammar", "adapter", "recording", "response", "slow"]
 
 LARGE_INPUT_SIZE = 1 << 15  # in characters or bytes
 # Few large inputs are read at once, since tokenizing takes about a hundred times their size.
@@ -21,6 +23,7 @@ _THREADS: dict[Lane, int] = {
     "grammar": 8,
     "large grammar": 2,
     "adapter": 2,
+    "recording": min(max(2, usable_cores() // 2), 8),  # each waits for a process, which takes 0.2 s to start
     "response": 2,
     "slow": 1,
 }

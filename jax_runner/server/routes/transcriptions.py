@@ -17,7 +17,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def transcriptions(request: Request) -> Response:
         service.served.check_route(TranscriptionCall.route)
         form = await _read_form(request)
-        call = await service.run_in_turn(request, "large", functools.partial(TranscriptionCall, service.served, form))
+        read = functools.partial(TranscriptionCall, service.served, form)
+        call = await service.run_in_turn(request, "recording", read)
         request.state.ticket.hold_bytes(call.samples.nbytes)
         detected = await service.complete(request, call.detection) if call.detection else []
         await service.run_in_turn(request, "large", functools.partial(call.prepare, detected))
