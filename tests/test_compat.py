@@ -258,6 +258,8 @@ def test_a_template_makes_one_prompt_of_a_pair(vllm, encoders):
     [quoting] = llm.score("<s>", "</s>", chat_template=PAIR_TEMPLATE)
     tokens = llm.get_tokenizer().convert_ids_to_tokens(quoting.prompt_token_ids)
     assert tokens == ["<s>", *"q:Ġ<s>Ġd:Ġ</s>Ġ", "</s>"]
+    [cut] = llm.score("<s>", "</s>", chat_template=PAIR_TEMPLATE, tokenization_kwargs={"truncate_prompt_tokens": 8})
+    assert llm.get_tokenizer().convert_ids_to_tokens(cut.prompt_token_ids) == ["<s>", *"q:Ġ<s>", "</s>"]
     with pytest.raises(ValueError, match="2 queries for 1 documents"):
         llm.score(["a", "b"], "c", chat_template=PAIR_TEMPLATE)
     chunked = vllm.PoolingParams(late_chunking_params=vllm.pooling_params.LateChunkingParams(2))

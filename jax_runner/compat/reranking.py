@@ -9,7 +9,13 @@ from .. import checks
 from ..engine.inputs.chat import chat_prompts
 from ..engine.inputs.chat_template_file import load_chat_template
 from ..engine.inputs.prompts import Prompt, as_prompt_list
-from ..engine.inputs.tokenization import read_tokenization, with_special_tokens
+from ..engine.inputs.tokenization import (
+    AS_MANY_AS_FIT,
+    count_added_tokens,
+    read_tokenization,
+    truncate,
+    with_special_tokens,
+)
 from ..engine.outputs.pooling_results import ScoringOutput, ScoringRequestOutput
 from ..engine.params import PoolingParams, SamplingParams
 from ..llm import LLM
@@ -70,15 +76,24 @@ def render_pairs(
     chats = (
         chat_prompts(llm._input_processor, conversations, {"chat_template": source}, to_truncate=True) if pairs else []
     )
-    backend = llm._input_processor.reader.tokenizer.backend_tokenizer
-    add_special_tokens = read_tokenization(tokenization_kwargs).add_special_tokens
+    reader = llm._input_processor.reader
+    backend = reader.tokenizer.backend_tokenizer
+    add_special_tokens, max_tokens, side = read_tokenization(tokenization_kwargs)
+    if max_tokens == AS_MANY_AS_FIT:
+        max_tokens = reader.max_model_len
 
     def as_prompt(chat: dict[str, Any]) -> Prompt:
         """A text is read by the pooling model's own rules. Only ids can keep a pair's control tokens as characters."""
         token_ids = chat["prompt_token_ids"]
         if token_ids == backend.encode(chat["prompt"], add_special_tokens=False).ids:
             return chat["prompt"]
-        return with_special_tokens(backend, token_ids) if add_special_tokens else token_ids
+        if not add_special_tokens:
+            return token_ids
+        token_ids = with_special_tokens(backend, token_ids)
+        if max_tokens is None or "generate" in llm.model_config.supported_tasks:
+            return token_ids
+        # A classifier reads the special tokens, and only a text would keep them when it is cut later.
+        return truncate(token_ids, max_tokens, side or reader.pooling_side, count_added_tokens(backend))
 
     return list(map(as_prompt, chats))
 
