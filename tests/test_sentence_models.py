@@ -102,6 +102,9 @@ def test_a_modules_weights_are_updated_saved_and_kept_in_sleep(load, folder_of, 
     for weights, sign in ((folder, 1), (tmp_path / "saved", -1), (state, 1)):
         llm.update_weights(weights)
         np.testing.assert_allclose(embed(llm, TEXTS), sign * expected("everything"), **CLOSE)
+    plain = shutil.copytree(folder, tmp_path / "plain", ignore=shutil.ignore_patterns("modules.json"))
+    with pytest.raises(ValueError, match="a module that this model lacks"):
+        load(plain).update_weights(folder)
     (folder / "2_Dense/model.safetensors").unlink()
     with pytest.raises(ValueError, match=r"has no 2_Dense/model\.safetensors"):
         llm.update_weights(folder)

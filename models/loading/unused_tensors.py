@@ -10,9 +10,11 @@ import numpy as np
 
 from ..family import Family
 from .checkpoint import Checkpoint
-from .matching import TASK_HEAD, open_tensors, plain_name, unwrapped
+from .matching import TASK_HEAD, embedding_piece, open_tensors, plain_name, unwrapped
 from .pieces import pieces_of, single_expert_pieces
 from .tensor_files import TensorFiles, sample_digest
+
+_HEAD = "lm_head.weight"
 
 
 class UnusedTensor(NamedTuple):
@@ -31,8 +33,10 @@ def find_unused(tensors: TensorFiles, shapes: Any, family: Family, folder: Path,
     names = {family.bare_name(name): name for name in spare}
     if not names:
         return {}
-    pieces = (one for piece in pieces_of(shapes, family) for one in (piece, *single_expert_pieces(piece)))
+    pieces = [one for piece in pieces_of(shapes, family) for one in (piece, *single_expert_pieces(piece))]
     used = {piece.name.removesuffix(".weight") for piece in pieces}
+    if _HEAD in names and shapes.config.tied_embeddings and tensors.are_equal(_HEAD, embedding_piece(pieces).name):
+        del names[_HEAD]  # of a model that only pools; it would go stale when the embedding is updated
     names = {bare: name for bare, name in names.items() if bare not in used and _module_of(bare) not in used}
     # A quantized module's scales are of no use without its values.
     quantized = {_module_of(bare) for bare in names if is_quantized and not tensors.is_float(bare)}

@@ -85,7 +85,7 @@ def largest_copies():
     bucket = plan.dispatcher.dispatch([1] * 8, has_prefill=False).bucket
     arguments = lay_out(run_model, plan.spec, *plan.model_arguments(bucket))
     yield "our biases", report_on("h100", jitted(run_model, plan.spec, bucket), *arguments).largest_copy_bytes
-    linear.add_bias = lambda outputs, bias: outputs + bias[None]
+    linear.add_bias = lambda outputs, bias, own: outputs + bias[None]
     program = jax.jit(run_model.bind(plan.spec, bucket), compiler_options=options)
     yield "plain biases", report_on("h100", program, *arguments).largest_copy_bytes
 

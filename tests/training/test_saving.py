@@ -84,6 +84,15 @@ def test_tied_tensors_keep_the_names_that_they_had_without_a_trainers_wrappers(m
     assert_equal(make_llm(tiny_quantized.write_checkpoint(tmp_path, config, wrapped)).export_weights(), tensors)
 
 
+def test_a_model_that_only_pools_saves_no_stale_copy_of_its_embedding(make_llm, tmp_path):
+    config = tiny.CONFIGS["llama-llama3-tied"]
+    tensors = tiny.tensors(config)
+    head = {"lm_head.weight": tensors["model.embed_tokens.weight"]}
+    llm = make_llm(tiny_quantized.write_checkpoint(tmp_path / "source", config, tensors | head), runner="pooling")
+    llm.save_pretrained(tmp_path / "saved")
+    assert_equal(stored(tmp_path / "saved"), tensors)
+
+
 TEXT_CONFIG = {name: value for name, value in tiny.CONFIGS["gemma3"].items() if name != "architectures"}
 TEXT_TENSORS = {f"language_model.{name}": tensor for name, tensor in tiny.tensors(TEXT_CONFIG).items()}
 
@@ -346,6 +355,14 @@ def test_a_folder_leaves_the_caches_scales_and_the_overridden_quantization_as_th
     make_llm(bare, hf_overrides={"quantization_config": case.quantization}).update_weights(bare)
 
 
+def test_a_folder_may_differ_in_overridden_fields_and_in_those_that_change_no_result(make_llm, tmp_path):
+    fields = {"rms_norm_eps": 0.25, "max_position_embeddings": 99, "use_cache": False, "dtype": "bfloat16"}
+    save_file(NEGATED, tiny.write_checkpoint(tmp_path, tiny.CONFIGS["llama"] | fields) / "model.safetensors")
+    llm = make_llm(hf_overrides={"rms_norm_eps": 0.5})
+    llm.update_weights(tmp_path)
+    assert_equal(llm.export_weights(), NEGATED)
+
+
 def test_a_folder_that_does_not_fit_changes_nothing(make_llm, llm, checkpoints, tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "short", tiny.CONFIGS["llama"])
     save_file({name: one for name, one in NEGATED.items() if "1.mlp.up" not in name}, folder / "model.safetensors")
@@ -353,6 +370,11 @@ def test_a_folder_that_does_not_fit_changes_nothing(make_llm, llm, checkpoints, 
     for engine, weights, message in [
         (llm, folder, "no tensor model.layers.1.mlp.up_proj"),
         (llm, checkpoints["qwen3"], "has shape"),
+        (
+            llm,
+            tiny.write_checkpoint(tmp_path / "eps", tiny.CONFIGS["llama"] | {"rms_norm_eps": 0.5}),
+            "in rms_norm_eps",
+        ),
         (llm, tmp_path / "absent", "is not a folder"),
         (make_llm("llama-llama3-tied"), checkpoints["llama"], "this model ties the two"),
         (awq, tiny_quantized.write_case(tmp_path / "gptq", "gptq"), "keeps it in int4 in groups of 32, with zeros"),
