@@ -77,9 +77,8 @@ class Origin:
             other = weights.config.origin
             if other is None or not self._has_parts_of(other.stored_config):
                 return self
-            return self._with(
-                self.tensors or other.tensors, with_parts_of(self.unused, in_memory(other.unused, family))
-            )
+            found = in_memory(other.unused, family)
+            return self._with(self.tensors or other.tensors, with_parts_of(self.unused, found))
         if isinstance(weights, Mapping) and (given := given_by_name(weights, self.unused, family)):
             return self._with(self.tensors, {**self.unused, **given})
         return self

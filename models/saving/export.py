@@ -101,11 +101,9 @@ class Export:
         if leaf in self._unquantized:
             return self._unquantized[leaf]
         arrays = [self._leaves[at] if at in self._leaves else self._read_leaf(at) for at in self._leaves_of(leaf)]
-        return (
-            jax.tree.unflatten(jax.tree.structure(self._declared[leaf]), arrays)
-            if self._is_quantized(leaf)
-            else arrays[0]
-        )
+        if self._is_quantized(leaf):
+            return jax.tree.unflatten(jax.tree.structure(self._declared[leaf]), arrays)
+        return arrays[0]
 
     def _read_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         for leaf, pieces in itertools.groupby(self._names, lambda piece: piece.leaf):

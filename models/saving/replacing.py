@@ -24,7 +24,7 @@ _TOKENIZER = (
     *("vocab.json", "vocab.txt", "merges.txt"),
 )
 _SETTINGS = (
-    *("config.json", "generation_config.json", "params.json", "quantize_config.json", "hf_quant_config.json"),
+    *("config.json", "generation_config.json", "quantize_config.json", "hf_quant_config.json"),
     *("adapter_config.json", "modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
 )
 
@@ -85,12 +85,14 @@ class Destination:
         names = {name for name in names - tokenizer_files if name.suffix != ".safetensors"}
         if self._folder == origin.checkpoint.folder.resolve():
             names = set()  # the save's are made from these
-        with contextlib.suppress(ValueError):
-            if tokenizer_files and tokenizer_traits(Checkpoint(self._folder).tokenizer()) == tokenizer_traits(
-                tokenizer
-            ):
-                tokenizer_files = set()
-        return {name for name in names | tokenizer_files if not self._staging.is_unchanged(name)}
+        if tokenizer_files and not self._has_tokenizer(tokenizer):
+            names |= tokenizer_files
+        return {name for name in names if not self._staging.is_unchanged(name)}
+
+    def _has_tokenizer(self, tokenizer: Any) -> bool:
+        with contextlib.suppress(ValueError):  # the folder may have only some of a tokenizer's files
+            return tokenizer_traits(Checkpoint(self._folder).tokenizer()) == tokenizer_traits(tokenizer)
+        return False
 
     def _changed_modules(self) -> set[Path]:
         """Returns the weight files of modules such as Dense whose values the save would replace."""

@@ -134,7 +134,7 @@ def test_any_file_of_another_model_stops_a_save(llm, tmp_path, name):
 def test_after_overwriting_what_reloads_is_what_was_saved(llm, checkpoints, tmp_path):
     other = Path(shutil.copytree(checkpoints["qwen3"], tmp_path / "other"))
     (other / "additional_chat_templates").mkdir()
-    for name in ("chat_template.jinja", "additional_chat_templates/tool_use.jinja", "pytorch_model.bin", "notes.md"):
+    for name in ("chat_template.jinja", "additional_chat_templates/tool_use.jinja", "pytorch_model.bin", "params.json"):
         (other / name).write_text("theirs")
     (other / "special_tokens_map.json").write_text('{"eos_token": "a"}')
     (other / "added_tokens.json").write_text('{"<theirs>": 300}')
@@ -144,7 +144,7 @@ def test_after_overwriting_what_reloads_is_what_was_saved(llm, checkpoints, tmp_
     llm.save_pretrained(other, overwrite=True)
     llm.save_pretrained(tmp_path / "new")
     assert loaded(other) == loaded(tmp_path / "new")
-    assert {path.name for path in other.rglob("*.*")} == {"notes.md", *os.listdir(tmp_path / "new")}
+    assert {path.name for path in other.rglob("*.*")} == {"params.json", *os.listdir(tmp_path / "new")}
 
 
 def test_a_later_save_drops_a_template_that_the_model_no_longer_has(llm, tmp_path):
