@@ -12,7 +12,7 @@ from .decoder import Decoder
 from .layers.adapter import LoRAPair, TrainableAdapter
 from .layers.axes import named_modules
 from .layers.linear import adapters_of
-from .loading.adapters import adapted_pieces
+from .loading.adapter_targets import adapted_pieces
 from .loading.layout import Piece
 from .model import Model
 from .registry import family_of

@@ -35,7 +35,7 @@ def flags_digest(parsed: argparse.Namespace) -> str:
 def model_digest(parsed: argparse.Namespace) -> str:
     """Covers the files of the model, its tokenizer and its adapter, and the flags that say how to read them."""
     from ..models.loading.adapter_config import ADAPTER_CONFIG
-    from ..models.loading.adapters import ADAPTER_WEIGHTS
+    from ..models.loading.adapter_tensors import ADAPTER_WEIGHTS
     from ..models.loading.checkpoint import Checkpoint
 
     def option(name: str) -> Any:

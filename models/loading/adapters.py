@@ -14,13 +14,11 @@ import numpy as np
 from ..family import Family
 from .adapter_config import ADAPTER_CONFIG, MERGE_ADVICE, AdapterConfig
 from .adapter_pooling import check_same_pooling
-from .adapter_targets import EMBEDDINGS, HEADS, LARGE_TABLES, AdapterTargets, adapted_pieces
-from .adapter_tensors import ADAPTER_WEIGHTS, AdapterTensors, lora_names
+from .adapter_targets import EMBEDDINGS, HEADS, LARGE_TABLES, AdapterTargets
+from .adapter_tensors import AdapterTensors, lora_names
 from .adapter_weights import Table, WholeWeights
 from .checkpoint import Checkpoint
 from .layout import Piece
-
-__all__ = ["ADAPTER_WEIGHTS", "Adapter", "AdapterReader", "adapted_pieces"]
 
 logger = logging.getLogger("jax_runner")
 

@@ -76,7 +76,8 @@ class Folder:
 
     def _require(self, patterns: Sequence[str]) -> None:
         """Raises if the repository has a file of these names that is not in the Hub's cache."""
-        listed = (name for pattern in patterns for name in fnmatch.filter(self._cached_listing(), pattern))
+        listing = self._cached_listing() if patterns else []
+        listed = (name for pattern in patterns for name in fnmatch.filter(listing, pattern))
         if name := next((name for name in listed if not self._has(name)), None):
             raise ValueError(
                 f"{self.name!r} needs its {name}, which is not in the Hub cache and could not be downloaded; "

@@ -10,7 +10,8 @@ import numpy as np
 from ... import checks
 from ..layers.linear import adapters_of
 from ..loading.adapter_config import ADAPTER_CONFIG
-from ..loading.adapters import ADAPTER_WEIGHTS, adapted_pieces
+from ..loading.adapter_targets import adapted_pieces
+from ..loading.adapter_tensors import ADAPTER_WEIGHTS
 from ..loading.folder import Folder
 from ..loading.save_marks import SaveMark
 from ..model import Model

@@ -11,7 +11,8 @@ from ...engine.params import LoRARequest
 from ...models import Family
 from ...models.loading.adapter_config import ADAPTER_CONFIG, MERGE_ADVICE
 from ...models.loading.adapter_targets import LARGE_TABLES, LOOKED_UP
-from ...models.loading.adapters import ADAPTER_WEIGHTS, Adapter, AdapterReader
+from ...models.loading.adapter_tensors import ADAPTER_WEIGHTS
+from ...models.loading.adapters import Adapter, AdapterReader
 from ...models.loading.checkpoint import SENTENCE_MODULES, Checkpoint
 from ...models.loading.tensor_files import FileVersion, check_version, file_version
 from ..step.spec import Weights
