@@ -10,6 +10,7 @@ import numpy as np
 from ..loading.checkpoint import INDEX, SENTENCE_MODULES, WEIGHTS, Checkpoint
 from ..loading.origin import PROCESSOR_FILES, Origin, tokenizer_traits
 from ..loading.save_marks import SaveMark
+from ..loading.sentencepiece_files import SENTENCEPIECE_FILES
 from ..loading.tensor_files import TensorFiles
 from .staging import StagedSave
 
@@ -20,7 +21,7 @@ _WEIGHTS = (WEIGHTS, INDEX, "model-*-of-*.safetensors")
 _OTHER_WEIGHTS = ("pytorch_model*.bin", "pytorch_model.bin.index.json", "consolidated*.safetensors*", "adapter_model.*")
 _TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
-    *("additional_chat_templates/*.jinja", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
+    *("additional_chat_templates/*.jinja", *SENTENCEPIECE_FILES, "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt"),
 )
 _SETTINGS = (

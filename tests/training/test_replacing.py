@@ -124,6 +124,7 @@ def test_a_save_that_loses_nothing_needs_no_overwrite(llm, make_llm, source, tmp
     [
         *("config.json", "chat_template.jinja", "special_tokens_map.json", "modules.json", "adapter_config.json"),
         *("model.safetensors", "model-00001-of-00002.safetensors", "pytorch_model.bin", "consolidated.safetensors"),
+        "sentencepiece.model",
     ],
 )
 def test_any_file_of_another_model_stops_a_save(llm, tmp_path, name):
