@@ -20,8 +20,8 @@ from typing import Any
 from engines import Jobs
 
 from jax_runner.cli.tables import table
-from jax_runner.diagnostics.workloads import WORKLOADS, Workload
-from jax_runner.models.loading.checkpoint import Checkpoint
+from jax_runner.diagnostics.bench.workloads import WORKLOADS, Workload
+from jax_runner.models.checkpoint.checkpoint import Checkpoint
 
 CASES = {
     **{f"batch-{size}": dataclasses.replace(WORKLOADS["fixed"], num_requests=size) for size in (1, 8, 32)},

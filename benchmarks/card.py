@@ -19,10 +19,10 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # this checkout
 
 from jax_runner.cli.check import failure_of, show_progress, time_limit, write_report
 from jax_runner.cli.tables import table
-from jax_runner.diagnostics.check import Report, run_jobs
-from jax_runner.diagnostics.check_jobs import CheckJob
-from jax_runner.diagnostics.check_parts import jobs_of
-from jax_runner.diagnostics.check_worker import Result
+from jax_runner.diagnostics.check.jobs import CheckJob
+from jax_runner.diagnostics.check.parts import jobs_of
+from jax_runner.diagnostics.check.run import Report, run_jobs
+from jax_runner.diagnostics.check.worker import Result
 
 # The first stage runs the comparisons of its parts, and the others run the timings of theirs.
 STAGES = {

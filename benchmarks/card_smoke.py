@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from jax_runner.diagnostics.check_worker import CheckTask, Result
+from jax_runner.diagnostics.check.worker import CheckTask, Result
 
-_TESTS = Path(__file__).parent.parent / "tests" / "test_gpu_smoke.py"
+_TESTS = Path(__file__).parent.parent / "tests" / "entrypoints" / "test_gpu_smoke.py"
 
 
 class _Shard:

@@ -11,7 +11,7 @@ from typing import Any
 
 from jax_runner.engine.inputs.chat import FOR_AN_ANSWER, chat_prompts
 from jax_runner.engine.inputs.input_processor import InputProcessor
-from jax_runner.models.loading.checkpoint import Checkpoint
+from jax_runner.models.checkpoint.checkpoint import Checkpoint
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "When is high tide? The table says `if depth[0] < 3`, and I can't read it. " * 4

@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 from jax_runner import LLM, SamplingParams
 from jax_runner.cli.tables import table
-from jax_runner.models.loading.checkpoint import Checkpoint
+from jax_runner.models.checkpoint.checkpoint import Checkpoint
 from jax_runner.models.loading.pieces import pieces_of
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model

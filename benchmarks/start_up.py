@@ -21,8 +21,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jax_runner.diagnostics.cards import COMPILING_ONLY
-from jax_runner.isolation import isolated
+from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
+from jax_runner.utils.isolation import isolated
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROOT = Path(__file__).parent.parent
@@ -136,10 +136,10 @@ def compile_for_h100(model: str) -> Iterator[dict[str, Any]]:
 
     from jax_runner.attention.paged.samples import LAYER, plan_and_attend
     from jax_runner.attention.paged.trial import crowded, trial_samples
-    from jax_runner.config import EngineConfig
-    from jax_runner.diagnostics.absent_gpu import compile_for
-    from jax_runner.diagnostics.cards import CARDS
-    from jax_runner.diagnostics.inspection import plan_for
+    from jax_runner.config.engine import EngineConfig
+    from jax_runner.diagnostics.inspect.absent_gpu import compile_for
+    from jax_runner.diagnostics.inspect.cards import CARDS
+    from jax_runner.diagnostics.inspect.inspection import plan_for
     from jax_runner.diagnostics.shapes import SHAPES
     from jax_runner.models.loading.weights import abstract_model
     from jax_runner.models.registry import resolve_model

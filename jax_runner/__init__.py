@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .config.engine_args import AsyncEngineArgs, EngineArgs
 from .engine.inputs.prompts import TextPrompt, TokensPrompt
 from .engine.outputs.pooling_results import (
     ClassificationRequestOutput,
@@ -12,12 +13,11 @@ from .engine.outputs.pooling_results import (
 )
 from .engine.outputs.results import CompletionOutput, Logprob, RequestOutput
 from .engine.params import LoRARequest, PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
-from .engine_args import AsyncEngineArgs, EngineArgs
 
 if TYPE_CHECKING:
-    from .async_llm import AsyncLLM
-    from .beam_search import BeamSearchParams
-    from .llm import LLM
+    from .entrypoints.async_llm import AsyncLLM
+    from .entrypoints.beam_search import BeamSearchParams
+    from .entrypoints.llm import LLM
     from .models.registry import register_model
 
 __all__ = [
@@ -43,9 +43,9 @@ __all__ = [
     "register_model",
 ]
 _DEFERRED = {
-    "LLM": ".llm",
-    "AsyncLLM": ".async_llm",
-    "BeamSearchParams": ".beam_search",
+    "LLM": ".entrypoints.llm",
+    "AsyncLLM": ".entrypoints.async_llm",
+    "BeamSearchParams": ".entrypoints.beam_search",
     "register_model": ".models.registry",
 }
 

@@ -4,7 +4,7 @@ from .config import ModelConfig
 from .context import Context
 from .families.llama import llama_config, llama_sources
 from .family import Family, Source
-from .lora import add_lora
+from .lora.training import add_lora
 from .model import Model
 from .saving.adapter import save_adapter
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from ..checks import with_integers
+from ..utils.checks import with_integers
 
 ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")  # transformers takes the first that is set
 _SHARED_BY_ROPE_TYPES = ("rope_theta", "partial_rotary_factor")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..checks import with_integers
+from ..utils.checks import with_integers
 from .config import ModelConfig
 from .families import BUILT_IN, fields
 from .families.multimodal import outer_fields

@@ -5,11 +5,11 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from tests import tiny, tiny_encoders
-from tests.hub import require_checkpoint
 from tests.reference import SMOLLM2
+from tests.support import tiny, tiny_encoders
+from tests.support.hub import require_checkpoint
 
-pytest_plugins = ["tests.memory_maps", "tests.missing_packages", "tests.time_limit"]
+pytest_plugins = ["tests.support.memory_maps", "tests.support.missing_packages", "tests.support.time_limit"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -31,7 +31,7 @@ def device(tmp_path_factory):
     import jax
 
     from jax_runner.runner.device.startup import open_device
-    from tests.races import detect_races
+    from tests.support.races import detect_races
 
     own = tmp_path_factory.getbasetemp()
     folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"

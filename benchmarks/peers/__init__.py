@@ -8,7 +8,7 @@ from typing import Any
 
 Result = dict[str, Any]
 Timer = Callable[[], Result]
-Task = tuple[str, Callable[[], Result | Timer]]  # as in jax_runner/diagnostics/check_worker.py
+Task = tuple[str, Callable[[], Result | Timer]]  # as in jax_runner/diagnostics/check/worker.py
 
 
 def skip(peer: str, reason: str) -> Iterator[Task]:

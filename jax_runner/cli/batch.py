@@ -19,7 +19,7 @@ from .openai_batch import ApiReader, ApiResponse, api_refusal, api_response, che
 from .prompt_files import Entry
 
 if TYPE_CHECKING:
-    from ..assembly import Engine
+    from ..entrypoints.assembly import Engine
 
 MAX_TOKENS = 64
 _MAX_INTERPRETED_TOKENS = 4  # each takes seconds

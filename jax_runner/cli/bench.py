@@ -5,7 +5,7 @@ import dataclasses
 import os
 from typing import Any
 
-from ..diagnostics.workloads import WORKLOADS
+from ..diagnostics.bench.workloads import WORKLOADS
 from ..engine.params import SamplingParams
 from . import flags
 from .output import show, strict_json
@@ -57,8 +57,8 @@ def run(parsed: argparse.Namespace) -> None:
     workloads = {name: dataclasses.replace(WORKLOADS[name], **sizes) for name in parsed.workload or WORKLOADS}
     SamplingParams(**sampling)  # before the slow part, so that a bad flag is reported at once
 
-    from ..assembly import start_engine
-    from ..diagnostics.bench import measure
+    from ..diagnostics.bench.measure import measure
+    from ..entrypoints.assembly import start_engine
 
     results = {}
     seed = getattr(parsed, "seed", 0)

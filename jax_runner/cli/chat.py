@@ -10,7 +10,7 @@ from . import flags
 from .output import WriteError, show
 
 if TYPE_CHECKING:
-    from ..assembly import Engine
+    from ..entrypoints.assembly import Engine
 
 _MAX_TOKENS = 1024
 _FLAGS = {name: flag for name, flag in flags.SAMPLING.items() if name not in ("n", "logprobs", "prompt_logprobs")}
@@ -29,7 +29,7 @@ def run(parsed: argparse.Namespace) -> None:
     params = flags.sampling_params(parsed, {}, _MAX_TOKENS)
     is_terminal = sys.stdin.isatty()
 
-    from ..assembly import start_engine
+    from ..entrypoints.assembly import start_engine
 
     opening = [] if parsed.system is None else [{"role": "system", "content": parsed.system}]
     arguments, lora = flags.with_lora(parsed)

@@ -6,9 +6,9 @@ import math
 import sys
 from pathlib import Path
 
-from ..diagnostics.check import GPU_SECONDS, Report, run_check
-from ..diagnostics.check_parts import ALL_PARTS, PARTS
-from ..diagnostics.check_worker import Result
+from ..diagnostics.check.parts import ALL_PARTS, PARTS
+from ..diagnostics.check.run import GPU_SECONDS, Report, run_check
+from ..diagnostics.check.worker import Result
 from .output import show, strict_json, writing_to
 
 

@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..config import EngineConfig
+from ..config.engine import EngineConfig
+from ..config.engine_args import INTEGER, INTEGERS, NUMBER, OBJECT, SWITCH, flag_of
 from ..engine.params import LoRARequest, SamplingParams
-from ..engine_args import INTEGER, INTEGERS, NUMBER, OBJECT, SWITCH, flag_of
 
 type Flags = Mapping[str, tuple[str, Mapping[str, Any]]]  # by argument name: its help, and how argparse reads it
 

@@ -103,7 +103,7 @@ def _generate(
         print(f"All {job.num_entries:,} prompts have their results already", file=sys.stderr)
         return
 
-    from ..assembly import start_engine
+    from ..entrypoints.assembly import start_engine
 
     arguments, lora = flags.with_lora(parsed)
     with start_engine(**arguments) as engine:

@@ -6,8 +6,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..diagnostics.cards import CARDS, COMPILING_ONLY
-from ..isolation import isolated
+from ..diagnostics.inspect.cards import CARDS, COMPILING_ONLY
+from ..utils.isolation import isolated
 from . import flags
 from .output import show, strict_json
 from .tables import table
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> None:
     arguments = parsed.gpu, flags.given(parsed, flags.COMPILED), parsed.buckets, not parsed.no_samplers
-    results = isolated("jax_runner.diagnostics.inspection:inspect", *arguments, variables=COMPILING_ONLY)
+    results = isolated("jax_runner.diagnostics.inspect.inspection:inspect", *arguments, variables=COMPILING_ONLY)
     report = next(results)
     num_buckets = report.pop("num_buckets")
     total = num_buckets + report.pop("num_samplers")

@@ -6,12 +6,12 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..config import EngineConfig
+from ..config.engine import EngineConfig
 from . import flags
 from .prompt_files import Entry
 
 if TYPE_CHECKING:
-    from ..models.loading.checkpoint import Checkpoint
+    from ..models.checkpoint.checkpoint import Checkpoint
 
 _DIGEST_CHARS = 12
 # A name that is added to either list makes earlier files unknown.
@@ -34,9 +34,9 @@ def flags_digest(parsed: argparse.Namespace) -> str:
 
 def model_digest(parsed: argparse.Namespace) -> str:
     """Covers the files of the model, its tokenizer and its adapter, and the flags that say how to read them."""
-    from ..models.loading.adapter_config import ADAPTER_CONFIG
-    from ..models.loading.adapter_tensors import ADAPTER_WEIGHTS
-    from ..models.loading.checkpoint import Checkpoint
+    from ..models.checkpoint.checkpoint import Checkpoint
+    from ..models.lora.peft_config import ADAPTER_CONFIG
+    from ..models.lora.tensors import ADAPTER_WEIGHTS
 
     def option(name: str) -> Any:
         return getattr(parsed, name, getattr(EngineConfig, name))
@@ -55,14 +55,14 @@ def model_digest(parsed: argparse.Namespace) -> str:
 
 
 def _settings(checkpoint: "Checkpoint") -> dict[str, Any]:
-    from ..models.loading.sentence_transformers import sentence_files
+    from ..models.checkpoint.sentence_transformers import sentence_files
 
     return checkpoint.read_settings(also=sentence_files(checkpoint))
 
 
 def _samples(files: list[Path]) -> dict[str, str]:
     """Each tensor has one, since training may have changed only a few."""
-    from ..models.loading.tensor_files import TensorFiles
+    from ..models.checkpoint.tensor_files import TensorFiles
 
     tensors = TensorFiles(files)
     return {name: tensors.digest(name) for name in tensors}
@@ -70,7 +70,7 @@ def _samples(files: list[Path]) -> dict[str, str]:
 
 def _identity(name: str) -> str:
     """A folder goes by its weights and not by its path, so that a job can move to another machine."""
-    from ..models.loading.tensor_files import fingerprint
+    from ..models.checkpoint.tensor_files import fingerprint
 
     folder = Path(name).expanduser()
     files = sorted(path for path in folder.glob("*.safetensors") if path.is_file())

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import checks
 from ..engine.outputs.results import RequestOutput
 from ..server.options import ServerOptions
 from ..server.protocol.batch_routes import BATCH_ROUTES
@@ -14,11 +13,12 @@ from ..server.protocol.bodies import read_json
 from ..server.protocol.call import ApiCall
 from ..server.protocol.errors import as_api_error
 from ..server.protocol.served import CHAT, COMPLETIONS, ServedModel
+from ..utils import checks
 from . import flags
 from .prompt_files import ApiRequest
 
 if TYPE_CHECKING:
-    from ..assembly import Engine
+    from ..entrypoints.assembly import Engine
 
 
 class ApiResponse(NamedTuple):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..engine_args import INTEGER, NUMBER, OBJECT, SWITCH
+from ..config.engine_args import INTEGER, NUMBER, OBJECT, SWITCH
 from ..server.options import ServerOptions
 from . import flags
 
@@ -62,7 +62,7 @@ def run(parsed: argparse.Namespace) -> None:
         arguments.setdefault("enable_lora", True)
     options = ServerOptions(**given)
 
-    from ..llm import LLM
+    from ..entrypoints.llm import LLM
     from ..server import RunningServer, bind
     from ..server.listener import raise_descriptor_limit
 

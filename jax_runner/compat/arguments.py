@@ -7,8 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .. import checks
-from ..engine_args import OBJECT, EngineArgs
+from ..config.engine_args import OBJECT, EngineArgs
+from ..utils import checks
 
 logger = logging.getLogger("jax_runner")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import checks
 from ..recordings.process import read_recording
+from ..utils import checks
 
 _SOURCE = "https://vllm-public-assets.s3.us-west-2.amazonaws.com/multimodal_asset"
 _NAMES = ("azacinto_foscolo", "mary_had_lamb", "winning_call")

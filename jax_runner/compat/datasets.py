@@ -8,7 +8,7 @@ import random
 from pathlib import Path
 from typing import Any
 
-from .. import checks
+from ..utils import checks
 
 
 @dataclasses.dataclass

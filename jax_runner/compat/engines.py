@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import checks
-from ..async_llm import AsyncLLM
+from ..config.engine_args import EngineArgs
+from ..config.speculative import read_speculative_config
 from ..engine.llm_engine import LLMEngine
 from ..engine.outputs.pooling_results import ScoringRequestOutput
-from ..engine_args import EngineArgs
-from ..llm import LLM, Poolings, Prompts
+from ..entrypoints.async_llm import AsyncLLM
+from ..entrypoints.llm import LLM, Poolings, Prompts
 from ..models import Model
-from ..models.loading.checkpoint import Checkpoint
-from ..models.loading.sentence_transformers import sentence_files
-from ..speculative_config import read_speculative_config
+from ..models.checkpoint.checkpoint import Checkpoint
+from ..models.checkpoint.sentence_transformers import sentence_files
+from ..utils import checks
 from . import reranking, token_embeddings
 from .arguments import check_environment, read_profiler_config, translate_options
 from .metrics import MetricReading, read_metrics

@@ -60,7 +60,7 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm.sampling_params": (
         _SAMPLING_PARAMS
         | _from("engine.params", "RequestOutputKind", "StructuredOutputsParams")
-        | _from("beam_search", "BeamSearchParams")
+        | _from("entrypoints.beam_search", "BeamSearchParams")
     ),
     "vllm.tokenizers": _TOKENIZER,
     "vllm.transformers_utils.repo_utils": {"hf_api": "huggingface_hub:HfApi"},

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from .. import checks
 from ..engine.params import PoolingParams
+from ..utils import checks
 
 TOKEN_EMBED = "token_embed"
 

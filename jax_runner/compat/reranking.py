@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .. import checks
 from ..engine.inputs.chat import chat_prompts
 from ..engine.inputs.chat_template_file import load_chat_template
 from ..engine.inputs.prompts import Prompt, as_prompt_list
@@ -18,7 +17,8 @@ from ..engine.inputs.tokenization import (
 )
 from ..engine.outputs.pooling_results import ScoringOutput, ScoringRequestOutput
 from ..engine.params import PoolingParams, SamplingParams
-from ..llm import LLM
+from ..entrypoints.llm import LLM
+from ..utils import checks
 
 _TWO_WAY = "from_2_way_softmax"
 _CONVERSION_FIELDS = ("architectures", "classifier_from_token", "is_original_qwen3_reranker", "method")

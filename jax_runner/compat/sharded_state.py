@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import checks
-from ..llm import LLM
+from ..entrypoints.llm import LLM
 from ..models.saving.checkpoint import MAX_SHARD_BYTES
+from ..utils import checks
 
 # vLLM's script then copies the original's small files to the path, and their index would name the wrong files.
 _SUBFOLDER = "sharded_state"

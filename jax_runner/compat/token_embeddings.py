@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
 from ..engine.inputs.input_processor import one_each
 from ..engine.inputs.named_prompts import NO_PROMPT
 from ..engine.inputs.prompt_reader import TokenizedPrompt
 from ..engine.inputs.tokenization import read_tokenization
 from ..engine.outputs.pooling_results import PoolingOutput, PoolingRequestOutput, ScoringOutput, ScoringRequestOutput
 from ..engine.params import PoolingParams
-from ..llm import LLM
+from ..entrypoints.llm import LLM
+from ..utils import checks
 from .pooling_params import TOKEN_EMBED, CompatPoolingParams
 
 _MIN_NORM = 1e-12  # PyTorch's

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from .. import checks
-from ..models.loading.checkpoint import Checkpoint
-from ..vllm_options import ENGINE_OPTIONS, without_inert
+from ..config.vllm_options import ENGINE_OPTIONS, without_inert
+from ..models.checkpoint.checkpoint import Checkpoint
+from ..utils import checks
 
 _SETTINGS = ("add_bos_token", "add_eos_token", "padding_side", "truncation_side")
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from jax.stages import Compiled
 
-from ..cores import usable_cores
+from ..utils.cores import usable_cores
 
 _POLL_SECONDS = 0.1
 _MAX_ATTEMPTS = 3  # of a program that nobody is waiting for

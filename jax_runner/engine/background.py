@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from ..isolation import describe
+from ..utils.isolation import describe
 from .client import EngineClient
 from .core import EngineCore
 from .output_stream import EngineStoppedError, OutputStream, StepFailedError

@@ -8,7 +8,7 @@ from typing import Self
 
 from tqdm.auto import tqdm
 
-from .. import interrupts
+from ..utils import interrupts
 from .core import EngineCore
 from .outputs.results import RequestOutput
 from .params import RequestOutputKind

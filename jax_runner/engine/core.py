@@ -9,7 +9,7 @@ from typing import Any, Concatenate, NamedTuple
 
 import numpy as np
 
-from .. import interrupts
+from ..utils import interrupts
 from .lockstep import Lockstep
 from .output_processor import OutputProcessor
 from .outputs.results import RequestOutput, Stats, StepRecord

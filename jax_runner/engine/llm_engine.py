@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .. import checks
+from ..utils import checks
 from .client import EngineClient
 from .core import EngineCore
 from .inputs.input_processor import InputProcessor

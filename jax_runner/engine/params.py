@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .. import checks
-from ..vllm_options import SAMPLING_OPTIONS, STRUCTURE_OPTIONS, InertOption, without_inert
+from ..config.vllm_options import SAMPLING_OPTIONS, STRUCTURE_OPTIONS, InertOption, without_inert
+from ..utils import checks
 
 _MAX_PENALTY = 2
 _REPETITION_RANGE = (1e-6, 1e6)  # so that logits stay finite

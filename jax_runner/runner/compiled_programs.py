@@ -11,10 +11,10 @@ from jax.extend.backend import register_backend_cache
 from jax.stages import Compiled
 from tqdm.auto import tqdm
 
-from .. import interrupts
 from ..compilation.disk_cache import DiskCache
 from ..compilation.fingerprint import settings
 from ..compilation.threads import Compilation, Queue, compiler_threads
+from ..utils import interrupts
 from .distributed.placement import Placement
 from .plan import RunnerPlan
 from .programs import arguments_of

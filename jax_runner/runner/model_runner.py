@@ -8,10 +8,10 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from .. import interrupts
 from ..engine.records import IDLE, NO_RULES, Admission, Limits, MaskSource, SamplerKind, ScheduledBatch, StateCopy
-from ..models.loading.adapters import Adapter
+from ..models.lora.reading import Adapter
 from ..sampling.logprobs import LogprobsTensors
+from ..utils import interrupts
 from .compiled_programs import CompiledPrograms, programs_for
 from .distributed.partitions import BY_SHARD
 from .distributed.placement import Placement, engine_jax_config

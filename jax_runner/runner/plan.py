@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
-from ..config import EngineConfig
+from ..config.engine import EngineConfig
 from ..engine.records import IDLE, Admission, Limits
 from ..models import Family, ModelConfig
 from ..models.cache_spec import PagedCacheSpec
@@ -17,8 +17,8 @@ from ..models.decoder import Decoder
 from ..models.families.fields import MAX_POSITIONS
 from ..models.layers.axes import kernel_shapes
 from ..models.layers.moe import MoESpec
-from ..models.loading.adapter_targets import AdapterTargets
 from ..models.loading.shapes import has_fp8_cache
+from ..models.lora.targets import AdapterTargets
 from ..models.sharding.mesh_layout import partition
 from ..models.sharding.shards import Shards, shard
 from ..sampling.logits_processors import ProcessorTables

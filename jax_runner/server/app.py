@@ -3,7 +3,7 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from .. import checks
+from ..utils import checks
 from .guard import Guard
 from .protocol.errors import ApiError
 from .responses import error_response

@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..async_llm import AsyncLLM
 from ..engine.outputs.results import RequestOutput
+from ..entrypoints.async_llm import AsyncLLM
 
 _SECONDS = [digit * 10.0**exponent for exponent in range(-3, 4) for digit in (1, 2, 5)]
 _LABEL = "model_name"

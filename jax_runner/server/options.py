@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import checks
 from ..engine.params import LoRARequest
+from ..utils import checks
 from .parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 KEY_VARIABLES = ("JAX_RUNNER_API_KEY", "VLLM_API_KEY")

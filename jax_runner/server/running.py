@@ -12,11 +12,11 @@ from typing import Any, Self
 
 import uvicorn
 
-from .. import checks
-from ..async_llm import AsyncLLM
 from ..engine.background import PAUSE_MODES
 from ..engine.params import LoRARequest
-from ..llm import LLM
+from ..entrypoints.async_llm import AsyncLLM
+from ..entrypoints.llm import LLM
+from ..utils import checks
 from .app import build_app
 from .connections import KEEP_ALIVE_SECONDS
 from .listener import BoundedServer

@@ -9,12 +9,12 @@ from typing import Any
 
 from fastapi import Request
 
-from ..async_llm import AsyncLLM
 from ..engine.inputs.workers import LARGE_INPUT_SIZE, Lane, choose_lane
 from ..engine.output_stream import OutputStream
 from ..engine.outputs.results import RequestOutput
 from ..engine.request import RequestGroup, requests_of
 from ..engine.structured_output.grammars import compiling_for
+from ..entrypoints.async_llm import AsyncLLM
 from .admission import Ticket
 from .metrics import ServerMetrics
 from .options import ServerOptions

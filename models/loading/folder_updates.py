@@ -5,12 +5,13 @@ import functools
 
 import numpy as np
 
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.sentence_transformers import sentence_files
 from ..config import ModelConfig
 from ..family import Family, RawConfig
 from ..layers.quantized import scheme_of
 from ..quantization.config import read_quantization_config
 from ..registry import apply_overrides, read_config
-from .checkpoint import Checkpoint
 from .layout import Piece, WeightLayout
 from .matching import embedding_piece, open_tensors, tied_head
 from .origin import Origin
@@ -18,7 +19,6 @@ from .pooler_weights import pooler_readers
 from .quantized.cache_scales import has_cache_scales
 from .quantized.stored import StoredMatrix, stored_pieces
 from .quantized.writes import runs_in
-from .sentence_transformers import sentence_files
 from .updates import Update
 from .weights import piece_readers
 

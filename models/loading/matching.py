@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.advice import GATHER_ADVICE
+from ..checkpoint.tensor_files import TensorFiles
 from ..config import ModelConfig
 from ..decoder import Decoder
 from ..families import BUILT_IN
 from ..family import Family
-from .advice import GATHER_ADVICE
 from .layout import Piece
 from .quantized.cache_scales import CACHE_SCALE
 from .quantized.stored import StoredMatrix
-from .tensor_files import TensorFiles
 
 logger = logging.getLogger("jax_runner")
 

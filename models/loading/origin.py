@@ -8,16 +8,16 @@ import json
 from collections.abc import Mapping
 from typing import Any, Self
 
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.generation import generation_fields
+from ..checkpoint.save_marks import SaveMark
+from ..checkpoint.sentence_transformers import sentence_files
+from ..checkpoint.tensor_files import TensorFiles
 from ..config import ModelConfig
 from ..family import Family, RawConfig
 from ..model import Model
 from ..quantization.config import read_quantization_config
-from .checkpoint import Checkpoint
-from .generation import generation_fields
 from .matching import open_tensors
-from .save_marks import SaveMark
-from .sentence_transformers import sentence_files
-from .tensor_files import TensorFiles
 from .unused_tensors import UnusedTensors, find_unused, given_by_name, in_memory, with_parts_of
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")

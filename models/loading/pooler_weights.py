@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ..checkpoint.checkpoint import WEIGHTS, Checkpoint
+from ..checkpoint.tensor_files import TensorFiles
 from ..layers.pooler import PoolerLayerSpec
 from ..model import declared_weights
-from .checkpoint import WEIGHTS, Checkpoint
 from .layout import Piece
-from .tensor_files import TensorFiles
 
 POOLER_PATH = "pooler_layers."  # how their paths in the model start
 

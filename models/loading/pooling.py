@@ -5,16 +5,16 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.sentence_modules import pooler_layers, pooling_methods, torch_activation
+from ..checkpoint.sentence_transformers import SentenceSettings, read_sentence_settings, tokenizer_length
 from ..config import ModelConfig
 from ..decoder import Decoder
 from ..families import fields
 from ..family import Family, RawConfig
 from ..layers.pooler import PoolerSpec, PoolingMethod
 from ..registry import CLASSIFIER_SUFFIX, read_config
-from .checkpoint import Checkpoint
 from .pooler_weights import open_pooler_files
-from .sentence_modules import pooler_layers, pooling_methods, torch_activation
-from .sentence_transformers import SentenceSettings, read_sentence_settings, tokenizer_length
 
 logger = logging.getLogger("jax_runner")
 

@@ -4,11 +4,11 @@ import dataclasses
 import logging
 from typing import Any
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..config import ModelConfig
 from ..decoder import Decoder
 from ..family import Family
 from ..quantization.config import QuantizationConfig
-from .checkpoint import Checkpoint
 from .matching import embedding_piece, open_tensors, plain_name, tied_head
 from .pieces import pieces_of
 from .quantized.cache_scales import has_cache_scales

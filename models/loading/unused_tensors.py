@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.tensor_files import TensorFiles, sample_digest
 from ..family import Family
-from .checkpoint import Checkpoint
 from .matching import TASK_HEAD, embedding_piece, open_tensors, plain_name, unwrapped
 from .pieces import pieces_of, single_expert_pieces
-from .tensor_files import TensorFiles, sample_digest
 
 _HEAD = "lm_head.weight"
 

@@ -12,8 +12,9 @@ import numpy as np
 from flax import nnx
 from tqdm.auto import tqdm
 
-from ... import interrupts
 from ...compilation.stored_jit import stored_jit
+from ...utils import interrupts
+from ..checkpoint.tensor_files import TensorFiles
 from ..config import ModelConfig
 from ..decoder import Decoder
 from ..family import Family
@@ -29,7 +30,6 @@ from .pooler_weights import pooler_pieces, pooler_readers
 from .quantized.cache_scales import cache_scales
 from .quantized.stored import stored_pieces
 from .quantized.writes import writes_for
-from .tensor_files import TensorFiles
 
 _OTHER_SCALES = ("layer_scalar", "router.scale", "per_expert_scale", "delta.norm.weight")
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...checks import with_integers
+from ...utils.checks import with_integers
 from .formats.base import Format
 from .formats.fp8 import Fp8Format
 from .formats.int4 import REORDERED_GROUPS, PackedInt4Format

@@ -7,13 +7,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ... import checks
+from ...utils import checks
+from ..checkpoint.folder import Folder
+from ..checkpoint.save_marks import SaveMark
 from ..layers.linear import adapters_of
-from ..loading.adapter_config import ADAPTER_CONFIG
-from ..loading.adapter_targets import adapted_pieces
-from ..loading.adapter_tensors import ADAPTER_WEIGHTS
-from ..loading.folder import Folder
-from ..loading.save_marks import SaveMark
+from ..lora.peft_config import ADAPTER_CONFIG
+from ..lora.targets import adapted_pieces
+from ..lora.tensors import ADAPTER_WEIGHTS
 from ..model import Model
 from ..registry import family_of
 from .export import to_host

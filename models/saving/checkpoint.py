@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ... import interrupts
+from ...utils import interrupts
+from ..checkpoint.checkpoint import INDEX, WEIGHTS, Checkpoint
+from ..checkpoint.generation import generation_fields
+from ..checkpoint.save_marks import SaveMark
 from ..config import ModelConfig
 from ..family import Family
-from ..loading.checkpoint import INDEX, WEIGHTS, Checkpoint
-from ..loading.generation import generation_fields
 from ..loading.origin import UNSAVED_FIELDS, Origin
 from ..loading.pooler_weights import by_pooler_file
-from ..loading.save_marks import SaveMark
 from ..loading.unused_tensors import read_unused
 from .export import Export
 from .replacing import Destination, NamedTensors

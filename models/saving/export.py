@@ -12,6 +12,8 @@ import numpy as np
 from einops import rearrange
 from jax.experimental import multihost_utils
 
+from ..checkpoint.save_marks import QUANTIZED
+from ..checkpoint.tensor_files import TensorFiles
 from ..config import ModelConfig
 from ..family import Family
 from ..layers.quantized import QuantizedWeight
@@ -20,8 +22,6 @@ from ..loading.matching import embedding_piece, quantized_names, tied_head, unwr
 from ..loading.origin import Origin
 from ..loading.pieces import as_stored, pieces_of
 from ..loading.pooler_weights import pooler_pieces
-from ..loading.save_marks import QUANTIZED
-from ..loading.tensor_files import TensorFiles
 from ..loading.updates import Update
 from ..model import declared_weights
 from ..quantization.array import dequantize

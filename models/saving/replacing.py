@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..loading.checkpoint import INDEX, SENTENCE_MODULES, WEIGHTS, Checkpoint
+from ..checkpoint.checkpoint import INDEX, SENTENCE_MODULES, WEIGHTS, Checkpoint
+from ..checkpoint.save_marks import SaveMark
+from ..checkpoint.sentencepiece_files import SENTENCEPIECE_FILES
+from ..checkpoint.tensor_files import TensorFiles
 from ..loading.origin import PROCESSOR_FILES, Origin, tokenizer_traits
-from ..loading.save_marks import SaveMark
-from ..loading.sentencepiece_files import SENTENCEPIECE_FILES
-from ..loading.tensor_files import TensorFiles
 from .staging import StagedSave
 
 type NamedTensors = Iterable[tuple[str, np.ndarray]]

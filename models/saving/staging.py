@@ -16,8 +16,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from ... import interrupts
-from ..loading.save_marks import SaveMark
+from ...utils import interrupts
+from ..checkpoint.save_marks import SaveMark
 from .switching import NEW, prepare_switch, settle, switch
 
 _STAGING_PREFIX = ".jax-runner-saving-"

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, PagedCache, Rope, build_metadata, paged_attention, plan_attention
-from jax_runner.diagnostics.suite import CASES
-from tests.helpers import ROOT
+from jax_runner.attention.paged.suite import CASES
+from tests.support.helpers import ROOT
 
 SHAPE = {"num_heads": 4, "num_kv_heads": 2, "head_dim": 64}
 BATCH = {

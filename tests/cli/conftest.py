@@ -1,6 +1,6 @@
 import pytest
 
-from tests.test_cli import SMALL
+from tests.cli.test_cli import SMALL
 
 
 @pytest.fixture

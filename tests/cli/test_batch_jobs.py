@@ -18,8 +18,9 @@ from jax_runner.cli.result_files import open_results
 from jax_runner.engine.client import EngineClient
 from jax_runner.engine.core import EngineCore
 from jax_runner.engine.inputs.input_processor import InputProcessor
-from tests import reference, tiny
-from tests.helpers import ROOT
+from tests import reference
+from tests.support import tiny
+from tests.support.helpers import ROOT
 
 HELLO = [{"role": "user", "content": "Hi"}]
 LINES = [
@@ -58,7 +59,7 @@ def job(command, tmp_path):
 @pytest.fixture
 def one_engine(monkeypatch, checkpoints):
     """Every run of the test borrows the same engine, to save its start."""
-    from jax_runner import assembly
+    from jax_runner.entrypoints import assembly
 
     options = {"dtype": "float32", "max_num_seqs": 4, "token_buckets": [32], "num_gpu_blocks_override": 64}
     with assembly.start_engine(checkpoints["llama"], **options) as engine:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jax_runner.cli import check, generate, inspect, main
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 REASONS = {"pipe": "Broken pipe", "disk": "No space left on device"}

@@ -14,8 +14,8 @@ from transformers import PreTrainedTokenizerFast
 
 from jax_runner import SamplingParams
 from jax_runner.engine.inputs.input_processor import InputProcessor
-from tests import tiny
-from tests.engine.test_text import BYTES, PIECES, encode, new_completion, sentencepiece_tokenizer
+from tests.engine.outputs.test_text import BYTES, PIECES, encode, new_completion, sentencepiece_tokenizer
+from tests.support import tiny
 
 HUGE = 50_000_000
 MEGABYTE = 1 << 20

@@ -10,12 +10,13 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 from jax_runner import LoRARequest
-from jax_runner.diagnostics.inspection import decode_step_bytes
+from jax_runner.diagnostics.inspect.inspection import decode_step_bytes
 from jax_runner.models.layers import experts
 from jax_runner.models.loading.weights import abstract_model
-from tests import reference, tiny, tiny_experts
-from tests.helpers import assert_adapters_match, assert_matches, generate, greedy, mostly_slow
+from tests import reference
 from tests.models.test_families import resolve
+from tests.support import tiny, tiny_experts
+from tests.support.helpers import assert_adapters_match, assert_matches, generate, greedy, mostly_slow
 
 VISION = {"model.visual.blocks.0.attn.qkv.weight": np.ones((2, 2), np.float32)}
 SPREAD = [{"tensor_parallel_size": 2}, {"tensor_parallel_size": 2, "enable_expert_parallel": True}]

@@ -11,8 +11,9 @@ from jax_runner import register_model
 from jax_runner.models import Family, llama_config, llama_sources, registry
 from jax_runner.models.layers.activations import ACTIVATIONS
 from jax_runner.models.registry import apply_overrides
-from tests import reference, tiny
-from tests.helpers import ROOT, assert_matches
+from tests import reference
+from tests.support import tiny
+from tests.support.helpers import ROOT, assert_matches
 
 GEMMA = tiny.CONFIGS["gemma3"]
 
@@ -97,7 +98,7 @@ def test_a_model_larger_than_the_machine_is_refused_with_the_numbers(make_llm):
 
 @pytest.mark.parametrize("model", tiny.CONFIGS)
 def test_a_config_that_transformers_5_wrote_gives_the_same_model(tmp_path, model):
-    from jax_runner.models.loading.checkpoint import Checkpoint
+    from jax_runner.models.checkpoint.checkpoint import Checkpoint
 
     config = {name: value for name, value in tiny.CONFIGS[model].items() if name != "time_step_limit"}
     registry.read_config(registry.find_family(config), config).save_pretrained(tmp_path)

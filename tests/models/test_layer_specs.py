@@ -17,7 +17,7 @@ from jax_runner.models.layers.mlp import MLPSpec
 from jax_runner.models.loading.pieces import pieces_of
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.runner.step.cache_groups import CacheGroups
-from tests.helpers import ROOT, TOLERANCE, assert_idle, generate, greedy
+from tests.support.helpers import ROOT, TOLERANCE, assert_idle, generate, greedy
 
 HIDDEN, VOCAB, WINDOW = 32, 50, 21
 PROMPTS = [np.random.default_rng(length).integers(VOCAB, size=length).tolist() for length in (3, 45, 17, 60)]

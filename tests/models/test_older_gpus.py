@@ -5,21 +5,21 @@ import types
 
 import pytest
 
-from jax_runner import sources
 from jax_runner.attention import AttentionConfig
 from jax_runner.attention.paged.selection import candidates
 from jax_runner.attention.paged.tiles import GPUS
-from jax_runner.config import EngineConfig
-from jax_runner.diagnostics.absent_gpu import compile_for
-from jax_runner.diagnostics.cards import COMPILING_ONLY
-from jax_runner.diagnostics.inspection import plan_for
+from jax_runner.config.engine import EngineConfig
+from jax_runner.diagnostics.inspect.absent_gpu import compile_for
+from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
+from jax_runner.diagnostics.inspect.inspection import plan_for
 from jax_runner.diagnostics.shapes import SHAPES
-from jax_runner.isolation import isolated
+from jax_runner.entrypoints import sources
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner.step.forward import run_model
 from jax_runner.runner.step.program import jitted
-from tests.compiling import needs_plugin
+from jax_runner.utils.isolation import isolated
+from tests.support.compiling import needs_plugin
 
 
 def gpu(capability):

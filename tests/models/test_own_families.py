@@ -11,9 +11,10 @@ from flax import nnx
 
 from jax_runner import register_model
 from jax_runner.models import Family, Model, llama_config, llama_sources, registry
-from tests import reference, tiny, tiny_neox, tiny_quantized
-from tests.helpers import assert_matches
-from tests.models.test_saved_folders import LLAMA, TENSORS, assert_holds, load, open_source, write
+from tests import reference
+from tests.models.loading.test_saved_folders import LLAMA, TENSORS, assert_holds, load, open_source, write
+from tests.support import tiny, tiny_neox, tiny_quantized
+from tests.support.helpers import assert_matches
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jax_runner.diagnostics.absent_gpu import compile_for
-from jax_runner.diagnostics.cards import COMPILING_ONLY
-from jax_runner.diagnostics.compiler_report import printing_to, read_ptxas
+from jax_runner.diagnostics.inspect.absent_gpu import compile_for
+from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
+from jax_runner.diagnostics.inspect.compiler_report import printing_to, read_ptxas
 
 from .block import Block
 from .errors import Hazard, require

@@ -1,4 +1,4 @@
-"""The emulator on a few lines of PTX. tests/attention/test_emulated.py has real kernels, and plants faults in them."""
+"""The emulator on a few lines of PTX. The tests of each kernel run real ones, and plant faults in them."""
 
 import random
 

@@ -13,8 +13,8 @@ import peft
 import torch
 import transformers
 
-from tests import tiny
 from tests.reference.write import describe, load
+from tests.support import tiny
 
 TOLERANCE = 1e-4
 

@@ -10,7 +10,7 @@ from flax import nnx
 
 from jax_runner import LLM
 from jax_runner.models import add_lora, save_adapter
-from tests import tiny
+from tests.support import tiny
 
 PROMPT = tiny.prompts()[4]
 

@@ -12,7 +12,6 @@ import peft
 import torch
 import transformers
 
-from tests import tiny
 from tests.reference import (
     GRADIENT_PROMPTS,
     GRADIENTS,
@@ -23,6 +22,7 @@ from tests.reference import (
     SMOLLM2,
     summarise,
 )
+from tests.support import tiny
 
 TEXTS = [
     "The three primary colours are",

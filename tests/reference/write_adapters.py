@@ -12,8 +12,8 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 
-from tests import tiny, tiny_adapters, tiny_encoders
 from tests.reference.write import describe, load, write
+from tests.support import tiny, tiny_adapters, tiny_encoders
 
 
 def load_base(folder, base):

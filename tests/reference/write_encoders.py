@@ -12,8 +12,9 @@ import sentence_transformers
 import torch
 import transformers
 
-from tests import reference, tiny_encoders, tiny_sentence_models
+from tests import reference
 from tests.reference.write import CLEAR_LEAD
+from tests.support import tiny_encoders, tiny_sentence_models
 
 _LOADING = {"dtype": torch.float32, "attn_implementation": "eager"}
 

@@ -6,8 +6,8 @@ Run `python -m tests.reference.write_own_family` in an environment that has torc
 import tempfile
 from pathlib import Path
 
-from tests import tiny, tiny_neox
 from tests.reference.write import describe, load, write
+from tests.support import tiny, tiny_neox
 
 
 def main():

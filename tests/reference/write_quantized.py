@@ -25,8 +25,8 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
 
-from tests import tiny, tiny_quantized
 from tests.reference.write import describe, load, write
+from tests.support import tiny, tiny_quantized
 
 PROMPTS = tiny.prompts()[1::4]
 NEW_TOKENS = 12

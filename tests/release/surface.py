@@ -18,7 +18,7 @@ import jax
 from flax import nnx
 
 from jax_runner import LLM, SamplingParams
-from tests import tiny
+from tests.support import tiny
 
 PACKAGES = ("jax_runner", "jax_runner.attention", "jax_runner.models")
 COMMANDS = ("generate", "chat", "inspect", "check", "bench")

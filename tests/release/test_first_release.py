@@ -10,9 +10,10 @@ from flax import nnx
 
 import jax_runner
 from jax_runner.models import registry
-from tests import reference, tiny
-from tests.helpers import assert_matches
+from tests import reference
 from tests.release import surface
+from tests.support import tiny
+from tests.support.helpers import assert_matches
 
 RELEASED = json.loads(Path(__file__).with_name("first_release.json").read_text())
 

@@ -7,7 +7,7 @@ import pytest
 
 from jax_runner.models import Context
 from tests import reference
-from tests.helpers import TOLERANCE
+from tests.support.helpers import TOLERANCE
 
 
 class AttentionOnly(Context):

@@ -8,9 +8,9 @@ import pytest
 
 from jax_runner.runner.memory.sizing import USABLE_SHARE, fixed_bytes_of
 from jax_runner.runner.memory.work_space import total_bytes
-from tests.helpers import mostly_slow
 from tests.runner import bfc
 from tests.runner.modelled_gpu import CAN_GROW, GIB, MIB, VARIABLES, ModelledGpu
+from tests.support.helpers import mostly_slow
 
 pytestmark = pytest.mark.oldest
 

@@ -5,12 +5,13 @@ import dataclasses
 import pytest
 
 from jax_runner.attention import AttentionConfig
-from jax_runner.config import EngineConfig
+from jax_runner.config.engine import EngineConfig
 from jax_runner.models.cache_spec import PagedCacheSpec
 from jax_runner.runner.memory import sizing
 from jax_runner.runner.step.cache_groups import CacheGroups
-from tests import reference, tiny
-from tests.helpers import as_prompt, assert_matches, generate, greedy
+from tests import reference
+from tests.support import tiny
+from tests.support.helpers import as_prompt, assert_matches, generate, greedy
 
 SLOT_BYTES = 3 * 4 * (8 * 16 * 12 + 2 * (128 + 24))  # of granite-hybrid: layers, float32, SSM and convolution
 BLOCK_BYTES = 2 * 2 * 16 * 16 * 4

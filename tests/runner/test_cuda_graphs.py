@@ -9,19 +9,19 @@ import jax
 import pytest
 
 from jax_runner.cli import main
-from jax_runner.config import EngineConfig
-from jax_runner.diagnostics.absent_gpu import compile_for
-from jax_runner.diagnostics.cards import COMPILING_ONLY
-from jax_runner.diagnostics.compiler_report import count_collectives
-from jax_runner.diagnostics.inspection import plan_for
+from jax_runner.config.engine import EngineConfig
+from jax_runner.diagnostics.inspect.absent_gpu import compile_for
+from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
+from jax_runner.diagnostics.inspect.compiler_report import count_collectives
+from jax_runner.diagnostics.inspect.inspection import plan_for
+from jax_runner.diagnostics.inspect.thunks import is_in_command_buffer, read_thunks
 from jax_runner.diagnostics.shapes import SHAPES
-from jax_runner.diagnostics.thunks import is_in_command_buffer, read_thunks
-from jax_runner.isolation import isolated
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner.step.forward import run_model
 from jax_runner.runner.step.program import jitted, lay_out
-from tests.compiling import needs_plugin
+from jax_runner.utils.isolation import isolated
+from tests.support.compiling import needs_plugin
 
 NUM_ALL_REDUCES = 1 + 2 * SHAPES["tiny"]["num_hidden_layers"]  # the embedding's, and two a layer
 
@@ -108,6 +108,8 @@ def test_the_flag_reaches_the_engine(monkeypatch, capsys):
     def refuse(**options):
         raise ValueError(f"captures: {options['capture_collectives']}")
 
-    monkeypatch.setattr("jax_runner.assembly.EngineConfig.from_arguments", lambda options: refuse(**options))
+    monkeypatch.setattr(
+        "jax_runner.entrypoints.assembly.EngineConfig.from_arguments", lambda options: refuse(**options)
+    )
     main(["generate", "--model", ".", "--capture-collectives", "text"])
     assert "captures: True" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""The device side's promises, on the real programs. Those of results are in tests/test_exactness.py."""
+"""The device side's promises, on the real programs. Those of results are in tests/entrypoints/test_exactness.py."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from jax_runner.runner.step.input_batch import pack_step, prepare_inputs
 from jax_runner.runner.step.program import jitted
 from jax_runner.runner.step.sampler import prompt_logprobs
 from tests import reference
-from tests.helpers import as_prompt, assert_matches, generate, greedy, mostly_slow, pairwise
+from tests.support.helpers import as_prompt, assert_matches, generate, greedy, mostly_slow, pairwise
 
 CASES = reference.load("llama")
 

@@ -11,7 +11,7 @@ from jax_runner.runner.device.allocator import GpuMemory, gpu_memory
 from jax_runner.runner.device.driver import CardMemory
 from jax_runner.runner.memory import sizing
 from tests import reference
-from tests.helpers import as_prompt, assert_matches, generate, greedy
+from tests.support.helpers import as_prompt, assert_matches, generate, greedy
 
 CASES = reference.load("llama")
 PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # layers, keys and values, heads, tokens, head size, float32

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from jax_runner.runner.distributed import peers
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 
 def imports_at_load(node):

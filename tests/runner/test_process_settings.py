@@ -1,6 +1,6 @@
 """The engine lives in the user's process, and leaves their JAX settings to them."""
 
-from tests.helpers import run_python
+from tests.support.helpers import run_python
 
 
 def test_a_platform_that_the_user_chose_is_kept():

@@ -12,7 +12,7 @@ from jax_runner.runner.step.processor_tables import admit_token_counts
 from jax_runner.runner.step.program import jitted
 from jax_runner.sampling.logits_processors import IN_PROMPT, ONE_OUTPUT
 from tests import reference
-from tests.helpers import generate, greedy
+from tests.support.helpers import generate, greedy
 
 
 def admission(slot, token_ids, processors):

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from jax_runner import SamplingParams, assembly, sources
+from jax_runner import SamplingParams
 from jax_runner.compilation import threads
 from jax_runner.compilation.threads import compiler_threads
-from jax_runner.config import EngineConfig
-from jax_runner.diagnostics.bench import measure
+from jax_runner.config.engine import EngineConfig
+from jax_runner.diagnostics.bench.measure import measure
+from jax_runner.diagnostics.bench.workloads import WORKLOADS
 from jax_runner.diagnostics.shapes import SHAPES
-from jax_runner.diagnostics.workloads import WORKLOADS
 from jax_runner.engine import client
 from jax_runner.engine.request import requests_of
+from jax_runner.entrypoints import assembly, sources
 from jax_runner.models import Model
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
@@ -26,8 +27,8 @@ from jax_runner.runner.model_runner import ModelRunner
 from jax_runner.runner.plan import sketch_plan
 from jax_runner.runner.programs import all_programs, covering_programs, first_programs
 from tests import reference
-from tests.helpers import as_prompt, generate, greedy, mostly_slow
 from tests.server.serving import PATIENCE_SECONDS, live_server, until
+from tests.support.helpers import as_prompt, generate, greedy, mostly_slow
 
 CASES = reference.load("llama")
 DRAFTS = {"num_speculative_tokens": 2}

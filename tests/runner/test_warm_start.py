@@ -7,22 +7,23 @@ import types
 import jax
 import pytest
 
-from jax_runner import assembly
 from jax_runner.attention.paged import selection as paged_selection
 from jax_runner.attention.recurrent import backend as recurrent_selection
 from jax_runner.compilation.fingerprint import environment, fingerprint
-from jax_runner.config import EngineConfig
-from jax_runner.diagnostics.absent_gpu import absent_devices
-from jax_runner.diagnostics.cards import COMPILING_ONLY
+from jax_runner.config.engine import EngineConfig
+from jax_runner.diagnostics.inspect.absent_gpu import absent_devices
+from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
 from jax_runner.diagnostics.shapes import SHAPES
-from jax_runner.isolation import isolated
+from jax_runner.entrypoints import assembly
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.matmul import selection as matmul_selection
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner.distributed.placement import Placement
-from tests import reference, tiny, tiny_quantized
-from tests.compiling import needs_plugin
-from tests.helpers import ROOT, run_python
+from jax_runner.utils.isolation import isolated
+from tests import reference
+from tests.support import tiny, tiny_quantized
+from tests.support.compiling import needs_plugin
+from tests.support.helpers import ROOT, run_python
 
 SCRIPT = """
 import json, os, sys

@@ -8,9 +8,10 @@ from scipy import stats
 
 from jax_runner import SamplingParams
 from jax_runner.engine.inputs.token_rules import token_rules
-from tests import reference, tiny
-from tests.helpers import as_prompt, assert_idle, generate, greedy, mostly_slow
+from tests import reference
 from tests.sampling.test_sampling import distribution
+from tests.support import tiny
+from tests.support.helpers import as_prompt, assert_idle, generate, greedy, mostly_slow
 
 CASES = reference.load("llama")
 PROMPT, FIRST = CASES[1]["prompt"], CASES[1]["tokens"][0]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.compiling import for_absent_gpu, llama_samplers, needs_plugin
+from tests.support.compiling import for_absent_gpu, llama_samplers, needs_plugin
 
 pytestmark = [needs_plugin, pytest.mark.oldest]
 

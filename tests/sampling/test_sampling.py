@@ -14,7 +14,7 @@ from jax_runner.sampling.logprobs import gpu_rows_at_once, logprobs_from_hidden,
 from jax_runner.sampling.sample import SamplingSettings, sample
 from jax_runner.sampling.sample import greedy as greedy_tokens
 from tests import reference
-from tests.helpers import as_prompt, generate, greedy
+from tests.support.helpers import as_prompt, generate, greedy
 
 CASES = reference.load("llama")
 

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from jax_runner import SamplingParams
 from jax_runner.server.parsers import choose_format, plan_reply
-from tests import tiny
+from tests.support import tiny
 
 _CHATML = (
     "{% for t in tools or [] %}{{ t.function.name }}\n{% endfor %}"

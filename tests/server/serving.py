@@ -11,8 +11,8 @@ import urllib.parse
 
 import jax
 
-from tests.helpers import ROOT
-from tests.test_cli import SMALL
+from tests.cli.test_cli import SMALL
+from tests.support.helpers import ROOT
 
 KEY = "a-key-for-tests"
 PATIENCE_SECONDS = 240

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from jax_runner import SamplingParams
-from tests.helpers import TOLERANCE
 from tests.server.reply_formats import CLOCK, allowed, named, tokenizer_of, tool
+from tests.support.helpers import TOLERANCE
 
 HELLO = [{"role": "user", "content": "Hi"}]
 MOOR = tool("moor", {"side": {"enum": ["port", "starboard"]}}, required=["side"])

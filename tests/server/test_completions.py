@@ -7,7 +7,7 @@ import pytest
 
 from jax_runner import SamplingParams
 from tests import reference
-from tests.helpers import TOLERANCE
+from tests.support.helpers import TOLERANCE
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's client says so of this route
 

@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from jax_runner.engine.structured_output.grammars import GrammarCompiler
-from tests.helpers import mostly_slow
 from tests.server.serving import HEADERS, KEY, live_server, read_response, until
+from tests.support.helpers import mostly_slow
 
 COMPLETIONS = "/v1/completions"
 OTHER_KEY = "another-key"

@@ -13,9 +13,9 @@ from jax_runner.engine.structured_output.grammars import GrammarCompiler
 from jax_runner.runner.distributed.placement import Placement
 from jax_runner.runner.model_runner import ModelRunner
 from tests import reference
-from tests.helpers import assert_idle, generate, greedy
 from tests.server.reply_formats import CLOCK
 from tests.server.serving import HEADERS, KEY, live_server, read_response, until
+from tests.support.helpers import assert_idle, generate, greedy
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"

@@ -11,8 +11,8 @@ from jax_runner.server.options import ServerOptions
 from jax_runner.server.protocol.batch_routes import BATCH_ROUTES
 from jax_runner.server.protocol.bodies import json_pieces, write_json
 from jax_runner.server.protocol.served import CHAT, COMPLETIONS, ServedModel
-from tests.helpers import assert_idle
 from tests.server.serving import HEADERS, live_server, read_response, until
+from tests.support.helpers import assert_idle
 
 CONTEXT = 262_144
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}

@@ -23,7 +23,7 @@ from tests.server.reply_formats import (
     tool,
 )
 from tests.server.test_parsers import ANALYSIS, FINAL, HARMONY, HERMES, LLAMA, XML
-from tests.tiny import EOS
+from tests.support.tiny import EOS
 
 pytestmark = pytest.mark.oldest
 

@@ -7,9 +7,9 @@ import pytest
 
 from jax_runner.cli import main
 from tests import reference
-from tests.helpers import assert_idle
 from tests.server.serving import live_server
-from tests.tiny_encoders import DOCUMENTS, QUERY, TEXTS
+from tests.support.helpers import assert_idle
+from tests.support.tiny_encoders import DOCUMENTS, QUERY, TEXTS
 
 CLOSE = {"rtol": 0, "atol": 1e-4}
 EMBEDDINGS = np.array(reference.load_encoder_case("bert")["embeddings"])

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from tests import tiny
 from tests.server.reply_formats import CLOCK
 from tests.server.serving import PATIENCE_SECONDS, live_server, read_response
+from tests.support import tiny
 
 CHAT = "/v1/chat/completions"
 ROUTES = (CHAT, "/tokenize")

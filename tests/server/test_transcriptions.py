@@ -13,11 +13,11 @@ from transformers import AutoTokenizer
 from jax_runner import LLM, SamplingParams
 from jax_runner.server.protocol.recordings import split_at_pauses
 from tests import reference
-from tests.helpers import assert_idle, generate
-from tests.hub import require_checkpoint
-from tests.recordings import encoded
 from tests.server.serving import HEADERS, PATIENCE_SECONDS, live_server
-from tests.tiny_encoders import SAMPLE_RATE, clip
+from tests.support.helpers import assert_idle, generate
+from tests.support.hub import require_checkpoint
+from tests.support.recordings import encoded
+from tests.support.tiny_encoders import SAMPLE_RATE, clip
 
 LANGUAGES = ["<|en|>", "<|de|>", "<|haw|>"]
 START = "<|startoftranscript|>"

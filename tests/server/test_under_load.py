@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.helpers import generate, greedy
 from tests.server.reply_formats import CLOCK
 from tests.server.serving import HEADERS, read_response, server_process, until
+from tests.support.helpers import generate, greedy
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....cores import usable_cores
+from ....utils.cores import usable_cores
 from ..tasks import Ref
 
 # The older interpreter takes no wgmma operands from registers.

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from ... import checks
 from ...engine.params import SamplingParams
+from ...utils import checks
 
 PROMPT_KEYS = frozenset({"prompt", "prompt_token_ids", "messages"})
 SAMPLING_KEYS = frozenset(field.name for field in dataclasses.fields(SamplingParams)) - {"output_kind"}

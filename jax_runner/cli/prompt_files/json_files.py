@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 from .entries import KNOWN_KEYS, PROMPT_KEYS, Entry, api_entry, entry_of, field_name, is_api_request
 from .source import MAX_ENTRY_CHARS, PromptSource, too_long
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import checks
+from ...utils import checks
 from ..records import AudioFeatures
 
 _FORM = '{"prompt": text, "multi_modal_data": {"audio": (samples, sample_rate)}}'

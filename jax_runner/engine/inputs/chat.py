@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 from .chat_budget import BudgetError, TemplateBudget
 from .chat_masking import TextMask
 from .chat_messages import Message, Warn, for_template, parse_message, plain_copy, with_parsed_arguments

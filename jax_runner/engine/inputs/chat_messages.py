@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 
 type Message = dict[str, Any]
 type Warn = Callable[[str], None]

@@ -6,7 +6,7 @@ Rendering never comes here, so only a caller who may read this machine's files c
 import os
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 
 _MAX_CHARACTERS = 2**20
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ... import checks
+from ...utils import checks
 from ..outputs.completion import Completion
 from ..outputs.prompt_outputs import PromptLogprobs, PromptOutput
 from ..outputs.results import RequestMetrics

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 from .prompt_reader import PromptReader
 
 NO_PROMPT = ""  # as a prompt's name

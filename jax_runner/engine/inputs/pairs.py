@@ -4,7 +4,7 @@ import functools
 import itertools
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 from .prompt_reader import PromptReader, TokenizedPrompt
 from .tokenization import AS_MANY_AS_FIT, Tokenization, truncate
 

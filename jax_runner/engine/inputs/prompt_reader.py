@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-from ... import checks
+from ...utils import checks
 from ..records import AudioFeatures
 from .audio import AudioReader
 from .chat_template import ChatTemplate

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ... import checks
+from ...utils import checks
 
 type Prompt = str | Mapping[str, Any] | Sequence[int] | ArrayLike
 

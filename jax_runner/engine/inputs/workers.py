@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Literal
 
-from ...cores import usable_cores
+from ...utils.cores import usable_cores
 
 # Each lane has threads of its own, so that an ordinary request never queues behind slow ones.
 type Lane = Literal["quick", "large", "grammar", "large grammar", "adapter", "recording", "response", "slow"]

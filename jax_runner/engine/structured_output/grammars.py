@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...isolation import Failure, TimedOut, isolated
+from ...utils.isolation import Failure, TimedOut, isolated
 from ..params import StructuredOutputsParams
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20

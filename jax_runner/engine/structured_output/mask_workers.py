@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from ...cores import usable_cores
+from ...utils.cores import usable_cores
 from .deferred import DeferredMatcher
 
 type Drafts = Mapping[DeferredMatcher, Sequence[int]]

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from ...compilation.stored_jit import zeros
-from ...config import EngineConfig
+from ...config.engine import EngineConfig
 from ...models.layers.axes import SHARD_AXES
 from ...models.loading.layout import CpuWeightLayout, WeightLayout
 from ...models.sharding.mesh_layout import MeshWeightLayout

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from ...engine.params import LoRARequest
 from ...models import Family
-from ...models.loading.adapter_config import ADAPTER_CONFIG, MERGE_ADVICE
-from ...models.loading.adapter_targets import LARGE_TABLES, LOOKED_UP
-from ...models.loading.adapter_tensors import ADAPTER_WEIGHTS
-from ...models.loading.adapters import Adapter, AdapterReader
-from ...models.loading.checkpoint import SENTENCE_MODULES, Checkpoint
-from ...models.loading.tensor_files import FileVersion, check_version, file_version
+from ...models.checkpoint.checkpoint import SENTENCE_MODULES, Checkpoint
+from ...models.checkpoint.tensor_files import FileVersion, check_version, file_version
+from ...models.lora.peft_config import ADAPTER_CONFIG, MERGE_ADVICE
+from ...models.lora.reading import Adapter, AdapterReader
+from ...models.lora.targets import LARGE_TABLES, LOOKED_UP
+from ...models.lora.tensors import ADAPTER_WEIGHTS
 from ..step.spec import Weights
 from .stacks import LoRALayout
 from .trained import TrainedAdapter, TrainedLoRARequest

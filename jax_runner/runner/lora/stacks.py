@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from ...models.layers.linear import LoRAWeights
-from ...models.loading.adapter_targets import LARGE_TABLES, LOOKED_UP, AdapterTargets
-from ...models.loading.adapters import Adapter
+from ...models.lora.reading import Adapter
+from ...models.lora.targets import LARGE_TABLES, LOOKED_UP, AdapterTargets
 from ...models.sharding.shards import Shards
 from ..distributed.partitions import BY_DEVICE, BY_REPLICA, BY_SHARD
 from ..step.adapters import LoRAStacks, LoRATables

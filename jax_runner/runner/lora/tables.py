@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from ...models.loading.adapter_targets import LOOKED_UP
-from ...models.loading.adapter_weights import Table
+from ...models.lora.targets import LOOKED_UP
+from ...models.lora.whole_weights import Table
 from ..distributed.placement import Placement
 from ..step.adapters import LoRATables
 from ..step.spec import Weights

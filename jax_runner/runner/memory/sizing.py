@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 
 from ...attention.paged.cache import addressable_size
-from ...config import DEFAULT_UTILIZATION, EngineConfig
+from ...config.engine import DEFAULT_UTILIZATION, EngineConfig
 from ...engine.records import Limits
-from ...models.loading.adapter_targets import EMBEDDING
+from ...models.lora.targets import EMBEDDING
 from ..compiled_programs import CompiledPrograms
 from ..device import allocator
 from ..device.startup import host_memory

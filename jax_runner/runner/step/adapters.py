@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from ...models.layers.adapter_vectors import AdapterVectors
 from ...models.layers.axes import named_modules
 from ...models.layers.linear import LoRAWeights
-from ...models.loading.adapter_targets import HEADS, LOOKED_UP
+from ...models.lora.targets import HEADS, LOOKED_UP
 from ...models.model import named_weights
 from ..distributed.partitions import BY_DEVICE
 from .spec import ProgramSpec, Weights

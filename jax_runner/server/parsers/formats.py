@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 from .harmony import CHANNEL, MESSAGE, HarmonyFormat
 from .syntax import CALL, ReplyFormat
 from .tagged import THINK, THINK_END, CallStyle, TaggedFormat

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 from .type_names import with_standard_types
 
 _NAME = re.compile(r'[^\s<>"\\]{1,256}')  # what every format can write

@@ -12,7 +12,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 from .json_calls import dump_json
 from .lark import LarkWriter, either, quoted
 from .reader import END, Reading, Sink, TextReader

@@ -6,7 +6,7 @@ import functools
 import json
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 from .json_calls import dump_json, load_json
 from .tools import Schema
 from .xml_parameters import TYPE_NAMES, items_of, properties_of, types_of

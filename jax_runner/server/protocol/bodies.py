@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 
 MAX_DEPTH = 160  # room for a schema's 128 levels, and far from Python's limit on recursion
 _ITEMS_PER_PIECE = 256

@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from ... import checks
 from ...engine.outputs.results import RequestOutput
 from ...engine.request import RequestGroup
+from ...utils import checks
 from .bodies import BodyFields
 from .errors import ApiError
 from .served import ServedModel

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ... import checks
 from ...engine.outputs.results import CompletionOutput, RequestOutput
+from ...utils import checks
 from ..parsers import ReplyDelta, ReplyParser, plan_reply, tool_use
 from .conversations import read_conversation
 from .generation import GenerationCall

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from ... import checks
 from ...engine.outputs.results import CompletionOutput, RequestOutput, TokenLogprobs
+from ...utils import checks
 from .call import read_prompts
 from .generation import GenerationCall
 from .logprobs import by_token_id

@@ -6,9 +6,9 @@ The template runs within a budget. The limits here keep the work before it small
 import json
 from typing import Any
 
-from ... import checks
 from ...engine.inputs.chat import chat_prompts
 from ...engine.inputs.tokenization import with_special_tokens
+from ...utils import checks
 from .bodies import BodyFields, levels
 from .served import ServedModel
 

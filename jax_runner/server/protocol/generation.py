@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-from ... import checks
 from ...engine.outputs.results import CompletionOutput, RequestOutput
 from ...engine.params import RequestOutputKind, SamplingParams
+from ...utils import checks
 from .bodies import BodyFields
 from .call import MAX_REPEATED, ApiCall
 from .errors import ApiError

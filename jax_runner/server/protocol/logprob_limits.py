@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ... import checks
 from ...engine.params import SamplingParams
 from ...engine.request import RequestGroup, requests_of
+from ...utils import checks
 from .errors import ApiError
 
 MAX_PROMPT_LOGPROBS = 1 << 21  # in a response, where each choice repeats its prompt's

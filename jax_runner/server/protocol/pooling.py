@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ... import checks
 from ...engine.outputs.results import RequestOutput
 from ...engine.params import PoolingParams
-from ...engine.pooling import pooled_outputs
+from ...engine.pooling.requests import pooled_outputs
+from ...utils import checks
 from .bodies import BodyFields
 from .call import MAX_REPEATED, ApiCall, check_completed, read_prompts
 from .served import EMBEDDINGS, RERANK, ServedModel

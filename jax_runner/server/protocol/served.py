@@ -5,17 +5,17 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from ... import checks
 from ...engine.inputs.chat_template_file import load_chat_template
 from ...engine.inputs.prompt_reader import TokenizedPrompt
 from ...engine.outputs.vocabulary import Vocabulary
 from ...engine.params import LoRARequest, SamplingParams
+from ...utils import checks
 from ..options import ServerOptions
 from ..parsers import choose_format
 from .errors import ApiError
 
 if TYPE_CHECKING:
-    from ...assembly import Engine
+    from ...entrypoints.assembly import Engine
 
 logger = logging.getLogger("jax_runner")
 
@@ -96,7 +96,7 @@ class ServedModel:
         self.input_processor.make_readers([TokenizedPrompt(None, [0])], [None], adapter)
 
     def _read_sampling_defaults(self) -> dict[str, Any]:
-        from ...models.loading.generation import sampling_defaults  # it brings JAX, for which `--help` doesn't wait
+        from ...models.checkpoint.generation import sampling_defaults  # it brings JAX, for which `--help` doesn't wait
 
         transcribes = self.config.is_encoder_decoder
         from_file = self.engine.generation_config if self.options.generation_config == "auto" else {}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ... import checks
+from ...utils import checks
 from .bodies import BodyFields
 from .conversations import read_conversation
 from .served import ServedModel

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ... import checks
 from ...engine.outputs.results import RequestOutput
 from ...engine.params import RequestOutputKind, SamplingParams
 from ...engine.request import RequestGroup
+from ...utils import checks
 from .call import ApiCall, check_completed
 from .recordings import decode_recording, split_at_pauses
 from .served import TRANSCRIPTIONS, ServedModel

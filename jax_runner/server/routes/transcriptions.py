@@ -4,7 +4,7 @@ import functools
 
 from fastapi import FastAPI, Request, Response
 
-from ... import checks
+from ...utils import checks
 from ..protocol.transcriptions import TranscriptionCall
 from ..responses import json_response
 from ..service import Service, check_content_type

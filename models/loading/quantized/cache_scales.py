@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ...checkpoint.tensor_files import FLOAT_TYPES, TensorFiles
 from ...family import Family
 from ...layers.attention import AttentionSpec
 from ...model import declared_weights
 from ..layout import Piece
-from ..tensor_files import FLOAT_TYPES, TensorFiles
 
 # Queries and probabilities are never quantized here, so their scales are skipped.
 CACHE_SCALE = re.compile(r"\.self_attn\.(\w+\.)?(k|v|kv|q|prob)_(scale|zero_point)$")

@@ -7,13 +7,13 @@ import jax
 from einops import rearrange
 
 from ....compilation.stored_jit import stored_jit
+from ...checkpoint.tensor_files import TensorFiles
 from ...family import Family
 from ...quantization.array import QuantizedArray
 from ...quantization.config import QuantizationConfig
 from ...quantization.formats.base import Format, Part, Shape, module_of
 from ..layout import Piece
 from ..pieces import as_stored, pieces_of
-from ..tensor_files import TensorFiles
 
 
 class StoredMatrix(NamedTuple):

@@ -1,0 +1,169 @@
+"""The batches that every backend must get right. The tests and `jax-runner check` both run them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .config import AttentionConfig
+from .rope import Rope
+from .samples import PADDING, Sample, SampleRequest, decoding
+from .selection import configure
+
+THRESHOLD = 100  # LongRoPE's
+HUGE_POOL = 2**31  # elements before the first that is used, to overflow a 32-bit index
+
+
+def long_rope(pairs: int) -> Rope:
+    short = (1000.0 ** -np.linspace(0, 1, pairs)).astype(np.float32)
+    long = (short / np.linspace(1.5, 4, pairs)).astype(np.float32)
+    return Rope(tuple(short.tolist()), 1.1, tuple(long.tolist()), THRESHOLD)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    config: AttentionConfig
+    rows: Sequence[SampleRequest]
+    num_tokens: int
+    shared_pages: int
+    num_sms: int | None  # None: the GPU's; a number pins how work is shared out
+    write_cache: bool = True
+    encoder_lens: Sequence[int] | None = None  # each row's keys; None: self-attention
+
+    def sample(self) -> Sample:
+        options: dict[str, Any] = {"write_cache": self.write_cache, "encoder_lens": self.encoder_lens}
+        return Sample(self.config, self.rows, self.num_tokens, self.shared_pages, **options)
+
+    def config_for(self, backend: str, capability: str | None) -> AttentionConfig:
+        config = configure(self.config, backend, capability)
+        return dataclasses.replace(config, num_sms=self.num_sms or config.num_sms)
+
+
+def _case(
+    rows: Sequence[SampleRequest],
+    num_tokens: int,
+    shared_pages: int = 0,
+    num_sms: int | None = None,
+    write_cache: bool = True,
+    **shape: Any,
+) -> Case:
+    shape = {"num_heads": 3, "num_kv_heads": 1, "head_dim": 64} | shape
+    config = AttentionConfig(**{"rope": long_rope(shape["head_dim"] // 2), **shape})
+    return Case(config, rows, num_tokens, shared_pages, num_sms, write_cache)
+
+
+def _bidirectional(prompt_lens: Sequence[int], num_tokens: int, **options: Any) -> Case:
+    """Whole prompts, as an encoder has them. A length of 0 is padding."""
+    rows = [SampleRequest(0, length, length) if length else PADDING for length in prompt_lens]
+    return _case(rows, num_tokens, **{"rope": Rope(), "is_causal": False, **options})
+
+
+def _cross(rows: Sequence[SampleRequest], encoder_lens: Sequence[int], num_tokens: int, **options: Any) -> Case:
+    case = _case(rows, num_tokens, **{"rope": Rope(), "is_causal": False, "write_cache": False, **options})
+    return dataclasses.replace(case, encoder_lens=encoder_lens)
+
+
+_MIXED = [
+    decoding(70),
+    SampleRequest(0, 5, 5),
+    SampleRequest(20, 1, 300),  # a one-token chunk of a long prompt, still under the threshold
+    PADDING,
+    SampleRequest(30, 70, THRESHOLD),  # the longest short prompt
+    decoding(300, prompt_len=THRESHOLD + 1),
+    PADDING,
+]
+_BRIEF = [decoding(200), SampleRequest(250, 11, 261), PADDING, decoding(9)]
+_CROWDED = [decoding(33), SampleRequest(500, 70, 570), decoding(700), PADDING, SampleRequest(0, 7, 7), decoding(130)]
+_DRAFTS = [decoding(259, 8), decoding(9, 2), PADDING, decoding(130, 5)]
+_GEMMA_4: dict[str, Any] = {
+    "head_dim": 512,
+    "scale": 1.0,
+    "rope": Rope(tuple(1e6 ** (-np.arange(64) / 256)) + (0.0,) * 192),
+}
+
+CASES = {
+    "mixed": _case(_MIXED, 96, num_heads=6, num_kv_heads=2),
+    "decode at tile and page edges": _case([*map(decoding, [2, 16, 17, 64, 65, 128, 129, 257]), PADDING], 9),
+    "prefill at tile and page edges": _case(
+        [SampleRequest(0, 1, 1), SampleRequest(65, 63, 128), SampleRequest(512, 129, 641)], 193, num_heads=1
+    ),
+    "whole contexts of many tiles": _case([decoding(600), decoding(610)], 2, num_sms=1, page_size=64),
+    "a context in 68 splits": _case([decoding(68 * 128)], 1, num_sms=34, num_heads=1, page_size=128, rope=Rope()),
+    "several tasks a block": _case(_CROWDED, 80, num_sms=1, num_heads=2),
+    "several tasks a block, with drafts": _case(_DRAFTS, 16, num_sms=2, num_heads=32, num_kv_heads=2),
+    "shared pages": _case([decoding(40), SampleRequest(32, 9, 41)], 16, shared_pages=2),
+    "drafts": _case(_DRAFTS, 32, num_heads=5),
+    "drafts of a group of 16": _case(_DRAFTS, 16, num_heads=16, head_dim=128),
+    "drafts of a group of 1, beside a prefill": _case([*_DRAFTS, SampleRequest(3, 7, 20)], 32, num_heads=1),
+    "drafts of head size 256": _case(_DRAFTS, 16, num_heads=10, head_dim=256, page_size=32),
+    "a group larger than a tile": _case([decoding(20), PADDING], 2, num_heads=142),
+    "head size 96": _case([*_BRIEF, decoding(70, 3)], 32, head_dim=96),
+    "head size 128, partly rotated": _case(
+        [*_BRIEF, SampleRequest(0, 70, 70)], 96, head_dim=128, rope=long_rope(48), page_size=32
+    ),
+    "head size 256, scaled": _case(_BRIEF, 16, num_heads=2, head_dim=256, scale=0.03),
+    "pages of 64, float16": _case(_BRIEF, 16, num_heads=2, num_kv_heads=2, page_size=64, dtype="float16"),
+    "pages of 128, no rotation": _case(_BRIEF, 16, num_heads=7, page_size=128, rope=Rope()),
+    "a short window": _case(
+        [*_BRIEF, SampleRequest(100, 140, 300), decoding(131, 8)], 192, num_heads=2, sliding_window=5
+    ),
+    "a long window": _case(
+        [decoding(900), SampleRequest(610, 130, 740), decoding(50)], 160, num_heads=1, sliding_window=400
+    ),
+    "sinks and a score cap, only reading": _case(
+        [*_BRIEF, decoding(259, 5)], 32, write_cache=False, num_heads=6, num_kv_heads=2, has_sinks=True, score_cap=1.5
+    ),
+    "sinks of a group of 8, in a window": _case(_CROWDED, 80, num_heads=8, has_sinks=True, sliding_window=128),
+    "sinks of a group of 16, with drafts": _case(_DRAFTS, 16, num_heads=16, head_dim=128, has_sinks=True),
+    "head size 512": _case([*_BRIEF, decoding(70, 3)], 32, num_heads=2, **_GEMMA_4),
+    "head size 512, several tasks a block": _case(
+        _CROWDED, 80, num_sms=1, num_heads=2, num_kv_heads=2, head_dim=512, rope=long_rope(128), sliding_window=100
+    ),
+    "head size 512, with drafts, only reading": _case(
+        _DRAFTS, 16, write_cache=False, num_heads=18, page_size=64, has_sinks=True, score_cap=4.0, **_GEMMA_4
+    ),
+    "head size 256, a quarter rotated": _case(_BRIEF, 16, num_heads=6, head_dim=256, rope=long_rope(32)),
+    "a group of 12, half rotated": _case(_BRIEF, 16, num_heads=12, head_dim=128, rope=long_rope(32)),
+    "head size 32": _case([*_BRIEF, decoding(259, 3)], 32, head_dim=32),
+    "head size 32, a lone head in every share": _case([decoding(512)], 1, num_sms=2, num_heads=1, head_dim=32),
+    "bidirectional": _bidirectional([70, 1, 0, 261, 128], 464, num_sms=1, num_heads=2, num_kv_heads=2),
+    "bidirectional, a long prompt": _bidirectional([3, 451], 460, num_heads=1),
+    "bidirectional, head size 32": _bidirectional([131, 0, 10, 67], 224, num_heads=3, num_kv_heads=3, head_dim=32),
+    "bidirectional, with all options": _case(
+        [*_BRIEF, decoding(259, 5)], 32, is_causal=False, head_dim=128, has_sinks=True, score_cap=1.5
+    ),
+    # Some rows have fewer keys than tokens, and some are far past the end of their row of the table.
+    "cross-attention": _cross(_CROWDED, [300, 261, 1, 50, 3, 77], 80, num_heads=2, num_kv_heads=2),
+    "cross-attention at tile and page edges": _cross(
+        [decoding(40)] * 8, [1, 16, 17, 64, 65, 128, 129, 1500], 8, num_heads=2, num_kv_heads=2
+    ),
+    "cross-attention with drafts and sinks": _cross(
+        [*_DRAFTS, SampleRequest(0, 4, 4)], [3, 515, 0, 130, 200], 32, num_heads=16, has_sinks=True, page_size=32
+    ),
+}
+
+
+def _with_fp8_cache(name: str) -> Case:
+    case = CASES[name]
+    return dataclasses.replace(case, config=dataclasses.replace(case.config, kv_cache_dtype="fp8"))
+
+
+CASES |= {
+    f"{name}, FP8": _with_fp8_cache(name)
+    for name in (
+        "several tasks a block",
+        "drafts of a group of 16",
+        "drafts of head size 256",
+        "head size 96",
+        "head size 128, partly rotated",
+        "pages of 64, float16",
+        "pages of 128, no rotation",
+        "a long window",
+        "sinks and a score cap, only reading",
+        "head size 512, several tasks a block",
+        "head size 32",
+        "bidirectional",
+        "cross-attention",
+    )
+}

@@ -1,0 +1,1 @@
+"""The engine's options, and the checks on them."""

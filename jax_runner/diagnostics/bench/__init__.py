@@ -1,0 +1,1 @@
+"""`jax-runner bench`, which measures an engine on a workload."""

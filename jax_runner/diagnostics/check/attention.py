@@ -1,0 +1,198 @@
+"""Checks the attention kernels against the reference, and times them at Llama-3.1-8B's heads."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...attention import AttentionConfig, PagedCache, plan_attention, select_backend
+from ...attention.paged.backend import BACKENDS, AttentionPlan, QueryBuffer, get_backend
+from ...attention.paged.fp8 import to_cache
+from ...attention.paged.reference import dense_attention
+from ...attention.paged.samples import TOLERANCES, disagreement
+from ...attention.paged.selection import configure, objection_to
+from ...attention.paged.suite import CASES, HUGE_POOL, Case
+from ...attention.paged.tiles import Tile
+from .batches import Batch, even_batches, padded_metadata, timed_heads, uneven_batches
+from .measuring import capability, compile_program, sample_of, seeded, timer_of
+from .worker import CheckTask, Result, Timer, task
+
+_OTHER_TILES = {
+    ("mosaic", "decode"): [Tile(128, 64, 3), Tile(128, 128, 2), Tile(128, 64, 4)],
+    ("mosaic", "prefill"): [Tile(128, 64, 4), Tile(128, 64, 2), Tile(64, 128, 2)],
+    ("triton", "decode"): [Tile(128, 32, 4), Tile(128, 64, 2), Tile(128, 128, 2)],
+    ("triton", "prefill"): [Tile(64, 64, 2), Tile(128, 32, 4, warps=8), Tile(128, 64, 2, warps=8)],
+}
+
+
+def compare(backend: str, shard: int = 0, num_shards: int = 1) -> Iterator[CheckTask]:
+    names = list(CASES) if capability() else ["shared pages"]
+    if not capability() and backend == "xla":  # the quickest
+        names.append("head size 96, FP8")
+    for name in names[shard::num_shards]:
+        yield task(f"{backend}, {name}", _compare, backend, CASES[name], 0)
+
+
+def compare_in_a_large_pool() -> Iterator[CheckTask]:
+    elements = HUGE_POOL if capability() else 1
+    for suffix, case in (("", CASES["shared pages"]), (", FP8", CASES["head size 96, FP8"])):
+        for backend in BACKENDS if capability() else ["xla"]:
+            if not objection_to(case.config, backend, capability()):
+                yield task(f"{backend}, past element {elements}{suffix}", _compare, backend, case, elements)
+
+
+def time_backend(backend: str) -> Iterator[CheckTask]:
+    config = configure(timed_heads(capability()), backend, capability())
+    with_fp8_cache = even_batches(capability())[: 2 if capability() else 1]  # a decode, and a prefill on a GPU
+    for batch in even_batches(capability()) + uneven_batches(capability()):
+        name = f"{backend}, {batch}"
+        yield task(name, _time_kernels, config, batch, {"case": batch.case})
+        if batch in with_fp8_cache:
+            in_fp8 = dataclasses.replace(config, kv_cache_dtype="fp8")
+            yield task(f"{name}, FP8 cache", _time_kernels, in_fp8, batch, {"baseline": name})
+
+
+def time_dense() -> Iterator[CheckTask]:
+    """Times attention on a contiguous cache, which is easier than pages."""
+    has_cudnn = float(capability() or 0) >= 8
+    implementation: Literal["cudnn", "xla"] = "cudnn" if has_cudnn else "xla"
+    for batch in even_batches(capability()) if has_cudnn or not capability() else []:
+        yield task(f"dense {implementation}, {batch}", _time_dense, implementation, batch)
+
+
+def try_tiles(kind: str) -> Iterator[CheckTask]:
+    """Times the tiles for "decode" or for "prefill", on the backend that "auto" takes."""
+    config = select_backend(timed_heads(capability()), "auto" if capability() else "triton")
+    if config.backend == "xla":
+        return
+    batch = next(batch for batch in even_batches(capability()) if batch.kind == kind)
+    default = getattr(config.chosen_tiles, kind)
+    others = [tile for tile in _OTHER_TILES[config.backend, kind] if tile != default]
+    expected = functools.cache(_one_layer(config, batch))
+    for tile in [default, *others[: None if capability() else 1]]:
+        tiled = dataclasses.replace(config, tiles=config.chosen_tiles._replace(**{kind: tile}))
+        attempt = functools.partial(_try_tile, tiled, batch, expected, tile == default)
+        yield CheckTask(f"{config.backend}, {batch}, {tile}", attempt if tile == default else _if_it_fits(attempt))
+
+
+def _if_it_fits(function: Callable[[], Any]) -> Callable[[], Any]:
+    """Skips a tile that this GPU has no room for, which shows as it compiles or as it is launched."""
+
+    def guarded() -> Any:
+        try:
+            outcome = function()
+        except Exception as error:
+            if "shared" not in str(error).lower():
+                raise
+            return {"skipped": str(error)}
+        return _if_it_fits(outcome) if callable(outcome) else outcome
+
+    return guarded
+
+
+def _try_tile(config: AttentionConfig, batch: Batch, expected: Callable[[], jax.Array], is_default: bool) -> Timer:
+    timer = _time_kernels(config, batch, {"is_default": is_default})
+    found = _one_layer(config, batch)
+    return lambda: timer() | _compare_tiles(found(), expected(), config.dtype)
+
+
+def _one_layer(config: AttentionConfig, batch: Batch) -> Callable[[], jax.Array]:
+    program, draw = _attention(config, batch._replace(num_layers=1))
+    compiled = compile_program(program, draw)
+    return lambda: compiled(*draw())
+
+
+@jax.jit
+def _rows_agree(found: jax.Array, expected: jax.Array, tolerance: float) -> jax.Array:
+    """Compares row by row, since a long context averages its values to nearly nothing."""
+    errors = jnp.abs(found.astype(jnp.float32) - expected).max(axis=-1)
+    return (errors <= tolerance * jnp.abs(expected).max(axis=-1)).all()
+
+
+def _compare_tiles(found: jax.Array, expected: jax.Array, dtype: str) -> Result:
+    agrees = _rows_agree(found, expected, TOLERANCES[dtype])
+    return {} if agrees else {"error": "its results differ from the default tile's"}
+
+
+def _compare(backend: str, case: Case, least_elements: int) -> Result:
+    sample = case.sample()
+    found = sample.run(case.config_for(backend, capability()), least_elements=least_elements)
+    return {"error": disagreement(found, dense_attention(sample), case.config.dtype)}
+
+
+def _attention(config: AttentionConfig, batch: Batch) -> tuple[Any, Callable[[], tuple[Any, ...]]]:
+    """Returns a program of the attention kernels that the batch's bucket launches, and what makes its arguments."""
+    plan = jax.jit(plan_attention, static_argnums=0)(config, padded_metadata(batch, capability()))
+    pool = batch.num_layers * batch.num_pages(config.page_size), config.num_kv_heads, config.page_size, config.head_dim
+
+    def draw() -> tuple[Any, ...]:
+        keys, values = (jax.jit(to_cache, static_argnums=0)(config, seeded(seed, *pool)) for seed in (1, 2))
+        queries = seeded(0, plan.metadata.num_tokens, config.num_heads, config.head_dim)
+        return queries, PagedCache(keys, values, batch.num_layers), plan
+
+    return jax.jit(functools.partial(_run_layers, config)), draw
+
+
+def _run_layers(config: AttentionConfig, queries: jax.Array, cache: PagedCache, plan: AttentionPlan) -> jax.Array:
+    """Each layer's results are the next one's queries."""
+    backend = get_backend(config.backend)
+
+    @jax.jit  # so that all layers share one lowering
+    def attend(buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array) -> QueryBuffer:
+        if plan.metadata.mixed:
+            buffer = backend.prefill(config, buffer, cache, plan, first_page)
+        return backend.decode(config, buffer, cache, plan, first_page)
+
+    buffer = QueryBuffer(queries, None)
+    for layer in range(cache.num_layers):
+        buffer = attend(buffer, cache, plan, cache.first_page(layer))
+    return buffer.data
+
+
+def _time_kernels(config: AttentionConfig, batch: Batch, labels: Result) -> Timer:
+    metadata = padded_metadata(batch, capability())
+    padding = {"num_attn_tokens": metadata.num_tokens, "num_padded_reqs": metadata.num_reqs}
+
+    def figures(seconds: float, outputs: jax.Array) -> Result:
+        sample = sample_of(np.asarray(outputs)[: sum(batch.query_lens)])
+        return _rates(seconds, config, batch) | padding | labels | {"sample": sample}
+
+    return timer_of(*_attention(config, batch), figures)
+
+
+def _time_dense(implementation: Literal["cudnn", "xla"], batch: Batch) -> Timer:
+    config = timed_heads(capability())
+    is_causal = batch.kind == "prefill"
+
+    @jax.jit
+    def run_layers(queries: jax.Array, layers: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+        for layer in layers:
+            queries = jax.nn.dot_product_attention(queries, *layer, is_causal=is_causal, implementation=implementation)
+        return queries
+
+    def draw() -> tuple[Any, ...]:
+        num_reqs = len(batch.seq_lens)
+        shape = num_reqs, batch.seq_lens[0], config.num_kv_heads, config.head_dim
+        layers = [(seeded(1, *shape), seeded(2, *shape)) for _ in range(batch.num_layers)]
+        return seeded(0, num_reqs, batch.query_lens[0], config.num_heads, config.head_dim), layers
+
+    labels = {"case": batch.case, "peer": f"dense {implementation}"}
+    return timer_of(run_layers, draw, lambda seconds, _: _rates(seconds, config, batch) | labels)
+
+
+def _rates(program_seconds: float, config: AttentionConfig, batch: Batch) -> Result:
+    """Of one layer, counting real work only. A mixed batch has no one ceiling to be held against."""
+    seconds = program_seconds / batch.num_layers
+    if batch.kind == "mixed":
+        return {"ms": 1e3 * seconds}
+    if batch.kind == "decode":
+        token_bytes = 2 * config.num_kv_heads * config.head_dim * jnp.dtype(config.cache_dtype).itemsize
+        rate = sum(batch.contexts) * token_bytes / seconds / 1e9
+        return {"ms": 1e3 * seconds, "gb_per_s": rate}
+    # Two products, of two operations per term, over the causal half.
+    rate = 2 * batch.prompt_len**2 * config.num_heads * config.head_dim / seconds / 1e12
+    return {"ms": 1e3 * seconds, "tflop_per_s": rate}

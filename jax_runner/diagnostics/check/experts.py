@@ -1,0 +1,136 @@
+"""Checks the experts' grouped product against the reference, and times it at Qwen3-30B-A3B's sizes."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ...attention.paged.suite import HUGE_POOL
+from ...models.matmul import ExpertShape, ExpertWeights, MatmulBackend, apply_experts, untried_matmul_backend
+from ...models.matmul.backend import BACKENDS
+from ...models.matmul.reference import dense_experts
+from ...models.matmul.samples import ExpertSample, mismatch, swiglu
+from ...models.matmul.selection import objection_to, select_matmul_backend
+from ...models.matmul.suite import EXPERT_CASES
+from .measuring import capability, sample_of, seeded, timer_of
+from .worker import CheckTask, Result, Timer, task
+
+_LEAST_PADDED = 8  # the smallest bucket on a GPU
+
+
+class ExpertWorkload(NamedTuple):
+    shape: ExpertShape
+    top_k: int
+    num_layers: int  # enough that no layer is still in the L2 cache at its next turn
+    num_calls: int  # in one program, taking the layers in turn
+    decode_sizes: tuple[int, ...]
+    prefill_sizes: tuple[int, ...]
+
+    @property
+    def cases(self) -> dict[str, int]:
+        """The number of tokens in each timed batch, by its name."""
+        sizes = {"decode": self.decode_sizes, "prefill": self.prefill_sizes}
+        return {f"{kind} of {size}": size for kind in sizes for size in sizes[kind]}
+
+    def choices(self, num_tokens: int) -> np.ndarray:
+        """Returns [calls, tokens, k] experts, chosen uniformly at random."""
+        scores = np.random.default_rng(0).random((self.num_calls, num_tokens, self.shape.num_experts))
+        return scores.argsort()[..., : self.top_k].astype(np.int32)
+
+
+_ON_GPU = ExpertWorkload(ExpertShape(128, 2048, 768), 8, 4, 12, decode_sizes=(1, 8, 64), prefill_sizes=(2048, 8192))
+_ON_CPU = ExpertWorkload(ExpertShape(4, 64, 64), 2, 2, 2, decode_sizes=(1,), prefill_sizes=(32,))
+
+
+def expert_workload(capability: str | None) -> ExpertWorkload:
+    return _ON_GPU if capability else _ON_CPU
+
+
+def compare(name: str) -> Iterator[CheckTask]:
+    for backend in _backends([name]):
+        for case in EXPERT_CASES if capability() else ["decode"]:
+            yield task(f"{name}, {case}", _compare, backend, EXPERT_CASES[case], 0)
+
+
+def compare_in_a_large_stack() -> Iterator[CheckTask]:
+    elements = HUGE_POOL if capability() else 1
+    for backend in _backends():
+        yield task(f"{backend.name}, past element {elements}", _compare, backend, EXPERT_CASES["decode"], elements)
+    # The trial at start-up runs at the timed sizes, and a warning of its failure fails the part.
+    yield CheckTask("trial", lambda: {"backend": select_matmul_backend(expert_workload(capability()).shape).name})
+
+
+def time_experts() -> Iterator[CheckTask]:
+    workload = expert_workload(capability())
+    for backend in _backends():
+        if backend.name != "xla":  # it waits for the host at every tile
+            for case, num_tokens in workload.cases.items():
+                yield task(f"{backend.name}, {case}", _time_layer, backend, workload, case, num_tokens)
+
+
+def _backends(names: Sequence[str] | None = None) -> list[MatmulBackend]:
+    """Returns those of the named backends that this device takes. A CPU's default is the quicker to interpret."""
+    shape = expert_workload(capability()).shape
+    names = names or (BACKENDS if capability() else ["triton"])
+    usable = [name for name in names if not objection_to(shape, name, capability())]
+    return [untried_matmul_backend(shape, name, capability()) for name in usable]
+
+
+def _compare(backend: MatmulBackend, sample: ExpertSample, least_elements: int) -> Result:
+    found = sample.run(backend, least_elements=least_elements)
+    return {"error": mismatch(found, dense_experts(sample), sample.shape.dtype)}
+
+
+def _time_layer(backend: MatmulBackend, workload: ExpertWorkload, case: str, num_tokens: int) -> Timer:
+    """Times all that follows the router: the sort, both products and the sum."""
+    shape = workload.shape
+    choices = workload.choices(num_tokens)
+    expert_ids = np.pad(choices, [(0, 0), (0, max(0, _LEAST_PADDED - num_tokens)), (0, 0)], constant_values=-1)
+    expert_size = 3 * shape.hidden_size * shape.intermediate_size
+
+    def draw() -> tuple[Any, ...]:
+        num_stacked = workload.num_layers * shape.num_experts
+        up = seeded(1, num_stacked, 2 * shape.intermediate_size, shape.hidden_size, scale=shape.hidden_size**-0.5)
+        down = seeded(2, num_stacked, shape.hidden_size, shape.intermediate_size, scale=shape.intermediate_size**-0.5)
+        routing_weights = jnp.full(expert_ids.shape[1:], 1 / workload.top_k, jnp.float32)
+        weights = ExpertWeights(up, down, None, None, shape.num_experts)
+        return (
+            seeded(0, expert_ids.shape[1], shape.hidden_size),
+            jax.device_put(list(expert_ids)),
+            routing_weights,
+            weights,
+        )
+
+    def figures(program_seconds: float, outputs: list[jax.Array]) -> Result:
+        seconds = program_seconds / workload.num_calls
+        if num_tokens in workload.decode_sizes:  # each chosen expert's weights count once
+            num_chosen = float(np.mean([len(np.unique(ids)) for ids in choices]))
+            rate = {"gb_per_s": num_chosen * expert_size * jnp.dtype(shape.dtype).itemsize / seconds / 1e9}
+        else:  # only real rows count
+            rate = {"tflop_per_s": 2 * num_tokens * workload.top_k * expert_size / seconds / 1e12}
+        sample = sample_of(np.asarray(outputs[0])[:num_tokens])
+        return {"ms": 1e3 * seconds, **rate, "case": f"experts, {case}", "sample": sample}
+
+    return timer_of(jax.jit(functools.partial(_run_layers, backend)), draw, figures)
+
+
+def _run_layers(
+    backend: MatmulBackend,
+    hidden: jax.Array,
+    expert_ids: list[jax.Array],
+    routing_weights: jax.Array,
+    weights: ExpertWeights,
+) -> list[jax.Array]:
+    """Returns the first layer's outputs, and the last hidden states."""
+    outputs = []
+    for call, ids in enumerate(expert_ids):
+        # As in a model, a layer's choices are not known before the last layer's results.
+        hidden, ids = lax.optimization_barrier((hidden, ids))
+        first_expert = call * weights.num_experts % weights.up.shape[0]
+        outputs.append(apply_experts(backend, hidden, ids, routing_weights, weights, swiglu, first_expert))
+        hidden += outputs[-1]
+    return [outputs[0], hidden]

@@ -1,0 +1,1 @@
+"""`jax-runner inspect`, which compiles an engine's programs for an absent GPU."""

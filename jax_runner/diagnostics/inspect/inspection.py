@@ -1,0 +1,248 @@
+"""Compiles an engine's programs for an absent GPU, and says how it would fit."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from ...attention import AttentionConfig
+from ...attention.paged.selection import candidates, configure
+from ...attention.paged.tiles import GPUS
+from ...config.engine import DEFAULT_UTILIZATION, EngineConfig
+from ...entrypoints.sources import check_vocabularies, checkpoint_shapes, draft_options, with_task
+from ...models import Family, ModelConfig
+from ...models.checkpoint.checkpoint import Checkpoint
+from ...models.family import RawConfig
+from ...models.layers.moe import MoESpec
+from ...models.loading.shapes import has_fp8_cache
+from ...models.matmul import MatmulBackend
+from ...models.quantization.config import read_quantization_config
+from ...models.registry import apply_overrides, resolve_model
+from ...runner.device.startup import has_bfloat16, has_cuda_plugin
+from ...runner.distributed.placement import make_mesh
+from ...runner.kernel_backends import untried_backend
+from ...runner.memory.sizing import (
+    TooLittleMemory,
+    block_bytes_of,
+    bytes_on_empty_card,
+    fit_slots,
+    fit_to_bytes,
+    state_bytes_of,
+)
+from ...runner.memory.work_space import total_bytes, working_bytes
+from ...runner.plan import RunnerPlan, sketch_plan
+from ...runner.programs import all_programs, jitted_with_shapes
+from ...runner.step.buckets import Bucket
+from ...runner.step.encoder import run_encoder
+from ...runner.step.forward import run_model
+from ...runner.step.program import ProgramKey
+from .absent_gpu import absent_devices
+from .cards import CARDS
+from .compiler_report import compile_noting_kernels, report_on
+from .sampler_report import report_on_samplers, sampler_programs
+
+
+def inspect(
+    gpu: str, arguments: dict[str, Any], wanted: Sequence[tuple[str, int]] | None, with_samplers: bool = True
+) -> Iterator[dict[str, Any]]:
+    """Yields a summary, a report for each bucket, and then one for each sampler.
+
+    `arguments` are `LLM`'s. With no `wanted`, it takes all buckets.
+    """
+    if not has_cuda_plugin():
+        raise ValueError('inspect needs the CUDA plugin of JAX, but no GPU; run pip install ".[cuda12]" in a clone')
+    model = arguments.pop("model")
+    options = EngineConfig(**arguments)
+    checkpoint = Checkpoint(model, options.revision)
+    raw_config = apply_overrides(checkpoint.config(), options.hf_overrides or {})
+    family, config = resolve_model(
+        raw_config, options.dtype, on_gpu=True, has_bfloat16=has_bfloat16(GPUS[gpu].capability)
+    )
+    config = with_task(config, family, raw_config, checkpoint, options, reads_tensors=False)
+    sketch = plan_for(gpu, _shapes(checkpoint, raw_config, family, config, options), options, family)
+    buckets = sketch.dispatcher.buckets
+    encoder_clips = sketch.dispatcher.encoder_clips
+    if wanted is not None:
+        buckets = [_find_bucket(sketch, kind, size) for kind, size in wanted if kind != "encoder"]
+        encoder_clips = [_find_clips(sketch, size) for kind, size in wanted if kind == "encoder"]
+    others = []
+
+    def compile_program(key: ProgramKey) -> Any:
+        compiled = compile_noting_kernels(gpu, *jitted_with_shapes(sketch, key))
+        sizes = compiled.memory_analysis()
+        others.append(
+            {
+                "name": key.program.name,
+                "temp_bytes": sizes.temp_size_in_bytes,
+                "aliased_bytes": sizes.alias_size_in_bytes,
+            }
+        )
+        return compiled
+
+    work_space = working_bytes(sketch, lambda keys: list(map(compile_program, keys)))
+    plan, fit = _fit(gpu, dataclasses.replace(sketch, working_bytes=work_space), options)
+    samplers = sampler_programs(plan) if with_samplers else []
+    step_bytes = decode_step_bytes(plan.shards.local)
+    matmul_backends = [backend.name for _, backend in plan.spec.backends if isinstance(backend, MatmulBackend)]
+    bandwidth = CARDS[gpu].bytes_per_second
+    yield {
+        "model": model,
+        "gpu": gpu,
+        "card": CARDS[gpu].name,
+        "jax": jax.__version__,
+        "dtype": config.dtype,
+        "quantization": sorted({str(spec.scheme) for layer in plan.config.quantized or () for spec in layer}),
+        "kv_cache_dtype": "fp8" if has_fp8_cache(plan.config, options.kv_cache_dtype) else config.dtype,
+        "backend": plan.spec.groups.backend,
+        "matmul_backend": "+".join(dict.fromkeys(matmul_backends)) or "none",
+        "generates": config.generates,
+        "num_gpus": options.num_devices,
+        **fit,
+        "programs": list(map(str, all_programs(plan))),
+        "largest_programs": others,
+        "decode_floor_ms": 1e3 * step_bytes / bandwidth,
+        "decode_floor_ms_per_1000_cached_tokens": 1e6 * block_bytes_of(plan) / plan.limits.page_size / bandwidth,
+        "decode_floor_ms_per_request": 2e3 * state_bytes_of(plan) / plan.limits.max_num_seqs / bandwidth,
+        "num_buckets": len(buckets) + len(encoder_clips),
+        "num_samplers": len(samplers),
+    }
+    for bucket in buckets:
+        proposal = None
+        if plan.proposer is not None and bucket.kind == "decode":
+            proposal = _report(gpu, plan, plan.proposer.dummy_calls(bucket)[-1].key)
+        yield {
+            "kind": bucket.kind,
+            "num_input_tokens": bucket.num_input_tokens,
+            "num_attn_tokens": bucket.num_attn_tokens,
+            "num_reqs": bucket.num_reqs,
+            "backend": plan.spec.groups.backend,
+            "cache_bytes": total_bytes(plan.cache),
+            **_report(gpu, plan, ProgramKey(run_model, (bucket,)), layers=config.layers),
+            "proposer": proposal,
+        }
+    for num_clips in encoder_clips:
+        assert config.encoder is not None
+        yield {
+            "kind": "encoder",
+            "num_input_tokens": num_clips * plan.limits.encoder_len,
+            "num_attn_tokens": num_clips * plan.limits.encoder_len,
+            "num_reqs": num_clips,
+            "backend": plan.spec.encoder_groups and plan.spec.encoder_groups.backend,
+            "cache_bytes": total_bytes(plan.cache),
+            **_report(gpu, plan, ProgramKey(run_encoder, (num_clips,)), layers=config.encoder.layers),
+            "proposer": None,
+        }
+    yield from report_on_samplers(gpu, plan, samplers)
+
+
+def _shapes(
+    checkpoint: Checkpoint, raw_config: RawConfig, family: Family, config: ModelConfig, options: EngineConfig
+) -> Any:
+    """Weights that are at hand say which are quantized, and whether a tied model has its own head. None are needed."""
+    quantization = read_quantization_config(raw_config)
+    if options.load_format != "dummy" and checkpoint.has_weights():
+        with contextlib.suppress(ValueError):
+            return checkpoint_shapes(config, family, quantization, checkpoint, options)
+    return checkpoint_shapes(config, family, quantization, None, options)
+
+
+def _report(gpu: str, plan: RunnerPlan, key: ProgramKey, layers: Sequence[Any] = ()) -> Any:
+    uploads = [index for index, name in enumerate(key.program.arrays) if name in ("upload", "clips")]
+    is_scanned = key.program is run_model and not plan.spec.for_bucket(key.static[0]).unroll
+    return report_on(
+        gpu, *jitted_with_shapes(plan, key), layers=layers, uploads=uploads, is_scanned=is_scanned
+    ).as_json()
+
+
+def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None = None) -> RunnerPlan:
+    """A sketch, with the backend that would be tried first."""
+    name = options.attention_backend
+    capability = GPUS[gpu].capability
+
+    def first_choice(layer: AttentionConfig) -> AttentionConfig:
+        return candidates(layer, capability)[0] if name == "auto" else configure(layer, name, capability)
+
+    draft_shapes = None
+    if (speculation := options.speculation).model is not None:
+        checkpoint = Checkpoint(speculation.model, speculation.revision)
+        raw_config = apply_overrides(checkpoint.config(), {})
+        draft_family, config = resolve_model(raw_config, shapes.config.dtype, on_gpu=True)
+        check_vocabularies(config, shapes.config)
+        draft_shapes = _shapes(checkpoint, raw_config, draft_family, config, draft_options(options, shapes.config))
+    mesh = make_mesh(absent_devices(gpu, options.num_devices), options) if options.num_devices > 1 else None
+    sketch = sketch_plan(
+        shapes,
+        options,
+        first_choice,
+        "gpu",
+        choose_kernels=lambda shape: untried_backend(shape, name, capability),
+        family=family,
+        draft_shapes=draft_shapes,
+        mesh=mesh,
+    )
+    available = bytes_on_empty_card(options, CARDS[gpu].memory_bytes)
+    return fit_slots(sketch, options, available - total_bytes(sketch.weights))
+
+
+def decode_step_bytes(model: Any) -> int:
+    """The weights that one request's step must read: not the tables of rows, other experts or an encoder's."""
+    tables = [model.positions, None if model.head is None else model.embedding]
+    if model.per_layer_embedding is not None:
+        tables.append(model.per_layer_embedding.table)
+    unread = total_bytes((tables, model.encoder))
+    for stack in model.blocks:
+        if stack.spec.cross_attention is not None:
+            unread += total_bytes(stack.cross_attention.kv)
+        if isinstance(spec := stack.spec.feed_forward, MoESpec):
+            router = spec.router
+            unread += total_bytes(stack.moe.experts) * (router.num_experts - router.top_k) // router.num_experts
+    return total_bytes(model) - unread
+
+
+def _find_bucket(plan: RunnerPlan, kind: str, num_tokens: int) -> Bucket:
+    """The one that a step of this size would be padded to."""
+    buckets = [bucket for bucket in plan.dispatcher.buckets if bucket.kind == kind]
+    if not buckets:
+        raise ValueError(f"no bucket takes {kind}:{num_tokens}, since this model only pools")
+    if num_tokens > buckets[-1].num_input_tokens:
+        raise ValueError(f"no bucket takes {kind}:{num_tokens}; the largest is {kind}:{buckets[-1].num_input_tokens}")
+    return next(bucket for bucket in buckets if bucket.num_input_tokens >= num_tokens)
+
+
+def _find_clips(plan: RunnerPlan, num_tokens: int) -> int:
+    """Of the encoder's bucket that has this many positions."""
+    limits = plan.limits
+    if num_tokens > (most := limits.max_num_encodes * limits.encoder_len):
+        cause = f"the largest is encoder:{most}" if most else "this model has no encoder"
+        raise ValueError(f"no bucket takes encoder:{num_tokens}; {cause}")
+    return next(count for count in plan.dispatcher.encoder_clips if count * limits.encoder_len >= num_tokens)
+
+
+def _fit(gpu: str, sketch: RunnerPlan, options: EngineConfig) -> tuple[RunnerPlan, dict[str, Any]]:
+    """As the engine would on an empty card. A model that doesn't fit keeps the sketch's pool, and still compiles."""
+    plan = sketch
+    objection = None
+    try:
+        plan = fit_to_bytes(sketch, options, bytes_on_empty_card(options, CARDS[gpu].memory_bytes))
+    except TooLittleMemory as error:
+        utilization = options.gpu_memory_utilization or DEFAULT_UTILIZATION
+        missing_gib = error.missing_bytes / 2**30
+        objection = f"it needs {missing_gib:,.2f} GiB more than gpu_memory_utilization={utilization} gives"
+    except ValueError as error:
+        objection = str(error)
+    return plan, {
+        "fits": objection is None,
+        "objection": objection,
+        "memory_bytes": CARDS[gpu].memory_bytes,
+        "weight_bytes": total_bytes((sketch.weights, sketch.draft_weights)),
+        "working_bytes": total_bytes(sketch.state) + plan.working_bytes,
+        "cache_bytes": 0 if objection else total_bytes(plan.cache),
+        "cache_tokens": 0 if objection else plan.limits.num_blocks * plan.limits.page_size,
+        "recurrent_state_bytes": total_bytes(sketch.cache.states),
+        "num_snapshots": plan.limits.num_snapshots,
+        "snapshot_bytes": total_bytes(plan.snapshots),
+        "max_num_seqs": plan.limits.max_num_seqs,
+        "max_model_len": plan.limits.max_model_len,
+    }

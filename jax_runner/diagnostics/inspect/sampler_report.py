@@ -1,0 +1,80 @@
+"""Compiles the programs that sample and score for an absent GPU, and counts what each costs."""
+
+import math
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...runner.plan import RunnerPlan
+from ...runner.programs import all_programs, arguments_of
+from ...runner.step.pooling import pool_rows
+from ...runner.step.program import Program, jitted, lay_out
+from ...runner.step.sampler import prompt_logprobs, sample_tokens, sample_with_processors, token_logprobs
+from ...sampling.logprobs import gpu_rows_at_once
+from .absent_gpu import compile_for
+from .thunks import count_launches, read_dump
+
+# A sampler's name ends with its kind.
+_NAMES = {
+    pool_rows: "pooler",
+    sample_tokens: "",
+    sample_with_processors: "adjusted_",
+    token_logprobs: "token_logprobs",
+    prompt_logprobs: "prompt_logprobs",
+}
+# The first array that XLA's own sort or CUB's returns.
+_SORT = re.compile(r'= \(?\w+\[([\d,]+)\][^\n]*?(?: sort\(|custom_call_target="[^"]*(?i:sort))')
+
+
+class SamplerProgram(NamedTuple):
+    name: str
+    rows: int  # requests; or for a prompt's logprobs, tokens
+    function: Program
+    static: tuple[Any, ...]
+    arguments: tuple[Any, ...]  # the shapes on one device
+
+
+def sampler_programs(plan: RunnerPlan) -> list[SamplerProgram]:
+    """Returns those of the engine's programs that follow the model's, by kind and then by size."""
+    keys = all_programs(plan)
+    found = []
+    for program, prefix in _NAMES.items():
+        for key in sorted((key for key in keys if key.program is program), key=lambda key: key.static[::-1]):
+            rows, *kind = key.static
+            name = prefix + "".join(one.name.lower() for one in kind)
+            found.append(SamplerProgram(name, rows, program, key.static, arguments_of(plan, key)))
+    return found
+
+
+def report_on_samplers(gpu: str, plan: RunnerPlan, chosen: Sequence[SamplerProgram]) -> Iterator[dict[str, Any]]:
+    """Several compile at once: they have no Pallas kernel, whose compiler prints its report for the whole process."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield from pool.map(lambda program: _report(gpu, plan, program), chosen)
+
+
+def sorts_vocabulary(hlo: str, vocab_size: int, rows: int) -> bool:
+    """True if a sort takes as many values as all the rows' logits, in whatever shape."""
+    return any(math.prod(map(int, shape.split(","))) >= rows * vocab_size for shape in _SORT.findall(hlo))
+
+
+def _report(gpu: str, plan: RunnerPlan, program: SamplerProgram) -> dict[str, Any]:
+    arguments = lay_out(program.function, plan.spec, *program.arguments)
+    function = jitted(program.function, plan.spec, *program.static)
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = compile_for(gpu, function, *arguments, xla_dump_to=folder)
+        thunks = read_dump(Path(folder))
+    hlo = compiled.as_text()
+    launches = count_launches(thunks, hlo)
+    rows_at_once = min(program.rows, gpu_rows_at_once(plan.config.vocab_size, plan.weights))
+    return {
+        "name": program.name,
+        "rows": program.rows,
+        "temp_bytes": compiled.memory_analysis().temp_size_in_bytes,
+        "executed_launches": launches.executed,
+        "launches_outside_command_buffers": launches.outside_command_buffers,
+        "sorts_vocabulary": sorts_vocabulary(hlo, plan.config.vocab_size, rows_at_once),
+    }

@@ -1,0 +1,1 @@
+"""Requests that end with their prompts: embeddings, classes and scores."""

@@ -1,0 +1,215 @@
+"""Requests for embeddings, classes and scores, and their results. It runs none of them, so any client can."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...utils import checks
+from ..inputs.input_processor import InputProcessor, one_each
+from ..inputs.named_prompts import NamedPrompts, text_of, with_prefix
+from ..inputs.pairs import PairReader
+from ..inputs.prompt_reader import TokenizedPrompt
+from ..inputs.prompts import as_prompt_list
+from ..inputs.tokenization import Tokenization, read_tokenization
+from ..outputs.pooling_results import PoolingOutput, PoolingRequestOutput, ScoringRequestOutput
+from ..params import PoolingParams
+from ..records import PoolingValues
+from ..request import RequestGroup
+
+_MIN_NORM = 1e-8  # as in PyTorch's cosine
+# By sentence-transformers' names. Distances are negated, so that a higher score is always a better match.
+_SIMILARITIES: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {
+    "cosine": lambda one, other: one @ other / max(float(np.linalg.norm(one) * np.linalg.norm(other)), _MIN_NORM),
+    "dot": np.dot,
+    "euclidean": lambda one, other: -np.linalg.norm(one - other),
+    "manhattan": lambda one, other: -np.abs(one - other).sum(),
+}
+
+
+class PoolingShape(NamedTuple):
+    task: str  # "embed" or "classify"
+    size: int  # dimensions or labels
+    use_activation: bool  # unless a request says otherwise
+    prompts: NamedPrompts
+    padding_id: int | None = None  # left off the end of a prompt
+    truncate_dim: int | None = None  # the dimensions that are kept unless a request says otherwise; None: all
+    similarity: str = "cosine"
+
+
+class _Input(NamedTuple):
+    prompt: TokenizedPrompt
+    pooling: PoolingValues
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    groups: list[RequestGroup]
+    pairs: list[tuple[int, int]] | None  # the indices of the embeddings to compare; None: each group is a pair
+    similarity: str
+
+    def outputs(self) -> list[ScoringRequestOutput]:
+        """Once all its groups have finished."""
+        results = pooled_outputs(self.groups)
+        if self.pairs is not None:
+            results = [_compare(self.similarity, results[query], results[document]) for query, document in self.pairs]
+        return list(map(ScoringRequestOutput.from_base, results))
+
+
+class PoolingProcessor:
+    def __init__(self, input_processor: InputProcessor, shape: PoolingShape | None) -> None:
+        """`shape` is None for a model that doesn't pool."""
+        self.shape = shape
+        self._input_processor = input_processor
+        self._reader = input_processor.reader.for_pooling()
+        self._pair_reader = PairReader(self._reader)
+
+    def process(
+        self,
+        prompts: Any,  # one, or a list
+        params: Any = None,  # one for all, or a list
+        loras: Any = None,  # likewise
+        *,
+        task: str | None = None,  # None: the model's own
+        priority: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestGroup]:
+        shape = self._check_task(task)
+        prompts = as_prompt_list(prompts)
+        each_params = list(map(self._read_params, one_each("pooling_params", params, len(prompts))))
+        tokenization = read_tokenization(tokenization_kwargs)
+        texts = []
+        for index, (prompt, own) in enumerate(zip(prompts, each_params, strict=True)):
+            prefix = shape.prompts.choose(own.prompt_name)
+            texts.append(self._read_text(f"prompt {index}", prompt, prefix, own, tokenization))
+        return self._make_groups(texts, loras, priority)
+
+    def process_pairs(
+        self,
+        queries: Any,  # one, or one for each document
+        documents: Any,
+        params: Any = None,
+        lora: Any = None,
+        *,
+        priority: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> Scoring:
+        """A cross-encoder reads each pair. An embedding model reads each text, and the vectors are compared."""
+        shape = self._check_task(None)
+        if shape.task == "classify" and shape.size != 1:
+            raise ValueError(f"score needs a classifier with one label, and this one has {shape.size}; use classify")
+        queries = as_prompt_list(queries)
+        documents = as_prompt_list(documents)
+        if len(queries) not in (1, len(documents)):
+            raise ValueError(f"score got {len(queries)} queries for {len(documents)} documents; give one, or one each")
+        params = self._read_params(params)
+        tokenization = read_tokenization(tokenization_kwargs)
+        indices = [(index % len(queries), index) for index in range(len(documents))]
+        if shape.task == "classify":
+            pairs = None
+            texts = [
+                self._read_pair(index, queries[query], documents[index], params, tokenization)
+                for query, index in indices
+            ]
+        else:
+            pairs = [(query, len(queries) + document) for query, document in indices]
+            query_prefix, document_prefix = shape.prompts.choose_pair(params.prompt_name)
+            texts = [
+                self._read_text(f"{role} {index}", text, prefix, params, tokenization)
+                for role, prefix, own in (("query", query_prefix, queries), ("document", document_prefix, documents))
+                for index, text in enumerate(own)
+            ]
+        return Scoring(self._make_groups(texts, lora, priority), pairs, shape.similarity)
+
+    def _read_text(
+        self, name: str, prompt: Any, prefix: str, params: PoolingParams, tokenization: Tokenization
+    ) -> _Input:
+        if text_of(prompt) is not None:
+            self._check_task(None).prompts.check_text(name, params.prompt_name)
+        elif params.prompt_name:
+            raise ValueError(f"{name} is not text, so it can't have prompt_name={checks.brief(params.prompt_name)}")
+        else:
+            prefix = ""
+        tokenized = self._reader.read(name, with_prefix(prefix, prompt), tokenization, min_output_tokens=0)
+        return _Input(tokenized, self._pooling_values(params, prefix, tokenization))
+
+    def _read_pair(
+        self, index: int, query: Any, document: Any, params: PoolingParams, tokenization: Tokenization
+    ) -> _Input:
+        prompts = self._check_task(None).prompts
+        prefix = prompts.choose(params.prompt_name)
+        prompts.check_text(f"pair {index}", params.prompt_name)
+        tokenized = self._pair_reader.read(index, with_prefix(prefix, query), document, tokenization)
+        return _Input(tokenized, self._pooling_values(params, prefix, tokenization))
+
+    def _make_groups(self, inputs: Sequence[_Input], loras: Any, priority: Any) -> list[RequestGroup]:
+        padding_id = self._check_task(None).padding_id
+        prompts = [_without_padding(one.prompt, padding_id) for one in inputs]
+        return self._input_processor.make_readers(prompts, [one.pooling for one in inputs], loras, priority)
+
+    def _check_task(self, task: str | None) -> PoolingShape:
+        if self.shape is None:
+            raise ValueError('this model only generates; for the embedding of its last token, pass runner="pooling"')
+        checks.one_of("the pooling task", task, ("embed", "classify", None))
+        if task not in (None, self.shape.task):
+            advice = 'pass convert="embed" to leave its classifier out' if task == "embed" else "it has no classifier"
+            raise ValueError(f"this model can {self.shape.task}, but not {task}; {advice}")
+        return self.shape
+
+    def _read_params(self, params: PoolingParams | None) -> PoolingParams:
+        """Returns a checked copy."""
+        checks.instance("pooling_params", params, PoolingParams | None, "a PoolingParams")
+        params = PoolingParams() if params is None else params.clone()
+        shape = self._check_task(params.task)
+        if params.dimensions is not None and shape.task != "embed":
+            raise ValueError(f"dimensions={params.dimensions} applies to embeddings, and this model classifies")
+        checks.optional_integer("dimensions", params.dimensions, 1, shape.size)
+        return params
+
+    def _pooling_values(self, params: PoolingParams, prefix: str, tokenization: Tokenization) -> PoolingValues:
+        shape = self._check_task(None)
+        return PoolingValues(
+            dimensions=params.dimensions or min(shape.truncate_dim or shape.size, shape.size),
+            use_activation=shape.use_activation if params.use_activation is None else params.use_activation,
+            # sentence-transformers doesn't normalise what truncate_dim leaves, unless its caller asks.
+            cuts_last=params.dimensions is None and params.use_activation is None,
+            num_unpooled=shape.prompts.count_unpooled(prefix, self._reader, tokenization.add_special_tokens),
+        )
+
+
+def pooled_outputs(groups: Sequence[RequestGroup]) -> list[PoolingRequestOutput[PoolingOutput]]:
+    """Of finished groups. It raises if one has failed."""
+    outputs = []
+    for index, group in enumerate(groups):
+        [request] = group.requests
+        if request.completion.pooled is None:
+            raise RuntimeError(f"prompt {index} can't be read: {request.completion.error}")
+        output = PoolingRequestOutput(
+            request_id=request.id,
+            outputs=PoolingOutput(request.completion.pooled),
+            prompt_token_ids=request.prompt_ids,
+            num_cached_tokens=request.num_cached_tokens or 0,
+        )
+        outputs.append(output)
+    return outputs
+
+
+def _without_padding(prompt: TokenizedPrompt, padding_id: int | None) -> TokenizedPrompt:
+    """transformers' decoders classify by the last token before it, even where it is also the end of text."""
+    length = len(prompt.token_ids)
+    while length > 1 and prompt.token_ids[length - 1] == padding_id:
+        length -= 1
+    return prompt if length == len(prompt.token_ids) else prompt._replace(token_ids=prompt.token_ids[:length])
+
+
+def _compare(
+    similarity: str, query: PoolingRequestOutput[PoolingOutput], document: PoolingRequestOutput[PoolingOutput]
+) -> PoolingRequestOutput[PoolingOutput]:
+    first, second = (one.outputs.data.astype(np.float64) for one in (query, document))
+    return PoolingRequestOutput(
+        request_id=f"{query.request_id}_{document.request_id}",
+        outputs=PoolingOutput(np.array([_SIMILARITIES[similarity](first, second)], np.float32)),
+        prompt_token_ids=query.prompt_token_ids + document.prompt_token_ids,
+        num_cached_tokens=query.num_cached_tokens + document.num_cached_tokens,
+    )

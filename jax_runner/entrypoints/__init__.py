@@ -1,0 +1,1 @@
+"""`LLM` and `AsyncLLM`, and the code that puts an engine together for them."""

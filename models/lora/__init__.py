@@ -1,0 +1,1 @@
+"""LoRA adapters: reading PEFT's, and training one."""

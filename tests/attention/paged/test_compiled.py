@@ -1,0 +1,71 @@
+"""The kernels compile for GPUs that aren't here. A kernel can interpret correctly and still not compile."""
+
+import pytest
+
+from jax_runner.attention.paged.mosaic.attention_kernel import Registers
+from jax_runner.attention.paged.suite import CASES
+from tests.attention.paged.compiling import (
+    SERVED,
+    compiled,
+    expected_kernels,
+    kernels_of,
+    served_kernels,
+    suite_kernels,
+)
+from tests.support.compiling import needs_plugin
+from tests.support.helpers import mostly_slow
+
+pytestmark = needs_plugin
+OTHERS = [name for name in SERVED if name != "Llama-8B"]
+PARTS = [["Llama-8B"], *(OTHERS[first::8] for first in range(8))]  # a process each
+
+
+def names_of(report):
+    return {kernel["name"] for kernel in report["kernels"]}
+
+
+def faults(reports):
+    return [
+        (report["name"], kernel)
+        for report in reports
+        for kernel in report["kernels"]
+        if kernel["spill_bytes"] or kernel["is_serialised"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "backend"),
+    [
+        pytest.param("h100", "mosaic", marks=pytest.mark.oldest),
+        pytest.param("a100", "triton", marks=pytest.mark.oldest),
+        pytest.param("h100", "triton", marks=pytest.mark.slow),
+        pytest.param("a6000", "triton", marks=pytest.mark.slow),
+        pytest.param("b200", "triton", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("part", mostly_slow(range(len(PARTS)), quick=[0]))
+def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, backend, part):
+    names = PARTS[part]
+    reports = compiled(served_kernels, gpu, backend, names)
+    assert [report["name"] for report in reports] == names
+    assert not faults(reports)
+    for report in reports:
+        config, query_len, write_cache, _ = SERVED[report["name"]]
+        assert names_of(report) == expected_kernels(config, write_cache, prefills=True, decodes=query_len > 0)
+        head_dim = config.head_dim
+        if backend == "mosaic" and head_dim != 256:
+            # Its three warpgroups can only divide the registers that they were launched with.
+            [prefill] = [kernel for kernel in report["kernels"] if kernel["name"] == "prefill_kernel"]
+            registers = Registers.for_heads(head_dim)
+            assert 3 * prefill["registers"] == 2 * registers.compute + registers.producer
+        assert report["aliased_bytes"] == report["cache_bytes"]
+        assert report["temp_bytes"] < report["cache_bytes"] / 64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(4))
+def test_mosaic_compiles_for_every_case_of_the_suite(part):
+    names = list(CASES)[part::4]
+    reports = compiled(suite_kernels, "h100", "mosaic", names)
+    assert list(map(names_of, reports)) == [kernels_of(CASES[name]) for name in names]
+    assert not faults(reports)

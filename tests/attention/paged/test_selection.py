@@ -1,0 +1,201 @@
+"""A GPU is stood in for by the CPU with a compute capability, whose kernels are interpreted."""
+
+import dataclasses
+import functools
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from jax_runner.attention import AttentionConfig, Rope, select_backend
+from jax_runner.attention.paged import selection, triton
+from jax_runner.attention.paged.backend import get_backend
+from jax_runner.attention.paged.suite import CASES, long_rope
+from jax_runner.entrypoints import assembly
+
+SHAPE = {"num_heads": 1, "num_kv_heads": 1, "head_dim": 64}
+
+
+@pytest.mark.parametrize(
+    ("capability", "shape", "expected"),
+    [
+        ("9.0", {"head_dim": 128, "rope": Rope((1.0,) * 48)}, "mosaic:h100 triton:h100 xla:h100"),
+        ("9.0", {"kv_cache_dtype": "fp8"}, "mosaic:h100 triton:h100 xla:h100"),
+        ("9.0", {"head_dim": 32, "is_causal": False}, "mosaic:h100 triton:h100 xla:h100"),
+        ("9.0", {"head_dim": 80}, "triton:h100 xla:h100"),
+        ("9.0", {"rope": Rope((1.0,) * 10)}, "triton:h100 xla:h100"),
+        ("9.0", {"head_dim": 512, "rope": Rope((1.0,) * 256)}, "mosaic:h100 triton:h100 xla:h100"),
+        ("9.0", {"head_dim": 512, "rope": Rope((1.0,) * 64)}, "triton:h100 xla:h100"),
+        ("9.0", {"head_dim": 1024}, "xla:h100"),
+        ("9.0", {"head_dim": 24}, "xla:h100"),
+        ("9.0", {"dtype": "float32"}, "xla:h100"),
+        ("8.0", {}, "triton:a100 xla:a100"),
+        ("8.9", {}, "triton:a6000 xla:a6000"),
+        ("10.0", {}, "triton:b200 xla:b200"),
+        ("12.0", {}, "triton:a6000 xla:a6000"),
+        ("7.5", {}, "xla:t4"),
+        (None, {}, "xla:h100"),
+    ],
+)
+def test_candidates_follow_the_gpu_and_the_shape(capability, shape, expected):
+    found = selection.candidates(AttentionConfig(**SHAPE | shape), capability)
+    assert " ".join(f"{config.backend}:{config.gpu}" for config in found) == expected
+
+
+def test_a_named_backend_says_why_it_cannot():
+    with pytest.raises(ValueError, match=r"'mosaic' needs a Hopper GPU, and this one has compute capability 8\.0"):
+        selection.configure(AttentionConfig(**SHAPE), "mosaic", "8.0")
+
+
+@pytest.fixture
+def hopper(monkeypatch, device):
+    """Mosaic really fails to compile here, and Triton runs."""
+    if device.platform != "cpu":
+        pytest.skip("stands in for a GPU")
+    configure = selection.configure
+
+    def interpreting_triton(config, name, capability):
+        return dataclasses.replace(configure(config, name, capability), num_sms=2, interpret=name == "triton")
+
+    monkeypatch.setattr(selection, "compute_capability", lambda device: "9.0")
+    monkeypatch.setattr(selection, "configure", interpreting_triton)
+
+
+def test_auto_passes_over_a_backend_that_does_not_compile(hopper):
+    config = AttentionConfig(**SHAPE, rope=long_rope(32))
+    with pytest.warns(UserWarning, match="the mosaic attention backend failed on cpu") as warnings:
+        assert select_backend(config).backend == "triton"
+    assert len(warnings) == 1
+    with pytest.raises(ValueError, match="attention_backend='mosaic' failed on cpu"):
+        select_backend(config, "mosaic")
+
+
+@pytest.mark.parametrize(("kernel", "scale"), [pytest.param("prefill", 0.11, marks=pytest.mark.slow), ("decode", 0.12)])
+def test_auto_passes_over_a_backend_that_is_wrong(hopper, monkeypatch, kernel, scale):
+    right, config = getattr(triton, kernel), AttentionConfig(**SHAPE, scale=scale)
+    monkeypatch.setattr(triton, kernel, lambda config, *rest: right(dataclasses.replace(config, scale=0.2), *rest))
+    monkeypatch.setattr(get_backend("mosaic"), "unsupported", lambda config, capability: "is left out")
+    with pytest.warns(UserWarning, match=r"the triton attention backend disagrees with XLA on cpu: output\["):
+        assert select_backend(config).backend == "xla"
+    with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
+        select_backend(config, "triton")
+
+
+@pytest.mark.slow
+def test_the_trial_runs_the_decode_kernel_of_drafts(hopper, monkeypatch):
+    right = triton.decode
+
+    def wrong_with_drafts(config, rows, cache, plan, *rest):
+        scale = 0.2 if plan.metadata.decode_query_len > 1 else config.scale
+        return right(dataclasses.replace(config, scale=scale), rows, cache, plan, *rest)
+
+    monkeypatch.setattr(triton, "decode", wrong_with_drafts)
+    config = AttentionConfig(**SHAPE, scale=0.13)
+    assert select_backend(config, "triton", decode_query_lens=[1]).backend == "triton"
+    with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
+        select_backend(config, "triton")
+    with pytest.raises(ValueError, match=r"decode_query_lens must hold 1 to 8, not \[9\]"):
+        select_backend(config, decode_query_lens=[9])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "fault", "fields"),
+    [
+        ("decode", lambda right, *arguments: right(*arguments[:-1], None), {"has_sinks": True}),
+        ("prefill", lambda right, *arguments: right(*arguments[:-1], None), {"has_sinks": True, "scale": 0.1}),
+        ("rotate_queries", lambda right, config, queries, plan: queries, {"rope": long_rope(16)}),
+    ],
+)
+def test_the_trial_finds_dropped_sinks_and_unrotated_queries(hopper, monkeypatch, kernel, fault, fields):
+    monkeypatch.setattr(triton, kernel, functools.partial(fault, getattr(triton, kernel)))
+    with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
+        select_backend(AttentionConfig(**SHAPE, **fields), "triton", decode_query_lens=[1])
+
+
+def test_an_encoders_trial_finds_a_causal_mask_and_runs_no_decode(hopper, monkeypatch):
+    right = triton.prefill
+    monkeypatch.delattr(triton, "decode")
+    monkeypatch.setattr(
+        triton, "prefill", lambda config, *rest: right(dataclasses.replace(config, is_causal=True), *rest)
+    )
+    with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
+        select_backend(AttentionConfig(**SHAPE, is_causal=False), "triton", decode_query_lens=[0])
+    with pytest.raises(ValueError, match=r"decode_query_lens must hold 1 to 8, not \[0\]"):
+        select_backend(AttentionConfig(**SHAPE), decode_query_lens=[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kernel", "scale"), [("prefill", 0.11), ("decode", 0.12)])
+def test_the_trial_runs_cross_attention(hopper, monkeypatch, kernel, scale):
+    right = getattr(triton, kernel)
+
+    def wrong_in_cross_attention(config, rows, cache, plan, *rest):
+        if plan.metadata.encoder_seq_lens is not None:
+            config = dataclasses.replace(config, scale=0.2)
+        return right(config, rows, cache, plan, *rest)
+
+    monkeypatch.setattr(triton, kernel, wrong_in_cross_attention)
+    config = AttentionConfig(**SHAPE, is_causal=False, scale=scale)
+    assert select_backend(config, "triton", decode_query_lens=[0]).backend == "triton"
+    with pytest.raises(ValueError, match=r"attention_backend='triton' disagrees .*, in cross-attention"):
+        select_backend(config, "triton", decode_query_lens=[1])
+
+
+@pytest.mark.slow
+def test_sound_kernels_pass_the_trial_of_cross_attention(hopper):
+    assert select_backend(AttentionConfig(**SHAPE, is_causal=False), "triton").backend == "triton"
+
+
+@pytest.mark.slow
+def test_wide_heads_with_a_scale_of_one_pass_the_trial(hopper):
+    config = dataclasses.replace(CASES["head size 512"].config, has_sinks=True, score_cap=50.0)
+    assert select_backend(config, "triton", decode_query_lens=[1]).backend == "triton"
+
+
+@pytest.mark.slow
+def test_the_trial_uses_an_fp8_cache(hopper, monkeypatch):
+    config = AttentionConfig(**SHAPE, rope=long_rope(32), kv_cache_dtype="fp8")
+    assert select_backend(config, "triton", decode_query_lens=[1]).backend == "triton"
+    right = triton.attention_kernel.widen
+    monkeypatch.setattr(triton.attention_kernel, "widen", lambda config, codes: right(config, codes & 0xFE))
+    with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
+        select_backend(dataclasses.replace(config, scale=0.15), "triton", decode_query_lens=[1])
+
+
+def test_the_trial_finds_a_replay_that_keeps_its_first_runs_inputs(hopper, monkeypatch):
+    right = triton.prefill
+    runs = []
+
+    def first_queries(queries):
+        runs.append(np.array(queries))
+        return runs[0]
+
+    def stale(config, rows, *rest):
+        return right(config, rows._replace(data=jax.pure_callback(first_queries, rows.data, rows.data)), *rest)
+
+    monkeypatch.setattr(triton, "prefill", stale)
+    with pytest.raises(ValueError, match=r"disagrees with XLA on cpu, when its program runs again \(run 2\)"):
+        select_backend(AttentionConfig(**SHAPE, scale=0.14), "triton", decode_query_lens=[1])
+    assert len(runs) == 4
+
+
+@pytest.mark.parametrize(
+    ("speculative_config", "expected"), [(None, {1}), ({"method": "ngram", "num_speculative_tokens": 3}, {4})]
+)
+def test_an_engine_tries_the_decode_kernel_that_it_will_use(make_llm, monkeypatch, speculative_config, expected):
+    tried = set()
+
+    def note(config, name, device, decode_query_lens, run_trial):
+        tried.update(decode_query_lens)
+        return select_backend(config, name, device, decode_query_lens=decode_query_lens)
+
+    monkeypatch.setattr(assembly, "select_backend", note)
+    make_llm(speculative_config=speculative_config).close()
+    assert tried == expected
+
+
+def test_a_missing_dialect_costs_only_its_backend(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax_runner.attention.paged.triton", None)
+    assert [config.backend for config in selection.candidates(AttentionConfig(**SHAPE), "9.0")] == ["mosaic", "xla"]

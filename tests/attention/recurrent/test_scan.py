@@ -1,0 +1,187 @@
+"""Every backend's scan, for both mixers, against the recurrence token by token in float64 NumPy."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from jax_runner.attention.recurrent import gated_delta, work
+from jax_runner.attention.recurrent.backend import RecurrentBackend, candidates
+from jax_runner.attention.recurrent.recurrence import run_scan
+from jax_runner.attention.recurrent.samples import (
+    NO_REQUEST,
+    ScanOutcome,
+    ScanRequest,
+    ScanSample,
+    scan_disagreement,
+    tolerance_for,
+)
+from jax_runner.diagnostics.check.measuring import capability
+from jax_runner.diagnostics.check.recurrent import PUBLISHED_SHAPES, TINY_SHAPE, token_by_token
+
+slow = pytest.mark.slow
+SHAPES = {"delta": TINY_SHAPE, "mamba": TINY_SHAPE._replace(has_delta_rule=False, num_heads=6, value_dim=36)}
+TOKENS = 160  # with five rows, as in the trial, so that all share one program
+BATCHES = {
+    "chunks' edges": [(5, 1, 9, 4), (0, 64, 0, 64), (4, 65, 3, 99), (2, 1, 0, 1), (3, 29, 6, 35)],
+    "padding between": [NO_REQUEST, (4, 2, 1, 9), NO_REQUEST, (0, 1, 2, 2), (3, 129, 0, 500)],
+    "one-token chunks": [(1, 1, 6, 7), (0, 1, 0, 5), (2, 1, 0, 0), (5, 33, 1, 40), (3, 1, 7, 7)],
+    "one prompt fills the bucket": [(2, 160, 5, 165), *[NO_REQUEST] * 4],
+    "all padding": [NO_REQUEST] * 5,
+}
+DECODES = [NO_REQUEST, (4, 1, 9, 3), (0, 1, 1, 1), NO_REQUEST, (2, 1, 0, 0), (6, 1, 70, 9)]
+each_scan = pytest.mark.parametrize(
+    ("mixer", "name"),
+    [
+        pytest.param(mixer, name, marks=[] if mixer == "delta" and name != "differentiable" else slow)
+        for mixer in SHAPES
+        for name in ("xla", "differentiable", "triton")
+    ],
+)
+
+
+def backend_for(shape, name):
+    if name == "differentiable":
+        return RecurrentBackend(differentiable=True, gpu=backend_for(shape, "xla").gpu)
+    backend = candidates(shape, name, capability())[0]
+    if backend.name != name:
+        pytest.skip(f"{name} doesn't run here")
+    return backend
+
+
+def draw(shape, rows, num_tokens=TOKENS, **options):
+    return ScanSample.draw(shape, [ScanRequest(*row) for row in rows], num_tokens, **options)
+
+
+def fault_of(sample, name):
+    backend = backend_for(sample.shape, name)
+    return scan_disagreement(sample.run(backend), token_by_token(sample), tolerance_for(sample.shape, backend))
+
+
+@each_scan
+def test_it_equals_the_recurrence(mixer, name):
+    faults = {batch: fault_of(draw(SHAPES[mixer], rows), name) for batch, rows in BATCHES.items()}
+    assert faults == dict.fromkeys(BATCHES)
+
+
+@each_scan
+def test_alike_keys_that_are_never_forgotten_lose_no_precision(mixer, name):
+    """A repeated token makes such keys, and the worst triangular system."""
+    sample = draw(SHAPES[mixer], BATCHES["one prompt fills the bucket"])
+    sample.tokens.keys[:] = sample.tokens.keys[0]
+    sample.tokens.log_decay[:] = 0
+    if sample.shape.has_delta_rule:
+        sample.tokens.beta[:] = 0.999
+    assert fault_of(sample, name) is None
+
+
+@each_scan
+@pytest.mark.parametrize("log_decay", [-3000.0, -np.inf])
+def test_small_decays_after_a_huge_one_lose_no_precision(mixer, name, log_decay):
+    sample = draw(SHAPES[mixer], BATCHES["one prompt fills the bucket"])
+    sample.tokens.log_decay[3::32] = log_decay
+    assert fault_of(sample, name) is None
+
+
+@each_scan
+def test_one_requests_nan_stays_its_own(mixer, name):
+    backend = backend_for(SHAPES[mixer], name)
+    sample = draw(SHAPES[mixer], BATCHES["chunks' edges"])
+    clean = sample.run(backend)
+    for field in jax.tree.leaves(sample.tokens):
+        field[1:65] = np.nan
+    outputs = clean.outputs.copy()
+    outputs[1:65] = np.nan
+    pool = clean.pool.copy()
+    pool[sample.num_slots] = np.nan
+    assert scan_disagreement(sample.run(backend), ScanOutcome(outputs, pool), tolerance=0) is None
+
+
+@slow
+@pytest.mark.parametrize("name", ["xla", "differentiable", "triton", "mosaic"])
+@pytest.mark.parametrize("mixer", SHAPES)
+def test_a_decode_bucket_with_more_dense_rows_than_requests(mixer, name, monkeypatch):
+    monkeypatch.setattr(work, "_MAX_BLOCKS", 8)  # so that each block takes several requests
+    shape = SHAPES[mixer]._replace(num_heads=2, num_groups=1, key_dim=64, value_dim=128)
+    backend = backend_for(shape, name)
+    sample = draw(shape, DECODES, num_tokens=len(DECODES), mixed=False)
+    tokens = jax.tree.map(lambda field: np.concatenate([field, np.full_like(field, 7)]), sample.tokens)
+    outputs, pool = run_scan(shape, backend, tokens, sample.pool.copy(), sample.metadata(), sample.num_slots, 1)
+    found = ScanOutcome(np.asarray(outputs[:4]), np.asarray(pool))
+    assert scan_disagreement(found, token_by_token(sample), tolerance_for(shape, backend)) is None
+    np.testing.assert_array_equal(outputs[4:], tokens.values[4:])
+
+
+@slow
+@pytest.mark.parametrize("name", ["xla", "triton", "mosaic"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("mixer", PUBLISHED_SHAPES)
+def test_heads_of_published_sizes(mixer, dtype, name, monkeypatch):
+    monkeypatch.setattr(work, "_MAX_BLOCKS", 2)  # so that each block takes several chunks and requests
+    shape = PUBLISHED_SHAPES[mixer]._replace(num_heads=3, num_groups=1, dtype=dtype)
+    assert fault_of(draw(shape, BATCHES["chunks' edges"]), name) is None
+
+
+@slow
+@pytest.mark.parametrize("name", ["xla", "triton"])
+def test_a_mixed_bucket_of_one_token(name):
+    assert fault_of(draw(TINY_SHAPE, [(1, 1, 2, 9)], num_tokens=1), name) is None
+
+
+@slow
+@pytest.mark.parametrize("mixer", SHAPES)
+def test_gradients_equal_the_recurrences_differences(mixer):
+    shape = SHAPES[mixer]._replace(dtype="float32")
+    sample = draw(shape, BATCHES["chunks' edges"])
+    metadata = sample.metadata()
+    rng = np.random.default_rng(1)
+    weights = rng.normal(size=sample.tokens.values.shape)
+
+    def loss(tokens):
+        backend = RecurrentBackend(differentiable=True)
+        return (run_scan(shape, backend, tokens, sample.pool.copy(), metadata, sample.num_slots, 5)[0] * weights).sum()
+
+    for field, gradient in jax.jit(jax.grad(loss))(sample.tokens)._asdict().items():
+        if gradient is not None:
+            direction = rng.normal(size=gradient.shape)
+            losses = []
+            for step in (1e-6, -1e-6):
+                moved = sample.tokens._replace(**{field: getattr(sample.tokens, field) + step * direction})
+                losses.append((token_by_token(dataclasses.replace(sample, tokens=moved)).outputs * weights).sum())
+            expected = (losses[0] - losses[1]) / 2e-6
+            assert (np.asarray(gradient) * direction).sum() == pytest.approx(expected, rel=1e-4), field
+
+
+@slow
+@pytest.mark.parametrize("name", ["xla", "differentiable"])
+@pytest.mark.parametrize("mixer", PUBLISHED_SHAPES)
+def test_xla_copies_no_pool(mixer, name):
+    shape = PUBLISHED_SHAPES[mixer]._replace(num_heads=2, num_groups=1)
+    backend = backend_for(shape, name)
+    sample = draw(shape, BATCHES["chunks' edges"])
+    pool = jax.ShapeDtypeStruct((8192, *shape.state_shape), "float32")
+    sizes = run_scan.lower(shape, backend, sample.tokens, pool, sample.metadata(), 0, 5).compile().memory_analysis()
+    assert sizes.alias_size_in_bytes == 4 * pool.size
+    assert sizes.temp_size_in_bytes < 4 * pool.size / 32
+
+
+def test_the_lists_of_work_hold_only_real_rows():
+    metadata = draw(TINY_SHAPE, BATCHES["padding between"]).metadata()
+    decodes, chunks = jax.jit(lambda: (work.list_decodes(metadata), work.list_chunks(metadata, 5, 64)))()
+    assert (decodes.total.tolist(), decodes.num_tokens.tolist()) == ([1], [1, 0, 0, 0, 0])
+    assert (chunks.total.tolist(), chunks.num_tokens.tolist()) == ([4], [2, 64, 64, 1, 0, 0, 0])
+    assert chunks.has_state.tolist()[:4] == [1, 0, 1, 1]
+
+
+def test_the_gated_delta_scan_takes_its_own_config():
+    config = gated_delta.GatedDeltaConfig(2, 4, key_dim=40, value_dim=20, conv_len=4, dtype="bfloat16")
+    assert (config.conv_state_shape, config.state_shape) == ((3, 240), (4, 20, 40))
+    sample = draw(TINY_SHAPE, BATCHES["chunks' edges"])
+    backend = backend_for(TINY_SHAPE, "xla")
+    inputs = gated_delta.DeltaInputs(**sample.tokens._asdict())
+    found = gated_delta.scan(config, inputs, sample.pool.copy(), sample.metadata(), sample.num_slots, 5, backend)
+    found = ScanOutcome(*map(np.asarray, found))
+    assert scan_disagreement(found, token_by_token(sample), tolerance_for(TINY_SHAPE, backend)) is None
+    with pytest.raises(ValueError, match="3 value heads can't share 2 key heads"):
+        dataclasses.replace(config, num_value_heads=3)

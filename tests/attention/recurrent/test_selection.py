@@ -1,0 +1,72 @@
+"""Which recurrent backend a device gets, and what happens when one fails its trial."""
+
+import dataclasses
+import types
+
+import jax
+import pytest
+
+from jax_runner.attention.recurrent import backend as selection
+from jax_runner.attention.recurrent import samples
+from jax_runner.attention.recurrent.backend import RecurrentBackend, select_recurrent_backend, untried_recurrent_backend
+from jax_runner.attention.recurrent.gated_delta import GatedDeltaConfig
+from jax_runner.attention.recurrent.mamba2 import Mamba2Config
+from jax_runner.attention.recurrent.trial import trial
+from jax_runner.diagnostics.check.recurrent import TINY_SHAPE
+
+DELTA = GatedDeltaConfig(16, 32, key_dim=128, value_dim=128, conv_len=4, dtype="bfloat16")
+MAMBA = Mamba2Config(num_heads=64, head_dim=64, state_size=128, num_groups=1, conv_len=4, dtype="bfloat16")
+H100 = types.SimpleNamespace(platform="gpu", compute_capability="9.0")
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "capability", "expected"),
+    [
+        (DELTA, "auto", "9.0", "mosaic"),
+        (MAMBA, "auto", "9.0", "mosaic"),
+        (DELTA, "triton", "9.0", "triton"),
+        (DELTA, "xla", "9.0", "xla"),
+        (DELTA, "auto", "8.6", "triton"),
+        (MAMBA, "auto", "10.0", "triton"),
+        (DELTA, "auto", "7.5", "xla"),
+        (DELTA, "auto", None, "xla"),
+        (DELTA, "triton", None, "triton"),
+        (dataclasses.replace(MAMBA, head_dim=80), "mosaic", "9.0", "triton"),
+        (dataclasses.replace(MAMBA, state_size=256), "mosaic", "9.0", "xla"),
+    ],
+)
+def test_a_backend_that_cannot_run_gives_way_to_the_next(config, name, capability, expected):
+    backend = untried_recurrent_backend(config, name, capability)
+    assert backend.name == expected
+    assert backend.interpret == (capability is None and expected != "xla")
+    assert backend.has_static_loops == (capability is not None)
+
+
+def test_bad_choices_are_refused():
+    with pytest.raises(ValueError, match="attention_backend='flash' is not supported"):
+        untried_recurrent_backend(DELTA, "flash", None)
+    with pytest.raises(ValueError, match="only the 'xla' recurrent backend is differentiable"):
+        RecurrentBackend(name="triton", differentiable=True)
+
+
+def test_a_failed_trial_warns_unless_the_backend_was_named(monkeypatch):
+    monkeypatch.setattr(selection, "trial", lambda shape, backend, _: "failed" if backend.name == "mosaic" else None)
+    with pytest.warns(UserWarning, match="the mosaic recurrent backend failed; trying the next"):
+        assert select_recurrent_backend(DELTA, "auto", H100) == RecurrentBackend(name="triton", gpu="h100")
+    with pytest.raises(ValueError, match="attention_backend='mosaic' for recurrent layers failed"):
+        select_recurrent_backend(DELTA, "mosaic", H100)
+
+
+@pytest.mark.parametrize(("fault", "message"), [(None, None), ("states", "states are off"), ("crash", "no ptxas")])
+def test_the_trial_finds_faults(fault, message, monkeypatch):
+    def faulty_scan(shape, backend, *arguments, run_scan=samples.run_scan):
+        outputs, pool = run_scan(shape, backend, *arguments)
+        if backend.name == "xla" or fault is None:
+            return outputs, pool
+        if fault == "crash":
+            raise RuntimeError("no ptxas")
+        return outputs, 1.05 * pool
+
+    monkeypatch.setattr(samples, "run_scan", faulty_scan)
+    failure = trial.__wrapped__(TINY_SHAPE, RecurrentBackend(name="triton"), jax.devices("cpu")[0])
+    assert failure is None if message is None else message in failure

@@ -1,0 +1,31 @@
+"""The experts' part of `jax-runner check`, at a CPU's tiny sizes."""
+
+import pytest
+
+from jax_runner.diagnostics.check import experts as part
+from jax_runner.diagnostics.check.worker import run_tasks
+from tests.diagnostics.check.checking import results_of
+
+
+@pytest.fixture(autouse=True)
+def on_a_cpu(device):
+    if device.platform != "cpu":
+        pytest.skip("a GPU would run it at full size")
+
+
+def test_it_compares_and_times_against_the_card():
+    results = results_of(part.compare("triton"), part.compare_in_a_large_stack(), part.time_experts())
+    assert len(results) == 5
+    decode, prefill = results["triton, decode of 1"], results["triton, prefill of 32"]
+    # Two chosen experts of three 64 x 64 matrices, whatever the padding.
+    assert decode["gb_per_s"] * decode["ms"] * 1e6 == pytest.approx(2 * 3 * 64 * 64 * 2)
+    assert prefill["tflop_per_s"] * prefill["ms"] * 1e9 == pytest.approx(32 * 2 * 3 * 64 * 64 * 2)
+    assert decode["share_of_copy"] == decode["gb_per_s"] / 2
+    assert prefill["share_of_matmul"] == prefill["tflop_per_s"] / 4
+
+
+def test_a_wrong_result_is_reported(monkeypatch):
+    reference = part.dense_experts
+    monkeypatch.setattr(part, "dense_experts", lambda sample: 1.1 * reference(sample))
+    [result] = run_tasks(part.compare("triton"))
+    assert "values differ" in result["error"]

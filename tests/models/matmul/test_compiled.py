@@ -1,0 +1,78 @@
+"""The kernels compile at published sizes for GPUs that aren't here, and Mosaic's code passes the suite, emulated."""
+
+import pytest
+
+from jax_runner.diagnostics.inspect.cards import CARDS, COMPILING_ONLY
+from jax_runner.models.matmul.mosaic.blocking import BLOCKS_PER_SM
+from jax_runner.models.matmul.suite import EXPERT_CASES
+from jax_runner.utils.isolation import isolated
+from tests.models.matmul import compiling
+from tests.models.matmul.activations import GATES
+from tests.ptx.kernel import EMULATING
+from tests.ptx.memory import SHARED_START
+from tests.support.compiling import needs_plugin
+from tests.support.helpers import mostly_slow
+
+pytestmark = [needs_plugin, pytest.mark.oldest]
+RUNS = {
+    "middle heights": [("Qwen3-30B-A3B", num_tokens) for num_tokens in (32, 128, 256, 512)],
+    "all at decode": [(model, 8) for model in compiling.PUBLISHED],
+    "all at prefill": [(model, 8192) for model in compiling.PUBLISHED],
+    "odd sizes": [(model, size) for model in ("gpt-oss-120b, halved", "Gemma 4, quartered") for size in (8, 8192)],
+}
+TARGETS = [
+    *(("h100", "mosaic", runs) for runs in RUNS if runs != "odd sizes"),
+    *(("a100", "triton", runs) for runs in ("middle heights", "all at decode", "all at prefill")),
+    *((gpu, "triton", runs) for gpu in ("h100", "a6000", "b200") for runs in ("middle heights", "odd sizes")),
+]
+
+
+def in_own_process(generator, *arguments, variables=EMULATING):
+    return list(isolated(f"{compiling.__name__}:{generator.__name__}", *arguments, variables=variables))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpu", "backend", "runs"), TARGETS)
+def test_a_layer_is_one_command_buffer_and_nothing_spills(gpu, backend, runs):
+    reports = in_own_process(compiling.published_layers, gpu, backend, RUNS[runs], variables=COMPILING_ONLY)
+    assert len(reports) == len(RUNS[runs])
+    for report in reports:
+        kernels = [kernel for kernel in report["kernels"] if "matmul_kernel" in kernel["name"]]
+        assert report["backend"] == backend
+        assert len(kernels) == 2, report
+        assert not any(kernel["spill_bytes"] or kernel["is_serialised"] for kernel in kernels), report
+        assert report["command_buffers"] == 1, report
+        assert report["launches_outside_command_buffers"] == report["loops_and_branches"] == 0, report
+        if report["num_tokens"] == 8:
+            shape = compiling.PUBLISHED[report["model"]].shape
+            assert report["launches"] <= (6 if backend == "mosaic" else 7), report  # Triton's rows are padded first
+            # No room for a copy of even a tenth of the layer.
+            assert report["temp_bytes"] < shape.num_experts * shape.hidden_size * shape.intermediate_size // 2, report
+
+
+def assert_sound(reports):
+    assert reports
+    assert [report for report in reports if report["fault"]] == []
+    for report in reports:
+        assert [launch["is_dependent"] for launch in report["launches"]] == [True, True]
+        for launch in report["launches"]:
+            assert BLOCKS_PER_SM * (launch["shared_bytes"] + SHARED_START) <= CARDS["h100"].shared_bytes_per_sm
+
+
+@pytest.mark.parametrize("part", mostly_slow(["decode", "others"], quick=["decode"]))
+def test_emulated_mosaic_matches_float64(part):
+    names = [name for name in EXPERT_CASES if (name == "decode") == (part == "decode")]
+    assert_sound(in_own_process(compiling.emulated_cases, names))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gate", GATES)
+def test_emulated_mosaic_takes_other_activations(gate):
+    assert_sound(in_own_process(compiling.emulated_cases, ["decode"], gate))
+
+
+@pytest.mark.slow
+def test_every_wait_is_needed_and_its_loss_is_caught():
+    for fault, messages in in_own_process(compiling.planted_faults, "prefill"):
+        assert messages, fault
+        assert all(messages), (fault, messages)

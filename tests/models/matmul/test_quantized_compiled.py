@@ -1,0 +1,110 @@
+"""The quantized kernels compile at published sizes for absent GPUs, and Mosaic's code passes the suite, emulated."""
+
+import pytest
+
+from jax_runner.attention.paged.tiles import GPUS
+from jax_runner.diagnostics.inspect.cards import CARDS, COMPILING_ONLY
+from jax_runner.utils.isolation import isolated
+from tests.models.matmul import compiling_quantized
+from tests.models.matmul.compiling_quantized import CASES, LLAMA
+from tests.ptx.kernel import EMULATING, REGISTERS_PER_SM
+from tests.ptx.memory import SHARED_START
+from tests.ptx.registers import NUM_THREADS
+from tests.support.compiling import needs_plugin
+from tests.support.helpers import mostly_slow
+
+pytestmark = [needs_plugin, pytest.mark.oldest]
+COMMON = ("fp8 by block", "int4 with zeros")
+RARER = ("fp8 by channel", "int4", "int4 in thirty-twos", "fp4")
+RUNS = {
+    "Llama": [(layer, scheme, size) for layer in LLAMA for scheme in COMMON for size in (8, 2048)],
+    "middle heights": [("down", scheme, size) for scheme in COMMON for size in (16, 32, 64, 96, 128)],
+    "rarer schemes": [("qkv", scheme, size) for scheme in RARER for size in (8, 16, 32, 2048)],
+    "Qwen3's experts": [("Qwen3-30B-A3B", scheme, size) for scheme in COMMON for size in (8, 128, 256, 512, 8192)],
+    "gpt-oss": [(model, "fp4", size) for model in ("gpt-oss-20b", "gpt-oss-120b, halved") for size in (8, 256, 8192)],
+}
+TARGETS = [("h100", "mosaic"), *((gpu, "triton") for gpu in ("a100", "a6000", "b200"))]
+QUICK = ["dense, fp8 decode", "dense, int4 decode", "dense, fp4 decode"]
+
+
+def in_own_process(generator, *arguments, variables=EMULATING):
+    return list(isolated(f"{compiling_quantized.__name__}:{generator.__name__}", *arguments, variables=variables))
+
+
+def compiled(gpu, backend, runs):
+    reports = in_own_process(compiling_quantized.published_layers, gpu, backend, runs, variables=COMPILING_ONLY)
+    assert [report["backend"] for report in reports] == [backend] * len(runs)
+    return reports
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runs", RUNS)
+@pytest.mark.parametrize(("gpu", "backend"), TARGETS)
+def test_nothing_spills_and_no_weights_are_copied(gpu, backend, runs):
+    for report in compiled(gpu, backend, RUNS[runs]):
+        layer, _, num_tokens = report["run"]
+        products = [kernel for kernel in report["kernels"] if "matmul_kernel" in kernel["name"]]
+        assert len(products) == (1 if layer in LLAMA else 2), report
+        assert not any(kernel["spill_bytes"] or kernel["is_serialised"] for kernel in report["kernels"]), report
+        assert report["loops_and_branches"] == 0, report
+        if layer in LLAMA and num_tokens <= 32:
+            # The product and the sum of its splits. Triton's rows may be padded first.
+            assert report["launches"] <= (2 if backend == "mosaic" else 3), report
+            assert report["temp_bytes"] <= 8 << 20, report
+            assert report["blocks"]["dense_matmul_kernel"] >= GPUS[gpu].num_sms, report
+        elif num_tokens == 8:
+            assert report["launches"] <= (6 if backend == "mosaic" else 7), report
+            assert report["temp_bytes"] <= 8 << 20, report
+        for kernel in products if backend == "mosaic" else []:  # all of a persistent kernel's blocks run at once
+            blocks_per_sm = -(-report["blocks"][kernel["name"]] // GPUS[gpu].num_sms)
+            assert blocks_per_sm * NUM_THREADS * kernel["registers"] <= REGISTERS_PER_SM, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_triton_compiles_the_suite(gpu):
+    assert in_own_process(compiling_quantized.compiled_cases, gpu, "triton", variables=COMPILING_ONLY) == list(CASES)
+
+
+@pytest.mark.slow
+def test_xla_on_a_gpu_widens_a_block_at_a_time():
+    for report in compiled("t4", "xla", [("up", scheme, 32) for scheme in (*COMMON, "fp4")]):
+        assert report["temp_bytes"] <= 32 << 20, report
+
+
+@pytest.mark.parametrize("part", mostly_slow(["decode", "dense", "experts"], quick=["decode"]))
+def test_emulated_mosaic_matches_float64(part):
+    names = QUICK if part == "decode" else [name for name in CASES if name.startswith(part) and name not in QUICK]
+    reports = in_own_process(compiling_quantized.emulated_cases, names)
+    assert {report["case"] for report in reports} == set(names)
+    assert [report for report in reports if report["fault"]] == []
+    for report in reports:
+        assert report["launches"]
+        for launch in report["launches"]:
+            assert launch["is_dependent"]
+            if "matmul_kernel" in launch["name"]:  # its grid is for one SM
+                assert launch["blocks"] * (launch["shared_bytes"] + SHARED_START) <= CARDS["h100"].shared_bytes_per_sm
+                assert launch["blocks"] * NUM_THREADS * launch["registers"] <= REGISTERS_PER_SM
+
+
+@pytest.mark.slow
+def test_emulated_mosaic_reads_past_element_2_to_the_31():
+    schemes = ["fp8 by block", "int4 in thirty-twos", "fp4"]
+    assert in_own_process(compiling_quantized.far_layers, schemes) == [None] * len(schemes)
+
+
+@pytest.mark.slow
+def test_every_wait_is_needed_and_its_loss_is_caught():
+    runs = [
+        ("dense, int4 by channel, one token", "no wait for operands"),
+        ("dense, int4 by channel, one token", "no wait for a step's wgmmas"),
+        ("dense, fp8 in thirty-twos", "no wait for operands"),
+        ("dense, fp8 in thirty-twos", "no wait for a block's product"),
+        ("dense, fp8 in thirty-twos", "no fence after rounding"),
+        ("dense, fp8 prefill", "no wait for the prior kernel"),
+    ]
+    found = in_own_process(compiling_quantized.planted_faults, runs)
+    assert len(found) == len(runs)
+    for fault, messages in found:
+        assert messages, fault
+        assert all(messages), (fault, messages)

@@ -1,0 +1,101 @@
+"""Generators that compile for an absent GPU. `for_absent_gpu` runs each in a process of its own."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from jax_runner.config.engine import EngineConfig
+from jax_runner.diagnostics.inspect.absent_gpu import compile_for
+from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
+from jax_runner.diagnostics.inspect.inspection import plan_for
+from jax_runner.diagnostics.inspect.kernel_grids import GridReader
+from jax_runner.diagnostics.inspect.sampler_report import SamplerProgram, report_on_samplers, sampler_programs
+from jax_runner.diagnostics.shapes import SHAPES
+from jax_runner.engine.records import SamplerKind
+from jax_runner.models.loading.weights import abstract_model
+from jax_runner.models.registry import resolve_model
+from jax_runner.runner.device.startup import has_cuda_plugin
+from jax_runner.runner.distributed.partitions import BY_REPLICA
+from jax_runner.runner.step.cache_groups import CacheGroups
+from jax_runner.runner.step.forward import run_model
+from jax_runner.runner.step.program import jitted, program
+from jax_runner.runner.step.sampler import prompt_logprobs, sample_tokens, token_logprobs
+from jax_runner.utils.isolation import isolated
+
+needs_plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="needs JAX's CUDA plugin: the cuda12 or cuda13 extra")
+
+
+def for_absent_gpu(generator, *arguments):
+    return list(isolated(f"{__name__}:{generator.__name__}", *arguments, variables=COMPILING_ONLY))
+
+
+def sampling_programs():
+    """Yields the HLO of those that follow a model program."""
+    family, config = resolve_model(SHAPES["tiny"], "auto", on_gpu=True)
+    plan = plan_for("h100", abstract_model(config, family), EngineConfig())
+    bucket = plan.dispatcher.dispatch([512], has_prefill=True).bucket
+    weights, cache, state, upload, lora = plan.model_arguments(bucket)
+    traced = dataclasses.replace(plan.spec, groups=CacheGroups.of(config, 16, lambda layer: layer))
+    *_, last, states = jax.eval_shape(run_model.bind(traced, bucket), weights, cache, state, upload, lora)
+    sampler = compile_for("h100", jitted(sample_tokens, plan.spec, 32, SamplerKind.FILTERED), weights, state, last)
+    _, tokens, logits = sampler.out_info
+    yield sampler.as_text()
+    yield compile_for("h100", jitted(token_logprobs, plan.spec, 32), logits, tokens).as_text()
+    yield compile_for("h100", jitted(prompt_logprobs, plan.spec, 512), weights, states).as_text()
+
+
+def h100_plan(raw_config, **options):
+    family, config = resolve_model(raw_config, "auto", on_gpu=True)
+    return plan_for("h100", abstract_model(config, family), EngineConfig(**options), family)
+
+
+def llama_samplers(wanted):
+    """`wanted` are pairs of name and rows."""
+    plan = h100_plan(SHAPES["Llama-3.1-8B"])
+    by_name = {(program.name, program.rows): program for program in sampler_programs(plan)}
+    yield from report_on_samplers("h100", plan, [by_name[name, rows] for name, rows in wanted])
+
+
+def loops_and_sorts():
+    """Reports on loops of 5 and 10 trips, on one of 3 around one of 5, and on a sort."""
+
+    def loop(trips, logits):
+        return lax.fori_loop(0, trips, lambda _, values: jnp.sin(values), logits)
+
+    functions = [
+        lambda spec, *, logits: loop(5, logits),
+        lambda spec, *, logits: loop(10, logits),
+        lambda spec, *, logits: lax.fori_loop(0, 3, lambda _, values: loop(5, jnp.cos(values)), logits),
+        lambda spec, *, logits: jnp.sort(logits),
+    ]
+    logits = jax.ShapeDtypeStruct((4, SHAPES["tiny"]["vocab_size"]), "float32")
+    declare = program(arrays={"logits": BY_REPLICA}, returns=BY_REPLICA)
+    chosen = [SamplerProgram("planted", 4, declare(function), (), (logits,)) for function in functions]
+    yield from report_on_samplers("h100", h100_plan(SHAPES["tiny"]), chosen)
+
+
+def known_grids():
+    """A Triton kernel that is called on two grids, and a Mosaic one inside an inner jit."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+    from jax.experimental.pallas import triton as pltriton
+
+    def copy(source, target):
+        target[...] = source[...]
+
+    values = jax.ShapeDtypeStruct((128,), "float32")
+    by_triton = functools.partial(
+        pl.pallas_call, copy, values, name="by_triton_kernel", compiler_params=pltriton.CompilerParams()
+    )
+
+    def by_mosaic_kernel(source, target):
+        copy(source, target)
+
+    by_mosaic = jax.jit(plgpu.kernel(by_mosaic_kernel, out_type=values, grid=(7, 2), grid_names=("x", "y")))
+    reader = GridReader(jax.jit(lambda values: by_mosaic(by_triton(grid=(4,))(by_triton(grid=(3, 5))(values)))))
+    compile_for("h100", reader, values)
+    yield reader.blocks
