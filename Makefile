@@ -12,7 +12,7 @@ ON_LINUX := $(filter Linux,$(shell uname -s))
 HAS_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: run test test-slow test-oldest test-oldest-slow test-wheel notebooks lint
+.PHONY: run test test-slow test-slow-tenth test-oldest test-oldest-slow test-wheel notebooks lint
 
 run: .venv/.core $(if $(HAS_DRIVER),.venv/.cuda)
 	$(BIN)/jax-runner generate --model "$(MODEL)" --chat -- "$$PROMPT"
@@ -23,6 +23,10 @@ test: .venv/.dev $(if $(ON_LINUX),.venv/.cuda)
 
 test-slow:
 	$(MAKE) test ARGS="-m slow $(ARGS)"
+
+# The commit's hash chooses the tenth, so that CI comes to run every slow case. A copy without history takes the first.
+test-slow-tenth:
+	$(MAKE) test-slow ARGS="--verbose --tenth-for $$(git rev-parse HEAD || echo 0) $(ARGS)"
 
 # With every dependency at its lower bound. Mosaic and XLA differ between versions both ways, so it compiles programs too.
 test-oldest: .venv/.oldest

@@ -9,7 +9,7 @@ from tests.reference import SMOLLM2
 from tests.support import tiny, tiny_encoders
 from tests.support.hub import require_checkpoint
 
-pytest_plugins = ["tests.support.memory_maps", "tests.support.missing_packages", "tests.support.time_limit"]
+pytest_plugins = [f"tests.support.{name}" for name in ("memory_maps", "missing_packages", "slow_tenth", "time_limit")]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

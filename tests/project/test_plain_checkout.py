@@ -96,5 +96,25 @@ def test_a_smoke_test_that_hangs_in_native_code_ends_the_run(tmp_path, chosen, p
     assert f"{earlier_failure} failed: AssertionError" in done.stderr
 
 
+CASES = """
+import pytest
+@pytest.mark.parametrize("number", range(23))
+def test_chosen(number): pass
+def test_other(): pass
+"""
+
+
+def test_ten_commits_can_run_every_case_once_and_each_run_names_its_own(tmp_path):
+    (tmp_path / "pytest.ini").touch()
+    (tmp_path / "test_it.py").write_text(CASES)
+    arguments = "-m", "pytest", "-p", "tests.support.slow_tenth", "-v", "-k", "chosen", "--tenth-for"
+    numbers = []
+    for commit in (f"{0xA0A0 + offset:x}" for offset in range(10)):
+        printed = run_python(*arguments, commit, cwd=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
+        assert f"--tenth-for {int(commit, 16) % 10}" in printed
+        numbers += map(int, re.findall(r"test_chosen\[(\d+)\] PASSED", printed))
+    assert sorted(numbers) == list(range(23))
+
+
 def test_this_suite_has_the_time_limit(pytestconfig):
     assert pytestconfig.pluginmanager.has_plugin("tests.support.time_limit")
