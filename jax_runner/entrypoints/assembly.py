@@ -26,7 +26,6 @@ from ..engine.pooling.requests import PoolingProcessor, PoolingShape
 from ..engine.scheduler.router import ReplicaRouter
 from ..engine.scheduler.scheduler import Scheduler
 from ..models import Family, Model, ModelConfig
-from ..models.checkpoint.audio import feature_extractor
 from ..models.loading.updates import compile_updates
 from ..models.sharding.shards import Shards
 from ..runner.compiled_programs import CompiledPrograms, programs_for
@@ -41,10 +40,11 @@ from ..runner.memory.sizing import claim_share, fit_to_memory
 from ..runner.memory.weight_store import WeightStore
 from ..runner.memory.work_space import total_bytes
 from ..runner.model_runner import ModelRunner
+from ..runner.model_states import model_state_for
 from ..runner.plan import RunnerPlan, sketch_plan
 from ..runner.programs import all_programs, first_programs
 from ..runner.spec_decode.draft_model import DRAFT_QUERY_LEN
-from ..runner.step.routed_experts import routing_shape
+from ..runner.step.model_outputs import routing_shape
 from ..utils import checks, interrupts
 from .sources import ModelSource, open_draft_model, open_model
 
@@ -111,8 +111,7 @@ def start_engine(model: str | os.PathLike[str] | Model, **arguments: Any) -> Eng
 def _describe_model(model: Any, plan: RunnerPlan, options: EngineConfig) -> EngineModelConfig:
     config = plan.config
     tasks = ["generate"] if config.generates else []
-    if config.encoder is not None:
-        tasks.append("transcription")
+    tasks += plan.model_state.tasks
     if (pooling := _pooling_shape(config)) is not None:
         tasks.append(pooling.task)
     return EngineModelConfig(
@@ -176,10 +175,7 @@ def _start_runner(
         query_lens = {1 + options.speculation.num_drafts}
         if draft is not None:
             query_lens.add(DRAFT_QUERY_LEN)
-        if source.shapes.config.is_bidirectional:
-            query_lens = {0}  # an encoder's steps have only whole prompts
-        elif not layer.is_causal:
-            query_lens.add(0)  # Whisper's encoder and its cross-attention look alike here
+        query_lens = model_state_for(source.shapes.config).trial_query_lens(layer, query_lens)
         run_trial = DiskCache.from_settings().run_trial
         return select_backend(
             layer, options.attention_backend, placement.device, decode_query_lens=query_lens, run_trial=run_trial
@@ -250,10 +246,7 @@ def _start_input_processor(source: ModelSource, runner: ModelRunner, options: En
         base_files = while_unchanged(source.weight_files or list, lambda: store.leaves, plan.lora_layout)
         library = AdapterLibrary(plan.lora_layout, source.family, options.max_loras, base_files)
     config = plan.config
-    audio_reader = None
-    if config.encoder is not None:
-        start_id = config.origin and config.origin.text_config.get("decoder_start_token_id")
-        audio_reader = AudioReader(feature_extractor(config), start_id)
+    audio_input = plan.model_state.audio_input()
     pooled_text = None
     if (pooler := config.pooler) is not None:
         pooled_text = PooledText(options.max_model_len or pooler.max_seq_len, pooler.lowercases)
@@ -272,5 +265,5 @@ def _start_input_processor(source: ModelSource, runner: ModelRunner, options: En
         generates=config.generates,
         num_token_types=config.num_token_types,
         pooled_text=pooled_text,
-        audio_reader=audio_reader,
+        audio_reader=None if audio_input is None else AudioReader(*audio_input),
     )

@@ -16,11 +16,11 @@ from ..compilation.fingerprint import settings
 from ..compilation.threads import Compilation, Queue, compiler_threads
 from ..utils import interrupts
 from .distributed.placement import Placement
+from .forward import run_model
 from .plan import RunnerPlan
-from .programs import arguments_of
+from .programs import all_programs, model_program, shapes_to_lower
 from .step.buckets import Mode
-from .step.forward import run_model
-from .step.program import ProgramKey, jitted, lay_out
+from .step.program import ProgramKey, jitted
 from .step.spec import ProgramSpec
 
 logger = logging.getLogger("jax_runner")
@@ -30,6 +30,7 @@ class CompiledPrograms:
     def __init__(self, plan: RunnerPlan, placement: Placement) -> None:
         self._plan = plan
         self._placement = placement
+        self._listed = set(all_programs(plan))
         self._disk = DiskCache.from_settings()
         self._compilations: dict[ProgramKey, Compilation] = {}
         self._reported: set[ProgramKey] = set()
@@ -93,8 +94,10 @@ class CompiledPrograms:
 
     def _compilation(self, key: ProgramKey) -> Compilation:
         if (compilation := self._compilations.get(key)) is None:
+            if (model_program(key.static[0]) if key.program is run_model else key) not in self._listed:
+                raise RuntimeError(f"{key} is not one of this engine's programs")
             spec = self._plan.spec
-            leaves, structure = jax.tree.flatten(lay_out(key.program, spec, *arguments_of(self._plan, key)))
+            leaves, structure = jax.tree.flatten(shapes_to_lower(self._plan, key))
             compilation = _shared_compilation(
                 key, spec, tuple(leaves), structure, self._placement.device, self._disk, settings()
             )

@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from ..config.engine import EngineConfig
-from ..engine.records import IDLE, Admission, Limits
+from ..engine.records import IDLE, Limits
 from ..models import Family, ModelConfig
 from ..models.cache_spec import PagedCacheSpec
 from ..models.decoder import Decoder
@@ -22,21 +21,22 @@ from ..models.lora.targets import AdapterTargets
 from ..models.sharding.mesh_layout import partition
 from ..models.sharding.shards import Shards, shard
 from ..sampling.logits_processors import ProcessorTables
+from .forward import run_model
 from .kernel_backends import KernelChoice, untried_backend
 from .lora.stacks import MAX_TABLE_OWNERS, LoRALayout
+from .model_states import model_state_for
+from .model_states.interface import EncoderBucket, ModelState
 from .spec_decode.draft_model import DraftModelProposer, borrow_page_table, kept_windows
 from .spec_decode.ngram import NgramProposer
 from .spec_decode.proposer import Proposer
 from .step.adapters import LoRAStacks
 from .step.buckets import Bucket, DefaultSizes, Dispatcher
 from .step.cache_groups import MAX_RECURRENT_PREFILLS, BackendChoice, Cache, CacheGroups, RecurrentStates
-from .step.encoder import Clips, pack_clips
-from .step.forward import run_model
 from .step.input_batch import pack_step
+from .step.model_outputs import routing_shape
 from .step.processor_tables import table_shapes
-from .step.program import shapes_of
-from .step.request_state import RequestState
-from .step.routed_experts import routing_shape
+from .step.program import ProgramKey, shapes_of
+from .step.request_state import RequestState, SlotFields
 from .step.spec import DraftModelSpec, ProgramSpec
 
 
@@ -95,6 +95,18 @@ class RunnerPlan:
     def config(self) -> ModelConfig:
         return self.shapes.config
 
+    @functools.cached_property
+    def model_state(self) -> ModelState:
+        return model_state_for(self.config)
+
+    @functools.cached_property
+    def slot_fields(self) -> SlotFields:
+        return self.model_state.slot_fields(self.limits)
+
+    @functools.cached_property
+    def encoder_buckets(self) -> dict[ProgramKey, EncoderBucket]:
+        return {bucket.key: bucket for bucket in self.model_state.encoder_buckets(self.spec, self.limits)}
+
     @property
     def weights(self) -> list[Any]:
         return jax.tree.leaves(self.shards.local)
@@ -120,7 +132,7 @@ class RunnerPlan:
 
     @property
     def state(self) -> RequestState:
-        return RequestState.shapes(self.limits)
+        return RequestState.shapes(self.limits, self.slot_fields)
 
     @property
     def lora(self) -> LoRAStacks:
@@ -143,10 +155,6 @@ class RunnerPlan:
         upload = shapes_of(pack_step(IDLE, bucket, self.limits))
         tables = [self.lora_layout.table_shapes()] if self.limits.max_loras else []
         return self.weights, self.cache, self.state, upload, self.lora, *tables
-
-    def pack_clips(self, admissions: Sequence[Admission], num_clips: int) -> Clips:
-        assert self.config.encoder is not None
-        return pack_clips(admissions, num_clips, self.limits, self.config.encoder.num_mel_bins or 0)
 
     @functools.cached_property
     def hidden_state(self) -> jax.ShapeDtypeStruct:
@@ -174,12 +182,11 @@ def sketch_plan(
     speculation = options.speculation
     if options.enable_expert_parallel and routing_shape(config) is None:
         raise ValueError("enable_expert_parallel=True needs a model with experts")
-    _check_model_kind(config, options, draft_shapes)
+    _check_supported(config, options, draft_shapes)
     choose_encoder_backend = choose_backend  # an encoder's own keys are never stored
     if has_fp8_cache(config, options.kv_cache_dtype):
         choose_backend = _with_fp8_cache(choose_backend)
     shards, groups = _split(shapes, options, choose_backend)
-    encoder = shards.local.config.encoder
     if speculation.num_drafts and groups.is_recurrent:
         raise ValueError("speculative_config doesn't work with recurrent layers, whose state can't take a draft back")
     draft_shards = None
@@ -193,7 +200,7 @@ def sketch_plan(
         structure=jax.tree.structure(shards.local),
         partitions=_partitions(shards),
         groups=groups,
-        encoder_groups=encoder and CacheGroups.of(encoder, options.block_size, choose_encoder_backend),
+        encoder_groups=model_state_for(shards.local.config).encoder_groups(options.block_size, choose_encoder_backend),
         backends=tuple((shape, choose_kernels(shape)) for shape in dict.fromkeys(kernels)),
         mesh=mesh,
         page_size=options.block_size * groups.context_size,
@@ -224,15 +231,15 @@ def choose_limits(
     config: ModelConfig, spec: ProgramSpec, options: EngineConfig, most_seqs: int = 0
 ) -> tuple[Limits, Dispatcher]:
     """`most_seqs`, unless it is 0, lowers the default of `max_num_seqs`."""
-    max_model_len = _choose_max_model_len(config, options)
+    model_state = model_state_for(config)
+    max_model_len = model_state.max_model_len(options, _default_max_model_len(config, options))
     groups = spec.groups
     query_len = spec.decode_query_len
     defaults = _INTERPRETED if groups.is_interpreted else _CPU if spec.platform == "cpu" else _GPU
-    whole_prompt_len = max_model_len if config.is_bidirectional else 0
+    whole_prompt_len = 0 if model_state.chunks_prompts else max_model_len
     default_tokens = max(defaults.max_num_batched_tokens, (options.max_num_seqs or 0) * query_len, whole_prompt_len)
     max_tokens = options.max_num_batched_tokens or max(options.token_buckets or [default_tokens])
     default_seqs = min(defaults.max_num_seqs, max_tokens // query_len, most_seqs or max_tokens)
-    encoder_len = 0 if groups.cross is None else groups.cross.encoder_len
     limits = Limits(
         max_model_len=max_model_len,
         max_num_seqs=options.max_num_seqs or default_seqs,
@@ -246,10 +253,6 @@ def choose_limits(
         max_num_prefills=MAX_RECURRENT_PREFILLS if groups.is_recurrent else None,
         num_drafts=query_len - 1,
         max_loras=spec.max_loras,
-        encoder_len=encoder_len,
-        # A power of two, whose positions are about a step's tokens, so that decoding requests don't wait long.
-        max_num_encodes=encoder_len and 1 << max(0, (max_tokens // encoder_len).bit_length() - 1),
-        is_bidirectional=config.is_bidirectional,
         num_replicas=options.data_parallel_size,
     )
     dispatcher = Dispatcher(
@@ -262,45 +265,27 @@ def choose_limits(
         step_overhead=defaults.step_overhead,
         decodes=config.generates,
         longest_whole_prompt=whole_prompt_len,
-        max_num_encodes=limits.max_num_encodes,
     )
-    return limits, dispatcher
+    return model_state.extend_limits(limits), dispatcher
 
 
-def _choose_max_model_len(config: ModelConfig, options: EngineConfig) -> int:
+def _default_max_model_len(config: ModelConfig, options: EngineConfig) -> int:
+    """Returns the length that the model suggests. Raises ValueError if the options ask for more than it can take."""
     most = config.max_positions or MAX_POSITIONS
     if (options.max_model_len or 0) > most:
         raise ValueError(f"max_model_len={options.max_model_len} is above this model's {most} positions")
     default = config.max_positions or _UNLIMITED_MODELS_LEN
     if config.pooler is not None and not config.generates:
         default = min(default, config.pooler.max_seq_len or default)
-    step_tokens = options.max_num_batched_tokens or max(options.token_buckets or [0])
-    if not config.is_bidirectional or not step_tokens:
-        return options.max_model_len or default
-    if (options.max_model_len or 0) > step_tokens:
-        raise ValueError(
-            f"max_model_len={options.max_model_len} is above the {step_tokens} tokens of the largest step, and a "
-            "bidirectional model computes a prompt in one; raise max_num_batched_tokens"
-        )
-    return options.max_model_len or min(default, step_tokens)
+    return default
 
 
-def _check_model_kind(config: ModelConfig, options: EngineConfig, draft_shapes: Any) -> None:
-    """Refuses the options that only plain language models have."""
-    has_encoder = config.encoder is not None
-    draft = None if draft_shapes is None else draft_shapes.config
-    refusals = {
-        "enable_lora=True": options.enable_lora and has_encoder,
-        "decode_context_parallel_size": options.decode_context_parallel_size > 1 and has_encoder,
-        "kv_cache_dtype='fp8'": config.is_bidirectional and has_fp8_cache(config, options.kv_cache_dtype),
-        "speculative_config": options.speculation.num_drafts and not config.generates,
-        "a draft model": draft is not None and has_encoder,
-    }
-    for name, is_refused in refusals.items():
-        if is_refused:
-            kind = "has an encoder" if has_encoder else "only pools"
-            raise ValueError(f"{name} is not supported with this {config.architecture}, which {kind}")
-    if draft is not None and (draft.encoder is not None or not draft.generates):
+def _check_supported(config: ModelConfig, options: EngineConfig, draft_shapes: Any) -> None:
+    model_state = model_state_for(config)
+    for name, is_asked_for in model_state.refused_options(options, has_draft_model=draft_shapes is not None).items():
+        if is_asked_for:
+            raise ValueError(f"{name} is not supported with this {config.architecture}, which {model_state.limitation}")
+    if draft_shapes is not None and not model_state_for(draft := draft_shapes.config).can_draft:
         raise ValueError(f"the draft model must be a language model with no encoder, and is a {draft.architecture}")
 
 

@@ -18,7 +18,7 @@ from jax_runner.diagnostics.inspect.thunks import is_in_command_buffer, read_thu
 from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
-from jax_runner.runner.step.forward import run_model
+from jax_runner.runner.forward import run_model
 from jax_runner.runner.step.program import jitted, lay_out
 from jax_runner.utils.isolation import isolated
 from tests.support.compiling import needs_plugin

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from jax_runner import SamplingParams
+from jax_runner.runner.forward import run_model
 from jax_runner.runner.memory.work_space import total_bytes
 from jax_runner.runner.model_runner import ModelRunner
 from jax_runner.runner.step.buckets import Bucket
-from jax_runner.runner.step.forward import AllHiddenStates, run_model
 from jax_runner.runner.step.input_batch import pack_step, prepare_inputs
+from jax_runner.runner.step.model_outputs import AllHiddenStates
 from jax_runner.runner.step.program import jitted
 from jax_runner.runner.step.sampler import prompt_logprobs
 from tests import reference

@@ -29,7 +29,7 @@ def test_histories_of_several_uploads_replace_what_their_slots_held(llm):
         admissions.append(admission(slot, histories[slot].tolist(), LogitsProcessorParams(prompt_len=prompt_len)))
 
     tables = jax.tree.map(lambda table: jax.numpy.full(table.shape, 7, table.dtype), plan.processor_tables)
-    uploads = list(pack_admissions(admissions, limits))
+    uploads = list(pack_admissions(admissions, limits, plan.slot_fields))
     for upload in uploads:
         tables = jitted(admit_token_counts, plan.spec)(tables, upload)
 

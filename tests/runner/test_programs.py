@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import types
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax_runner.compilation.threads import compiler_threads
 from jax_runner.config.engine import EngineConfig
 from jax_runner.diagnostics.bench.measure import measure
 from jax_runner.diagnostics.bench.workloads import WORKLOADS
+from jax_runner.diagnostics.inspect import inspection
 from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.engine import client
 from jax_runner.engine.request import requests_of
@@ -23,9 +25,18 @@ from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner import compiled_programs
 from jax_runner.runner.compiled_programs import CompiledPrograms
+from jax_runner.runner.memory.work_space import working_bytes
 from jax_runner.runner.model_runner import ModelRunner
 from jax_runner.runner.plan import sketch_plan
-from jax_runner.runner.programs import all_programs, covering_programs, first_programs
+from jax_runner.runner.programs import (
+    all_programs,
+    covering_programs,
+    first_programs,
+    jitted_with_shapes,
+    output_programs,
+)
+from jax_runner.runner.step.buckets import Bucket
+from jax_runner.runner.step.program import shapes_of
 from tests import reference
 from tests.server.serving import PATIENCE_SECONDS, live_server, until
 from tests.support.helpers import as_prompt, generate, greedy, mostly_slow
@@ -45,6 +56,44 @@ def test_a_default_engine_has_at_most_45_programs(model, platform):
     assert len(set(names)) == len(names) <= 45
     assert all_programs(plan)[: len(covering_programs(plan))] == covering_programs(plan)
     assert len(covering_programs(plan)) <= 9
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("tiny", {"enable_lora": True, "token_buckets": [1, 16]}),
+        ("tiny", {"speculative_config": {"method": "ngram", **DRAFTS}}),
+        ("MiniLM-L6", {}),
+        ("Whisper-large-v3", {}),
+    ],
+)
+def test_sizing_and_inspect_take_their_programs_from_the_list(model, options):
+    family, config = resolve_model(SHAPES[model], "auto", on_gpu=True)
+    plan = sketch_plan(abstract_model(config, family), EngineConfig(**options), lambda layer: layer, "gpu")
+    listed = all_programs(plan)
+    sized = []
+
+    def compile_all(keys):
+        sized.extend(keys)
+        sizes = types.SimpleNamespace(temp_size_in_bytes=0, output_size_in_bytes=0, alias_size_in_bytes=0)
+        return [types.SimpleNamespace(memory_analysis=lambda: sizes)] * len(keys)
+
+    working_bytes(plan, compile_all)
+    inspected = inspection._choose_bucket_programs(plan, None) + output_programs(plan)
+    assert sized and set(sized + first_programs(plan) + inspected) <= set(listed)
+    # `inspect` leaves out only the small programs of admission, and reports on a proposer along with its bucket.
+    left_out = {key.program.name for key in set(listed) - set(inspected)}
+    assert left_out <= {"admit_requests", "admit_token_counts", "admit_rules", "load_adapter", "keep_rows", "propose"}
+
+
+def test_a_step_gets_only_listed_programs_with_the_shapes_that_inspect_reports_on(llm):
+    runner = llm._runner
+    for key in first_programs(runner.plan):
+        _, *shapes = jitted_with_shapes(runner.plan, key)
+        compiled_for, _ = runner.programs.get(key).args_info
+        assert shapes_of(compiled_for) == shapes_of(tuple(shapes))
+    with pytest.raises(RuntimeError, match=r"run_model\(mixed:7\) is not one of this engine's programs"):
+        runner.dummy_run(Bucket(7, 1, None))
 
 
 @pytest.fixture

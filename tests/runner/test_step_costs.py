@@ -10,9 +10,9 @@ import pytest
 
 from jax_runner.engine.records import ScheduledBatch
 from jax_runner.runner.distributed.partitions import BY_REPLICA
+from jax_runner.runner.forward import run_model
 from jax_runner.runner.memory.work_space import total_bytes
 from jax_runner.runner.programs import all_programs, arguments_of, covering_programs, jitted_with_shapes
-from jax_runner.runner.step.forward import run_model
 from jax_runner.runner.step.program import ProgramKey, program
 from jax_runner.runner.step.sampler import sampler_keys
 from jax_runner.sampling.ngrams import TILE_LEN

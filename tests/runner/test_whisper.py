@@ -40,9 +40,9 @@ def encodes(monkeypatch):
     """The pages of each clip that the encoder has read, by launch."""
     launches, encode = [], ModelRunner._encode
 
-    def note(runner, by_replica, num_clips):
+    def note(runner, by_replica, bucket):
         launches.append([list(one.encoder_pages) for own in by_replica for one in own])
-        encode(runner, by_replica, num_clips)
+        encode(runner, by_replica, bucket)
 
     monkeypatch.setattr(ModelRunner, "_encode", note)
     return launches

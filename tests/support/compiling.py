@@ -20,8 +20,8 @@ from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner.device.startup import has_cuda_plugin
 from jax_runner.runner.distributed.partitions import BY_REPLICA
+from jax_runner.runner.forward import run_model
 from jax_runner.runner.step.cache_groups import CacheGroups
-from jax_runner.runner.step.forward import run_model
 from jax_runner.runner.step.program import jitted, program
 from jax_runner.runner.step.sampler import prompt_logprobs, sample_tokens, token_logprobs
 from jax_runner.utils.isolation import isolated
@@ -74,8 +74,9 @@ def loops_and_sorts():
     ]
     logits = jax.ShapeDtypeStruct((4, SHAPES["tiny"]["vocab_size"]), "float32")
     declare = program(arrays={"logits": BY_REPLICA}, returns=BY_REPLICA)
-    chosen = [SamplerProgram("planted", 4, declare(function), (), (logits,)) for function in functions]
-    yield from report_on_samplers("h100", h100_plan(SHAPES["tiny"]), chosen)
+    plan = h100_plan(SHAPES["tiny"])
+    chosen = [SamplerProgram("planted", 4, (jitted(declare(function), plan.spec), logits)) for function in functions]
+    yield from report_on_samplers("h100", plan, chosen)
 
 
 def known_grids():

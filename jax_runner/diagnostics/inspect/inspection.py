@@ -22,6 +22,7 @@ from ...models.quantization.config import read_quantization_config
 from ...models.registry import apply_overrides, resolve_model
 from ...runner.device.startup import has_bfloat16, has_cuda_plugin
 from ...runner.distributed.placement import make_mesh
+from ...runner.forward import run_model
 from ...runner.kernel_backends import untried_backend
 from ...runner.memory.sizing import (
     TooLittleMemory,
@@ -32,16 +33,17 @@ from ...runner.memory.sizing import (
     state_bytes_of,
 )
 from ...runner.memory.work_space import total_bytes, working_bytes
+from ...runner.model_states import model_state_for
 from ...runner.plan import RunnerPlan, sketch_plan
-from ...runner.programs import all_programs, jitted_with_shapes
-from ...runner.step.buckets import Bucket
-from ...runner.step.encoder import run_encoder
-from ...runner.step.forward import run_model
+from ...runner.programs import all_programs, jitted_with_shapes, model_program
 from ...runner.step.program import ProgramKey
 from .absent_gpu import absent_devices
 from .cards import CARDS
 from .compiler_report import compile_noting_kernels, report_on
 from .sampler_report import report_on_samplers, sampler_programs
+
+_BUCKET_FIELDS = "kind", "num_input_tokens", "num_attn_tokens", "num_reqs", "backend"
+_WHY_NO_BUCKETS = {"decode": ", since this model only pools", "encoder": "; this model has no encoder"}
 
 
 def inspect(
@@ -62,11 +64,7 @@ def inspect(
     )
     config = with_task(config, family, raw_config, checkpoint, options, reads_tensors=False)
     sketch = plan_for(gpu, _shapes(checkpoint, raw_config, family, config, options), options, family)
-    buckets = sketch.dispatcher.buckets
-    encoder_clips = sketch.dispatcher.encoder_clips
-    if wanted is not None:
-        buckets = [_find_bucket(sketch, kind, size) for kind, size in wanted if kind != "encoder"]
-        encoder_clips = [_find_clips(sketch, size) for kind, size in wanted if kind == "encoder"]
+    bucket_programs = _choose_bucket_programs(sketch, wanted)
     others = []
 
     def compile_program(key: ProgramKey) -> Any:
@@ -105,35 +103,11 @@ def inspect(
         "decode_floor_ms": 1e3 * step_bytes / bandwidth,
         "decode_floor_ms_per_1000_cached_tokens": 1e6 * block_bytes_of(plan) / plan.limits.page_size / bandwidth,
         "decode_floor_ms_per_request": 2e3 * state_bytes_of(plan) / plan.limits.max_num_seqs / bandwidth,
-        "num_buckets": len(buckets) + len(encoder_clips),
+        "num_buckets": len(bucket_programs),
         "num_samplers": len(samplers),
     }
-    for bucket in buckets:
-        proposal = None
-        if plan.proposer is not None and bucket.kind == "decode":
-            proposal = _report(gpu, plan, plan.proposer.dummy_calls(bucket)[-1].key)
-        yield {
-            "kind": bucket.kind,
-            "num_input_tokens": bucket.num_input_tokens,
-            "num_attn_tokens": bucket.num_attn_tokens,
-            "num_reqs": bucket.num_reqs,
-            "backend": plan.spec.groups.backend,
-            "cache_bytes": total_bytes(plan.cache),
-            **_report(gpu, plan, ProgramKey(run_model, (bucket,)), layers=config.layers),
-            "proposer": proposal,
-        }
-    for num_clips in encoder_clips:
-        assert config.encoder is not None
-        yield {
-            "kind": "encoder",
-            "num_input_tokens": num_clips * plan.limits.encoder_len,
-            "num_attn_tokens": num_clips * plan.limits.encoder_len,
-            "num_reqs": num_clips,
-            "backend": plan.spec.encoder_groups and plan.spec.encoder_groups.backend,
-            "cache_bytes": total_bytes(plan.cache),
-            **_report(gpu, plan, ProgramKey(run_encoder, (num_clips,)), layers=config.encoder.layers),
-            "proposer": None,
-        }
+    for key in bucket_programs:
+        yield _report_on_bucket(gpu, plan, key)
     yield from report_on_samplers(gpu, plan, samplers)
 
 
@@ -148,8 +122,50 @@ def _shapes(
     return checkpoint_shapes(config, family, quantization, None, options)
 
 
+def _describe_buckets(plan: RunnerPlan) -> dict[ProgramKey, dict[str, Any]]:
+    """Returns the programs that have buckets, each with the fields that describe its bucket in a report."""
+    buckets = {
+        model_program(one): (
+            one.kind,
+            one.num_input_tokens,
+            one.num_attn_tokens,
+            one.num_reqs,
+            plan.spec.groups.backend,
+        )
+        for one in plan.dispatcher.buckets
+    }
+    for key, encoder in plan.encoder_buckets.items():
+        buckets[key] = "encoder", encoder.num_input_tokens, encoder.num_input_tokens, encoder.num_reqs, encoder.backend
+    return {key: dict(zip(_BUCKET_FIELDS, fields, strict=True)) for key, fields in buckets.items()}
+
+
+def _choose_bucket_programs(plan: RunnerPlan, wanted: Sequence[tuple[str, int]] | None) -> list[ProgramKey]:
+    """Returns the programs of the buckets that these kinds and sizes are padded to, with the encoder's last."""
+    buckets = _describe_buckets(plan)
+    if wanted is None:
+        return list(buckets)
+    keys = []
+    for kind, size in sorted(wanted, key=lambda pair: pair[0] == "encoder"):
+        sizes = {key: bucket["num_input_tokens"] for key, bucket in buckets.items() if bucket["kind"] == kind}
+        if not sizes:
+            raise ValueError(f"no bucket takes {kind}:{size}{_WHY_NO_BUCKETS[kind]}")
+        if size > (largest := max(sizes.values())):
+            raise ValueError(f"no bucket takes {kind}:{size}; the largest is {kind}:{largest}")
+        keys.append(next(key for key in sizes if sizes[key] >= size))
+    return keys
+
+
+def _report_on_bucket(gpu: str, plan: RunnerPlan, key: ProgramKey) -> dict[str, Any]:
+    bucket = _describe_buckets(plan)[key]
+    layers = plan.config.layers if key.program is run_model else plan.encoder_buckets[key].layers
+    proposal = None
+    if plan.proposer is not None and bucket["kind"] == "decode":
+        proposal = _report(gpu, plan, plan.proposer.dummy_calls(*key.static)[-1].key)
+    return {**bucket, "cache_bytes": total_bytes(plan.cache), **_report(gpu, plan, key, layers), "proposer": proposal}
+
+
 def _report(gpu: str, plan: RunnerPlan, key: ProgramKey, layers: Sequence[Any] = ()) -> Any:
-    uploads = [index for index, name in enumerate(key.program.arrays) if name in ("upload", "clips")]
+    uploads = [index for index, name in enumerate(key.program.arrays) if name in ("upload", key.program.large_upload)]
     is_scanned = key.program is run_model and not plan.spec.for_bucket(key.static[0]).unroll
     return report_on(
         gpu, *jitted_with_shapes(plan, key), layers=layers, uploads=uploads, is_scanned=is_scanned
@@ -191,33 +207,12 @@ def decode_step_bytes(model: Any) -> int:
     tables = [model.positions, None if model.head is None else model.embedding]
     if model.per_layer_embedding is not None:
         tables.append(model.per_layer_embedding.table)
-    unread = total_bytes((tables, model.encoder))
+    unread = total_bytes((tables, model_state_for(model.config).encoder_weights(model)))
     for stack in model.blocks:
-        if stack.spec.cross_attention is not None:
-            unread += total_bytes(stack.cross_attention.kv)
         if isinstance(spec := stack.spec.feed_forward, MoESpec):
             router = spec.router
             unread += total_bytes(stack.moe.experts) * (router.num_experts - router.top_k) // router.num_experts
     return total_bytes(model) - unread
-
-
-def _find_bucket(plan: RunnerPlan, kind: str, num_tokens: int) -> Bucket:
-    """The one that a step of this size would be padded to."""
-    buckets = [bucket for bucket in plan.dispatcher.buckets if bucket.kind == kind]
-    if not buckets:
-        raise ValueError(f"no bucket takes {kind}:{num_tokens}, since this model only pools")
-    if num_tokens > buckets[-1].num_input_tokens:
-        raise ValueError(f"no bucket takes {kind}:{num_tokens}; the largest is {kind}:{buckets[-1].num_input_tokens}")
-    return next(bucket for bucket in buckets if bucket.num_input_tokens >= num_tokens)
-
-
-def _find_clips(plan: RunnerPlan, num_tokens: int) -> int:
-    """Of the encoder's bucket that has this many positions."""
-    limits = plan.limits
-    if num_tokens > (most := limits.max_num_encodes * limits.encoder_len):
-        cause = f"the largest is encoder:{most}" if most else "this model has no encoder"
-        raise ValueError(f"no bucket takes encoder:{num_tokens}; {cause}")
-    return next(count for count in plan.dispatcher.encoder_clips if count * limits.encoder_len >= num_tokens)
 
 
 def _fit(gpu: str, sketch: RunnerPlan, options: EngineConfig) -> tuple[RunnerPlan, dict[str, Any]]:

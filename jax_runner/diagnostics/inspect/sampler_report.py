@@ -10,22 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...runner.plan import RunnerPlan
-from ...runner.programs import all_programs, arguments_of
-from ...runner.step.pooling import pool_rows
-from ...runner.step.program import Program, jitted, lay_out
-from ...runner.step.sampler import prompt_logprobs, sample_tokens, sample_with_processors, token_logprobs
+from ...runner.programs import jitted_with_shapes, output_programs
 from ...sampling.logprobs import gpu_rows_at_once
 from .absent_gpu import compile_for
 from .thunks import count_launches, read_dump
 
-# A sampler's name ends with its kind.
-_NAMES = {
-    pool_rows: "pooler",
-    sample_tokens: "",
-    sample_with_processors: "adjusted_",
-    token_logprobs: "token_logprobs",
-    prompt_logprobs: "prompt_logprobs",
-}
+# The programs that a report doesn't call by their own names. A sampler's name ends with its kind.
+_NAMES = {"pool_rows": "pooler", "sample_tokens": "", "sample_with_processors": "adjusted_"}
 # The first array that XLA's own sort or CUB's returns.
 _SORT = re.compile(r'= \(?\w+\[([\d,]+)\][^\n]*?(?: sort\(|custom_call_target="[^"]*(?i:sort))')
 
@@ -33,20 +24,16 @@ _SORT = re.compile(r'= \(?\w+\[([\d,]+)\][^\n]*?(?: sort\(|custom_call_target="[
 class SamplerProgram(NamedTuple):
     name: str
     rows: int  # requests; or for a prompt's logprobs, tokens
-    function: Program
-    static: tuple[Any, ...]
-    arguments: tuple[Any, ...]  # the shapes on one device
+    jitted_with_shapes: tuple[Any, ...]
 
 
 def sampler_programs(plan: RunnerPlan) -> list[SamplerProgram]:
-    """Returns those of the engine's programs that follow the model's, by kind and then by size."""
-    keys = all_programs(plan)
+    """Returns the programs that follow the model's, under their names in a report."""
     found = []
-    for program, prefix in _NAMES.items():
-        for key in sorted((key for key in keys if key.program is program), key=lambda key: key.static[::-1]):
-            rows, *kind = key.static
-            name = prefix + "".join(one.name.lower() for one in kind)
-            found.append(SamplerProgram(name, rows, program, key.static, arguments_of(plan, key)))
+    for key in output_programs(plan):
+        rows, *kind = key.static
+        name = _NAMES.get(key.program.name, key.program.name) + "".join(one.name.lower() for one in kind)
+        found.append(SamplerProgram(name, rows, jitted_with_shapes(plan, key)))
     return found
 
 
@@ -62,10 +49,8 @@ def sorts_vocabulary(hlo: str, vocab_size: int, rows: int) -> bool:
 
 
 def _report(gpu: str, plan: RunnerPlan, program: SamplerProgram) -> dict[str, Any]:
-    arguments = lay_out(program.function, plan.spec, *program.arguments)
-    function = jitted(program.function, plan.spec, *program.static)
     with tempfile.TemporaryDirectory() as folder:
-        compiled = compile_for(gpu, function, *arguments, xla_dump_to=folder)
+        compiled = compile_for(gpu, *program.jitted_with_shapes, xla_dump_to=folder)
         thunks = read_dump(Path(folder))
     hlo = compiled.as_text()
     launches = count_launches(thunks, hlo)

@@ -1,8 +1,7 @@
 """Counts the memory that an engine's programs need beside their arguments.
 
-Compiling them all would take minutes, so only the largest of each part of a step is compiled: its arrays grow with its
-rows, and the sampler with logits processors and filters has every array of the others. One row is the exception, since
-XLA has other products for a vector, which may copy a weight to float32. So programs of one row are compiled too.
+Compiling every program would take minutes, so only `sizing_programs` are compiled. The sampler with logits processors
+and filters stands for the other samplers, since it has every array that they have.
 
 A program's temporaries are freed as it is launched, so a device holds one program's at a time. There is room for the
 two largest, which leaves a margin for the programs that aren't compiled. tests/runner/test_work_space.py compiles all.
@@ -16,26 +15,15 @@ from typing import Any
 import jax
 
 from ..plan import RunnerPlan
-from ..programs import arguments_of, largest_programs, mask_shape, programs_of_bucket
-from ..step.encoder import run_encoder
+from ..programs import arguments_of, mask_shape, sizing_programs
 from ..step.program import ProgramKey
-from ..step.sampler import sample_tokens, sample_with_processors, sampler_keys
+from ..step.sampler import sample_tokens, sample_with_processors
 
 _STEPS_IN_FLIGHT = 2  # with async_scheduling, two steps' results are alive at once
 
 
 def total_bytes(arrays: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
-
-
-def sizing_programs(sketch: RunnerPlan) -> list[ProgramKey]:
-    keys = largest_programs(sketch)
-    for bucket in sketch.dispatcher.buckets:
-        if bucket.num_input_tokens == 1:
-            keys += programs_of_bucket(sketch, bucket)
-    if sketch.config.generates and sketch.dispatcher.sampler_rows[0] * sketch.spec.decode_query_len == 1:
-        keys.append(sampler_keys(sketch.spec, 1)[0])
-    return list(dict.fromkeys(keys))
 
 
 def working_bytes(sketch: RunnerPlan, compile_all: Callable[[Sequence[ProgramKey]], Sequence[Any]]) -> int:
@@ -50,8 +38,8 @@ def working_bytes(sketch: RunnerPlan, compile_all: Callable[[Sequence[ProgramKey
         sizes = compiled.memory_analysis()
         temp_bytes[part] = max(temp_bytes[part], sizes.temp_size_in_bytes)
         result_bytes[part] = max(result_bytes[part], sizes.output_size_in_bytes - sizes.alias_size_in_bytes)
-        if key.program in (run_encoder, sample_with_processors):  # they take clips and masks
-            upload_bytes += total_bytes(arguments_of(sketch, key)[-1])
+        if (upload := key.program.large_upload) is not None:
+            upload_bytes += total_bytes(arguments_of(sketch, key)[list(key.program.arrays).index(upload)])
 
     step_bytes = sum(result_bytes.values()) + _tapped_bytes(sketch) + upload_bytes
     return _lazy_bytes(sketch) + _STEPS_IN_FLIGHT * step_bytes + sum(sorted(temp_bytes.values())[-2:])

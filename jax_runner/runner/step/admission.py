@@ -1,5 +1,6 @@
-"""How a request gets into its slot. It is cut into segments, so that one small program takes prompts of any length."""
+"""Puts requests into their slots. A request is cut into segments, so that one small program takes any prompt."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ...engine.records import Admission, Limits, LogitsProcessorParams
 from ...sampling.sample import SamplingSettings
 from ..distributed.partitions import BY_REPLICA
 from .program import program
-from .request_state import PROCESSOR_FIELDS, RequestState, num_tables, num_words, read_fields
+from .request_state import PROCESSOR_FIELDS, RequestState, SlotFields, num_tables, num_words, read_fields
 from .spec import ProgramSpec
 
 _SEGMENT_LEN = 512  # or the next multiple of a page
@@ -26,9 +27,6 @@ _HEADER = np.dtype(
         ("prefill_len", np.int32),
         ("max_computed", np.int32),
         ("lora_index", np.int32),
-        ("first_text_len", np.int32),
-        ("num_unpooled", np.int32),
-        ("encoder_seq_len", np.int32),
         ("temperature", np.float32),
         ("min_p", np.float32),
         ("top_k", np.int32),
@@ -40,26 +38,27 @@ _HEADER = np.dtype(
 _HEADER_WORDS = num_words(_HEADER)
 
 
-def blank_admissions(limits: Limits) -> np.ndarray:
-    """[segments, header + tokens + the encoder's pages + each table's] an upload that admits nobody."""
+def blank_admissions(limits: Limits, fields: SlotFields) -> np.ndarray:
+    """Returns an upload that admits nobody: [segments, header + tokens + slot fields + each table's pages]."""
     length = _segment_len(limits.page_size)
-    num_pages = limits.num_encoder_pages + num_tables(limits) * length // limits.page_size
-    upload = np.zeros((_SEGMENTS_PER_UPLOAD, _HEADER_WORDS + length + num_pages), np.int32)
+    num_field_words = sum(math.prod(field.shape) for field in fields.values())
+    num_pages = num_tables(limits) * length // limits.page_size
+    upload = np.zeros((_SEGMENTS_PER_UPLOAD, _HEADER_WORDS + length + num_field_words + num_pages), np.int32)
     upload[:, :_HEADER_WORDS].view(_HEADER)["slot"] = limits.max_num_seqs
     return upload
 
 
-def pack_admissions(admissions: Sequence[Admission], limits: Limits) -> Iterator[np.ndarray]:
+def pack_admissions(admissions: Sequence[Admission], limits: Limits, fields: SlotFields) -> Iterator[np.ndarray]:
     length = _segment_len(limits.page_size)
     segments = [(one, segment) for one in admissions for segment in range(-(-len(one.token_ids) // length))]
     for first in range(0, len(segments), _SEGMENTS_PER_UPLOAD):
-        upload = blank_admissions(limits)
+        upload = blank_admissions(limits, fields)
         for row, (admission, segment) in zip(upload, segments[first:], strict=False):
-            _pack_segment(row, admission, segment, limits)
+            _pack_segment(row, admission, segment, limits, fields)
         yield upload
 
 
-def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: Limits) -> None:
+def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: Limits, fields: SlotFields) -> None:
     header = row[:_HEADER_WORDS].view(_HEADER)[0]
     header["slot"] = admission.slot
     header["segment"] = segment
@@ -67,9 +66,6 @@ def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: L
     header["prefill_len"] = len(admission.token_ids)
     header["max_computed"] = admission.max_computed
     header["lora_index"] = admission.lora_index
-    header["first_text_len"] = limits.max_model_len if admission.first_text_len is None else admission.first_text_len
-    header["num_unpooled"] = 0 if admission.pooling is None else admission.pooling.num_unpooled
-    header["encoder_seq_len"] = limits.encoder_len
     for name, value in admission.sampling._asdict().items():
         header[name] = value
     settings = (admission.processors or LogitsProcessorParams())._asdict()
@@ -80,10 +76,13 @@ def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: L
     tokens = admission.token_ids[segment * length : (segment + 1) * length]
     row[_HEADER_WORDS:][: len(tokens)] = tokens
 
-    encoder_pages, own_pages = np.split(row[_HEADER_WORDS + length :], [limits.num_encoder_pages])
-    encoder_pages[:] = admission.encoder_pages
+    rest = row[_HEADER_WORDS + length :]
+    for _, field in sorted(fields.items()):
+        words, rest = np.split(rest, [math.prod(field.shape)])
+        words.reshape(field.shape)[...] = field.value_of(admission)
+
     num_pages = length // limits.page_size
-    by_table = own_pages.reshape(-1, num_pages)
+    by_table = rest.reshape(-1, num_pages)
     for entries, table, stride in zip(by_table, admission.pages, limits.page_strides, strict=False):
         pages = table[segment * num_pages : (segment + 1) * num_pages]
         entries[: len(pages)] = [page * stride for page in pages]
@@ -92,17 +91,17 @@ def _pack_segment(row: np.ndarray, admission: Admission, segment: int, limits: L
 class Segments(NamedTuple):
     header: dict[str, jax.Array]  # [segments] by field
     token_ids: jax.Array  # [segments, segment_len]
-    pages: jax.Array  # [segments, the encoder's pages + tables * pages of a segment]
+    rest: jax.Array  # [segments, the slot fields in the order of their names + tables * pages of a segment]
 
 
 def read_segments(spec: ProgramSpec, upload: jax.Array) -> Segments:
-    words, token_ids, pages = jnp.split(upload, [_HEADER_WORDS, _HEADER_WORDS + _segment_len(spec.page_size)], axis=1)
-    return Segments(read_fields(words, _HEADER), token_ids, pages)
+    words, token_ids, rest = jnp.split(upload, [_HEADER_WORDS, _HEADER_WORDS + _segment_len(spec.page_size)], axis=1)
+    return Segments(read_fields(words, _HEADER), token_ids, rest)
 
 
 @program(arrays={"state": BY_REPLICA, "upload": BY_REPLICA}, donate=["state"], returns=BY_REPLICA)
 def admit_requests(spec: ProgramSpec, *, state: RequestState, upload: jax.Array) -> RequestState:
-    header, token_ids, pages = read_segments(spec, upload)
+    header, token_ids, rest = read_segments(spec, upload)
     slots = header["slot"]
     sampling = SamplingSettings(
         temperature=header["temperature"],
@@ -111,8 +110,10 @@ def admit_requests(spec: ProgramSpec, *, state: RequestState, upload: jax.Array)
         top_p=header["top_p"],
         seed=lax.bitcast_convert_type(header["seed"], jnp.uint32),
     )
-    num_encoder_pages = 0 if state.cross_page_table is None else state.cross_page_table.shape[1]
-    encoder_pages, pages = jnp.split(pages, [num_encoder_pages], axis=1)
+    extras = {}
+    for name, by_slot in sorted(state.extras.items()):
+        words, rest = jnp.split(rest, [math.prod(by_slot.shape[1:])], axis=1)
+        extras[name] = words.reshape(-1, *by_slot.shape[1:])
 
     def set_rows(by_slot: jax.Array, values: jax.Array) -> jax.Array:
         return by_slot.at[slots].set(values, mode="drop")
@@ -130,7 +131,7 @@ def admit_requests(spec: ProgramSpec, *, state: RequestState, upload: jax.Array)
 
     return RequestState(
         token_ids=set_segments(state.token_ids, token_ids),
-        page_table=set_segments(state.page_table, pages),
+        page_table=set_segments(state.page_table, rest),
         num_computed=set_rows(state.num_computed, header["num_computed"]),
         prefill_lens=set_rows(state.prefill_lens, header["prefill_len"]),
         sampling=jax.tree.map(set_rows, state.sampling, sampling),
@@ -138,10 +139,7 @@ def admit_requests(spec: ProgramSpec, *, state: RequestState, upload: jax.Array)
         max_computed=set_optional(state.max_computed, header["max_computed"]),
         num_drafts=state.num_drafts,
         lora_indices=set_optional(state.lora_indices, header["lora_index"]),
-        first_text_lens=set_optional(state.first_text_lens, header["first_text_len"]),
-        num_unpooled=set_optional(state.num_unpooled, header["num_unpooled"]),
-        cross_page_table=set_optional(state.cross_page_table, encoder_pages),
-        encoder_seq_lens=set_optional(state.encoder_seq_lens, header["encoder_seq_len"]),
+        extras=jax.tree.map(set_rows, state.extras, extras),
     )
 
 

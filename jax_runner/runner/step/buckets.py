@@ -80,7 +80,6 @@ class Dispatcher:
         step_overhead: int = 0,  # what a step costs before its first token, in tokens
         decodes: bool = True,  # False for a model that only pools
         longest_whole_prompt: int = 0,  # if prompts can't be chunked
-        max_num_encodes: int = 0,
     ) -> None:
         self.decode_query_len = decode_query_len
         self.mode = Mode.EAGER if eager else Mode.COMPILED
@@ -90,16 +89,15 @@ class Dispatcher:
         self._decodes = decodes
         self._longest_whole_prompt = longest_whole_prompt
         if token_buckets is None:
-            self._decode = self._decode_buckets(_doubling(default_sizes.decode_tokens, max_num_batched_tokens))
-            mixed = self._mixed_buckets(_doubling(default_sizes.mixed_tokens, max_num_batched_tokens))
+            self._decode = self._decode_buckets(doubling_sizes(default_sizes.decode_tokens, max_num_batched_tokens))
+            mixed = self._mixed_buckets(doubling_sizes(default_sizes.mixed_tokens, max_num_batched_tokens))
             self._mixed = _sharing_scorers(mixed) if decodes else mixed
         else:
             sizes = _up_to(token_buckets, max_num_batched_tokens)
             self._decode = self._decode_buckets(sizes)
             self._mixed = self._mixed_buckets(sizes)
         # Sampling has sizes of its own, so that a long chunk of one request computes few rows of logits.
-        self.sampler_rows = _doubling(default_sizes.sampler_rows, max_num_seqs)
-        self.encoder_clips = _doubling([1], max_num_encodes) if max_num_encodes else []
+        self.sampler_rows = doubling_sizes(default_sizes.sampler_rows, max_num_seqs)
 
     @property
     def buckets(self) -> list[Bucket]:
@@ -178,7 +176,8 @@ def _sharing_scorers(mixed: Sequence[Bucket]) -> list[Bucket]:
     ]
 
 
-def _doubling(sizes: Sequence[int], limit: int) -> list[int]:
+def doubling_sizes(sizes: Sequence[int], limit: int) -> list[int]:
+    """Returns the sizes under the limit, doubling past the last one, and then the limit itself."""
     return _up_to([*sizes, *(sizes[-1] << exponent for exponent in range(limit.bit_length()))], limit)
 
 

@@ -1,6 +1,5 @@
 """A step's one upload, and the model's inputs that the device derives from it."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -26,7 +25,6 @@ class InputBatch(NamedTuple):
     sampling_slots: jax.Array  # [reqs] the slot of each row that has reached its last token; else padding's slot
     token_slots: jax.Array  # [num_input_tokens] padding's slot on padding
     metadata: AttentionMetadata  # over num_attn_tokens
-    cross_metadata: AttentionMetadata | None = None  # the same step, on the encoder's pages; None without an encoder
 
     @property
     def num_actual_tokens(self) -> jax.Array:
@@ -113,14 +111,6 @@ def prepare_inputs(
         sampling_slots=jnp.where(metadata.seq_lens >= metadata.prompt_lens, slots, state.num_slots),
         token_slots=jnp.pad(token_slots, spare_rows, constant_values=state.num_slots),
         metadata=metadata,
-        cross_metadata=_cross_metadata(metadata, state),
     )
     num_computed = state.num_computed.at[slots].set(metadata.seq_lens, mode="drop")
     return inputs, state._replace(num_computed=num_computed)
-
-
-def _cross_metadata(metadata: AttentionMetadata, state: RequestState) -> AttentionMetadata | None:
-    if state.cross_page_table is None or state.encoder_seq_lens is None:
-        return None
-    encoder_seq_lens = jnp.where(metadata.seq_lens > 0, gather_slots(state.encoder_seq_lens, metadata.table_rows), 0)
-    return dataclasses.replace(metadata, page_table=state.cross_page_table, encoder_seq_lens=encoder_seq_lens)

@@ -10,7 +10,7 @@ from ...engine.records import PoolingValues
 from ...models.layers.pooler import activate
 from ..distributed.partitions import BY_REPLICA
 from .adapters import HEAD_ARRAYS, LoRAStacks, mask_of, with_head_lora
-from .forward import LastHiddenStates
+from .model_outputs import LastHiddenStates
 from .program import like_weights, program
 from .spec import ProgramSpec, Weights
 

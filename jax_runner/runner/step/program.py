@@ -37,6 +37,7 @@ class Program:
     donate: Sequence[str]
     returns: Any
     compiler_options: Callable[..., dict[str, Any]]
+    large_upload: str | None
 
     @property
     def name(self) -> str:
@@ -75,6 +76,7 @@ def program(
     donate: Sequence[str] = (),  # those that are updated in place
     returns: Any,  # how the results lie on the mesh: one partition for all, or a tuple
     compiler_options: Callable[..., dict[str, Any]] = _usual_options,  # from the spec and the static arguments
+    large_upload: str | None = None,  # an array that each launch uploads, if it is large enough to count as work space
 ) -> Callable[[Callable[..., Any]], Program]:
     """Declares a function whose positional parameters are a `ProgramSpec` and then any other static values."""
 
@@ -83,7 +85,7 @@ def program(
         declared = [*arrays, *lora_arrays]
         if parameters != declared or not set(donate) <= set(arrays):
             raise TypeError(f"{function.__name__} takes {parameters}, but declares {declared} and donates {donate}")
-        return Program(function, arrays, lora_arrays, donate, returns, compiler_options)
+        return Program(function, arrays, lora_arrays, donate, returns, compiler_options, large_upload)
 
     return declare
 

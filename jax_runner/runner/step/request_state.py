@@ -1,5 +1,6 @@
 """What the device knows of each running request, by slot."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from ...engine.records import Limits
+from ...engine.records import Admission, Limits
 from ...sampling.logits_processors import ProcessorSettings
 from ...sampling.sample import SamplingSettings
 
@@ -25,6 +26,16 @@ PROCESSOR_FIELDS = np.dtype(
 )
 
 
+class SlotField(NamedTuple):
+    """An int32 array that a kind of model keeps for each request, and that admission fills."""
+
+    value_of: Callable[[Admission], Any]
+    shape: tuple[int, ...] = ()
+
+
+type SlotFields = Mapping[str, SlotField]
+
+
 class RequestState(NamedTuple):
     """A free slot keeps its last request's values. No row of a step points to it."""
 
@@ -37,13 +48,10 @@ class RequestState(NamedTuple):
     max_computed: jax.Array | None  # [slots] where drafts must end; None without drafts
     num_drafts: jax.Array | None  # [slots] those proposed for this step, which follow the last token; None likewise
     lora_indices: jax.Array | None  # [slots] None without adapters
-    first_text_lens: jax.Array | None  # [slots] where the second token type starts; None for a causal model
-    num_unpooled: jax.Array | None  # [slots] the first tokens that the pooling leaves out; None likewise
-    cross_page_table: jax.Array | None  # [slots, encoder pages] None without an encoder
-    encoder_seq_lens: jax.Array | None  # [slots] None likewise
+    extras: dict[str, jax.Array]  # [slots, ...] by name, the `SlotFields` of this kind of model
 
     @classmethod
-    def shapes(cls, limits: Limits) -> "RequestState":
+    def shapes(cls, limits: Limits, fields: SlotFields) -> "RequestState":
         def per_slot(dtype: DTypeLike, *shape: int, num_tables: int = 1) -> Any:
             return jax.ShapeDtypeStruct((num_tables * limits.max_num_seqs, *shape), dtype)
 
@@ -64,10 +72,7 @@ class RequestState(NamedTuple):
             max_computed=per_slot(jnp.int32) if limits.num_drafts else None,
             num_drafts=per_slot(jnp.int32) if limits.num_drafts else None,
             lora_indices=per_slot(jnp.int32) if limits.max_loras else None,
-            first_text_lens=per_slot(jnp.int32) if limits.is_bidirectional else None,
-            num_unpooled=per_slot(jnp.int32) if limits.is_bidirectional else None,
-            cross_page_table=per_slot(jnp.int32, limits.num_encoder_pages) if limits.encoder_len else None,
-            encoder_seq_lens=per_slot(jnp.int32) if limits.encoder_len else None,
+            extras={name: per_slot(jnp.int32, *field.shape) for name, field in fields.items()},
         )
 
     @property

@@ -26,7 +26,7 @@ from ...sampling.logprobs import (
 from ...sampling.sample import greedy, sample
 from ..distributed.partitions import BY_REPLICA
 from .adapters import HEAD_ARRAYS, LoRAStacks, mask_of, with_head_lora
-from .forward import AllHiddenStates, LastHiddenStates
+from .model_outputs import AllHiddenStates, LastHiddenStates
 from .program import ProgramKey, like_weights, program
 from .request_state import RequestState, gather_slots
 from .spec import ProgramSpec, Weights
@@ -88,6 +88,7 @@ def sample_tokens(
     lora_arrays=HEAD_ARRAYS,
     donate=["state", "tables"],
     returns=BY_REPLICA,
+    large_upload="masks",
     compiler_options=_sampler_options,
 )
 def sample_with_processors(

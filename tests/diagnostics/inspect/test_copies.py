@@ -14,7 +14,7 @@ from jax_runner.diagnostics.shapes import QUANTIZATIONS, SHAPES
 from jax_runner.models.families import BUILT_IN
 from jax_runner.models.layers import linear
 from jax_runner.models.layers.linear import add_bias, matmul
-from jax_runner.runner.step.forward import run_model
+from jax_runner.runner.forward import run_model
 from jax_runner.runner.step.program import jitted, lay_out
 from jax_runner.utils.isolation import isolated
 from tests.support.compiling import h100_plan, needs_plugin

@@ -1,0 +1,73 @@
+"""The model's program, which is compiled once for each bucket."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .distributed.partitions import BY_DEVICE, BY_REPLICA
+from .model_states import model_state_for
+from .model_states.interface import ModelStep
+from .step.adapters import LoRAStacks, LoRATables, attach_adapters, like_tables, mask_of
+from .step.buckets import Bucket
+from .step.cache_groups import Cache
+from .step.input_batch import prepare_inputs
+from .step.model_outputs import AllHiddenStates, LastHiddenStates, stack_routed_experts
+from .step.program import like_weights, program
+from .step.request_state import RequestState, gather_slots
+from .step.spec import ProgramSpec, Weights
+
+
+def _model_options(spec: ProgramSpec, bucket: Bucket, *taps: Any) -> dict[str, Any]:
+    return spec.for_bucket(bucket).compiler_options
+
+
+@program(
+    arrays={"weights": like_weights, "cache": BY_DEVICE, "state": BY_REPLICA, "upload": BY_REPLICA, "lora": BY_DEVICE},
+    lora_arrays={"tables": like_tables},
+    donate=["cache", "state"],
+    returns=(BY_DEVICE, BY_REPLICA, BY_REPLICA, BY_REPLICA, BY_REPLICA),
+    compiler_options=_model_options,
+)
+def run_model(
+    spec: ProgramSpec,
+    bucket: Bucket,
+    taps: tuple[int, ...] = (),  # each choice of layers is a program, so that no other step pays to keep their inputs
+    *,
+    weights: Weights,
+    cache: Cache,
+    state: RequestState,
+    upload: jax.Array,  # from `pack_step`
+    lora: LoRAStacks,  # empty without adapters
+    tables: LoRATables | None = None,
+) -> tuple[Cache, RequestState, jax.Array | None, LastHiddenStates, AllHiddenStates | None]:
+    """Returns the new cache and state, the routed experts, the states to sample from, and every token's state.
+
+    The routed experts are None in a model without experts. A decode bucket has no prompt to score, so it returns None
+    for every token's state.
+    """
+    spec = spec.for_bucket(bucket)
+    model = spec.model(weights)
+    model_state = model_state_for(model.config)
+    inputs, state = prepare_inputs(state, upload, bucket, spec.page_size, spec.decode_query_len)
+    lora_indices = gather_slots(state.lora_indices, inputs.token_slots)
+    if lora_indices is not None and tables is not None:
+        attach_adapters(model, lora, tables, lora_indices)
+
+    step = ModelStep(spec, inputs, state, cache, taps, mask_of(spec, lora_indices))
+    context = model_state.context(step)
+    hidden = model.forward(inputs.token_ids, context)
+
+    last = model_state.last_hidden_states(step, hidden)
+    states = None
+    if bucket.kind == "mixed":
+        spare_rows = (0, bucket.num_scored_tokens - bucket.num_input_tokens)
+        scores_adapters = lora_indices is not None and model.config.generates
+        states = AllHiddenStates(
+            hidden=jnp.pad(hidden, [spare_rows, (0, 0)]),
+            next_token_ids=jnp.pad(inputs.next_token_ids, spare_rows),
+            tapped=context.tapped or None,
+            lora_indices=jnp.pad(lora_indices, spare_rows) if scores_adapters else None,
+        )
+    routed_experts = stack_routed_experts(model.config, context.routed_experts, bucket.num_input_tokens)
+    return model_state.cache_after(step, context), state, routed_experts, last, states
