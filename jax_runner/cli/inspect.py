@@ -55,7 +55,7 @@ def _as_text(report: dict[str, Any]) -> str:
         holds.append(f"{num_snapshots:,} snapshots of it")
     fitted = filter(None, [", ".join(holds), f"max_model_len={report['max_model_len']}"])
     verdict = f"It fits, with {' and '.join(fitted)}."
-    floor = (
+    bandwidth_bound = (
         f"A decode step takes at least {report['decode_floor_ms']:.2f} ms to read the weights, and "
         f"{' and '.join(costs)}."
     )
@@ -82,7 +82,7 @@ def _as_text(report: dict[str, Any]) -> str:
             verdict if report["fits"] else f"It does not fit: {report['objection']}.",
             f"Of a GPU's {gib['memory']} GiB, weights take {gib['weight']}, state and work space {gib['working']}, "
             f"and the cache {gib['cache']}.",
-            *([floor] if report.get("generates", True) else []),
+            *([bandwidth_bound] if report.get("generates", True) else []),
             "",
             table([columns, *rows]),
             *(_collectives(bucket) for bucket in report["buckets"] if bucket["collectives"]),

@@ -33,7 +33,7 @@ class DiskCache:
 
     @classmethod
     def from_settings(cls) -> Self:
-        """Follows JAX's settings for its own cache. A folder in the cloud is left to that one."""
+        """Returns the cache that JAX's settings for its own cache describe. A folder in the cloud turns it off."""
         chosen = jax.config.values["jax_compilation_cache_dir"]
         if not jax.config.values["jax_enable_compilation_cache"] or chosen == "" or "://" in str(chosen):
             return cls(None)
@@ -86,7 +86,7 @@ class DiskCache:
         return failure
 
     def _path(self, name: str, description: Any, devices: Sequence[jax.Device]) -> Path | None:
-        """None if the cache is off, or the description involves code that a key can't cover."""
+        """Returns an entry's path, or None if the cache is off or the description has code that a key can't cover."""
         if self.folder is None:
             return None
         try:
@@ -96,20 +96,20 @@ class DiskCache:
 
 
 def _contents(lowered: Lowered) -> tuple[Any, ...]:
-    """Its large constants aren't in its text, but are stored with it. JAX has no public way to ask for them."""
+    """Returns all that identifies a lowered program. JAX keeps large constants out of the text, in a private field."""
     constants = [np.asarray(constant) for constant in lowered._lowering.const_args]
     return lowered.as_text(), constants, str(lowered.in_tree), str(lowered.out_tree)
 
 
 def _compile_afresh(lowered: Lowered) -> Compiled:
-    """Makes JAX's own cache miss. A program that came from there can be stored again, but then lacks its kernels."""
+    """Compiles without JAX's own cache. A program from that cache would lose its kernels when it is stored here."""
     module: Any = lowered.compiler_ir()
     module.operation.attributes["jax_runner.nonce"] = ir.StringAttr.get(uuid.uuid4().hex, module.context)
     return lowered.compile()
 
 
 def _serialize(compiled: Compiled) -> bytes | None:
-    """None for a program that calls back into Python, as an interpreted kernel does."""
+    """Returns a program's bytes, or None if it calls back into Python, as an interpreted kernel does."""
     try:
         return pickle.dumps(serialize_executable.serialize(compiled))
     except Exception:  # pickle and XLA each raise their own
@@ -127,7 +127,7 @@ def _load(stored: bytes, devices: Sequence[jax.Device]) -> Compiled | None:
 
 
 def _read(path: Path | None) -> bytes | None:
-    """None if the entry is missing, or fails zlib's checksum."""
+    """Returns an entry, or None if it is missing or fails zlib's checksum."""
     if path is None:
         return None
     try:
@@ -140,7 +140,7 @@ def _read(path: Path | None) -> bytes | None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """A folder that is full or read-only only costs time in the next process."""
+    """Stores an entry atomically. A full or read-only folder is ignored, since it only costs the next process time."""
     with contextlib.suppress(OSError, UnknownCode):
         source_version()  # tracing imports some modules, so they must not have changed meanwhile
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # its files are run as code

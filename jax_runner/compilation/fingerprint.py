@@ -20,7 +20,7 @@ from jaxlib import xla_client
 
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = ("einops", "flax", "jax", "jaxlib", "ml_dtypes", "numpy")
-# The code of these is covered by `_source_digest` or by a version, so a class or function of theirs is known by name.
+# `_source_digest` or a version covers these packages' code, so a name is enough for their classes and functions.
 _KNOWN_PACKAGES = ("builtins", "collections", "functools", _PACKAGE.name, *_LIBRARIES)
 _PLAIN_TYPES = (types.NoneType, bool, int, float, str, bytes, range)
 _VARIABLE_PREFIXES = ("XLA_FLAGS", "JAX_PALLAS_", "JAX_MOSAIC_")
@@ -57,7 +57,7 @@ def settings() -> tuple[str, ...]:
 
 
 def _topology(devices: Sequence[jax.Device]) -> int | None:
-    """JAX's own cache goes by this hash of a card's properties, or of a processor's instructions, where it has one."""
+    """Returns the hash of a card's properties or a processor's instructions that JAX's own cache uses, if any."""
     try:
         return xla_client.get_topology_for_devices(list(devices)).fingerprint()
     except jax.errors.JaxRuntimeError:
@@ -72,7 +72,7 @@ def source_version() -> str:
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
-    """None for a file that is gone."""
+    """Returns a file's size and time of change, or None if it is gone."""
     try:
         status = os.stat(path)
     except OSError:

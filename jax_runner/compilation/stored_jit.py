@@ -15,7 +15,7 @@ from .disk_cache import DiskCache
 
 
 class StoredJit:
-    """The function must depend on its arguments alone, and take its arrays before its static arguments."""
+    """A jitted function that is kept on disk. It must depend on its arguments alone, and take its arrays first."""
 
     def __init__(self, function: Callable[..., Any], static: Sequence[str], donate: Sequence[str]) -> None:
         functools.update_wrapper(self, function)
@@ -35,7 +35,7 @@ class StoredJit:
         return self.compile(*arrays, *static)(*arrays)
 
     def compile(self, *arguments: Any) -> Compiled:
-        """Takes arrays or their shapes, of which at least one must be placed on its devices."""
+        """Compiles for these arrays or shapes, of which at least one must be placed on its devices."""
         arrays, static = self._split(arguments, {})
         leaves, structure = jax.tree.flatten(arrays)
         return self._compile(tuple(map(_shape_of, leaves)), structure, static)
@@ -64,13 +64,13 @@ def zeros(shape: Sequence[int], dtype: Any, place: jax.Device | Sharding) -> jax
 
 
 def make_array(make: Callable[..., Any], shape: Sequence[int], dtype: Any, place: jax.Device | Sharding) -> jax.Array:
-    """Runs `make(shape, dtype)` there, as a stored program."""
+    """Runs `make(shape, dtype)` on a device or a mesh, as a stored program."""
     sharding = place if isinstance(place, Sharding) else make_single_device_sharding(place)
     return _compile_maker(make, tuple(map(int, shape)), jnp.dtype(dtype), sharding)()
 
 
 def devices_of(sharding: Sharding) -> list[jax.Device]:
-    """Returns them in the order in which a program runs on them."""
+    """Returns a sharding's devices, in the order in which a program runs on them."""
     return list(sharding.mesh.devices.flat if isinstance(sharding, jax.NamedSharding) else sharding.device_set)
 
 
@@ -91,6 +91,6 @@ def _shape_of(leaf: Any) -> jax.ShapeDtypeStruct:
 
 
 def _sharding_of(leaf: Any) -> Sharding | None:
-    """None for a value that goes wherever the other arguments are."""
+    """Returns a placed value's sharding, or None for a value that goes wherever the other arguments are."""
     is_placed = leaf.committed if isinstance(leaf, jax.Array) else isinstance(leaf, jax.ShapeDtypeStruct)
     return leaf.sharding if is_placed else None

@@ -33,7 +33,7 @@ class Compilation:
 
     @property
     def has_failed(self) -> bool:
-        """Only a `wait` tries it again."""
+        """Whether it has failed so often that only a `wait` tries it again."""
         return self.compiled is None and self.num_failures >= _MAX_ATTEMPTS
 
 
@@ -49,7 +49,7 @@ class _Threads:
         self._threads: set[threading.Thread] = set()
 
     def submit(self, compilations: Iterable[Compilation]) -> Queue:
-        """Compiles them in order, on all cores. Clearing the returned queue drops those that haven't started."""
+        """Compiles programs in order, on all cores. Clearing the returned queue drops those that haven't started."""
         queue = collections.deque(filter(_is_idle, compilations))
         with self._lock:
             self._queues.append(queue)
@@ -57,7 +57,7 @@ class _Threads:
         return queue
 
     def hurry(self, compilation: Compilation) -> None:
-        """Starts it before all that aren't urgent, even if every core is busy."""
+        """Starts a compilation before all that aren't urgent, even if every core is busy."""
         with self._lock:
             if not _is_idle(compilation) or compilation.is_urgent:
                 return
@@ -69,7 +69,7 @@ class _Threads:
             self._work()
 
     def wait(self, compilation: Compilation, while_waiting: Callable[[], None] = lambda: None) -> Compiled:
-        """If it runs out of memory, it is tried once more alone, since other programs' autotuners hold arrays too."""
+        """Returns the program. If memory runs out, it is tried again alone, as other autotuners hold arrays too."""
         try:
             return self._wait_for_attempt(compilation, while_waiting)
         except Exception as error:
@@ -115,7 +115,7 @@ class _Threads:
             self._start_thread()
 
     def _start_thread(self) -> bool:
-        """False once Python is shutting down, and starts no more."""
+        """Starts a thread, or returns False if Python is shutting down and starts no more."""
         thread = threading.Thread(target=self._work, name="jax-runner compiler", daemon=True)
         try:
             thread.start()
@@ -140,7 +140,7 @@ class _Threads:
                 compilation.ended.set()
 
     def _take(self) -> Compilation | None:
-        """None if this thread is to end."""
+        """Returns the next compilation to run, or None if this thread is to end."""
         with self._lock:
             compilation = self._urgent.popleft() if self._urgent else None
             while compilation is None and self._queues and len(self._threads) <= num_cores():

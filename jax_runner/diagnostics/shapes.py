@@ -200,7 +200,7 @@ SHAPES = {
 }
 SHAPES["gpt-oss-120b"] = SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 36, "num_local_experts": 128}
 
-# Each is a `quantization_config`.
+# Each value is the `quantization_config` of a `config.json`.
 QUANTIZATIONS: dict[str, dict[str, Any]] = {
     "fp8 by channel": {"quant_method": "fp8", "weight_block_size": None},
     "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True},

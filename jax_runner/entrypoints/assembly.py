@@ -36,7 +36,7 @@ from ..runner.kernel_backends import tried_backend
 from ..runner.lora.library import AdapterLibrary, while_unchanged
 from ..runner.lora.trained import AdapterPacker
 from ..runner.memory.device_state import DeviceState
-from ..runner.memory.sizing import claim_share, fit_to_memory
+from ..runner.memory.sizing import fit_to_memory, reserve_budget
 from ..runner.memory.weight_store import WeightStore
 from ..runner.memory.work_space import total_bytes
 from ..runner.model_runner import ModelRunner
@@ -82,7 +82,7 @@ class Engine:
 
 @interrupts.held()
 def start_engine(model: str | os.PathLike[str] | Model, **arguments: Any) -> Engine:
-    """It takes `LLM`'s arguments."""
+    """Builds an engine from `LLM`'s arguments."""
     options = EngineConfig.from_arguments(arguments)
     checks.instance("model", model, str | os.PathLike | Model, "a Hub name, a folder or a jax_runner.models.Model")
     device = _start_device(options)
@@ -150,10 +150,10 @@ def _pooling_shape(config: ModelConfig) -> PoolingShape | None:
 
 
 def _start_device(options: EngineConfig) -> jax.Device:
-    share = options.gpu_memory_utilization or DEFAULT_UTILIZATION
-    if options.has_cache_size:  # what the engine needs is known only once JAX runs, so the share is just a limit
-        return open_device(max(share, DEFAULT_UTILIZATION), preallocate=False)
-    return open_device(share)
+    fraction = options.gpu_memory_utilization or DEFAULT_UTILIZATION
+    if options.has_cache_size:  # what the engine needs is known only once JAX runs, so the fraction is just a limit
+        return open_device(max(fraction, DEFAULT_UTILIZATION), preallocate=False)
+    return open_device(fraction)
 
 
 def _check_peers(sources: Sequence[ModelSource], options: EngineConfig) -> None:
@@ -181,8 +181,8 @@ def _start_runner(
             layer, options.attention_backend, placement.device, decode_query_lens=query_lens, run_trial=run_trial
         )
 
-    claim_share(options, placement)
-    sketch = sketch_plan(
+    reserve_budget(options, placement)
+    unsized = sketch_plan(
         source.shapes,
         options,
         choose_backend,
@@ -192,10 +192,10 @@ def _start_runner(
         draft_shapes=None if draft is None else draft.shapes,
         mesh=placement.mesh,
     )
-    sketch = dataclasses.replace(sketch, is_loaded=source.is_loaded(placement.layout(sketch.shards)))
+    unsized = dataclasses.replace(unsized, is_loaded=source.is_loaded(placement.layout(unsized.shards)))
     # Another engine's autotuners would make the GPU's free memory, and so the pool's size, a matter of timing.
     with compiler_threads.paused() if placement.device.platform == "gpu" else contextlib.nullcontext():
-        plan = fit_to_memory(sketch, options, placement)
+        plan = fit_to_memory(unsized, options, placement)
     programs = programs_for(plan, placement)
     try:
         _compile_ahead(programs, plan)
@@ -208,7 +208,7 @@ def _start_runner(
 
 
 def _compile_ahead(programs: CompiledPrograms, plan: RunnerPlan) -> None:
-    """Starts what is compiled while the weights load. A CPU needs its cores for steps, so it takes only a few."""
+    """Starts to compile while the weights load. A CPU needs its cores for steps, so it compiles only a few."""
     if total_bytes(plan.weights) < _LEAST_BYTES_TO_OVERLAP:
         return
     if plan.spec.platform == "cpu":

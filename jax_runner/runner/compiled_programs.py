@@ -42,12 +42,12 @@ class CompiledPrograms:
         return [key for key, one in list(self._compilations.items()) if one.compiled is not None]
 
     def get(self, key: ProgramKey) -> Callable[..., Any]:
-        """Waits for the program, which goes before all that nobody is waiting for."""
+        """Returns a program. If it isn't ready, it goes to the front of the queue and this waits for it."""
         compilation = self._compilation(key)
         return compilation.compiled or compiler_threads.wait(compilation)
 
     def get_all(self, keys: Sequence[ProgramKey], progress: bool = False) -> list[Compiled]:
-        """Compiles them side by side. Ctrl-C ends the wait, and takes those that haven't started out of the queue."""
+        """Compiles programs side by side. Ctrl-C ends the wait, and drops those that haven't started."""
         compilations = self._compilations_of(keys)
         queue = compiler_threads.submit(compilations)
         try:
@@ -57,11 +57,11 @@ class CompiledPrograms:
             queue.clear()
 
     def start(self, keys: Iterable[ProgramKey]) -> None:
-        """Queues them, and doesn't wait."""
+        """Queues programs to compile in the background."""
         self._queues.append(compiler_threads.submit(self._compilations_of(keys)))
 
     def hurry(self, keys: Iterable[ProgramKey]) -> bool:
-        """Starts those that aren't ready at once, and doesn't wait. Returns whether all are ready."""
+        """Starts to compile the programs that aren't ready, without waiting. Returns whether all are ready."""
         missing = [one for one in self._compilations_of(keys) if one.compiled is None]
         for compilation in missing:
             compiler_threads.hurry(compilation)
@@ -83,7 +83,7 @@ class CompiledPrograms:
         return next((other for other in options if ready.issuperset(programs_of(other))), own)
 
     def stop(self) -> None:
-        """Leaves those that haven't started to their first use. It waits for a GPU's autotuners to free its memory."""
+        """Empties the queues. On a GPU it waits for the running compilations, whose autotuners hold memory."""
         _clear(self._queues)
         for compilation in list(self._compilations.values()):
             if compilation.is_running and self._plan.spec.platform == "gpu":
@@ -106,7 +106,7 @@ class CompiledPrograms:
 
 
 class EagerPrograms(CompiledPrograms):
-    """For `enforce_eager`. The model is never traced, so the other programs learn their shapes at their first call."""
+    """The programs under `enforce_eager`: the model is never traced, and the others compile at their first call."""
 
     def __init__(self, plan: RunnerPlan, placement: Placement) -> None:
         super().__init__(plan, placement)

@@ -14,7 +14,7 @@ type Rows = Any  # a device array, or the parts of one, which np.asarray joins
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LaunchedStep:
-    """Each array holds all replicas' parts end to end. It is None where the step wasn't asked for it."""
+    """A step's results. Each array holds all replicas' parts end to end, or is None if it wasn't asked for."""
 
     num_attn_tokens: int
     num_input_tokens: int

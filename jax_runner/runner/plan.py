@@ -51,7 +51,7 @@ _GPU = _Defaults(
     max_num_seqs=256,
     max_num_batched_tokens=8192,
     sizes=DefaultSizes(
-        decode_tokens=(8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024),  # XLA would pad smaller products
+        decode_tokens=(8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024),  # XLA pads smaller products anyway
         mixed_tokens=(128, 256, 384, 512, 768, 1024),  # a smaller step only waits for the weights
         sampler_rows=(8, 64),
     ),
@@ -68,13 +68,13 @@ _CPU = _Defaults(
     step_overhead=32,
 )
 _INTERPRETED = _CPU._replace(max_num_seqs=4, max_num_batched_tokens=64)
-_UNLIMITED_MODELS_LEN = 1 << 15
+_UNLIMITED_MODELS_LEN = 1 << 15  # the default max_model_len of a model whose positions have no limit
 _FEWEST_SCANNED = 8  # layers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunnerPlan:
-    """All shapes and sizes are those of one device."""
+    """An engine's model, limits and buckets. All shapes and sizes are those of one device."""
 
     shards: Shards
     draft_shards: Shards | None  # None without a draft model
@@ -125,7 +125,7 @@ class RunnerPlan:
 
     @property
     def snapshots(self) -> RecurrentStates:
-        """They lie as the slots' state does."""
+        """The shapes of the recurrent state's snapshots, which are laid out like the slots' state."""
         if not self.limits.num_snapshots:
             return {}
         return self.spec.groups.state_shapes(self.limits.num_snapshots)
@@ -144,21 +144,21 @@ class RunnerPlan:
 
     @functools.cached_property
     def proposer(self) -> Proposer | None:
-        """None without drafts."""
+        """The proposer of drafts, or None without speculative decoding."""
         if not self.limits.num_drafts:
             return None
         kind = NgramProposer if self.spec.draft_model is None else DraftModelProposer
         return kind(self.limits, self.dispatcher)
 
     def model_arguments(self, bucket: Bucket) -> tuple[Any, ...]:
-        """The shapes that `run_model` takes."""
+        """Returns the shapes that `run_model` takes."""
         upload = shapes_of(pack_step(IDLE, bucket, self.limits))
         tables = [self.lora_layout.table_shapes()] if self.limits.max_loras else []
         return self.weights, self.cache, self.state, upload, self.lora, *tables
 
     @functools.cached_property
     def hidden_state(self) -> jax.ShapeDtypeStruct:
-        """The shape of one token's final state. Only tracing tells that of a user's own architecture."""
+        """The shape of one token's final state. A user's own architecture is traced to find it."""
         if type(self.shapes) is Decoder:
             return jax.ShapeDtypeStruct((self.config.hidden_size,), self.config.dtype)
         bucket = self.dispatcher.buckets[-1]
@@ -177,13 +177,13 @@ def sketch_plan(
     draft_shapes: Any = None,
     mesh: Mesh | None = None,
 ) -> RunnerPlan:
-    """Everything that doesn't depend on the device's memory. The pool has one block."""
+    """Returns a plan of all that doesn't depend on the device's memory. Its pool has one block until it is sized."""
     config = shapes.config
     speculation = options.speculation
     if options.enable_expert_parallel and routing_shape(config) is None:
         raise ValueError("enable_expert_parallel=True needs a model with experts")
     _check_supported(config, options, draft_shapes)
-    choose_encoder_backend = choose_backend  # an encoder's own keys are never stored
+    choose_encoder_backend = choose_backend  # an encoder's keys are never cached, so they aren't in FP8
     if has_fp8_cache(config, options.kv_cache_dtype):
         choose_backend = _with_fp8_cache(choose_backend)
     shards, groups = _split(shapes, options, choose_backend)
@@ -230,7 +230,7 @@ def sketch_plan(
 def choose_limits(
     config: ModelConfig, spec: ProgramSpec, options: EngineConfig, most_seqs: int = 0
 ) -> tuple[Limits, Dispatcher]:
-    """`most_seqs`, unless it is 0, lowers the default of `max_num_seqs`."""
+    """Returns the limits and the buckets. `most_seqs`, unless it is 0, lowers the default of `max_num_seqs`."""
     model_state = model_state_for(config)
     max_model_len = model_state.max_model_len(options, _default_max_model_len(config, options))
     groups = spec.groups
@@ -290,7 +290,10 @@ def _check_supported(config: ModelConfig, options: EngineConfig, draft_shapes: A
 
 
 def _is_slow_to_unroll(config: ModelConfig) -> bool:
-    """A layer with experts has over twice the launches of another. A scan helps only with many equal ones in a row."""
+    """Returns whether many equal layers with experts are in a row.
+
+    Such a layer has over twice the launches of another, and a scan over them compiles about four times as fast.
+    """
     runs = itertools.groupby(config.layer_specs)
     return any(isinstance(spec.feed_forward, MoESpec) and len(list(run)) >= _FEWEST_SCANNED for spec, run in runs)
 
@@ -318,7 +321,7 @@ def _plan_draft_model(
 ) -> tuple[Shards, DraftModelSpec]:
     try:
         shards, groups = _split(shapes, options, choose_backend)
-    except ValueError:  # it can't be split like the target, so every device has all of it
+    except ValueError:  # the draft model can't be split like its target, so every device has all of it
         shards = shard(shapes, 1)
         groups = CacheGroups.of(shapes.config, options.block_size * target.context_size, choose_backend)
     return shards, DraftModelSpec(

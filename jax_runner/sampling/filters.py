@@ -16,12 +16,12 @@ _CPU_ROWS_AT_ONCE = 4  # so that all passes over them run from the cache
 
 
 def apply_min_p(logits: jax.Array, min_p: jax.Array, row_max: float | None = None) -> jax.Array:
-    """[rows, vocab] logits and [rows] values. 0 keeps everything. `row_max` is every row's maximum; None: not known."""
+    """Filters [rows, vocab] logits by [rows] min-p, of which 0 keeps all. `row_max` is all rows' maximum, if known."""
     return _drop_under(logits, (logits.max(axis=-1) if row_max is None else row_max) + jnp.log(min_p))
 
 
 def apply_top_k_and_top_p(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
-    """`apply_top_k` and then `apply_top_p`, for [rows, vocab] logits whose maximum is 0 in every row."""
+    """Applies top-k and then top-p to [rows, vocab] logits whose maximum is 0 in every row."""
     return lax.platform_dependent(logits, top_k, top_p, cpu=filter_by_bisection, default=filter_by_histograms)
 
 
@@ -34,7 +34,7 @@ def filter_by_bisection(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -
 
 
 def apply_top_k(logits: jax.Array, top_k: jax.Array) -> jax.Array:
-    """0 keeps everything."""
+    """Keeps each row's `top_k` highest logits. 0 keeps everything."""
     # A CPU sums floats faster than integers, and they are exact up to 2^24.
     cutoff = _highest_cutoff(logits, lambda kept: kept.astype(jnp.float32).sum(axis=-1) >= top_k)
     return _drop_under(logits, jnp.where(top_k > 0, cutoff, -jnp.inf))
@@ -44,7 +44,7 @@ def apply_top_p(logits: jax.Array, top_p: jax.Array) -> jax.Array:
     """Keeps the fewest likeliest tokens that have `top_p` of the probability. 1 keeps everything."""
     row_max = logits.max(axis=-1, keepdims=True)
     weights = jnp.exp(logits - row_max)
-    # The likeliest token weighs 1, so the floor keeps it even if top_p has underflowed.
+    # The likeliest token weighs 1, so the lower bound keeps it even if top_p has underflowed.
     wanted = jnp.maximum(top_p * weights.sum(axis=-1), 0.5)
     cutoff = _highest_cutoff(logits, lambda kept: jnp.where(kept, weights, 0).sum(axis=-1) >= wanted)
     return _drop_under(logits, jnp.where(top_p < 1, cutoff, -jnp.inf))
@@ -55,10 +55,7 @@ def _drop_under(logits: jax.Array, cutoff: jax.Array) -> jax.Array:
 
 
 def _highest_cutoff(logits: jax.Array, is_enough: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """[rows] the largest float32 at which `logits >= cutoff` is enough, or NaN, which drops nothing.
-
-    It is found bit by bit.
-    """
+    """Finds bit by bit [rows] the largest float32 at which `logits >= cutoff` is enough, or NaN, which keeps all."""
 
     def try_bit(step: jax.Array, found: jax.Array) -> jax.Array:
         trial = found | (jnp.uint32(1 << 31) >> step.astype(jnp.uint32))
@@ -68,6 +65,6 @@ def _highest_cutoff(logits: jax.Array, is_enough: Callable[[jax.Array], jax.Arra
 
 
 def _float_at_rank(rank: jax.Array) -> jax.Array:
-    """Numbers all float32 values in increasing order, with NaNs at both ends."""
+    """Returns the float32 at this place in increasing order, with NaNs at both ends."""
     sign = jnp.uint32(1 << 31)
     return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)

@@ -37,7 +37,7 @@ _CHUNK_SIZE = 256
 
 
 class _Tokens(NamedTuple):
-    """The rows' chunks are interleaved, so that threads that run at the same time add to different rows' bins."""
+    """All rows' tokens, in interleaved chunks, so that threads that run together add to different rows' bins."""
 
     keys: jax.Array  # [chunks, rows, 1, chunk size]
     amounts: jax.Array  # [chunks, rows, kinds, chunk size] float32; 0 for a filter that is off
@@ -52,14 +52,14 @@ class _Cut(NamedTuple):
 
 
 class _Table(NamedTuple):
-    """The later passes all add to one histogram, since clearing it would take a launch each time."""
+    """The one histogram that all later passes add to, since clearing it would take a launch each time."""
 
     histogram: jax.Array  # [rows, kinds, bins]
     later_sums: jax.Array  # [rows, kinds, bins] of the bins after each
 
 
 def filter_by_histograms(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
-    """As `apply_top_k_and_top_p`."""
+    """Applies top-k and then top-p to [rows, vocab] logits whose maximum is 0 in every row."""
     has_top_p = top_p < 1
     tokens = _lay_out(logits, top_k > 0, has_top_p)
     with jax.enable_x64(True):
@@ -71,7 +71,7 @@ def filter_by_histograms(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) 
         k_cut, table = _find_cut(tokens, sums, _COUNT, wanted_count, _Table(blank, blank))
 
         weight = jnp.where(has_top_k, k_cut.weight, totals[:, _WEIGHT])
-        # The floor keeps the likeliest token even if top_p has underflowed.
+        # The lower bound keeps the likeliest token even if top_p has underflowed.
         wanted_weight = jnp.maximum(jnp.ceil(top_p.astype(jnp.float64) * weight.astype(jnp.float64)), 1)
         p_cut, _ = _find_cut(tokens, sums, _WEIGHT, wanted_weight.astype(jnp.uint64), table)
 
@@ -97,7 +97,7 @@ def _lay_out(logits: jax.Array, has_counts: jax.Array, has_weights: jax.Array) -
 
 
 def _add(histogram: jax.Array, tokens: _Tokens, bins: jax.Array) -> jax.Array:
-    """A token that is past the last bin, or has no amount, costs no addition."""
+    """Adds the tokens' amounts to their bins. A token past the last bin, or with no amount, costs no addition."""
     bins = jnp.where(tokens.amounts >= 1, bins, histogram.shape[2])
     rows = lax.broadcasted_iota(jnp.int32, bins.shape, 1)
     kinds = lax.broadcasted_iota(jnp.int32, bins.shape, 2)
@@ -106,9 +106,9 @@ def _add(histogram: jax.Array, tokens: _Tokens, bins: jax.Array) -> jax.Array:
 
 
 def _first_running_sums(tokens: _Tokens) -> tuple[jax.Array, jax.Array]:
-    """[rows, kinds, bins] the amounts up to each first digit's end, and [rows, kinds] the totals.
+    """Returns [rows, kinds, bins] the amounts up to each first digit's end, and [rows, kinds] the totals.
 
-    The bins lie as [group size, groups]. That puts neighbours far apart, so that crowded ones share no cache line.
+    The bins lie as [group size, groups]. That puts neighbours far apart, so that busy ones share no cache line.
     """
     rows = tokens.keys.shape[1]
     digits = tokens.keys >> _FIRST_SHIFT
@@ -130,7 +130,7 @@ def _first_running_sums(tokens: _Tokens) -> tuple[jax.Array, jax.Array]:
 
 
 def _find_cut(tokens: _Tokens, sums: jax.Array, kind: int, wanted: jax.Array, table: _Table) -> tuple[_Cut, _Table]:
-    """The first key at which one kind of amount reaches [rows] `wanted`. `sums` are the first digit's."""
+    """Finds the first key at which one kind of amount reaches [rows] `wanted`. `sums` are the first digit's."""
     digit_of_bin = np.arange(_FIRST_BINS, dtype=np.int32).reshape(_NUM_GROUPS, _GROUP_SIZE).T.ravel()
     keys = jnp.broadcast_to(digit_of_bin << _FIRST_SHIFT, (len(wanted), _FIRST_BINS))
     cut = _first_enough(_Cut(sums[:, kind] - wanted[:, None], keys, sums[:, _WEIGHT]))
@@ -152,7 +152,7 @@ def _sum_later_bins(histogram: jax.Array) -> jax.Array:
 
 
 def _first_enough(choices: _Cut) -> _Cut:
-    """Amounts are unsigned, so a bin that falls short has a huge surplus, and the first that doesn't has the least."""
+    """Returns the first bin that has enough, which has the least surplus: one that falls short wraps around."""
 
     def earlier(one: _Cut, other: _Cut) -> _Cut:
         is_one = (one.surplus < other.surplus) | ((one.surplus == other.surplus) & (one.key < other.key))

@@ -26,7 +26,7 @@ _UNBANNED_AND_NO_BAD_WORD = np.int8(4)
 
 
 class ProcessorSettings(NamedTuple):
-    """A row is one sample. A request with drafts has several."""
+    """The penalties and limits of each row. A row is one sample, and a request with drafts has several."""
 
     presence_penalty: jax.Array  # [rows] float32
     frequency_penalty: jax.Array  # [rows] float32
@@ -37,7 +37,7 @@ class ProcessorSettings(NamedTuple):
 
 
 class ProcessorTables(NamedTuple):
-    """The device keeps a row for each slot, and a sampler gathers one for each sample."""
+    """Biases, token counts and bad words. The device keeps a row for each slot, which a sampler gathers by sample."""
 
     bias: jax.Array  # [rows, vocab] float32; minus infinity bans a token
     token_stats: jax.Array  # [rows, vocab] uint32
@@ -56,7 +56,7 @@ class History(NamedTuple):
     rows_per_slot: int  # a slot's rows lie together, and the one with index i follows i drafts
 
     def look_back(self, distances: jax.Array) -> jax.Array:
-        """[rows, n] the tokens that lie this far before each row's sample."""
+        """Returns [rows, n] the tokens that lie this far before each row's sample."""
         positions = self.lengths[:, None] - distances
         return self.token_ids.at[self.slots[:, None], positions].get(mode="clip", wrap_negative_indices=False)
 
@@ -109,7 +109,7 @@ def _apply_bias(
 
 
 def _last_tokens_of_bad_words(settings: ProcessorSettings, tables: ProcessorTables, history: History) -> jax.Array:
-    """[rows, width] the last token of each bad word whose other tokens end the output; elsewhere, no token."""
+    """Returns [rows, width] the last token of each bad word whose other tokens end the output, and else no token."""
     is_last = tables.tokens_after == 0
     is_in_prompt = history.lengths[:, None] - tables.tokens_after < settings.prompt_len[:, None]
     differs = ~is_last & ((history.look_back(tables.tokens_after) != tables.word_tokens) | is_in_prompt)
@@ -120,14 +120,14 @@ def _last_tokens_of_bad_words(settings: ProcessorSettings, tables: ProcessorTabl
 
 
 def _drafts(history: History) -> jax.Array:
-    """[rows, rows_per_slot - 1] those before each row, which the tables have not counted; elsewhere, no token."""
+    """Returns [rows, rows_per_slot - 1] the drafts before each row, which no table has counted, and else no token."""
     distances = jnp.arange(1, history.rows_per_slot, dtype=jnp.int32)[None]
     num_drafts = jnp.arange(len(history.slots), dtype=jnp.int32)[:, None] % history.rows_per_slot
     return jnp.where(distances <= num_drafts, history.look_back(distances), _NO_TOKEN)
 
 
 def _count_bad_words_and_drafts(token_stats: jax.Array, bad_tokens: jax.Array, drafts: jax.Array) -> jax.Array:
-    """Both kinds in one scatter, and so in one launch."""
+    """Adds the bad words' last tokens and the drafts to the counts, in one scatter and so in one launch."""
     tokens = jnp.concatenate([bad_tokens, drafts], axis=1)
     amounts = jnp.where(jnp.arange(tokens.shape[1]) < bad_tokens.shape[1], _ONE_BAD_WORD, ONE_OUTPUT)
     rows = jnp.arange(len(tokens), dtype=jnp.int32)[:, None]
@@ -147,6 +147,6 @@ def _apply_penalties(
 
 
 def _unpack_masks(masks: jax.Array, vocab_size: int) -> jax.Array:
-    """[rows, vocab] bool."""
+    """Turns [rows, words] bit masks into [rows, vocab] booleans."""
     bits = (masks[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None]) & 1
     return rearrange(bits, "row word bit -> row (word bit)")[:, :vocab_size] != 0

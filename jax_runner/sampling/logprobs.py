@@ -40,7 +40,7 @@ class _Summary(NamedTuple):
 
 
 def compute_logprobs(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
-    """[rows, vocab] logits and [rows] tokens."""
+    """Returns the logprobs of [rows] tokens and of the `top` likeliest, from [rows, vocab] logits."""
     return lax.platform_dependent(
         cpu=lambda: _logprobs_by_top_k(logits, token_ids, top),
         default=lambda: logprobs_by_groups(logits, token_ids, top),
@@ -48,7 +48,7 @@ def compute_logprobs(logits: jax.Array, token_ids: jax.Array, top: int) -> Logpr
 
 
 def logprobs_by_groups(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
-    """The way for a GPU, where `lax.top_k` may sort the whole vocabulary."""
+    """Computes logprobs by sorting groups' maxima and then the best groups. On a GPU, `lax.top_k` may sort all."""
     return _finish(_summarise(logits, token_ids, top), top)
 
 
@@ -77,7 +77,7 @@ def logprobs_from_hidden(
 def logprobs_from_hidden_on_gpu(
     hidden: HeadInputs, token_ids: jax.Array, to_logits: ToLogits, top: int, at_once: int
 ) -> LogprobsTensors:
-    """A few parts need no loop: they are summarised in turn and finished together, in half the launches."""
+    """Scores [rows, hidden] states in parts. A few parts are unrolled and finished together, in half the launches."""
     if len(token_ids) > _MAX_UNROLLED_PARTS * at_once:
         return logprobs_from_hidden(hidden, token_ids, to_logits, top, at_once)
     summaries: list[_Summary] = []
@@ -91,7 +91,7 @@ def logprobs_from_hidden_on_gpu(
 
 def _logprobs_by_top_k(logits: jax.Array, token_ids: jax.Array, top: int) -> LogprobsTensors:
     normaliser = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
-    normaliser = jnp.where(jnp.isfinite(normaliser), normaliser, jnp.nan)  # or an overflow would pass for a ban
+    normaliser = jnp.where(jnp.isfinite(normaliser), normaliser, jnp.nan)  # an overflow must not pass for a ban
     given = jnp.take_along_axis(logits, token_ids[:, None], axis=-1, mode="clip")
     top_logits, top_ids = lax.top_k(logits, top)
     ranks = 1 + (logits > given).sum(axis=-1, dtype=jnp.int32)
@@ -124,6 +124,6 @@ def _finish(summary: _Summary, top: int) -> LogprobsTensors:
 
 
 def _take_best(values: jax.Array, ids: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """From [rows, n] to [rows, k]. Of equal values, the one with the lower id comes first."""
+    """Returns the [rows, k] highest of [rows, n] values, and their ids. Of equal values, the lower id comes first."""
     negated, ids = lax.sort((-values, ids), is_stable=False, num_keys=2)
     return -negated[:, :k], ids[:, :k]

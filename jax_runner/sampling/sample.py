@@ -23,7 +23,7 @@ class SamplingSettings(NamedTuple):
 
 
 def greedy(logits: jax.Array) -> jax.Array:
-    """[rows] the likeliest tokens. A group is found first: a CPU finds a maximum far faster than its place."""
+    """Returns [rows] the likeliest tokens. It finds their groups first: a CPU finds a maximum faster than its place."""
     groups = _in_groups(_nan_as_infinity(logits))
     width = groups.shape[-1]
     group = _argmax(groups.max(axis=-1))
@@ -39,7 +39,7 @@ def sample(
     filtered: bool,  # false promises that no row uses top-k or top-p
     apply_filters: Callable[..., jax.Array] = apply_top_k_and_top_p,  # one platform's way saves tracing the other's
 ) -> tuple[jax.Array, jax.Array]:
-    """[rows] tokens, and the logits that they were drawn from.
+    """Returns [rows] tokens, and the logits that they were drawn from.
 
     The noise depends only on seed and position, so batching and preemption can't change it.
     """
@@ -77,12 +77,12 @@ def _draw(
 
 
 def _nan_as_infinity(logits: jax.Array) -> jax.Array:
-    """So that the maximum, which is needed anyway, tells whether a row is sound, and no filter meets a NaN."""
+    """Turns NaN into infinity, so that a row's maximum tells whether it is finite, and no filter meets a NaN."""
     return jnp.where(jnp.isnan(logits), jnp.inf, logits)
 
 
 def _in_groups(logits: jax.Array) -> jax.Array:
-    """[rows, groups, width], both near the vocabulary's square root."""
+    """Reshapes logits to [rows, groups, width], where both are near the square root of the vocabulary's size."""
     rows, vocab = logits.shape
     width = 1 << math.isqrt(vocab).bit_length()
     return jnp.pad(logits, ((0, 0), (0, -vocab % width)), constant_values=-jnp.inf).reshape(rows, -1, width)
@@ -93,7 +93,7 @@ def _argmax(values: jax.Array) -> jax.Array:
 
 
 def _token_of_max(values: jax.Array, tokens: jax.Array) -> jax.Array:
-    """`tokens[argmax(values)]`, in one launch."""
+    """Returns `tokens[argmax(values)]`, in one launch."""
 
     def better(one: tuple[jax.Array, ...], other: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         value, token = one

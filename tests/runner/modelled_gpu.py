@@ -119,9 +119,9 @@ class ModelledGpu:
             self._pass_through(TRIAL_BYTES)
             return layer
 
-        def compile_programs(sketch, compile_all):
+        def compile_programs(plan, compile_all):
             # The autotuner has operands of its own for the largest product, the head's.
-            config = sketch.config
+            config = plan.config
             self._pass_through([2 * config.vocab_size * config.hidden_size, 4 * 256 * config.vocab_size])
             return WORK_BYTES_PER_WIDTH * config.hidden_size
 

@@ -6,7 +6,7 @@ import os
 import jax
 import pytest
 
-from jax_runner.runner.memory.sizing import USABLE_SHARE, fixed_bytes_of
+from jax_runner.runner.memory.sizing import USABLE_FRACTION, fixed_bytes_of
 from jax_runner.runner.memory.work_space import total_bytes
 from tests.runner import bfc
 from tests.runner.modelled_gpu import CAN_GROW, GIB, MIB, VARIABLES, ModelledGpu
@@ -104,7 +104,7 @@ def test_every_share_starts_and_holds_no_more(make_gpu, caplog, case, variables)
     llm = gpu.engine(model, gpu_memory_utilization=share)
     assert_runs(gpu, llm)
     assert gpu.held <= share + ROUNDING
-    assert used_share(gpu, llm) > USABLE_SHARE**2 * share  # a start on half the cache would be no cure
+    assert used_share(gpu, llm) > USABLE_FRACTION**2 * share  # a start on half the cache would be no cure
     assert "in one block" not in caplog.text
 
 
@@ -156,7 +156,7 @@ def test_an_engine_starts_in_a_jax_that_runs(make_gpu, variables, share):
     theirs = gpu.array(MIB)
     llm = gpu.engine(LLAMA, gpu_memory_utilization=share)
     assert_runs(gpu, llm)
-    assert USABLE_SHARE**2 * (share or 0.75) < used_share(gpu, llm) <= (share or 0.75)
+    assert USABLE_FRACTION**2 * (share or 0.75) < used_share(gpu, llm) <= (share or 0.75)
     del theirs
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from jax_runner import SamplingParams
-from jax_runner.sampling.ngrams import TILE_LEN, look_up
+from jax_runner.runner.spec_decode.ngram import TILE_LEN, look_up
 from tests import reference
 from tests.support import tiny
 from tests.support.helpers import (

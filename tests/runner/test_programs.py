@@ -69,7 +69,8 @@ def test_a_default_engine_has_at_most_45_programs(model, platform):
 )
 def test_sizing_and_inspect_take_their_programs_from_the_list(model, options):
     family, config = resolve_model(SHAPES[model], "auto", on_gpu=True)
-    plan = sketch_plan(abstract_model(config, family), EngineConfig(**options), lambda layer: layer, "gpu")
+    model_shapes = abstract_model(config, family)
+    plan = sketch_plan(model_shapes, EngineConfig(**options), lambda layer: layer, "gpu", family=family)
     listed = all_programs(plan)
     sized = []
 

@@ -13,9 +13,9 @@ from jax_runner.runner.distributed.partitions import BY_REPLICA
 from jax_runner.runner.forward import run_model
 from jax_runner.runner.memory.work_space import total_bytes
 from jax_runner.runner.programs import all_programs, arguments_of, covering_programs, jitted_with_shapes
+from jax_runner.runner.spec_decode.ngram import TILE_LEN
 from jax_runner.runner.step.program import ProgramKey, program
 from jax_runner.runner.step.sampler import sampler_keys
-from jax_runner.sampling.ngrams import TILE_LEN
 
 SMALL, LARGE = 1 << 12, 1 << 17
 # These pass a large array on, or change a few of its elements in place.

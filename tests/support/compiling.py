@@ -11,8 +11,8 @@ from jax import lax
 from jax_runner.config.engine import EngineConfig
 from jax_runner.diagnostics.inspect.absent_gpu import compile_for
 from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
+from jax_runner.diagnostics.inspect.compiler_report import GridReader
 from jax_runner.diagnostics.inspect.inspection import plan_for
-from jax_runner.diagnostics.inspect.kernel_grids import GridReader
 from jax_runner.diagnostics.inspect.sampler_report import SamplerProgram, report_on_samplers, sampler_programs
 from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.engine.records import SamplerKind

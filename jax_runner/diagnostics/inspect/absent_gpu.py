@@ -20,7 +20,7 @@ def absent_devices(gpu: str, count: int) -> list[Any]:
 
 
 def compile_for(gpu: str, jitted: Any, *arguments: Any, **compiler_options: Any) -> Any:
-    """Only the arguments' shapes are used, and their shardings if they lie on a mesh of `absent_devices`."""
+    """Compiles a function for the arguments' shapes, and for their shardings if they lie on `absent_devices`."""
     mesh: Any = getattr(getattr(jax.tree.leaves(arguments)[0], "sharding", None), "mesh", None)
     if mesh is None or mesh.size == 1:
         mesh = jax.sharding.Mesh(absent_devices(gpu, 1), ("device",))
@@ -34,7 +34,7 @@ def compile_for(gpu: str, jitted: Any, *arguments: Any, **compiler_options: Any)
 
 
 def _describe(gpu: str) -> str:
-    """As XLA's GpuTargetConfigProto, in text."""
+    """Returns the card's description, as the text of XLA's GpuTargetConfigProto."""
     card = CARDS[gpu]
     major, minor = GPUS[gpu].capability.split(".")
     features = "feature_extension: ACCELERATED_FEATURES" if int(major) >= 9 else ""

@@ -23,5 +23,5 @@ CARDS = {
 }
 
 
-# The environment of a process that does so.
+# The environment of a process that compiles for an absent GPU.
 COMPILING_ONLY = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false", "MOSAIC_GPU_DUMP_PTXAS": "1"}

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend import core
 
 from ...runner.device.cuda_plugin import INSTALL_ADVICE
 from .absent_gpu import compile_for
 from .copies import find_copies
-from .kernel_grids import GridReader
 from .thunks import Thunk, is_in_command_buffer, read_computations, read_dump
 
 _OUR_KERNEL = re.compile(r"\b(rope_and_write|rotate\w*|prefill|decode|merge|\w+_matmul|scan_\w+)_kernel")
@@ -67,12 +67,39 @@ class Report(NamedTuple):
         }
 
 
+class GridReader:
+    """Wraps a jitted function, and reads its Pallas kernels' grids as it is lowered. Compiled code hides them."""
+
+    def __init__(self, jitted: Any) -> None:
+        self._jitted = jitted
+        self.blocks: dict[str, int] = {}  # of one launch, by kernel; the most, where calls differ
+
+    def lower(self, *arguments: Any) -> Any:
+        traced = self._jitted.trace(*arguments)
+        for name, blocks in _kernel_grids(traced.jaxpr.jaxpr):
+            self.blocks[name] = max(blocks, self.blocks.get(name, 0))
+        return traced.lower()
+
+
+def _kernel_grids(jaxpr: core.Jaxpr) -> Iterator[tuple[str, int]]:
+    for equation in jaxpr.eqns:
+        params = equation.params
+        if equation.primitive.name == "pallas_call":  # Triton
+            yield params["name"], math.prod(params["grid_mapping"].grid)
+        elif equation.primitive.name == "mpmd_map":  # Mosaic, whose grid counts clusters of blocks
+            [mesh] = params["meshes"]
+            yield params["name"], math.prod(mesh.grid) * math.prod(mesh.cluster)
+        else:
+            for inner in core.jaxprs_in_params(params):
+                yield from _kernel_grids(inner)
+
+
 # Mosaic compiles a kernel once per process, and says nothing when a later program has it too.
 _mosaic_kernels: dict[str, Kernel] = {}
 
 
 def compile_noting_kernels(gpu: str, jitted: Any, *arguments: Any, **compiler_options: Any) -> Any:
-    """`compile_for`, for a process that will ask for reports."""
+    """Compiles as `compile_for` does, and keeps what ptxas says of new Mosaic kernels for later reports."""
     with tempfile.NamedTemporaryFile("r") as printed:
         with printing_to(Path(printed.name)):
             compiled = compile_for(gpu, jitted, *arguments, **compiler_options)
@@ -89,8 +116,9 @@ def report_on(
     uploads: Collection[int] = (),
     is_scanned: bool = False,
 ) -> Report:
-    """`layers` are a model's layers' configs. Where they differ or don't attend, launches per layer are a mean.
+    """Compiles a function for an absent GPU, and returns what the compilers say of it.
 
+    `layers` are a model's layers' configs. Where they differ or don't attend, launches per layer are a mean.
     `uploads` are the positions of the arguments that are new at each step, and so are no weight, cache or state.
     """
     grids = GridReader(jitted)
@@ -168,7 +196,7 @@ def _parameters_of(compiled: Any, positions: Collection[int]) -> set[int]:
 
 
 def read_ptxas(log: str) -> list[Kernel]:
-    """From the output of `ptxas -v`."""
+    """Returns the kernels that the output of `ptxas -v` describes."""
     entries = re.findall(r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", log, re.DOTALL)
     return [
         Kernel(
@@ -182,12 +210,12 @@ def read_ptxas(log: str) -> list[Kernel]:
 
 
 def _mosaic_calls(compiled: Any) -> dict[str, str]:
-    """Each kernel's hash, by name."""
+    """Returns each Mosaic kernel's hash, by name."""
     return dict(re.findall(r'op_name="[^"]*/(\w+_kernel)/[^\n]*?kernel_hash = "(.*?)", ', compiled.as_text()))
 
 
 def _assemble(folder: Path, has_mosaic: bool) -> list[Kernel]:
-    """XLA keeps ptxas's report to itself, so the PTX is assembled again: Triton's, or with no Pallas kernel, all."""
+    """Runs ptxas on Triton's PTX, or on all PTX if there is no Pallas kernel. XLA doesn't show its own run's report."""
     sources = {path: path.read_text() for path in sorted(folder.glob("*.ptx"))}
     ours = [path for path, text in sources.items() if _OUR_KERNEL.search(text)]
     kernels: dict[str, Kernel] = {}

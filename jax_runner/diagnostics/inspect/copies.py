@@ -63,7 +63,7 @@ class _Instruction(NamedTuple):
 
     @property
     def size(self) -> tuple[int, int]:
-        """The number of its elements, and the bits of one."""
+        """The number of the result's elements, and the bits of one."""
         bits, dimensions = next(iter(_ARRAY.findall(self.shape)), ("", "0"))
         return math.prod(_integers(dimensions)), int(bits or 8)  # only `pred` has no width in its name
 
@@ -136,7 +136,7 @@ class _Tracker:
 
 
 def _kernel_result(instruction: _Instruction, operands: list[_Value]) -> _Value:
-    """A result that is aliased to an operand is that operand, updated in place."""
+    """Returns a kernel's results. One that is aliased to an operand is that operand, updated in place."""
     results = [_COMPUTED] * max(1, len(_ARRAY.findall(instruction.shape)))
     for result, operand in _ALIAS.findall(instruction.attributes):
         results[int(result or 0)] = operands[int(operand)]._replace(copied_bytes=0)
@@ -164,7 +164,7 @@ def _operation_result(instruction: _Instruction, operands: list[_Value]) -> _Val
 
 
 def _looks_up_rows(instruction: _Instruction) -> bool:
-    """Returns whether it gathers vectors, as an embedding does, and not whole matrices or pages."""
+    """Returns whether an instruction gathers vectors, as an embedding does, and not whole matrices or pages."""
     sizes = re.search(r"slice_sizes=\{(.*?)\}", instruction.attributes) if instruction.opcode == "gather" else None
     return sizes is not None and sum(size > 1 for size in _integers(sizes[1])) <= 1
 

@@ -63,12 +63,12 @@ def inspect(
         raw_config, options.dtype, on_gpu=True, has_bfloat16=has_bfloat16(GPUS[gpu].capability)
     )
     config = with_task(config, family, raw_config, checkpoint, options, reads_tensors=False)
-    sketch = plan_for(gpu, _shapes(checkpoint, raw_config, family, config, options), options, family)
-    bucket_programs = _choose_bucket_programs(sketch, wanted)
+    unsized = plan_for(gpu, _shapes(checkpoint, raw_config, family, config, options), options, family)
+    bucket_programs = _choose_bucket_programs(unsized, wanted)
     others = []
 
     def compile_program(key: ProgramKey) -> Any:
-        compiled = compile_noting_kernels(gpu, *jitted_with_shapes(sketch, key))
+        compiled = compile_noting_kernels(gpu, *jitted_with_shapes(unsized, key))
         sizes = compiled.memory_analysis()
         others.append(
             {
@@ -79,8 +79,8 @@ def inspect(
         )
         return compiled
 
-    work_space = working_bytes(sketch, lambda keys: list(map(compile_program, keys)))
-    plan, fit = _fit(gpu, dataclasses.replace(sketch, working_bytes=work_space), options)
+    work_space = working_bytes(unsized, lambda keys: list(map(compile_program, keys)))
+    plan, fit = _fit(gpu, dataclasses.replace(unsized, working_bytes=work_space), options)
     samplers = sampler_programs(plan) if with_samplers else []
     step_bytes = decode_step_bytes(plan.shards.local)
     matmul_backends = [backend.name for _, backend in plan.spec.backends if isinstance(backend, MatmulBackend)]
@@ -114,7 +114,7 @@ def inspect(
 def _shapes(
     checkpoint: Checkpoint, raw_config: RawConfig, family: Family, config: ModelConfig, options: EngineConfig
 ) -> Any:
-    """Weights that are at hand say which are quantized, and whether a tied model has its own head. None are needed."""
+    """Returns the model's shapes. Local weights, if any, say which are quantized and whether the head is tied."""
     quantization = read_quantization_config(raw_config)
     if options.load_format != "dummy" and checkpoint.has_weights():
         with contextlib.suppress(ValueError):
@@ -173,7 +173,7 @@ def _report(gpu: str, plan: RunnerPlan, key: ProgramKey, layers: Sequence[Any] =
 
 
 def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None = None) -> RunnerPlan:
-    """A sketch, with the backend that would be tried first."""
+    """Returns an unsized plan for an absent GPU, with the backends that an engine would try first."""
     name = options.attention_backend
     capability = GPUS[gpu].capability
 
@@ -188,7 +188,7 @@ def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None
         check_vocabularies(config, shapes.config)
         draft_shapes = _shapes(checkpoint, raw_config, draft_family, config, draft_options(options, shapes.config))
     mesh = make_mesh(absent_devices(gpu, options.num_devices), options) if options.num_devices > 1 else None
-    sketch = sketch_plan(
+    unsized = sketch_plan(
         shapes,
         options,
         first_choice,
@@ -199,11 +199,11 @@ def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None
         mesh=mesh,
     )
     available = bytes_on_empty_card(options, CARDS[gpu].memory_bytes)
-    return fit_slots(sketch, options, available - total_bytes(sketch.weights))
+    return fit_slots(unsized, options, available - total_bytes(unsized.weights))
 
 
 def decode_step_bytes(model: Any) -> int:
-    """The weights that one request's step must read: not the tables of rows, other experts or an encoder's."""
+    """Returns the bytes of weights that one request's step reads: no embedding table, idle expert or encoder."""
     tables = [model.positions, None if model.head is None else model.embedding]
     if model.per_layer_embedding is not None:
         tables.append(model.per_layer_embedding.table)
@@ -215,27 +215,27 @@ def decode_step_bytes(model: Any) -> int:
     return total_bytes(model) - unread
 
 
-def _fit(gpu: str, sketch: RunnerPlan, options: EngineConfig) -> tuple[RunnerPlan, dict[str, Any]]:
-    """As the engine would on an empty card. A model that doesn't fit keeps the sketch's pool, and still compiles."""
-    plan = sketch
-    objection = None
+def _fit(gpu: str, unsized: RunnerPlan, options: EngineConfig) -> tuple[RunnerPlan, dict[str, Any]]:
+    """Sizes the plan for an empty card, and describes the fit. If it doesn't fit, it keeps its pool of one block."""
+    plan = unsized
+    failure = None
     try:
-        plan = fit_to_bytes(sketch, options, bytes_on_empty_card(options, CARDS[gpu].memory_bytes))
+        plan = fit_to_bytes(unsized, options, bytes_on_empty_card(options, CARDS[gpu].memory_bytes))
     except TooLittleMemory as error:
         utilization = options.gpu_memory_utilization or DEFAULT_UTILIZATION
         missing_gib = error.missing_bytes / 2**30
-        objection = f"it needs {missing_gib:,.2f} GiB more than gpu_memory_utilization={utilization} gives"
+        failure = f"it needs {missing_gib:,.2f} GiB more than gpu_memory_utilization={utilization} gives"
     except ValueError as error:
-        objection = str(error)
+        failure = str(error)
     return plan, {
-        "fits": objection is None,
-        "objection": objection,
+        "fits": failure is None,
+        "objection": failure,
         "memory_bytes": CARDS[gpu].memory_bytes,
-        "weight_bytes": total_bytes((sketch.weights, sketch.draft_weights)),
-        "working_bytes": total_bytes(sketch.state) + plan.working_bytes,
-        "cache_bytes": 0 if objection else total_bytes(plan.cache),
-        "cache_tokens": 0 if objection else plan.limits.num_blocks * plan.limits.page_size,
-        "recurrent_state_bytes": total_bytes(sketch.cache.states),
+        "weight_bytes": total_bytes((unsized.weights, unsized.draft_weights)),
+        "working_bytes": total_bytes(unsized.state) + plan.working_bytes,
+        "cache_bytes": 0 if failure else total_bytes(plan.cache),
+        "cache_tokens": 0 if failure else plan.limits.num_blocks * plan.limits.page_size,
+        "recurrent_state_bytes": total_bytes(unsized.cache.states),
         "num_snapshots": plan.limits.num_snapshots,
         "snapshot_bytes": total_bytes(plan.snapshots),
         "max_num_seqs": plan.limits.max_num_seqs,

@@ -38,13 +38,13 @@ def sampler_programs(plan: RunnerPlan) -> list[SamplerProgram]:
 
 
 def report_on_samplers(gpu: str, plan: RunnerPlan, chosen: Sequence[SamplerProgram]) -> Iterator[dict[str, Any]]:
-    """Several compile at once: they have no Pallas kernel, whose compiler prints its report for the whole process."""
+    """Yields a report for each program. They compile side by side, since none has a Pallas kernel that prints."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         yield from pool.map(lambda program: _report(gpu, plan, program), chosen)
 
 
 def sorts_vocabulary(hlo: str, vocab_size: int, rows: int) -> bool:
-    """True if a sort takes as many values as all the rows' logits, in whatever shape."""
+    """Returns whether a sort takes as many values as all the rows' logits, in whatever shape."""
     return any(math.prod(map(int, shape.split(","))) >= rows * vocab_size for shape in _SORT.findall(hlo))
 
 

@@ -33,7 +33,7 @@ class Thunk(NamedTuple):
 
 
 class Launches(NamedTuple):
-    """A loop's body counts once per trip."""
+    """Counts of a program's launches, in which a loop's body counts once per trip."""
 
     executed: int
     outside_command_buffers: int
@@ -64,7 +64,7 @@ def is_in_command_buffer(thunk: Thunk, thunks: list[Thunk]) -> bool:
 
 
 def count_launches(thunks: list[Thunk], hlo: str) -> Launches:
-    """`hlo` is the compiled program's text. XLA never runs the condition of a loop whose length it knows."""
+    """Counts the launches of a program whose text is `hlo`. XLA skips the condition of a loop of known length."""
     loops = [index for index, thunk in enumerate(thunks) if thunk.kind == "kWhile"]
     trips = dict(zip(loops, _trip_counts(hlo), strict=True))
     executed = 0
@@ -84,7 +84,7 @@ def read_computations(hlo: str) -> dict[str, str]:
 
 
 def _trip_counts(hlo: str) -> Iterator[int]:
-    """In the thunks' order, which is that of the schedule, with each loop before those inside it."""
+    """Yields the loops' lengths in the thunks' order: that of the schedule, with each loop before those inside it."""
     computations = read_computations(hlo)
 
     def within(name: str) -> Iterator[int]:

@@ -1,8 +1,8 @@
 """XLA's GPU allocator: how to start it, and what it can still give.
 
-It takes regions from the driver and keeps them, and an array must lie within one. With preallocation it takes one
-region, of a share of the card that is fixed when JAX starts. Without, it takes regions of doubling sizes as they are
-needed, which soon leaves none that is large enough for the cache.
+The allocator takes regions from the driver and keeps them, and an array must lie within one. With preallocation it
+takes one region, of a fraction of the card that is fixed when JAX starts. Without, it takes regions of doubling sizes
+as they are needed, which soon leaves none that is large enough for the cache.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from . import driver
 
 FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 JAX_DEFAULT_FRACTION = 0.75
-_SMALLEST_FRACTION = 0.001  # so that JAX starts, and the engine can refuse a smaller share with its numbers
+_SMALLEST_FRACTION = 0.001  # so that JAX starts, and the engine can refuse a smaller fraction with its numbers
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _OFF = ("false", "False", "0")  # JAX's spellings
 _CLIENT_OPTIONS = "jax_pjrt_client_create_options"
@@ -41,7 +41,7 @@ class GpuMemory(NamedTuple):
 
 @contextlib.contextmanager
 def settings(fraction: float, preallocate: bool, is_cuda: bool) -> Iterator[None]:
-    """A JAX that starts inside takes this share of each GPU, at once or as it is needed. The user's settings win."""
+    """Makes a JAX that starts inside take this fraction of each GPU, at once or as needed. The user's settings win."""
     fraction_text = f"{max(fraction, _SMALLEST_FRACTION):.6f}"
     variables = _variables(fraction_text, preallocate)
     # JAX's own reservation grows when it is full. A smaller one must too, or it would shut out a trainer.
@@ -63,7 +63,7 @@ def settings(fraction: float, preallocate: bool, is_cuda: bool) -> Iterator[None
 
 
 def gpu_memory(device: jax.Device) -> GpuMemory | None:
-    """None for a CPU."""
+    """Returns what the allocator can still give on a GPU, or None for a CPU."""
     if device.platform != "gpu":
         return None
     stats = device.memory_stats() or {}
@@ -71,7 +71,7 @@ def gpu_memory(device: jax.Device) -> GpuMemory | None:
     if not (limit := stats.get("bytes_limit")):  # the "platform" allocator keeps no account
         return card and GpuMemory(card.total, card.free, largest_block=card.free)
     total = card.total if card else limit
-    if "pool_bytes" not in stats:  # nor has "cuda_async" any regions
+    if "pool_bytes" not in stats:  # the "cuda_async" allocator has no regions
         free = limit - stats["bytes_in_use"]
         return GpuMemory(total, free, largest_block=free)
     untaken = limit - stats["pool_bytes"]
@@ -85,12 +85,12 @@ def gpu_memory(device: jax.Device) -> GpuMemory | None:
 
 
 def is_unused(device: jax.Device) -> bool:
-    """Whether the allocator takes regions, and has none yet."""
+    """Returns whether the allocator takes regions, and has none yet."""
     return (device.memory_stats() or {}).get("pool_bytes") == 0
 
 
 def unclaimed_bytes(device: jax.Device) -> int:
-    """What no process has taken of the card. Without the driver's word, all that the allocator may take."""
+    """Returns the bytes that no process has taken, or the allocator's limit if the driver can't be asked."""
     card = driver.memory(device.local_hardware_id)
     return card.free if card else device.memory_stats()["bytes_limit"]
 

@@ -15,9 +15,9 @@ _FUSED_SUMS: dict[str, Any] = {
 
 @functools.cache
 def fused_sums() -> dict[str, Any]:
-    """Has XLA compile a sum into one loop with what feeds it. That makes a one-row `matmul` at least twice as fast.
+    """Returns options that fuse a sum with its operands, which makes a one-row `matmul` at least twice as fast.
 
-    By default it hands sums to a library or splits them into trees, and either way their operands are copied first.
+    By default XLA hands sums to a library or splits them into trees, and either way their operands are copied first.
     """
     try:
         with jax.default_device("cpu"):

@@ -21,7 +21,7 @@ except RuntimeError as error:
 
 
 def version_mismatch() -> str | None:
-    """Says so if every installed plugin is for another jaxlib, which would then refuse to load the plugin's kernels."""
+    """Returns a message if every installed plugin is for another jaxlib, which would refuse to load its kernels."""
     plugins = [_versions_of(f"jax-cuda{cuda}-plugin", f"jax-cuda{cuda}-pjrt") for cuda in _CUDA_VERSIONS]
     plugins = [packages for packages in plugins if packages]
     jaxlib = _versions_of("jaxlib").get("jaxlib")

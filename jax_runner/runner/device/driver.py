@@ -28,7 +28,7 @@ class CardMemory(NamedTuple):
 
 
 def status() -> Status:
-    """Starts the driver, if it hasn't been."""
+    """Starts the driver if need be, and returns whether it works."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # the usual ways to hide every GPU
         return Status(works=False)
     try:
@@ -45,7 +45,7 @@ def status() -> Status:
 
 
 def memory(ordinal: int) -> CardMemory | None:
-    """JAX tells only its allocator's limit, and which share of the card that is depends on its version and settings."""
+    """Returns a card's memory, or None if the driver can't say. JAX tells only its allocator's limit."""
     if not status().works:
         return None
     library = _load()

@@ -15,7 +15,7 @@ _owner_pid: int | None = None  # of the process in which the first engine starte
 
 
 def open_device(memory_fraction: float, preallocate: bool = True) -> jax.Device:
-    """Returns JAX's default device. If JAX hasn't started, it takes this share of a GPU, at once or as it is needed.
+    """Returns JAX's default device. If JAX hasn't started, it takes this fraction of a GPU, at once or as needed.
 
     Raises ValueError if the machine has an NVIDIA GPU that can't be used, unless the user has chosen another platform.
     """
@@ -39,7 +39,7 @@ def open_device(memory_fraction: float, preallocate: bool = True) -> jax.Device:
 
 
 def check_not_forked() -> None:
-    """A child has none of JAX's threads, so it would wait for them for ever."""
+    """Raises RuntimeError in a forked child, which has none of JAX's threads and would wait for them for ever."""
     if _owner_pid not in (None, os.getpid()):
         raise RuntimeError(
             "an LLM can't be used in a process that was forked after JAX started; use threads, or start the process "
@@ -48,7 +48,7 @@ def check_not_forked() -> None:
 
 
 def driver_failure() -> str | None:
-    """Why the NVIDIA driver doesn't start. None if it does, if there is no driver or no GPU, or if none is wanted."""
+    """Returns why the NVIDIA driver doesn't start, or None if it does, is absent, or no GPU is there or wanted."""
     return driver.status().failure if may_use_gpu() else None
 
 
@@ -99,17 +99,17 @@ def has_cuda_plugin(only: bool = False) -> bool:
 
 @functools.cache
 def _plugin_names() -> list[str]:
-    """Reading them takes a pass over every installed package."""
+    """Returns the names of JAX's plugins, which takes a pass over every installed package."""
     return [plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")]
 
 
 def has_bfloat16(capability: str | None) -> bool:
-    """False for an NVIDIA GPU before Ampere."""
+    """Returns False for an NVIDIA GPU before Ampere, and True for any other device."""
     return capability is None or float(capability) >= 8
 
 
 def host_memory() -> int:
-    """Bytes of RAM, or the container's limit if that is lower."""
+    """Returns the bytes of RAM, or the container's limit if that is lower."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     try:
         return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -123,7 +123,7 @@ def _default_device() -> jax.Device:
 
 
 def may_use_gpu() -> bool:
-    """False if the user has chosen another platform, in any of JAX's ways."""
+    """Returns False if the user has chosen another platform, in any of JAX's ways."""
     default = jax.config.values["jax_default_device"]
     platforms = None if _fell_back_to_cpu else jax.config.values["jax_platforms"]
     choices = getattr(default, "platform", default), jax.config.values.get("jax_platform_name"), platforms
@@ -132,7 +132,7 @@ def may_use_gpu() -> bool:
 
 
 def _fall_back_to_cpu() -> None:
-    """Without a driver that works, the plugin would print a traceback on its way there."""
+    """Selects the CPU if no driver works. JAX would too, but its CUDA plugin would print a traceback first."""
     global _fell_back_to_cpu
     if has_cuda_plugin(only=True) and not jax.config.values["jax_platforms"] and not driver.status().works:
         jax.config.update("jax_platforms", "cpu")

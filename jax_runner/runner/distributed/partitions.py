@@ -1,4 +1,7 @@
-"""How arrays lie on the mesh, whose axes are "data" for the replicas and then the model's SHARD_AXES."""
+"""How arrays lie on the mesh, whose axes are "data" for the replicas and then the model's SHARD_AXES.
+
+Each device runs a narrower model under `shard_map`. A replica's devices all have every token.
+"""
 
 import math
 from typing import Any
@@ -14,7 +17,7 @@ BY_SHARD = jax.P(SHARD_AXES)  # all replicas have the same, as with an adapter's
 
 
 def on_mesh(mesh: Mesh, local: Any, partition: PartitionSpec) -> Any:
-    """The shape of the whole array. One that is on the mesh already stays as it is."""
+    """Returns the whole array's shape, given one device's. An array that is on the mesh already stays as it is."""
     if isinstance(getattr(local, "sharding", None), jax.NamedSharding):
         return local
     shape = list(local.shape)

@@ -21,34 +21,34 @@ from .partitions import BY_REPLICA, on_mesh
 
 
 class Placement:
-    """One device."""
+    """Moves arrays to and from an engine's one device. `MeshPlacement` does so for several."""
 
     mesh: Mesh | None = None
     has_peers = False  # other processes have some of the devices
 
     def __init__(self, device: jax.Device) -> None:
         self.device = device  # this process's first
-        self.devices = [device]  # all of its own
+        self.devices = [device]  # all of this process's
 
     def layout(self, shards: Shards) -> WeightLayout:
         return (CpuWeightLayout if self.device.platform == "cpu" else WeightLayout)(shards.whole, self.device)
 
     def zeros(self, shapes: Any, partition: PartitionSpec) -> Any:
-        """`shapes` are those of one device."""
+        """Returns arrays of zeros, of which each device holds these shapes."""
         return jax.tree.map(lambda leaf: zeros(leaf.shape, leaf.dtype, self.device), shapes)
 
     def empty(self, shapes: Any, partition: PartitionSpec) -> Any:
-        """As `zeros`, for arrays that may start with any values."""
+        """Returns arrays like those of `zeros`, which may hold any values."""
         if self.device.platform != "cpu" or self.mesh is not None:
             return self.zeros(shapes, partition)
         return jax.tree.map(lambda leaf: empty(leaf.shape, leaf.dtype, self.device), shapes)
 
     def upload(self, parts: Sequence[Any], partition: PartitionSpec = BY_REPLICA) -> Any:
-        """From each replica's or shard's NumPy arrays, to an argument."""
+        """Turns each replica's or shard's NumPy arrays into one argument of a program."""
         return parts[0]  # the launch uploads it, in a fraction of the time that `device_put` takes
 
     def put(self, arrays: Any, partition: PartitionSpec) -> Any:
-        """From whole arrays on any devices, with no trip through the host."""
+        """Moves whole arrays from any devices to the engine's, with no trip through the host."""
         return jax.device_put(arrays, self.device if self.mesh is None else jax.NamedSharding(self.mesh, partition))
 
     def download(self, array: jax.Array) -> jax.Array:
@@ -57,7 +57,7 @@ class Placement:
         return array
 
     def barrier(self, call: str) -> None:
-        """Comes before a call's collectives, which would hang if one process made it alone."""
+        """Waits until all processes have made this call, whose collectives would hang if one made it alone."""
         if self.has_peers and len(set(peers.exchange(call))) > 1:
             raise RuntimeError(f"every process must call {call} at the same point, and not all did")
 
@@ -75,7 +75,7 @@ class Placement:
                 raise RuntimeError(f"{call} failed in process {process}: {outcome}")
 
     def least(self, size: int) -> int:
-        """Of all processes' values."""
+        """Returns the least of all processes' values."""
         return min(map(int, peers.exchange(str(size)))) if self.has_peers else size
 
 
@@ -107,7 +107,7 @@ class MeshPlacement(Placement):
 
 
 def place(device: jax.Device, options: EngineConfig) -> Placement:
-    """On this process's devices if there are enough, and else on those of all processes."""
+    """Chooses an engine's devices: this process's if it has enough, and otherwise those of all processes."""
     wanted = options.num_devices
     own = jax.local_devices(backend=device.platform)
     if wanted == 1:
@@ -125,14 +125,14 @@ def place(device: jax.Device, options: EngineConfig) -> Placement:
 
 
 def make_mesh(devices: Sequence[Any], options: EngineConfig) -> Mesh:
-    """Neighbours form a replica, so that its traffic stays on one host where it can."""
+    """Returns a mesh in which neighbouring devices form a replica, so that its traffic tends to stay on one host."""
     shape = options.data_parallel_size, -1, options.decode_context_parallel_size
     return Mesh(np.array(devices).reshape(shape), ("data", *SHARD_AXES))
 
 
 @contextlib.contextmanager
 def engine_jax_config() -> Iterator[None]:
-    """A trainer's mesh or transfer guard may be in force around a call."""
+    """Lifts any mesh or transfer guard that a trainer has put in force around a call of the engine."""
     with jax.set_mesh(None), jax.transfer_guard_host_to_device("allow"):
         yield
 

@@ -1,7 +1,13 @@
-"""What an engine keeps on its devices: weights, cache, snapshots, request state and adapters."""
+"""What an engine keeps on its devices: weights, cache, snapshots, request state and adapters.
+
+Engines take turns on a GPU. When a notebook runs `llm = LLM(...)` again, the old engine lives until the new one is
+built, and holds nearly all the memory. So an engine that finds too little offloads the idle ones, and an offloaded
+engine is restored when it is next used.
+"""
 
 import contextlib
 import threading
+import weakref
 from typing import NamedTuple
 
 import jax
@@ -17,7 +23,6 @@ from ..plan import RunnerPlan
 from ..step.adapters import LoRAStacks
 from ..step.cache_groups import Cache, RecurrentStates
 from ..step.request_state import RequestState
-from .tenants import make_room, tenants
 from .weight_store import WeightStore
 from .work_space import total_bytes
 
@@ -49,12 +54,12 @@ class DeviceState:
         self._stores = [weights] if draft_weights is None else [weights, draft_weights]
         self._is_closed = False
         self.restore()
-        if not placement.has_peers:  # one process can't move out alone
-            tenants.add(self)
+        if not placement.has_peers:  # one of several processes can't offload alone
+            _offloadable.add(self)
 
     @property
     def lock(self) -> threading.RLock:
-        check_not_forked()  # every use starts here, and in a child another thread's hold on the lock would never end
+        check_not_forked()  # every use starts here; in a forked child, another thread's hold would never end
         return self._lock
 
     @property
@@ -74,14 +79,14 @@ class DeviceState:
             store.check()
 
     def take_buffers(self) -> Buffers:
-        """For a launch, which puts their successors back."""
+        """Hands the buffers to a launch, which donates them and must put the new ones in `buffers`."""
         buffers = self.buffers
         assert buffers is not None, "restore() must follow a failed launch"
         self.buffers = None
         return buffers
 
     def take_processor_tables(self) -> ProcessorTables:
-        """Likewise."""
+        """Hands the tables to a launch, which must put the new ones back. They are allocated at their first use."""
         tables = self.processor_tables
         self.processor_tables = None
         if tables is None:
@@ -92,20 +97,21 @@ class DeviceState:
         buffers = self.buffers, self.snapshots
         self._forget_buffers()
         with contextlib.suppress(RuntimeError):
-            jax.block_until_ready(buffers)  # or the memory would be freed only later
+            jax.block_until_ready(buffers)  # memory is freed only once the steps that use it have ended
 
     def drop_weights(self) -> None:
-        """No update can bring a draft model's back, so those wait on the host."""
+        """Frees the weights. No update can bring a draft model's back, so those are offloaded to the host."""
         self.weights.drop()
         if self._draft_store is not None and not self._placement.has_peers:
-            self._draft_store.move_out()
+            self._draft_store.offload()
 
     def restore(self) -> None:
+        """Allocates empty buffers and brings back offloaded weights, offloading other engines if need be."""
         self.check_open()
         self._forget_buffers()
         plan = self._plan
-        away = sum(store.bytes_away for store in self._stores) // plan.shards.local.config.num_shards
-        needed = plan.working_bytes + total_bytes((plan.cache, plan.snapshots, plan.state, plan.lora)) + away
+        offloaded = sum(store.offloaded_bytes for store in self._stores) // plan.shards.local.config.num_shards
+        needed = plan.working_bytes + total_bytes((plan.cache, plan.snapshots, plan.state, plan.lora)) + offloaded
         # Enough free bytes nearly always do. Asking for one block at once would evict engines that fit side by side.
         for in_one_block in (False, True):
             # While a program compiles, the autotuner holds arrays that may be in the way.
@@ -115,8 +121,8 @@ class DeviceState:
                 if self._move_in():
                     self.is_evicted = False
                     return
-            if away:
-                self.move_out(weights_too=True)  # or the weights that just came back might cut the block in two
+            if offloaded:
+                self.offload(weights_too=True)  # the weights that just came back might split the free block
         memory = allocator.gpu_memory(self._placement.device)
         found = "" if memory is None else f"; {memory.free:,} are free, and {memory.contiguous:,} of them in one block"
         raise RuntimeError(
@@ -124,18 +130,19 @@ class DeviceState:
             "or build it with a smaller cache"
         )
 
-    def move_out(self, weights_too: bool) -> None:
+    def offload(self, weights_too: bool) -> None:
+        """Frees the cache, and perhaps moves the weights to the host, unless another thread is using them."""
         if self.lock.acquire(blocking=False):
             try:
                 self.is_evicted = True
                 self.drop_buffers()
                 for store in self._stores if weights_too else ():
-                    store.move_out()
+                    store.offload()
             finally:
                 self.lock.release()
 
     def close(self) -> None:
-        tenants.discard(self)
+        _offloadable.discard(self)
         self._is_closed = True
         self._forget_buffers()
         for store in self._stores:
@@ -150,7 +157,7 @@ class DeviceState:
         self.allow_all_masks = {}
 
     def _move_in(self) -> bool:
-        """False if the allocator has no place for an array."""
+        """Puts the weights and empty buffers on the devices. Returns False if the allocator has no room."""
         try:
             with engine_jax_config():
                 for store in self._stores:
@@ -170,3 +177,19 @@ class DeviceState:
             if not allocator.is_exhausted(error):
                 raise
         return self.is_intact
+
+
+_offloadable: weakref.WeakSet[DeviceState] = weakref.WeakSet()
+
+
+def make_room(device: jax.Device, wanted: int, keep: DeviceState | None = None, in_one_block: bool = False) -> None:
+    """Offloads engines other than `keep`, their caches first, until `wanted` bytes are free or none is left."""
+
+    def has_room() -> bool:
+        memory = allocator.gpu_memory(device)
+        return memory is None or (memory.contiguous if in_one_block else memory.free) >= wanted
+
+    for weights_too in (False, True):
+        for other in list(_offloadable):
+            if other is not keep and device in other.devices and not has_room():
+                other.offload(weights_too)

@@ -15,7 +15,7 @@ from ...models.model import named_weights
 
 
 class Coverage:
-    """Which parts of a weight are written. Within a layer, two pieces are the same, apart, or one is all of it."""
+    """Tracks which slices of a weight are written. In a layer, two are equal or disjoint, or one is the layer."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
@@ -23,7 +23,7 @@ class Coverage:
         self._sizes: Counter[int] = Counter()  # by layer
 
     def add(self, piece: Piece) -> bool:
-        """Whether the weight is now whole."""
+        """Records a written slice, and returns whether the weight is now whole."""
         layer = piece.start[0]
         written = self._by_layer.setdefault(layer, set())
         if (piece.start, piece.shape) not in written:
@@ -38,25 +38,25 @@ class _Unwritten(NamedTuple):
     """What an update has yet to write of a weight."""
 
     pieces: set[Piece | None]  # None stands for the whole weight
-    rewritten: Coverage  # by later updates, which may cut the weight into other pieces
+    rewritten: Coverage  # by later updates, which may slice the weight differently
 
 
 class WeightStore:
     def __init__(self, leaves: list[jax.Array], layout: WeightLayout, is_shared: bool) -> None:
-        self.leaves: list[Any] = leaves  # NumPy arrays while moved out, and None once dropped
+        self.leaves: list[Any] = leaves  # NumPy arrays while offloaded, and None once dropped
         self.layout = layout
         self.origin: Origin | None = layout.shapes.config.origin  # updates may bring tensors that only a save needs
         self._shapes = layout.leaves
         self._paths = list(named_weights(layout.shapes))
         self._shardings = [leaf.sharding for leaf in leaves]
-        # The caller may hold these too. So they are never written in place, and may be donated away at any time.
+        # The caller may hold these leaves too. So they are never written in place, and may be donated away at any time.
         self._shared = set(range(len(self.leaves))) if is_shared else set()
         self._model: Any = None
         self._awaited: dict[int, Coverage] = {}  # by leaf that was dropped and is not yet whole again
         self._unwritten: dict[int, _Unwritten] = {}  # by leaf; it is empty unless an update runs or has failed
 
     @property
-    def bytes_away(self) -> int:
+    def offloaded_bytes(self) -> int:
         return sum(leaf.nbytes for leaf in self.leaves if isinstance(leaf, np.ndarray))
 
     @property
@@ -64,7 +64,7 @@ class WeightStore:
         return self._model is not None
 
     def model(self) -> Any:
-        """The same object until the next update, so that what a caller trains in place is still there."""
+        """Returns the model. It is the same object until the next update, so training in place isn't lost."""
         if self._model is None:
             self.check()
             self.move_in()
@@ -77,7 +77,7 @@ class WeightStore:
         return self._model
 
     def plain(self, leaf: int) -> jax.Array:
-        """As the model has it. The weights must be checked and moved in."""
+        """Returns a weight in the model's own layout. The weights must be checked and on the device."""
         return self.layout.plain(leaf, self.leaves[leaf])
 
     def check(self) -> None:
@@ -107,7 +107,7 @@ class WeightStore:
                 raise ValueError(f"{self._paths[leaf]} was donated away, so an update must give all of it or none")
 
     def update(self, updates: Sequence[Update], origin: Origin | None) -> None:
-        """If it fails after its first write, `check` raises until the rest has been written."""
+        """Writes the updates. After a failure part of the way, `check` raises until the rest has been written."""
         self.move_in()
         targets = [target for update in updates for target in update.targets(self.layout)]
         for index, write in enumerate(one for update in updates for one in update.by_leaf(self.layout)):
@@ -121,7 +121,7 @@ class WeightStore:
         self.origin = origin
 
     def drop(self) -> None:
-        """Lets go of all but the cache's scales, which an update by name can't bring back."""
+        """Frees all weights but the cache's scales, which an update by name can't bring back."""
         self._model = None
         for leaf, path in enumerate(self._paths):
             if ".cache_scales." not in path:
@@ -130,8 +130,8 @@ class WeightStore:
                 self._unwritten.pop(leaf, None)
                 self._awaited[leaf] = Coverage(self._shapes[leaf].shape)
 
-    def move_out(self) -> None:
-        """Moving a shared weight would free nothing."""
+    def offload(self) -> None:
+        """Moves the weights to the host, but for those shared with the caller, whose memory wouldn't be freed."""
         self.leaves = [
             leaf if leaf is None or at in self._shared else np.array(leaf) for at, leaf in enumerate(self.leaves)
         ]
@@ -167,7 +167,7 @@ class WeightStore:
             self.leaves[leaf] = jax.device_put(self.leaves[leaf], self._shardings[leaf], may_alias=False)
         self._shared.add(leaf)  # if the write is cut short, `check` finds the donated weight
         self.leaves[leaf] = self.layout.place(self.leaves[leaf], tensor, piece)
-        self.leaves[leaf].block_until_ready()  # or tensors that are read from files pile up in the device's queue
+        self.leaves[leaf].block_until_ready()  # keeps tensors from piling up in the device's queue
         self._shared.discard(leaf)
         if leaf in self._awaited and self._awaited[leaf].add(piece):
             del self._awaited[leaf]

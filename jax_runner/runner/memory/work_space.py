@@ -26,38 +26,38 @@ def total_bytes(arrays: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 
 
-def working_bytes(sketch: RunnerPlan, compile_all: Callable[[Sequence[ProgramKey]], Sequence[Any]]) -> int:
-    """What any step needs beside the programs' arguments, as the compiler reports it, for any size of pool."""
-    # By the part of a step: it runs one program of each part at most.
+def working_bytes(plan: RunnerPlan, compile_all: Callable[[Sequence[ProgramKey]], Sequence[Any]]) -> int:
+    """Returns the bytes that any step needs beside its arguments, by the compiler's count, for any size of pool."""
+    # These are by the part of a step, which runs at most one program of each part.
     temp_bytes: dict[str, int] = collections.defaultdict(int)
     result_bytes: dict[str, int] = collections.defaultdict(int)
     upload_bytes = 0
-    keys = sizing_programs(sketch)
+    keys = sizing_programs(plan)
     for key, compiled in zip(keys, compile_all(keys), strict=True):
         part = (sample_with_processors if key.program is sample_tokens else key.program).name
         sizes = compiled.memory_analysis()
         temp_bytes[part] = max(temp_bytes[part], sizes.temp_size_in_bytes)
         result_bytes[part] = max(result_bytes[part], sizes.output_size_in_bytes - sizes.alias_size_in_bytes)
         if (upload := key.program.large_upload) is not None:
-            upload_bytes += total_bytes(arguments_of(sketch, key)[list(key.program.arrays).index(upload)])
+            upload_bytes += total_bytes(arguments_of(plan, key)[list(key.program.arrays).index(upload)])
 
-    step_bytes = sum(result_bytes.values()) + _tapped_bytes(sketch) + upload_bytes
-    return _lazy_bytes(sketch) + _STEPS_IN_FLIGHT * step_bytes + sum(sorted(temp_bytes.values())[-2:])
-
-
-def _tapped_bytes(sketch: RunnerPlan) -> int:
-    """A tapped program is its bucket's own, but for the states that it returns."""
-    num_layers = range(1, len(sketch.config.layers) + 1)
-    num_states = max(count * sketch.dispatcher.most_tapped_tokens(count) for count in num_layers)
-    return total_bytes(jax.ShapeDtypeStruct((num_states, sketch.config.hidden_size), sketch.config.dtype))
+    step_bytes = sum(result_bytes.values()) + _tapped_bytes(plan) + upload_bytes
+    return _lazy_bytes(plan) + _STEPS_IN_FLIGHT * step_bytes + sum(sorted(temp_bytes.values())[-2:])
 
 
-def _lazy_bytes(sketch: RunnerPlan) -> int:
-    """What is made when it is first needed: the processors' tables, the open masks, and an adapter's upload.
+def _tapped_bytes(plan: RunnerPlan) -> int:
+    """Returns the most bytes of inner layers' states that one step returns."""
+    num_layers = range(1, len(plan.config.layers) + 1)
+    num_states = max(count * plan.dispatcher.most_tapped_tokens(count) for count in num_layers)
+    return total_bytes(jax.ShapeDtypeStruct((num_states, plan.config.hidden_size), plan.config.dtype))
+
+
+def _lazy_bytes(plan: RunnerPlan) -> int:
+    """Returns the bytes allocated at first use: the processors' tables, allow-all masks and an adapter's upload.
 
     Adapters' own embeddings and heads are counted apart, in sizing.py, since they get only what is spare.
     """
-    allow_all_masks = [mask_shape(sketch, rows) for rows in sketch.dispatcher.sampler_rows]
-    for_samplers = (sketch.processor_tables, allow_all_masks) if sketch.config.generates else ()
-    small_tables = [sketch.lora_layout.small_table_shapes()] * sketch.limits.max_loras
-    return total_bytes((for_samplers, sketch.lora_layout.shapes(1), small_tables))
+    allow_all_masks = [mask_shape(plan, rows) for rows in plan.dispatcher.sampler_rows]
+    for_samplers = (plan.processor_tables, allow_all_masks) if plan.config.generates else ()
+    small_tables = [plan.lora_layout.small_table_shapes()] * plan.limits.max_loras
+    return total_bytes((for_samplers, plan.lora_layout.shapes(1), small_tables))

@@ -1,4 +1,4 @@
-"""Drafts from a smaller model. It draws with the target's noise, so models that are alike choose alike."""
+"""Proposes drafts with a smaller model, which samples with the target's noise so that similar models agree."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -46,7 +46,7 @@ class DraftModelProposer(Proposer):
 
 
 def borrow_page_table(draft: CacheGroups, target: CacheGroups) -> CacheGroups:
-    """The draft model has a pool of its own, under the page ids of the target's table that keeps the most."""
+    """Returns the draft model's groups, whose own pool is indexed by the target's table with the longest window."""
     if draft.is_recurrent:
         raise ValueError("a draft model can't have recurrent layers, whose state can't take a draft back")
     if len({spec.page_shape for spec in draft.paged.values()}) > 1:
@@ -55,7 +55,7 @@ def borrow_page_table(draft: CacheGroups, target: CacheGroups) -> CacheGroups:
     kept = None if None in windows else max(filter(None, windows))
     table = windows.index(kept)
     specs = list(draft.paged.values())
-    if kept is not None:  # it must not read pages that are gone
+    if kept is not None:  # the draft model must not read pages that the target has freed
         widest = max(1, kept // draft.context_size)
         for group, spec in enumerate(specs):
             attention = dataclasses.replace(spec.attention, sliding_window=min(spec.sliding_window or widest, widest))
@@ -64,7 +64,7 @@ def borrow_page_table(draft: CacheGroups, target: CacheGroups) -> CacheGroups:
 
 
 def kept_windows(spec: ProgramSpec) -> tuple[int | None, ...]:
-    """By table, the tokens whose pages a request keeps. A draft model starts a token before its target."""
+    """Returns how many tokens' pages a request keeps, by table. A draft model starts a token before its target."""
     windows = list(spec.groups.windows)
     borrowed = None if spec.draft_model is None else spec.draft_model.groups.borrowed
     if borrowed is not None and (window := windows[borrowed.table]) is not None:
@@ -76,7 +76,7 @@ def kept_windows(spec: ProgramSpec) -> tuple[int | None, ...]:
 def propose(
     spec: ProgramSpec, bucket: Bucket, *, weights: Weights, cache: Cache, state: RequestState, upload: jax.Array
 ) -> tuple[Cache, RequestState, jax.Array]:
-    """For a step's decoding rows."""
+    """Runs the draft model once for each draft of a step's decoding rows, and appends the drafts to the histories."""
     assert spec.draft_model is not None
     model = spec.draft_model.model(weights)
     num_drafts = spec.decode_query_len - 1
@@ -105,7 +105,7 @@ def propose(
         token_ids = history.at[slots[metadata.token_reqs], metadata.positions].get(mode="clip")
         cache, hidden = _forward(spec, weights, cache, token_ids, metadata, state.num_slots)
         last = hidden[jnp.maximum(metadata.query_starts[1:] - 1, 0)]
-        if len(last) == 1:  # or XLA would copy the whole head to float32: on a CPU, and with JAX 0.11 on a GPU
+        if len(last) == 1:  # for one row XLA copies the whole head to float32: on a CPU, and with JAX 0.11 on a GPU
             last = jnp.pad(last, ((0, 1), (0, 0)))
         logits = model.logits(last)[: len(slots)]
         tokens, _ = sample(logits, settings, positions, filtered=False)

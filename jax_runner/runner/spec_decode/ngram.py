@@ -1,4 +1,4 @@
-"""Drafts from a request's own history."""
+"""Proposes drafts from a request's own history: the tokens that followed an earlier copy of its last n-gram."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...attention.ragged import expand_counts
 from ...engine.records import IDLE, ScheduledBatch
-from ...sampling.ngrams import TILE_LEN, look_up
 from ..step.buckets import Bucket
 from ..step.cache_groups import Cache
 from ..step.program import ProgramKey
@@ -16,34 +16,35 @@ from ..step.request_state import RequestState
 from ..step.spec import ProgramSpec, Weights
 from .proposer import Proposer, ProposerCall, proposer_program, record_drafts, room_for_drafts
 
+TILE_LEN = 128
 _FEWEST_TILES = 32
-_LADDER_STEP = 4
+_SIZE_FACTOR = 4
 
 
 class NgramProposer(Proposer):
-    """Its programs take any rows, and go by the number of tiles that the histories fill."""
+    """A proposer whose programs take any rows, and are sized by the number of tiles that the histories fill."""
 
     def calls(self, batches: Sequence[ScheduledBatch], bucket: Bucket) -> list[Iterator[ProposerCall]]:
         if not any(batch.num_decode_rows for batch in batches):
             return []
         # Each row may leave most of a tile empty.
         needed = max(batch.max_history_tokens // TILE_LEN + batch.num_decode_rows for batch in batches)
-        own = self._ladder(needed)[-1]
-        return [(self._call(batches, num_tiles) for num_tiles in self._ladder(math.inf) if num_tiles >= own)]
+        own = self._sizes_up_to(needed)[-1]
+        return [(self._call(batches, num_tiles) for num_tiles in self._sizes_up_to(math.inf) if num_tiles >= own)]
 
     def dummy_calls(self, bucket: Bucket) -> list[ProposerCall]:
         if bucket.kind != "decode":
             return []
-        ladder = self._ladder(bucket.num_reqs * (1 + self._limits.max_model_len // TILE_LEN))
-        return [self._call([IDLE] * self._limits.num_replicas, num_tiles) for num_tiles in ladder]
+        sizes = self._sizes_up_to(bucket.num_reqs * (1 + self._limits.max_model_len // TILE_LEN))
+        return [self._call([IDLE] * self._limits.num_replicas, num_tiles) for num_tiles in sizes]
 
-    def _ladder(self, needed: float) -> list[int]:
-        """The programs' sizes, up to the first that has this many tiles or can take any batch."""
+    def _sizes_up_to(self, needed: float) -> list[int]:
+        """Returns the programs' sizes, up to the first that has this many tiles or can take any batch."""
         most = self._limits.max_num_seqs * -(-self._limits.max_model_len // TILE_LEN)
-        ladder = [min(_FEWEST_TILES, most)]
-        while ladder[-1] < min(needed, most):
-            ladder.append(min(_LADDER_STEP * ladder[-1], most))
-        return ladder
+        sizes = [min(_FEWEST_TILES, most)]
+        while sizes[-1] < min(needed, most):
+            sizes.append(min(_SIZE_FACTOR * sizes[-1], most))
+        return sizes
 
     def _call(self, batches: Sequence[ScheduledBatch], num_tiles: int) -> ProposerCall:
         uploads = []
@@ -68,3 +69,43 @@ def propose(
     token_ids = state.token_ids.at[draft_slots, lengths[:, None] + index].set(drafts, mode="drop")
     state, drafts = record_drafts(state._replace(token_ids=token_ids), slots, counts, drafts)
     return cache, state, drafts
+
+
+def look_up(
+    history: jax.Array,  # [slots, max_model_len]
+    slots: jax.Array,  # [rows]
+    lengths: jax.Array,  # [rows] 0 on padding
+    sizes: range,  # the values of n to try
+    num_drafts: int,
+    num_tiles: int,  # at least as many as the rows' histories fill, each in tiles of its own
+) -> tuple[jax.Array, jax.Array]:
+    """Returns [rows, num_drafts] what followed the longest, then latest, earlier copy of each row's last n-gram.
+
+    Also returns [rows] whether there was one. Only the tiles are read, so the cost follows the real lengths.
+    """
+    width = history.shape[1]
+    longest = sizes[-1]
+
+    def tokens_at(rows: jax.Array, positions: jax.Array) -> jax.Array:
+        """Reads the histories. A position before the start gives -1, which matches no token."""
+        return history.at[slots[rows, None], positions].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+
+    all_rows = jnp.arange(len(slots))
+    rows, index = expand_counts(-(-lengths // TILE_LEN), num_tiles)
+    # [tiles, TILE_LEN] each position at which a copy could end, and [tiles, longest + TILE_LEN] the tokens before those
+    ends = index[:, None] * TILE_LEN + jnp.arange(TILE_LEN, dtype=jnp.int32)[None]
+    tokens = tokens_at(rows, ends[:, :1] + jnp.arange(-longest, TILE_LEN, dtype=jnp.int32)[None])
+    last_tokens = tokens_at(all_rows, lengths[:, None] - jnp.arange(1, longest + 1, dtype=jnp.int32)[None])[rows]
+
+    matches = ends < lengths[rows, None]
+    scores = jnp.zeros_like(ends)
+    for size in range(1, longest + 1):
+        matches &= tokens[:, longest - size : longest - size + TILE_LEN] == last_tokens[:, size - 1, None]
+        if size in sizes:
+            scores = jnp.where(matches, size * width + ends, scores)
+    best = jnp.zeros_like(lengths).at[rows].max(scores.max(axis=1))
+
+    end = (best % width)[:, None]
+    # A copy that runs into the present goes round again.
+    positions = end + jnp.arange(num_drafts, dtype=jnp.int32)[None] % jnp.maximum(lengths[:, None] - end, 1)
+    return tokens_at(all_rows, positions), best > 0

@@ -1,7 +1,7 @@
 """The interface of whatever makes drafts.
 
 A proposer's programs run before the model's. They write drafts into a request's history, after its last token, so the
-model and the penalties read them as they would any other. step/verify_drafts.py decides which are kept.
+model and the penalties read them as they would any other. The sampler decides which are kept.
 """
 
 import abc
@@ -18,7 +18,7 @@ from ..step.buckets import Bucket, Dispatcher
 from ..step.program import ProgramKey, like_draft_weights, program
 from ..step.request_state import RequestState, gather_slots
 
-# Each returns the cache, the state, and [rows, num_drafts] drafts for the grammars, or None if it made none.
+# A proposer's program returns the cache, the state, and [rows, num_drafts] drafts for the grammars, or None for none.
 proposer_program = program(
     arrays={"weights": like_draft_weights, "cache": BY_DEVICE, "state": BY_REPLICA, "upload": BY_REPLICA},
     donate=["cache", "state"],
@@ -32,7 +32,7 @@ class ProposerCall(NamedTuple):
 
 
 class Proposer(abc.ABC):
-    """It says what to launch. So steps, warm-up, memory sizing and `inspect` all see the same programs."""
+    """Names the programs that make drafts and packs their uploads, for steps and for the list of programs alike."""
 
     def __init__(self, limits: Limits, dispatcher: Dispatcher) -> None:
         self._limits = limits
@@ -40,18 +40,18 @@ class Proposer(abc.ABC):
 
     @abc.abstractmethod
     def calls(self, batches: Sequence[ScheduledBatch], bucket: Bucket) -> list[Iterator[ProposerCall]]:
-        """For a step of these replicas' batches, whose own bucket this is.
+        """Returns the launches for a step of these replicas' batches, whose smallest fitting bucket is `bucket`.
 
-        Each launch has its own call first, and then the larger ones that could take its place.
+        A launch is a series of calls: the smallest that fits, and then the larger ones that could take its place.
         """
 
     @abc.abstractmethod
     def dummy_calls(self, bucket: Bucket) -> list[ProposerCall]:
-        """On padding alone, with the costliest last. Those of all buckets together cover every program."""
+        """Returns calls on padding alone, with the costliest last. All buckets' calls together cover every program."""
 
 
 def room_for_drafts(state: RequestState, slots: jax.Array, num_drafts: int) -> tuple[jax.Array, jax.Array]:
-    """[rows] the lengths of the histories, and how many drafts may follow each. Both are 0 on padding."""
+    """Returns [rows] the histories' lengths, and [rows] how many drafts may follow each. Both are 0 on padding."""
     assert state.max_computed is not None
     lengths = gather_slots(state.num_computed, slots) + 1
     counts = jnp.clip(gather_slots(state.max_computed, slots) - lengths, 0, num_drafts)
@@ -62,7 +62,7 @@ def room_for_drafts(state: RequestState, slots: jax.Array, num_drafts: int) -> t
 def record_drafts(
     state: RequestState, slots: jax.Array, counts: jax.Array, drafts: jax.Array
 ) -> tuple[RequestState, jax.Array]:
-    """Tells the model's step how many each row has. Also returns `drafts`, with ABSENT after each row's last."""
+    """Stores how many drafts each row has. Returns the state, and `drafts` with ABSENT after each row's last."""
     assert state.num_drafts is not None
     state = state._replace(num_drafts=state.num_drafts.at[slots].set(counts, mode="drop"))
     return state, jnp.where(jnp.arange(drafts.shape[1])[None] < counts[:, None], drafts, ABSENT)

@@ -15,12 +15,12 @@ from ...models.model import named_weights
 from ..distributed.partitions import BY_DEVICE
 from .spec import ProgramSpec, Weights
 
-# By the path of a weight, and stacked by layer as it is: what adapters add to a matrix, or have in place of a vector.
+# What adapters add to a matrix or have in place of a vector, by the weight's path and stacked by layer like it.
 type LoRAStacks = dict[str, LoRAWeights | jax.Array]
-# By the path of a table and by LoRA index: that adapter's own table, or else the model's.
+# Each adapter's own embedding table or else the model's, by the table's path and by LoRA index.
 type LoRATables = dict[str, tuple[jax.Array, ...]]
 
-HEAD_ARRAYS = {"lora": BY_DEVICE}  # of the programs that apply a head
+HEAD_ARRAYS = {"lora": BY_DEVICE}  # the extra argument of the programs that apply a head
 
 
 def like_tables(spec: ProgramSpec) -> dict[str, PartitionSpec]:
@@ -34,12 +34,12 @@ def head_arguments(stacks: LoRAStacks) -> list[LoRAStacks]:
 
 
 def mask_of(spec: ProgramSpec, lora_indices: jax.Array | None) -> jax.Array | None:
-    """From [rows] indices to a [rows, max_loras] mask, in which a row of the base model is all false."""
+    """Turns [rows] LoRA indices into a [rows, max_loras] mask, in which a row of the base model is all false."""
     return None if lora_indices is None else jax.nn.one_hot(lora_indices, spec.max_loras, dtype=bool)
 
 
 def attach_adapters(model: nnx.Module, stacks: LoRAStacks, tables: LoRATables, lora_indices: jax.Array) -> None:
-    """Makes them part of the modules before the head, so that they are sliced by layer along with the weights."""
+    """Puts the adapters in every module but the head, so that they are sliced by layer along with the weights."""
     modules = dict(named_modules(model))
     for path, stack in stacks.items():
         module, _, parameter = path.rpartition(".")

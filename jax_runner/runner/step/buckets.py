@@ -15,12 +15,12 @@ _SCORED_SIZES = 3  # programs that score prompts, each a quarter of the size of 
 class DefaultSizes(NamedTuple):
     """The padded sizes of an engine that isn't given `token_buckets`. Past the end of each list, sizes double.
 
-    Together they keep a default engine within 45 programs. docs/performance.md has what their padding costs.
+    Together they keep a default engine within 45 programs.
     """
 
     decode_tokens: Sequence[int]
     mixed_tokens: Sequence[int]
-    sampler_rows: Sequence[int]  # these hold with `token_buckets` too
+    sampler_rows: Sequence[int]  # used even if `token_buckets` is given
 
 
 _POWERS_OF_TWO = DefaultSizes((1,), (1,), (1,))
@@ -28,7 +28,7 @@ _POWERS_OF_TWO = DefaultSizes((1,), (1,), (1,))
 
 @dataclasses.dataclass(frozen=True)
 class Bucket:
-    """A batch with `num_actual_tokens` fits if `num_actual_tokens <= num_attn_tokens <= num_input_tokens`.
+    """A padded size of step. A batch fits if `num_actual_tokens <= num_attn_tokens <= num_input_tokens`.
 
     Actual tokens are those that were scheduled, input tokens are the padded rows that dense layers see, and attention
     tokens are the rows that attention covers.
@@ -79,7 +79,7 @@ class Dispatcher:
         default_sizes: DefaultSizes = _POWERS_OF_TWO,
         step_overhead: int = 0,  # what a step costs before its first token, in tokens
         decodes: bool = True,  # False for a model that only pools
-        longest_whole_prompt: int = 0,  # if prompts can't be chunked
+        longest_whole_prompt: int = 0,  # the most tokens that must fit one step; 0 if prompts can be chunked
     ) -> None:
         self.decode_query_len = decode_query_len
         self.mode = Mode.EAGER if eager else Mode.COMPILED
@@ -115,12 +115,12 @@ class Dispatcher:
         return Dispatch(bucket, self.mode, num_tokens)
 
     def dispatch_together(self, batches: Sequence[ScheduledBatch]) -> Dispatch:
-        """For all replicas: by the most tokens that any has, and in a decode bucket only if none is prefilling."""
+        """Chooses the bucket that the busiest replica needs, which all run. It is mixed if any is prefilling."""
         largest = batches[0] if len(batches) == 1 else max(batches, key=lambda batch: sum(batch.query_lens))
         return self.dispatch(largest.query_lens, any(batch.has_prefill for batch in batches))
 
     def dispatch_dummy(self, bucket: Bucket) -> Dispatch:
-        """A dummy batch is padding alone. A program's work space is fixed, so it needs no made-up requests."""
+        """Dispatches padding alone. A program's work space is fixed, so a dummy batch needs no made-up requests."""
         return Dispatch(bucket, self.mode, 0)
 
     def buckets_from(self, bucket: Bucket) -> list[Bucket]:
@@ -129,7 +129,7 @@ class Dispatcher:
         return [other for other in others if other.num_attn_tokens >= bucket.num_attn_tokens]
 
     def token_budget(self, num_decode_tokens: int, num_prefill_tokens: int, num_taps: int = 0) -> int:
-        """Ends a step on the edge of a mixed bucket, if the padding that this saves is worth another step.
+        """Returns the most tokens for the next step: a mixed bucket's size, if the padding saved is worth a step.
 
         `num_taps` is the number of layers whose hidden states the step may be asked for.
         """
@@ -145,9 +145,9 @@ class Dispatcher:
         return most
 
     def most_tapped_tokens(self, num_taps: int) -> int:
-        """A step that returns many layers' states is kept short, or they would take gigabytes from the cache."""
+        """Returns the most tokens of a step that returns this many layers' states, which could take gigabytes."""
         edges = [bucket.num_input_tokens for bucket in self._mixed]
-        # It must still hold every decode and some prefill, or a whole prompt.
+        # The step must still hold every decode and some prefill, or a whole prompt.
         needed = self._longest_whole_prompt or self._max_num_seqs * self.decode_query_len + 1
         least = next((edge for edge in edges if edge >= needed), edges[-1])
         return max([least, *(edge for edge in edges if edge * num_taps <= _FULL_SIZE_TAPS * self._max_tokens)])

@@ -17,7 +17,7 @@ _NO_ENTRY = np.iinfo(np.int32).max  # out of range, so the write is dropped
 
 
 class InputBatch(NamedTuple):
-    """`num_actual_tokens <= num_attn_tokens <= num_input_tokens`; `Bucket` explains the three."""
+    """The model's inputs. `num_actual_tokens <= num_attn_tokens <= num_input_tokens`, as `Bucket` explains."""
 
     token_ids: jax.Array  # [num_input_tokens] 0 on padding
     positions: jax.Array  # [num_input_tokens] 0 on padding
@@ -28,7 +28,7 @@ class InputBatch(NamedTuple):
 
     @property
     def num_actual_tokens(self) -> jax.Array:
-        """What was scheduled, less drafts that weren't found. Only this count is data rather than a shape."""
+        """The tokens scheduled, less drafts that weren't found. Only this count is data rather than a shape."""
         return self.metadata.query_starts[-1]
 
     @property
@@ -41,7 +41,7 @@ class InputBatch(NamedTuple):
 
 
 def pack_step(batch: ScheduledBatch, bucket: Bucket, limits: Limits) -> np.ndarray:
-    """Each row's slot; each row's token count; and the table row, entry and id of each new page.
+    """Returns a step's upload: the rows' slots, the rows' token counts, and each new page's table row, entry and id.
 
     The array is new each step, so padding can't inherit anything, and an upload in progress is never overwritten.
     """
@@ -67,7 +67,7 @@ def pack_step(batch: ScheduledBatch, bucket: Bucket, limits: Limits) -> np.ndarr
 
 
 def unpack_step(state: RequestState, upload: jax.Array, bucket: Bucket) -> tuple[jax.Array, jax.Array, RequestState]:
-    """[reqs] slots and token counts, and the state with the new pages."""
+    """Returns [reqs] slots, [reqs] token counts, and the state with the new pages in its tables."""
     slots, query_lens, new_pages = jnp.split(upload, [bucket.num_reqs, 2 * bucket.num_reqs])
     table_rows, entries, pages = rearrange(new_pages, "(page field) -> field page", field=3)
     page_table = state.page_table.at[table_rows, entries].set(pages, mode="drop")
@@ -78,7 +78,7 @@ def unpack_step(state: RequestState, upload: jax.Array, bucket: Bucket) -> tuple
 def prepare_inputs(
     state: RequestState, upload: jax.Array, bucket: Bucket, page_size: int, decode_query_len: int
 ) -> tuple[InputBatch, RequestState]:
-    """The step's inputs, and the state as it will be once they are computed."""
+    """Returns the step's inputs, and the state as it will be once they are computed."""
     slots, query_lens, state = unpack_step(state, upload, bucket)
     if state.num_drafts is not None and state.max_computed is not None:
         # The host made room for all drafts, and may not know yet that the last ones took a request to its end.

@@ -1,4 +1,4 @@
-"""The program that follows the model's in place of a sampler, for embeddings and classes. It goes by row count."""
+"""The program that takes a sampler's place for embeddings and classes. It is compiled for a few numbers of rows."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from .spec import ProgramSpec, Weights
 
 
 def pack_pooling(by_row: Sequence[PoolingValues | None], rows: int) -> np.ndarray:
-    """[rows, the fields of PoolingValues]"""
+    """Returns the [rows, fields of PoolingValues] upload, with zeros for a row that isn't pooled."""
     upload = np.zeros((rows, len(PoolingValues._fields)), np.int32)
     for row, values in enumerate(by_row):
         upload[row] = values or 0

@@ -23,9 +23,9 @@ def table_shapes(num_slots: int, vocab_size: int) -> ProcessorTables:
 
 @program(arrays={"tables": BY_REPLICA, "upload": BY_REPLICA}, donate=["tables"], returns=BY_REPLICA)
 def admit_token_counts(spec: ProgramSpec, *, tables: ProcessorTables, upload: jax.Array) -> ProcessorTables:
-    """Starts the rows of the requests that have processors from the upload of `admit_requests`.
+    """Resets the rows of new requests that have processors, and counts their tokens from `admit_requests`' upload.
 
-    So penalties alone cost no upload of their own. A request's segments come in order.
+    Sharing that upload means that penalties cost none of their own. A request's segments come in order.
     """
     num_slots, vocab_size = tables.bias.shape
     header, token_ids, _ = read_segments(spec, upload)
@@ -47,7 +47,7 @@ def admit_token_counts(spec: ProgramSpec, *, tables: ProcessorTables, upload: ja
 
 
 def pack_rules(rules: TokenRules, vocab_size: int) -> ProcessorTables:
-    """One slot's rows, in NumPy."""
+    """Returns one slot's row of each table, in NumPy."""
     bias: Any = np.zeros(vocab_size, np.float32)
     if rules.allowed is not None:
         bias[:] = -np.inf
@@ -74,13 +74,13 @@ def pack_rules(rules: TokenRules, vocab_size: int) -> ProcessorTables:
 def admit_rules(
     spec: ProgramSpec, *, tables: ProcessorTables, slot: jax.Array, rows: ProcessorTables
 ) -> ProcessorTables:
-    """Follows `admit_token_counts`, for a request with a bias, bans or `min_tokens`. `slot` is [1]."""
+    """Writes a request's bias, bans and stop tokens to its [1] `slot`. It runs after `admit_token_counts`."""
     rows = rows._replace(token_stats=rows.token_stats | gather_slots(tables.token_stats, slot[0]))
     return jax.tree.map(lambda table, row: table.at[slot[0]].set(row, mode="drop"), tables, rows)
 
 
 def pack_masks(masks: Mapping[int, bytes], rows: int, vocab_size: int) -> np.ndarray:
-    """[rows, words] a grammar's bits for some rows, and all tokens for the others."""
+    """Returns [rows, words] bit masks: a grammar's for the given rows, and all ones for the others."""
     upload = np.full((rows, -(-vocab_size // 32)), 0xFFFFFFFF, np.uint32)
     for row, mask in masks.items():
         upload[row] = np.frombuffer(mask, np.uint32, upload.shape[1])

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from ..distributed.partitions import on_mesh
 from .spec import ProgramSpec
 
-# How an argument lies on the mesh. Weights each lie in their own way, which the spec knows.
+# How an argument lies on the mesh. Each weight has its own partition, which a function reads from the spec.
 type Partition = PartitionSpec | Callable[[ProgramSpec], Any]
 
 
@@ -47,7 +47,7 @@ class Program:
         return {**self.arrays, **self.lora_arrays} if spec.max_loras else self.arrays
 
     def bind(self, spec: ProgramSpec, *static: Any) -> Callable[..., Any]:
-        """Not compiled. It takes the arrays in their declared order."""
+        """Returns the uncompiled function with its static arguments bound. It takes the arrays in declared order."""
 
         def bound(*arrays: Any) -> Any:
             return self.function(spec, *static, **dict(zip(self.arrays_for(spec), arrays, strict=True)))
@@ -73,7 +73,7 @@ def program(
     *,
     arrays: Mapping[str, Partition],  # the function's keyword-only parameters, in order
     lora_arrays: Mapping[str, Partition] = {},  # the parameters after those, which only an engine with adapters passes
-    donate: Sequence[str] = (),  # those that are updated in place
+    donate: Sequence[str] = (),  # the arrays that are updated in place
     returns: Any,  # how the results lie on the mesh: one partition for all, or a tuple
     compiler_options: Callable[..., dict[str, Any]] = _usual_options,  # from the spec and the static arguments
     large_upload: str | None = None,  # an array that each launch uploads, if it is large enough to count as work space
@@ -107,7 +107,7 @@ def shapes_of(arrays: Any) -> Any:
 
 
 def lay_out(program: Program, spec: ProgramSpec, *arrays: Any) -> Any:
-    """The shapes that a program takes, from those of one device."""
+    """Returns the shapes that a program takes on the whole mesh, given those on one device."""
     if spec.mesh is None:
         return arrays
     partitions = jax.tree.broadcast(program.partitions(spec), arrays)

@@ -13,7 +13,7 @@ from ...engine.records import Admission, Limits
 from ...sampling.logits_processors import ProcessorSettings
 from ...sampling.sample import SamplingSettings
 
-# A record of 32-bit fields. As one array it adds less to each launch's time than six would, and few steps need it.
+# The logits processors' settings. Few steps need them, and one array adds less to each launch's time than six would.
 PROCESSOR_FIELDS = np.dtype(
     [
         ("presence_penalty", np.float32),
@@ -37,7 +37,7 @@ type SlotFields = Mapping[str, SlotField]
 
 
 class RequestState(NamedTuple):
-    """A free slot keeps its last request's values. No row of a step points to it."""
+    """The running requests' state. A free slot keeps its last request's values, but no row of a step points to it."""
 
     token_ids: jax.Array  # [slots, max_model_len] the history: the prompt, and each token as it is sampled
     page_table: jax.Array  # [tables * slots, max pages]
@@ -46,7 +46,7 @@ class RequestState(NamedTuple):
     sampling: SamplingSettings  # [slots]
     processors: jax.Array  # [slots, words] PROCESSOR_FIELDS
     max_computed: jax.Array | None  # [slots] where drafts must end; None without drafts
-    num_drafts: jax.Array | None  # [slots] those proposed for this step, which follow the last token; None likewise
+    num_drafts: jax.Array | None  # [slots] how many follow the last token in this step; None without drafts
     lora_indices: jax.Array | None  # [slots] None without adapters
     extras: dict[str, jax.Array]  # [slots, ...] by name, the `SlotFields` of this kind of model
 
@@ -77,7 +77,7 @@ class RequestState(NamedTuple):
 
     @property
     def num_slots(self) -> int:
-        """Also the slot of padding: it is out of range, so writes to it are dropped."""
+        """The number of slots, which is also padding's slot: it is out of range, so writes to it are dropped."""
         return len(self.num_computed)
 
     def processor_settings(self, slots: jax.Array) -> ProcessorSettings:
@@ -86,13 +86,13 @@ class RequestState(NamedTuple):
 
 
 def gather_slots[Tree](by_slot: Tree, slots: jax.Array) -> Tree:
-    """These slots' rows of an array, or of each in a tree. Padding gets the last slot's, which mean nothing to it."""
+    """Returns these slots' rows of an array, or of each in a tree. Padding gets the last slot's, and ignores them."""
     # Wrapping negative indices would take a launch.
     return jax.tree.map(lambda array: array.at[slots].get(mode="clip", wrap_negative_indices=False), by_slot)
 
 
 def num_tables(limits: Limits) -> int:
-    """The metadata needs a table even where no layer reads it."""
+    """Returns the number of page tables. The metadata needs one even if no layer reads it."""
     return max(1, len(limits.windows))
 
 
@@ -101,7 +101,7 @@ def num_words(record: np.dtype) -> int:
 
 
 def read_fields(words: jax.Array, record: np.dtype) -> dict[str, jax.Array]:
-    """From [rows, words] int32 records to [rows] arrays by name. A field of several words stays [rows, its words]."""
+    """Splits [rows, words] int32 records into [rows] arrays by name. A wider field stays [rows, its words]."""
     fields = {}
     for name, (dtype, offset, *_) in (record.fields or {}).items():
         own = words[:, offset // 4 : offset // 4 + num_words(dtype)]

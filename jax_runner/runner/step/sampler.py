@@ -1,4 +1,4 @@
-"""The programs that follow the model's: the head with a sampler, and log-probabilities. They go by row count.
+"""The programs that apply the head and sample or score tokens. Each is compiled for a few numbers of rows.
 
 On a GPU the host picks among them, so none holds a branch on data. On a CPU a branch costs nothing, so one sampler
 serves every kind.
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ...engine.records import SamplerKind
+from ...engine.records import ABSENT, REJECTED, SamplerKind
 from ...sampling.filters import filter_by_bisection
 from ...sampling.histograms import filter_by_histograms
 from ...sampling.logits_processors import History, ProcessorTables, apply_logits_processors, count_outputs
@@ -30,13 +30,12 @@ from .model_outputs import AllHiddenStates, LastHiddenStates
 from .program import ProgramKey, like_weights, program
 from .request_state import RequestState, gather_slots
 from .spec import ProgramSpec, Weights
-from .verify_drafts import sampled_positions, verify_drafts
 
 _FEW_ROWS = 16
 
 
 class _Samples(NamedTuple):
-    """Each row takes `decode_query_len` samples: one after its last token, and one after each draft."""
+    """A step's samples. Each row has `decode_query_len`: one after its last token, and one after each draft."""
 
     logits: jax.Array  # [samples, vocab]
     slots: jax.Array  # [samples]
@@ -44,7 +43,7 @@ class _Samples(NamedTuple):
 
 
 def _sampler_options(spec: ProgramSpec, rows: int, sampler: SamplerKind) -> dict[str, Any]:
-    """A small sampler leaves the head's product to XLA.
+    """Returns compiler options that leave a small sampler's product with the head to XLA.
 
     Held to cuBLAS, it would take 32 MiB of scratch, and for one row JAX 0.11 would copy the whole head to float32.
     """
@@ -70,7 +69,7 @@ def sample_tokens(
     last: LastHiddenStates,
     lora: LoRAStacks | None = None,
 ) -> tuple[RequestState, jax.Array, jax.Array]:
-    """Adds to the history of each row that gets tokens. Returns [samples] tokens, and their logits."""
+    """Applies the head, samples, and appends to the histories. Returns the state, [samples] tokens and their logits."""
     samples = _compute_logits(spec, rows, with_head_lora(spec, weights, lora), state, last)
     tokens, processed = _sample(spec, sampler, state, samples)
     state, tokens = _append(state, last, rows, samples, tokens)
@@ -103,7 +102,7 @@ def sample_with_processors(
     masks: jax.Array,  # [samples, words] of the grammars
     lora: LoRAStacks | None = None,
 ) -> tuple[RequestState, ProcessorTables, jax.Array, jax.Array]:
-    """As `sample_tokens`, for a step in which some row has logits processors or a grammar."""
+    """Does what `sample_tokens` does, for a step in which some row has logits processors or a grammar."""
     samples = _compute_logits(spec, rows, with_head_lora(spec, weights, lora), state, last)
     history = History(state.token_ids, samples.slots, samples.positions, spec.decode_query_len)
     settings = state.processor_settings(samples.slots)
@@ -144,7 +143,7 @@ def sampler_keys(spec: ProgramSpec, rows: int) -> list[ProgramKey]:
 
 
 def sampler_keys_for(spec: ProgramSpec, rows: int, sampler: SamplerKind, has_processors: bool) -> list[ProgramKey]:
-    """Returns those of `sampler_keys` that can take such a step."""
+    """Returns the samplers of this many rows that can take a step with these settings, from the cheapest."""
     keys = sampler_keys(spec, rows)
     return keys[-1:] if has_processors else [key for key in keys if key.static[1] >= sampler]
 
@@ -162,7 +161,7 @@ def _compute_logits(spec: ProgramSpec, rows: int, model: Any, state: RequestStat
     if last.num_samples is None:
         positions = gather_slots(state.num_computed, slots)
     else:
-        positions = sampled_positions(state, last.slots[:rows], last.num_samples[:rows], query_len).ravel()
+        positions = _sampled_positions(state, last.slots[:rows], last.num_samples[:rows], query_len).ravel()
     return _Samples(logits, slots, positions)
 
 
@@ -205,10 +204,48 @@ def _append(
         return state._replace(token_ids=token_ids), tokens
     has_mask = None if masks is None else masks.any(axis=1).reshape(rows, -1)
     sampled = tokens.reshape(rows, -1)
-    state, outcome = verify_drafts(state, last.slots[:rows], last.num_samples[:rows], sampled, has_mask)
+    state, outcome = _verify_drafts(state, last.slots[:rows], last.num_samples[:rows], sampled, has_mask)
     return state, outcome.ravel()
 
 
+def _sampled_positions(state: RequestState, slots: jax.Array, num_samples: jax.Array, query_len: int) -> jax.Array:
+    """Returns [rows, query_len] the position of each sample's token."""
+    first = gather_slots(state.num_computed, slots) - num_samples + 1
+    return first[:, None] + jnp.arange(query_len, dtype=jnp.int32)[None]
+
+
+def _verify_drafts(
+    state: RequestState,
+    slots: jax.Array,  # [rows]
+    num_samples: jax.Array,  # [rows] the real ones; all but the last have a draft to compare with
+    sampled: jax.Array,  # [rows, query_len]
+    has_mask: jax.Array | None = None,  # [rows, query_len] False for a sample whose grammar's mask wasn't computed
+) -> tuple[RequestState, jax.Array]:
+    """Keeps the accepted drafts and the token after them. Also returns `sampled`, with the others marked.
+
+    Each position is sampled as it would be without drafts, with the noise of its seed and position, and a draft is
+    rejected unless it is the token that came out. So the tokens are those of a run without drafts, wherever a
+    preemption or a step's edge falls. The rule min(1, p / q) accepts somewhat more, but keeps only the distribution.
+    """
+    query_len = sampled.shape[1]
+    index = jnp.arange(query_len)[None]
+    positions = _sampled_positions(state, slots, num_samples, query_len)
+    drafts = state.token_ids.at[slots[:, None], positions].get(mode="clip")
+    is_accepted = (sampled == drafts) & (index + 1 < num_samples[:, None])
+    if has_mask is not None:
+        is_accepted &= jnp.roll(has_mask, -1, axis=1)
+    num_accepted = jnp.argmin(is_accepted, axis=1).astype(jnp.int32)
+    num_kept = jnp.minimum(num_accepted + 1, num_samples)
+
+    is_kept = index < num_kept[:, None]
+    kept_slots = jnp.where(is_kept, slots[:, None], state.num_slots)
+    state = state._replace(
+        token_ids=state.token_ids.at[kept_slots, positions].set(sampled, mode="drop"),
+        num_computed=state.num_computed.at[slots].add(num_kept - num_samples, mode="drop"),
+    )
+    return state, jnp.where(index < num_samples[:, None], jnp.where(is_kept, sampled, REJECTED), ABSENT)
+
+
 def _at_least_two(*columns: jax.Array) -> list[jax.Array]:
-    """A scatter of one element takes three launches on a GPU. So it gets a second, which is out of range."""
+    """Pads a scatter of one element, which takes three launches on a GPU, with a second that is out of range."""
     return [jnp.pad(column, (0, 1), constant_values=-1) if len(column) == 1 else column for column in columns]

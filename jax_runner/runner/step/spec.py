@@ -47,9 +47,9 @@ class ProgramSpec:
     processed_logprobs: bool
     # A scan compiles faster, and on a CPU runs faster too. On a GPU, XLA records its products again at every step.
     unroll: bool
-    scans_prefills: bool = False  # mixed buckets are scanned all the same, since their longer steps hide that work
+    scans_prefills: bool = False  # mixed buckets are scanned anyway: their long steps hide the recording
     uses_cublas: bool = True  # on a GPU; False leaves the products to XLA's autotuner
-    captures_collectives: bool = False  # in CUDA graphs; otherwise every collective ends one
+    captures_collectives: bool = False  # in CUDA graphs; otherwise each of NCCL's collectives ends a graph
 
     def model(self, weights: Weights) -> Any:
         return jax.tree.unflatten(self.structure, weights)
@@ -59,7 +59,7 @@ class ProgramSpec:
 
     @property
     def has_only_kernels(self) -> bool:
-        """False if some operation takes its XLA backend, whose loops have no known length."""
+        """Whether no operation takes its XLA backend, whose loops have no known length."""
         names = [getattr(backend, "name", None) for _, backend in self.backends]
         return "xla" not in (*names, *(attention.backend for attention in self.groups.attentions))
 
@@ -81,7 +81,7 @@ class ProgramSpec:
         if captured:
             options["xla_gpu_enable_command_buffer"] = ",".join((*_CAPTURED_BY_DEFAULT, *captured))
         if self.mesh is not None and self.mesh.is_multi_process:
-            # A process that finds a program on disk would leave the others waiting for its share of the tuning.
+            # A process that finds a program on disk would leave the others waiting for its part of the tuning.
             options["xla_gpu_shard_autotuning"] = False
         if self.uses_cublas:
             # XLA's own products have a layer's offset in the stack built in, so it would compile and tune every one.

@@ -15,7 +15,7 @@ _ARRAYS = {"states": BY_DEVICE, "snapshots": BY_DEVICE, "upload": BY_REPLICA}
 
 
 def pack_copy(copy: StateCopy | None) -> np.ndarray:
-    """The slot, the snapshot, and whether to copy at all. None is for a replica that has nothing to copy."""
+    """Returns the upload: slot, snapshot, and whether to copy. None stands for a replica with nothing to copy."""
     return np.array([0, 0, False] if copy is None else [copy.slot, copy.snapshot, True], np.int32)
 
 
