@@ -18,13 +18,13 @@ from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from jax_runner import LLM
 from jax_runner.diagnostics.inspect.cards import CARDS
-from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.entrypoints import assembly, sources
 from jax_runner.models.loading import layout, weights
 from jax_runner.runner.device import allocator, driver, startup
 from jax_runner.runner.distributed import placement
 from jax_runner.runner.memory import sizing, weight_store
 from tests.runner import bfc
+from tests.support.shapes import SHAPES
 
 MIB = 1 << 20
 GIB = 1 << 30

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.models.layers.linear import matmul
 from jax_runner.runner.device.cpu_options import fused_sums
 from jax_runner.runner.device.cpu_pool import empty
 from jax_runner.runner.programs import jitted_with_shapes
+from tests.support.shapes import SHAPES
 
 pytestmark = pytest.mark.oldest
 

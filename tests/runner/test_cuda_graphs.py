@@ -15,13 +15,13 @@ from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
 from jax_runner.diagnostics.inspect.compiler_report import count_collectives
 from jax_runner.diagnostics.inspect.inspection import plan_for
 from jax_runner.diagnostics.inspect.thunks import is_in_command_buffer, read_thunks
-from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner.forward import run_model
 from jax_runner.runner.step.program import jitted, lay_out
 from jax_runner.utils.isolation import isolated
 from tests.support.compiling import needs_plugin
+from tests.support.shapes import SHAPES
 
 NUM_ALL_REDUCES = 1 + 2 * SHAPES["tiny"]["num_hidden_layers"]  # the embedding's, and two a layer
 

@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pytest
 
-from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner import plan
 from jax_runner.runner.distributed.partitions import BY_DEVICE, BY_REPLICA
@@ -19,6 +18,7 @@ from jax_runner.runner.step.program import ProgramKey, like_weights, program
 from jax_runner.runner.step.request_state import SlotField
 from tests import reference
 from tests.support.helpers import ROOT, as_prompt, generate
+from tests.support.shapes import SHAPES
 
 
 @pytest.mark.parametrize(

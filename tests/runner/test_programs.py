@@ -16,7 +16,6 @@ from jax_runner.config.engine import EngineConfig
 from jax_runner.diagnostics.bench.measure import measure
 from jax_runner.diagnostics.bench.workloads import WORKLOADS
 from jax_runner.diagnostics.inspect import inspection
-from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.engine import client
 from jax_runner.engine.request import requests_of
 from jax_runner.entrypoints import assembly, sources
@@ -40,6 +39,7 @@ from jax_runner.runner.step.program import shapes_of
 from tests import reference
 from tests.server.serving import PATIENCE_SECONDS, live_server, until
 from tests.support.helpers import as_prompt, generate, greedy, mostly_slow
+from tests.support.shapes import SHAPES
 
 CASES = reference.load("llama")
 DRAFTS = {"num_speculative_tokens": 2}

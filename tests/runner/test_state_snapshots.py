@@ -9,7 +9,6 @@ import pytest
 
 from jax_runner.diagnostics.inspect.absent_gpu import compile_for
 from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
-from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.runner.memory.work_space import total_bytes
 from jax_runner.runner.step.program import jitted
 from jax_runner.runner.step.state_snapshots import load_snapshot, pack_copy, save_snapshot
@@ -19,6 +18,7 @@ from tests.entrypoints.test_non_finite import EMBEDDING, assert_failed, spoil, u
 from tests.runner.test_invariants import log_of_launches_and_reads
 from tests.support.compiling import h100_plan, needs_plugin
 from tests.support.helpers import TOLERANCE, as_prompt, assert_matches, generate, greedy, mostly_slow
+from tests.support.shapes import SHAPES
 
 MODELS = ["mamba2", "granite-hybrid", "qwen3.5", "qwen3.5-moe", "qwen3-next"]
 SNAPSHOT = 96  # of the last reference prompt, which has 131 tokens

@@ -13,7 +13,6 @@ from jax_runner.compilation.fingerprint import environment, fingerprint
 from jax_runner.config.engine import EngineConfig
 from jax_runner.diagnostics.inspect.absent_gpu import absent_devices
 from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
-from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.entrypoints import assembly
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.matmul import selection as matmul_selection
@@ -24,6 +23,7 @@ from tests import reference
 from tests.support import tiny, tiny_quantized
 from tests.support.compiling import needs_plugin
 from tests.support.helpers import ROOT, run_python
+from tests.support.shapes import SHAPES
 
 SCRIPT = """
 import json, os, sys

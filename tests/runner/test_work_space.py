@@ -8,13 +8,13 @@ import pytest
 
 from jax_runner.diagnostics.inspect.absent_gpu import compile_for
 from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
-from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.runner.forward import run_model
 from jax_runner.runner.memory.work_space import total_bytes, working_bytes
 from jax_runner.runner.programs import all_programs, jitted_with_shapes
 from jax_runner.runner.step.program import ProgramKey
 from jax_runner.utils.isolation import isolated
 from tests.support.compiling import h100_plan, needs_plugin
+from tests.support.shapes import SHAPES
 
 GIB = 1 << 30
 # Its head is larger than all its other arrays, as a real model's is than those of a small step.

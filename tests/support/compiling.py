@@ -14,7 +14,6 @@ from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
 from jax_runner.diagnostics.inspect.compiler_report import GridReader
 from jax_runner.diagnostics.inspect.inspection import plan_for
 from jax_runner.diagnostics.inspect.sampler_report import SamplerProgram, report_on_samplers, sampler_programs
-from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.engine.records import SamplerKind
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
@@ -25,6 +24,7 @@ from jax_runner.runner.step.cache_groups import CacheGroups
 from jax_runner.runner.step.program import jitted, program
 from jax_runner.runner.step.sampler import prompt_logprobs, sample_tokens, token_logprobs
 from jax_runner.utils.isolation import isolated
+from tests.support.shapes import SHAPES
 
 needs_plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="needs JAX's CUDA plugin: the cuda12 or cuda13 extra")
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jax_runner.cli import main
-from jax_runner.diagnostics.shapes import SHAPES
+from tests.support.shapes import SHAPES
 
 
 @pytest.fixture

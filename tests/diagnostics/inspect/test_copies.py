@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
 from jax_runner.diagnostics.inspect.compiler_report import report_on
-from jax_runner.diagnostics.shapes import QUANTIZATIONS, SHAPES
+from jax_runner.diagnostics.shapes import QUANTIZATIONS
 from jax_runner.models.families import BUILT_IN
 from jax_runner.models.layers import linear
 from jax_runner.models.layers.linear import add_bias, matmul
@@ -18,6 +18,7 @@ from jax_runner.runner.forward import run_model
 from jax_runner.runner.step.program import jitted, lay_out
 from jax_runner.utils.isolation import isolated
 from tests.support.compiling import h100_plan, needs_plugin
+from tests.support.shapes import SHAPES
 
 MIB = 1 << 20
 LAYER_BYTES = 1024 * 1024 * 2  # of one layer of the planted programs' stack
