@@ -4,6 +4,7 @@ from .config import ModelConfig
 from .context import Context
 from .families.llama import llama_config, llama_sources
 from .family import Family, Source
+from .layer_loop import run_layers
 from .lora.training import add_lora
 from .model import Model
 from .saving.adapter import save_adapter
@@ -17,5 +18,6 @@ __all__ = [
     "add_lora",
     "llama_config",
     "llama_sources",
+    "run_layers",
     "save_adapter",
 ]

@@ -7,12 +7,13 @@ from flax import nnx
 
 from .config import ModelConfig
 from .context import Context
+from .layer_loop import run_stacks
 from .layers.activations import ACTIVATIONS
 from .layers.axes import Axis, ModuleWithAxes, axis
 from .layers.linear import Linear, matmul
 from .layers.norm import Norm
 from .layers.spec import BuildOptions
-from .stacks import build_options, build_stacks, run_stacks
+from .stacks import build_options, build_stacks
 
 FRAMES_PER_POSITION = 2
 _KERNEL_SIZE = 3
@@ -49,4 +50,4 @@ class AudioEncoder(nnx.Module):
         """From [clips, frames, mel bins] to [clips * positions, hidden]."""
         hidden = self.conv2(self.conv1(features.astype(self.config.dtype))) + self.positions.weight[...][None]
         hidden = rearrange(hidden, "clip position hidden -> (clip position) hidden")
-        return self.norm(run_stacks(self.blocks, self.config, hidden, context))
+        return self.norm(run_stacks(self.blocks, hidden, context))

@@ -6,6 +6,14 @@ from typing import NamedTuple
 from ..attention import AttentionConfig
 
 
+class StateSpec(NamedTuple):
+    """One of the arrays that a layer keeps: a part of its cache."""
+
+    name: str
+    shape: tuple[int, ...]  # for one layer, of one page or of one request's recurrent state
+    dtype: str
+
+
 @dataclasses.dataclass(frozen=True)
 class PagedCacheSpec:
     """Keys and values in pages. A request holds those of its whole context, or only those of a sliding window."""
@@ -17,16 +25,18 @@ class PagedCacheSpec:
         return self.attention.sliding_window
 
     @property
-    def page_shape(self) -> tuple[int, int, int]:
-        """Of one layer's keys, and of its values."""
-        return self.attention.num_kv_heads, self.attention.page_size, self.attention.head_dim
+    def parts(self) -> tuple[StateSpec, ...]:
+        """The arrays of one page. A subclass may give them different shapes, or name others, such as one latent."""
+        config = self.attention
+        shape = config.num_kv_heads, config.page_size, config.head_dim
+        return StateSpec("keys", shape, config.cache_dtype), StateSpec("values", shape, config.cache_dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class SharedCacheSpec:
-    """The layer keeps nothing. It reads the pages of an earlier one, with that one's heads, RoPE and window."""
+    """No cache. The layer reads the pages of an earlier layer, whose heads, RoPE and window it has."""
 
-    source: int  # that layer
+    source: int  # the earlier layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +49,9 @@ class CrossCacheSpec:
 
 @dataclasses.dataclass(frozen=True)
 class EncoderOnlyCacheSpec:
-    """The layer is bidirectional. It sees a whole sequence in one step, and so keeps nothing."""
+    """No cache. The layer is bidirectional, and sees a whole sequence in one step."""
 
     attention: AttentionConfig
-
-
-class StateSpec(NamedTuple):
-    name: str
-    shape: tuple[int, ...]  # for one request in one layer
-    dtype: str
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,15 +6,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..attention import AttentionConfig
-from .cache_spec import CacheSpec, CrossCacheSpec, EncoderOnlyCacheSpec, PagedCacheSpec
+from .cache_spec import CacheSpec, CrossCacheSpec, EncoderOnlyCacheSpec, PagedCacheSpec, SharedCacheSpec
 from .layers.attention import AttentionSpec
-from .layers.embedding import PerLayerInputSpec
 from .layers.mlp import MLPSpec
 from .layers.moe import MoESpec
 from .layers.pooler import PoolerSpec
 from .layers.quantized import QuantizedSpec
 from .layers.routers import RouterSpec
-from .layers.spec import FeedForwardSpec, LayerSpec, MixerSpec, NormKind
+from .layers.spec import FeedForwardSpec, LayerSpec, MixerSpec, NormKind, PerLayerInputSpec, ResidualSpec
 
 
 class Grouping[Kind: Hashable]:
@@ -101,10 +100,25 @@ class ModelConfig:
 
     @functools.cached_property
     def layer_specs(self) -> tuple[LayerSpec, ...]:
-        feed_forwards = self.feed_forwards or (self._mlp_spec(),) * len(self.layers)
-        quantized = self.quantized or ((),) * len(self.layers)
-        mixers = list(map(self._mixer_spec, self.layers))
-        return tuple(map(LayerSpec, mixers, feed_forwards, quantized, map(self._cross_spec, mixers)))
+        """Each layer's spec. Layers are built from these, and read none of the fields that they are made from."""
+        residual = ResidualSpec(
+            post_norm=self.post_norm,
+            output_norms=self.output_norms,
+            scale=self.residual_scale,
+            is_float32=self.float32_residual,
+            has_layer_scalar=self.layer_scalars,
+        )
+        return tuple(
+            LayerSpec(
+                mixer=mixer,
+                cross_attention=self._cross_spec(mixer),
+                feed_forward=self._mlp_spec() if self.feed_forwards is None else self.feed_forwards[layer],
+                own_input=self.per_layer_inputs,
+                residual=residual,
+                quantized=self.quantized[layer] if self.quantized else (),
+            )
+            for layer, mixer in enumerate(map(self._mixer_spec, self.layers))
+        )
 
     @functools.cached_property
     def stacks(self) -> Grouping[LayerSpec]:
@@ -131,19 +145,11 @@ class ModelConfig:
         """LongRoPE's; None for a model without it."""
         return next(iter(self._long_thresholds), None)
 
-    @property
-    def groups(self) -> tuple[AttentionConfig | MixerSpec, ...]:
-        """The entry of `layers` that each stack has."""
-        return tuple(self.layers[members[0]] for members in self.members)
-
-    @property
-    def members(self) -> tuple[tuple[int, ...], ...]:
-        """Each stack's layers."""
-        return self.stacks.members
-
-    def place_of(self, layer: int) -> tuple[int, int]:
-        """A layer's stack, and its index there."""
-        return self.stacks.place_of(layer)
+    def kv_source_of(self, layer: int) -> int | None:
+        """Returns the earlier layer whose keys and values this one reads, or None if it has its own."""
+        group, _ = self.cache_groups.place_of(layer)
+        spec = self.cache_groups.kinds[group]
+        return spec.source if isinstance(spec, SharedCacheSpec) else None
 
     def with_dtype(self, dtype: str) -> "ModelConfig":
         layers = [

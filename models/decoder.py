@@ -8,13 +8,14 @@ from jax import lax
 from .audio_encoder import AudioEncoder
 from .config import ModelConfig
 from .context import Context
+from .layer_loop import run_stacks
 from .layers.axes import SHARD_AXES, axis
 from .layers.embedding import PerLayerEmbedding, look_up, padded_positions
 from .layers.linear import Linear
 from .layers.norm import Norm
 from .layers.pooler import PoolerLayer
 from .model import Model
-from .stacks import build_options, build_stacks, run_stacks, scaled
+from .stacks import build_options, build_stacks, scaled
 
 
 class Decoder(Model):
@@ -29,11 +30,8 @@ class Decoder(Model):
         self.embedding = Linear(hidden, vocab, options)
         self.positions = Linear(hidden, positions, options) if config.learned_positions else None
         self.token_types = Linear(hidden, token_types, options) if config.num_token_types else None
-        self.per_layer_embedding = (
-            None
-            if config.per_layer_inputs is None
-            else PerLayerEmbedding(config.per_layer_inputs, len(config.layers), options)
-        )
+        own_input = config.layer_specs[0].own_input
+        self.per_layer_embedding = own_input and PerLayerEmbedding(own_input, len(config.layers), options)
         self.encoder = None if config.encoder is None else AudioEncoder(config.encoder)
         self.blocks = build_stacks(config)
         self.norm = Norm(hidden, options)
@@ -46,14 +44,25 @@ class Decoder(Model):
             self.score_dense = Linear(hidden, hidden, options, bias=True) if is_bert else None
             self.score = Linear(hidden, axis("labels", config.pooler.num_labels), options, bias=is_bert)
 
+    @property
+    def supports_tensor_parallel(self) -> bool:
+        return type(self) is Decoder  # what a subclass adds may need whole weights
+
+    def uses_layer_loop(self) -> bool:
+        return True
+
     def forward(self, token_ids: jax.Array, context: Context) -> jax.Array:
         config = self.config
-        hidden = self._embed(token_ids, context)
-        if config.float32_residual:
+        # The scale is rounded to the model's type first, as it was in Gemma's training.
+        hidden = look_up(self.embedding, token_ids, context.lora_mask, config.num_shards) * config.embedding_scale
+        per_layer_inputs = self.per_layer_embedding and self.per_layer_embedding(token_ids, hidden, context)
+        hidden = self._add_types_and_positions(hidden, token_ids, context)
+        residual = config.layer_specs[0].residual
+        if residual.is_float32:
             hidden = hidden.astype(jnp.float32)
-        if config.post_norm:
-            return run_stacks(self.blocks, config, self.norm(hidden), context)
-        return self.norm(run_stacks(self.blocks, config, hidden, context))
+        if residual.post_norm:
+            return run_stacks(self.blocks, self.norm(hidden), context, per_layer_inputs)
+        return self.norm(run_stacks(self.blocks, hidden, context, per_layer_inputs))
 
     def logits(self, hidden: jax.Array, lora_mask: jax.Array | None = None) -> jax.Array:
         config = self.config
@@ -72,18 +81,13 @@ class Decoder(Model):
             pooled = jnp.tanh(self.score_dense.as_head(pooled, lora_mask).astype(pooled.dtype))
         return self.score.as_head(pooled, lora_mask)
 
-    def _embed(self, token_ids: jax.Array, context: Context) -> jax.Array:
-        config = self.config
-        # The scale is rounded to the model's type first, as it was in Gemma's training.
-        hidden = look_up(self.embedding, token_ids, context.lora_mask, config.num_shards) * config.embedding_scale
-        if self.per_layer_embedding is not None:
-            context.per_layer_inputs = self.per_layer_embedding(token_ids, hidden, context)
+    def _add_types_and_positions(self, hidden: jax.Array, token_ids: jax.Array, context: Context) -> jax.Array:
         if self.token_types is not None:
             types = jnp.zeros_like(token_ids) if context.token_type_ids is None else context.token_type_ids
             hidden += look_up(self.token_types, types, context.lora_mask)
         if self.positions is not None:
             positions = context.positions
-            if config.position_padding_id is not None:
-                positions = padded_positions(token_ids, positions, config.position_padding_id)
+            if self.config.position_padding_id is not None:
+                positions = padded_positions(token_ids, positions, self.config.position_padding_id)
             hidden += look_up(self.positions, positions, context.lora_mask)
         return hidden

@@ -18,6 +18,15 @@ class Model(nnx.Module):
     config: ModelConfig
     origin_digest: str  # the engine sets it on a model from a checkpoint; see `remember_origin`
 
+    @property
+    def supports_tensor_parallel(self) -> bool:
+        """Whether all weights declare their axes, and the class builds one device's part from `config.shard(...)`."""
+        return False
+
+    def uses_layer_loop(self) -> bool:
+        """Returns whether `forward` calls `run_layers`, which is what lets a step return inner layers' states."""
+        return bool(jax.eval_shape(uncached.tap_first_layer, self))
+
     def forward(self, token_ids: jax.Array, context: Context) -> jax.Array:
         """From [tokens] to the final hidden states, [tokens, hidden]. Only the context may mix tokens."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(token_ids, context)")

@@ -8,11 +8,10 @@ from ..config import ModelConfig
 from ..family import UNUSED_TENSORS, Family, RawConfig, Source, Sources
 from ..hf_config import ROPE_FIELDS, merge_overrides, rope_dictionary
 from ..layers.attention import AttentionSpec
-from ..layers.embedding import PerLayerInputSpec
 from ..layers.mlp import MLPSpec
 from ..layers.moe import NormedMoESpec
 from ..layers.routers import ScaledRouterSpec
-from ..layers.spec import FeedForwardSpec
+from ..layers.spec import FeedForwardSpec, PerLayerInputSpec
 from . import fields, gemma3
 from .llama import FULL, LAYER, SLIDING, rotary_attention
 from .moe import expert_counts, gated_experts, shared_mlp_sources

@@ -7,8 +7,7 @@ from ...attention import AttentionConfig
 from ..config import ModelConfig
 from ..family import Family, Source, Sources
 from ..layers.activations import ClampedSwiGLU
-from ..layers.experts import ExpertsSpec
-from ..layers.moe import MoESpec
+from ..layers.moe import ExpertsSpec, MoESpec
 from ..layers.routers import SoftmaxRouterSpec
 from . import fields
 from .llama import LAYER, llama_config, llama_sources

@@ -4,8 +4,8 @@ from typing import Any
 
 from ..family import Source, Sources
 from ..layers.activations import GatedActivation
-from ..layers.experts import ExpertsSpec
 from ..layers.mlp import MLPSpec
+from ..layers.moe import ExpertsSpec
 from . import fields
 
 _MAX_EXPERTS = 1 << 14

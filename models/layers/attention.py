@@ -1,4 +1,4 @@
-"""The attention mixer: projections around the context's paged attention."""
+"""Self-attention and cross-attention: the projections and norms around what the context computes."""
 
 import dataclasses
 from typing import Self
@@ -6,14 +6,15 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from einops import rearrange
+from flax import nnx
 
 from ...attention import AttentionConfig
-from ..cache_spec import EncoderOnlyCacheSpec, PagedCacheSpec, SharedCacheSpec
+from ..cache_spec import CrossCacheSpec, EncoderOnlyCacheSpec, PagedCacheSpec, SharedCacheSpec
 from ..context import Context
 from .axes import ModuleWithAxes, axis
-from .cache_scales import CacheScales
 from .linear import Linear
 from .norm import Norm, unit_rms
+from .quantized import QuantizedVariable
 from .spec import BuildOptions, MixerSpec
 
 
@@ -91,10 +92,7 @@ class Attention(ModuleWithAxes):
         qkv = self._normalise(qkv)
         if self.cache_scales is not None:
             qkv = self.cache_scales.scale_inputs(qkv)
-        if config.has_sinks:
-            attended = context.attend_with_sinks(qkv, layer, self.sinks[...])
-        else:
-            attended = context.attend(qkv, layer)
+        attended = context.attend(qkv, layer, sinks=self.sinks[...]) if config.has_sinks else context.attend(qkv, layer)
         if self.cache_scales is not None:
             attended = self.cache_scales.scale_outputs(attended)
         if gate is not None:
@@ -112,3 +110,47 @@ class Attention(ModuleWithAxes):
         head = jnp.arange(qkv.shape[1])[None, :, None]
         normalised = jnp.where(head < config.num_heads, self.q_norm(qkv), self.k_norm(qkv))
         return jnp.where(head < config.num_heads + config.num_kv_heads, normalised, values)
+
+
+class CacheScales(ModuleWithAxes):
+    """The cache holds keys and values divided by them. A layer that reads another's cache has a copy of that one's."""
+
+    def __init__(self, config: AttentionConfig, options: BuildOptions) -> None:
+        self.group_size = config.group_size
+        axes = (axis("kv_heads", config.num_kv_heads),)
+        self.k_scale = self.declare("k_scale", axes, jnp.float32, options.stack, fill=1, kind=QuantizedVariable)
+        self.v_scale = self.declare("v_scale", axes, jnp.float32, options.stack, fill=1, kind=QuantizedVariable)
+
+    def scale_inputs(self, qkv: jax.Array) -> jax.Array:
+        """`qkv` is [tokens, heads, head_dim], and may hold only the queries."""
+        k_scale = self.k_scale[...]
+        factors = jnp.concatenate([jnp.repeat(k_scale, self.group_size), 1 / k_scale, 1 / self.v_scale[...]])
+        scaled = qkv.astype(jnp.float32) * factors[None, : qkv.shape[1], None]
+        limit = float(jnp.finfo(qkv.dtype).max) / 4  # RoPE would make NaN of a key that overflowed float16
+        return jnp.clip(scaled, -limit, limit).astype(qkv.dtype)
+
+    def scale_outputs(self, attended: jax.Array) -> jax.Array:
+        factors = jnp.repeat(self.v_scale[...], self.group_size)
+        return (attended.astype(jnp.float32) * factors[None, :, None]).astype(attended.dtype)
+
+
+class CrossAttention(nnx.Module):
+    def __init__(self, spec: CrossCacheSpec, options: BuildOptions) -> None:
+        config = spec.attention
+        self.head_dim = config.head_dim
+        heads = axis("heads", config.num_heads, config.head_dim)
+        kv_heads = axis("kv_heads", config.num_kv_heads, config.head_dim)
+        hidden = options.hidden_axis
+        self.q = Linear(hidden, heads, options, bias=True)
+        self.kv = Linear(hidden, kv_heads + kv_heads, options, bias=True, is_quantizable=False)
+        self.out = Linear(heads, hidden, options, bias=True)
+
+    def __call__(self, inputs: jax.Array, context: Context, layer: int) -> jax.Array:
+        queries = rearrange(self.q(inputs, context), "token (head dim) -> token head dim", dim=self.head_dim)
+        attended = context.cross_attend(queries, layer)
+        return self.out(rearrange(attended, "token head dim -> token (head dim)"), context)
+
+    def keys_and_values(self, encoded: jax.Array, stack_index: int) -> jax.Array:
+        """From the encoder's [tokens, hidden] to [2, tokens, kv_heads, head_dim]. It is called on the whole stack."""
+        projection = jax.tree.map(lambda stack: stack[stack_index], self.kv)
+        return rearrange(projection(encoded), "token (kind head dim) -> kind token head dim", kind=2, dim=self.head_dim)

@@ -68,6 +68,13 @@ class ModuleWithAxes(nnx.Module):
         return None
 
 
+class WholeStack:
+    """Marks a module that is called with all its layers' weights, and reads those at `RunningLayer.stack_index`.
+
+    A kernel can read them where they lie, but a slice that is handed to one is a copy.
+    """
+
+
 def build_shapes[Built](build: Callable[..., Built], *arguments: Any) -> Built:
     """Builds modules with shapes in place of the parameters that they declare, without tracing."""
     context = contextvars.copy_context()

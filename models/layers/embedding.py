@@ -1,7 +1,5 @@
 """Tables with a row for each token: the usual one, and Gemma 4's, which gives every layer an input of its own."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from einops import rearrange
@@ -13,7 +11,7 @@ from .activations import ACTIVATIONS
 from .axes import SHARD_AXES, axis
 from .linear import Linear
 from .norm import Norm
-from .spec import BuildOptions
+from .spec import BuildOptions, PerLayerInputSpec
 
 
 def look_up(table: Linear, ids: jax.Array, lora_mask: jax.Array | None, num_shards: int = 1) -> jax.Array:
@@ -39,13 +37,6 @@ def padded_positions(token_ids: jax.Array, positions: jax.Array, padding_id: int
     counts = jnp.cumulative_sum(is_counted, dtype=jnp.int32, include_initial=True)
     sequence_starts = jnp.arange(len(token_ids)) - positions
     return padding_id + jnp.where(is_counted, counts[1:] - counts[sequence_starts], 0)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PerLayerInputSpec:
-    vocab_size: int
-    size: int  # of one layer's input
-    activation: str
 
 
 class PerLayerEmbedding(nnx.Module):

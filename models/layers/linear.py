@@ -158,10 +158,11 @@ class Linear(ModuleWithAxes):
     def _project_quantized(self, inputs: jax.Array, context: Context) -> jax.Array:
         weight = self.weight
         backend = context.backends.get(self.kernel_shape, MatmulBackend(differentiable=True))
-        outputs = apply_linear(backend, inputs, weight.array, context.stack_index)
+        stack_index = context.running_layer.stack_index
+        outputs = apply_linear(backend, inputs, weight.array, stack_index)
         if weight.plain_rows is None:
             return outputs
-        return weight.join(outputs, _project(inputs, weight.plain_rows[context.stack_index]))
+        return weight.join(outputs, _project(inputs, weight.plain_rows[stack_index]))
 
 
 def adapters_of(model: nnx.Module) -> dict[str, TrainableAdapter]:

@@ -1,7 +1,7 @@
-"""The feed-forward parts that are mixtures of experts."""
+"""Mixtures of experts: feed-forward parts made of gated MLPs, of which each token passes through a few."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,99 @@ from flax import nnx
 from jax import lax
 
 from ..context import Context
-from .axes import SHARD_AXES, axis
-from .experts import Experts, ExpertsSpec
+from ..matmul import ExpertShape, ExpertWeights, MatmulBackend, apply_experts, weighted_rows
+from .activations import ClampedSwiGLU, GatedActivation
+from .axes import EXPERT_MLP, EXPERTS, SHARD_AXES, ModuleWithAxes, WholeStack, axis
 from .linear import Linear
 from .mlp import MLPSpec
 from .norm import Norm
-from .routers import RouterSpec
-from .spec import BuildOptions, FeedForwardSpec
+from .quantized import QuantizedWeight, scheme_of
+from .routers import RouterSpec, Routing
+from .spec import BuildOptions, FeedForwardSpec, RoutedOutputs
+
+_NO_EXPERT = -1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    num_experts: int
+    intermediate_size: int
+    activation: GatedActivation | ClampedSwiGLU
+    bias: bool = False
+    is_expert_parallel: bool = False  # a device has some whole experts, and not a slice of each
+
+    def shard(self, num_shards: int, by_expert: bool) -> Self:
+        if by_expert:
+            return dataclasses.replace(self, num_experts=self.num_experts // num_shards, is_expert_parallel=True)
+        return dataclasses.replace(self, intermediate_size=self.intermediate_size // num_shards)
+
+
+class Experts(ModuleWithAxes, WholeStack):
+    """Its weights have the names that transformers gives them."""
+
+    quantizable = ("gate_up_proj", "down_proj")
+
+    def __init__(self, spec: ExpertsSpec, options: BuildOptions) -> None:
+        self.spec = spec
+        self.hidden_size = options.hidden_size
+        self.dtype = options.dtype
+        self.is_sliced = options.num_shards > 1 and not spec.is_expert_parallel
+        inner = axis(EXPERT_MLP, spec.intermediate_size)
+        hidden = options.hidden_axis
+
+        def declare(name: str, *axes: Any) -> Any:
+            return self.declare(name, (axis(EXPERTS, spec.num_experts), *axes), options.dtype, options.stack)
+
+        self.gate_up_proj = declare("gate_up_proj", inner + inner, hidden)
+        self.down_proj = declare("down_proj", hidden, inner)
+        self.gate_up_proj_bias = declare("gate_up_proj_bias", inner + inner) if spec.bias else None
+        self.down_proj_bias = declare("down_proj_bias", hidden) if spec.bias else None
+
+    @property
+    def kernel_shape(self) -> ExpertShape:
+        return ExpertShape(
+            num_experts=self.spec.num_experts,
+            hidden_size=self.hidden_size,
+            intermediate_size=self.spec.intermediate_size,
+            dtype=self.dtype,
+            up_scheme=scheme_of(self.gate_up_proj),
+            down_scheme=scheme_of(self.down_proj),
+        )
+
+    def __call__(self, inputs: jax.Array, routing: Routing, context: Context) -> jax.Array:
+        """On a mesh, it is this device's part of a sum."""
+        num_experts = self.spec.num_experts
+        expert_ids = routing.expert_ids
+        if self.spec.is_expert_parallel:
+            expert_ids -= lax.axis_index(SHARD_AXES) * num_experts  # the other devices' are then out of range
+        if context.is_real is not None:
+            expert_ids = jnp.where(context.is_real[:, None], expert_ids, _NO_EXPERT)
+
+        down_bias = _end_to_end(self.down_proj_bias)
+        weights = ExpertWeights(
+            up=_end_to_end(self.gate_up_proj),
+            down=_end_to_end(self.down_proj),
+            up_bias=_end_to_end(self.gate_up_proj_bias),
+            down_bias=None if self.is_sliced else down_bias,
+            num_experts=num_experts,
+        )
+        backend = context.backends.get(self.kernel_shape, MatmulBackend(differentiable=True))
+        first_expert = context.running_layer.stack_index * num_experts
+        outputs = apply_experts(
+            backend, inputs, expert_ids, routing.weights, weights, self.spec.activation, first_expert
+        )
+        if self.is_sliced and down_bias is not None:
+            # Every device has the bias, and the sum must count it once. Zeroing it would copy the whole stack's.
+            adds_bias = (expert_ids >= 0) & (lax.axis_index(SHARD_AXES) == 0)
+            outputs += weighted_rows(down_bias, jnp.where(adds_bias, first_expert + expert_ids, -1), routing.weights)
+        return outputs
+
+
+def _end_to_end(stack: Any) -> Any:
+    """From [layers, experts, ...] to [layers * experts, ...]."""
+    if isinstance(stack, QuantizedWeight):
+        return jax.tree.map(_end_to_end, stack.array)
+    return None if stack is None else lax.collapse(stack[...], 0, 2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,13 +116,10 @@ class MoESpec(FeedForwardSpec):
     def build(self, options: BuildOptions) -> nnx.Module:
         return MoE(self, options)
 
-    def shard(self, num_shards: int) -> Self:
-        return self._shard(num_shards, by_expert=False)
-
     def shard_by_expert(self, num_shards: int) -> Self:
-        return self._shard(num_shards, by_expert=True)
+        return self.shard(num_shards, by_expert=True)
 
-    def _shard(self, num_shards: int, by_expert: bool) -> Self:
+    def shard(self, num_shards: int, by_expert: bool = False) -> Self:
         shared = None if self.shared is None else self.shared.shard(num_shards)
         return dataclasses.replace(self, experts=self.experts.shard(num_shards, by_expert), shared=shared)
 
@@ -52,14 +135,15 @@ class MoE(nnx.Module):
             Linear(options.hidden_axis, gate, options, is_quantizable=False) if spec.has_shared_gate else None
         )
 
-    def __call__(self, inputs: jax.Array, context: Context) -> jax.Array:
-        outputs = self.experts(inputs, self.router(inputs, context.replayed_routing), context)
+    def __call__(self, inputs: jax.Array, context: Context) -> RoutedOutputs:
+        routing = self.router(inputs, _replayed_experts(context))
+        outputs = self.experts(inputs, routing, context)
         if self.shared is not None:
             shared = self.shared(inputs, context, sums_shards=False)  # one all-reduce serves both
             if self.shared_gate is not None:
                 shared *= jax.nn.sigmoid(self.shared_gate(inputs).astype(jnp.float32)).astype(shared.dtype)
             outputs += shared
-        return _sum_shards(outputs, self.num_shards)
+        return RoutedOutputs(_sum_shards(outputs, self.num_shards), routing.expert_ids)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,10 +168,18 @@ class NormedMoE(nnx.Module):
         self.shared = spec.shared.build(options)
         self.shared_output_norm = Norm(options.hidden_axis, options)
 
-    def __call__(self, hidden: jax.Array, context: Context) -> jax.Array:
-        routed = self.experts(self.experts_norm(hidden), self.router(hidden, context.replayed_routing), context)
+    def __call__(self, hidden: jax.Array, context: Context) -> RoutedOutputs:
+        inputs = self.experts_norm(hidden)
+        routing = self.router(hidden, _replayed_experts(context))
+        routed = self.experts(inputs, routing, context)
         shared = self.shared(self.shared_norm(hidden), context)
-        return self.experts_output_norm(_sum_shards(routed, self.num_shards)) + self.shared_output_norm(shared)
+        outputs = self.experts_output_norm(_sum_shards(routed, self.num_shards)) + self.shared_output_norm(shared)
+        return RoutedOutputs(outputs, routing.expert_ids)
+
+
+def _replayed_experts(context: Context) -> jax.Array | None:
+    """Returns the [tokens, top_k] experts that a trainer gives the running layer; negative where the router chooses."""
+    return None if context.replayed_experts is None else context.replayed_experts[context.running_layer.depth]
 
 
 def _sum_shards(parts: jax.Array, num_shards: int) -> jax.Array:

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..context import WholeStack
 from ..quantization.array import QuantizedArray
 from ..quantization.scheme import PACKED_RUN, QuantScheme
-from .axes import Axis, AxisPart, ModuleWithAxes, axis, axis_size, named_modules
+from .axes import Axis, AxisPart, ModuleWithAxes, WholeStack, axis, axis_size, named_modules
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,9 @@ A spec is a frozen description that builds a module. docs/architecture.md shows 
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import jax
 
 from ..cache_spec import CacheSpec, CrossCacheSpec
 from .axes import Axis, axis
@@ -33,6 +35,17 @@ class BuildOptions:
         return axis("hidden", self.hidden_size)
 
 
+class RoutedOutputs(NamedTuple):
+    """What a module that may have experts returns in place of a plain array."""
+
+    values: jax.Array  # [tokens, hidden]
+    expert_ids: jax.Array | None  # [tokens, top_k] the router's choices; None: it has no experts
+
+
+def split_routed(outputs: jax.Array | RoutedOutputs) -> RoutedOutputs:
+    return outputs if isinstance(outputs, RoutedOutputs) else RoutedOutputs(outputs, None)
+
+
 class ModuleSpec(abc.ABC):
     name: ClassVar[str]  # of the module in its layer, and so a part of its weights' paths
 
@@ -41,13 +54,13 @@ class ModuleSpec(abc.ABC):
 
     @abc.abstractmethod
     def shard(self, num_shards: int) -> Self:
-        """One device's part under tensor parallelism."""
+        """Returns one device's part under tensor parallelism."""
 
 
 class MixerSpec(ModuleSpec):
-    """Its module is called with [tokens, hidden] inputs, the context, and a `layer` to hand to the context's methods.
+    """Builds a module that is called with [tokens, hidden] inputs, the context, and a `layer` for its methods.
 
-    That is not the module's own depth: equal layers in a row share one trace, and all get the index of the first.
+    `layer` is not the module's own depth: equal layers in a row share one trace, and all get the index of the first.
     """
 
     @property
@@ -59,18 +72,40 @@ class MixerSpec(ModuleSpec):
 
 
 class FeedForwardSpec(ModuleSpec):
-    """Its module is called with [tokens, hidden] inputs and the context."""
+    """Builds a module that is called with [tokens, hidden] inputs and the context. It may return `RoutedOutputs`."""
 
-    normalises_inputs: ClassVar[bool] = False  # so it is given the residual stream itself
+    normalises_inputs: ClassVar[bool] = False  # True: the module is given the residual stream itself
 
     def shard_by_expert(self, num_shards: int) -> Self:
-        """One device's part under expert parallelism."""
+        """Returns one device's part under expert parallelism."""
         return self.shard(num_shards)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ResidualSpec:
+    """How a layer's parts read the residual stream and add to it. By default, a norm stands before each part."""
+
+    post_norm: bool = False  # each norm follows its part's sum instead, so the layer expects normalised inputs
+    output_norms: bool = False  # each part's output has a norm of its own, before the sum
+    scale: float = 1.0  # of each part's output
+    is_float32: bool = False  # False: the stream has the model's type
+    has_layer_scalar: bool = False  # the layer ends by scaling the whole stream
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PerLayerInputSpec:
+    """Gemma 4's second embedding, which gives every layer an input of its own."""
+
+    vocab_size: int
+    size: int  # of one layer's input
+    activation: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     mixer: MixerSpec
+    cross_attention: CrossCacheSpec | None  # it follows the mixer; None: the model has no encoder
     feed_forward: FeedForwardSpec | None  # None: the layer is its mixer alone
-    quantized: tuple[QuantizedSpec, ...] = ()
-    cross_attention: CrossCacheSpec | None = None  # between the two; None: the model has no encoder
+    own_input: PerLayerInputSpec | None  # None: the layer reads only the residual stream
+    residual: ResidualSpec
+    quantized: tuple[QuantizedSpec, ...]

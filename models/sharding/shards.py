@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..decoder import Decoder
 from ..layers.axes import EXPERT_MLP, EXPERTS, SPLIT_AXES, Axis, AxisPart, axes_by_path, build_shapes
 from ..model import declared_weights, named_weights
 
@@ -45,7 +44,7 @@ def shard(model: Any, num_shards: int, by_expert: bool = False) -> Shards:
     """`model` has shapes in place of weights. With `by_expert`, a device has whole experts, and not a slice of each."""
     if num_shards == 1:
         return Shards(model, model, [None] * len(jax.tree.leaves(model)), {})
-    if type(model) is not Decoder:
+    if not model.supports_tensor_parallel:
         raise ValueError(
             f"tensor_parallel_size={num_shards} can't split your own architecture; data_parallel_size works"
         )
@@ -64,7 +63,7 @@ def shard(model: Any, num_shards: int, by_expert: bool = False) -> Shards:
         if model.config.quantized is not None:
             divided += ", without cutting a group of its quantized weights"
         raise ValueError(f"tensor_parallel_size={num_shards} doesn't divide this model's {divided}; these do: {sizes}")
-    local = build_shapes(Decoder, model.config.shard(num_shards, by_expert))
+    local = build_shapes(type(model), model.config.shard(num_shards, by_expert))
     splits = {path: _split(axes, num_shards, rules) for path, axes in weight_axes.items()}
     declared_splits = {leaf: splits[path] for path, (leaf, _) in declared_weights(model).items()}
     return Shards(model, local, [splits[path] for path in named_weights(model)], declared_splits)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from einops import rearrange
 from jax import lax
 
-from .batch import Sequences, TrainingBatch, find_sequences
+from ..context import Intermediates
+from .batch import TrainingBatch
 from .uncached import UncachedContext
 
 _MAX_LOGITS = 1 << 24  # that are held at once, unless that makes a chunk of fewer than _MIN_CHUNK tokens
@@ -41,26 +42,32 @@ def _with_auto_axes(function: _Program, mesh: Any, partition: jax.P, model: Any,
 
 @_on_any_mesh
 def all_logits(model: Any, batch: TrainingBatch) -> jax.Array:
-    context = UncachedContext(model.config, batch, find_sequences(batch))
+    context = UncachedContext(model.config, batch)
     hidden = model.forward(_token_ids(model, batch).ravel(), context)
     return model.logits(hidden).reshape(*batch.ids.shape, -1)
 
 
 @_on_any_mesh
 def token_logprobs(model: Any, batch: TrainingBatch) -> jax.Array:
-    sequences = find_sequences(batch)
+    context = UncachedContext(model.config, batch)
     ids = _token_ids(model, batch)
-    hidden = model.forward(ids.ravel(), UncachedContext(model.config, batch, sequences))
+    hidden = model.forward(ids.ravel(), context)
     logprobs = _score_in_chunks(model, hidden.reshape(*ids.shape, -1), next_ids=jnp.roll(ids, -1, axis=1))
-    return jnp.where(_is_scored(sequences), logprobs[:, :-1], 0)
+    is_scored = context.sequences.is_real & (context.sequences.positions > 0)
+    return jnp.where(is_scored[:, 1:], logprobs[:, :-1], 0)
+
+
+def tap_first_layer(model: Any) -> dict[int, jax.Array]:
+    """Runs the model on one token, and returns the layers' inputs that the layer loop kept: the first's, or none."""
+    ids = jnp.zeros((1, 1), jnp.int32)
+    batch = TrainingBatch(ids, jnp.ones(1, jnp.int32), segment_ids=ids, routed_experts=None)  # packed, to skip cuDNN
+    intermediates = Intermediates(taps=(0,))
+    model.forward(ids.ravel(), UncachedContext(model.config, batch, intermediates))
+    return intermediates.layer_inputs
 
 
 def _token_ids(model: Any, batch: TrainingBatch) -> jax.Array:
     return jnp.clip(batch.ids.astype(jnp.int32), 0, model.config.vocab_size - 1)  # padding may be anything
-
-
-def _is_scored(sequences: Sequences) -> jax.Array:
-    return (sequences.is_real & (sequences.positions > 0))[:, 1:]
 
 
 def _score_in_chunks(model: Any, hidden: jax.Array, next_ids: jax.Array) -> jax.Array:

@@ -71,7 +71,7 @@ def numpy_logprobs(model, tokens):
     state = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), nnx.to_pure_dict(nnx.state(model)))
     hidden = state["embedding"]["weight"][tokens]
     for layer, config in enumerate(model.config.layers):
-        stack, index = model.config.place_of(layer)
+        stack, index = model.config.stacks.place_of(layer)
         weights = jax.tree.map(lambda leaf, index=index: leaf[index], state["blocks"][stack])
         inputs = norm(hidden, weights["mixer_norm"]["weight"])
         hidden += (
@@ -119,9 +119,9 @@ def test_no_two_layers_or_pages_overlap_in_the_pool():
     groups = CacheGroups.of(UNEVEN, 16, lambda config: config)
     assert groups.strides == {0: 3, 1: 6, 2: 2}
     num_pages = 2 * len(groups.table_groups)
-    pool = np.zeros(groups.cache_shapes(num_pages, 1).pages.keys.shape, int)
+    pool = np.zeros(groups.cache_shapes(num_pages, 1).pages["keys"].shape, int)
     for group, spec in groups.paged.items():
-        view = pool.reshape(-1, *spec.page_shape)
+        view = pool.reshape(-1, *spec.parts[0].shape)
         for index in range(groups.sizes[group]):
             table, first_page = groups.locate(group, index, len(view))
             for page in (2 * table, 2 * table + 1):

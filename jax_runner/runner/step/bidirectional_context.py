@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from ...attention import PagedCache, build_metadata, paged_attention, plan_attention
 from ...models.config import ModelConfig
-from ...models.context import Context
+from ...models.context import Context, Intermediates
 from .cache_groups import CacheGroups
 
 
 class BidirectionalContext(Context):
-    """The kernels read pages, so its cache is one layer's worth of them, which each layer overwrites."""
+    """One step of an encoder. The kernels read pages, so the cache is one layer's worth, which each overwrites."""
 
     cache: PagedCache
 
@@ -27,8 +27,9 @@ class BidirectionalContext(Context):
         max_seq_len: int,
         unroll: bool,
         backends: Mapping[Hashable, Any],
-        taps: tuple[int, ...] = (),
+        intermediates: Intermediates | None = None,
         lora_mask: jax.Array | None = None,
+        token_type_ids: jax.Array | None = None,
     ) -> None:
         assert groups.encoder_only is not None
         attention = groups.encoder_only.attention
@@ -45,11 +46,19 @@ class BidirectionalContext(Context):
             page_size=page_size,
             decode_query_len=0,
         )
-        super().__init__(config, metadata.positions, PagedCache.zeros(attention, num_pages), unroll, taps, lora_mask)
-        self.is_real = jnp.arange(num_tokens) < metadata.query_starts[-1]
-        self.backends = backends
+        super().__init__(
+            config,
+            metadata.positions,
+            PagedCache.zeros(attention, num_pages),
+            unroll,
+            backends=backends,
+            is_real=jnp.arange(num_tokens) < metadata.query_starts[-1],
+            lora_mask=lora_mask,
+            token_type_ids=token_type_ids,
+            intermediates=intermediates,
+        )
         self._plan = plan_attention(attention, metadata)
 
-    def attend(self, qkv: jax.Array, layer: int) -> jax.Array:
-        output, self.cache, _ = paged_attention(self._plan.config, qkv, self.cache, self._plan)
+    def attend(self, qkv: jax.Array, layer: int, sinks: jax.Array | None = None) -> jax.Array:
+        output, self.cache, _ = paged_attention(self._plan.config, qkv, self.cache, self._plan, sinks=sinks)
         return output

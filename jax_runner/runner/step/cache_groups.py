@@ -10,7 +10,14 @@ import jax
 
 from ...attention import AttentionConfig, PagedCache
 from ...attention.paged.context_parallel import kernel_config
-from ...models.cache_spec import CacheSpec, CrossCacheSpec, EncoderOnlyCacheSpec, PagedCacheSpec, RecurrentCacheSpec
+from ...models.cache_spec import (
+    CacheSpec,
+    CrossCacheSpec,
+    EncoderOnlyCacheSpec,
+    PagedCacheSpec,
+    RecurrentCacheSpec,
+    StateSpec,
+)
 from ...models.config import ModelConfig
 
 MAX_RECURRENT_PREFILLS = 16  # in one step; a scan pays for each, whether it is there or not
@@ -18,13 +25,14 @@ _MAX_WASTE = 0.2  # of a sliding group's pages
 _ATTENDING = PagedCacheSpec, CrossCacheSpec, EncoderOnlyCacheSpec
 
 type BackendChoice = Callable[[AttentionConfig], AttentionConfig]
+type PagePool = dict[str, jax.Array]  # by the name of a part of the cache specs, [layers * pages, *its shape]
 type RecurrentStates = dict[int, dict[str, jax.Array]]  # by recurrent group and by name, [layers * slots, ...]
 
 
 class Cache(NamedTuple):
-    pages: PagedCache | None  # None in a model without attention
+    pages: PagePool  # empty in a model without attention
     states: RecurrentStates
-    draft_pages: PagedCache | None = None  # a draft model's, under the same page ids; None without one
+    draft_pages: PagePool | None = None  # a draft model's, under the same page ids; None without one
 
 
 class BorrowedTable(NamedTuple):
@@ -46,7 +54,9 @@ class CacheGroups:
     All paged groups share one pool, so that memory goes where the requests need it. That takes pages of one size. So
     the pool is [depth, pages] cells, and each group is cut into page tables whose layers fill `depth` cells.
 
-    A cell holds one layer's keys. Where groups differ in KV heads or head size, it holds `stride` layers of a narrower
+    The pool has an array for each part that the specs name, such as keys and values, and all are laid out alike.
+
+    A cell holds one layer's page. Where groups differ in KV heads or head size, it holds `stride` layers of a narrower
     group, which sees the same memory as that many times more pages. Its table's entries are multiplied to match.
 
     For example, 4 full and 8 sliding layers with equal heads make three tables of depth 4. If the sliding layers' heads
@@ -114,9 +124,13 @@ class CacheGroups:
         """By paged group, the layers in a cell."""
         if self.borrowed is not None:
             return dict.fromkeys(self.paged, self.borrowed.stride)
-        page_sizes = {group: math.prod(spec.page_shape) for group, spec in self.paged.items()}
+        page_sizes = {group: sum(_part_sizes(spec).values()) for group, spec in self.paged.items()}
         cell_size = math.lcm(*page_sizes.values())
-        return {group: cell_size // size for group, size in page_sizes.items()}
+        strides = {group: cell_size // size for group, size in page_sizes.items()}
+        cells = [_part_sizes(spec, strides[group]) for group, spec in self.paged.items()]
+        if any(cell != cells[0] for cell in cells):
+            raise ValueError(f"layers share one pool, so their pages need the same parts in one ratio, not {cells}")
+        return strides
 
     @functools.cached_property
     def depth(self) -> int:
@@ -162,21 +176,29 @@ class CacheGroups:
         cell_row, place_in_cell = divmod(index, stride) if stride > 1 else (index, 0)
         return PageLocation(table, cell_row * (pool_len // self.depth) + place_in_cell)
 
+    def cross_cache(self, pool: PagePool) -> PagedCache:
+        """Returns the pool as cross-attention sees it."""
+        return PagedCache(**pool, num_layers=self.depth)
+
     def cache_shapes(self, num_pages: int, num_slots: int) -> Cache:
-        """The pool has the shape that the first paged group sees."""
-        pages = None
+        """Returns the shapes to allocate. The pool has those that the first paged group sees."""
+        pool = {}
         if self.paged:
             first, spec = next(iter(self.paged.items()))
-            num_layers = self.depth * self.strides[first]
-            pool: Any = jax.ShapeDtypeStruct((num_layers * num_pages, *spec.page_shape), spec.attention.cache_dtype)
-            pages = PagedCache(pool, pool, num_layers)
-        return Cache(pages, self.state_shapes(num_slots))
+            pool = _shapes(spec.parts, self.depth * self.strides[first] * num_pages)
+        return Cache(pool, self.state_shapes(num_slots))
 
-    def state_shapes(self, num_slots: int) -> dict[int, dict[str, Any]]:
-        return {
-            group: {
-                state.name: jax.ShapeDtypeStruct((self.sizes[group] * num_slots, *state.shape), state.dtype)
-                for state in spec.states
-            }
-            for group, spec in self.recurrent.items()
-        }
+    def state_shapes(self, num_slots: int) -> RecurrentStates:
+        return {group: _shapes(spec.states, self.sizes[group] * num_slots) for group, spec in self.recurrent.items()}
+
+
+def as_pool(cache: PagedCache) -> PagePool:
+    return {"keys": cache.keys, "values": cache.values}
+
+
+def _shapes(parts: tuple[StateSpec, ...], length: int) -> dict[str, Any]:
+    return {part.name: jax.ShapeDtypeStruct((length, *part.shape), part.dtype) for part in parts}
+
+
+def _part_sizes(spec: PagedCacheSpec, num_pages: int = 1) -> dict[str, int]:
+    return {part.name: num_pages * math.prod(part.shape) for part in spec.parts}
