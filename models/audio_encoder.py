@@ -27,7 +27,7 @@ class FrameConvolution(ModuleWithAxes):
         self.bias = self.declare("bias", (options.hidden_axis,), options.dtype, ())
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        """From [clips, frames, in] to [clips, frames / stride, hidden]. It is a product, and so needs no cuDNN."""
+        """Maps [clips, frames, in] to [clips, frames / stride, hidden], as a product, which needs no cuDNN."""
         num_frames = inputs.shape[1]
         padded = jnp.pad(inputs, [(0, 0), (1, 1), (0, 0)])
         windows = [padded[:, shift : shift + num_frames : self.stride] for shift in range(_KERNEL_SIZE)]
@@ -47,7 +47,7 @@ class AudioEncoder(nnx.Module):
         self.norm = Norm(options.hidden_axis, options)
 
     def __call__(self, features: jax.Array, context: Context) -> jax.Array:
-        """From [clips, frames, mel bins] to [clips * positions, hidden]."""
+        """Maps [clips, frames, mel bins] to [clips * positions, hidden]."""
         hidden = self.conv2(self.conv1(features.astype(self.config.dtype))) + self.positions.weight[...][None]
         hidden = rearrange(hidden, "clip position hidden -> (clip position) hidden")
         return self.norm(run_stacks(self.blocks, hidden, context))

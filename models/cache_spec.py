@@ -18,7 +18,7 @@ class StateSpec(NamedTuple):
 class PagedCacheSpec:
     """Keys and values in pages. A request holds those of its whole context, or only those of a sliding window."""
 
-    attention: AttentionConfig  # the engine sets its page size and its backend
+    attention: AttentionConfig  # the engine sets its page size and backend
 
     @property
     def sliding_window(self) -> int | None:

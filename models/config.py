@@ -30,7 +30,7 @@ class Grouping[Kind: Hashable]:
         }
 
     def place_of(self, layer: int) -> tuple[int, int]:
-        """A layer's group, and its index there."""
+        """Returns a layer's group, and its index there."""
         if layer not in self._places:
             raise ValueError(f"layer must be between 0 and {len(self._places) - 1}, not {layer}")
         return self._places[layer]
@@ -38,16 +38,18 @@ class Grouping[Kind: Hashable]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """A model's sizes and settings. Give a new setting of a layer to a spec in layers/, and not to this class."""
+
     vocab_size: int
     hidden_size: int
     max_positions: int | None  # None: nothing in the model limits the context
     dtype: str
     layers: tuple[AttentionConfig | MixerSpec, ...]  # each layer's mixer; the engine sets page size and backend
-    architecture: str | None = None  # of the family that names its tensors; None: it came from no checkpoint
+    architecture: str | None = None  # of the family that names the tensors; None: there was no checkpoint
     # A loaded model's `Origin`, for saving it. Models of one shape share programs whatever their origins.
     origin: Any = dataclasses.field(default=None, compare=False, repr=False)
-    pooler: PoolerSpec | None = None  # None: it gives no embeddings and no classes
-    generates: bool = True  # False: it only pools, and has no output head
+    pooler: PoolerSpec | None = None  # None: the model gives no embeddings and no classes
+    generates: bool = True  # False: the model only pools, and has no output head
 
     # Only the built-in decoder reads the rest.
     feed_forwards: tuple[FeedForwardSpec | None, ...] | None = None  # by layer; None: all have the MLP below
@@ -57,7 +59,7 @@ class ModelConfig:
     norm: NormKind = "rms"
     norm_eps: float = 1e-6
     qk_norm: bool = False  # each head's queries and keys are normalised before RoPE
-    output_norms: bool = False  # so is what a layer adds to the residual stream
+    output_norms: bool = False  # what a layer adds to the residual stream is normalised
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
@@ -75,9 +77,9 @@ class ModelConfig:
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap); None: they stay
     per_layer_inputs: PerLayerInputSpec | None = None  # None: layers have no inputs of their own
     layer_scalars: bool = False  # each layer ends by scaling the whole residual stream
-    quantized: tuple[tuple[QuantizedSpec, ...], ...] | None = None  # by layer; None: no weight is
-    has_cache_scales: bool = False  # attention layers have the checkpoint's, for an FP8 cache
-    prefers_fp8_cache: bool = False  # it is what kv_cache_dtype="auto" gives
+    quantized: tuple[tuple[QuantizedSpec, ...], ...] | None = None  # by layer; None: no weight is quantized
+    has_cache_scales: bool = False  # attention layers hold the checkpoint's scales for an FP8 cache
+    prefers_fp8_cache: bool = False  # kv_cache_dtype="auto" gives an FP8 cache
     num_shards: int = 1  # above 1, the layers have the sizes of one device
 
     def __post_init__(self) -> None:
@@ -122,12 +124,12 @@ class ModelConfig:
 
     @functools.cached_property
     def stacks(self) -> Grouping[LayerSpec]:
-        """Layers with equal specs share a stack of weights."""
+        """The layers, grouped by their specs. Each group shares one stack of weights."""
         return Grouping(self.layer_specs)
 
     @functools.cached_property
     def cache_groups(self) -> Grouping[CacheSpec]:
-        """Of each layer's mixer, and then of each one's cross-attention."""
+        """The layers, grouped by their cache specs. Layer i's cross-attention counts as layer `len(layers) + i`."""
         mixers = [layer.mixer.cache for layer in self.layer_specs]
         return Grouping([*mixers, *filter(None, (layer.cross_attention for layer in self.layer_specs))])
 
@@ -137,12 +139,12 @@ class ModelConfig:
 
     @property
     def routers(self) -> list[RouterSpec]:
-        """Those of the stacks that have experts."""
+        """The router of each stack that has experts."""
         return [layer.feed_forward.router for layer in self.stacks.kinds if isinstance(layer.feed_forward, MoESpec)]
 
     @property
     def long_threshold(self) -> int | None:
-        """LongRoPE's; None for a model without it."""
+        """The length above which LongRoPE takes its long factors, or None for a model without LongRoPE."""
         return next(iter(self._long_thresholds), None)
 
     def kv_source_of(self, layer: int) -> int | None:
@@ -160,7 +162,7 @@ class ModelConfig:
         return dataclasses.replace(self, dtype=dtype, layers=tuple(layers), encoder=encoder)
 
     def shard(self, num_shards: int, by_expert: bool = False) -> "ModelConfig":
-        """The narrower model that each device runs under tensor parallelism."""
+        """Returns the config of the smaller model that each device runs under tensor parallelism."""
 
         def shard_feed_forward(spec: FeedForwardSpec) -> FeedForwardSpec:
             return spec.shard_by_expert(num_shards) if by_expert else spec.shard(num_shards)
@@ -185,7 +187,7 @@ class ModelConfig:
         return AttentionSpec(config=layer, qk_norm=self.qk_norm, qkv_bias=self.qkv_bias, out_bias=self.out_bias)
 
     def _cross_spec(self, mixer: MixerSpec) -> CrossCacheSpec | None:
-        """It has the heads of the layer's own attention, so that both have pages of one shape."""
+        """Returns a cross-attention with the heads of the layer's own attention, so that their pages are alike."""
         if self.encoder is None or not isinstance(mixer, AttentionSpec):
             return None
         return CrossCacheSpec(dataclasses.replace(mixer.config, is_causal=False), self.encoder.max_positions or 0)

@@ -48,6 +48,7 @@ class Intermediates:
     routed_experts: dict[int, jax.Array] = dataclasses.field(default_factory=dict)  # [tokens, top_k] by layer
 
 
+@dataclasses.dataclass(eq=False)
 class Context(abc.ABC):
     """A step's inputs and its cache, of which only the cache ever changes.
 
@@ -55,33 +56,20 @@ class Context(abc.ABC):
     Users' models may rely on `positions` and `attend`; the rest serves the built-in layers.
     """
 
-    def __init__(
-        self,
-        config: Any,  # the model's `ModelConfig`, for subclasses to read
-        positions: jax.Array,  # [tokens]
-        cache: Any,  # a tree of arrays, replaced as layers write to it
-        unroll: bool,  # False: equal layers in a row are scanned
-        *,
-        differentiable: bool = False,  # layers are run so that a gradient needs little memory
-        backends: Mapping[Hashable, Any] | None = None,  # by kernel shape; a layer with none takes plain JAX
-        is_real: jax.Array | None = None,  # [tokens] false on padding; None: it isn't known
-        lora_mask: jax.Array | None = None,  # [tokens, max_loras] bool; None: there are no adapters
-        token_type_ids: jax.Array | None = None,  # [tokens] 1 in a pair's second text; None: all are 0
-        replayed_experts: jax.Array | None = None,  # [layers, tokens, top_k]; None: the routers choose
-        intermediates: Intermediates | None = None,  # None: the caller wants none
-    ) -> None:
-        self.config = config
-        self.positions = positions
-        self.cache = cache
-        self.unroll = unroll
-        self.differentiable = differentiable
-        self.backends = backends or {}
-        self.is_real = is_real
-        self.lora_mask = lora_mask
-        self.token_type_ids = token_type_ids
-        self.replayed_experts = replayed_experts
-        self.intermediates = intermediates or Intermediates()
-        self.running_layer = RunningLayer()
+    config: Any  # the model's `ModelConfig`, which only subclasses and the layer loop read
+    positions: jax.Array  # [tokens]
+    cache: Any  # a tree of arrays, replaced as layers write to it
+    unroll: bool  # False: equal layers in a row are scanned
+    _: dataclasses.KW_ONLY
+    differentiable: bool = False  # layers are run so that a gradient needs little memory
+    # By kernel shape. A layer that has none takes plain JAX, which can be differentiated.
+    backends: Mapping[Hashable, Any] = dataclasses.field(default_factory=dict)
+    is_real: jax.Array | None = None  # [tokens] false on padding; None: it isn't known
+    lora_mask: jax.Array | None = None  # [tokens, max_loras] bool; None: there are no adapters
+    token_type_ids: jax.Array | None = None  # [tokens] 1 in a pair's second text; None: all are 0
+    replayed_experts: jax.Array | None = None  # [layers, tokens, top_k]; None: the routers choose
+    intermediates: Intermediates = dataclasses.field(default_factory=Intermediates)
+    running_layer: RunningLayer = dataclasses.field(default_factory=RunningLayer)  # see `for_layer`
 
     def for_layer(self, layer: RunningLayer, cache: Any) -> Self:
         """Returns a copy for one layer. A scan or a checkpoint traces that layer with a cache of its own."""

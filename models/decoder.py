@@ -19,6 +19,8 @@ from .stacks import build_options, build_stacks, scaled
 
 
 class Decoder(Model):
+    declares_weights = True
+
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
         options = build_options(config)
@@ -39,7 +41,7 @@ class Decoder(Model):
         if config.pooler is not None and config.pooler.layers:
             self.pooler_layers = nnx.List([PoolerLayer(spec, config.dtype) for spec in config.pooler.layers])
         elif config.pooler is not None and config.pooler.num_labels is not None:
-            # A decoder's classifier is one product. BERT's has a layer before it, and biases.
+            # A decoder's classifier is one product. BERT's classifier has a layer before that, and biases.
             is_bert = config.is_bidirectional
             self.score_dense = Linear(hidden, hidden, options, bias=True) if is_bert else None
             self.score = Linear(hidden, axis("labels", config.pooler.num_labels), options, bias=is_bert)
@@ -47,6 +49,11 @@ class Decoder(Model):
     @property
     def supports_tensor_parallel(self) -> bool:
         return type(self) is Decoder  # what a subclass adds may need whole weights
+
+    def layer_stacks(self) -> dict[str, tuple[int, ...]]:
+        stacks = {f"blocks.{index}": layers for index, layers in enumerate(self.config.stacks.members)}
+        encoder_stacks = () if self.config.encoder is None else self.config.encoder.stacks.members
+        return stacks | {f"encoder.blocks.{index}": layers for index, layers in enumerate(encoder_stacks)}
 
     def uses_layer_loop(self) -> bool:
         return True
@@ -75,7 +82,7 @@ class Decoder(Model):
         return logits
 
     def class_logits(self, pooled: jax.Array, lora_mask: jax.Array | None = None) -> jax.Array:
-        """From [rows, hidden] to [rows, labels] in float32."""
+        """Maps [rows, hidden] to [rows, labels] in float32."""
         pooled = pooled.astype(self.config.dtype)
         if self.score_dense is not None:
             pooled = jnp.tanh(self.score_dense.as_head(pooled, lora_mask).astype(pooled.dtype))

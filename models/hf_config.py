@@ -17,7 +17,7 @@ OPTIONAL_FIELDS = (*ROPE_FIELDS, "head_dim", "torch_dtype", "quantization_config
 
 
 def import_transformers() -> ModuleType:
-    """It is slow to import, and is used only for configs, tokenizers and chat templates."""
+    """Imports transformers, which is slow, without its warning that PyTorch is missing."""
 
     def is_useful(record: logging.LogRecord) -> bool:
         return "PyTorch was not found" not in record.getMessage()
@@ -32,7 +32,7 @@ def import_transformers() -> ModuleType:
 
 def with_integer_fields(raw_config: Mapping[str, Any], config_class: type) -> dict[str, Any]:
     """Applies `with_integers` to all fields but those that transformers' class wants as floats."""
-    # Its versions declare the fields either on the class or in `__init__`.
+    # Versions of transformers declare the fields either on the class or in `__init__`.
     owners = *config_class.__mro__, inspect.getattr_static(config_class, "__init__")
     declared = (field for owner in owners for field in inspect.get_annotations(owner).items())
     floats = {name for name, kind in declared if "float" in str(kind)} | {*ROPE_SPELLINGS, *_SHARED_BY_ROPE_TYPES}
@@ -44,7 +44,7 @@ def with_integer_fields(raw_config: Mapping[str, Any], config_class: type) -> di
 
 
 def merge_overrides(raw_config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """An override replaces a field however the two spell it. A new RoPE type keeps the checkpoint's `rope_theta`."""
+    """Applies `hf_overrides`, however the two spell a field. A new RoPE type keeps the checkpoint's `rope_theta`."""
     merged = {**raw_config, **overrides}
     if overrides.keys() & set(ROPE_FIELDS):
         merged = _flatten_rope(raw_config, _SHARED_BY_ROPE_TYPES)
@@ -57,14 +57,14 @@ def merge_overrides(raw_config: Mapping[str, Any], overrides: Mapping[str, Any])
 
 
 def rope_parameters(raw_config: Mapping[str, Any]) -> dict[str, Any]:
-    """In transformers 5's spelling, which it derives only for the families that it knows."""
+    """Returns RoPE's parameters as transformers 5 spells them. It derives them only for families that it knows."""
     scaling = given_rope(raw_config)
     older = {name: raw_config[name] for name in _SHARED_BY_ROPE_TYPES if name in raw_config}
     return {"rope_type": scaling.get("type", "default"), "rope_theta": 10_000.0, **older, **scaling}
 
 
 def given_rope(raw_config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Under either spelling. It is empty if there is none."""
+    """Returns the config's RoPE dictionary under either spelling, or an empty one."""
     return rope_dictionary(next(filter(None, map(raw_config.get, ROPE_SPELLINGS)), {}))
 
 
@@ -79,7 +79,7 @@ def rope_dictionary(rope: Any) -> Mapping[str, Any]:
 
 
 def _flatten_rope(config: Mapping[str, Any], lifted: tuple[str, ...]) -> dict[str, Any]:
-    """In the spelling of transformers 4, which keeps the `lifted` fields at the top level."""
+    """Returns the config in the spelling of transformers 4, which keeps the `lifted` fields at the top level."""
     flat = without_rope(config)
     if config.keys() & set(ROPE_SPELLINGS):
         rope = given_rope(config)

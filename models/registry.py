@@ -1,4 +1,4 @@
-"""From a `config.json` to a family and its model's shape."""
+"""Finds the family of a `config.json`, and reads its `ModelConfig`."""
 
 import copy
 import dataclasses
@@ -11,8 +11,7 @@ from typing import Any
 from ..utils.checks import with_integers
 from .config import ModelConfig
 from .families import BUILT_IN, fields
-from .families.multimodal import outer_fields
-from .family import Family, RawConfig
+from .family import Family, RawConfig, outer_fields
 from .hf_config import OPTIONAL_FIELDS, import_transformers, rope_parameters, with_integer_fields
 
 logger = logging.getLogger("jax_runner")
@@ -21,7 +20,7 @@ CLASSIFIER_SUFFIX = "ForSequenceClassification"
 DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _HEAD_SUFFIX = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")  # of an architecture's name
-# By a field that shows each, wherever it stands in a config. The last that is found is named.
+# Features that aren't built, each by a field that shows it anywhere in a config. An error names the last one found.
 _UNBUILT_VARIANTS = {
     '"vision_config"': "a tower for images",
     '"kv_lora_rank"': "latent attention",
@@ -41,7 +40,10 @@ def register_model(family: Family) -> None:
 def resolve_model(
     raw_config: Mapping[str, Any], dtype: Any, on_gpu: bool, *, has_bfloat16: bool = True
 ) -> tuple[Family, ModelConfig]:
-    """`has_bfloat16` is False for a GPU before Ampere, where XLA would compute every bfloat16 product in float32."""
+    """Returns a config's family and model.
+
+    `has_bfloat16` is False for a GPU before Ampere, where XLA would compute every bfloat16 product in float32.
+    """
     family = find_family(raw_config)
     if (architectures := raw_config.get("architectures")) and _named_family(architectures) is not family:
         logger.warning(
@@ -62,7 +64,7 @@ def resolve_model(
 
 
 def _refuse_general_variants(raw_config: RawConfig, family: Family) -> None:
-    """transformers follows these fields in any family."""
+    """Refuses the unsupported settings that transformers would follow in any family."""
     if raw_config.get("is_causal") is False:
         raise ValueError("config.json has is_causal=False; attention that isn't causal is not supported")
     by_layer = raw_config.get("per_layer_config") or {}
@@ -77,7 +79,7 @@ def family_of(config: ModelConfig) -> Family | None:
 
 
 def read_config(family: Family, raw_config: RawConfig) -> Any:
-    """transformers' object, which settles defaults and the spellings of its different versions."""
+    """Returns transformers' config object, which settles defaults and the spellings of its different versions."""
     transformers = import_transformers()
     model_type = _config_type(family, raw_config)
     is_known = model_type in transformers.CONFIG_MAPPING
@@ -86,7 +88,7 @@ def read_config(family: Family, raw_config: RawConfig) -> Any:
             f"{family.architecture} needs a newer transformers than {transformers.__version__}; upgrade it"
         )
     own_names = transformers.CONFIG_MAPPING[model_type].attribute_map if is_known else {}
-    for name in ("num_hidden_layers", own_names.get("num_hidden_layers", "")):  # it makes lists of this length
+    for name in ("num_hidden_layers", own_names.get("num_hidden_layers", "")):  # transformers makes lists so long
         if name in raw_config:
             fields.checked_size(name, with_integers(raw_config[name]), fields.MAX_LAYERS)
     given = {name: value for name, value in copy.deepcopy(dict(raw_config)).items() if name != "model_type"}
@@ -110,7 +112,7 @@ def _config_type(family: Family, raw_config: RawConfig) -> str:
 
 
 def _text_config(family: Family, raw_config: RawConfig) -> RawConfig | None:
-    """A registered family keeps the config that it finds, although the inner type may be another family's."""
+    """Returns the text model's config. A registered family claims it even if its type is another family's."""
     text = family.text_config(raw_config)
     if not text or family in BUILT_IN:
         return text
@@ -118,7 +120,7 @@ def _text_config(family: Family, raw_config: RawConfig) -> RawConfig | None:
 
 
 def apply_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, Any]:
-    """The text model's config, with `hf_overrides`."""
+    """Returns the text model's config, with `hf_overrides` applied."""
     text_configs = (_text_config(family, raw_config) for family in (*_families.values(), *BUILT_IN))
     raw_config = next(filter(None, text_configs), raw_config)
     if not overrides:
@@ -126,9 +128,8 @@ def apply_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, An
     if isinstance(nested := overrides.get("text_config"), Mapping) and "text_config" not in raw_config:
         overrides = {**{name: value for name, value in overrides.items() if name != "text_config"}, **nested}
     chosen = overrides.get("architectures")
-    if isinstance(chosen, list) and (
-        named := _named_family(chosen)
-    ):  # or the checkpoint's model_type would overrule it
+    if isinstance(chosen, list) and (named := _named_family(chosen)):
+        # Otherwise the checkpoint's model_type would overrule the choice.
         overrides = {"model_type": named.model_type, **overrides}
     family = find_family({**raw_config, **overrides})
     merged = family.merge_overrides(raw_config, overrides)
@@ -177,7 +178,7 @@ def _named_family(architectures: Sequence[Any]) -> Family | None:
 
 
 def _is_another_model(raw_config: RawConfig, family: Family) -> bool:
-    """Whether `architectures` names other code, rather than a wrapper, a subclass or another head of this family."""
+    """Returns whether `architectures` names other code, not a wrapper, a subclass or another head of this family."""
     if raw_config.get("auto_map"):
         return True
     stems = {_HEAD_SUFFIX.sub("", str(name)) for name in raw_config["architectures"]}

@@ -1,29 +1,13 @@
-"""One short file per family: its config mapping and its tensors' names."""
+"""The built-in families. Each maps its config to a `ModelConfig`, and names its checkpoint's tensors."""
 
-from . import (
-    bert,
-    gemma3,
-    gemma4,
-    glm4_moe,
-    gpt2,
-    gpt_oss,
-    granite,
-    llama,
-    mamba2,
-    mistral,
-    phi3,
-    qwen,
-    qwen3_5,
-    qwen3_moe,
-    whisper,
-)
+from . import bert, gemma3, gemma4, glm4_moe, gpt2, gpt_oss, granite, llama, mamba2, qwen3_5, qwen3_moe, whisper
 
 BUILT_IN = (
-    llama.FAMILY,
-    phi3.FAMILY,
-    qwen.QWEN2,
-    qwen.QWEN3,
-    mistral.FAMILY,
+    llama.LLAMA,
+    llama.PHI3,
+    llama.QWEN2,
+    llama.QWEN3,
+    llama.MISTRAL,
     gemma3.FAMILY,
     gpt2.FAMILY,
     mamba2.FAMILY,

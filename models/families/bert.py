@@ -24,20 +24,15 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
         hidden_size=fields.size(hf_config, "hidden_size"),
         max_positions=fields.size(hf_config, "max_position_embeddings"),
         dtype=dtype,
-        layers=(layer,) * fields.size(hf_config, "num_hidden_layers", fields.MAX_LAYERS),
+        layers=(layer,) * fields.num_layers(hf_config),
         pooler=PoolerSpec(methods=("mean",)),
         generates=False,
         intermediate_size=fields.size(hf_config, "intermediate_size"),
         activation=fields.activation(hf_config, "hidden_act"),
-        gated_mlp=False,
-        norm="layer",
         norm_eps=fields.number(hf_config, "layer_norm_eps"),
-        qkv_bias=True,
-        out_bias=True,
-        mlp_bias=True,
-        learned_positions=True,
         num_token_types=fields.size(hf_config, "type_vocab_size"),
         post_norm=True,
+        **fields.ORIGINAL_TRANSFORMER,
     )
 
 

@@ -3,11 +3,10 @@
 from typing import Any
 
 from ..config import ModelConfig
-from ..family import Family, RawConfig, Source, Sources
+from ..family import TEXT_PREFIXES, Family, RawConfig, Source, Sources, text_config_of
 from ..hf_config import ROPE_FIELDS, given_rope, merge_overrides, rope_dictionary, without_rope
 from . import fields
 from .llama import FULL, LAYER, SLIDING, llama_config, llama_sources
-from .multimodal import TEXT_PREFIXES, text_config_of
 
 _LOCAL_THETA = "rope_local_base_freq"  # the sliding layers' `rope_theta`, in transformers 4
 
@@ -19,7 +18,7 @@ def merge_gemma_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[s
 
 
 def _with_one_rope(raw_config: RawConfig) -> RawConfig:
-    """transformers 5 has a RoPE for each type of layer. Here it is the full layers', beside the others' theta."""
+    """Respells transformers 5's RoPE for each type of layer as the full layers' RoPE and the sliding ones' theta."""
     rope = given_rope(raw_config)
     if not rope.keys() & {FULL, SLIDING}:
         return raw_config
@@ -40,7 +39,6 @@ def _with_one_rope(raw_config: RawConfig) -> RawConfig:
 def configure(hf_config: Any, dtype: str) -> ModelConfig:
     fields.refuse(hf_config, "attn_logit_softcapping", "a cap on attention scores")
     fields.refuse(hf_config, "use_bidirectional_attention", "attention that isn't causal")
-    is_capped = hf_config.final_logit_softcapping is not None
     return llama_config(
         hf_config,
         dtype,
@@ -53,7 +51,7 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
         qkv_bias=hf_config.attention_bias,
         out_bias=hf_config.attention_bias,
         embedding_scale=fields.size(hf_config, "hidden_size") ** 0.5,
-        logit_cap=fields.number(hf_config, "final_logit_softcapping") if is_capped else None,
+        logit_cap=fields.optional_number(hf_config, "final_logit_softcapping"),
     )
 
 

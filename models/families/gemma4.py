@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from ..config import ModelConfig
-from ..family import UNUSED_TENSORS, Family, RawConfig, Source, Sources
+from ..family import TEXT_PREFIXES, UNUSED_TENSORS, Family, RawConfig, Source, Sources, text_config_of
 from ..hf_config import ROPE_FIELDS, merge_overrides, rope_dictionary
 from ..layers.attention import AttentionSpec
 from ..layers.mlp import MLPSpec
@@ -13,9 +13,7 @@ from ..layers.moe import NormedMoESpec
 from ..layers.routers import ScaledRouterSpec
 from ..layers.spec import FeedForwardSpec, PerLayerInputSpec
 from . import fields, gemma3
-from .llama import FULL, LAYER, SLIDING, rotary_attention
-from .moe import expert_counts, gated_experts, shared_mlp_sources
-from .multimodal import TEXT_PREFIXES, text_config_of
+from .llama import FULL, LAYER, SLIDING, rotary_attention, shared_mlp_sources
 
 _GLOBAL_FIELDS = ("global_head_dim", "num_global_key_value_heads")
 
@@ -46,7 +44,6 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
         feed_forwards.append(_feed_forward(hf_config, is_shared))
 
     hidden_size = fields.size(hf_config, "hidden_size")
-    is_capped = hf_config.final_logit_softcapping is not None
     return ModelConfig(
         vocab_size=fields.size(hf_config, "vocab_size"),
         hidden_size=hidden_size,
@@ -59,7 +56,7 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
         output_norms=True,
         tied_embeddings=hf_config.tie_word_embeddings,
         embedding_scale=hidden_size**0.5,
-        logit_cap=fields.number(hf_config, "final_logit_softcapping") if is_capped else None,
+        logit_cap=fields.optional_number(hf_config, "final_logit_softcapping"),
         per_layer_inputs=_per_layer_inputs(hf_config),
         layer_scalars=True,
     )
@@ -83,7 +80,7 @@ def _attention(hf_config: Any, dtype: str, layer: int, layer_type: str) -> Atten
 
 
 def _layer_config(hf_config: Any, layer: int, layer_type: str) -> Any:
-    """With this layer's heads. Versions of transformers differ in where they keep those of the global layers."""
+    """Returns a config with this layer's heads. Versions of transformers keep global layers' heads differently."""
     if not hasattr(hf_config, "global_head_dim"):
         return hf_config.per_layer_config[layer]
     own = copy.copy(hf_config)
@@ -101,8 +98,8 @@ def _feed_forward(hf_config: Any, shares_keys: bool) -> FeedForwardSpec:
     mlp = MLPSpec(intermediate_size=size, activation=fields.activation(hf_config, "hidden_activation"))
     if not getattr(hf_config, "enable_moe_block", False):
         return mlp
-    router = ScaledRouterSpec(**expert_counts(hf_config, "num_experts", "top_k_experts"))
-    experts = gated_experts(hf_config, router.num_experts, "moe_intermediate_size", "hidden_activation")
+    router = ScaledRouterSpec(**fields.expert_counts(hf_config, "num_experts", "top_k_experts"))
+    experts = fields.gated_experts(hf_config, router.num_experts, "moe_intermediate_size", "hidden_activation")
     return NormedMoESpec(router=router, experts=experts, shared=mlp)
 
 
@@ -117,7 +114,7 @@ def _per_layer_inputs(hf_config: Any) -> PerLayerInputSpec | None:
 
 
 def merge_gemma4_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, Any]:
-    """Each type of layer has its own RoPE, and keeps it unless an override names that type."""
+    """Applies `hf_overrides`. Each type of layer keeps its own RoPE unless an override names that type."""
     ropes = rope_dictionary(overrides.get("rope_parameters") or {})
     if (overrides.keys() & set(ROPE_FIELDS)) - {"rope_parameters"} or ropes.keys() - {FULL, SLIDING}:
         raise ValueError(f'hf_overrides must change Gemma 4\'s RoPE as {{"rope_parameters": {{"{FULL}": {{...}}}}}}')
@@ -167,7 +164,7 @@ FAMILY = Family(
     unused_tensors=rf"{UNUSED_TENSORS}|(^|\.)(audio_tower|embed_audio|embed_vision|vision_embedder)\.|\.self_attn\.[kv]_(proj|norm)\.",
     fields_by_layer=("head_dim", "num_key_value_heads"),
 )
-# It has neither experts nor per-layer inputs.
+# The unified model has neither experts nor per-layer inputs.
 UNIFIED = dataclasses.replace(
     FAMILY,
     architecture="Gemma4UnifiedForCausalLM",

@@ -8,14 +8,13 @@ from ..layers.mlp import MLPSpec
 from ..layers.moe import MoESpec
 from ..layers.routers import SigmoidRouterSpec
 from . import fields
-from .llama import LAYER, llama_config, llama_sources
-from .moe import expert_counts, gated_experts, mlp_of, shared_mlp_sources
+from .llama import LAYER, llama_config, llama_sources, shared_mlp_sources
 
 
 def _router(hf_config: Any) -> SigmoidRouterSpec:
     num_groups = fields.divisor(hf_config, "n_group", "n_routed_experts")
     router = SigmoidRouterSpec(
-        **expert_counts(hf_config, "n_routed_experts"),
+        **fields.expert_counts(hf_config, "n_routed_experts"),
         num_groups=num_groups,
         top_groups=fields.size(hf_config, "topk_group", num_groups),
         renormalises=bool(hf_config.norm_topk_prob),
@@ -32,14 +31,14 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
     hf_config.layer_types = None
     activation = fields.activation(hf_config, "hidden_act")
     router = _router(hf_config)
-    experts = gated_experts(hf_config, router.num_experts, "moe_intermediate_size")
+    experts = fields.gated_experts(hf_config, router.num_experts, "moe_intermediate_size")
     shared = None
     if hf_config.n_shared_experts:
         shared_size = fields.size(hf_config, "n_shared_experts") * experts.intermediate_size
         shared = MLPSpec(intermediate_size=shared_size, activation=activation)
     sparse = MoESpec(router=router, experts=experts, shared=shared)
-    dense = mlp_of(hf_config, "intermediate_size")
-    layers = range(fields.size(hf_config, "num_hidden_layers", fields.MAX_LAYERS))
+    dense = fields.mlp_of(hf_config, "intermediate_size")
+    layers = range(fields.num_layers(hf_config))
     return llama_config(
         hf_config,
         dtype,

@@ -22,14 +22,9 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
         layers=(layer,) * fields.size(hf_config, "n_layer", fields.MAX_LAYERS),
         intermediate_size=4 * size if hf_config.n_inner is None else fields.size(hf_config, "n_inner"),
         activation=fields.activation(hf_config, "activation_function"),
-        gated_mlp=False,
-        norm="layer",
         norm_eps=fields.number(hf_config, "layer_norm_epsilon"),
-        qkv_bias=True,
-        out_bias=True,
-        mlp_bias=True,
         tied_embeddings=hf_config.tie_word_embeddings,
-        learned_positions=True,
+        **fields.ORIGINAL_TRANSFORMER,
     )
 
 

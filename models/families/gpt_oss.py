@@ -11,11 +11,10 @@ from ..layers.moe import ExpertsSpec, MoESpec
 from ..layers.routers import SoftmaxRouterSpec
 from . import fields
 from .llama import LAYER, llama_config, llama_sources
-from .moe import expert_counts
 
 
 def configure(hf_config: Any, dtype: str) -> ModelConfig:
-    router = SoftmaxRouterSpec(**expert_counts(hf_config, "num_local_experts"), bias=True)
+    router = SoftmaxRouterSpec(**fields.expert_counts(hf_config, "num_local_experts"), bias=True)
     activation = ClampedSwiGLU(  # early versions of transformers have no fields for these
         alpha=fields.positive_number("swiglu_alpha", getattr(hf_config, "swiglu_alpha", 1.702)),
         limit=fields.positive_number("swiglu_limit", getattr(hf_config, "swiglu_limit", 7.0)),

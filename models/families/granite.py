@@ -11,7 +11,6 @@ from ..layers.spec import MixerSpec
 from . import fields
 from .llama import FULL, LAYER, llama_sources, rotary_attention
 from .mamba2 import Mamba2Fields, mamba2_sources, mamba2_spec
-from .moe import expert_counts, gated_experts, mlp_of
 
 _MAMBA_FIELDS = Mamba2Fields(
     num_heads="mamba_n_heads",
@@ -53,9 +52,9 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
 
 
 def _moe(hf_config: Any) -> MoESpec:
-    router = SoftmaxRouterSpec(**expert_counts(hf_config, "num_local_experts"))
-    experts = gated_experts(hf_config, router.num_experts, "intermediate_size")
-    return MoESpec(router=router, experts=experts, shared=mlp_of(hf_config, "shared_intermediate_size"))
+    router = SoftmaxRouterSpec(**fields.expert_counts(hf_config, "num_local_experts"))
+    experts = fields.gated_experts(hf_config, router.num_experts, "intermediate_size")
+    return MoESpec(router=router, experts=experts, shared=fields.mlp_of(hf_config, "shared_intermediate_size"))
 
 
 def sources(config: ModelConfig) -> Sources:

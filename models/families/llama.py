@@ -1,4 +1,4 @@
-"""Llama 2 and 3, and the models that share their architecture, such as SmolLM2. Most other families start from here."""
+"""Llama, and the families that differ from it in a few settings: Mistral, Phi-3, Qwen2 and Qwen3."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -54,7 +54,7 @@ def llama_config(
 def rotary_attention(
     hf_config: Any, dtype: str, parameters: Mapping[str, Any] | None, scale: float | None, partial_rotary: bool = False
 ) -> tuple[AttentionConfig, int]:
-    """A layer, with no RoPE for None, and the longest context that it is meant for."""
+    """Returns an attention layer and the longest context that it is meant for. With no `parameters` it has no RoPE."""
     heads = fields.size(hf_config, "num_attention_heads", fields.MAX_HEADS)
     kv_heads = heads
     if getattr(hf_config, "num_key_value_heads", None) is not None:
@@ -91,18 +91,60 @@ def llama_sources(config: ModelConfig) -> Sources:
     }
 
 
-def configure(hf_config: Any, dtype: str) -> ModelConfig:
+def shared_mlp_sources(name: str) -> Sources:
+    """Returns the sources of the MLP that stands beside a layer's experts, and has this name in the checkpoint."""
+    return {
+        "blocks.moe.shared.up": [Source(f"{name}.gate_proj"), Source(f"{name}.up_proj")],
+        "blocks.moe.shared.down": [Source(f"{name}.down_proj")],
+    }
+
+
+def phi3_sources(config: ModelConfig) -> Sources:
+    """Returns the sources of Phi-3, Phi-3.5 and Phi-4, which store their projections already fused."""
+    return {
+        **llama_sources(config),
+        "blocks.attention.qkv": [Source(f"{LAYER}.self_attn.qkv_proj")],
+        "blocks.mlp.up": [Source(f"{LAYER}.mlp.gate_up_proj")],
+    }
+
+
+def configure_llama(hf_config: Any, dtype: str) -> ModelConfig:
     fields.refuse_disputed(hf_config, logit_scale=(1,))
     hf_config.sliding_window = hf_config.layer_types = None  # some configs have them, and transformers ignores them
     bias = hf_config.attention_bias
     return llama_config(hf_config, dtype, qkv_bias=bias, out_bias=bias, mlp_bias=hf_config.mlp_bias)
 
 
-FAMILY = Family(
+def configure_mistral(hf_config: Any, dtype: str) -> ModelConfig:
+    fields.refuse_disputed(hf_config, logit_scale=(1,), llama_4_scaling=(), ada_rms_norm_t_cond=(False,))
+    return llama_config(hf_config, dtype)
+
+
+def configure_phi3(hf_config: Any, dtype: str) -> ModelConfig:
+    hf_config.layer_types = None  # transformers gives every layer the window, whatever this says
+    return llama_config(hf_config, dtype, partial_rotary=True)
+
+
+def configure_qwen2(hf_config: Any, dtype: str) -> ModelConfig:
+    return llama_config(hf_config, dtype, qkv_bias=True)
+
+
+def configure_qwen3(hf_config: Any, dtype: str) -> ModelConfig:
+    bias = hf_config.attention_bias
+    return llama_config(hf_config, dtype, qk_norm=True, qkv_bias=bias, out_bias=bias)
+
+
+LLAMA = Family(
     architecture="LlamaForCausalLM",
     model_type="llama",
-    configure=configure,
+    configure=configure_llama,
     sources=llama_sources,
     # One field turns on all four biases of attention, and models that were converted from Qwen have only three.
     optional_biases=r"\.o_proj\.bias$",
 )
+MISTRAL = Family(
+    architecture="MistralForCausalLM", model_type="mistral", configure=configure_mistral, sources=llama_sources
+)
+PHI3 = Family(architecture="Phi3ForCausalLM", model_type="phi3", configure=configure_phi3, sources=phi3_sources)
+QWEN2 = Family(architecture="Qwen2ForCausalLM", model_type="qwen2", configure=configure_qwen2, sources=llama_sources)
+QWEN3 = Family(architecture="Qwen3ForCausalLM", model_type="qwen3", configure=configure_qwen3, sources=llama_sources)

@@ -55,7 +55,7 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
         hidden_size=fields.size(hf_config, "hidden_size"),
         max_positions=None,
         dtype=dtype,
-        layers=(mamba2_spec(hf_config, dtype, Mamba2Fields()),) * fields.size(hf_config, "num_hidden_layers"),
+        layers=(mamba2_spec(hf_config, dtype, Mamba2Fields()),) * fields.num_layers(hf_config),
         activation=fields.activation(hf_config, "hidden_act"),
         norm_eps=fields.number(hf_config, "layer_norm_epsilon"),
         tied_embeddings=hf_config.tie_word_embeddings,

@@ -5,14 +5,12 @@ from typing import Any
 
 from ...attention.recurrent.gated_delta import GatedDeltaConfig
 from ..config import ModelConfig
-from ..family import UNUSED_TENSORS, Family, Source, Sources
+from ..family import TEXT_PREFIXES, UNUSED_TENSORS, Family, Source, Sources, text_config_of
 from ..layers.attention import AttentionSpec
 from ..layers.gated_delta import GatedDeltaSpec
 from ..layers.spec import FeedForwardSpec, MixerSpec
 from . import fields, qwen3_moe
 from .llama import FULL, LAYER, rotary_attention
-from .moe import mlp_of
-from .multimodal import TEXT_PREFIXES, text_config_of
 from .qwen3_moe import qwen_moe, sparse_feed_forwards
 
 _LINEAR = "linear_attention"
@@ -57,21 +55,17 @@ def _configure(
     )
 
 
-def _in_every_layer(hf_config: Any, feed_forward: FeedForwardSpec) -> tuple[FeedForwardSpec, ...]:
-    return (feed_forward,) * fields.size(hf_config, "num_hidden_layers", fields.MAX_LAYERS)
-
-
 def configure_next(hf_config: Any, dtype: str) -> ModelConfig:
     return _configure(hf_config, dtype, sparse_feed_forwards(hf_config, has_shared=True), is_grouped_by_key_head=True)
 
 
 def configure_dense(hf_config: Any, dtype: str) -> ModelConfig:
-    return _configure(hf_config, dtype, _in_every_layer(hf_config, mlp_of(hf_config, "intermediate_size")))
+    return _configure(hf_config, dtype, (fields.mlp_of(hf_config, "intermediate_size"),) * fields.num_layers(hf_config))
 
 
 def configure_moe(hf_config: Any, dtype: str) -> ModelConfig:
     sparse = qwen_moe(hf_config, renormalises=True, has_shared=True)
-    return _configure(hf_config, dtype, _in_every_layer(hf_config, sparse))
+    return _configure(hf_config, dtype, (sparse,) * fields.num_layers(hf_config))
 
 
 def sources(config: ModelConfig) -> Sources:

@@ -1,4 +1,4 @@
-"""Qwen3 with experts. Qwen3-Next and Qwen3.5 have the same, beside a shared one."""
+"""Qwen3 with experts. Qwen3-Next and Qwen3.5 have the same experts, beside a shared one."""
 
 import dataclasses
 from typing import Any
@@ -10,22 +10,20 @@ from ..layers.moe import MoESpec
 from ..layers.routers import SoftmaxRouterSpec
 from ..layers.spec import FeedForwardSpec
 from . import fields
-from .llama import LAYER, llama_sources
-from .moe import expert_counts, gated_experts, mlp_of, shared_mlp_sources
-from .qwen import configure_qwen3
+from .llama import LAYER, configure_qwen3, llama_sources, shared_mlp_sources
 
 
 def qwen_moe(hf_config: Any, *, renormalises: bool, has_shared: bool) -> MoESpec:
-    router = SoftmaxRouterSpec(**expert_counts(hf_config, "num_experts"), renormalises=renormalises)
-    experts = gated_experts(hf_config, router.num_experts, "moe_intermediate_size")
-    shared = mlp_of(hf_config, "shared_expert_intermediate_size") if has_shared else None
+    router = SoftmaxRouterSpec(**fields.expert_counts(hf_config, "num_experts"), renormalises=renormalises)
+    experts = fields.gated_experts(hf_config, router.num_experts, "moe_intermediate_size")
+    shared = fields.mlp_of(hf_config, "shared_expert_intermediate_size") if has_shared else None
     return MoESpec(router=router, experts=experts, shared=shared, has_shared_gate=has_shared)
 
 
 def sparse_feed_forwards(hf_config: Any, *, has_shared: bool) -> tuple[FeedForwardSpec, ...]:
-    """By layer. Some may be left dense."""
-    dense = mlp_of(hf_config, "intermediate_size")
-    num_layers = fields.size(hf_config, "num_hidden_layers", fields.MAX_LAYERS)
+    """Returns each layer's feed-forward part. The config may leave some layers dense."""
+    dense = fields.mlp_of(hf_config, "intermediate_size")
+    num_layers = fields.num_layers(hf_config)
     if hf_config.num_experts == 0:
         return (dense,) * num_layers
     sparse = qwen_moe(hf_config, renormalises=bool(hf_config.norm_topk_prob), has_shared=has_shared)
@@ -41,7 +39,7 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
 
 
 def merge_moe_overrides(raw_config: RawConfig, overrides: RawConfig) -> dict[str, Any]:
-    """Published configs have the first of these names, and transformers saves the second."""
+    """Applies `hf_overrides`. Published configs say `num_experts`, and transformers saves `num_local_experts`."""
     spellings = {"num_experts", "num_local_experts"}
     if spellings & overrides.keys():
         raw_config = {name: value for name, value in raw_config.items() if name not in spellings}

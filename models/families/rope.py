@@ -18,7 +18,7 @@ _POSITIVE = (
 
 
 def build_rope(parameters: Parameters, head_dim: int, max_positions: int) -> tuple[Rope, int]:
-    """The rotary embedding, and the longest context that it is meant for."""
+    """Returns the rotary embedding, and the longest context that it is meant for."""
     kind = parameters["rope_type"]
     if kind not in _KINDS:
         message = f"RoPE type {kind!r} is not supported; the supported types are {', '.join(_KINDS)}"
@@ -57,7 +57,7 @@ def _linear(unscaled: np.ndarray, parameters: Parameters, max_positions: int) ->
 
 
 def _proportional(unscaled: np.ndarray, parameters: Parameters, max_positions: int) -> Rope:
-    """Pairs span the whole head, and the slowest stand still."""
+    """Returns a RoPE whose pairs span the whole head, and whose slowest pairs don't turn."""
     is_rotated = np.arange(len(unscaled)) < int(_rotated_part(parameters) * len(unscaled))
     return Rope(_frozen(np.where(is_rotated, unscaled, 0) / (parameters.get("factor") or 1)))
 

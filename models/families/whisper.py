@@ -25,13 +25,8 @@ def configure(hf_config: Any, dtype: str) -> ModelConfig:
             generates=is_causal,
             intermediate_size=fields.size(hf_config, f"{side}_ffn_dim"),
             activation=fields.activation(hf_config, "activation_function"),
-            gated_mlp=False,
-            norm="layer",
             norm_eps=_NORM_EPS,
-            qkv_bias=True,
-            out_bias=True,
-            mlp_bias=True,
-            learned_positions=True,
+            **fields.ORIGINAL_TRANSFORMER,
             **others,
         )
 

@@ -31,7 +31,7 @@ class GatedActivation:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ClampedSwiGLU:
-    """gpt-oss's."""
+    """The gated activation of gpt-oss's experts, which clamps both of its inputs."""
 
     alpha: float
     limit: float

@@ -57,7 +57,7 @@ class AttentionSpec(MixerSpec):
 
 
 class Attention(ModuleWithAxes):
-    """Its first projection is named for what it gives: `qkv`, `qk` or `q`."""
+    """Self-attention. The first projection is named for what it gives: `qkv`, `qk` or `q`."""
 
     def __init__(self, spec: AttentionSpec, options: BuildOptions) -> None:
         self.spec = spec
@@ -113,7 +113,11 @@ class Attention(ModuleWithAxes):
 
 
 class CacheScales(ModuleWithAxes):
-    """The cache holds keys and values divided by them. A layer that reads another's cache has a copy of that one's."""
+    """A checkpoint's scales for an FP8 cache, which holds keys and values divided by them.
+
+    Attention is linear in each of its inputs, so the kernels need no scales. A layer that reads another's cache has a
+    copy of that layer's scales.
+    """
 
     def __init__(self, config: AttentionConfig, options: BuildOptions) -> None:
         self.group_size = config.group_size
@@ -122,7 +126,7 @@ class CacheScales(ModuleWithAxes):
         self.v_scale = self.declare("v_scale", axes, jnp.float32, options.stack, fill=1, kind=QuantizedVariable)
 
     def scale_inputs(self, qkv: jax.Array) -> jax.Array:
-        """`qkv` is [tokens, heads, head_dim], and may hold only the queries."""
+        """Scales [tokens, heads, head_dim] queries, keys and values, or queries alone."""
         k_scale = self.k_scale[...]
         factors = jnp.concatenate([jnp.repeat(k_scale, self.group_size), 1 / k_scale, 1 / self.v_scale[...]])
         scaled = qkv.astype(jnp.float32) * factors[None, : qkv.shape[1], None]
@@ -135,6 +139,8 @@ class CacheScales(ModuleWithAxes):
 
 
 class CrossAttention(nnx.Module):
+    """A decoder layer's attention to an encoder's output."""
+
     def __init__(self, spec: CrossCacheSpec, options: BuildOptions) -> None:
         config = spec.attention
         self.head_dim = config.head_dim
@@ -151,6 +157,6 @@ class CrossAttention(nnx.Module):
         return self.out(rearrange(attended, "token head dim -> token (head dim)"), context)
 
     def keys_and_values(self, encoded: jax.Array, stack_index: int) -> jax.Array:
-        """From the encoder's [tokens, hidden] to [2, tokens, kv_heads, head_dim]. It is called on the whole stack."""
+        """Maps the encoder's [tokens, hidden] to [2, tokens, kv_heads, head_dim]. Call it on the whole stack."""
         projection = jax.tree.map(lambda stack: stack[stack_index], self.kv)
         return rearrange(projection(encoded), "token (kind head dim) -> kind token head dim", kind=2, dim=self.head_dim)

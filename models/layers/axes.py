@@ -12,7 +12,7 @@ from flax import nnx
 SHARD_AXES = ("tensor", "context")
 # The logical axes that are split among them. Every device has the whole of any other.
 SPLIT_AXES = ("heads", "kv_heads", "mlp", "vocab")
-# So is one of these two: the first with expert parallelism, and else the second.
+# One of these two is split as well: the first with expert parallelism, and else the second.
 EXPERTS = "experts"
 EXPERT_MLP = "expert_mlp"
 
@@ -43,7 +43,7 @@ def axis_size(parts: Axis) -> int:
 
 
 class ModuleWithAxes(nnx.Module):
-    """The axes are the module's and not the parameters' metadata, so that a model's NNX state holds arrays alone."""
+    """A module that records its weights' axes. They aren't the parameters' metadata, so NNX state holds only arrays."""
 
     weight_axes: tuple[tuple[str, tuple[Axis, ...]], ...] = ()
     quantizable: tuple[str, ...] = ()  # the parameters in whose place it can use a `QuantizedWeight`
@@ -57,14 +57,14 @@ class ModuleWithAxes(nnx.Module):
         fill: int = 0,
         kind: type[nnx.Variable] = nnx.Param,
     ) -> Any:
-        """A new parameter, for the attribute of this name."""
+        """Records the axes of the attribute of this name, and returns a new parameter for it."""
         self.weight_axes += ((name, axes),)
         shape = *stack, *map(axis_size, axes)
         return kind(jax.ShapeDtypeStruct(shape, dtype) if _declares_shapes.get() else jnp.full(shape, fill, dtype))
 
     @property
     def kernel_shape(self) -> Hashable | None:
-        """None if it needs no backend."""
+        """The module's key in `Context.backends`, or None if it calls no kernel."""
         return None
 
 
@@ -89,13 +89,13 @@ def named_modules(model: nnx.Module) -> Iterator[tuple[str, Any]]:
 
 
 def kernel_shapes(model: nnx.Module) -> list[Hashable]:
-    """What the engine chooses backends for, beside attention. Each is its module's key in `Context.backends`."""
+    """Returns the shapes that the engine chooses backends for, beside attention."""
     shapes = (module.kernel_shape for _, module in named_modules(model) if isinstance(module, ModuleWithAxes))
     return list(dict.fromkeys(shape for shape in shapes if shape is not None))
 
 
 def axes_by_path(model: nnx.Module) -> dict[str, tuple[Axis, ...]]:
-    """Without the stack's axis. A user's own modules declare none."""
+    """Returns each declared weight's axes, without the stack's. A user's own modules declare none."""
     return {
         f"{path}.{name}": axes
         for path, module in named_modules(model)

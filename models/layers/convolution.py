@@ -1,4 +1,4 @@
-"""The short causal convolution that recurrent mixers start with. Its last inputs are the state named "conv"."""
+"""The short causal convolution that recurrent mixers start with. It keeps its last inputs in the state "conv"."""
 
 import jax
 from einops import rearrange

@@ -32,7 +32,7 @@ def look_up(table: Linear, ids: jax.Array, lora_mask: jax.Array | None, num_shar
 
 
 def padded_positions(token_ids: jax.Array, positions: jax.Array, padding_id: int) -> jax.Array:
-    """RoBERTa's, for whole sequences that lie end to end. A text can hold the padding token, which isn't counted."""
+    """Returns RoBERTa's [tokens] positions for whole sequences, end to end. A padding token in a text isn't counted."""
     is_counted = token_ids != padding_id
     counts = jnp.cumulative_sum(is_counted, dtype=jnp.int32, include_initial=True)
     sequence_starts = jnp.arange(len(token_ids)) - positions
@@ -49,7 +49,7 @@ class PerLayerEmbedding(nnx.Module):
         self.norm = Norm(axis("layer_input", spec.size), options)
 
     def __call__(self, token_ids: jax.Array, embedded: jax.Array, context: Context) -> jax.Array:
-        """[layers, tokens, size]"""
+        """Returns every layer's input, [layers, tokens, size]."""
         looked_up = look_up(self.table, token_ids, context.lora_mask, self.num_shards) * self.size**0.5
         projected = self.projection(embedded, context) * embedded.shape[-1] ** -0.5
         looked_up, projected = (

@@ -35,7 +35,7 @@ class GatedDeltaSpec(MixerSpec):
     @property
     def cache(self) -> RecurrentCacheSpec:
         conv = StateSpec("conv", self.config.conv_state_shape, self.config.dtype)
-        delta = StateSpec("delta", self.config.state_shape, "float32")  # its rounding errors would add up
+        delta = StateSpec("delta", self.config.state_shape, "float32")  # in 16 bits, rounding errors would add up
         return RecurrentCacheSpec((conv, delta))
 
     def build(self, options: BuildOptions) -> "GatedDeltaNet":
@@ -115,12 +115,12 @@ class GatedDeltaNet(ModuleWithAxes):
         num_groups = config.num_key_heads if self.spec.is_grouped_by_key_head else 1
         key_size = config.num_key_heads * config.key_dim // num_groups
         value_size = config.num_value_heads * config.value_dim // num_groups
-        wide, narrow = (
+        vectors, scalars = (
             rearrange(part, "token (group size) -> token group size", group=num_groups)
             for part in jnp.split(projected, [projected.shape[1] - 2 * config.num_value_heads], axis=-1)
         )
-        parts = jnp.split(wide, [key_size, 2 * key_size, 2 * key_size + value_size], axis=-1)
-        parts += jnp.split(narrow, 2, axis=-1)
+        parts = jnp.split(vectors, [key_size, 2 * key_size, 2 * key_size + value_size], axis=-1)
+        parts += jnp.split(scalars, 2, axis=-1)
         queries, keys, values, gate, beta, time_step = (lax.collapse(part, 1, 3) for part in parts)
         return _Projected(jnp.concatenate([queries, keys, values], axis=-1), gate, beta, time_step)
 

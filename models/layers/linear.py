@@ -12,8 +12,7 @@ from jax.typing import DTypeLike
 
 from ..context import Context
 from ..matmul import LinearShape, MatmulBackend, apply_linear
-from .adapter import TrainableAdapter
-from .adapter_vectors import AdapterVectors, by_token
+from .adapter import AdapterVectors, TrainableAdapter, by_token
 from .axes import SHARD_AXES, SPLIT_AXES, Axis, ModuleWithAxes, named_modules
 from .quantized import QuantizedWeight
 from .spec import BuildOptions
@@ -23,7 +22,7 @@ _SMALL_WEIGHT = 1 << 18  # elements; padding so few is cheaper than a second pro
 
 
 def matmul(inputs: jax.Array, weight: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """[..., in] times [out, in], summed in float32 and returned in `dtype`."""
+    """Multiplies [..., in] by [out, in], sums in float32, and returns [..., out] in `dtype`."""
     is_one_row = math.prod(inputs.shape[:-1]) == 1
     is_unaligned = weight.dtype.itemsize == 2 and weight.size > _SMALL_WEIGHT and len(weight) % _CUBLAS_ALIGNMENT != 0
     by_dot = functools.partial(_dot, inputs, weight, dtype)
@@ -42,7 +41,7 @@ def _dot_in_two_parts(inputs: jax.Array, weight: jax.Array, dtype: DTypeLike) ->
 
 
 def _multiply_and_sum(inputs: jax.Array, weight: jax.Array) -> jax.Array:
-    """For one row on a CPU. It reads a layer's weights where they lie in the stack, and a dot would copy them first."""
+    """Multiplies one row on a CPU. It reads a layer's weights in the stack, where a dot would copy them first."""
     row = inputs[..., None, :].astype(jnp.float32)  # [..., 1, in]
     matrix = lax.broadcast_to_rank(weight, row.ndim).astype(jnp.float32)  # [..., out, in]
     return (row * matrix).sum(axis=-1)
@@ -56,7 +55,7 @@ def _dot(inputs: jax.Array, weight: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 @jax.jit
 def _project(inputs: jax.Array, weight: jax.Array) -> jax.Array:
-    """`matmul`, in the inputs' type."""
+    """Returns `matmul`'s result in the inputs' type."""
     # A CPU has fast 16-bit products only with float32 results. A GPU would pay to write those out.
     return lax.platform_dependent(
         cpu=lambda: matmul(inputs, weight).astype(inputs.dtype),
@@ -84,7 +83,7 @@ class LoRAWeights(NamedTuple):
     expand: jax.Array  # [out, max_loras * width] scaled; a fused weight's parts each have their own columns
 
     def __call__(self, inputs: jax.Array, lora_mask: jax.Array) -> jax.Array:
-        """`lora_mask` is [tokens, max_loras], and true at most once in a row."""
+        """Returns what the adapters add, [tokens, out]. `lora_mask` is [tokens, max_loras], true at most once a row."""
         return _project(self.shrunk(inputs, lora_mask), self.expand)
 
     def shrunk(self, inputs: jax.Array, lora_mask: jax.Array) -> jax.Array:
@@ -106,7 +105,7 @@ class Linear(ModuleWithAxes):
     lora: LoRAWeights | None = None
     adapter_bias: AdapterVectors | None = None
     adapter_tables: tuple[jax.Array, ...] = ()  # by LoRA index, the whole weight that a token looks its row up in
-    adapter: TrainableAdapter | None = None  # `add_lora` sets it
+    adapter: TrainableAdapter | None = None  # set by `add_lora`
 
     def __init__(
         self,
@@ -133,7 +132,7 @@ class Linear(ModuleWithAxes):
         return LinearShape(weight.values.shape[-2], weight.shape[-1], weight.spec.scheme, weight.dtype.name)
 
     def __call__(self, inputs: jax.Array, context: Context | None = None, sums_shards: bool = True) -> jax.Array:
-        """Without `sums_shards`, a row-parallel layer with no bias gives this device's part of the sum."""
+        """Maps [tokens, in] to [tokens, out]. Without `sums_shards`, a row-parallel layer gives this device's part."""
         if isinstance(self.weight, QuantizedWeight):
             assert context is not None
             outputs = self._project_quantized(inputs, context)
@@ -166,6 +165,6 @@ class Linear(ModuleWithAxes):
 
 
 def adapters_of(model: nnx.Module) -> dict[str, TrainableAdapter]:
-    """By the path of the module that each adds to."""
+    """Returns the trainable adapters, by the path of the module that each adds to."""
     linears = {path: module for path, module in named_modules(model) if isinstance(module, Linear)}
     return {path: linear.adapter for path, linear in linears.items() if linear.adapter is not None}

@@ -35,7 +35,7 @@ class Mamba2Spec(MixerSpec):
     @property
     def cache(self) -> RecurrentCacheSpec:
         conv = StateSpec("conv", self.config.conv_state_shape, self.config.dtype)
-        ssm = StateSpec("ssm", self.config.ssm_state_shape, "float32")  # its rounding errors would add up
+        ssm = StateSpec("ssm", self.config.ssm_state_shape, "float32")  # in 16 bits, rounding errors would add up
         return RecurrentCacheSpec((conv, ssm))
 
     def build(self, options: BuildOptions) -> "Mamba2":

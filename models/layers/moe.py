@@ -37,7 +37,7 @@ class ExpertsSpec:
 
 
 class Experts(ModuleWithAxes, WholeStack):
-    """Its weights have the names that transformers gives them."""
+    """A layer's experts. The weights have the names that transformers gives them."""
 
     quantizable = ("gate_up_proj", "down_proj")
 
@@ -69,7 +69,7 @@ class Experts(ModuleWithAxes, WholeStack):
         )
 
     def __call__(self, inputs: jax.Array, routing: Routing, context: Context) -> jax.Array:
-        """On a mesh, it is this device's part of a sum."""
+        """Returns the [tokens, hidden] weighted sum of each token's experts. On a mesh, it is this device's part."""
         num_experts = self.spec.num_experts
         expert_ids = routing.expert_ids
         if self.spec.is_expert_parallel:
@@ -98,7 +98,7 @@ class Experts(ModuleWithAxes, WholeStack):
 
 
 def _end_to_end(stack: Any) -> Any:
-    """From [layers, experts, ...] to [layers * experts, ...]."""
+    """Reshapes [layers, experts, ...] to [layers * experts, ...]."""
     if isinstance(stack, QuantizedWeight):
         return jax.tree.map(_end_to_end, stack.array)
     return None if stack is None else lax.collapse(stack[...], 0, 2)
@@ -111,7 +111,7 @@ class MoESpec(FeedForwardSpec):
     router: RouterSpec
     experts: ExpertsSpec
     shared: MLPSpec | None = None  # an MLP that every token passes through too; None: there is none
-    has_shared_gate: bool = False  # a sigmoid of the token scales what that gives
+    has_shared_gate: bool = False  # a sigmoid of the token scales the shared MLP's output
 
     def build(self, options: BuildOptions) -> nnx.Module:
         return MoE(self, options)
@@ -148,7 +148,7 @@ class MoE(nnx.Module):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NormedMoESpec(MoESpec):
-    """Gemma 4's. The experts and the shared MLP each stand between two norms of their own."""
+    """Gemma 4's mixture, in which the experts and the shared MLP each stand between two norms of their own."""
 
     normalises_inputs = True
 

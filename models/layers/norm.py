@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .adapter_vectors import AdapterVectors, by_token
+from .adapter import AdapterVectors, by_token
 from .axes import Axis, ModuleWithAxes
 from .spec import BuildOptions
 

@@ -1,4 +1,4 @@
-"""From a sequence's hidden states to one vector: an embedding, or a classifier's probabilities."""
+"""Pools a sequence's hidden states into one vector: an embedding, or a classifier's probabilities."""
 
 import dataclasses
 import functools
@@ -54,20 +54,20 @@ class PoolerLayerSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PoolerSpec:
-    methods: tuple[PoolingMethod, ...]  # their results lie side by side
-    layers: tuple[PoolerLayerSpec, ...] = ()  # in a classifier, they take the place of the model's own
+    methods: tuple[PoolingMethod, ...]  # the methods' results are concatenated
+    layers: tuple[PoolerLayerSpec, ...] = ()  # in a classifier, these replace the model's own head
     activation: str = "normalize"  # or one of POOLER_ACTIVATIONS
-    num_labels: int | None = None  # None: it gives embeddings
+    num_labels: int | None = None  # None: the pooler gives embeddings
     # The rest is for the host.
     use_activation: bool = True  # unless a request says otherwise
-    normalizes_tokens: bool = True  # likewise, for a vector by token
-    max_seq_len: int | None = None  # the length that it was trained on; None: the model's positions
-    lowercases: bool = False  # text, before it is tokenized
+    normalizes_tokens: bool = True  # the same default, for requests that get a vector for each token
+    max_seq_len: int | None = None  # the length that the model was trained on; None: the model's positions
+    lowercases: bool = False  # text is lowercased before it is tokenized
     padding_id: int | None = None  # a decoder's classifier reads the last token that isn't this one
-    prompts: tuple[tuple[str, str], ...] = ()  # the name and text of each that may go before a text
+    prompts: tuple[tuple[str, str], ...] = ()  # the name and text of each prompt that may go before a text
     default_prompt_name: str | None = None
     include_prompt: bool = True  # False: that prompt's tokens are left out of the pooling
-    needs_chat_template: bool = False  # it was trained on texts inside one
+    needs_chat_template: bool = False  # the model was trained on texts inside its chat template
     truncate_dim: int | None = None  # how many of an embedding's entries are kept; None: all
     similarity: str = "cosine"  # of two embeddings
 
@@ -82,7 +82,7 @@ class PoolerSpec:
 
 
 class PoolerLayer(ModuleWithAxes):
-    """It holds its weights in the model's type, whole on every device."""
+    """A module that follows the pooling. Its weights have the model's type, and are whole on every device."""
 
     def __init__(self, spec: PoolerLayerSpec, dtype: str) -> None:
         self.spec = spec

@@ -18,11 +18,11 @@ from .axes import Axis, AxisPart, ModuleWithAxes, WholeStack, axis, axis_size, n
 class QuantizedSpec:
     path: str  # of the weight within its layer, such as "mlp.up.weight"
     scheme: QuantScheme
-    plain_parts: tuple[int, ...] = ()  # those of a fused weight's rows that stay in the model's type
+    plain_parts: tuple[int, ...] = ()  # the parts of a fused weight that stay in the model's type
 
 
 class QuantizedVariable(nnx.Variable):
-    """It is no `nnx.Param`, so gradients and optimizers pass it by."""
+    """A variable that isn't an `nnx.Param`, so that gradients and optimizers skip it."""
 
 
 class RowRun(NamedTuple):
@@ -35,7 +35,7 @@ class RowRun(NamedTuple):
 
 
 class QuantizedWeight(ModuleWithAxes, WholeStack):
-    """It stands for a parameter of this `shape` and `dtype`. Its arrays are those of a `QuantizedArray`."""
+    """Stands for a parameter of this `shape` and `dtype`, and holds the arrays of a `QuantizedArray`."""
 
     def __init__(self, spec: QuantizedSpec, axes: tuple[Axis, ...], stack: tuple[int, ...], dtype: Any) -> None:
         *outer, rows, inputs = axes
@@ -72,14 +72,14 @@ class QuantizedWeight(ModuleWithAxes, WholeStack):
         return runs
 
     def join(self, quantized_outputs: jax.Array, plain_outputs: jax.Array) -> jax.Array:
-        """From [tokens, rows of each kind] to [tokens, all rows], in the weight's order."""
+        """Joins the [tokens, rows] outputs of the two kinds of rows, in the weight's order."""
         by_kind = {False: quantized_outputs, True: plain_outputs}
         parts = [by_kind[run.is_plain][:, run.own_start : run.own_start + run.size] for run in self.runs]
         return jnp.concatenate(parts, axis=1)
 
 
 def _packed_axes(scheme: QuantScheme, inputs: Axis) -> tuple[Axis, Axis]:
-    """Those of the values and of the groups, in units that cut neither a group nor a run of packed values."""
+    """Returns the input axes of the values and of the scales, in units that cut no group or run of packed values."""
     [part] = inputs
     unit_size = math.lcm(part.unit_size, scheme.group_size or 1, PACKED_RUN if scheme.bits == 4 else 1)
     if part.size % unit_size:
@@ -103,5 +103,5 @@ def quantize_parameters(layer: nnx.Module, specs: tuple[QuantizedSpec, ...]) -> 
 
 
 def scheme_of(weight: Any) -> QuantScheme | None:
-    """None for a plain parameter."""
+    """Returns a weight's quantization scheme, or None for a plain parameter."""
     return weight.spec.scheme if isinstance(weight, QuantizedWeight) else None

@@ -22,9 +22,9 @@ class Routing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RouterSpec(abc.ABC):
-    """Its module is called with [tokens, hidden] inputs, and returns a `Routing`. Every device has all of it.
+    """Builds a module that maps [tokens, hidden] inputs to a `Routing`, and is whole on every device.
 
-    It may also be given [tokens, top_k] experts to replay. It then takes those, and computes only their weights.
+    Given [tokens, top_k] experts to replay, the module takes those, and computes only their weights.
     """
 
     num_experts: int
@@ -63,7 +63,7 @@ class SoftmaxRouter(ModuleWithAxes):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SigmoidRouterSpec(RouterSpec):
-    """GLM's. A bias that balances the load has a say in the choice, and none in the weights."""
+    """GLM's router. A bias that balances the load affects which experts are chosen, but not their weights."""
 
     num_groups: int = 1
     top_groups: int = 1  # experts come only from the groups whose two best score highest
@@ -79,7 +79,7 @@ class SigmoidRouter(ModuleWithAxes):
         self.spec = spec
         experts = spec.experts_axis
         self.weight = self.declare("weight", (experts, options.hidden_axis), options.dtype, options.stack)
-        # Its values differ by less than bfloat16 can tell.
+        # This bias's values differ by less than bfloat16 can tell.
         self.e_score_correction_bias = self.declare("e_score_correction_bias", (experts,), jnp.float32, options.stack)
 
     def __call__(self, inputs: jax.Array, replayed: jax.Array | None = None) -> Routing:
@@ -103,7 +103,7 @@ class SigmoidRouter(ModuleWithAxes):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScaledRouterSpec(RouterSpec):
-    """Gemma 4's. It normalises its own inputs, and learns a scale for each expert."""
+    """Gemma 4's router, which normalises its own inputs, and learns a scale for each expert."""
 
     def build(self, options: BuildOptions) -> "ScaledRouter":
         return ScaledRouter(self, options)
@@ -126,7 +126,7 @@ class ScaledRouter(ModuleWithAxes):
 
 
 def _choose(scores: jax.Array, top_k: int, replayed: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """The chosen experts' scores, from the highest down, and their ids."""
+    """Returns the chosen experts' [tokens, top_k] scores, from the highest down, and their ids."""
     chosen, expert_ids = lax.top_k(scores, top_k)
     if replayed is None:
         return chosen, expert_ids
@@ -136,6 +136,6 @@ def _choose(scores: jax.Array, top_k: int, replayed: jax.Array | None) -> tuple[
 
 
 def _softmax_of_best(chosen: jax.Array, among: jax.Array) -> jax.Array:
-    """`chosen` is sorted, so the maximum takes no launch of its own."""
+    """Returns the softmax over `among` at the `chosen` scores. They are sorted, so the maximum takes no launch."""
     best = chosen[:, :1]
     return jnp.exp(chosen - best) / jnp.exp(among - best).sum(axis=-1, keepdims=True)

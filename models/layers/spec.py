@@ -25,7 +25,7 @@ class BuildOptions:
     norm: NormKind
     norm_eps: float
     num_shards: int  # above 1, specs have the sizes of one device
-    has_cache_scales: bool = False  # attention layers have the checkpoint's, for an FP8 cache
+    has_cache_scales: bool = False  # attention layers hold the checkpoint's scales for an FP8 cache
     # The leading shape of every weight. Layers with equal specs are stacked in one module, which is called a slice at
     # a time, so that a program takes a dozen arrays rather than hundreds.
     stack: tuple[int, ...] = ()
@@ -39,7 +39,7 @@ class RoutedOutputs(NamedTuple):
     """What a module that may have experts returns in place of a plain array."""
 
     values: jax.Array  # [tokens, hidden]
-    expert_ids: jax.Array | None  # [tokens, top_k] the router's choices; None: it has no experts
+    expert_ids: jax.Array | None  # [tokens, top_k] the router's choices; None: there are no experts
 
 
 def split_routed(outputs: jax.Array | RoutedOutputs) -> RoutedOutputs:
@@ -104,7 +104,7 @@ class PerLayerInputSpec:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     mixer: MixerSpec
-    cross_attention: CrossCacheSpec | None  # it follows the mixer; None: the model has no encoder
+    cross_attention: CrossCacheSpec | None  # follows the mixer; None: the model has no encoder
     feed_forward: FeedForwardSpec | None  # None: the layer is its mixer alone
     own_input: PerLayerInputSpec | None  # None: the layer reads only the residual stream
     residual: ResidualSpec

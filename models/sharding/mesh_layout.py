@@ -62,13 +62,13 @@ class MeshWeightLayout(WeightLayout):
         return _write_shards(*arrays, write, self._mesh, (weight_partition, partition(tensor.ndim, split), jax.P()))
 
     def compile_updates(self, pieces: Iterable[Piece]) -> None:
-        """Their programs depend on how the new weights will be sharded."""
+        """Compiles nothing, since an update's programs depend on how its new weights are sharded."""
 
     def _sharding(self, ndim: int, split: Split | None) -> jax.NamedSharding:
         return jax.NamedSharding(self._mesh, partition(ndim, split))
 
     def _spread(self, tensor: Tensor, split: Split | None) -> jax.Array:
-        """From the host, each device is sent only its shard."""
+        """Lays a tensor out on the mesh. From the host, each device is sent only its shard."""
         sharding = self._sharding(tensor.ndim, split)
         if isinstance(tensor, jax.Array) and self._mesh.is_multi_process and tensor.is_fully_addressable:
             tensor = np.asarray(tensor)  # each process has made its own
@@ -100,7 +100,7 @@ def _laid_out(shape: tuple[int, ...], split: Split | None) -> tuple[int, ...]:
 
 
 def _write_expert(weight: jax.Array, tensor: jax.Array, start: jax.Array) -> jax.Array:
-    """Into [layers, this device's experts, rows, columns]. A device that hasn't the expert writes what it had."""
+    """Writes one expert into [layers, this device's experts, rows, columns]. Other devices write what they had."""
     num_own = weight.shape[1]
     is_own = start[1] // num_own == lax.axis_index(SHARD_AXES)
     start = start.at[1].set(start[1] % num_own)

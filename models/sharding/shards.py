@@ -1,7 +1,7 @@
 """How the decoder is split among devices.
 
-Each device runs a narrower decoder: some of the heads, some of the MLP and some of the vocabulary. So a fused weight's
-shard is no plain slice of it, but a slice of each of its parts.
+Each device runs a smaller decoder: some of the heads, some of the MLP and some of the vocabulary. So a fused weight's
+shard is no plain slice of it, but a slice of each of its parts. A layer has two all-reduces, one after each part.
 """
 
 import enum
@@ -35,13 +35,13 @@ class Split(NamedTuple):
 
 class Shards(NamedTuple):
     whole: Any  # the model, with shapes in place of weights
-    local: Any  # one device's
+    local: Any  # one device's model, likewise
     splits: Sequence[Split | None]  # by leaf; None: every device has all of it
     declared_splits: Mapping[int, Split | None]  # of `declared_weights`, by their first leaves; empty on one device
 
 
 def shard(model: Any, num_shards: int, by_expert: bool = False) -> Shards:
-    """`model` has shapes in place of weights. With `by_expert`, a device has whole experts, and not a slice of each."""
+    """Splits a model of shapes among devices. With `by_expert`, each has whole experts, and not a slice of each."""
     if num_shards == 1:
         return Shards(model, model, [None] * len(jax.tree.leaves(model)), {})
     if not model.supports_tensor_parallel:
@@ -80,7 +80,7 @@ def _can_split(part: AxisPart, num_shards: int, rules: _Rules) -> bool:
 
 
 def _split(axes: tuple[Axis, ...], num_shards: int, rules: _Rules) -> Split | None:
-    """Along the weight's first axis that has a rule."""
+    """Splits a weight along its first axis that has a rule. Returns None if none has."""
     for position, parts in enumerate(axes, -len(axes)):
         if any(part.name in rules for part in parts):
             runs = []
@@ -93,7 +93,7 @@ def _split(axes: tuple[Axis, ...], num_shards: int, rules: _Rules) -> Split | No
 
 
 def _indices(part: AxisPart, num_shards: int, rules: _Rules) -> np.ndarray:
-    """[shards, length] each device's share of one part."""
+    """Returns [shards, length]: the indices that each device has of one part."""
     shards = np.arange(num_shards)[:, None]
     match rules.get(part.name):
         case None:

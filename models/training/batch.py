@@ -18,7 +18,10 @@ class TrainingBatch(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """All are [rows, length]. Padding goes on from its row's last sequence, so causality keeps it from real tokens."""
+    """Each token's place in its sequence, in arrays of [rows, length].
+
+    Padding continues its row's last sequence, so causality hides it from real tokens.
+    """
 
     positions: jax.Array
     sequence_lens: jax.Array  # of each token's own sequence, without padding
@@ -40,7 +43,7 @@ def find_sequences(batch: TrainingBatch) -> Sequences:
 
 
 def read_batch(config: ModelConfig, ids: Any, lengths: Any, segment_ids: Any, routed_experts: Any) -> TrainingBatch:
-    """Shapes and types are checked, and so are values that are still on the host, where that costs nothing."""
+    """Checks a trainer's shapes and types, and the values that are still on the host, where that costs nothing."""
     if config.encoder is not None or not config.generates:
         kind = "has an encoder" if config.generates else "only pools"
         raise ValueError(f"only a language model can be called on ids, and this {config.architecture} {kind}")

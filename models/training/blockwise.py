@@ -22,7 +22,7 @@ def blockwise_attention(
     positions: jax.Array,  # [rows, length] in each token's own sequence, which is all that it sees
     sinks: jax.Array | None,  # [heads]
 ) -> jax.Array:
-    """[rows, length, heads, head_dim]. It is plain JAX, so it can be differentiated in either mode, and sharded."""
+    """Returns [rows, length, heads, head_dim], in plain JAX that can be sharded, and differentiated in either mode."""
     length = queries.shape[1]
     block_len = min(BLOCK_LEN, length)
     num_blocks = -(-length // block_len)
@@ -33,7 +33,7 @@ def blockwise_attention(
     def padded(array: jax.Array) -> jax.Array:
         return jnp.pad(array, [(0, 0), (0, -length % block_len)] + [(0, 0)] * (array.ndim - 2))
 
-    # The engine's scores and sums are float32 too, and so are then the sums of the blocks' gradients.
+    # The engine's scores and sums are float32 too. This also sums the blocks' gradients in float32.
     keys, values = (padded(array.astype(jnp.float32)) for array in (keys, values))
     blocks = [
         rearrange(padded(array), "row (block t) ... -> block row t ...", t=block_len) for array in (queries, reach)

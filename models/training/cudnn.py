@@ -13,11 +13,11 @@ from ...attention.paged.selection import compute_capability
 from .blockwise import blockwise_attention
 
 _TRIAL_LEN = 200
-_MAX_DISTANCE = 2**-5  # of a result or a gradient from the blockwise one, as a share of its length
+_MAX_DISTANCE = 2**-5  # of a result or a gradient from the blockwise one, as a fraction of its norm
 
 
 def cudnn_attention(config: AttentionConfig, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-    """As `blockwise_attention`, for rows that are one sequence each."""
+    """Computes what `blockwise_attention` does, for rows of one sequence each. Only reverse mode differentiates it."""
     window = config.sliding_window
     return jax.nn.dot_product_attention(
         queries,
@@ -31,7 +31,7 @@ def cudnn_attention(config: AttentionConfig, queries: jax.Array, keys: jax.Array
 
 
 def takes_cudnn(config: AttentionConfig, dtype: jnp.dtype) -> bool:
-    """On JAX's default GPU, where it is tried first, once."""
+    """Returns whether cuDNN can run this layer on JAX's default GPU. Each config has a trial there, once."""
     capability = compute_capability(jax.local_devices()[0])
     if capability is None or float(capability) < 8 or dtype == jnp.float32:
         return False

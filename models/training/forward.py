@@ -13,14 +13,14 @@ from ..context import Intermediates
 from .batch import TrainingBatch
 from .uncached import UncachedContext
 
-_MAX_LOGITS = 1 << 24  # that are held at once, unless that makes a chunk of fewer than _MIN_CHUNK tokens
+_MAX_LOGITS = 1 << 24  # held at once, unless that makes a chunk of fewer than _MIN_CHUNK tokens
 _MIN_CHUNK = 256  # with fewer, a product is bound by reading the head, and by adding up its gradient
 
 type _Program = Callable[[Any, TrainingBatch], jax.Array]
 
 
 def _on_any_mesh(function: _Program) -> _Program:
-    """On a mesh with explicit axes, XLA still shards all that lies between. The result's rows lie as those of `ids`."""
+    """Jits a program so that XLA shards its inside even under explicit axes. The result's rows lie as `ids`' do."""
     function = jax.jit(function)
 
     @functools.wraps(function)
@@ -62,7 +62,7 @@ def tap_first_layer(model: Any) -> dict[int, jax.Array]:
     ids = jnp.zeros((1, 1), jnp.int32)
     batch = TrainingBatch(ids, jnp.ones(1, jnp.int32), segment_ids=ids, routed_experts=None)  # packed, to skip cuDNN
     intermediates = Intermediates(taps=(0,))
-    model.forward(ids.ravel(), UncachedContext(model.config, batch, intermediates))
+    model.forward(ids.ravel(), UncachedContext(model.config, batch, intermediates=intermediates))
     return intermediates.layer_inputs
 
 
@@ -71,7 +71,7 @@ def _token_ids(model: Any, batch: TrainingBatch) -> jax.Array:
 
 
 def _score_in_chunks(model: Any, hidden: jax.Array, next_ids: jax.Array) -> jax.Array:
-    """[rows, length]. A chunk has a few tokens of every row, so that rows stay on their devices."""
+    """Returns [rows, length] logprobs. A chunk has a few tokens of every row, so that rows stay on their devices."""
     num_rows, length = next_ids.shape
     most_tokens = max(_MAX_LOGITS // model.config.vocab_size, _MIN_CHUNK)
     num_chunks = min(-(-next_ids.size // most_tokens), length)

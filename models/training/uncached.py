@@ -1,6 +1,7 @@
 """Runs a model on whole sequences, with no cache, in plain JAX that can be differentiated."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from ...attention import AttentionConfig, build_metadata
 from ...attention.paged.rope import rotate
 from ..cache_spec import PagedCacheSpec, RecurrentCacheSpec, SharedCacheSpec
 from ..config import ModelConfig
-from ..context import Context, Intermediates, RecurrentBatch, StateUpdate
+from ..context import Context, RecurrentBatch, StateUpdate
 from .batch import TrainingBatch, find_sequences
 from .blockwise import blockwise_attention
 from .cudnn import cudnn_attention, takes_cudnn
@@ -22,7 +23,7 @@ class UncachedContext(Context):
 
     config: ModelConfig
 
-    def __init__(self, config: ModelConfig, batch: TrainingBatch, intermediates: Intermediates | None = None) -> None:
+    def __init__(self, config: ModelConfig, batch: TrainingBatch, **fields: Any) -> None:
         self.sequences = find_sequences(batch)
         self._is_packed = batch.segment_ids is not None
         self._num_rows, self._padded_len = batch.ids.shape
@@ -34,7 +35,7 @@ class UncachedContext(Context):
             differentiable=True,
             is_real=self.sequences.is_real.ravel(),
             replayed_experts=_replayed_experts(batch),
-            intermediates=intermediates,
+            **fields,
         )
 
     def attend(self, qkv: jax.Array, layer: int, sinks: jax.Array | None = None) -> jax.Array:
@@ -68,7 +69,7 @@ class UncachedContext(Context):
         return rearrange(attended, "row t head dim -> (row t) head dim")
 
     def with_state(self, layer: int, name: str, update: StateUpdate) -> jax.Array:
-        """Every row is a new prompt, whose state is thrown away."""
+        """Runs every row as a new prompt, and throws its state away."""
         spec = self.config.layer_specs[layer].mixer.cache
         assert isinstance(spec, RecurrentCacheSpec)
         [state] = [state for state in spec.states if state.name == name]
@@ -96,7 +97,7 @@ def _attention_of(config: ModelConfig, layer: int) -> AttentionConfig:
 
 
 def _shared_keys_and_values(config: ModelConfig, num_tokens: int) -> dict[int, jax.Array]:
-    """Room for [tokens, 2 * kv_heads, head_dim], by layer that later ones read."""
+    """Returns zeros of [tokens, 2 * kv_heads, head_dim] for each layer whose keys and values later layers read."""
     sources = [spec.source for spec in config.cache_groups.kinds if isinstance(spec, SharedCacheSpec)]
     layers = {source: _attention_of(config, source) for source in sources}
     return {at: jnp.zeros((num_tokens, 2 * one.num_kv_heads, one.head_dim), one.dtype) for at, one in layers.items()}

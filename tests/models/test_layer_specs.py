@@ -14,8 +14,11 @@ from jax_runner.models.decoder import Decoder
 from jax_runner.models.layers.axes import axis
 from jax_runner.models.layers.linear import Linear
 from jax_runner.models.layers.mlp import MLPSpec
+from jax_runner.models.layers.spec import ResidualSpec
 from jax_runner.models.loading.pieces import pieces_of
 from jax_runner.models.loading.weights import abstract_model
+from jax_runner.models.model import named_weights
+from jax_runner.models.stacks import DecoderLayer, build_options
 from jax_runner.runner.step.cache_groups import CacheGroups
 from tests.support.helpers import ROOT, TOLERANCE, assert_idle, generate, greedy
 
@@ -147,6 +150,13 @@ def test_a_draft_model_with_pages_of_two_shapes_is_refused(make_llm):
     model = make_model(UNEVEN)
     with pytest.raises(ValueError, match="draft model's layers must all have the same num_kv_heads and head_dim"):
         make_llm(model, speculative_config={"model": model, "num_speculative_tokens": 2})
+
+
+def test_a_layer_takes_its_norms_and_its_residual_from_its_spec_alone():
+    config = make_config([WIDE], [16])
+    spec = dataclasses.replace(config.layer_specs[0], residual=ResidualSpec(output_norms=True, has_layer_scalar=True))
+    plain, changed = (named_weights(DecoderLayer(one, build_options(config))) for one in (*config.layer_specs, spec))
+    assert changed.keys() - plain.keys() == {"mixer_output_norm.weight", "mlp_output_norm.weight", "layer_scalar"}
 
 
 def test_feed_forwards_must_match_the_layers():

@@ -6,7 +6,7 @@ import pytest
 
 from jax_runner.attention import AttentionConfig
 from jax_runner.config.engine import EngineConfig
-from jax_runner.models.cache_spec import PagedCacheSpec
+from jax_runner.models.cache_spec import PagedCacheSpec, StateSpec
 from jax_runner.runner.memory import sizing
 from jax_runner.runner.step.cache_groups import CacheGroups
 from tests import reference
@@ -22,6 +22,32 @@ def test_groups_are_cut_into_few_tables_with_little_waste(sliding, full, depth, 
     layers = [AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=8, sliding_window=size) for size in (4, None)]
     groups = CacheGroups(tuple(map(PagedCacheSpec, layers)), (sliding, full))
     assert (groups.depth, len(groups.windows)) == (depth, tables)
+
+
+@dataclasses.dataclass(frozen=True)
+class NamedParts(PagedCacheSpec):
+    widths: tuple[tuple[str, int], ...]
+
+    @property
+    def parts(self):
+        return tuple(StateSpec(name, (16, width), "bfloat16") for name, width in self.widths)
+
+
+def pool_shapes(*groups):
+    """Of a pool of 10 pages, for groups of two layers each."""
+    layer = AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=8)
+    specs = tuple(NamedParts(layer, tuple(widths.items())) for widths in groups)
+    pool = CacheGroups(specs, (2,) * len(specs)).cache_shapes(10, num_slots=1).pages
+    return {name: part.shape for name, part in pool.items()}
+
+
+def test_the_pool_has_the_parts_that_the_specs_name():
+    assert pool_shapes({"latent": 72}) == {"latent": (20, 16, 72)}
+    # The second group's two layers take the room of one of the first's, so the pool is one layer deep.
+    wide, half = {"keys": 24, "values": 16}, {"keys": 12, "values": 8}
+    assert pool_shapes(wide, half) == {"keys": (10, 16, 24), "values": (10, 16, 16)}
+    with pytest.raises(ValueError, match="need the same parts in one ratio"):
+        pool_shapes(wide, {"keys": 16, "values": 24})
 
 
 @pytest.mark.parametrize(

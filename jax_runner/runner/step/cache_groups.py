@@ -49,7 +49,7 @@ class PageLocation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CacheGroups:
-    """Layers with equal cache specs form a group.
+    """The layout of a model's cache. Layers with equal cache specs form a group.
 
     All paged groups share one pool, so that memory goes where the requests need it. That takes pages of one size. So
     the pool is [depth, pages] cells, and each group is cut into page tables whose layers fill `depth` cells.
@@ -66,9 +66,9 @@ class CacheGroups:
     """
 
     specs: tuple[CacheSpec, ...]  # with page size and backend
-    sizes: tuple[int, ...]  # layers
+    sizes: tuple[int, ...]  # each group's number of layers
     context_size: int = 1  # devices that a context is dealt out among; the specs are those of their kernels
-    borrowed: BorrowedTable | None = None  # None: it has tables of its own
+    borrowed: BorrowedTable | None = None  # None: the model has tables of its own
 
     @classmethod
     def of(
@@ -99,7 +99,7 @@ class CacheGroups:
 
     @functools.cached_property
     def encoder_only(self) -> EncoderOnlyCacheSpec | None:
-        """A model that has this group has no other."""
+        """The spec of a bidirectional model's only group, or None for any other model."""
         return next((spec for spec in self.specs if isinstance(spec, EncoderOnlyCacheSpec)), None)
 
     @property
@@ -121,7 +121,7 @@ class CacheGroups:
 
     @functools.cached_property
     def strides(self) -> dict[int, int]:
-        """By paged group, the layers in a cell."""
+        """For each paged group, how many of its layers a cell holds."""
         if self.borrowed is not None:
             return dict.fromkeys(self.paged, self.borrowed.stride)
         page_sizes = {group: sum(_part_sizes(spec).values()) for group, spec in self.paged.items()}
@@ -134,7 +134,7 @@ class CacheGroups:
 
     @functools.cached_property
     def depth(self) -> int:
-        """The greatest that fills full attention's tables, whose pages grow with the context; else 1, which may not."""
+        """The pool's depth: the greatest that fills full attention's tables and nearly fills the others, or 1."""
         if self.borrowed is not None:
             return -(-sum(self.sizes) // self.borrowed.stride)
 
@@ -147,7 +147,7 @@ class CacheGroups:
 
     @functools.cached_property
     def table_groups(self) -> tuple[int, ...]:
-        """By table."""
+        """Each table's group."""
         return tuple(
             group for group, stride in self.strides.items() for _ in range(0, self.sizes[group], self.depth * stride)
         )
@@ -158,12 +158,12 @@ class CacheGroups:
 
     @property
     def windows(self) -> tuple[int | None, ...]:
-        """By table."""
+        """Each table's sliding window, or None where it keeps the whole context."""
         windows = [self.paged[group].sliding_window for group in self.table_groups]
         return tuple(window and window * self.context_size for window in windows)
 
     def locate(self, group: int, index: Any, pool_len: int) -> PageLocation:
-        """Of a group's layer. `pool_len` is the number of pages that the group sees."""
+        """Finds the pages of a group's layer. `pool_len` is the number of pages that the group sees."""
         stride = self.strides[group]
         table = None
         if self.borrowed is not None:

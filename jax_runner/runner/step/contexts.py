@@ -1,16 +1,15 @@
-"""The context that the engine gives a model: it takes each layer to its cache, and to the kernels."""
+"""The contexts that the engine gives a model. They take each layer to its cache, and to the kernels."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ...attention import AttentionMetadata, PagedCache, paged_attention, plan_attention
+from ...attention import AttentionMetadata, PagedCache, build_metadata, paged_attention, plan_attention
 from ...attention.paged.context_parallel import context_parallel_attention, plan_context_parallel
 from ...models.config import ModelConfig
-from ...models.context import Context, Intermediates, RecurrentBatch, StateUpdate
+from ...models.context import Context, RecurrentBatch, StateUpdate
 from .cache_groups import MAX_RECURRENT_PREFILLS, Cache, CacheGroups, as_pool
 
 _CONTEXT_AXIS = "context"
@@ -29,24 +28,13 @@ class CachedContext(Context):
         cache: Cache,
         metadata: AttentionMetadata,
         *,
-        positions: jax.Array,
+        positions: jax.Array,  # [tokens]
         num_slots: int,
-        unroll: bool,
-        backends: Mapping[Hashable, Any],
-        intermediates: Intermediates | None = None,
-        lora_mask: jax.Array | None = None,
-        cross_metadata: AttentionMetadata | None = None,
+        cross_metadata: AttentionMetadata | None = None,  # None: the model has no encoder
+        **fields: Any,  # `unroll`, and any of `Context`'s optional fields
     ) -> None:
-        super().__init__(
-            config,
-            positions,
-            cache,
-            unroll,
-            backends=backends,
-            is_real=jnp.arange(len(positions)) < metadata.query_starts[-1],
-            lora_mask=lora_mask,
-            intermediates=intermediates,
-        )
+        is_real = jnp.arange(len(positions)) < metadata.query_starts[-1]
+        super().__init__(config, positions, cache, is_real=is_real, **fields)
         self._groups = groups
         self._metadata = metadata
         self._num_slots = num_slots
@@ -104,3 +92,43 @@ class CachedContext(Context):
         """Returns the running layer's cache group, and its index there, which is traced in a scan."""
         group, index = self.config.cache_groups.place_of(layer)
         return group, index + self.running_layer.offset
+
+
+class BidirectionalContext(Context):
+    """One step of an encoder. The kernels read pages, so the cache is one layer's worth, which each overwrites."""
+
+    cache: PagedCache
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        groups: CacheGroups,
+        seq_lens: jax.Array,  # [sequences] 0 on padding
+        *,
+        num_tokens: int,
+        max_seq_len: int,
+        **fields: Any,  # `unroll`, and any of `Context`'s optional fields
+    ) -> None:
+        assert groups.encoder_only is not None
+        attention = groups.encoder_only.attention
+        page_size = attention.page_size
+        num_pages = num_tokens // page_size + len(seq_lens)  # each sequence's last may be part full
+        first_pages = jnp.cumulative_sum(-(-seq_lens // page_size), include_initial=True)[:-1]
+        entries = jnp.arange(-(-min(max_seq_len, num_tokens) // page_size))
+        metadata = build_metadata(
+            query_lens=seq_lens,
+            num_computed=jnp.zeros_like(seq_lens),
+            prompt_lens=seq_lens,
+            page_table=jnp.minimum(first_pages[:, None] + entries[None], num_pages - 1),
+            num_tokens=num_tokens,
+            page_size=page_size,
+            decode_query_len=0,
+        )
+        cache = PagedCache.zeros(attention, num_pages)
+        is_real = jnp.arange(num_tokens) < metadata.query_starts[-1]
+        super().__init__(config, metadata.positions, cache, is_real=is_real, **fields)
+        self._plan = plan_attention(attention, metadata)
+
+    def attend(self, qkv: jax.Array, layer: int, sinks: jax.Array | None = None) -> jax.Array:
+        output, self.cache, _ = paged_attention(self._plan.config, qkv, self.cache, self._plan, sinks=sinks)
+        return output
