@@ -19,7 +19,7 @@ class _Run(NamedTuple):
 
     module: Any
     first_layer: int
-    count: int = 1
+    num_layers: int = 1
     stack_size: int | None = None  # how many layers' weights the module has; None: they have no axis for layers
     first_index: int = 0  # of `first_layer` in the stack
 
@@ -55,7 +55,7 @@ def run_stacks(stacks: Sequence[Any], hidden: jax.Array, context: Context, *argu
 def _loop(runs: list[_Run], hidden: jax.Array, context: Context, arguments: tuple[Any, ...]) -> jax.Array:
     intermediates = context.intermediates
     for run in runs:
-        layers = range(run.first_layer, run.first_layer + run.count)
+        layers = range(run.first_layer, run.first_layer + run.num_layers)
         tapped = {tap: hidden for tap in intermediates.taps if tap in layers}
         carry, routings = _repeat(run, _Carry(hidden, context.cache, tapped, offset=0), context, arguments)
         hidden = carry.hidden
@@ -70,7 +70,7 @@ def _repeat(run: _Run, carry: _Carry, context: Context, arguments: tuple[Any, ..
     """Returns the last carry, and each layer's [tokens, top_k] routed experts or None if the layers have no experts."""
 
     def run_layer(carry: _Carry, module: Any) -> tuple[_Carry, jax.Array | None]:
-        offset = carry.offset if run.count > 1 else 0  # a checkpoint would trace even a constant
+        offset = carry.offset if run.num_layers > 1 else 0  # a checkpoint would trace even a constant
         if module is None:
             module = _slice_layer(run.module, run.first_index + offset, context)
         tapped = {
@@ -87,21 +87,21 @@ def _repeat(run: _Run, carry: _Carry, context: Context, arguments: tuple[Any, ..
     step: Any = run_layer
     if context.differentiable:
         # Only each layer's input is kept for a gradient, which computes the layer again.
-        step = jax.checkpoint(run_layer, prevent_cse=run.count == 1)
+        step = jax.checkpoint(run_layer, prevent_cse=run.num_layers == 1)
         # A carry can't change its type, and a trainer's weights may be wider than the config says.
         cache = jax.tree.map(lambda kept: kept.astype(jnp.promote_types(kept.dtype, carry.hidden.dtype)), carry.cache)
         carry = carry._replace(cache=cache)
 
-    if context.unroll or run.count == 1:
+    if context.unroll or run.num_layers == 1:
         routings = []
-        for _ in range(run.count):
+        for _ in range(run.num_layers):
             carry, expert_ids = step(carry, run.module if run.stack_size is None else None)
             routings.append(expert_ids)
         return carry, None if routings[0] is None else routings
     # To scan a part of a stack, XLA would copy that part. So each such layer slices its weights from the whole.
     has_stack_readers = any(map(_reads_stack, jax.tree.leaves(run.module, _reads_stack)))
-    scans_weights = run.count == run.stack_size and (context.differentiable or not has_stack_readers)
-    return lax.scan(step, carry._replace(offset=jnp.int32(0)), run.module if scans_weights else None, run.count)
+    scans_weights = run.num_layers == run.stack_size and (context.differentiable or not has_stack_readers)
+    return lax.scan(step, carry._replace(offset=jnp.int32(0)), run.module if scans_weights else None, run.num_layers)
 
 
 def _reads_stack(node: Any) -> bool:

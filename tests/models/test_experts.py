@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from jax_runner import LoRARequest
 from jax_runner.diagnostics.inspect.inspection import decode_step_bytes
-from jax_runner.models.layers import experts
+from jax_runner.models.layers import moe
 from jax_runner.models.loading.weights import abstract_model
 from tests import reference
 from tests.models.test_families import resolve
@@ -120,14 +120,14 @@ def test_an_expert_that_gets_no_token_is_never_read(make_llm):
 
 @pytest.mark.slow
 def test_padding_reaches_no_expert(make_llm, monkeypatch):
-    real = experts.apply_experts
+    real = moe.apply_experts
     counts = []
 
     def counting(backend, inputs, expert_ids, *others):
         counts.append((len(expert_ids), int((expert_ids >= 0).sum())))
         return real(backend, inputs, expert_ids, *others)
 
-    monkeypatch.setattr(experts, "apply_experts", counting)
+    monkeypatch.setattr(moe, "apply_experts", counting)
     generate(make_llm("qwen3-moe", enforce_eager=True), [[1, 2, 3, 4, 5]], greedy(max_tokens=2))
     assert counts == [(32, 5 * 3)] * 2 + [(32, 3)] * 2
 
