@@ -1,4 +1,4 @@
-"""Ragged, paged attention. It imports nothing from the rest of the package; docs/attention.md shows it alone."""
+"""Ragged, paged attention, which needs no model and no engine. docs/kernels.md shows how to call it alone."""
 
 from .metadata import AttentionMetadata, build_metadata
 from .paged.cache import PagedCache

@@ -18,7 +18,7 @@ MAX_DECODE_QUERY_LEN = 8
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AttentionMetadata:
-    """Requests' tokens lie end to end in one array. A request with no tokens is padding."""
+    """A batch whose requests' tokens lie end to end in one array. A request with no tokens is padding."""
 
     query_starts: jax.Array  # [reqs + 1] first token of each request; the last entry counts the real tokens
     seq_lens: jax.Array  # [reqs] cached tokens plus this step's; 0 on padding
@@ -48,16 +48,16 @@ class AttentionMetadata:
 
     @property
     def context_lens(self) -> jax.Array:
-        """[reqs] how many keys each request has."""
+        """[reqs] the number of keys that each request attends to."""
         return self.seq_lens if self.encoder_seq_lens is None else self.encoder_seq_lens
 
     def attending_lens(self) -> jax.Array:
-        """[reqs] tokens in this step. A request with no keys counts as padding, since a task needs a tile."""
+        """Returns [reqs] tokens in this step. A request with no keys counts as padding, since a task needs a tile."""
         query_lens = jnp.diff(self.query_starts)
         return query_lens if self.encoder_seq_lens is None else jnp.where(self.encoder_seq_lens > 0, query_lens, 0)
 
     def with_table_rows(self, table_rows: jax.Array) -> "AttentionMetadata":
-        """The same step, for layers whose pages are in other rows of the table."""
+        """Returns the same step's metadata for layers whose pages are in other rows of the table."""
         pages = self.page_table[table_rows[self.token_reqs], self.positions // self.page_size]
         cache_slots = jnp.where(
             self.cache_slots == NO_CACHE_SLOT, NO_CACHE_SLOT, pages * self.page_size + self.positions % self.page_size
@@ -128,7 +128,7 @@ def _check(
     decode_query_len: int,
     mixed: bool,
 ) -> None:
-    """Kernels trust their metadata. Values that are still on the host cost nothing to check."""
+    """Checks lengths that are still on the host, where that costs nothing. Kernels trust their metadata."""
     lens, computed, prompts = map(np.asarray, (query_lens, num_computed, prompt_lens))
     rows = np.arange(lens.size) if table_rows is None else np.asarray(table_rows)
     encoded = np.ones(lens.size) if encoder_seq_lens is None else np.asarray(encoder_seq_lens)

@@ -5,13 +5,16 @@ import jax.numpy as jnp
 
 
 def segment_ids(starts: jax.Array, index: jax.Array) -> jax.Array:
-    """For each index, the `i` with `starts[i] <= index < starts[i + 1]`, or the last one."""
+    """Returns for each index the `i` with `starts[i] <= index < starts[i + 1]`, or the last `i` if there is none."""
     # The default method is a loop, which would be several launches on a GPU.
     return jnp.searchsorted(starts[1:-1], index, side="right", method="compare_all").astype(jnp.int32)
 
 
 def expand_counts(counts: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
-    """[length] each item's request and its index there. Past the end, the index is at least that request's count."""
+    """Lays `counts[req]` items of each request end to end, and returns [length] their requests and indices there.
+
+    Past the last item, an index is at least its request's count.
+    """
     starts = jnp.cumulative_sum(counts, include_initial=True, dtype=jnp.int32)
     items = jnp.arange(length, dtype=jnp.int32)
     reqs = segment_ids(starts, items)

@@ -12,7 +12,7 @@ from .config import AttentionConfig
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PagedCache:
-    """All layers share one flat pool: a loop over layers can carry that in place, but would copy a stack.
+    """The keys and values of all layers, in flat pools: a loop over layers carries those in place, but copies a stack.
 
     The arrays have the config's `cache_dtype`.
     """
@@ -23,18 +23,18 @@ class PagedCache:
 
     @classmethod
     def zeros(cls, config: AttentionConfig, num_pages: int, num_layers: int = 1, device: Any = None) -> "PagedCache":
-        """With no device, JAX's default one."""
+        """Allocates an empty cache, on JAX's default device unless one is given."""
         shape = (num_layers * num_pages, config.num_kv_heads, config.page_size, config.head_dim)
         keys, values = (jnp.zeros(shape, config.cache_dtype, device=device) for _ in range(2))
         return cls(keys, values, num_layers)
 
     def first_page(self, layer: jax.Array | int) -> jax.Array:
-        """What to add to a page id to find that layer's part of the page."""
+        """Returns what to add to a page id to find that layer's part of the page."""
         return jnp.asarray(layer, jnp.int32) * (self.keys.shape[0] // self.num_layers)
 
 
 def addressable_size(config: AttentionConfig, size: int) -> int:
-    """The most elements, up to `size`, that the keys of a pool can have with this backend.
+    """Returns the most elements, up to `size`, that the keys of a pool can have with this backend.
 
     Pallas addresses an array of up to 4 GiB by signed 32-bit offsets in Triton. Past 2 GiB, those of bytes overflow.
     """

@@ -5,8 +5,9 @@ import math
 
 import jax.numpy as jnp
 
+from ..kernels.backends import GPUS, KernelBackend
 from .rope import Rope
-from .tiles import GPUS, Tiles, default_tiles
+from .tiles import Tiles, default_tiles
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,7 @@ class AttentionConfig:
 
     @property
     def cache_dtype(self) -> str:
-        """The pool's type. An FP8 pool holds its codes as bytes; fp8.py says why."""
+        """The pool's type. An FP8 pool holds its codes as bytes, for the reasons in fp8.py."""
         return "uint8" if self.has_fp8_cache else self.dtype
 
     @property
@@ -71,3 +72,14 @@ class AttentionConfig:
     @property
     def chosen_tiles(self) -> Tiles:
         return self.tiles or default_tiles(self.backend, self.gpu, self.head_dim, self.has_fp8_cache)
+
+    def with_backend(self, backend: KernelBackend) -> "AttentionConfig":
+        gpu = backend.gpu or self.gpu  # the interpreter takes a GPU's tiles too
+        return dataclasses.replace(
+            self, backend=backend.name, gpu=gpu, num_sms=backend.num_sms, interpret=backend.interpret
+        )
+
+
+def configure(config: AttentionConfig, name: str, capability: str | None) -> AttentionConfig:
+    """Returns the config with exactly this backend, untried. `plan_attention` refuses one that doesn't fit."""
+    return config.with_backend(KernelBackend.for_capability(name, capability))

@@ -1,6 +1,6 @@
-"""Attention over a context whose tokens are dealt out among n devices: position p lies on device p mod n.
+"""Attention over a context whose tokens are interleaved on n devices: position p lies on device p mod n.
 
-It runs inside `shard_map`, on the ordinary kernels. The queries at p, p + n, p + 2n and so on see one more local key
+This runs inside `shard_map`, on the ordinary kernels. The queries at p, p + n, p + 2n and so on see one more local key
 each, which is plain causal attention. So each request becomes n shorter ones, and the devices' results are merged by
 their log-sum-exps. A head's sink joins only that merge, so it counts once.
 
@@ -28,12 +28,15 @@ from .layer import check_sinks, plan_attention
 class ContextParallelPlan:
     metadata: AttentionMetadata
     cos_sin: jax.Array
-    local: AttentionPlan  # of the shorter requests
-    places: jax.Array  # [tokens] each token's row among theirs; out of range if it sees no local key
+    local: AttentionPlan  # the plan of the shorter requests
+    places: jax.Array  # [tokens] each token's row in `local`; out of range if it sees no local key
 
 
 def kernel_config(config: AttentionConfig, size: int) -> AttentionConfig:
-    """From one device's layer. Any `size` tokens in a row have one on each device, so a window must be a multiple."""
+    """Returns the config that the kernels run with, given that of one device's layer and the number of devices.
+
+    Any `size` tokens in a row have one on each device, so a window must be a multiple of `size`.
+    """
     _check_causal(config)
     if (window := config.sliding_window) is not None and window % size:
         raise ValueError(f"decode_context_parallel_size={size} must divide the sliding window, {window}")
@@ -89,7 +92,7 @@ def context_parallel_attention(
     sinks: jax.Array | None = None,  # [this device's heads]
     write_cache: bool = True,
 ) -> tuple[jax.Array, PagedCache]:
-    """As `paged_attention`, for this device's query heads. All devices on the axis have the same keys and values."""
+    """Runs `paged_attention` for this device's query heads. All devices on the axis have the same keys and values."""
     backend = get_backend(config.backend)
     first_page = cache.first_page(layer)
     metadata = plan.metadata

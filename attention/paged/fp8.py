@@ -1,8 +1,8 @@
 """Converts to and from the codes of an FP8 cache by their bits, for any device.
 
 A code is a float8_e4m3fn: a sign, four bits of exponent with a bias of 7, and three of mantissa. It has no infinity.
-Pools hold the codes as uint8: XLA's CPU backend would widen a whole float8 pool to write one token, and Triton has no
-such type on Ampere.
+Pools hold the codes as uint8: XLA's CPU backend would convert a whole float8 pool to write one token, and Triton has no
+such type on Ampere. A step reads its own keys and values from the cache too, so chunking changes no result.
 """
 
 import jax
@@ -19,17 +19,17 @@ _DROPPED_BITS = 20  # of a float32's mantissa
 
 
 def to_cache(config: AttentionConfig, values: jax.Array) -> jax.Array:
-    """Rounds once, to what the pool holds."""
+    """Rounds values once, to the type that the pool holds."""
     return encode(values) if config.has_fp8_cache else values.astype(config.dtype)
 
 
 def from_cache(config: AttentionConfig, stored: jax.Array) -> jax.Array:
-    """In float32."""
+    """Returns the pool's values in float32."""
     return decode(stored) if config.has_fp8_cache else stored.astype(jnp.float32)
 
 
 def encode(values: jax.Array) -> jax.Array:
-    """Rounds to nearest even, and saturates. NaN stays NaN."""
+    """Returns the values' codes. It rounds to nearest even and saturates, and NaN stays NaN."""
     values = values.astype(jnp.float32)
     magnitude = jnp.minimum(jnp.abs(values), LARGEST)
     bits = _bits(magnitude)
@@ -44,7 +44,7 @@ def encode(values: jax.Array) -> jax.Array:
 
 
 def decode(codes: jax.Array) -> jax.Array:
-    """In float32. The fields go through a float16's, whose subnormals no device flushes to zero."""
+    """Returns the codes' values in float32. They go through float16, whose subnormals no device flushes to zero."""
     codes = codes.astype(jnp.uint16)
     magnitude = codes & _NAN
     bits = ((codes & _SIGN) << 8) | (magnitude << 7)

@@ -1,4 +1,4 @@
-"""Deals a list of work out among a kernel's persistent blocks.
+"""Divides a list of work among a kernel's persistent blocks.
 
 A block takes its entries in turns. Each entry is taken once for each group of heads, by neighbouring blocks at about
 the same time, so that they find each other's pages in the L2 cache.
@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ..kernels.pallas import largest_divisor
 from .work import DecodeWork, PrefillWork
 
 MAX_BLOCKS_PER_SM = 2
 
 
 class PrefillGrid(NamedTuple):
-    """Blocks take entries in rounds, which go back and forth. The list is sorted by cost, so that evens them out."""
+    """Blocks that take entries in rounds, back and forth. The list is sorted by cost, so their loads even out."""
 
     num_blocks: int
     num_head_groups: int
@@ -26,13 +27,13 @@ class PrefillGrid(NamedTuple):
         return cls(min(max_blocks, len(work.blocks.reqs) * num_head_groups), num_head_groups)
 
     def turns(self, work: PrefillWork, block: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The block's first turn, and the end of its turns."""
+        """Returns the start and the end of the block's turns."""
         num_full_rounds, num_left = _divmod(work.num_used[0] * self.num_head_groups, self.num_blocks)
         has_last_turn = self._place(block, num_full_rounds) < num_left
         return jnp.int32(0), jnp.where(has_last_turn, num_full_rounds + 1, num_full_rounds)
 
     def take(self, block: jax.Array, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """An entry of the list, and a group of heads."""
+        """Returns the entry of the list and the group of heads that the block takes in this turn."""
         return _divmod(turn * self.num_blocks + self._place(block, turn), self.num_head_groups)
 
     def _place(self, block: jax.Array, turn: jax.Array) -> jax.Array:
@@ -40,40 +41,38 @@ class PrefillGrid(NamedTuple):
 
 
 class DecodeGrid(NamedTuple):
-    """Each share of the contexts has its own blocks, which divide the groups of heads among them."""
+    """Blocks for each partition of the contexts, which divide the groups of heads among them."""
 
-    num_shares: int
-    blocks_per_share: int
+    num_partitions: int
+    blocks_per_partition: int
     groups_per_block: int
 
     @classmethod
     def fit(cls, max_blocks: int, num_head_groups: int) -> "DecodeGrid":
-        blocks_per_share = largest_divisor(num_head_groups, max_blocks)
-        return cls(max_blocks // blocks_per_share, blocks_per_share, num_head_groups // blocks_per_share)
+        blocks_per_partition = largest_divisor(num_head_groups, max_blocks)
+        return cls(max_blocks // blocks_per_partition, blocks_per_partition, num_head_groups // blocks_per_partition)
 
     @property
     def num_blocks(self) -> int:
-        return self.num_shares * self.blocks_per_share
+        return self.num_partitions * self.blocks_per_partition
 
     def turns(self, work: DecodeWork, block: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The block's first turn, and the end of its turns."""
-        share, _ = _divmod(block, self.blocks_per_share)
-        return work.first_splits[share] * self.groups_per_block, work.first_splits[share + 1] * self.groups_per_block
+        """Returns the start and the end of the block's turns."""
+        partition, _ = _divmod(block, self.blocks_per_partition)
+        return work.first_splits[partition] * self.groups_per_block, work.first_splits[
+            partition + 1
+        ] * self.groups_per_block
 
     def take(self, block: jax.Array, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """An entry of the list, and a group of heads."""
-        _, place = _divmod(block, self.blocks_per_share)
+        """Returns the entry of the list and the group of heads that the block takes in this turn."""
+        _, place = _divmod(block, self.blocks_per_partition)
         split, own_group = _divmod(turn, self.groups_per_block)
-        return split, own_group * self.blocks_per_share + place
+        return split, own_group * self.blocks_per_partition + place
 
 
 type Grid = PrefillGrid | DecodeGrid
 
 
-def largest_divisor(number: int, most: int) -> int:
-    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)
-
-
 def _divmod(count: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """Without the corrections for negative numbers that `//` and `%` would put in a kernel."""
+    """Divides without the corrections for negative numbers that `//` and `%` would put in a kernel."""
     return lax.div(count, jnp.int32(divisor)), lax.rem(count, jnp.int32(divisor))

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ..kernels.backends import GPUS, unsupported_reason
 from ..metadata import AttentionMetadata
 from .backend import AttentionPlan, QueryBuffer, get_backend
 from .cache import PagedCache, addressable_size
 from .config import AttentionConfig
-from .tiles import GPUS
 
 
 class Attended(NamedTuple):
-    """Rows of padding mean nothing."""
+    """The results of `paged_attention`. Rows of padding mean nothing."""
 
     output: jax.Array  # [tokens, heads, head_dim]
     cache: PagedCache
@@ -26,8 +26,8 @@ def plan_attention(config: AttentionConfig, metadata: AttentionMetadata) -> Atte
     """Prepares a step, once for all the layers that have this config."""
     backend = get_backend(config.backend)
     capability = None if config.interpret else GPUS[config.gpu].capability
-    if objection := backend.unsupported(config, capability):
-        raise ValueError(f"the {config.backend} backend {objection}")
+    if reason := unsupported_reason(__package__, config, config.backend, capability):
+        raise ValueError(f"the {config.backend} backend {reason}")
     if config.is_causal and metadata.encoder_seq_lens is not None:
         raise ValueError("encoder_seq_lens needs a config with is_causal=False")
     return AttentionPlan(config, metadata, config.rope.cos_sin(metadata.positions), backend.plan_work(config, metadata))

@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """With n frequencies, dimension i rotates with i + n, and the dimensions from 2n on pass through."""
+    """A rotary embedding. With n frequencies, dimension i rotates with i + n, and those from 2n on pass through."""
 
     frequencies: tuple[float, ...] = ()  # radians per position
     scale: float = 1.0  # multiplies cos and sin
@@ -36,7 +36,7 @@ class Rope:
         return np.iinfo(np.int32).max if self.long_threshold is None else self.long_threshold
 
     def cos_sin(self, positions: jax.Array) -> jax.Array:
-        """[lists, tokens, 2, pairs] cos and sin by the short list, and by the long one if there is one.
+        """Returns [lists, tokens, 2, pairs] cos and sin for the short frequencies, and for any long ones.
 
         A step computes these once. Each layer's kernel then picks a list per token, from `prompt_lens`.
         """
@@ -46,11 +46,9 @@ class Rope:
         angles = positions.astype(jnp.float32)[None, :, None] * np.array(lists, np.float32)[:, None]
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=2) * self.scale
 
-    turns = cos_sin  # its name in the first release
-
 
 def rotate(rope: Rope, heads: jax.Array, cos_sin: jax.Array, prompt_lens: jax.Array) -> jax.Array:
-    """[tokens, heads, head_dim], by the list that each token's prompt length selects."""
+    """Rotates [tokens, heads, head_dim] by the frequencies that each token's prompt length selects."""
     is_long = prompt_lens > rope.longest_short_prompt
     cos, sin = jnp.split(jnp.where(is_long[:, None, None], cos_sin[-1], cos_sin[0]), 2, axis=1)
     first, second, rest = jnp.split(heads.astype(jnp.float32), [rope.num_pairs, 2 * rope.num_pairs], axis=-1)

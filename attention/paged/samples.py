@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..kernels.trial import TOLERANCES
 from ..metadata import AttentionMetadata, build_metadata
 from .cache import PagedCache
 from .config import AttentionConfig
@@ -37,7 +38,7 @@ def decoding(seq_len: int, query_len: int = 1, prompt_len: int = 1) -> SampleReq
 
 
 class Outcome(NamedTuple):
-    """In float64."""
+    """A step's results in float64."""
 
     output: np.ndarray  # [real tokens, heads, head_dim]
     lse: np.ndarray  # [real tokens, heads]
@@ -55,7 +56,7 @@ def plan_and_attend(
     metadata: AttentionMetadata,
     sinks: jax.Array | None,
 ) -> Attended:
-    """One program, as an engine's step is, and so one CUDA graph."""
+    """Plans and attends in one program, and so in one CUDA graph, as an engine's step does."""
     plan = plan_attention(config, metadata)
     return paged_attention(config, qkv, cache, plan, layer, sinks=sinks, write_cache=write_cache, return_lse=return_lse)
 
@@ -71,7 +72,7 @@ class Sample:
         write_cache: bool = True,
         encoder_lens: Sequence[int] | None = None,  # each row's keys; None: self-attention
     ) -> None:
-        """The first two rows start with the same `shared_pages` pages.
+        """Draws a batch whose first two rows start with the same `shared_pages` pages.
 
         Without `write_cache`, `qkv` holds only queries, and the pool has the step's keys and values already, or the
         encoder's.
@@ -113,7 +114,7 @@ class Sample:
                 num_cached = row.computed if write_cache else self.context_lens[req]
                 where = self.slots(req, np.arange(self.first_seen(row), num_cached))
                 self.pool[where] = self.stored(rng.normal(size=self.pool[where].shape))
-        # From a small part of a short context's weight to most of a long one's.
+        # The sinks range from a small part of a short context's weight to most of a long one's.
         self.sinks = self.rounded(rng.permutation(np.linspace(7, 0, config.num_heads))) if config.has_sinks else None
 
     def first_seen(self, row: SampleRequest) -> int:
@@ -123,7 +124,7 @@ class Sample:
         return array.astype(jnp.dtype(self.config.dtype)).astype(np.float64)
 
     def stored(self, array: np.ndarray) -> np.ndarray:
-        """Rounded as the cache is."""
+        """Rounds values as the cache does."""
         return self._in_cache_type(array).astype(np.float64)
 
     def _in_cache_type(self, array: np.ndarray) -> np.ndarray:
@@ -132,7 +133,7 @@ class Sample:
         return array.astype(jnp.dtype(self.config.dtype))
 
     def _redraw_near_ties(self, rng: np.random.Generator) -> None:
-        """A key that rotates to halfway between two FP8 values may rightly take either, and they are far apart."""
+        """Redraws the keys that rotate to halfway between two FP8 values, which may rightly round to either."""
         rope = self.config.rope
         key_heads = slice(self.config.num_heads, -self.config.num_kv_heads)
         for start, row in zip(self.starts, self.rows, strict=False):
@@ -150,7 +151,7 @@ class Sample:
                 first[is_near], second[is_near] = self.rounded(rng.normal(size=(2, is_near.sum())))
 
     def slots(self, req: int, positions: np.ndarray) -> Any:
-        """An index into the pool that gives [positions, 2, kv_heads, head_dim]."""
+        """Returns an index into the pool that gives [positions, 2, kv_heads, head_dim]."""
         entries, offsets = np.divmod(positions, self.config.page_size)
         return slice(None), LAYER * self.num_pages + self.table[self.table_rows[req], entries], slice(None), offsets
 
@@ -179,7 +180,7 @@ class Sample:
         return None if self.sinks is None else jax.device_put(self.sinks.astype(jnp.dtype(self.config.dtype)))
 
     def run(self, config: AttentionConfig, return_lse: bool = True, least_elements: int = 0) -> Outcome:
-        """With the sample's shape, and any backend. Without `return_lse`, the outcome's is empty.
+        """Runs the batch with a config of the sample's shape and any backend. Without `return_lse`, `lse` is empty.
 
         Layers of zeros go in front of the pool, so that it starts after `least_elements`.
         """
@@ -199,16 +200,12 @@ class Sample:
 
 
 def pool_values(pool: np.ndarray) -> np.ndarray:
-    """In float64, from a pool of any type."""
+    """Returns the values of a pool of any type, in float64."""
     return (pool.view(jnp.float8_e4m3fn) if pool.dtype == np.uint8 else pool).astype(np.float64)
 
 
-# Two units in the last place of a value near 1. For float32, what rounding does to angles of some hundred radians.
-TOLERANCES = {"bfloat16": 2**-6, "float16": 2**-9, "float32": 1e-4}
-
-
 def disagreement(found: Outcome, expected: Outcome, dtype: str) -> str | None:
-    """What differs by more than rounding, or None. The pool must keep its NaN, so padding wrote nothing."""
+    """Returns what differs by more than rounding, or None. The pool must keep its NaN, since padding writes nothing."""
     for name, ours, theirs in zip(Outcome._fields, found, expected, strict=True):
         is_close = np.isclose(ours, theirs, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype], equal_nan=name == "pool")
         if not is_close.all():

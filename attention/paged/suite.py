@@ -1,18 +1,29 @@
-"""The batches that every backend must get right. The tests and `jax-runner check` both run them."""
+"""The batches that every backend must get right.
+
+The tests and `jax-runner check` run `CASES`, and start-up `trials`.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from .config import AttentionConfig
+from ..kernels.backends import KernelBackend
+from ..kernels.trial import Trial
+from ..metadata import MAX_DECODE_QUERY_LEN, AttentionMetadata
+from .backend import get_backend
+from .config import AttentionConfig, configure
+from .layer import plan_attention
 from .rope import Rope
-from .samples import PADDING, Sample, SampleRequest, decoding
-from .selection import configure
+from .samples import PADDING, Outcome, Sample, SampleRequest, decoding, disagreement
 
 THRESHOLD = 100  # LongRoPE's
-HUGE_POOL = 2**31  # elements before the first that is used, to overflow a 32-bit index
+_TRIAL_TOKENS = 176
+_TRIAL_ENCODER_TOKENS = 320
+_TRIAL_ENCODER_LENS = (700, 70, 0, 411, 5)  # for `_trial_rows`: fewer keys than tokens so far, and more
 
 
 def long_rope(pairs: int) -> Rope:
@@ -27,7 +38,7 @@ class Case:
     rows: Sequence[SampleRequest]
     num_tokens: int
     shared_pages: int
-    num_sms: int | None  # None: the GPU's; a number pins how work is shared out
+    num_sms: int | None  # None: the GPU's; a number pins how work is divided
     write_cache: bool = True
     encoder_lens: Sequence[int] | None = None  # each row's keys; None: self-attention
 
@@ -54,7 +65,7 @@ def _case(
 
 
 def _bidirectional(prompt_lens: Sequence[int], num_tokens: int, **options: Any) -> Case:
-    """Whole prompts, as an encoder has them. A length of 0 is padding."""
+    """Returns a case of whole prompts, as an encoder has them. A length of 0 is padding."""
     rows = [SampleRequest(0, length, length) if length else PADDING for length in prompt_lens]
     return _case(rows, num_tokens, **{"rope": Rope(), "is_causal": False, **options})
 
@@ -74,7 +85,7 @@ _MIXED = [
     PADDING,
 ]
 _BRIEF = [decoding(200), SampleRequest(250, 11, 261), PADDING, decoding(9)]
-_CROWDED = [decoding(33), SampleRequest(500, 70, 570), decoding(700), PADDING, SampleRequest(0, 7, 7), decoding(130)]
+_MANY_TASKS = [decoding(33), SampleRequest(500, 70, 570), decoding(700), PADDING, SampleRequest(0, 7, 7), decoding(130)]
 _DRAFTS = [decoding(259, 8), decoding(9, 2), PADDING, decoding(130, 5)]
 _GEMMA_4: dict[str, Any] = {
     "head_dim": 512,
@@ -90,7 +101,7 @@ CASES = {
     ),
     "whole contexts of many tiles": _case([decoding(600), decoding(610)], 2, num_sms=1, page_size=64),
     "a context in 68 splits": _case([decoding(68 * 128)], 1, num_sms=34, num_heads=1, page_size=128, rope=Rope()),
-    "several tasks a block": _case(_CROWDED, 80, num_sms=1, num_heads=2),
+    "several tasks a block": _case(_MANY_TASKS, 80, num_sms=1, num_heads=2),
     "several tasks a block, with drafts": _case(_DRAFTS, 16, num_sms=2, num_heads=32, num_kv_heads=2),
     "shared pages": _case([decoding(40), SampleRequest(32, 9, 41)], 16, shared_pages=2),
     "drafts": _case(_DRAFTS, 32, num_heads=5),
@@ -114,11 +125,11 @@ CASES = {
     "sinks and a score cap, only reading": _case(
         [*_BRIEF, decoding(259, 5)], 32, write_cache=False, num_heads=6, num_kv_heads=2, has_sinks=True, score_cap=1.5
     ),
-    "sinks of a group of 8, in a window": _case(_CROWDED, 80, num_heads=8, has_sinks=True, sliding_window=128),
+    "sinks of a group of 8, in a window": _case(_MANY_TASKS, 80, num_heads=8, has_sinks=True, sliding_window=128),
     "sinks of a group of 16, with drafts": _case(_DRAFTS, 16, num_heads=16, head_dim=128, has_sinks=True),
     "head size 512": _case([*_BRIEF, decoding(70, 3)], 32, num_heads=2, **_GEMMA_4),
     "head size 512, several tasks a block": _case(
-        _CROWDED, 80, num_sms=1, num_heads=2, num_kv_heads=2, head_dim=512, rope=long_rope(128), sliding_window=100
+        _MANY_TASKS, 80, num_sms=1, num_heads=2, num_kv_heads=2, head_dim=512, rope=long_rope(128), sliding_window=100
     ),
     "head size 512, with drafts, only reading": _case(
         _DRAFTS, 16, write_cache=False, num_heads=18, page_size=64, has_sinks=True, score_cap=4.0, **_GEMMA_4
@@ -134,7 +145,7 @@ CASES = {
         [*_BRIEF, decoding(259, 5)], 32, is_causal=False, head_dim=128, has_sinks=True, score_cap=1.5
     ),
     # Some rows have fewer keys than tokens, and some are far past the end of their row of the table.
-    "cross-attention": _cross(_CROWDED, [300, 261, 1, 50, 3, 77], 80, num_heads=2, num_kv_heads=2),
+    "cross-attention": _cross(_MANY_TASKS, [300, 261, 1, 50, 3, 77], 80, num_heads=2, num_kv_heads=2),
     "cross-attention at tile and page edges": _cross(
         [decoding(40)] * 8, [1, 16, 17, 64, 65, 128, 129, 1500], 8, num_heads=2, num_kv_heads=2
     ),
@@ -167,3 +178,84 @@ CASES |= {
         "cross-attention",
     )
 }
+
+
+def trials(
+    config: AttentionConfig, backend: KernelBackend, decode_query_lens: Collection[int] = (1, MAX_DECODE_QUERY_LEN)
+) -> Iterator[Trial]:
+    """Yields a trial for each kernel that a layer with this config may run."""
+    for length in decode_query_lens:
+        yield AttentionTrial(config, backend, length)
+        if length and not config.is_causal:
+            yield CrossAttentionTrial(config, backend, length)
+    yield RotationTrial(config, backend, min(decode_query_lens))
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionTrial(Trial[AttentionConfig, Sample]):
+    decode_query_len: int
+
+    def samples(self) -> list[Sample]:
+        return trial_samples(self.shape, self.decode_query_len)
+
+    def run(self, sample: Sample, backend: KernelBackend) -> Outcome:
+        return sample.run(with_few_sms(self.shape.with_backend(backend)), return_lse=False)
+
+    def compare(self, found: Outcome, expected: Outcome) -> str | None:
+        return disagreement(found, expected, self.shape.dtype)
+
+    def placeholders(self, sample: Sample) -> Any:
+        return sample.inputs()
+
+
+class CrossAttentionTrial(AttentionTrial):
+    circumstance = ", in cross-attention"
+
+    def samples(self) -> list[Sample]:
+        rows = _trial_rows(self.shape, self.decode_query_len)
+        draw = functools.partial(Sample, self.shape, num_tokens=_TRIAL_TOKENS, write_cache=False)
+        return [
+            draw(rows[::step], seed=seed, encoder_lens=_TRIAL_ENCODER_LENS[::step]) for seed, step in enumerate((1, -1))
+        ]
+
+
+class RotationTrial(AttentionTrial):
+    """Tries the one kernel that differs in a layer that doesn't write the cache."""
+
+    circumstance = ", when it rotates queries alone"
+
+    def run(self, sample: Sample, backend: KernelBackend) -> Outcome:
+        qkv, _, metadata = sample.inputs()
+        queries = np.asarray(_rotate(self.shape.with_backend(backend), qkv, metadata)).astype(np.float64)
+        return Outcome(queries[: sample.starts[-1]], lse=np.empty(0), pool=np.empty(0))
+
+
+def with_few_sms(config: AttentionConfig) -> AttentionConfig:
+    """Returns the config with few SMs: a small batch gives a block several tasks, and a context is still split."""
+    return dataclasses.replace(config, num_sms=min(config.num_sms, 2 * config.num_kv_heads))
+
+
+def trial_samples(config: AttentionConfig, decode_query_len: int) -> list[Sample]:
+    """Returns two batches that share one program, and differ in their order, pages and values."""
+    rows = _trial_rows(config, decode_query_len)
+    num_tokens = _TRIAL_TOKENS if decode_query_len else _TRIAL_ENCODER_TOKENS
+    return [Sample(config, order, num_tokens, seed=seed) for seed, order in enumerate((rows, rows[::-1]))]
+
+
+def _trial_rows(config: AttentionConfig, decode_query_len: int) -> list[SampleRequest]:
+    if not decode_query_len:  # an encoder's whole prompts; the longest goes round the ring
+        return [SampleRequest(0, 20, 20), SampleRequest(0, 1, 1), PADDING, SampleRequest(0, 290, 290)]
+    long_prompt = min(config.rope.longest_short_prompt, 2**20) + 1
+    return [
+        decoding(700, decode_query_len),  # a split context
+        SampleRequest(20, 1, long_prompt),  # a one-token chunk
+        PADDING,
+        SampleRequest(300, 150, 450),  # several blocks of queries, over several turns of the ring
+        decoding(33, max(1, decode_query_len - 1)),  # a whole context, with fewer drafts
+    ]
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def _rotate(config: AttentionConfig, qkv: jax.Array, metadata: AttentionMetadata) -> jax.Array:
+    plan = plan_attention(config, metadata)
+    return get_backend(config.backend).rotate_queries(config, qkv[:, : config.num_heads], plan)

@@ -1,25 +1,20 @@
-"""How a Pallas block reads its tasks. Both dialects read scalars alike, so they share this."""
+"""Reads a Pallas block's tasks from the lists of work. Both dialects read scalars alike, so they share this."""
 
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-
-# Pallas would import this while it lowers its first kernel. That changes the key of every jit cache, so all that had
-# been compiled until then would be compiled again.
-import jax.experimental.pallas.fuser
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from ..kernels.pallas import Ref
 from .backend import AttentionPlan
 from .cache import PagedCache
 from .config import AttentionConfig
 from .grids import Grid
 from .work import WHOLE, DecodeWork, PrefillWork, window_start
-
-type Ref = Any  # a buffer or barrier inside a kernel; Pallas has no one public type for these
 
 LOG2_E = math.log2(math.e)
 INITIAL_ROW_MAX = -1e30  # finite, so that a row with nothing to see gets no NaN from inf - inf
@@ -77,12 +72,12 @@ class Task(NamedTuple):
 
     @property
     def counts_sinks(self) -> jax.Array:
-        """Of a context's splits, only the last does. So the merge needs to know nothing of them."""
+        """Whether the task adds the sinks. Only a context's last split does, so the merge needn't know of them."""
         return self.context_end == self.first_position + self.num_tokens
 
 
 def cap_scores(config: AttentionConfig, products: jax.Array) -> tuple[jax.Array, float]:
-    """From the products of queries and keys. The scores in base 2 are the first result times the second."""
+    """Applies the score cap to products of queries and keys. The scores in base 2 are the two results multiplied."""
     if config.score_cap is None:
         return products, config.score_scale * LOG2_E
     return jnp.tanh(products * (config.score_scale / config.score_cap)), config.score_cap * LOG2_E

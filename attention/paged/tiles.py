@@ -1,6 +1,6 @@
 """Tile sizes for the Pallas kernels, frozen per GPU.
 
-They follow from each GPU's shared memory and registers, and compile without spills. None has been timed:
+The sizes follow from each GPU's shared memory and registers, and compile without spills. None has been timed:
 `jax-runner check` tries others.
 """
 
@@ -21,26 +21,13 @@ class Tiles(NamedTuple):
     decode: Tile
 
 
-class Gpu(NamedTuple):
-    capability: str
-    num_sms: int
-
-
-GPUS = {
-    "t4": Gpu("7.5", 40),  # it has no tiles, since only the XLA backend runs on it
-    "a100": Gpu("8.0", 108),
-    "a6000": Gpu("8.6", 84),
-    "h100": Gpu("9.0", 132),
-    "b200": Gpu("10.0", 148),
-}
-
 # By the largest head size that they take.
 _MOSAIC = {
     128: Tiles(Tile(128, 128, 2), Tile(128, 64, 2)),  # two decode blocks fit an SM, and hide each other's start
     256: Tiles(Tile(64, 64, 2), Tile(64, 64, 2)),  # a second compute warpgroup would spill
     512: Tiles(Tile(64, 32, 2), Tile(64, 32, 2)),  # two warpgroups share the rows, and shared memory is full
 }
-_MOSAIC_FP8 = {  # the stages hold codes, and take the shared memory that the widened tiles leave
+_MOSAIC_FP8 = {  # the stages hold codes, and take the shared memory that the dequantized tiles leave
     96: Tiles(Tile(128, 128, 2), Tile(128, 64, 4)),
     128: Tiles(Tile(128, 128, 1), Tile(128, 64, 2)),
     256: Tiles(Tile(64, 64, 1), Tile(64, 64, 1)),
@@ -63,7 +50,7 @@ _TRITON_SMALL = {  # for 99 KiB of shared memory
     256: Tiles(Tile(64, 32, 2, warps=8), Tile(64, 32, 2)),
     512: Tiles(Tile(32, 16, 2, warps=8), Tile(32, 16, 2, warps=8)),
 }
-# Widening takes registers, so some of these have fewer rows.
+# Dequantizing takes registers, so some of these have fewer rows.
 _TRITON_LARGE_FP8 = {
     64: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 64, 3)),
     128: Tiles(Tile(128, 64, 3, warps=8), Tile(128, 32, 4)),
@@ -76,27 +63,16 @@ _TRITON_AMPERE_FP8 = {
     256: Tiles(Tile(32, 32, 2, warps=8), Tile(32, 32, 2)),
     512: Tiles(Tile(16, 32, 2, warps=8), Tile(16, 32, 2, warps=8)),
 }
-_TILES = {
-    ("mosaic", "h100"): _MOSAIC,
-    ("triton", "a100"): _TRITON_A100,
-    ("triton", "a6000"): _TRITON_SMALL,
-    ("triton", "h100"): _TRITON_LARGE,
-    ("triton", "b200"): _TRITON_LARGE,
-}
-_FP8_TILES = {
-    ("mosaic", "h100"): _MOSAIC_FP8,
-    ("triton", "a100"): _TRITON_AMPERE_FP8,
-    ("triton", "a6000"): _TRITON_AMPERE_FP8,
-    ("triton", "h100"): _TRITON_LARGE_FP8,
-    ("triton", "b200"): _TRITON_LARGE_FP8,
+_TILES = {  # for a cache in the config's type, and for an FP8 one
+    ("mosaic", "h100"): (_MOSAIC, _MOSAIC_FP8),
+    ("triton", "a100"): (_TRITON_A100, _TRITON_AMPERE_FP8),
+    ("triton", "a6000"): (_TRITON_SMALL, _TRITON_AMPERE_FP8),
+    ("triton", "h100"): (_TRITON_LARGE, _TRITON_LARGE_FP8),
+    ("triton", "b200"): (_TRITON_LARGE, _TRITON_LARGE_FP8),
 }
 
 
 def default_tiles(backend: str, gpu: str, head_dim: int, has_fp8_cache: bool = False) -> Tiles:
-    by_head_dim = (_FP8_TILES if has_fp8_cache else _TILES)[backend, gpu]
+    plain, fp8 = _TILES[backend, gpu]
+    by_head_dim = fp8 if has_fp8_cache else plain
     return next(tiles for largest, tiles in by_head_dim.items() if head_dim <= largest)
-
-
-def closest_gpu(capability: str) -> str:
-    """Whose tiles suit a GPU. The smallest do for one that isn't listed."""
-    return next((name for name, gpu in GPUS.items() if gpu.capability == capability), "a6000")

@@ -1,28 +1,16 @@
-"""What the scans of all mixers are compiled for."""
+"""What is fixed about a scan when it is compiled."""
 
-import dataclasses
 from typing import NamedTuple
 
+from ..kernels.backends import KernelBackend
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RecurrentBackend:
+
+class RecurrentBackend(KernelBackend):
     """How a scan is computed. The default is plain XLA, which loops up to the real counts of requests and chunks."""
-
-    name: str = "xla"
-    gpu: str | None = None  # a key of `paged.tiles.GPUS`; None: a CPU, where Pallas kernels are interpreted
-    differentiable: bool = False  # `jax.grad` can go through it
-
-    def __post_init__(self) -> None:
-        if self.differentiable and self.name != "xla":
-            raise ValueError(f"only the 'xla' recurrent backend is differentiable, not {self.name!r}")
-
-    @property
-    def interpret(self) -> bool:
-        return self.gpu is None and self.name != "xla"
 
     @property
     def has_static_loops(self) -> bool:
-        """A loop of unknown length has no gradient, and on a GPU the host would wait for its every turn."""
+        """Whether loops cover the whole bucket. One of unknown length has no gradient, and stalls a GPU's host."""
         return self.differentiable or self.gpu is not None
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..metadata import AttentionMetadata
-from .slots import read_states, write_states
+from .work import read_states, write_states
 
 
 @functools.partial(jax.jit, donate_argnames="pool")
@@ -19,17 +19,17 @@ def convolve(
     first_row: jax.Array | int,  # the layer's offset on slots
     positions: jax.Array | None = None,  # [tokens] in sequences that are packed into requests; None: none are
 ) -> tuple[jax.Array, jax.Array]:
-    """A causal convolution per channel, in float32, and the new pool."""
+    """Returns [tokens, channels] a causal convolution of each channel in float32, and the new pool."""
     starts = metadata.query_starts
     query_lens = jnp.diff(starts)
     kept = len(taps) - 1
-    # As a constant, it would make each layer's kernels differ, and XLA would compile them all.
+    # As a constant, `first_row` would make each layer's kernels differ, and XLA would compile them all.
     rows = lax.optimization_barrier(jnp.asarray(first_row, jnp.int32)) + metadata.table_rows
     history = read_states(pool, rows, metadata.seq_lens > query_lens).reshape(-1, inputs.shape[1])
     known = jnp.concatenate([history, inputs])
 
     def before(reqs: jax.Array, ends: jax.Array, distance: int) -> jax.Array:
-        """The input that lies this far before each request's `ends`th token of the step."""
+        """Returns the input that lies this far before each request's `ends`th token of the step."""
         index = ends - distance
         return known.at[index + jnp.where(index < 0, (reqs + 1) * kept, len(history) + starts[reqs])].get(mode="clip")
 

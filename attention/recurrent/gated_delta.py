@@ -28,12 +28,12 @@ class GatedDeltaConfig:
 
     @property
     def conv_channels(self) -> int:
-        """Queries, keys and values."""
+        """The channels of the queries, keys and values together."""
         return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
 
     @property
     def conv_state_shape(self) -> tuple[int, ...]:
-        """A request's last inputs."""
+        """The shape of the last inputs that a request keeps for the convolution."""
         return self.conv_len - 1, self.conv_channels
 
     @property
@@ -54,7 +54,7 @@ class GatedDeltaConfig:
 
 
 class DeltaInputs(NamedTuple):
-    """In float32. `ScanTokens` says what a token does with them."""
+    """A step's inputs in float32. `ScanTokens` gives the recurrence."""
 
     queries: jax.Array  # [tokens, key_heads, key_dim] L2-normalised and scaled
     keys: jax.Array  # [tokens, key_heads, key_dim] L2-normalised
@@ -72,5 +72,5 @@ def scan(
     max_prefills: int,  # the most requests that may be prefilling
     backend: RecurrentBackend = _PLAIN_XLA,
 ) -> tuple[jax.Array, jax.Array]:
-    """[tokens, value_heads, value_dim] in float32, and the new pool. A request that isn't prefilling has one token."""
+    """Returns [tokens, value_heads, value_dim] float32 outputs and the new pool. A decoding request has one token."""
     return run_scan(config.scan_shape, backend, ScanTokens(*inputs), pool, metadata, first_row, max_prefills)

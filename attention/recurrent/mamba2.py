@@ -35,7 +35,7 @@ class Mamba2Config:
 
     @property
     def conv_state_shape(self) -> tuple[int, ...]:
-        """A request's last inputs."""
+        """The shape of the last inputs that a request keeps for the convolution."""
         return self.conv_len - 1, self.conv_channels
 
     @property
@@ -55,7 +55,7 @@ class Mamba2Config:
 
 
 class ScanInputs(NamedTuple):
-    """In float32. A token does `state = exp(log_decay) * state + outer(values, keys)`, and gives `state @ queries`."""
+    """A step's inputs in float32. `ScanTokens` gives the recurrence."""
 
     values: jax.Array  # [tokens, heads, head_dim] x times the time step
     log_decay: jax.Array  # [tokens, heads] A times the time step
@@ -72,6 +72,6 @@ def scan(
     max_prefills: int,  # the most requests that may be prefilling
     backend: RecurrentBackend = _DIFFERENTIABLE,
 ) -> tuple[jax.Array, jax.Array]:
-    """[tokens, heads, head_dim] in float32, and the new pool. A request that is not prefilling has one token."""
+    """Returns [tokens, heads, head_dim] float32 outputs and the new pool. A decoding request has one token."""
     tokens = ScanTokens(inputs.queries, inputs.keys, inputs.values, inputs.log_decay, beta=None)
     return run_scan(config.scan_shape, backend, tokens, pool, metadata, first_row, max_prefills)

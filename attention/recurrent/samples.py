@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..kernels.backends import KernelBackend
 from ..metadata import AttentionMetadata, build_metadata
 from .config import RecurrentBackend, ScanShape
 from .recurrence import run_scan
 from .work import ScanTokens
 
-# As shares of the largest expected value. A GPU multiplies in TF32 for a 16-bit model, which keeps 10 bits.
+# Fractions of the largest expected value. A GPU multiplies in TF32 for a 16-bit model, which keeps 10 bits.
 FLOAT32_TOLERANCE = 2e-5
 TF32_TOLERANCE = 1e-2
 
@@ -66,7 +67,7 @@ class ScanSample:
         return scan_metadata(self.requests, self.num_slots, len(self.tokens.values), self.mixed)
 
     def run(self, backend: RecurrentBackend, least_elements: int = 0) -> ScanOutcome:
-        """The sample's pool lies behind `least_elements` others."""
+        """Runs the batch, with its pool behind `least_elements` elements of zeros."""
         skipped = -(-least_elements // self.pool[0].size)
         pool = jnp.pad(self.pool, [(skipped, 0), (0, 0), (0, 0), (0, 0)])
         first_row = skipped + self.num_slots
@@ -106,7 +107,7 @@ def scan_metadata(requests: Sequence[ScanRequest], num_slots: int, num_tokens: i
     )
 
 
-def tolerance_for(shape: ScanShape, backend: RecurrentBackend) -> float:
+def tolerance_for(shape: ScanShape, backend: KernelBackend) -> float:
     return FLOAT32_TOLERANCE if shape.dtype == "float32" or backend.gpu is None else TF32_TOLERANCE
 
 

@@ -1,11 +1,11 @@
-"""Products of experts and of quantized weights. docs/experts.md and docs/quantized-kernels.md describe them."""
+"""Products of experts and of quantized weights. docs/kernels.md describes them."""
 
 from .config import Activation, ExpertShape, LinearShape, MatmulBackend
-from .experts import ExpertWeights, apply_experts, weighted_rows
-from .linear import apply_linear
-from .selection import select_matmul_backend, untried_matmul_backend
+from .layers import ExpertWeights, apply_experts, apply_linear, weighted_rows
+from .selection import MATMUL, select_matmul_backend
 
 __all__ = [
+    "MATMUL",
     "Activation",
     "ExpertShape",
     "ExpertWeights",
@@ -14,6 +14,5 @@ __all__ = [
     "apply_experts",
     "apply_linear",
     "select_matmul_backend",
-    "untried_matmul_backend",
     "weighted_rows",
 ]

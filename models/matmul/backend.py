@@ -1,16 +1,14 @@
-"""What a backend of the products provides."""
+"""The interface of the products' backends."""
 
-import importlib
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 import jax
 
+from ...attention.kernels.backends import import_kernels
 from ..quantization.array import QuantizedArray
 from ..quantization.scheme import PACKED_RUN, QuantScheme
 from .config import Activation, MatmulBackend, MatmulShape
 from .tiling import ExpertTiles
-
-BACKENDS = ("mosaic", "triton", "xla")  # in order of preference
 
 
 class Projection(NamedTuple):
@@ -25,13 +23,10 @@ class Projection(NamedTuple):
 
 
 class MatmulKernels(Protocol):
-    """A backend is a module with these functions."""
-
-    def unsupported(self, shape: MatmulShape, capability: str | None) -> str | None:
-        """Why it can't run this on a GPU of that compute capability, or on a CPU for None. None if it can."""
+    """The functions of a backend's module, beside the `unsupported_reason` that `Operation` describes."""
 
     def tile_rows(self, backend: MatmulBackend, num_tokens: int, rows_per_expert: float) -> int:
-        """The height of a tile, when an expert gets that many rows on average."""
+        """Returns the height of a tile, when an expert gets that many rows on average."""
 
     def multiply(
         self,
@@ -41,12 +36,12 @@ class MatmulKernels(Protocol):
         projection: Projection,
         activation: Activation | None,
     ) -> jax.Array:
-        """See `grouped_matmul`."""
+        """Computes `grouped_matmul`."""
 
     def multiply_dense(
         self, backend: MatmulBackend, inputs: jax.Array, weights: QuantizedArray, layer: jax.Array
     ) -> jax.Array:
-        """See `apply_linear`."""
+        """Computes `apply_linear`."""
 
 
 def has_whole_runs(in_size: int, scheme: QuantScheme) -> bool:
@@ -54,7 +49,7 @@ def has_whole_runs(in_size: int, scheme: QuantScheme) -> bool:
 
 
 def uneven_runs(shape: MatmulShape) -> str | None:
-    """The Pallas backends' objection to quantized weights that they can't cut into steps, or None."""
+    """Returns why the Pallas backends can't cut the quantized weights into steps, or None if they can."""
     for _, in_size, scheme in shape.matrices:
         if scheme and not has_whole_runs(in_size, scheme):
             return f"takes quantized inputs and groups in multiples of {PACKED_RUN}, not {in_size} of {scheme}"
@@ -62,5 +57,4 @@ def uneven_runs(shape: MatmulShape) -> str | None:
 
 
 def get_kernels(name: str) -> MatmulKernels:
-    """Imports them on first use, so that a JAX without one Pallas dialect loses only that backend."""
-    return cast(MatmulKernels, importlib.import_module(f".{name}", __package__))
+    return import_kernels(__package__, name)

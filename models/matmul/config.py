@@ -7,24 +7,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ...attention.kernels.backends import KernelBackend
 from ..quantization.scheme import QuantScheme
 
 type Activation = Callable[[jax.Array, jax.Array], jax.Array]  # of gate and up, elementwise in float32; hashable
 
 
-@dataclasses.dataclass(frozen=True)
-class MatmulBackend:
-    """`select_matmul_backend` makes one for a device. The default is plain XLA, which runs anywhere."""
-
-    name: str = "xla"
-    gpu: str | None = None  # the closest of the known GPUs; None: a CPU
-    num_sms: int = 2  # the kernels' grids fill this many; the interpreter runs them block by block
-    interpret: bool = False  # run Pallas kernels in JAX's interpreter, on the CPU
-    differentiable: bool = False  # for `jax.grad`: it has no loop of unknown length, and copies the chosen experts
-
-    def __post_init__(self) -> None:
-        if self.differentiable and self.name != "xla":
-            raise ValueError(f"only the xla backend is differentiable, not {self.name!r}")
+class MatmulBackend(KernelBackend):
+    """How a product is computed. A differentiable backend copies the chosen experts."""
 
 
 class MatrixShape(NamedTuple):

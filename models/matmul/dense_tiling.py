@@ -1,10 +1,11 @@
-"""Presents a dense layer to the grouped kernels: all tiles take the same matrix, whose inputs blocks may share out."""
+"""Presents a dense layer to the grouped kernels: all tiles take the same matrix, and blocks may split its inputs."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from ...attention.kernels.pallas import divisors, largest_divisor
 from .config import MatrixShape
 from .tiling import ExpertTiles
 
@@ -12,19 +13,19 @@ _MAX_SPLITS = 8
 _MIN_STEPS = 2  # of a split
 _MAX_BAND = 16
 # None of these has been timed.
-_SATURATING_SHARE = 0.7  # of the places for blocks; fewer blocks take as long as this many
+_SATURATING_FRACTION = 0.7  # of the blocks that a GPU runs at once; fewer take as long as this many
 _GOOD_EFFICIENCY = 0.85
 
 
 class DenseTiles(NamedTuple):
-    layer: jax.Array  # [1] its place in the stack
+    layer: jax.Array  # [1] the layer's place in the stack
 
 
 type Tiles = ExpertTiles | DenseTiles
 
 
 class TaskOrder(NamedTuple):
-    """Numbers a product's tasks. Neighbours run at the same time, so they should share operands in the L2 cache."""
+    """The numbering of a product's tasks. Neighbours run at the same time, so they share operands in the L2 cache."""
 
     num_tiles: int
     num_column_runs: int
@@ -39,7 +40,7 @@ class TaskOrder(NamedTuple):
         return (self.num_tiles if isinstance(tiles, DenseTiles) else tiles.num_used[0]) * self.tasks_per_tile
 
     def locate(self, task: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Its tile, its run of columns and its split."""
+        """Returns a task's tile, its run of columns and its split."""
         rest, tile_in_band = divide(task, self.band)
         rest, split = divide(rest, self.num_splits)
         band, column_run = divide(rest, self.num_column_runs)
@@ -47,49 +48,45 @@ class TaskOrder(NamedTuple):
 
 
 def divide(value: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """The quotient and remainder of a value that is never negative, which spares the correction that `//` makes."""
+    """Divides a value that is never negative, without the correction that `//` makes. Also returns the remainder."""
     if divisor == 1:
         return value, jnp.int32(0)
     return jax.lax.div(value, jnp.int32(divisor)), jax.lax.rem(value, jnp.int32(divisor))
 
 
 def matrix_of(tiles: Tiles, tile: jax.Array) -> jax.Array:
-    """Its place in the stack."""
+    """Returns the place of a tile's matrix in the stack."""
     return tiles.layer[0] if isinstance(tiles, DenseTiles) else tiles.experts[tile]
 
 
 def cut_into_tiles(inputs: jax.Array, tile_rows: int) -> jax.Array:
-    """[tiles, tile rows, in]"""
+    """Pads [tokens, in] inputs and cuts them into [tiles, tile rows, in]."""
     return jnp.pad(inputs, [(0, -len(inputs) % tile_rows), (0, 0)]).reshape(-1, tile_rows, inputs.shape[1])
 
 
 def join_tiles(outputs: jax.Array, inputs: jax.Array) -> jax.Array:
-    """From [splits * tiles, tile rows, out] to [tokens, out].
+    """Joins [splits * tiles, tile rows, out] results into [tokens, out].
 
-    The splits are added in order, and unrolled, so that XLA can do it within the kernel that reads the result.
+    The splits are added in order, and unrolled, so that results are deterministic and XLA can fuse the sum.
     """
     _, tile_rows, out_size = outputs.shape
     first, *others = outputs.reshape(-1, len(inputs) + -len(inputs) % tile_rows, out_size)
     return sum(others, first)[: len(inputs)].astype(inputs.dtype)
 
 
-def order_dense_tasks(rows: jax.Array, matrix: MatrixShape, width: int, depth: int, num_places: int) -> TaskOrder:
-    """With the fewest splits that keep the GPU busy, which has `num_places` for blocks."""
+def order_dense_tasks(rows: jax.Array, matrix: MatrixShape, width: int, depth: int, num_resident: int) -> TaskOrder:
+    """Orders the tasks, with the fewest splits that keep a GPU busy that runs `num_resident` blocks at once."""
     assert matrix.scheme is not None
     num_tiles, tile_rows, _ = rows.shape
     num_column_runs = -(-matrix.out_size // width)
     num_steps = matrix.in_size // depth
 
     def efficiency(num_splits: int) -> float:
-        waves, last = divmod(num_tiles * num_column_runs * num_splits / num_places, 1)
-        return min((waves + last) / (waves + (max(last, _SATURATING_SHARE) if last else 0)), _GOOD_EFFICIENCY)
+        waves, last = divmod(num_tiles * num_column_runs * num_splits / num_resident, 1)
+        return min((waves + last) / (waves + (max(last, _SATURATING_FRACTION) if last else 0)), _GOOD_EFFICIENCY)
 
     # Writing the splits' sums and reading them back must not move more bits than the weights have.
     affordable = matrix.in_size * matrix.scheme.bits // (2 * 32 * num_tiles * tile_rows)
     most = 1 if matrix.out_size % width else min(_MAX_SPLITS, num_steps // _MIN_STEPS, affordable)
-    num_splits = max(_divisors(num_steps, most), key=efficiency)
-    return TaskOrder(num_tiles, num_column_runs, num_splits, band=_divisors(num_tiles, _MAX_BAND)[-1])
-
-
-def _divisors(number: int, most: int) -> list[int]:
-    return [1] + [divisor for divisor in range(2, most + 1) if number % divisor == 0]
+    num_splits = max(divisors(num_steps, most), key=efficiency)
+    return TaskOrder(num_tiles, num_column_runs, num_splits, band=largest_divisor(num_tiles, _MAX_BAND))

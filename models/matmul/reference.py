@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from ...attention.kernels.backends import KernelBackend
 from ..quantization.array import QuantizedArray
-from .config import MatmulBackend, MatmulShape
+from .config import LinearShape, MatmulBackend, MatmulShape
 from .samples import FIRST_EXPERT, LAYER, ExpertSample, LinearSample, mismatch
 
-# Of a token's results with FP8 activations from those without, as a share of their length. E4M3 moves a value by up to
-# 2^-4 of itself, and an expert rounds twice.
+# The distance of a token's results with FP8 activations from those without, as a fraction of their length. E4M3 moves a
+# value by up to 2^-4 of itself, and an expert rounds twice.
 MAX_FP8_DISTANCE = 2**-3
 _MAX_ROUNDED_DISTANCE = 2**-5
 
@@ -23,43 +24,57 @@ def _swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return gate / (1 + np.exp(-gate)) * up
 
 
-def has_fp8_activations(backend: MatmulBackend, shape: MatmulShape) -> bool:
+def has_fp8_activations(backend: KernelBackend, shape: MatmulShape) -> bool:
     return backend.name == "mosaic" and any(matrix.scheme and matrix.scheme.kind == "fp8" for matrix in shape.matrices)
 
 
-def verify(found: np.ndarray, sample: ExpertSample | LinearSample, backend: MatmulBackend) -> str | None:
-    """What is wrong with the results of `sample.run(backend)` on any device, or None."""
+class Expected(NamedTuple):
+    """A sample's results in float64."""
+
+    exact: np.ndarray
+    rounded: np.ndarray | None  # with FP8 activations; None if the backend doesn't quantize them
+
+
+def expected_results(sample: ExpertSample | LinearSample, backend: KernelBackend) -> Expected:
+    compute: Any = dense_linear if isinstance(sample, LinearSample) else dense_experts
     is_rounded = has_fp8_activations(backend, sample.shape)
-    if isinstance(sample, LinearSample):
-        if not is_rounded:
-            return mismatch(found, dense_linear(sample), sample.shape.dtype)
+    return Expected(compute(sample), compute(sample, fp8_activations=True) if is_rounded else None)
+
+
+def compare_results(found: np.ndarray, expected: Expected, shape: MatmulShape) -> str | None:
+    """Returns what differs by more than rounding, or None."""
+    exact, rounded = expected
+    if rounded is None:
+        return mismatch(found, exact, shape.dtype)
+    if isinstance(shape, LinearShape):
         # A card's sums of FP8 products have too few bits to be held to float16's tolerance.
-        difference = mismatch(found, dense_linear(sample, fp8_activations=True), "bfloat16")
-        return difference or distant_row(found, dense_linear(sample), MAX_FP8_DISTANCE / 2)
-    if not is_rounded:
-        return mismatch(found, dense_experts(sample), sample.shape.dtype)
+        return mismatch(found, rounded, "bfloat16") or distant_row(found, exact, MAX_FP8_DISTANCE / 2)
     # The first product's last bits decide which way some of the second's inputs round, so whole rows are compared.
-    difference = distant_row(found, dense_experts(sample, fp8_activations=True), _MAX_ROUNDED_DISTANCE)
-    return difference or distant_row(found, dense_experts(sample), MAX_FP8_DISTANCE)
+    return distant_row(found, rounded, _MAX_ROUNDED_DISTANCE) or distant_row(found, exact, MAX_FP8_DISTANCE)
 
 
-def distant_row(found: np.ndarray, expected: np.ndarray, share: float) -> str | None:
-    """The first token whose results are off by more than this share of their length, or None."""
+def verify(found: np.ndarray, sample: ExpertSample | LinearSample, backend: MatmulBackend) -> str | None:
+    """Returns what is wrong with the results of `sample.run(backend)` on any device, or None."""
+    return compare_results(found, expected_results(sample, backend), sample.shape)
+
+
+def distant_row(found: np.ndarray, expected: np.ndarray, fraction: float) -> str | None:
+    """Describes the first token whose results are off by more than this fraction of their length, or returns None."""
     distances = np.linalg.norm(found - expected, axis=1)
     lengths = np.linalg.norm(expected, axis=1)
-    for token in np.flatnonzero(~(distances <= share * lengths)):
+    for token in np.flatnonzero(~(distances <= fraction * lengths)):
         return f"token {token}'s results, of length {lengths[token]:.4g}, are off by {distances[token]:.4g}"
     return None
 
 
 def dense_linear(sample: LinearSample, fp8_activations: bool = False) -> np.ndarray:
-    """[tokens, out]"""
+    """Returns a dense layer's [tokens, out] results."""
     inputs, weights = sample.arrays
     return _product(inputs.astype(np.float64), weights, LAYER, sample.shape.dtype, fp8_activations)
 
 
 def dense_experts(sample: ExpertSample, activation: Gate = _swiglu, fp8_activations: bool = False) -> np.ndarray:
-    """[tokens, hidden], one expert at a time."""
+    """Returns the experts' [tokens, hidden] results, computed one expert at a time."""
     inputs, expert_ids, routing_weights, weights = sample.arrays
 
     def project(rows: np.ndarray, stack: Any, biases: Any, index: int) -> np.ndarray:
@@ -86,7 +101,7 @@ def _product(rows: np.ndarray, stack: Any, index: int, dtype: str, fp8_activatio
 
 
 def _round_to_fp8(rows: np.ndarray, block: int) -> np.ndarray:
-    """A power of two brings each block's largest value to between 128 and 256."""
+    """Rounds to FP8, scaled by the power of two that brings each block's largest value to between 128 and 256."""
     blocks = rows.reshape(len(rows), -1, block)
     _, exponents = np.frexp(np.abs(blocks).max(axis=2, keepdims=True))
     scales = 2.0 ** (exponents - 8)
@@ -94,7 +109,7 @@ def _round_to_fp8(rows: np.ndarray, block: int) -> np.ndarray:
 
 
 def decode(stack: QuantizedArray, index: int) -> np.ndarray:
-    """[out, in]"""
+    """Returns the [out, in] weights of one matrix of the stack."""
     kind = stack.scheme.kind
     values = np.asarray(stack.values[index])
     if kind != "fp8":
@@ -110,7 +125,7 @@ def decode(stack: QuantizedArray, index: int) -> np.ndarray:
 
 
 def _nibbles(packed: np.ndarray) -> np.ndarray:
-    """Looks up each input's byte."""
+    """Returns each input's 4-bit code, by looking up its byte."""
     size = 2 * packed.shape[1]
     run, place = np.divmod(np.arange(size), 32)
     quarter, word = np.divmod(place, np.minimum(32, size - 32 * run) // 4)

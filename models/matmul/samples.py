@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...attention.paged.samples import TOLERANCES
+from ...attention.kernels.trial import TOLERANCES
 from ..quantization.array import FP8, QuantizedArray
 from ..quantization.scheme import QuantScheme
 from .config import Activation, ExpertShape, LinearShape, MatmulBackend
-from .experts import ExpertWeights, apply_experts
-from .linear import apply_linear
+from .layers import ExpertWeights, apply_experts, apply_linear
 
 FIRST_EXPERT = 1  # the one in front stands for the other layers
 LAYER = 1  # of a dense sample's stack
@@ -37,7 +36,7 @@ class ExpertArrays(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ExpertSample:
-    """Of several experts, the last gets no token. Every expert that gets none has weights of NaN."""
+    """A batch for a layer of experts. The last of several gets no token, and an idle expert has weights of NaN."""
 
     shape: ExpertShape
     num_tokens: int
@@ -61,7 +60,7 @@ class ExpertSample:
         return ExpertArrays(inputs, expert_ids, routing_weights, self._weights(rng, expert_ids))
 
     def run(self, backend: MatmulBackend, activation: Activation = swiglu, least_elements: int = 0) -> np.ndarray:
-        """Experts of zeros go in front of the stack, so that it starts after `least_elements` of `down`."""
+        """Runs the batch, behind experts of zeros that fill at least `least_elements` of `down`."""
         *batch, weights = jax.device_put(self.arrays)
         spare = _count_spare(weights.down, least_elements)
         outputs = apply_experts(backend, *batch, _pad_stack(weights, spare), activation, spare + FIRST_EXPERT)
@@ -111,7 +110,7 @@ class LinearArrays(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LinearSample:
-    """Its layer comes after one whose scales are NaN. The first of several tokens is all zeros."""
+    """A batch for a dense layer that follows one with scales of NaN. The first of several tokens is all zeros."""
 
     shape: LinearShape
     num_tokens: int
@@ -130,14 +129,14 @@ class LinearSample:
         return LinearArrays(inputs.astype(jnp.dtype(self.shape.dtype)), weights)
 
     def run(self, backend: MatmulBackend, least_elements: int = 0) -> np.ndarray:
-        """Layers of zeros go in front of the stack, so that it starts after `least_elements` of its values."""
+        """Runs the batch, behind layers of zeros that fill at least `least_elements` of the values."""
         inputs, weights = jax.device_put(self.arrays)
         spare = _count_spare(weights, least_elements)
         return np.asarray(apply_linear(backend, inputs, _pad_stack(weights, spare), spare + LAYER)).astype(np.float64)
 
 
 def draw_quantized(rng: np.random.Generator, shape: LinearShape, is_read: np.ndarray) -> QuantizedArray:
-    """A stack in NumPy that keeps its inputs' size. Where `is_read` is false, a matrix's scales aren't finite."""
+    """Draws a stack that keeps its inputs' magnitude. Where `is_read` is false, a matrix's scales aren't finite."""
     scheme = shape.scheme
     abstract = QuantizedArray.abstract(scheme, (len(is_read), shape.out_size, shape.in_size), jnp.dtype(shape.dtype))
 
@@ -173,7 +172,7 @@ def _pad_stack[Weights](weights: Weights, spare: int) -> Weights:
 
 
 def mismatch(found: np.ndarray, expected: np.ndarray, dtype: str) -> str | None:
-    """What differs by more than rounding, or None. A token that reaches no expert must be exactly zero."""
+    """Returns what differs by more than rounding, or None. A token that reaches no expert must be exactly zero."""
     is_close = np.isclose(found, expected, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
     is_wrong = np.where(expected.any(axis=1, keepdims=True), ~is_close, found != 0)
     if not is_wrong.any():

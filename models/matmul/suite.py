@@ -1,8 +1,19 @@
-"""The batches that every backend must pass."""
+"""The batches that every backend of the products must get right, and their trials at start-up."""
 
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...attention.kernels.trial import Trial
 from ..quantization.scheme import QuantScheme
-from .config import ExpertShape, LinearShape
-from .samples import ExpertSample, LinearSample
+from .config import ExpertShape, LinearShape, MatmulBackend, MatmulShape
+from .reference import MAX_FP8_DISTANCE, Expected, compare_results, distant_row, expected_results, has_fp8_activations
+from .samples import ExpertSample, LinearSample, mismatch
+
+_TRIAL_EXPERTS = 4
+_TRIAL_OUTPUTS = 256  # a multiple of every kernel's width
+_FEW_SMS = 2  # so that each block has several tasks
 
 EXPERT_CASES = {
     "one token": ExpertSample(ExpertShape(16, 128, 64), 1, 4),
@@ -61,3 +72,52 @@ QUANTIZED_EXPERT_CASES = {
     "only up is quantized": _experts(8, 128, 80, INT4, None, 24),
     "only down is quantized": _experts(3, 80, 128, None, FP8_BY_CHANNEL, 48),
 }
+
+
+def trials(shape: MatmulShape, backend: MatmulBackend) -> Iterator[Trial]:
+    """Yields a trial of the lowest tiles and one of the highest, at the model's sizes."""
+    with_few_sms = dataclasses.replace(backend, num_sms=_FEW_SMS)
+    if isinstance(shape, ExpertShape):
+        shape = dataclasses.replace(shape, num_experts=_TRIAL_EXPERTS)
+        yield ExpertTrial(shape, with_few_sms, num_tokens=8)
+        yield ExpertTrial(shape, with_few_sms, num_tokens=160)
+    else:
+        # More outputs are only more of the same tasks, so layers with the same inputs can share a trial.
+        shape = dataclasses.replace(
+            shape, out_size=min(shape.out_size, _TRIAL_OUTPUTS + shape.out_size % _TRIAL_OUTPUTS)
+        )
+        yield LinearTrial(shape, backend, num_tokens=8)  # its inputs are split among all SMs
+        yield LinearTrial(shape, with_few_sms, num_tokens=160)
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertTrial(Trial[ExpertShape, ExpertSample]):
+    num_tokens: int
+
+    circumstance = ", in the experts' product"
+
+    def samples(self) -> list[ExpertSample]:
+        sample = ExpertSample(self.shape, self.num_tokens, top_k=2, num_padded=3, routing="skewed", has_bias=True)
+        return [sample, dataclasses.replace(sample, seed=1)]
+
+    def compare(self, found: np.ndarray, expected: np.ndarray) -> str | None:
+        if has_fp8_activations(self.backend, self.shape):  # XLA doesn't quantize them
+            return distant_row(found, expected, MAX_FP8_DISTANCE)
+        return mismatch(found, expected, self.shape.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearTrial(Trial[LinearShape, LinearSample]):
+    num_tokens: int
+
+    reference_name = "float64"  # it compiles nothing
+    circumstance = ", in the quantized product"
+
+    def samples(self) -> list[LinearSample]:
+        return [LinearSample(self.shape, self.num_tokens, seed) for seed in range(2)]
+
+    def expect(self, sample: LinearSample) -> Expected:
+        return expected_results(sample, self.backend)
+
+    def compare(self, found: np.ndarray, expected: Expected) -> str | None:
+        return compare_results(found, expected, self.shape)

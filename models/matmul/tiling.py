@@ -16,7 +16,7 @@ _CHUNK = 128
 
 
 class ExpertTiles(NamedTuple):
-    """The tiles in use come first, in the order of their experts."""
+    """The expert of each tile. The tiles in use come first, in the order of their experts."""
 
     experts: jax.Array  # [tiles] each one's place in the stack of weights; anything for an unused tile
     num_used: jax.Array  # [1] or [tiles] how many are in use, in every entry
@@ -30,13 +30,13 @@ class SortedAssignments(NamedTuple):
 
 
 def fitting_rows(num_tokens: int, rows_per_expert: float, least: int, most: int) -> int:
-    """A power of two with room for twice the average, since an expert's second tile reads its weights again."""
+    """Returns a power of two with room for twice the average, since an expert's second tile rereads its weights."""
     wanted = min(num_tokens, math.ceil(2 * rows_per_expert))
     return min(max(least, 1 << (wanted - 1).bit_length()), most)
 
 
 def max_tiles(num_assignments: int, num_experts: int, tile_rows: int) -> int:
-    """Enough for any routing: at worst, every expert's last tile holds one row."""
+    """Returns enough tiles for any routing: at worst, every expert's last tile holds one row."""
     num_chosen = min(num_assignments, num_experts)
     return num_chosen + (num_assignments - num_chosen) // tile_rows
 
@@ -44,7 +44,7 @@ def max_tiles(num_assignments: int, num_experts: int, tile_rows: int) -> int:
 def list_chosen_experts(
     expert_ids: jax.Array, num_experts: int, tile_rows: int, first_expert: jax.Array | int
 ) -> SortedAssignments:
-    """For tokens that fit one tile. Every chosen expert then takes them all, so no row has to be placed or copied."""
+    """Gives each chosen expert a tile of all the tokens, which must fit one. So no row is placed or copied."""
     ids = expert_ids.ravel()
     is_real = (ids >= 0) & (ids < num_experts)
     opens_tile = is_real & (_count_earlier_equals(ids) == 0)
@@ -65,7 +65,7 @@ def list_chosen_experts(
 def sort_assignments(
     expert_ids: jax.Array, num_experts: int, tile_rows: int, first_expert: jax.Array | int
 ) -> SortedAssignments:
-    """`expert_ids` is [tokens, k]. An id outside the experts gets no row."""
+    """Sorts [tokens, k] `expert_ids` into tiles. An id outside the experts gets no row."""
     num_tokens, top_k = expert_ids.shape
     ids = expert_ids.ravel()
     ids = jnp.where((ids >= 0) & (ids < num_experts), ids, num_experts)
@@ -84,7 +84,7 @@ type Sorted = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
 
 
 def _sort_by_comparing(ids: jax.Array, num_experts: int, num_tiles: int, tile_rows: int) -> Sorted:
-    """Three reductions in a row, none of which grows with the number of experts."""
+    """Sorts with three reductions in a row, none of which grows with the number of experts."""
     is_real = ids < num_experts
     index = jnp.arange(len(ids), dtype=jnp.int32)
     place_in_tile = _count_earlier_equals(ids) % tile_rows
@@ -121,7 +121,7 @@ def _sort_by_counting(ids: jax.Array, num_experts: int, num_tiles: int, tile_row
 
 
 def _count_earlier_equals(ids: jax.Array) -> jax.Array:
-    """Along the last axis."""
+    """Counts the equal ids in front of each id, along the last axis."""
     is_equal = ids[..., :, None] == ids[..., None, :]
     return _count(jnp.tril(is_equal, -1))
 

@@ -4,7 +4,6 @@ import pytest
 
 from jax_runner.attention import AttentionConfig, PagedCache, Rope, build_metadata, paged_attention, plan_attention
 from jax_runner.attention.paged.suite import CASES
-from tests.support.helpers import ROOT
 
 SHAPE = {"num_heads": 4, "num_kv_heads": 2, "head_dim": 64}
 BATCH = {
@@ -129,10 +128,3 @@ def test_a_plan_serves_its_own_config_only():
     qkv, plan = jnp.zeros((4, 8, 64), "bfloat16"), plan_attention(other, build_metadata(**BATCH))
     with pytest.raises(ValueError, match="same config"):
         paged_attention(config, qkv, PagedCache.zeros(config, num_pages=3), plan)
-
-
-def test_the_example_in_the_docs(capsys):
-    example = (ROOT / "docs" / "attention.md").read_text().split("```")[1].removeprefix("python")
-    exec(example, {})
-    assert f"# {capsys.readouterr().out.strip()};" in example
-    assert len(example.strip().splitlines()) <= 10

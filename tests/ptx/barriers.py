@@ -23,7 +23,7 @@ class MBarrier:
         self._advance()
 
     def has_ended(self, parity):
-        """Only the parity is known, so a waiter that falls two phases behind waits again."""
+        """Returns whether the phase of this parity has ended. A waiter that falls two phases behind waits again."""
         return self._phase % 2 != parity
 
     def _advance(self):
@@ -33,7 +33,7 @@ class MBarrier:
 
 
 class NamedBarrier:
-    """That of `bar.sync`."""
+    """The barrier of `bar.sync`."""
 
     def __init__(self):
         self._num_arrived = 0

@@ -84,7 +84,7 @@ def _lands_now(schedule, random):
 
 
 def _choose(schedule, random, ready, woken):
-    """`ready` starts with the warpgroup that ran last."""
+    """Picks the next warpgroup to run. `ready` starts with the one that ran last."""
     if schedule is Schedule.RANDOM:
         return random.choice(ready)
     if schedule is Schedule.EARLY and woken:

@@ -40,7 +40,7 @@ class Emulator:
         return results
 
     def _launch(self, kernel, result_shapes, aliases, operands):
-        """`aliases` maps an operand's index to that of the result that takes its buffer."""
+        """Runs a kernel. `aliases` maps an operand's index to that of the result that takes its buffer."""
         operands = [np.array(operand, order="C") for operand in operands]
         results = [np.empty(shape.shape, shape.dtype) for shape in result_shapes]
         for result in results:

@@ -7,7 +7,7 @@ from .parsing import Instruction
 
 
 def drop_waits(kernel, barrier):
-    """Each wait whose line of Python names `barrier`."""
+    """Drops, in turn, each wait whose line of Python names `barrier`."""
     for index, wait in _find(kernel, "mbarrier.try_wait"):
         if barrier in wait.source.text:
             yield _replace(kernel, index, [Instruction("mov.pred", (wait.operands[0], 1), None, wait.source)])
@@ -32,7 +32,7 @@ def release_early(kernel):
 
 
 def unswizzle(kernel):
-    """Each TMA descriptor of a pool, which has more dimensions than the rows have."""
+    """Unswizzles, in turn, each TMA descriptor of a pool, which has more dimensions than the rows have."""
     call = r"(@mosaic_gpu_init_tma_desc\(ptr %\d+, ptr %\d+, i64 \d+, i64 [45], ptr %\d+, ptr %\d+, i64) 128"
     for found in re.finditer(call, kernel.launch_code):
         yield dataclasses.replace(kernel, launch_code=kernel.launch_code.replace(found[0], f"{found[1]} 16"))
@@ -53,7 +53,7 @@ def _replace(kernel, start, replacements):
 
 
 def _accumulators(instructions):
-    """The registers that hold wgmmas' results, or copies of them."""
+    """Returns the registers that hold wgmmas' results, or copies of them."""
     names = set()
     for one in instructions:
         if one.opcode.startswith("wgmma.mma_async") or (one.opcode.startswith("mov") and one.operands[1] in names):

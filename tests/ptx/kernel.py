@@ -58,7 +58,7 @@ _compiled = {}
 
 
 def compile_kernel(function, *shapes):
-    """`function` launches one Mosaic kernel."""
+    """Compiles a function that launches one Mosaic kernel."""
     with tempfile.NamedTemporaryFile("r") as printed:
         with printing_to(Path(printed.name)):
             compiled = compile_for("h100", jax.jit(function), *shapes)

@@ -40,7 +40,7 @@ class Launch:
 
 
 def run_launch_code(llvm, buffer_addresses):
-    """`buffer_addresses` are those of the custom call's operands, and then of its results."""
+    """Runs the launch code. `buffer_addresses` are those of the custom call's operands, and then of its results."""
     arguments, body = re.search(r"define \w+ @\w+_mosaic_gpu\((.*?)\) \{\n(.*?)\n\}", llvm, re.DOTALL).groups()
     host = _Host()
     names = re.findall(r"%\d+", arguments)
@@ -71,7 +71,7 @@ class _Host:
         self.values[result] = handler(rest)
 
     def _value(self, operand):
-        """An operand ends in a name or a constant, after its type."""
+        """Returns an operand's value. An operand ends in a name or a constant, after its type."""
         word = operand.split()[-1]
         if word in ("undef", "poison"):
             return {}
@@ -156,7 +156,7 @@ class _Host:
 
 
 def _check_tensor_map(tensor):
-    """What the driver demands of a descriptor."""
+    """Checks what the driver demands of a descriptor."""
     row_bytes = tensor.box[0] * tensor.element_bytes
     outer_strides = [stride * tensor.element_bytes for stride in tensor.strides[1:]]
     require(len(tensor.sizes) <= 5 and max(tensor.box) <= 256, f"the driver would refuse the sizes of {tensor}")
@@ -168,7 +168,7 @@ def _check_tensor_map(tensor):
 
 
 def _split(text):
-    """At the commas that are outside braces."""
+    """Splits at the commas that are outside braces."""
     return [part.strip() for part in re.findall(r"(?:\{[^}]*\}|[^,])+", text)]
 
 

@@ -14,7 +14,7 @@ _SEVERAL = -2
 
 
 def byte_addresses(starts, size):
-    """[*starts.shape, size]"""
+    """Returns [*starts.shape, size] the address of every byte."""
     return np.asarray(starts)[..., None] + np.arange(size)
 
 
@@ -73,7 +73,7 @@ def _is_only(users, block):
 
 
 class SharedMemory:
-    """Threads use it directly. TMA and wgmma use it through the asynchronous proxy, from a start to a finish."""
+    """A block's shared memory. Threads use it directly, and TMA and wgmma through the asynchronous proxy."""
 
     def __init__(self, size):
         end = SHARED_START + size

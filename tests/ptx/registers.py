@@ -48,7 +48,7 @@ class Registers:
         return self.peek(operand, type_name)
 
     def peek(self, operand, type_name):
-        """As `read`, but a running wgmma's accumulator may be passed on."""
+        """Reads like `read`, but lets a running wgmma's accumulator be passed on."""
         if isinstance(operand, int):
             return constant(operand, type_name)
         if operand[0] == "!":
@@ -74,7 +74,7 @@ class Registers:
         self.write(name, values)
 
     def address(self, operand):
-        """[128] int64. A 32-bit address wraps around."""
+        """Returns [128] int64 addresses. A 32-bit address wraps around."""
         if self._values.get(operand.base, _UNWRITTEN).itemsize == 4:
             return (self.read(operand.base, "u32").astype(np.int64) + operand.offset) % 2**32
         return self.read(operand.base, "s64") + operand.offset
@@ -83,7 +83,7 @@ class Registers:
         return values if self.active is None else values[self.active]
 
     def uniform(self, values):
-        """The integer that all active threads have."""
+        """Returns the integer that all active threads have."""
         values = self.of_active(values)
         require((values == values[0]).all(), "threads disagree on an operand that they must share")
         return int(values[0])

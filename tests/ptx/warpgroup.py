@@ -66,7 +66,7 @@ class Warpgroup:
         self._parked = {}  # the others, by their next instruction
 
     def run(self):
-        """Until an instruction returns a condition to wait for, which is where another warpgroup may take over."""
+        """Runs until an instruction returns a condition to wait for, which is where another warpgroup may take over."""
         steps = self.block.kernel.steps
         while not self.has_exited:
             if self._parked:

@@ -1,21 +1,14 @@
 """The backend for Hopper GPUs, in Pallas's Mosaic GPU dialect."""
 
-import jax
-
+from ...kernels.mosaic import MAX_COLUMNS, THREADS
 from ..config import AttentionConfig
 from .attention_kernel import decode, plan_work, prefill
-from .compat import CAN_INTERPRET
-from .layouts import MAX_COLUMNS, THREADS
 from .rope_kernel import rope_and_write, rotate_queries
 
-__all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries", "unsupported"]
+__all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries", "unsupported_reason"]
 
 
-def unsupported(config: AttentionConfig, capability: str | None) -> str | None:
-    if capability is None and not CAN_INTERPRET:
-        return f"needs JAX 0.12.1 or newer to be interpreted on a CPU, and this is {jax.__version__}"
-    if capability not in (None, "9.0"):
-        return f"needs a Hopper GPU, and this one has compute capability {capability}"
+def unsupported_reason(config: AttentionConfig, capability: str | None) -> str | None:
     if config.head_dim not in (32, 64, 96, 128, 256, 512):
         return f"takes head sizes 32, 64, 96, 128, 256 and 512, not {config.head_dim}"
     if config.page_size not in (16, 32, 64, 128):

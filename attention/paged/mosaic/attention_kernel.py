@@ -1,4 +1,4 @@
-"""The prefill and decode kernels. They are one persistent body, with different rows and lists of work.
+"""The prefill and decode kernels. Both are one persistent body, with different rows and lists of work.
 
 A prefill task is a run of one request's tokens, for one head. One or two warpgroups compute, and one fetches.
 A decode task is a split of one request's context, for all its tokens and a whole query group, so each key and value is
@@ -7,6 +7,7 @@ an SM.
 
 Two compute warpgroups divide a task's tokens, unless its heads are wide, of 512 columns. No warpgroup has registers for
 such results, so the two then take the same rows: both compute all scores, and each weighs half the values' columns.
+Keys and values are still read once, but the products cost 1.5 times as much.
 
 Barriers: ring.py and fp8_ring.py have those of keys and values, and staging.py those of the rows. All of a block's
 warpgroups go through the same tasks, each at its own pace. Each compute warpgroup has its own staging tile. It fills
@@ -29,17 +30,26 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...kernels.mosaic import (
+    MAX_COLUMNS,
+    ROWS,
+    await_prior_kernel,
+    can_specialise,
+    interpreter,
+    row_addressable,
+    start_next_kernel,
+    swizzled,
+)
+from ...kernels.pallas import Ref, largest_divisor
 from ...metadata import AttentionMetadata
 from ..backend import AttentionPlan, QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
-from ..grids import MAX_BLOCKS_PER_SM, DecodeGrid, Grid, PrefillGrid, largest_divisor
-from ..tasks import KernelInputs, Ref, Task, for_each_task, tile_range
+from ..grids import MAX_BLOCKS_PER_SM, DecodeGrid, Grid, PrefillGrid
+from ..tasks import KernelInputs, Task, for_each_task, tile_range
 from ..tiles import Tile
 from ..work import WHOLE, KernelWork, plan_kernel_work
-from .compat import await_prior_kernel, can_specialise, interpreter, start_next_kernel
 from .fp8_ring import CodeBuffers, Fp8Ring, fp8_ring_scratch, request_first_steps
-from .layouts import MAX_COLUMNS, ROWS, row_addressable, swizzled
 from .merge_kernel import merge, partial_shapes
 from .ring import Ring, RingBuffers, close_ring, fetch_steps, open_ring, ring_scratch
 from .softmax import attend, start_softmax
@@ -49,9 +59,9 @@ _WIDE_PIECE = 128  # columns of a wide head that are staged at once; shared memo
 
 
 class Registers(NamedTuple):
-    """Per thread, when three warpgroups share an SM's 65,536.
+    """The registers of each thread, when three warpgroups share an SM's 65,536.
 
-    They can only divide what they were launched with, so ptxas must give the kernel the mean of the three, 168: with
+    Warpgroups can only divide what they were launched with, so ptxas must give the kernel their mean, 168: with
     fewer, an increase would wait for ever.
     """
 
@@ -65,7 +75,7 @@ class Registers(NamedTuple):
 
 
 class BlockLayout(NamedTuple):
-    """How a block is organised."""
+    """The warpgroups of a block, and how they divide a task."""
 
     name: str
     tile: Tile
@@ -84,7 +94,7 @@ class BlockLayout(NamedTuple):
 
     @property
     def codes_at_once(self) -> int:
-        """How many codes of an FP8 cache a thread widens at a time. Beside two consumers, it has few registers."""
+        """The FP8 codes that a thread dequantizes at a time. Beside two consumers, a producer has few registers."""
         return 32 if self.consumers > 1 else 64
 
 
@@ -103,8 +113,10 @@ class RowBuffers(NamedTuple):
 
 def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWork:
     layout = _prefill_layout(config, metadata)
-    num_shares = _decode_grid(config, _decode_layout(config, metadata)).num_shares if metadata.decode_query_len else 0
-    return plan_kernel_work(config, metadata, layout.row_parts * layout.rows.tokens, num_shares)
+    num_partitions = (
+        _decode_grid(config, _decode_layout(config, metadata)).num_partitions if metadata.decode_query_len else 0
+    )
+    return plan_kernel_work(config, metadata, layout.row_parts * layout.rows.tokens, num_partitions)
 
 
 def prefill(
@@ -135,9 +147,9 @@ def decode(
     grid = _decode_grid(config, layout)
     refs = jax.tree.map(jax.new_ref, buffer)
     batch = KernelInputs.of(cache, plan, first_page, plan.work.decode, sinks)
-    partial_types = partial_shapes(config, plan.metadata, grid.num_shares)
+    partial_types = partial_shapes(config, plan.metadata, grid.num_partitions)
     partials = _launch(config, layout, grid, batch, refs, partial_types, starts_next=True)
-    merge(config, refs, QueryBuffer(*partials), plan, grid.num_shares)
+    merge(config, refs, QueryBuffer(*partials), plan, grid.num_partitions)
     return jax.tree.map(jax.freeze, refs)
 
 
@@ -178,7 +190,7 @@ def _launch(
     partial_types: tuple[jax.ShapeDtypeStruct, ...],  # empty: no context is split
     starts_next: bool,  # only if decode or merge follows, so that no kernel of XLA's reads these results
 ) -> tuple[jax.Array, ...]:
-    """Returns the partial results."""
+    """Launches the prefill or the decode kernel, and returns the partial results."""
     registers = Registers.for_heads(config.head_dim)
     width = config.head_dim // layout.column_parts  # of a warpgroup's results
     piece_width = _WIDE_PIECE if config.head_dim > MAX_COLUMNS else width
@@ -215,7 +227,7 @@ def _launch(
             config, own.queries, row_part, first_position, layout.rows.rows_per_token, keys, values, start, masks_all
         )
 
-        # Or the boxes' predicates and addresses would be kept from the load, in registers that the loop needs.
+        # Otherwise the boxes' predicates and addresses would be kept from the load, in registers that the loop needs.
         place = num_tokens, task.first_token + skipped, first_head, jnp.int32(task.partial)
         num_tokens, first_token, first_head, partial = lax.optimization_barrier(place)
 
@@ -245,7 +257,7 @@ def _launch(
         batch: KernelInputs,
         *partials: Ref,
         rings: tuple[RingBuffers, ...],  # for keys and for values
-        codes: tuple[CodeBuffers, ...],  # likewise; empty unless the cache is FP8
+        codes: tuple[CodeBuffers, ...],  # for keys and for values; empty unless the cache is FP8
         own: RowBuffers,
     ) -> None:
         group = lax.axis_index("warpgroup")
@@ -275,7 +287,7 @@ def _launch(
                 await_stores()
 
         # Each role sets its registers before anything else: values that both shared would have to fit the smaller
-        # share, and spill.
+        # allowance, and spill.
         def consume() -> None:
             if layout.consumers > 1:
                 plgpu.set_max_registers(registers.compute, action="increase")

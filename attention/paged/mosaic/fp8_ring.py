@@ -1,13 +1,13 @@
-"""Streams a context from FP8 pages: TMA fills a ring of codes, and whoever fetches widens them into wgmma's tiles.
+"""Streams a context from FP8 pages: TMA fills a ring of codes, and the fetching warpgroup dequantizes them for wgmma.
 
 Barriers, the same for keys and for values. Step s of each task has its codes in stage s % code stages.
 - `landed[code stage]` gets one arrival per copy. Only the fetching warpgroup waits there, once per step.
-- It then widens the codes, zeroes the rows of values that are outside the context, and commits. That one fence orders
-  its writes before the wgmmas that read them, and its reads of the codes before the copy that refills their stage.
-  It starts that copy itself, if the task has such a step. So a task starts on an idle ring of codes.
-- A producer widens in `fetch`. `free` is as in ring.py, and the producer waits there before it writes a tile. After the
-  commit it makes the one arrival on `ready`.
-- Without a producer, the compute warpgroup widens in `wait`, into its only tile. Each warp has awaited the wgmmas
+- It then dequantizes the codes, zeroes the rows of values that are outside the context, and commits. That one fence
+  orders its writes before the wgmmas that read them, and its reads of the codes before the copy that refills their
+  stage. It starts that copy itself, if the task has such a step. So a task starts on an idle ring of codes.
+- A producer dequantizes in `fetch`. `free` is as in ring.py, and the producer waits there before it writes a tile.
+  After the commit it makes the one arrival on `ready`.
+- Without a producer, the compute warpgroup dequantizes in `wait`, into its only tile. Each warp has awaited the wgmmas
   that read that tile by then, and Mosaic syncs the warps before a store, so there is neither `ready` nor `free`.
 """
 
@@ -20,14 +20,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...kernels.mosaic import MAX_COLUMNS, THREADS, swizzle_width, swizzled
+from ...kernels.pallas import Ref
 from ..config import AttentionConfig
-from ..tasks import Ref
 from ..tiles import Tile
-from .layouts import MAX_COLUMNS, THREADS, swizzle_width, swizzled
 from .ring import Ring, RingBuffers, zero_outside
 
 _WARPS = 4
-_RUN = 8  # neighbouring codes that a thread takes: widened, they fill its longest store
+_RUN = 8  # neighbouring codes that a thread takes: dequantized, they fill its longest store
 _LINE_BYTES = 128  # of shared memory's banks
 
 
@@ -39,8 +39,8 @@ class CodeBuffers(NamedTuple):
 def fp8_ring_scratch(
     config: AttentionConfig, tile: Tile, consumers: int, has_producer: bool, column_parts: int
 ) -> tuple[tuple[RingBuffers, ...], tuple[CodeBuffers, ...]]:
-    """The widened tiles and the codes, each for keys and for values. `tile.stages` counts the stages of codes."""
-    # A second tile lets a producer widen during the wgmmas. Wide heads have no room for it.
+    """Declares dequantized tiles and codes, each for keys and for values. `tile.stages` counts the stages of codes."""
+    # A second tile lets a producer dequantize during the wgmmas. Wide heads have no room for it.
     stages = 2 if has_producer and config.head_dim <= MAX_COLUMNS else 1
 
     def buffers(parts: int, holds_values: bool) -> tuple[RingBuffers, CodeBuffers]:
@@ -82,14 +82,14 @@ class Fp8Ring(Ring):
     def fetch(self, step: jax.Array) -> None:
         assert self.buffers.free is not None
         plgpu.barrier_wait(self.buffers.free.at[self._stage(step)])
-        self._widen(step)
+        self._dequantize(step)
         plgpu.barrier_arrive(self.buffers.ready.at[self._stage(step)])
         self._refill(step)
 
     def wait(self, step: jax.Array) -> Ref:
         if self.buffers.free is not None:
             return super().wait(step)
-        self._widen(step)
+        self._dequantize(step)
         self._refill(step)
         return self.tile(step)
 
@@ -97,7 +97,7 @@ class Fp8Ring(Ring):
         if self.buffers.free is not None:
             super().release(step)
 
-    def _widen(self, step: jax.Array) -> None:
+    def _dequantize(self, step: jax.Array) -> None:
         codes = self.codes.tiles.at[self._code_stage(step)]
         tile = self.buffers.tiles.at[self._stage(step)]
         num_rows, num_columns = tile.shape
@@ -106,15 +106,15 @@ class Fp8Ring(Ring):
         plgpu.barrier_wait(self.codes.landed.at[self._code_stage(step)])
 
         @pl.loop(0, num_rows // height * (num_columns // width))
-        def widen_piece(index: jax.Array) -> None:
+        def dequantize_piece(index: jax.Array) -> None:
             row = lax.div(index, jnp.int32(num_columns // width)) * height
             column = lax.rem(index, jnp.int32(num_columns // width)) * width
             piece = pl.ds(row, height), pl.ds(column, width)
-            loaded = plgpu.load(codes.at[piece], layout=_widening_layout(width))
-            narrow = lax.bitcast_convert_type(loaded, jnp.float8_e4m3fn)
-            # Hopper widens only to float16.
-            wide = narrow.astype(jnp.float16 if tile.dtype == jnp.float16 else jnp.float32)
-            tile[piece] = wide.astype(tile.dtype)
+            loaded = plgpu.load(codes.at[piece], layout=_dequantizing_layout(width))
+            in_fp8 = lax.bitcast_convert_type(loaded, jnp.float8_e4m3fn)
+            # Hopper converts FP8 only to float16.
+            values = in_fp8.astype(jnp.float16 if tile.dtype == jnp.float16 else jnp.float32)
+            tile[piece] = values.astype(tile.dtype)
 
         if self.holds_values:
             pl.when(self.is_edge(step))(lambda: zero_outside(tile, self.tile_len, *self.context_rows(step)))
@@ -141,14 +141,14 @@ def request_first_steps(keys: Fp8Ring, values: Fp8Ring) -> None:
 
 
 def _swizzle_widths(num_columns: int, tile_len: int, holds_values: bool) -> tuple[int, int]:
-    """Of a widened tile, and of its codes. Those take whole lines where they can, so that TMA's requests are few."""
+    """Returns the swizzles of a dequantized tile and of its codes. Codes take whole lines, for fewer TMA requests."""
     width = swizzle_width(num_columns, tile_len) if holds_values else swizzle_width(num_columns)
     takes_lines = 2 * width == _LINE_BYTES and num_columns % _LINE_BYTES == 0
     return width, _LINE_BYTES if takes_lines else width
 
 
-def _widening_layout(width: int) -> Any:
-    """A layout in which a warp takes whole rows of a swizzle, so that no banks conflict."""
+def _dequantizing_layout(width: int) -> Any:
+    """Returns a layout in which a warp takes whole rows of a swizzle, so that no banks conflict."""
     warp_rows = THREADS // _WARPS * _RUN // width
     tiling = plgpu.Tiling(((_WARPS * warp_rows, width), (warp_rows, width), (_RUN,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)

@@ -15,41 +15,43 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...kernels.mosaic import THREADS, await_prior_kernel, interpreter, row_addressable, strided
+from ...kernels.pallas import Ref, round_up
 from ...metadata import AttentionMetadata
 from ..backend import AttentionPlan, QueryBuffer
 from ..config import AttentionConfig
-from ..tasks import INITIAL_ROW_MAX, Ref
+from ..tasks import INITIAL_ROW_MAX
 from ..work import Merges, max_partials
-from .compat import await_prior_kernel, interpreter
-from .layouts import THREADS, round_up, row_addressable, strided
 
 # A turn issues all its loads at once. These bounds keep turns few where a request can have many splits, and registers
 # few where it can't.
 _WANTED_TURNS = 3
 _MAX_PARTIALS_AT_ONCE = 32
 
-type Sums = tuple[
-    jax.Array, jax.Array, jax.Array
-]  # [width] weighted values, their highest log-sum-exp, and the sum of their weights
+# [width] weighted values, their highest log-sum-exp, and the sum of their weights.
+type Sums = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def partial_shapes(
-    config: AttentionConfig, metadata: AttentionMetadata, num_shares: int
+    config: AttentionConfig, metadata: AttentionMetadata, num_partitions: int
 ) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """Of the values and their log-sum-exps. Some are spare, since a load of 128 columns may pass its head's end."""
+    """Returns the shapes of the partial values and of their log-sum-exps.
+
+    Some entries are spare, since a load of 128 columns may pass its head's end.
+    """
     overhang = round_up(config.head_dim, THREADS) - config.head_dim
     spare = max(1, pl.cdiv(overhang, config.num_heads * config.head_dim))
-    shape = max_partials(metadata, num_shares) + spare, metadata.decode_query_len, config.num_heads
+    shape = max_partials(metadata, num_partitions) + spare, metadata.decode_query_len, config.num_heads
     return jax.ShapeDtypeStruct((*shape, config.head_dim), config.dtype), jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def merge(
-    config: AttentionConfig, buffer: QueryBuffer, partials: QueryBuffer, plan: AttentionPlan, num_shares: int
+    config: AttentionConfig, buffer: QueryBuffer, partials: QueryBuffer, plan: AttentionPlan, num_partitions: int
 ) -> None:
-    """`buffer` holds refs, and `partials` is as `partial_shapes` says."""
+    """Writes the merged results to the refs in `buffer`. `partials` has the shapes from `partial_shapes`."""
     width = round_up(config.head_dim, THREADS)
     layout = strided(width)
-    at_once = min(pl.cdiv(num_shares, _WANTED_TURNS), _MAX_PARTIALS_AT_ONCE)
+    at_once = min(pl.cdiv(num_partitions, _WANTED_TURNS), _MAX_PARTIALS_AT_ONCE)
     rows_per_partial = plan.metadata.decode_query_len * config.num_heads
 
     def add_partials(flat: QueryBuffer, first_row: jax.Array, count: jax.Array, turn: jax.Array, sums: Sums) -> Sums:

@@ -28,10 +28,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...kernels.mosaic import MATRIX, ROWS, indices, swizzle_width, swizzled
+from ...kernels.pallas import Ref
 from ..config import AttentionConfig
-from ..tasks import KernelInputs, Ref, Task, TileRange
+from ..tasks import KernelInputs, Task, TileRange
 from ..tiles import Tile
-from .layouts import MATRIX, ROWS, indices, swizzle_width, swizzled
 
 
 class RingBuffers(NamedTuple):
@@ -44,7 +45,7 @@ class RingBuffers(NamedTuple):
 def ring_scratch(
     config: AttentionConfig, tile: Tile, consumers: int, has_producer: bool, column_parts: int
 ) -> tuple[RingBuffers, RingBuffers]:
-    """For keys and for values."""
+    """Declares the rings of keys and of values."""
 
     def buffers(parts: int, swizzle: int, has_edge: bool) -> RingBuffers:
         copies = parts * max(1, tile.context // config.page_size)
@@ -106,7 +107,7 @@ class Ring:
         return self.tiles.end - self.tiles.start
 
     def tile(self, step: jax.Array) -> Ref:
-        """[context tile, width] of a step that has been awaited."""
+        """Returns the [context tile, width] of a step that has been awaited."""
         return self.buffers.tiles.at[self._stage(step), pl.ds(self.part * self.tile_len, self.tile_len)]
 
     def wait(self, step: jax.Array) -> Ref:
@@ -146,7 +147,7 @@ class Ring:
         lax.cond(self.is_edge(step), copy_and_clear, lambda: copy(tile, ready))
 
     def look_up(self, step: jax.Array) -> Callable[[Ref, Ref], None]:
-        """Returns what starts the copies of a step's pages, given their tile and their barrier."""
+        """Looks up a step's pages. Returns a function that starts their copies, given a tile and a barrier."""
         task = self.task
         tile_len = self.tile_len
         copy_len = self.copy_len
@@ -170,12 +171,12 @@ class Ring:
         return copy
 
     def is_edge(self, step: jax.Array) -> jax.Array:
-        """Whether the step's tile reaches outside the context."""
+        """Returns whether the step's tile reaches outside the context."""
         first_position = self._first_position(step)
         return (first_position < self.task.context_start) | (first_position + self.tile_len > self.task.context_end)
 
     def context_rows(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Where the context starts and ends, counted from the first row of the step's tile."""
+        """Returns where the context starts and ends, counted from the first row of the step's tile."""
         first_position = self._first_position(step)
         return self.task.context_start - first_position, self.task.context_end - first_position
 
@@ -187,7 +188,7 @@ class Ring:
 
 
 def fetch_steps(keys: Ring, values: Ring, count: jax.Array) -> None:
-    """Keys run a step ahead, which is the order of their use. Otherwise a ring of one stage would deadlock."""
+    """Fetches `count` steps in the order of their use, with keys a step ahead. Otherwise one stage would deadlock."""
 
     @pl.loop(0, count + 1)
     def fetch(step: jax.Array) -> None:
@@ -196,9 +197,9 @@ def fetch_steps(keys: Ring, values: Ring, count: jax.Array) -> None:
 
 
 def zero_outside(tile: Ref, tile_len: int, start: jax.Array, end: jax.Array) -> None:
-    """A weight of zero is not enough for those rows: they may hold NaN. The caller commits.
+    """Zeroes the rows outside [start, end), which may hold NaN that a weight of zero would keep. The caller commits.
 
-    It goes in pieces, as a producer has few registers.
+    The tile is cleared in pieces, as a producer has few registers.
     """
     num_rows, num_columns = tile.shape
     height = min(ROWS, num_rows)  # less only in the interpreter, where one warpgroup may take a wide head whole

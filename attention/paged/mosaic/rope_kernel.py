@@ -19,20 +19,31 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...kernels.mosaic import (
+    MAX_COLUMNS,
+    PER_COLUMN,
+    ROWS,
+    across_rows,
+    await_prior_kernel,
+    indices,
+    interpreter,
+    load_any,
+    row_addressable,
+    store_any,
+    strided,
+)
+from ...kernels.pallas import Ref, round_up
 from ...metadata import NO_CACHE_SLOT
 from .. import fp8
 from ..backend import AttentionPlan
 from ..cache import PagedCache
 from ..config import AttentionConfig
-from ..tasks import Ref
-from .compat import await_prior_kernel, interpreter, store_any
-from .layouts import MAX_COLUMNS, PER_COLUMN, ROWS, across_rows, indices, load_any, round_up, row_addressable, strided
 
 _WIDE_HEADS_AT_ONCE = 16  # their loads all come before their stores, so that the latencies overlap
 
 
 class Inputs(NamedTuple):
-    """Arrays outside the kernel, and refs to global memory inside."""
+    """The kernel's inputs: arrays outside it, and refs to global memory inside."""
 
     qkv: Ref
     cos_sin: Ref
@@ -42,12 +53,12 @@ class Inputs(NamedTuple):
     first_page: Ref | None  # None if nothing is written
 
     def cos_sin_of(self, config: AttentionConfig, token: jax.Array) -> Ref:
-        """[2, pairs]."""
+        """Returns the token's [2, pairs] cos and sin."""
         is_long = self.prompt_lens[self.token_reqs[token]] > config.rope.longest_short_prompt
         return self.cos_sin.at[is_long.astype(jnp.int32), token]
 
     def slot_in(self, pool: Ref, cache_slot: jax.Array) -> Ref:
-        """[kv_heads, head_dim]."""
+        """Returns the [kv_heads, head_dim] of a cache slot."""
         assert self.first_page is not None
         page_size = pool.shape[2]
         return pool.at[self.first_page[0] + cache_slot // page_size, :, cache_slot % page_size]
@@ -80,7 +91,7 @@ def _launch(
     pools: tuple[Ref, ...],  # keys and values, updated in place; empty: `qkv` holds only queries
     first_page: jax.Array | None,
 ) -> jax.Array:
-    """Returns the queries."""
+    """Launches the kernel, and returns the rotated queries."""
 
     def rope_and_write_kernel(inputs: Inputs, queries: Ref, buffers: TileBuffers | None = None) -> None:
         await_prior_kernel(config.interpret)
@@ -111,7 +122,7 @@ def _launch(
 
 
 def _kv_rows(config: AttentionConfig) -> tuple[slice, slice]:
-    """Where the tile has the keys, and where it has the values of an FP8 cache."""
+    """Returns the tile's rows for the keys, and those for the values of an FP8 cache."""
     multiple = 8 if config.has_fp8_cache else 2  # see `row_addressable`
     first_key = round_up(config.num_heads, multiple)
     first_value = round_up(first_key + config.num_kv_heads, multiple)
@@ -147,7 +158,9 @@ def _move_tile(
             cos, sin = (across_rows(load_any(cos_sin.at[which], PER_COLUMN), (ROWS, pairs)) for which in range(2))
             rows = load_any(piece).astype(jnp.float32)  # whole: see `row_addressable`
             rest = [rows[:, 2 * pairs :]] if 2 * pairs < config.head_dim else []
-            rotated = jnp.concatenate([*_turn(rows[:, :pairs], rows[:, pairs : 2 * pairs], cos, sin), *rest], axis=1)
+            rotated = jnp.concatenate(
+                [*_rotate_pairs(rows[:, :pairs], rows[:, pairs : 2 * pairs], cos, sin), *rest], axis=1
+            )
             store_any(piece, rotated.astype(config.dtype))
         if buffers.codes is not None and row + ROWS > key_rows.start:
             if pairs:
@@ -178,13 +191,13 @@ def _move_wide_heads(
     cache_slot = inputs.cache_slots[token]
 
     def move(first_head: int, target: Ref, rotates: bool) -> None:
-        """`target` is [heads, head_dim]."""
+        """Copies the token's heads from `first_head` on to [heads, head_dim] `target`."""
         for heads in itertools.batched(range(target.shape[0]), _WIDE_HEADS_AT_ONCE):
             sources = [inputs.qkv.at[token, first_head + head] for head in heads]
             loaded = [[load_any(source.at[run], strided(width)) for run in columns] for source in sources]
             for head, runs in zip(heads, loaded, strict=True):
                 if rotates and pairs:
-                    runs[:2] = _turn(runs[0].astype(jnp.float32), runs[1].astype(jnp.float32), *cos_sin)
+                    runs[:2] = _rotate_pairs(runs[0].astype(jnp.float32), runs[1].astype(jnp.float32), *cos_sin)
                 for run, value in zip(columns, runs, strict=True):
                     is_code = target.dtype == jnp.uint8
                     target[head, run] = _encode(config, value) if is_code else value.astype(config.dtype)
@@ -200,11 +213,11 @@ def _move_wide_heads(
 
 
 def _encode(config: AttentionConfig, values: jax.Array) -> jax.Array:
-    """The codes of an FP8 cache. The GPU's conversion saturates, and the interpreter's doesn't."""
+    """Returns the codes of an FP8 cache. The GPU's conversion saturates, and the interpreter's doesn't."""
     if config.interpret:
         return fp8.encode(values)
     return lax.bitcast_convert_type(values.astype(jnp.float32).astype(jnp.float8_e4m3fn), jnp.uint8)
 
 
-def _turn(first: jax.Array, second: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _rotate_pairs(first: jax.Array, second: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
     return first * cos - second * sin, second * cos + first * sin

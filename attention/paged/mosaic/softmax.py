@@ -17,9 +17,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ...kernels.mosaic import MAX_COLUMNS, ROWS, across_columns, filled, indices
+from ...kernels.pallas import Ref
 from ..config import AttentionConfig
-from ..tasks import INITIAL_ROW_MAX, LOG2_E, Ref, cap_scores
-from .layouts import MAX_COLUMNS, ROWS, across_columns, filled, indices
+from ..tasks import INITIAL_ROW_MAX, LOG2_E, cap_scores
 from .ring import Ring
 from .staging import RowShape
 
@@ -35,7 +36,7 @@ class Softmax(NamedTuple):
 def start_softmax(
     sinks: Ref | None, first_head: jax.Array, rows: RowShape, counts_sinks: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """[ROWS] `row_max` and `row_sum` before the first key. A sink is a score that has been seen, and has no value."""
+    """Returns [ROWS] `row_max` and `row_sum` before the first key. A sink counts as a seen score with no value."""
     if sinks is None:
         return filled((ROWS,), INITIAL_ROW_MAX), filled((ROWS,), 0)
     stripe = ROWS, _STRIPE_WIDTH
@@ -56,26 +57,26 @@ def attend(
     keys: Ring,
     values: Ring,
     start: tuple[jax.Array, jax.Array],  # from `start_softmax`
-    masks_all: bool,  # or only the tiles that need it
+    masks_all: bool,  # False: only the tiles that need a mask get one
 ) -> tuple[jax.Array, jax.Array]:
-    """[ROWS, values' width] results and their [ROWS] log-sum-exp. A row that sees nothing gives 0 and -inf."""
+    """Returns [ROWS, values' width] results and their [ROWS] log-sum-exp. A row that sees nothing gives 0 and -inf."""
     tiles = keys.tiles
     shape = (ROWS, keys.tile_len)
     last_seen = first_position if config.is_causal else keys.task.context_end - 1  # by the first token
 
-    def afresh(index: jax.Array) -> jax.Array:
-        """Or JAX 0.11.2 would keep all the wgmma descriptors of a wide tile in registers, and spill."""
+    def opaque(index: jax.Array) -> jax.Array:
+        """Hides an index from JAX 0.11.2, which would keep a wide tile's wgmma descriptors in registers, and spill."""
         widest_safe = 128 if config.has_fp8_cache else MAX_COLUMNS
         return lax.optimization_barrier(index) if config.head_dim > widest_safe else index
 
     def update(
         step: jax.Array, scores: jax.Array, row_max: jax.Array, row_sum: jax.Array, masked: bool
     ) -> tuple[Softmax, jax.Array]:
-        """Also returns the factor by which earlier weights have shrunk."""
+        """Adds a step's scores to the softmax. Also returns the factor by which earlier weights have shrunk."""
         scores, scale = cap_scores(config, scores)
         if masked:
             first_column = last_seen - (tiles.start + step) * shape[1]
-            if masks_all:  # or decode would keep parts of the mask from step to step, and spill with heads of 256
+            if masks_all:  # otherwise decode would keep parts of the mask between steps, and spill with heads of 256
                 first_column = lax.optimization_barrier(first_column)
             is_visible = _visibility(config, shape, first_column, rows_per_token)
             scores = jnp.where(is_visible, scores, -jnp.inf)
@@ -84,13 +85,13 @@ def attend(
         decay = jnp.exp2(row_max - new_row_max)
         return Softmax(weights, new_row_max, row_sum * decay + weights.sum(axis=1)), decay
 
-    def narrowed(softmax: Softmax) -> Softmax:
-        """Never while a wgmma is running: ptxas would see its operand redefined, and serialise them all."""
+    def rounded(softmax: Softmax) -> Softmax:
+        """Rounds the weights to the config's type. Under a running wgmma, that would make ptxas serialise them all."""
         return softmax._replace(weights=softmax.weights.astype(config.dtype))
 
     def turn(step: jax.Array, carry: tuple[jax.Array, Softmax], masked: bool) -> tuple[jax.Array, Softmax]:
         weighted, last = carry
-        queries = query_tiles.at[afresh(row_part)]
+        queries = query_tiles.at[opaque(row_part)]
         key_tile = keys.tile(step)
         value_tile = values.wait(step - 1)
 
@@ -111,16 +112,16 @@ def attend(
         state = plgpu.ACC.init(filled(shape, 0)), plgpu.ACC.init(weighted), *results
         _, weighted, softmax, decay = pl.run_state(multiply_and_update)(state)
         values.release(step - 1)
-        return weighted * across_columns(decay, weighted.shape), narrowed(softmax)
+        return weighted * across_columns(decay, weighted.shape), rounded(softmax)
 
-    queries = query_tiles.at[afresh(row_part)]
-    key_tile = keys.wait(afresh(jnp.int32(0))).transpose((1, 0))
+    queries = query_tiles.at[opaque(row_part)]
+    key_tile = keys.wait(opaque(jnp.int32(0))).transpose((1, 0))
     scores = pl.run_state(lambda ref: plgpu.wgmma(ref, queries, key_tile))(plgpu.ACC.init(filled(shape, 0)))
     keys.release(jnp.int32(0))
     softmax, _ = update(jnp.int32(0), scores, *start, masked=True)
     keys.wait_for_next(jnp.int32(0))
 
-    carry = filled((ROWS, values.width), 0), narrowed(softmax)
+    carry = filled((ROWS, values.width), 0), rounded(softmax)
     one, clear_start, clear_end, end = (jnp.maximum(tile - tiles.start, 1) for tile in tiles)
     if masks_all:
         clear_end = one
@@ -140,7 +141,7 @@ def attend(
 def _visibility(
     config: AttentionConfig, shape: tuple[int, int], first_column: jax.Array, rows_per_token: int
 ) -> jax.Array:
-    """Which columns of a tile each row sees. `first_column` is that of the last key that the first token sees.
+    """Returns which columns of a tile each row sees. `first_column` has the last key that the first token sees.
 
     A thread has the same places in every stripe of 8 columns. So its part is computed for one stripe, and compared with
     the stripes' starts, which are constants. Otherwise the compiler would keep registers for every stripe, and spill.

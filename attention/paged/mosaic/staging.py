@@ -20,9 +20,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..tasks import Ref
-from .compat import store_any
-from .layouts import load_any, round_up
+from ...kernels.mosaic import load_any, store_any
+from ...kernels.pallas import Ref, round_up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Staging:
     first_column: jax.Array | int
 
     def load(self, source: Ref, first_token: jax.Array) -> jax.Array:
-        """Rows past the last token hold anything."""
+        """Loads the rows into registers. Rows past the last token hold anything."""
         await_tile()
         for is_used, in_global, in_shared in self._boxes(source, first_token):
             copy = functools.partial(plgpu.copy_gmem_to_smem, in_global, in_shared, self.loaded)
@@ -67,7 +66,7 @@ class Staging:
         plgpu.commit_smem()
 
     def store(self, target: Ref, lse_target: Ref | None, first_token: jax.Array | int) -> None:
-        """Of the warpgroups that share a row, the one with its first column stores its log-sum-exp."""
+        """Starts the stores of the rows. Of the warpgroups that share a row, the first stores its log-sum-exp."""
         for is_used, in_global, in_shared in self._boxes(target, first_token):
             pl.when(is_used)(functools.partial(plgpu.copy_smem_to_gmem, in_shared, in_global))
         if lse_target is not None:
@@ -81,7 +80,7 @@ class Staging:
                 ]
 
     def _boxes(self, rows: Ref, first_token: jax.Array | int) -> Iterator[tuple[jax.Array, Ref, Ref]]:
-        """Whether each box is used, and its two ends. In shared memory, each starts at an even row."""
+        """Yields whether each box is used, and its place in global memory and, from an even row, in shared memory."""
         columns = pl.ds(self.first_column, self.tile.shape[1])
         for box in range(self.shape.num_boxes):
             if self.shape.heads == 1:  # a box per bit of the count, the largest first

@@ -13,25 +13,26 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from ...kernels.backends import full_precision
+from ...kernels.pallas import Ref, largest_divisor
+from ...kernels.triton import MIN_DOT_SIZE, lanes, launch
 from ...metadata import AttentionMetadata
 from ..backend import AttentionPlan, QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
-from ..grids import MAX_BLOCKS_PER_SM, DecodeGrid, Grid, PrefillGrid, largest_divisor
-from ..tasks import INITIAL_ROW_MAX, LOG2_E, KernelInputs, Ref, Task, cap_scores, for_each_task, tile_range
+from ..grids import MAX_BLOCKS_PER_SM, DecodeGrid, Grid, PrefillGrid
+from ..tasks import INITIAL_ROW_MAX, LOG2_E, KernelInputs, Task, cap_scores, for_each_task, tile_range
 from ..tiles import Tile
 from ..work import WHOLE, KernelWork, Merges, max_partials, plan_kernel_work
-from .launch import lanes, launch
-from .widening import widen
+from .dequantize import dequantize
 
-_MIN_DOT_SIZE = 16
 _PARTIALS_AT_ONCE = 32
 
 
 def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWork:
     block_len, _ = _prefill_shape(config, metadata)
-    num_shares = _decode_grid(config, metadata).num_shares if metadata.decode_query_len else 0
-    return plan_kernel_work(config, metadata, block_len, num_shares)
+    num_partitions = _decode_grid(config, metadata).num_partitions if metadata.decode_query_len else 0
+    return plan_kernel_work(config, metadata, block_len, num_partitions)
 
 
 def prefill(
@@ -58,7 +59,7 @@ def decode(
 ) -> QueryBuffer:
     tokens, heads = _decode_shape(config, plan.metadata)
     grid = _decode_grid(config, plan.metadata)
-    shape = max_partials(plan.metadata, grid.num_shares), tokens, config.num_heads
+    shape = max_partials(plan.metadata, grid.num_partitions), tokens, config.num_heads
     shapes = QueryBuffer(
         jax.ShapeDtypeStruct((*shape, config.head_dim), config.dtype), jax.ShapeDtypeStruct(shape, "float32")
     )
@@ -68,14 +69,14 @@ def decode(
 
 
 def _prefill_shape(config: AttentionConfig, metadata: AttentionMetadata) -> tuple[int, int]:
-    """A task's tokens and heads."""
+    """Returns the numbers of tokens and of heads in a prefill task."""
     rows = config.chosen_tiles.prefill.rows
     heads = largest_divisor(config.group_size, rows)
     return min(rows // heads, metadata.num_tokens), heads
 
 
 def _decode_shape(config: AttentionConfig, metadata: AttentionMetadata) -> tuple[int, int]:
-    """A task's tokens and heads."""
+    """Returns the numbers of tokens and of heads in a decode task."""
     tokens = metadata.decode_query_len
     return tokens, largest_divisor(config.group_size, max(1, config.chosen_tiles.decode.rows // tokens))
 
@@ -95,14 +96,14 @@ def _attend(
     buffer: QueryBuffer,
     partial_shapes: QueryBuffer | None,
 ) -> tuple[QueryBuffer, QueryBuffer]:
-    """Returns the buffer, and the partial results if there are shapes for them."""
+    """Launches the prefill or the decode kernel. Returns the buffer, and any partial results."""
 
     def kernel(buffer: QueryBuffer, batch: KernelInputs, partials: QueryBuffer | None) -> None:
         def perform(task: Task) -> None:
             first_head = task.head_group * heads
-            # Or the rows' addresses would be computed once for all tasks, in registers that the loop needs.
+            # Otherwise the rows' addresses would be computed once for all tasks, in registers that the loop needs.
             opaque_zero = jnp.minimum(task.num_tokens, 0)
-            row = lanes(tokens * heads, _MIN_DOT_SIZE) + opaque_zero
+            row = lanes(tokens * heads, MIN_DOT_SIZE) + opaque_zero
             column = lanes(config.head_dim)[None]
             token = lax.div(row, jnp.int32(heads))
             head = first_head + lax.rem(row, jnp.int32(heads))
@@ -129,7 +130,16 @@ def _attend(
     kernel.__name__ = "prefill_kernel" if partial_shapes is None else "decode_kernel"
     # Many drafts of a large group make a decode task as large as a prefill's.
     warps = max(tile.warps, 8 if pl.next_power_of_2(tokens * heads) * config.head_dim > 4096 else 0)
-    return launch(config, kernel, (grid.num_blocks,), buffer, batch, partial_shapes, warps, tile.stages)
+    return launch(
+        kernel,
+        (grid.num_blocks,),
+        buffer,
+        batch,
+        partial_shapes,
+        interpret=config.interpret,
+        warps=warps,
+        stages=tile.stages,
+    )
 
 
 def _walk(
@@ -142,13 +152,13 @@ def _walk(
     task: Task,
     kv_head: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """The results and their log-sum-exp. A row that sees nothing gives 0 and -inf."""
-    tile_len = max(tile.context // 2, _MIN_DOT_SIZE) if config.dtype == "float32" else tile.context  # the same bytes
+    """Attends to a task's context. Returns the results and their log-sum-exp, or 0 and -inf for a row with no keys."""
+    tile_len = max(tile.context // 2, MIN_DOT_SIZE) if config.dtype == "float32" else tile.context  # the same bytes
     tiles = tile_range(config, task, tile_len)
     first_page = batch.first_page[0]
     column = lanes(config.head_dim)[None]
     page_size = jnp.int32(config.page_size)
-    precision = lax.Precision.HIGHEST if config.dtype == "float32" else None
+    precision = full_precision(config.dtype)
 
     def dot(left: jax.Array, right: jax.Array, right_axis: int) -> jax.Array:
         axes = ((1,), (right_axis,)), ((), ())
@@ -165,7 +175,7 @@ def _walk(
 
         def load(pool: Ref) -> jax.Array:
             stored = plt.load(pool.at[where], mask=mask, other=0)
-            return widen(config, stored) if config.has_fp8_cache else stored
+            return dequantize(config, stored) if config.has_fp8_cache else stored
 
         scores, scale = cap_scores(config, dot(queries, load(batch.keys), 1))
         is_visible = key_position[None] <= positions[:, None] if config.is_causal else in_context[None]
@@ -229,4 +239,4 @@ def _merge(config: AttentionConfig, buffer: QueryBuffer, partials: QueryBuffer, 
 
     merges = plan.work.merges
     inputs = partials, merges, plan.metadata.query_starts
-    return launch(config, merge_kernel, (len(merges.reqs), config.num_heads), buffer, inputs)[0]
+    return launch(merge_kernel, (len(merges.reqs), config.num_heads), buffer, inputs, interpret=config.interpret)[0]

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from ...kernels.pallas import Ref
+from ...kernels.triton import lanes, launch
 from ...metadata import NO_CACHE_SLOT
 from ..backend import AttentionPlan
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..fp8 import to_cache
-from ..tasks import Ref
-from .launch import lanes, launch
 
 _HEADS_AT_ONCE = 16
 
@@ -36,7 +36,7 @@ def _rotate(
     pools: tuple[jax.Array, ...],  # keys and values; empty: `qkv` holds only queries
     first_page: jax.Array | None,  # [1]; None without pools
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
-    """Returns the pools and the queries."""
+    """Launches the kernel. Returns the pools and the rotated queries."""
     heads = config.num_heads
     kv_heads = config.num_kv_heads
     head_dim = config.head_dim
@@ -46,7 +46,7 @@ def _rotate(
         token = pl.program_id(0)
         is_long = prompt_lens_ref[token_reqs_ref[token]] > config.rope.longest_short_prompt
 
-        def turn(which: int) -> jax.Array:
+        def load_factor(which: int) -> jax.Array:
             pair = lanes(config.rope.num_pairs)[None]
             return plt.load(
                 cos_sin_ref.at[is_long.astype(jnp.int32), token, which, pair], mask=pair < config.rope.num_pairs
@@ -73,8 +73,8 @@ def _rotate(
                 if pairs:
                     first = load(0, pairs)
                     second = load(pairs, pairs)
-                    cos = turn(0)
-                    sin = turn(1)
+                    cos = load_factor(0)
+                    sin = load_factor(1)
                     store(0, pairs, first * cos - second * sin)
                     store(pairs, pairs, second * cos + first * sin)
                 if rest := head_dim - 2 * pairs:
@@ -97,4 +97,4 @@ def _rotate(
     shape = jax.ShapeDtypeStruct((len(qkv), heads, head_dim), qkv.dtype)
     # With 4, partly rotated heads spill: those of 256 on a B200, and those of an FP8 cache on an H100.
     warps = 8 if head_dim > 128 or config.has_fp8_cache else 4
-    return launch(config, rope_and_write_kernel, (len(qkv),), pools, inputs, shape, warps)
+    return launch(rope_and_write_kernel, (len(qkv),), pools, inputs, shape, interpret=config.interpret, warps=warps)

@@ -11,7 +11,7 @@ from jax import lax
 
 from ...metadata import AttentionMetadata
 from ...ragged import segment_ids
-from ..backend import QueryBuffer
+from ..backend import AttentionPlan, QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..work import QueryBlocks, cut_queries
@@ -32,21 +32,21 @@ _CROSS_KEYS_AT_ONCE = 1024
 
 
 def plan_decodes(config: AttentionConfig, metadata: AttentionMetadata) -> QueryBlocks:
-    """[reqs], with the used blocks first."""
+    """Returns [reqs] blocks of queries, with the used ones first."""
     query_lens = jnp.where(metadata.is_prefilling, 0, metadata.attending_lens())
     return cut_queries(config, metadata, query_lens, metadata.decode_query_len, metadata.num_reqs)
 
 
-def attend_decodes(
+def decode(
     config: AttentionConfig,
     buffer: QueryBuffer,
     cache: PagedCache,
-    metadata: AttentionMetadata,
-    blocks: QueryBlocks,
+    plan: AttentionPlan,
     first_page: jax.Array,
-    sinks: jax.Array | None,
+    sinks: jax.Array | None = None,
 ) -> QueryBuffer:
-    queries = read_queries(config, buffer, metadata, blocks, metadata.decode_query_len)
+    metadata = plan.metadata
+    queries = read_queries(config, buffer, metadata, plan.work.decode, metadata.decode_query_len)
     tile_len, at_once = _round_size(config, metadata)
     tile_starts = jnp.cumulative_sum(count_tiles(config, queries, tile_len), include_initial=True, dtype=jnp.int32)
     num_tiles = tile_starts[-1]
@@ -73,7 +73,7 @@ def attend_decodes(
 
 
 def _round_size(config: AttentionConfig, metadata: AttentionMetadata) -> tuple[int, int]:
-    """A tile's length, and how many tiles a round takes."""
+    """Returns a tile's length, and how many tiles a round takes."""
     if metadata.encoder_seq_lens is not None and metadata.decode_query_len * config.group_size == 1:
         # One row is bound by memory, and tiles of one page read that in order.
         return config.page_size, max(1, _CROSS_KEYS_AT_ONCE // config.page_size)
@@ -83,7 +83,7 @@ def _round_size(config: AttentionConfig, metadata: AttentionMetadata) -> tuple[i
 def _merge_tiles(
     config: AttentionConfig, softmax: OnlineSoftmax, scores: jax.Array, values: jax.Array, owners: jax.Array
 ) -> OnlineSoftmax:
-    """`owners` is [tiles], each one's block in `softmax`. A tile whose owner is out of range is left out."""
+    """Adds each tile to the block of `softmax` that [tiles] `owners` names. An owner out of range drops its tile."""
     row_max = softmax.row_max.at[owners].max(scores.max(-1, keepdims=True), mode="drop")
     weights = jnp.exp(scores - row_max.at[owners].get(mode="clip"))
     decay = jnp.exp(softmax.row_max - row_max)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from einops import rearrange, repeat
-from jax import lax
 
+from ...kernels.backends import full_precision
 from ...metadata import AttentionMetadata
 from ..backend import QueryBuffer
 from ..cache import PagedCache
@@ -30,7 +30,7 @@ class Queries(NamedTuple):
 
 
 class OnlineSoftmax(NamedTuple):
-    """Over the tiles so far."""
+    """The running softmax over the tiles so far."""
 
     weighted: jax.Array  # [blocks, kv_heads, rows, head_dim] the values, summed by exp(score - row_max)
     row_max: jax.Array  # [blocks, kv_heads, rows, 1]
@@ -38,7 +38,7 @@ class OnlineSoftmax(NamedTuple):
 
     @classmethod
     def start(cls, queries: Queries, sinks: jax.Array | None) -> "OnlineSoftmax":
-        """Before the first tile. A sink is a score that has been seen already, with a value of zero."""
+        """Returns the softmax before the first tile. A sink counts as a seen score with a value of zero."""
         weighted = jnp.zeros_like(queries.scaled)
         by_row = jnp.zeros_like(queries.scaled[..., :1])
         if sinks is None:
@@ -69,12 +69,12 @@ def read_queries(
 
 
 def whole_pages(config: AttentionConfig, tile_len: int) -> int:
-    """Rounds a tile's length down to whole pages, and takes one at least."""
+    """Rounds a tile's length down to whole pages, and to no fewer than one."""
     return max(1, tile_len // config.page_size) * config.page_size
 
 
 def count_tiles(config: AttentionConfig, queries: Queries, tile_len: int) -> jax.Array:
-    """[blocks]. The first tile begins with the page in which the context does."""
+    """Returns [blocks] the tiles of each context. The first tile begins with the page in which the context does."""
     first_keys = queries.context_starts // config.page_size * config.page_size
     return -(-(queries.context_ends - first_keys) // tile_len)
 
@@ -88,7 +88,7 @@ def score_tiles(
     page_table: jax.Array,
     first_page: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """[blocks, kv_heads, rows, tile_len] masked scores, and [blocks, kv_heads, tile_len, head_dim] values."""
+    """Returns [blocks, kv_heads, rows, tile_len] masked scores, and [blocks, kv_heads, tile_len, head_dim] values."""
     pages_per_tile = tile_len // config.page_size
     first_entries = (queries.context_starts // config.page_size + tiles * pages_per_tile)[:, None]
     entries = first_entries + jnp.arange(pages_per_tile)[None]
@@ -111,15 +111,15 @@ def score_tiles(
 
 
 def _products(config: AttentionConfig, queries: jax.Array, keys: jax.Array) -> jax.Array:
-    """[blocks, kv_heads, rows, tile_len]."""
+    """Returns [blocks, kv_heads, rows, tile_len] products of queries and keys."""
     if not config.is_causal and queries.shape[2] == 1:
         # An encoder's many keys are each used once. A sum reads them in their pages, where a product needs a copy.
         return (queries[:, :, :, None] * keys[:, :, None]).sum(-1)
-    return jnp.einsum("bhqd,bhkd->bhqk", queries, keys, precision=_precision(config))
+    return jnp.einsum("bhqd,bhkd->bhqk", queries, keys, precision=full_precision(config.dtype))
 
 
 def _visibility(config: AttentionConfig, queries: Queries, key_positions: jax.Array) -> jax.Array:
-    """[blocks, 1, rows or 1, tile_len]."""
+    """Returns [blocks, 1, rows or 1, tile_len] which keys each row sees."""
     by_key = key_positions[:, None, None]
     if not config.is_causal:
         return by_key < queries.context_ends[:, None, None, None]
@@ -128,7 +128,7 @@ def _visibility(config: AttentionConfig, queries: Queries, key_positions: jax.Ar
 
 
 def weigh_values(config: AttentionConfig, weights: jax.Array, values: jax.Array) -> jax.Array:
-    return jnp.einsum("bhqk,bhkd->bhqd", weights, values, precision=_precision(config))
+    return jnp.einsum("bhqk,bhkd->bhqd", weights, values, precision=full_precision(config.dtype))
 
 
 def write_results(
@@ -143,7 +143,3 @@ def write_results(
         return QueryBuffer(data, None)
     lse = by_token(softmax.row_max + jnp.log(softmax.row_sum))[..., 0]
     return QueryBuffer(data, buffer.lse.at[queries.tokens].set(lse, mode="drop"))
-
-
-def _precision(config: AttentionConfig) -> lax.Precision | None:
-    return lax.Precision.HIGHEST if config.dtype == "float32" else None

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ...metadata import AttentionMetadata
-from ..backend import QueryBuffer
+from ..backend import AttentionPlan, QueryBuffer
 from ..cache import PagedCache
 from ..config import AttentionConfig
 from ..work import QueryBlocks, cut_queries
@@ -40,7 +40,7 @@ _SCORES_PER_READ = 32  # on a CPU, a product spends about as long on each of its
 
 
 def plan_prefills(config: AttentionConfig, metadata: AttentionMetadata) -> list[QueryBlocks]:
-    """[rounds, blocks at once] for each size."""
+    """Returns [rounds, blocks at once] blocks of queries for each loop size."""
     sizes = _loop_sizes(config, metadata)
     query_lens = jnp.where(metadata.is_prefilling, metadata.attending_lens(), 0)
     cheapest = jnp.stack([_cost(size, query_lens, metadata.context_lens) for size in sizes]).argmin(axis=0)
@@ -50,15 +50,16 @@ def plan_prefills(config: AttentionConfig, metadata: AttentionMetadata) -> list[
     ]
 
 
-def attend_prefills(
+def prefill(
     config: AttentionConfig,
     buffer: QueryBuffer,
     cache: PagedCache,
-    metadata: AttentionMetadata,
-    rounds_by_size: list[QueryBlocks],
+    plan: AttentionPlan,
     first_page: jax.Array,
-    sinks: jax.Array | None,
+    sinks: jax.Array | None = None,
 ) -> QueryBuffer:
+    metadata = plan.metadata
+
     def attend_rounds(size: LoopSize, rounds: QueryBlocks, buffer: QueryBuffer) -> QueryBuffer:
         def attend_round(index: jax.Array, buffer: QueryBuffer) -> QueryBuffer:
             blocks = jax.tree.map(operator.itemgetter(index), rounds)
@@ -74,7 +75,7 @@ def attend_prefills(
 
         return lax.fori_loop(0, jnp.count_nonzero(rounds.counts[:, 0]), attend_round, buffer)
 
-    for size, rounds in zip(_loop_sizes(config, metadata), rounds_by_size, strict=True):
+    for size, rounds in zip(_loop_sizes(config, metadata), plan.work.prefill, strict=True):
         buffer = attend_rounds(size, rounds, buffer)
     return buffer
 
@@ -91,7 +92,7 @@ def _add_tile(config: AttentionConfig, softmax: OnlineSoftmax, scores: jax.Array
 
 
 def _loop_sizes(config: AttentionConfig, metadata: AttentionMetadata) -> list[LoopSize]:
-    """Fitted to the step's padded tokens. Each takes time to compile, so none follows one that holds them all."""
+    """Returns the loop sizes, fitted to the step. Each takes time to compile, so none follows one that holds it all."""
     sizes: tuple[LoopSize, ...] = _CAUSAL_SIZES
     if not config.is_causal:
         sizes = _ENCODER_SIZES if metadata.encoder_seq_lens is None else _CROSS_SIZES
@@ -106,7 +107,7 @@ def _loop_sizes(config: AttentionConfig, metadata: AttentionMetadata) -> list[Lo
 
 
 def _cost(size: LoopSize, query_lens: jax.Array, context_lens: jax.Array) -> jax.Array:
-    """[reqs] in scores, as floats, since a long request's would overflow."""
+    """Returns [reqs] each request's cost in scores, as floats, since a long request's would overflow."""
     each = size.block_len * size.tile_len + _SCORES_PER_READ * (size.block_len + size.tile_len)
     return jnp.ceil(query_lens / size.block_len) * jnp.ceil(context_lens / size.tile_len) * each
 

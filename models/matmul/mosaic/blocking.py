@@ -16,12 +16,12 @@ _MAX_STAGES = 12
 _MIN_STAGES = 3
 _ELEMENT_BYTES = 2
 _MAX_DECODE_ROWS = 16
-_MAX_ROWS_NARROWED = 32
+_MAX_ROWS_QUANTIZED = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Blocking:
-    """A task is one tile's rows times one or two slabs of weights. A step covers `depth` of their inputs."""
+    """The sizes of a task, which is one tile times one or two slabs of weights, and of its steps of `depth` inputs."""
 
     tile_rows: int
     in_size: int
@@ -34,9 +34,9 @@ class Blocking:
         return self.scheme is not None and self.scheme.kind == "fp8"
 
     @property
-    def narrows_rows(self) -> bool:
+    def quantizes_rows(self) -> bool:
         """Whether each step rounds its own rows to FP8. For a low tile, that costs less than a launch."""
-        return self.is_fp8 and self.tile_rows <= _MAX_ROWS_NARROWED
+        return self.is_fp8 and self.tile_rows <= _MAX_ROWS_QUANTIZED
 
     @property
     def blocks_per_sm(self) -> int:
@@ -55,23 +55,23 @@ class Blocking:
 
     @property
     def width(self) -> int:
-        """A task's output columns."""
+        """The number of a task's output columns."""
         return SLAB * self.num_slabs // (2 if self.is_gated else 1)
 
     @property
     def store_width(self) -> int:
-        """Every store starts and ends at a multiple of this many columns."""
+        """The number of columns at whose multiples every store starts and ends."""
         return math.gcd(self.out_size, self.width, SLAB)
 
     @property
     def depth(self) -> int:
-        """A divisor of the inputs, and a multiple of their swizzle's width."""
+        """The inputs of one step: a divisor of all inputs, and a multiple of their swizzle's width."""
         if self.scheme is None:  # near 16 KiB of weights
             return max(self._depths(math.gcd(self.in_size, 64), 192))
         group_size = self.scheme.group_size
         if self.is_fp8:
             return math.gcd(self.in_size, group_size or FP8_BLOCK, FP8_BLOCK)
-        # Widened, a step's weights take up to 64 registers. It has whole groups, or lies within one.
+        # Dequantized, a step's weights take up to 64 registers. It has whole groups, or lies within one.
         return max(
             depth
             for depth in self._depths(PACKED_RUN, 256)
@@ -95,13 +95,13 @@ class Blocking:
     def _count_stages(self, depth: int) -> int:
         if self.scheme is None:
             return min(_RING_BYTES // ((self.num_slabs * SLAB + self.tile_rows) * depth * _ELEMENT_BYTES), _MAX_STAGES)
-        # Of one row of weights, and of one of a tile. A group's scale and zero take at most 4 bytes.
+        # The bytes of one row of weights, and of one row of a tile. A group's scale and zero take at most 4 bytes.
         weight_bytes = depth * self.scheme.bits // 8 + 4 * self.scheme.num_groups(depth)
-        row_bytes = depth + 4 if self.is_fp8 and not self.narrows_rows else depth * _ELEMENT_BYTES
+        row_bytes = depth + 4 if self.is_fp8 and not self.quantizes_rows else depth * _ELEMENT_BYTES
         stage_bytes = self.num_slabs * SLAB * weight_bytes + self.tile_rows * row_bytes
 
         staged = self.tile_rows * SLAB * _ELEMENT_BYTES
         exchange = 2 * SLAB * self.tile_rows * 4 if self.shares_slab else 0
-        narrowed = self.tile_rows * depth if self.narrows_rows else 0
-        ring_bytes = _SM_BYTES // self.blocks_per_sm - _SPARE_BYTES - staged - exchange - narrowed
+        quantized_rows = self.tile_rows * depth if self.quantizes_rows else 0
+        ring_bytes = _SM_BYTES // self.blocks_per_sm - _SPARE_BYTES - staged - exchange - quantized_rows
         return min(ring_bytes // stage_bytes, _MAX_STAGES)

@@ -29,9 +29,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....attention.paged.mosaic.compat import store_any
-from ....attention.paged.mosaic.layouts import PER_ROW, across_columns, indices, load_any, swizzled
-from ....attention.paged.tasks import Ref
+from ....attention.kernels.mosaic import PER_ROW, across_columns, indices, load_any, store_any, swizzled
+from ....attention.kernels.pallas import Ref
 from ..backend import Projection
 from ..config import Activation
 from ..dense_tiling import TaskOrder, Tiles, divide, matrix_of
@@ -41,7 +40,7 @@ _HALF = SLAB // 2
 
 
 class MatmulOperands(NamedTuple):
-    """Arrays outside the kernel, and refs inside."""
+    """The kernel's inputs: arrays outside it, and refs inside."""
 
     rows: Ref  # [tiles, tile rows, in], or [1, tile rows, in] if all tiles have the same rows
     tiles: Tiles
@@ -57,7 +56,7 @@ class MatmulScratch(NamedTuple):
     exchange: Ref  # [2 * SLAB, tile rows] float32; None unless gate and up share a slab
     scales: Ref = None  # [stages, slabs, groups or more, SLAB]; None for 16-bit weights
     zeros: Ref = None  # like the scales; None unless the weights have them
-    narrowed: Ref = None  # [tile rows, depth] FP8; None unless a step rounds its own rows
+    quantized_rows: Ref = None  # [tile rows, depth] FP8; None unless a step rounds its own rows
     row_scales: Ref = None  # [stages or 1, tile rows or more] float32; None unless the weights are FP8
 
 
@@ -86,7 +85,7 @@ class MatmulBlock:
 
     @classmethod
     def scratch_types(cls, blocking: Blocking, order: TaskOrder, operands: MatmulOperands, dtype: Any) -> MatmulScratch:
-        """For results of this type."""
+        """Declares the shared memory and barriers, for results of this type."""
         return MatmulScratch(
             **cls._ring_types(blocking, operands),
             ready=plgpu.Barrier(num_arrivals=cls._count_copies(blocking, operands), num_barriers=blocking.stages),
@@ -103,7 +102,7 @@ class MatmulBlock:
 
     @classmethod
     def _count_copies(cls, blocking: Blocking, operands: MatmulOperands) -> int:
-        """Of one step."""
+        """Counts the copies of one step."""
         return 1 + (2 if blocking.is_gated else blocking.num_slabs)
 
     @property
@@ -133,14 +132,14 @@ class MatmulBlock:
         return MatmulTask(tile, matrix_of(self.operands.tiles, tile), column_run * self.blocking.width, split)
 
     def _runs(self, task: MatmulTask) -> list[jax.Array]:
-        """The first row of each run of weights that the task reads. A run is a slab, or half of a shared one."""
+        """Returns the first row of each run of weights that a task reads. A run is a slab, or half of a shared one."""
         if not self.blocking.is_gated:
             return [self._moved_back(task.first_column + slab * SLAB) for slab in range(self.blocking.num_slabs)]
         gate = self._moved_back(task.first_column)
         return [gate, gate + self.blocking.out_size]
 
     def _moved_back(self, column: jax.Array) -> jax.Array:
-        """So that a run from there ends within the outputs."""
+        """Moves a column back, if a run from there would pass the end of the outputs."""
         last = self.blocking.out_size - min(self.blocking.width, SLAB)
         return jnp.minimum(divide(column, 8)[0], last // 8) * 8  # the compiler must see a multiple of 8
 
@@ -174,13 +173,13 @@ class MatmulBlock:
         return [Copy(self.operands.rows.at[tile, :, inputs], self.scratch.rows.at[stage])]
 
     def _await_step(self, step: jax.Array) -> jax.Array:
-        """Returns its stage."""
+        """Waits for a step's copies, and returns its stage."""
         _, stage = divide(step, self.blocking.stages)
         plgpu.barrier_wait(self.scratch.ready.at[stage])
         return stage
 
     def _sum_task(self, first_step: jax.Array, num_steps: jax.Array) -> list[jax.Array]:
-        """[SLAB, tile rows] for each slab."""
+        """Runs a task's steps, and returns [SLAB, tile rows] sums for each slab."""
 
         def accumulate(*accumulators: Ref) -> list[jax.Array]:
             @pl.loop(0, self._steps_per_task)
@@ -213,7 +212,7 @@ class MatmulBlock:
                 self._store_split(task, task.first_column + slab * SLAB, results)
 
     def _biases(self, task: MatmulTask) -> list[jax.Array]:
-        """[SLAB, tile rows] for each slab."""
+        """Returns [SLAB, tile rows] biases for each slab."""
         shape = SLAB, self.blocking.tile_rows
         bias: Ref = self.operands.projection.bias
 
@@ -255,7 +254,7 @@ class MatmulBlock:
             pl.when(is_moved_back)(lambda: self._store_columns(tile, first_column, slice(SLAB - num_left, SLAB)))
 
     def _store_columns(self, tile: jax.Array, first_column: jax.Array, columns: slice) -> None:
-        """Some columns of the staged results, which are contiguous only within a group of 8 rows."""
+        """Stores some columns of the staged results, which are contiguous only within a group of 8 rows."""
         for first_row in range(0, self.blocking.tile_rows, 8):
             rows = pl.ds(first_row, 8)
             target = self.outputs.at[tile, rows, pl.ds(first_column, columns.stop - columns.start)]

@@ -10,16 +10,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from ....attention.paged.mosaic.layouts import MATRIX
+from ....attention.kernels.mosaic import MATRIX
 from ...quantization.packing import unpack_nibbles
-from ..widening import move_in_ptx, move_plainly
+from ..dequantize import move_in_ptx, move_plainly
 
 PACKED = plgpu.Layout.WGMMA_8BIT  # a thread has 4 of a run's 16 bytes, in each of two rows
 _PAIRS_PER_WORD = 4
 
 
 def move_nibbles(packed: jax.Array, interpret: bool, shift: int, mask: int, flipped: int) -> jax.Array:
-    """From [64, in / 2] uint8 to [64, in] uint16, as `widening.MoveBits`, in two instructions for each pair."""
+    """Implements `MoveBits` from [64, in / 2] uint8 to [64, in] uint16, in two instructions for each pair."""
     if interpret:  # it has no threads, so only the emulator runs what follows
         return move_plainly(unpack_nibbles(packed), shift, mask, flipped)
     shape = packed.shape[0], 2 * packed.shape[1]
@@ -40,7 +40,7 @@ def move_nibbles(packed: jax.Array, interpret: bool, shift: int, mask: int, flip
 
 
 def _run_on(word: Any, assembly: str) -> Any:
-    """From a register of four bytes to one of two halves."""
+    """Runs assembly on a register of four bytes, and returns one of two halves."""
     int32 = ir.IntegerType.get_signless(32)
     pair = llvm.inline_asm(int32, [mgpu.utils.bitcast(word, int32)], assembly, "=r,r")
     return mgpu.utils.bitcast(pair, ir.VectorType.get((2,), ir.IntegerType.get_signless(16)))

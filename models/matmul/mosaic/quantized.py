@@ -1,4 +1,4 @@
-"""The steps of the kernel in kernel.py for quantized weights: FP8 times FP8, and 4 bits widened in registers.
+"""The steps of the kernel in kernel.py for quantized weights: FP8 times FP8, and 4 bits dequantized in registers.
 
 Barriers, where they differ from that file's.
 - A step's scales and zeros come through the ring too, as do the scales of rows that were rounded before. Each of their
@@ -6,8 +6,8 @@ Barriers, where they differ from that file's.
 - The block starts by fetching `stages` steps. In step s it waits for all its wgmmas, since they read or write registers
   that it needs again, and then fetches step s + stages into the same stage.
 - Threads read the ring, so `commit_smem` orders those reads before that fetch.
-- Where a step rounds its own rows, it writes `narrowed` and `row_scales[0]`, and `commit_smem` orders that before the
-  wgmmas. Those have been awaited when the next step writes there, and Mosaic syncs the warps around each write.
+- Where a step rounds its own rows, it writes `quantized_rows` and `row_scales[0]`, and `commit_smem` orders that
+  before the wgmmas. Those have been awaited when the next step writes there, and Mosaic syncs the warps around a write.
 """
 
 import dataclasses
@@ -21,25 +21,24 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....attention.paged.mosaic.compat import store_any
-from ....attention.paged.mosaic.layouts import (
+from ....attention.kernels.mosaic import (
     PER_COLUMN,
     PER_ROW,
     across_columns,
     across_rows,
     filled,
     load_any,
-    round_up,
+    store_any,
     swizzle_width,
     swizzled,
 )
-from ....attention.paged.tasks import Ref
+from ....attention.kernels.pallas import Ref, round_up
 from ...quantization.array import FP8, QuantizedArray
 from ..dense_tiling import divide
-from ..widening import int4_offset, widen_float, widen_int4, widen_scales
+from ..dequantize import dequantize_float, dequantize_int4, dequantize_scales, int4_offset
+from .activations import quantize_rows
 from .blocking import SLAB, Blocking
 from .kernel import Copy, MatmulBlock, MatmulOperands, MatmulTask
-from .narrowing import narrow
 from .nibbles import PACKED, move_nibbles
 
 _COPY_ALIGNMENT = 128  # bytes, of a copy's start in shared memory
@@ -47,7 +46,7 @@ _LEAST_SWIZZLE = 32  # bytes
 
 
 class QuantizedBlock(MatmulBlock):
-    """What the two kinds share."""
+    """A block whose ring also holds the weights' scales and zeros."""
 
     @classmethod
     def _ring_types(cls, blocking: Blocking, operands: MatmulOperands) -> dict[str, Any]:
@@ -93,7 +92,7 @@ class QuantizedBlock(MatmulBlock):
         return copies
 
     def _load_per_row(self, ref: Ref) -> jax.Array:
-        """[SLAB] one group's scales or zeros."""
+        """Loads [SLAB] scales or zeros of one group."""
         if not self.blocking.shares_slab:
             return load_any(ref, PER_ROW)
         # The interpreter reshapes no refs, and the compiler no registers of this layout.
@@ -104,8 +103,11 @@ class QuantizedBlock(MatmulBlock):
         self._fetch_ahead(step, num_steps)
 
 
-class WideningBlock(QuantizedBlock):
-    """For int4 and fp4. Weights are scaled as they are widened, so one accumulator takes all groups."""
+class FourBitBlock(QuantizedBlock):
+    """A block for int4 and FP4. Weights are scaled as they are dequantized, so one accumulator takes all groups.
+
+    Each weight is rounded once to the model's type, as in a dequantized checkpoint.
+    """
 
     @classmethod
     def _ring_types(cls, blocking: Blocking, operands: MatmulOperands) -> dict[str, Any]:
@@ -118,43 +120,43 @@ class WideningBlock(QuantizedBlock):
         span = self.blocking.depth // self.blocking.groups_per_step
         for slab, accumulator in enumerate(accumulators):
             packed = load_any(self.scratch.weights.at[stage, pl.ds(slab * SLAB, SLAB)], PACKED)
-            # A group is widened while the tensor cores multiply the one before.
+            # A group is dequantized while the tensor cores multiply the one before.
             for group in range(self.blocking.groups_per_step):
-                weights = self._widen(packed[:, group * span // 2 : (group + 1) * span // 2], (stage, slab, group))
+                weights = self._dequantize(packed[:, group * span // 2 : (group + 1) * span // 2], (stage, slab, group))
                 rows = self.scratch.rows.at[stage, :, pl.ds(group * span, span)]
                 plgpu.wgmma(accumulator, weights, rows.transpose((1, 0)))
         plgpu.wgmma_wait(0)
         self._release(step, num_steps)
 
-    def _widen(self, packed: jax.Array, place: tuple[jax.Array, int, int]) -> jax.Array:
-        """[SLAB, inputs] of one group, whose scales and zeros are at `place` in their rings."""
+    def _dequantize(self, packed: jax.Array, place: tuple[jax.Array, int, int]) -> jax.Array:
+        """Returns [SLAB, inputs] weights of one group, whose scales and zeros are at `place` in their rings."""
         assert self.blocking.scheme is not None
         dtype = self.scratch.rows.dtype
         move_bits = functools.partial(move_nibbles, packed, self.interpret)
         if self.blocking.scheme.kind == "fp4":
-            values = widen_float(move_bits, "fp4", dtype, self.interpret)
+            values = dequantize_float(move_bits, "fp4", dtype, self.interpret)
         elif self.scratch.zeros is None:
-            values = widen_int4(move_bits, dtype) - int4_offset(None, dtype)
+            values = dequantize_int4(move_bits, dtype) - int4_offset(None, dtype)
         else:
-            values = widen_int4(move_bits, dtype)
+            values = dequantize_int4(move_bits, dtype)
             values -= across_columns(int4_offset(self._load_per_row(self.scratch.zeros.at[place]), dtype), values.shape)
-        scales = widen_scales(self._load_per_row(self.scratch.scales.at[place]), dtype)
+        scales = dequantize_scales(self._load_per_row(self.scratch.scales.at[place]), dtype)
         return values * across_columns(scales, values.shape)
 
 
 class Fp8Block(QuantizedBlock):
-    """The tensor cores keep few bits of a sum of FP8 products, so they sum only one step, and float32 takes over."""
+    """A block for FP8. Tensor cores keep few bits of such a sum, so they sum one step, and float32 adds the steps."""
 
     @classmethod
     def _ring_types(cls, blocking: Blocking, operands: MatmulOperands) -> dict[str, Any]:
         step_shape = blocking.tile_rows, blocking.depth
         types = super()._ring_types(blocking, operands)
-        if blocking.narrows_rows:
+        if blocking.quantizes_rows:
             types["rows"] = swizzled((blocking.stages, *step_shape), operands.rows.dtype)
-            types["narrowed"] = _bytes(step_shape, FP8)
+            types["quantized_rows"] = _bytes(step_shape, FP8)
         else:
             types["rows"] = _bytes((blocking.stages, *step_shape), FP8)
-        scales_shape = 1 if blocking.narrows_rows else blocking.stages, round_up(step_shape[0], _COPY_ALIGNMENT // 4)
+        scales_shape = 1 if blocking.quantizes_rows else blocking.stages, round_up(step_shape[0], _COPY_ALIGNMENT // 4)
         return types | {"row_scales": plgpu.SMEM(scales_shape, jnp.float32, transforms=())}
 
     def _row_copies(self, tile: jax.Array | int, step_in_row: jax.Array, stage: jax.Array) -> list[Copy]:
@@ -164,21 +166,21 @@ class Fp8Block(QuantizedBlock):
         return copies
 
     def _row_scales(self, stage: jax.Array) -> Ref:
-        return self.scratch.row_scales.at[0 if self.blocking.narrows_rows else stage, : self.blocking.tile_rows]
+        return self.scratch.row_scales.at[0 if self.blocking.quantizes_rows else stage, : self.blocking.tile_rows]
 
     def _sum_task(self, first_step: jax.Array, num_steps: jax.Array) -> list[jax.Array]:
         shape = SLAB, self.blocking.tile_rows
 
         def add_step(step_in_task: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             stage = self._await_step(first_step + step_in_task)
-            rows = self._narrow_rows(stage) if self.blocking.narrows_rows else self.scratch.rows.at[stage]
+            rows = self._quantize_rows(stage) if self.blocking.quantizes_rows else self.scratch.rows.at[stage]
             new_sums = []
             for slab, total in enumerate(sums):
                 weights = self.scratch.weights.at[stage, pl.ds(slab * SLAB, SLAB)]
                 product = pl.run_scoped(functools.partial(_product, weights, rows), plgpu.ACC(shape, jnp.float32))
                 product *= across_rows(load_any(self._row_scales(stage), PER_COLUMN), shape)
                 scales = self._load_per_row(self.scratch.scales.at[stage, slab, 0])
-                # Or LLVM would put the sum off until the step's end, and the next slab's product would spill.
+                # Otherwise LLVM would put the sum off until the step's end, and the next slab's product would spill.
                 new_sums.append(lax.optimization_barrier(total + product * across_columns(scales, shape)))
             self._release(first_step + step_in_task, num_steps)
             return new_sums
@@ -186,16 +188,16 @@ class Fp8Block(QuantizedBlock):
         zeros = [filled(shape, 0) for _ in range(self.blocking.num_slabs)]
         return lax.fori_loop(0, self._steps_per_task, add_step, zeros)
 
-    def _narrow_rows(self, stage: jax.Array) -> Ref:
-        values, scales = narrow(self.scratch.rows.at[stage])
-        store_any(self.scratch.narrowed, values)
+    def _quantize_rows(self, stage: jax.Array) -> Ref:
+        values, scales = quantize_rows(self.scratch.rows.at[stage])
+        store_any(self.scratch.quantized_rows, values)
         store_any(self._row_scales(stage), scales)
         plgpu.commit_smem()
-        return self.scratch.narrowed
+        return self.scratch.quantized_rows
 
 
 def split_halves(weights: QuantizedArray) -> QuantizedArray:
-    """For a shared slab, with scales and zeros as [..., groups, 2, out]. One copy then brings the gate's and up's.
+    """Reshapes scales and zeros to [..., groups, 2, out], so that one copy brings a shared slab's gate and up.
 
     A copy of either alone would not start on a boundary in shared memory.
     """
@@ -209,9 +211,8 @@ def _product(weights: Ref, rows: Ref, accumulator: Ref) -> jax.Array:
 
 
 def _bytes(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory for a type of one byte, with the widest swizzle that fits."""
+    """Declares shared memory for a type of one byte, with the widest swizzle that fits."""
     width = math.gcd(shape[-1], 128)
     if width < _LEAST_SWIZZLE:  # rows of an odd multiple of 16 bytes start in different banks anyway
         return plgpu.SMEM(shape, dtype, transforms=())
-    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(width)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    return swizzled(shape, dtype, width)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import jax
 
 from jax_runner.attention import AttentionConfig, PagedCache, Rope, build_metadata
+from jax_runner.attention.kernels.backends import GPUS
+from jax_runner.attention.kernels.trial import HUGE_POOL
+from jax_runner.attention.paged.config import configure
 from jax_runner.attention.paged.samples import LAYER, plan_and_attend
-from jax_runner.attention.paged.selection import configure
-from jax_runner.attention.paged.suite import CASES, HUGE_POOL, long_rope
-from jax_runner.attention.paged.tiles import GPUS
+from jax_runner.attention.paged.suite import CASES, long_rope
 from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
 from jax_runner.diagnostics.inspect.compiler_report import report_on
 from jax_runner.utils.isolation import isolated
@@ -59,7 +60,7 @@ SERVED |= {
 
 
 def expected_kernels(config, write_cache, prefills, decodes):
-    """The names of those that a layer launches."""
+    """Returns the names of the kernels that a layer launches."""
     is_launched = {
         "rope_and_write_kernel": write_cache or config.rope.num_pairs,
         "prefill_kernel": prefills,
@@ -79,7 +80,7 @@ def compiled(generator, *arguments):
 
 
 def served_kernels(gpu, backend, names):
-    """At a server's sizes, with a pool whose second layer starts past element 2^31."""
+    """Compiles at a server's sizes, with a pool whose second layer starts past element 2^31."""
     shaped = jax.ShapeDtypeStruct
     for name in names:
         config, query_len, write_cache, num_tokens = SERVED[name]

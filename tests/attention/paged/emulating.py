@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jax_runner.attention import paged_attention, plan_attention
+from jax_runner.attention.paged.config import configure
 from jax_runner.attention.paged.reference import dense_attention
 from jax_runner.attention.paged.samples import Outcome, disagreement
-from jax_runner.attention.paged.selection import configure
 from jax_runner.attention.paged.suite import CASES
 from jax_runner.attention.paged.tiles import Tile, Tiles
 from jax_runner.utils.isolation import isolated
@@ -36,7 +36,7 @@ FAULTS = {
 }
 FP8_FAULTS = {
     "a dropped wait for codes": functools.partial(faults.drop_waits, barrier="landed"),
-    "a dropped wait for a widened tile": functools.partial(faults.drop_waits, barrier="ready"),
+    "a dropped wait for a dequantized tile": functools.partial(faults.drop_waits, barrier="ready"),
     "a skipped wait for a free tile": functools.partial(faults.drop_waits, barrier="self.buffers.free"),
     "a missing proxy fence": functools.partial(faults.drop, opcode="fence.proxy.async"),
 }
@@ -69,7 +69,7 @@ def planted_faults(name):
 
 
 def planted_fp8_faults(name, kernel_name):
-    """As `planted_faults`, for the waits and fences that widening adds. Any schedule may find a fault."""
+    """Plants faults in the waits and fences that dequantizing adds. Any schedule may find one."""
     case = CASES[name]
     config = case.config_for("mosaic", HOPPER)
     sound_fault, kernel = _sound_kernel(case, config, kernel_name)
@@ -127,7 +127,7 @@ def real_activations(model, prompt):
 
 
 def _sound_kernel(case, config, name="prefill_kernel"):
-    """What is found with nothing planted, and the kernel of that name."""
+    """Returns what is found with nothing planted, and the kernel of that name."""
     machine = emulator.Emulator(Schedule.LATE)
     fault = _fault_of(machine, case, config)
     [kernel] = [kernel for kernel, _ in machine.launches if kernel.name == name]
@@ -135,7 +135,7 @@ def _sound_kernel(case, config, name="prefill_kernel"):
 
 
 def _first_fault(faulty, case, config):
-    """What the first schedule that finds anything finds, with this kernel in place of the sound one."""
+    """Returns the first fault that any schedule finds, with this kernel in place of the sound one."""
     machines = (emulator.Emulator(schedule, replacements={faulty.name: faulty}) for schedule in Schedule)
     return next(filter(None, (_fault_of(machine, case, config) for machine in machines)), None)
 
@@ -167,6 +167,6 @@ def _outcome(attended, num_tokens):
 
 
 def _compare(found, expected):
-    """Beside the suite's comparison, each head's largest error as a share of its largest value."""
+    """Makes the suite's comparison, and measures each head's largest error as a fraction of its largest value."""
     errors = np.abs(found.output - expected.output).max(axis=-1) / np.abs(expected.output).max(axis=-1)
     return {"fault": disagreement(found, expected, "bfloat16"), "relative_error": errors.max()}

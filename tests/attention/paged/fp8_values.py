@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from jax_runner.attention import AttentionConfig
+from jax_runner.attention.paged.config import configure
 from jax_runner.attention.paged.samples import Sample, SampleRequest, decoding
-from jax_runner.attention.paged.selection import configure
 
 ALL_CODES = np.arange(256, dtype=np.uint8)
 
@@ -17,7 +17,7 @@ def values_of(codes):
 
 
 def all_values(dtype):
-    """Of a 16-bit type, in float64."""
+    """Returns every value of a 16-bit type, in float64."""
     with np.errstate(invalid="ignore"):  # the product makes signalling NaNs quiet
         return np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float64) * 1
 

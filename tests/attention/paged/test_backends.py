@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, paged_attention, plan_attention
-from jax_runner.attention.paged.backend import BACKENDS, QueryBuffer, get_backend
+from jax_runner.attention.kernels.backends import BACKENDS, compute_capability
+from jax_runner.attention.kernels.trial import HUGE_POOL, TOLERANCES
+from jax_runner.attention.paged.backend import QueryBuffer, get_backend
 from jax_runner.attention.paged.reference import dense_attention
-from jax_runner.attention.paged.samples import LAYER, PADDING, TOLERANCES, Sample, disagreement
-from jax_runner.attention.paged.selection import compute_capability
-from jax_runner.attention.paged.suite import CASES, HUGE_POOL, long_rope
+from jax_runner.attention.paged.samples import LAYER, PADDING, Sample, disagreement
+from jax_runner.attention.paged.suite import CASES, long_rope
 from tests.support.helpers import mostly_slow, pairwise, require_backend
 
 

@@ -9,9 +9,10 @@ from einops import rearrange
 from jax.sharding import Mesh, PartitionSpec
 
 from jax_runner.attention import PagedCache
+from jax_runner.attention.kernels.trial import TOLERANCES
 from jax_runner.attention.paged.context_parallel import context_parallel_attention, plan_context_parallel
 from jax_runner.attention.paged.reference import dense_attention
-from jax_runner.attention.paged.samples import LAYER, TOLERANCES, pool_values
+from jax_runner.attention.paged.samples import LAYER, pool_values
 from jax_runner.attention.paged.suite import CASES
 from tests.support.helpers import mostly_slow, pairwise
 

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from jax_runner.attention.paged.samples import TOLERANCES
+from jax_runner.attention.kernels.backends import GPUS
+from jax_runner.attention.kernels.trial import TOLERANCES
 from jax_runner.attention.paged.suite import CASES
-from jax_runner.attention.paged.tiles import GPUS
 from jax_runner.diagnostics.inspect.cards import CARDS
 from tests.attention.paged.compiling import kernels_of
 from tests.attention.paged.emulating import (
@@ -49,7 +49,7 @@ def assert_sound(reports, name):
 
 
 def assert_persistent(launch, num_sms):
-    """All of its blocks are on the GPU at once."""
+    """Asserts that all of a kernel's blocks are on the GPU at once."""
     blocks_per_sm = math.ceil(launch["blocks"] / num_sms)
     assert blocks_per_sm <= 2
     assert blocks_per_sm * (launch["shared_bytes"] + SHARED_START) <= CARDS["h100"].shared_bytes_per_sm
@@ -101,20 +101,20 @@ def test_planted_faults_are_caught():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "has_producer"), [("prefill_kernel", True), ("decode_kernel", False)])
-def test_faults_planted_in_the_widening_are_caught(kernel, has_producer):
+def test_faults_planted_in_dequantizing_are_caught(kernel, has_producer):
     symptoms = {
         "a dropped wait for codes": "TMA is still filling",
         "a missing proxy fence": "without a proxy fence",
     }
     if has_producer:
-        symptoms["a dropped wait for a widened tile"] = "still being read|without a proxy fence|a deadlock|^output"
+        symptoms["a dropped wait for a dequantized tile"] = "still being read|without a proxy fence|a deadlock|^output"
         symptoms["a skipped wait for a free tile"] = "still being read|a deadlock|^output"
     found = dict(emulated(planted_fp8_faults, "several tasks a block, FP8", kernel))
     assert found.pop("none") == [None]
     assert {fault for fault, messages in found.items() if messages} == symptoms.keys()
-    # Three places in each kernel are covered by the next. A producer widens a step's keys before the values that the
+    # Three places in each kernel are covered by the next. A producer converts a step's keys before the values that the
     # same turn awaits. Without one, the fences of the queries and of later keys are followed by another tile's.
-    covered = "a dropped wait for a widened tile" if has_producer else "a missing proxy fence"
+    covered = "a dropped wait for a dequantized tile" if has_producer else "a missing proxy fence"
     for fault, symptom in symptoms.items():
         messages = list(filter(None, found[fault]))
         assert len(found[fault]) - len(messages) == (3 if fault == covered else 0), (fault, found[fault])

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, PagedCache, paged_attention, plan_attention
+from jax_runner.attention.kernels.backends import BACKENDS, compute_capability
 from jax_runner.attention.paged import fp8, reference
-from jax_runner.attention.paged.backend import BACKENDS
 from jax_runner.attention.paged.samples import LAYER, disagreement, plan_and_attend
-from jax_runner.attention.paged.selection import compute_capability
 from jax_runner.attention.paged.suite import CASES
-from jax_runner.attention.paged.triton.widening import ASSEMBLY
+from jax_runner.attention.paged.triton.dequantize import ASSEMBLY
 from tests.attention.paged.fp8_values import ALL_CODES, all_values, check_reads, check_writes, saturated, values_of
 from tests.ptx import test_instructions
 from tests.support.helpers import require_backend
@@ -51,8 +50,8 @@ def test_tritons_assembly_decodes_every_code_in_every_byte(dtype):
         ]
         halves = []
         for low, high in (("%r2", "%r5"), ("%r5", "%r2")):  # %r2 is returned
-            widen = ASSEMBLY[dtype].replace("$0", low).replace("$1", high).replace("$2", "%r3")
-            halves.append(test_instructions.run(" ".join([*pack, widen])))
+            dequantize = ASSEMBLY[dtype].replace("$0", low).replace("$1", high).replace("$2", "%r3")
+            halves.append(test_instructions.run(" ".join([*pack, dequantize])))
         with np.errstate(invalid="ignore"):
             np.testing.assert_array_equal(np.stack(halves, axis=1).view(dtype).astype(np.float64), values_of(codes))
 

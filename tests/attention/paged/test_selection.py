@@ -8,9 +8,11 @@ import jax
 import numpy as np
 import pytest
 
-from jax_runner.attention import AttentionConfig, Rope, select_backend
-from jax_runner.attention.paged import selection, triton
+from jax_runner.attention import AttentionConfig, Rope, plan_attention, select_backend
+from jax_runner.attention.kernels import operation
+from jax_runner.attention.paged import triton
 from jax_runner.attention.paged.backend import get_backend
+from jax_runner.attention.paged.selection import ATTENTION
 from jax_runner.attention.paged.suite import CASES, long_rope
 from jax_runner.entrypoints import assembly
 
@@ -39,13 +41,21 @@ SHAPE = {"num_heads": 1, "num_kv_heads": 1, "head_dim": 64}
     ],
 )
 def test_candidates_follow_the_gpu_and_the_shape(capability, shape, expected):
-    found = selection.candidates(AttentionConfig(**SHAPE | shape), capability)
+    config = AttentionConfig(**SHAPE | shape)
+    found = map(config.with_backend, ATTENTION.candidates(config, "auto", capability))
     assert " ".join(f"{config.backend}:{config.gpu}" for config in found) == expected
 
 
 def test_a_named_backend_says_why_it_cannot():
-    with pytest.raises(ValueError, match=r"'mosaic' needs a Hopper GPU, and this one has compute capability 8\.0"):
-        selection.configure(AttentionConfig(**SHAPE), "mosaic", "8.0")
+    with pytest.warns(UserWarning, match=r"mosaic .* needs a Hopper GPU, and this one has compute capability 8\.0"):
+        assert ATTENTION.first_choice(AttentionConfig(**SHAPE), "mosaic", "8.0").name == "triton"
+
+
+def test_a_config_that_is_forced_onto_a_backend_that_cannot_run_it_is_refused():
+    case = CASES["shared pages"]
+    *_, metadata = case.sample().inputs()
+    with pytest.raises(ValueError, match="the mosaic backend needs a Hopper GPU"):
+        plan_attention(case.config_for("mosaic", "8.0"), metadata)
 
 
 @pytest.fixture
@@ -53,13 +63,13 @@ def hopper(monkeypatch, device):
     """Mosaic really fails to compile here, and Triton runs."""
     if device.platform != "cpu":
         pytest.skip("stands in for a GPU")
-    configure = selection.configure
+    with_backend = AttentionConfig.with_backend
 
-    def interpreting_triton(config, name, capability):
-        return dataclasses.replace(configure(config, name, capability), num_sms=2, interpret=name == "triton")
+    def interpreting_triton(config, backend):
+        return dataclasses.replace(with_backend(config, backend), num_sms=2, interpret=backend.name == "triton")
 
-    monkeypatch.setattr(selection, "compute_capability", lambda device: "9.0")
-    monkeypatch.setattr(selection, "configure", interpreting_triton)
+    monkeypatch.setattr(operation, "compute_capability", lambda device: "9.0")
+    monkeypatch.setattr(AttentionConfig, "with_backend", interpreting_triton)
 
 
 def test_auto_passes_over_a_backend_that_does_not_compile(hopper):
@@ -75,7 +85,7 @@ def test_auto_passes_over_a_backend_that_does_not_compile(hopper):
 def test_auto_passes_over_a_backend_that_is_wrong(hopper, monkeypatch, kernel, scale):
     right, config = getattr(triton, kernel), AttentionConfig(**SHAPE, scale=scale)
     monkeypatch.setattr(triton, kernel, lambda config, *rest: right(dataclasses.replace(config, scale=0.2), *rest))
-    monkeypatch.setattr(get_backend("mosaic"), "unsupported", lambda config, capability: "is left out")
+    monkeypatch.setattr(get_backend("mosaic"), "unsupported_reason", lambda config, capability: "is left out")
     with pytest.warns(UserWarning, match=r"the triton attention backend disagrees with XLA on cpu: output\["):
         assert select_backend(config).backend == "xla"
     with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
@@ -158,8 +168,8 @@ def test_wide_heads_with_a_scale_of_one_pass_the_trial(hopper):
 def test_the_trial_uses_an_fp8_cache(hopper, monkeypatch):
     config = AttentionConfig(**SHAPE, rope=long_rope(32), kv_cache_dtype="fp8")
     assert select_backend(config, "triton", decode_query_lens=[1]).backend == "triton"
-    right = triton.attention_kernel.widen
-    monkeypatch.setattr(triton.attention_kernel, "widen", lambda config, codes: right(config, codes & 0xFE))
+    right = triton.attention_kernel.dequantize
+    monkeypatch.setattr(triton.attention_kernel, "dequantize", lambda config, codes: right(config, codes & 0xFE))
     with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):
         select_backend(dataclasses.replace(config, scale=0.15), "triton", decode_query_lens=[1])
 
@@ -198,4 +208,4 @@ def test_an_engine_tries_the_decode_kernel_that_it_will_use(make_llm, monkeypatc
 
 def test_a_missing_dialect_costs_only_its_backend(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax_runner.attention.paged.triton", None)
-    assert [config.backend for config in selection.candidates(AttentionConfig(**SHAPE), "9.0")] == ["mosaic", "xla"]
+    assert [one.name for one in ATTENTION.candidates(AttentionConfig(**SHAPE), "auto", "9.0")] == ["mosaic", "xla"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax_runner.attention import AttentionConfig, build_metadata, plan_attention
 from jax_runner.attention.paged.grids import DecodeGrid, PrefillGrid
 from jax_runner.attention.paged.samples import PADDING, SampleRequest, decoding
-from jax_runner.attention.paged.trial import crowded, trial_samples
+from jax_runner.attention.paged.suite import trial_samples, with_few_sms
 from jax_runner.attention.paged.work import WHOLE, max_partials, plan_kernel_work
 
 BLOCK_LEN = 128
@@ -21,7 +21,7 @@ LLAMA_8B = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "backend": "mos
 plan = jax.jit(plan_kernel_work, static_argnums=(0, 2, 3))
 
 
-def work_of(rows, num_tokens, num_shares=33, **shape):
+def work_of(rows, num_tokens, num_partitions=33, **shape):
     config, (computed, query_lens, prompt_lens) = AttentionConfig(**LLAMA_8B | shape), np.array(rows).T
     metadata = build_metadata(
         query_lens=query_lens,
@@ -32,11 +32,11 @@ def work_of(rows, num_tokens, num_shares=33, **shape):
         page_size=16,
         decode_query_len=8,
     )
-    return metadata, jax.tree.map(np.asarray, plan(config, metadata, BLOCK_LEN, num_shares))
+    return metadata, jax.tree.map(np.asarray, plan(config, metadata, BLOCK_LEN, num_partitions))
 
 
 def tasks_of(grid, work):
-    """[3, tasks] each one's block, entry and group of heads."""
+    """Returns [3, tasks] each task's block, entry and group of heads."""
     blocks = np.arange(grid.num_blocks, dtype=np.int32)
     firsts, ends = np.broadcast_arrays(*grid.turns(work, blocks))
     turns = np.concatenate([np.arange(first, end, dtype=np.int32) for first, end in zip(firsts, ends, strict=True)])
@@ -58,7 +58,7 @@ def tiles_by_block(grid, work):
 def test_decodes_tiles_are_shared_out_equally(kv_heads, contexts):
     grid = DecodeGrid.fit(2 * H100_SMS, kv_heads)
     rows = [*map(decoding, contexts), *[PADDING] * (34 - len(contexts))]
-    _, work = work_of(rows, 34, grid.num_shares, num_kv_heads=kv_heads)
+    _, work = work_of(rows, 34, grid.num_partitions, num_kv_heads=kv_heads)
     tiles = tiles_by_block(grid, work.decode)
     assert 0.96 * 2 * H100_SMS <= grid.num_blocks <= 2 * H100_SMS
     assert tiles.sum() == kv_heads * sum(-(-context // TILE) for context in contexts)
@@ -100,7 +100,7 @@ def test_a_request_whose_encoder_left_no_keys_has_no_task():
 
 @pytest.mark.parametrize("kv_heads", [1, 8, 32])
 def test_the_trial_has_a_split_and_gives_blocks_several_tasks(kv_heads):
-    config = crowded(AttentionConfig(**LLAMA_8B | {"num_kv_heads": kv_heads}, num_sms=H100_SMS))
+    config = with_few_sms(AttentionConfig(**LLAMA_8B | {"num_kv_heads": kv_heads}, num_sms=H100_SMS))
     *_, metadata = trial_samples(config, decode_query_len=1)[-1].inputs()
     work = plan_attention(config, metadata).work
     assert work.prefill.num_used[0] * config.num_heads > config.num_sms
@@ -119,10 +119,10 @@ rows = st.one_of(
 @given(
     rows=st.lists(rows, min_size=12, max_size=12),
     window=st.sampled_from([None, 700]),
-    num_shares=st.sampled_from([1, 3, 33]),
+    num_partitions=st.sampled_from([1, 3, 33]),
 )
-def test_every_token_and_position_is_covered_once(rows, window, num_shares):
-    metadata, work = work_of(rows, 3600, num_shares, sliding_window=window)
+def test_every_token_and_position_is_covered_once(rows, window, num_partitions):
+    metadata, work = work_of(rows, 3600, num_partitions, sliding_window=window)
     blocks = jax.tree.map(lambda field: field[: work.prefill.num_used[0]], work.prefill.blocks)
     splits = jax.tree.map(lambda field: field[: work.decode.first_splits[-1]], work.decode)
     merges = work.merges
@@ -144,11 +144,11 @@ def test_every_token_and_position_is_covered_once(rows, window, num_shares):
         else:
             [start], [count] = merges.first_partials[merge], merges.counts[merge]
             assert splits.partials[ours].tolist() == [*range(start, start + count)]
-            assert count <= num_shares
+            assert count <= num_partitions
             partials += range(start, start + count)
     assert (blocks.counts > 0).all() and (splits.starts < splits.ends).all()
     assert len(set(partials)) == len(partials)
-    assert all(partial < max_partials(metadata, num_shares) for partial in partials)
+    assert all(partial < max_partials(metadata, num_partitions) for partial in partials)
 
 
 @pytest.mark.parametrize(("max_blocks", "num_head_groups"), [(1, 3), (4, 6), (7, 2), (264, 8), (132, 142)])
@@ -162,7 +162,7 @@ def test_every_entry_is_taken_once_for_each_group_of_heads(max_blocks, num_head_
         SampleRequest(50, 129, 179),
         decoding(700),
     ]
-    _, work = work_of(rows, 1024, decode_grid.num_shares)
+    _, work = work_of(rows, 1024, decode_grid.num_partitions)
     prefill_grid = PrefillGrid.fit(max_blocks, num_head_groups, work.prefill)
     assert max(decode_grid.num_blocks, prefill_grid.num_blocks) <= max_blocks
     assert_each_once(tasks_of(prefill_grid, work.prefill), 6 + 2, num_head_groups)

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from jax_runner.attention.paged.suite import HUGE_POOL
+from jax_runner.attention.kernels.trial import HUGE_POOL
 from jax_runner.attention.recurrent import work
 from jax_runner.attention.recurrent.config import RecurrentBackend
 from jax_runner.attention.recurrent.recurrence import run_scan
+from jax_runner.attention.recurrent.reference import token_by_token
 from jax_runner.attention.recurrent.samples import (
     FLOAT32_TOLERANCE,
     NO_REQUEST,
@@ -20,7 +21,7 @@ from jax_runner.attention.recurrent.samples import (
     scan_disagreement,
     scan_metadata,
 )
-from jax_runner.diagnostics.check.recurrent import PUBLISHED_SHAPES, token_by_token
+from jax_runner.attention.recurrent.suite import PUBLISHED_SHAPES
 from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
 from jax_runner.diagnostics.inspect.compiler_report import report_on
 from jax_runner.utils.isolation import isolated

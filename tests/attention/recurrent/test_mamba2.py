@@ -17,7 +17,7 @@ BATCHES = {
 
 
 def step(rows, seed=0, spoiled_tokens=slice(0)):
-    """The inputs; and each function's old pool, outputs and new pool. It runs the second of two layers."""
+    """Runs the second of two layers. Returns the inputs, and each function's old pool, outputs and new pool."""
     rng, (slots, query_lens, computed, prompt_lens) = np.random.default_rng(seed), map(list, zip(*rows, strict=True))
     lengths = {"query_lens": query_lens, "num_computed": computed, "prompt_lens": prompt_lens, "table_rows": slots}
     metadata = build_metadata(**lengths, page_table=np.zeros((SLOTS, 1)), num_tokens=TOKENS, page_size=512)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from jax_runner.attention.recurrent import gated_delta, work
-from jax_runner.attention.recurrent.backend import RecurrentBackend, candidates
+from jax_runner.attention.recurrent.backend import RECURRENT, RecurrentBackend
 from jax_runner.attention.recurrent.recurrence import run_scan
+from jax_runner.attention.recurrent.reference import token_by_token
 from jax_runner.attention.recurrent.samples import (
     NO_REQUEST,
     ScanOutcome,
@@ -17,8 +18,8 @@ from jax_runner.attention.recurrent.samples import (
     scan_disagreement,
     tolerance_for,
 )
+from jax_runner.attention.recurrent.suite import PUBLISHED_SHAPES, TINY_SHAPE
 from jax_runner.diagnostics.check.measuring import capability
-from jax_runner.diagnostics.check.recurrent import PUBLISHED_SHAPES, TINY_SHAPE, token_by_token
 
 slow = pytest.mark.slow
 SHAPES = {"delta": TINY_SHAPE, "mamba": TINY_SHAPE._replace(has_delta_rule=False, num_heads=6, value_dim=36)}
@@ -44,7 +45,7 @@ each_scan = pytest.mark.parametrize(
 def backend_for(shape, name):
     if name == "differentiable":
         return RecurrentBackend(differentiable=True, gpu=backend_for(shape, "xla").gpu)
-    backend = candidates(shape, name, capability())[0]
+    backend = RECURRENT.candidates(shape, name, capability())[0]
     if backend.name != name:
         pytest.skip(f"{name} doesn't run here")
     return backend

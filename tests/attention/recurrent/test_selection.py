@@ -6,19 +6,20 @@ import types
 import jax
 import pytest
 
-from jax_runner.attention.recurrent import backend as selection
+from jax_runner.attention.kernels import operation
+from jax_runner.attention.kernels.trial import try_on_device
 from jax_runner.attention.recurrent import samples
-from jax_runner.attention.recurrent.backend import RecurrentBackend, select_recurrent_backend, untried_recurrent_backend
+from jax_runner.attention.recurrent.backend import RECURRENT, RecurrentBackend, select_recurrent_backend
 from jax_runner.attention.recurrent.gated_delta import GatedDeltaConfig
 from jax_runner.attention.recurrent.mamba2 import Mamba2Config
-from jax_runner.attention.recurrent.trial import trial
-from jax_runner.diagnostics.check.recurrent import TINY_SHAPE
+from jax_runner.attention.recurrent.suite import TINY_SHAPE, ScanTrial
 
 DELTA = GatedDeltaConfig(16, 32, key_dim=128, value_dim=128, conv_len=4, dtype="bfloat16")
 MAMBA = Mamba2Config(num_heads=64, head_dim=64, state_size=128, num_groups=1, conv_len=4, dtype="bfloat16")
 H100 = types.SimpleNamespace(platform="gpu", compute_capability="9.0")
 
 
+@pytest.mark.filterwarnings("ignore:the mosaic recurrent backend")
 @pytest.mark.parametrize(
     ("config", "name", "capability", "expected"),
     [
@@ -36,7 +37,7 @@ H100 = types.SimpleNamespace(platform="gpu", compute_capability="9.0")
     ],
 )
 def test_a_backend_that_cannot_run_gives_way_to_the_next(config, name, capability, expected):
-    backend = untried_recurrent_backend(config, name, capability)
+    backend = RECURRENT.first_choice(config.scan_shape, name, capability)
     assert backend.name == expected
     assert backend.interpret == (capability is None and expected != "xla")
     assert backend.has_static_loops == (capability is not None)
@@ -44,15 +45,17 @@ def test_a_backend_that_cannot_run_gives_way_to_the_next(config, name, capabilit
 
 def test_bad_choices_are_refused():
     with pytest.raises(ValueError, match="attention_backend='flash' is not supported"):
-        untried_recurrent_backend(DELTA, "flash", None)
-    with pytest.raises(ValueError, match="only the 'xla' recurrent backend is differentiable"):
+        RECURRENT.first_choice(DELTA.scan_shape, "flash", None)
+    with pytest.raises(ValueError, match="only the xla backend is differentiable"):
         RecurrentBackend(name="triton", differentiable=True)
 
 
 def test_a_failed_trial_warns_unless_the_backend_was_named(monkeypatch):
-    monkeypatch.setattr(selection, "trial", lambda shape, backend, _: "failed" if backend.name == "mosaic" else None)
+    monkeypatch.setattr(
+        operation, "try_on_device", lambda trial, _: "failed" if trial.backend.name == "mosaic" else None
+    )
     with pytest.warns(UserWarning, match="the mosaic recurrent backend failed; trying the next"):
-        assert select_recurrent_backend(DELTA, "auto", H100) == RecurrentBackend(name="triton", gpu="h100")
+        assert select_recurrent_backend(DELTA, "auto", H100) == RecurrentBackend("triton", "h100", 132)
     with pytest.raises(ValueError, match="attention_backend='mosaic' for recurrent layers failed"):
         select_recurrent_backend(DELTA, "mosaic", H100)
 
@@ -68,5 +71,5 @@ def test_the_trial_finds_faults(fault, message, monkeypatch):
         return outputs, 1.05 * pool
 
     monkeypatch.setattr(samples, "run_scan", faulty_scan)
-    failure = trial.__wrapped__(TINY_SHAPE, RecurrentBackend(name="triton"), jax.devices("cpu")[0])
+    failure = try_on_device.__wrapped__(ScanTrial(TINY_SHAPE, RecurrentBackend(name="triton")), jax.devices("cpu")[0])
     assert failure is None if message is None else message in failure

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import jax
 
-from jax_runner.attention.paged.suite import HUGE_POOL
-from jax_runner.attention.paged.tiles import GPUS
+from jax_runner.attention.kernels.backends import GPUS
+from jax_runner.attention.kernels.trial import HUGE_POOL
 from jax_runner.diagnostics.inspect.compiler_report import report_on
-from jax_runner.models.matmul import ExpertShape, ExpertWeights, MatmulBackend, apply_experts, untried_matmul_backend
+from jax_runner.models.matmul import MATMUL, ExpertShape, ExpertWeights, MatmulBackend, apply_experts
 from jax_runner.models.matmul.reference import dense_experts
 from jax_runner.models.matmul.samples import mismatch, swiglu
 from jax_runner.models.matmul.suite import EXPERT_CASES
@@ -47,7 +47,7 @@ def published_layers(gpu, name, runs):
     """Yields a report for each model and token count, on a layer that starts past element 2^31 of its stack."""
     for model, num_tokens in runs:
         shape, top_k, gate, has_bias = PUBLISHED[model]
-        backend = untried_matmul_backend(shape, name, GPUS[gpu].capability)
+        backend = MATMUL.first_choice(shape, name, GPUS[gpu].capability)
         count, hidden, inner, dtype, *_ = dataclasses.astuple(shape)
         first_expert = HUGE_POOL // (hidden * inner) + 1
         sizes = [(2 * inner, hidden), (hidden, inner), (2 * inner,), (hidden,)]
@@ -90,7 +90,7 @@ def planted_faults(name):
 
 
 def _drop_waits_before_refills(kernel):
-    """Those leave wgmmas running. Of the waits for all, each accumulator has one that would do for both."""
+    """Drops the waits that leave wgmmas running. Each wait for all of them is covered by the other accumulator's."""
     waits = [one for one in kernel.program.instructions if one.opcode.startswith("wgmma.wait_group")]
     faulty = faults.drop(kernel, "wgmma.wait_group")
     return [one for one, wait in zip(faulty, waits, strict=True) if wait.operands[0] > 0]

@@ -9,17 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_runner.attention.paged.suite import HUGE_POOL
-from jax_runner.attention.paged.tiles import GPUS
+from jax_runner.attention.kernels.backends import GPUS
+from jax_runner.attention.kernels.trial import HUGE_POOL
 from jax_runner.diagnostics.inspect.absent_gpu import compile_for
 from jax_runner.diagnostics.inspect.compiler_report import report_on
-from jax_runner.models.matmul import (
-    ExpertWeights,
-    LinearShape,
-    apply_experts,
-    apply_linear,
-    untried_matmul_backend,
-)
+from jax_runner.models.matmul import MATMUL, ExpertWeights, LinearShape, apply_experts, apply_linear
 from jax_runner.models.matmul.reference import dense_experts, dense_linear, verify
 from jax_runner.models.matmul.samples import LAYER, ExpertSample, LinearSample, mismatch, swiglu
 from jax_runner.models.matmul.suite import (
@@ -60,7 +54,7 @@ def published_layers(gpu, name, runs):
     for layer, scheme, num_tokens in runs:
         build = _dense_layer if layer in LLAMA else _experts_layer
         shape, function, arguments = build(layer, SCHEMES[scheme], num_tokens)
-        backend = untried_matmul_backend(shape, name, GPUS[gpu].capability)
+        backend = MATMUL.first_choice(shape, name, GPUS[gpu].capability)
         report = report_on(gpu, jax.jit(functools.partial(function, backend)), *arguments)
         yield report.as_json() | {"run": [layer, scheme, num_tokens], "backend": backend.name}
 
@@ -88,7 +82,7 @@ def _experts_layer(model, scheme, num_tokens):
 def compiled_cases(gpu, name):
     """Yields the name of each case of the suite, once it has compiled."""
     for case, sample in CASES.items():
-        backend = untried_matmul_backend(sample.shape, name, GPUS[gpu].capability)
+        backend = MATMUL.first_choice(sample.shape, name, GPUS[gpu].capability)
         if isinstance(sample, ExpertSample):
             function = functools.partial(apply_experts, backend, activation=swiglu)
         else:

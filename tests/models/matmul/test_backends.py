@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_runner.attention.paged.selection import compute_capability
-from jax_runner.models.matmul import ExpertShape, MatmulBackend, apply_experts, untried_matmul_backend
-from jax_runner.models.matmul.fusion import is_fusable
+from jax_runner.attention.kernels.backends import compute_capability
+from jax_runner.models.matmul import MATMUL, ExpertShape, MatmulBackend, apply_experts
+from jax_runner.models.matmul.layers import is_fusable
 from jax_runner.models.matmul.reference import dense_experts
 from jax_runner.models.matmul.samples import FIRST_EXPERT, ExpertSample, mismatch, swiglu
-from jax_runner.models.matmul.selection import objection_to
 from jax_runner.models.matmul.suite import EXPERT_CASES
 from jax_runner.runner.device.cpu_options import fused_sums
 from tests.models.matmul.activations import GATES
@@ -31,9 +30,9 @@ def backend_for(device):
     def get(name, sample):
         if name in XLA_VARIANTS:
             return XLA_VARIANTS[name]
-        if objection := objection_to(sample.shape, name, compute_capability(device)):
-            pytest.skip(f"{name} {objection}")
-        return untried_matmul_backend(sample.shape, name, compute_capability(device))
+        if reason := MATMUL.unsupported_reason(sample.shape, name, compute_capability(device)):
+            pytest.skip(f"{name} {reason}")
+        return MATMUL.first_choice(sample.shape, name, compute_capability(device))
 
     return get
 

@@ -22,7 +22,7 @@ from jax_runner.models.matmul.suite import INT4
 )
 def test_splits(num_tiles, tile_rows, out_size, in_size, num_splits):
     rows = jax.ShapeDtypeStruct((num_tiles, tile_rows, in_size), "bfloat16")
-    order = order_dense_tasks(rows, MatrixShape(out_size, in_size, INT4), width=64, depth=256, num_places=528)
+    order = order_dense_tasks(rows, MatrixShape(out_size, in_size, INT4), width=64, depth=256, num_resident=528)
     assert order.num_splits == num_splits
 
 

@@ -9,18 +9,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_runner.attention.paged.selection import compute_capability
-from jax_runner.models.matmul import (
-    ExpertShape,
-    LinearShape,
-    MatmulBackend,
-    apply_experts,
-    apply_linear,
-    untried_matmul_backend,
-)
+from jax_runner.attention.kernels.backends import compute_capability
+from jax_runner.models.matmul import MATMUL, ExpertShape, LinearShape, MatmulBackend, apply_experts, apply_linear, xla
 from jax_runner.models.matmul.reference import decode, dense_experts, dense_linear, verify
 from jax_runner.models.matmul.samples import FIRST_EXPERT, LAYER, ExpertSample, LinearSample, mismatch, swiglu
-from jax_runner.models.matmul.selection import objection_to
 from jax_runner.models.matmul.suite import (
     FP8_BY_BLOCK,
     FP8_BY_CHANNEL,
@@ -29,7 +21,6 @@ from jax_runner.models.matmul.suite import (
     MXFP4,
     QUANTIZED_EXPERT_CASES,
 )
-from jax_runner.models.matmul.xla import quantized
 from jax_runner.models.quantization.array import QuantizedArray, dequantize
 from jax_runner.models.quantization.packing import pack_nibbles, unpack_nibbles
 from jax_runner.models.quantization.scheme import QuantScheme
@@ -47,19 +38,19 @@ def backend_for(device):
     def get(name, sample):
         if name == "differentiable":
             return DIFFERENTIABLE
-        if objection := objection_to(sample.shape, name, compute_capability(device)):
-            assert "needs" in objection  # of the device or of JAX: every backend takes the suite's shapes
-            pytest.skip(f"{name} {objection}")
-        return untried_matmul_backend(sample.shape, name, compute_capability(device))
+        if reason := MATMUL.unsupported_reason(sample.shape, name, compute_capability(device)):
+            assert "needs" in reason  # of the device or of JAX: every backend takes the suite's shapes
+            pytest.skip(f"{name} {reason}")
+        return MATMUL.first_choice(sample.shape, name, compute_capability(device))
 
     return get
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """Use it with shapes of their own, which no other test has traced."""
-    monkeypatch.setattr(quantized, "_CPU_BLOCK", 1000)
-    monkeypatch.setattr(quantized, "_GPU_BLOCK", 1000)
+    """Makes XLA's blocks small. A test that uses it needs shapes that no other test has traced."""
+    monkeypatch.setattr(xla, "_CPU_BLOCK", 1000)
+    monkeypatch.setattr(xla, "_GPU_BLOCK", 1000)
 
 
 @pytest.mark.oldest
@@ -139,7 +130,7 @@ def test_interpreted_triton_is_exact_in_float32(device, kind):
     if device.platform != "cpu":
         pytest.skip("takes float32 only on a CPU")
     sample = LinearSample(LinearShape(32, 128, KINDS[kind], "float32"), 5)
-    found = sample.run(MatmulBackend("triton", interpret=True))
+    found = sample.run(MatmulBackend("triton"))
     np.testing.assert_allclose(found, dense_linear(sample), rtol=0, atol=2e-6)
 
 
@@ -180,7 +171,7 @@ def test_a_scan_reads_each_layer_where_it_lies(backend_for, name):
 
 
 def temporary_bytes(device, function, scheme, num_tokens):
-    """Of `function(inputs, weights)`, with a stack of four layers of 16 Mi weights."""
+    """Returns the work space of `function(inputs, weights)`, with a stack of four layers of 16 Mi weights."""
     if device.platform != "cpu":
         pytest.skip("is about the CPU's compiler")
     weights = QuantizedArray.abstract(scheme, (4, 4096, 4096), jnp.bfloat16)
@@ -197,7 +188,7 @@ def through_layers(backend, inputs, weights):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize(("kind", "num_tokens"), pairwise(KINDS, [1, 16], [("fp8", 16), ("int4", 1)]))
-def test_a_cpu_widens_a_block_at_a_time(device, kind, num_tokens):
+def test_a_cpu_dequantizes_a_block_at_a_time(device, kind, num_tokens):
     used = temporary_bytes(device, functools.partial(through_layers, MatmulBackend()), KINDS[kind], num_tokens)
     assert used < (1 << 17 if num_tokens == 1 else 6 << 20)
 
@@ -205,7 +196,7 @@ def test_a_cpu_widens_a_block_at_a_time(device, kind, num_tokens):
 @pytest.mark.oldest
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_gradient_keeps_no_widened_weights(device, kind):
+def test_a_gradient_keeps_no_dequantized_weights(device, kind):
     gradient = jax.grad(lambda *arguments: through_layers(DIFFERENTIABLE, *arguments).astype(jnp.float32).sum())
     assert temporary_bytes(device, gradient, KINDS[kind], 16) < 32 << 20  # one layer in bfloat16
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jax_runner.attention.paged.tiles import GPUS
+from jax_runner.attention.kernels.backends import GPUS
 from jax_runner.diagnostics.inspect.cards import CARDS, COMPILING_ONLY
 from jax_runner.utils.isolation import isolated
 from tests.models.matmul import compiling_quantized
@@ -67,7 +67,7 @@ def test_triton_compiles_the_suite(gpu):
 
 
 @pytest.mark.slow
-def test_xla_on_a_gpu_widens_a_block_at_a_time():
+def test_xla_on_a_gpu_dequantizes_a_block_at_a_time():
     for report in compiled("t4", "xla", [("up", scheme, 32) for scheme in (*COMMON, "fp4")]):
         assert report["temp_bytes"] <= 32 << 20, report
 

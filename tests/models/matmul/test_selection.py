@@ -4,20 +4,25 @@ import types
 
 import pytest
 
+from jax_runner.attention.kernels import operation
+from jax_runner.attention.kernels.trial import try_on_device
 from jax_runner.models.matmul import (
+    MATMUL,
     ExpertShape,
     LinearShape,
     MatmulBackend,
     select_matmul_backend,
-    selection,
     triton,
-    untried_matmul_backend,
 )
-from jax_runner.models.matmul.suite import FP8_BY_BLOCK, INT4, MXFP4
-from jax_runner.models.matmul.trial import trial
+from jax_runner.models.matmul.suite import FP8_BY_BLOCK, INT4, MXFP4, trials
 
 SHAPE = ExpertShape(128, 2048, 768)
 HOPPER = types.SimpleNamespace(platform="gpu", compute_capability="9.0", core_count=114)
+
+
+def trial(backend, shape, device):
+    """Returns the first failure among the backend's trials, or None."""
+    return next(filter(None, (try_on_device(one, device) for one in trials(shape, backend))), None)
 
 
 @pytest.mark.parametrize(
@@ -39,16 +44,17 @@ HOPPER = types.SimpleNamespace(platform="gpu", compute_capability="9.0", core_co
     ],
 )
 def test_auto_takes_the_first_that_fits(shape, capability, expected):
-    assert untried_matmul_backend(shape, "auto", capability) == expected
+    assert MATMUL.first_choice(shape, "auto", capability) == expected
 
 
 def test_a_named_backend_that_does_not_fit_gives_way_with_a_warning():
-    with pytest.warns(UserWarning, match="mosaic backend .* multiples of 16 from 64, not 32"):
-        assert untried_matmul_backend(ExpertShape(8, 64, 32), "mosaic", "9.0").name == "triton"
+    with pytest.warns(UserWarning, match="mosaic matmul backend .* multiples of 16 from 64, not 32"):
+        assert MATMUL.first_choice(ExpertShape(8, 64, 32), "mosaic", "9.0").name == "triton"
 
 
 def test_a_named_backend_is_interpreted_on_a_cpu():
-    assert untried_matmul_backend(SHAPE, "triton", None) == MatmulBackend("triton", interpret=True)
+    backend = MATMUL.first_choice(SHAPE, "triton", None)
+    assert backend == MatmulBackend("triton") and backend.interpret
 
 
 def test_bad_arguments_are_refused():
@@ -61,8 +67,10 @@ def test_bad_arguments_are_refused():
 
 
 def test_a_failed_trial_is_passed_over_unless_the_backend_was_named(monkeypatch):
-    monkeypatch.setattr(selection, "trial", lambda backend, *_: "failed" if backend.name == "mosaic" else None)
-    with pytest.warns(UserWarning, match="mosaic backend .* failed; trying the next"):
+    monkeypatch.setattr(
+        operation, "try_on_device", lambda trial, _: "failed" if trial.backend.name == "mosaic" else None
+    )
+    with pytest.warns(UserWarning, match="mosaic matmul backend failed; trying the next"):
         assert select_matmul_backend(SHAPE, "auto", HOPPER) == MatmulBackend("triton", "h100", 114)
     with pytest.raises(ValueError, match=r"attention_backend='mosaic'.* failed; use 'auto'"):
         select_matmul_backend(SHAPE, "mosaic", HOPPER)
@@ -70,12 +78,12 @@ def test_a_failed_trial_is_passed_over_unless_the_backend_was_named(monkeypatch)
 
 def test_the_trial_reports_a_kernel_that_raises(device, monkeypatch):
     monkeypatch.setattr(triton, "multiply", lambda *_: 1 / 0)
-    assert "ZeroDivisionError" in trial(MatmulBackend("triton", interpret=True), ExpertShape(8, 16, 16), device)
+    assert "ZeroDivisionError" in trial(MatmulBackend("triton"), ExpertShape(8, 16, 16), device)
 
 
 @pytest.mark.slow
 def test_the_trial_tells_a_wrong_kernel_from_a_right_one(device, monkeypatch):
-    backend = MatmulBackend("triton", interpret=True)
+    backend = MatmulBackend("triton")
     assert trial(backend, ExpertShape(8, 32, 16), device) is None
     multiply = triton.multiply
     monkeypatch.setattr(triton, "multiply", lambda *arguments: 1.1 * multiply(*arguments))
@@ -84,7 +92,7 @@ def test_the_trial_tells_a_wrong_kernel_from_a_right_one(device, monkeypatch):
 
 @pytest.mark.slow
 def test_a_dense_layers_trial_tells_them_apart_too_and_is_shared_by_the_same_inputs(device, monkeypatch):
-    backend = MatmulBackend("triton", interpret=True)
+    backend = MatmulBackend("triton")
     assert trial(backend, LinearShape(4096, 64, INT4), device) is None
     multiply = triton.multiply_dense
     monkeypatch.setattr(triton, "multiply_dense", lambda *arguments: 1.1 * multiply(*arguments))
@@ -97,6 +105,6 @@ def test_a_dense_layers_trial_tells_them_apart_too_and_is_shared_by_the_same_inp
 @pytest.mark.slow
 def test_the_trial_allows_for_fp8_activations(device):
     shape = ExpertShape(8, 128, 64, up_scheme=FP8_BY_BLOCK, down_scheme=FP8_BY_BLOCK)
-    if objection := selection.objection_to(shape, "mosaic", None):
-        pytest.skip(objection)
-    assert trial(MatmulBackend("mosaic", interpret=True), shape, device) is None
+    if reason := MATMUL.unsupported_reason(shape, "mosaic", None):
+        pytest.skip(reason)
+    assert trial(MatmulBackend("mosaic"), shape, device) is None

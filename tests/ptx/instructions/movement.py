@@ -115,7 +115,7 @@ def _as_vector(operand):
 
 
 def _locate(registers, address, space, size):
-    """Whether the access is to shared memory, and [active threads, size] its addresses there or in global memory."""
+    """Returns whether the access is to shared memory, and its [active threads, size] addresses."""
     starts = registers.of_active(registers.address(address))
     require(not (starts % size).any(), "a misaligned access")
     if space is None and starts[0] >= SHARED_WINDOW:
@@ -124,7 +124,7 @@ def _locate(registers, address, space, size):
 
 
 def _matrix_addresses(warpgroup, address, index):
-    """[128, 4]. Eight lanes each give the address of a row of the matrix, and four lanes share each row."""
+    """Returns [128, 4] addresses. Eight lanes each give that of a row of the matrix, and four lanes share each row."""
     warpgroup.require_all_threads()
     rows = warpgroup.registers.address(address)[32 * WARPS + 8 * index + LANES // 4]
     require(not (rows % 16).any(), "a misaligned access")

@@ -50,7 +50,7 @@ def arrive(warpgroup, state, address, amount=1, *, expects_bytes):
 
 @instruction(r"mbarrier\.try_wait\.parity(?:\.acquire\.cta)?\.shared(?:::cta)?\.b64")
 def try_wait(warpgroup, has_ended, address, parity, time_limit=None):
-    """It never times out, so the loop around it runs once."""
+    """Waits without ever timing out, so the loop around the instruction runs once."""
     registers = warpgroup.registers
     warpgroup.require_all_threads()
     barrier = mbarrier_of(warpgroup, address)

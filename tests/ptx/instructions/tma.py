@@ -57,7 +57,7 @@ def _start_store(warpgroup, in_shared, in_global):
 
 
 def _locate_box(warpgroup, shared_address, box_address):
-    """The addresses of each of a box's bytes, in shared and in global memory."""
+    """Returns the addresses of each of a box's bytes, in shared and in global memory."""
     registers = _of_one_thread(warpgroup)
     tensor = warpgroup.block.launch.host_memory[registers.uniform(registers.address(box_address))]
     corner = [registers.uniform(registers.read(coordinate, "s32")) for coordinate in box_address.coordinates]

@@ -60,7 +60,7 @@ def wait(warpgroup, num_left_running):
 
 @functools.cache
 def _fragment(width):
-    """[elements, 128] the rows and the columns that each thread holds of a [64, width] matrix, in register order."""
+    """Returns [elements, 128] each thread's rows and columns of a [64, width] matrix, in register order."""
     element = np.arange(width // 2)[:, None]
     rows = _OWN_ROWS + 8 * (element // 2 % 2)
     columns = _OWN_COLUMNS + element % 2 + 8 * (element // 4)
@@ -76,7 +76,7 @@ def _from_registers(registers, names, type):
 
 
 def _from_shared(warpgroup, descriptor, num_rows, is_transposed, type):
-    """[num_rows, k]"""
+    """Reads a [num_rows, k] operand from shared memory."""
     registers = warpgroup.registers
     descriptor = registers.uniform(registers.read(descriptor, "u64"))
     addresses = _operand_addresses(descriptor, num_rows, is_transposed, TYPES[type].itemsize)
@@ -85,7 +85,7 @@ def _from_shared(warpgroup, descriptor, num_rows, is_transposed, type):
 
 @functools.lru_cache(maxsize=1024)
 def _operand_addresses(descriptor, num_rows, is_transposed, element_bytes):
-    """[num_rows, k, element_bytes]. The matrix is made of atoms of eight lines, each line as wide as the swizzle."""
+    """Returns [num_rows, k, element_bytes] addresses. The matrix has atoms of eight lines, each a swizzle wide."""
     start, leading_offset, stride_offset = (16 * ((descriptor >> bit) & 0x3FFF) for bit in (0, 16, 32))
     base_offset = (descriptor >> 49) & 7
     if descriptor >> 62 not in _SWIZZLE_BYTES or base_offset:

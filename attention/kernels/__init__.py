@@ -1,0 +1,1 @@
+"""The base of every operation that has GPU kernels. docs/kernels.md shows how to add one."""

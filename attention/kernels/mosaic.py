@@ -1,0 +1,116 @@
+"""Helpers for kernels in Pallas's Mosaic GPU dialect: layouts of registers and shared memory, and dependent launch.
+
+The helpers also hide what differs between JAX 0.11.2 and 0.12.1, and between a GPU and the interpreter.
+"""
+
+import math
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from ...utils.cores import usable_cores
+from .pallas import Ref
+
+# Only the tests detect races: unless it is patched, the detector takes the next block's reuse of registers for one.
+DETECT_RACES = False
+THREADS = 128  # of a warpgroup
+ROWS = 64  # the height of a wgmma
+MAX_COLUMNS = 256  # of a wgmma, of a TMA box, and of the results that a warpgroup has registers for
+MATRIX = plgpu.Layout.WGMMA
+PER_ROW = MATRIX.reduce(1)
+PER_COLUMN = MATRIX.reduce(0)
+
+
+def interpreter(interpret: bool) -> Any:
+    """Returns the `interpret` argument of `plgpu.kernel`."""
+    return plgpu.InterpretGPUParams(detect_races=DETECT_RACES) if interpret else None
+
+
+def await_prior_kernel(interpret: bool) -> None:
+    """Waits for the kernel in front of this one. Every block calls it before it touches global memory.
+
+    The call makes the launch a programmatic dependent one: the kernel may start before the one in front has ended.
+    """
+    if not interpret:
+        plgpu.griddepcontrol_wait()
+
+
+def start_next_kernel(interpret: bool) -> None:
+    """Lets the next kernel start before this one ends. It follows `await_prior_kernel`.
+
+    Use it only where no kernel of XLA's reads the results. XLA's kernels load with `ld.global.nc`, which ptxas may move
+    in front of their wait.
+    """
+    if not interpret:
+        plgpu.griddepcontrol_launch_dependents()
+
+
+def can_specialise(interpret: bool) -> bool:
+    """Returns whether a block may have several warpgroups.
+
+    An interpreted warpgroup blocks a thread of XLA's CPU pool while it waits for another, so a small pool deadlocks.
+    """
+    return not interpret or int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or usable_cores()) >= 4
+
+
+def store_any(ref: Ref, value: jax.Array) -> None:
+    """Stores registers to memory that may have no conflict-free pattern."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def swizzle_width(*lengths: int) -> int:
+    """Returns the widest swizzle that divides the lengths: an operand's width, and the length that a wgmma sums."""
+    return math.gcd(*lengths, 64)
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, width: int | None = None) -> Any:
+    """Declares shared memory that wgmma can read, with the widest swizzle by default. TMA fills it 8 rows at a time."""
+    width = width or swizzle_width(shape[-1])
+    line_bytes = width * jnp.dtype(dtype).itemsize
+    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(line_bytes)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def row_addressable(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Declares shared memory that TMA can fill and drain from any even row. A copy starts at a multiple of 128 bytes.
+
+    JAX infers the layout, and may swizzle it in tiles of under 8 rows. Registers must then be moved in whole rows, from
+    a multiple of 8: a slice that starts inside the pattern is addressed wrongly, which only the emulator shows.
+    """
+    return plgpu.SMEM(shape, dtype, transforms=())
+
+
+def strided(width: int) -> Any:
+    """Returns the layout of a vector in which each thread has one run of neighbours."""
+    return plgpu.Layout.WG_STRIDED((width,), vec_size=width // THREADS)
+
+
+def load_any(ref: Ref, layout: Any = MATRIX) -> jax.Array:
+    """Loads registers from memory that may have no conflict-free pattern."""
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """Returns a constant matrix in wgmma's layout, or a constant for each of its rows."""
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), MATRIX if len(shape) == 2 else PER_ROW)
+
+
+def indices(shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Returns each element's row (axis 0) or column (axis 1), in wgmma's layout."""
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
+
+
+def across_columns(per_row: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return lax.broadcast_in_dim(per_row, shape, [0])
+
+
+def across_rows(per_column: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return lax.broadcast_in_dim(per_column, shape, [1])

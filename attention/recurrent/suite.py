@@ -1,0 +1,35 @@
+"""The shapes and batches that every backend of the scan must get right, and its trial at start-up."""
+
+from ..kernels.trial import Trial
+from .config import RecurrentBackend, ScanShape
+from .samples import NO_REQUEST, ScanOutcome, ScanRequest, ScanSample, scan_disagreement, tolerance_for
+
+# Qwen3-Next's and Granite-4.0-H-Micro's.
+PUBLISHED_SHAPES = {
+    "gated delta": ScanShape(32, num_groups=16, key_dim=128, value_dim=128, has_delta_rule=True, dtype="bfloat16"),
+    "Mamba-2": ScanShape(64, num_groups=1, key_dim=128, value_dim=64, has_delta_rule=False, dtype="bfloat16"),
+}
+TINY_SHAPE = ScanShape(4, num_groups=2, key_dim=40, value_dim=20, has_delta_rule=True, dtype="bfloat16")
+
+
+def trial_samples(shape: ScanShape) -> list[ScanSample]:
+    """Returns two batches that share one program, and differ in their order and values."""
+    requests = [
+        ScanRequest(slot=3, num_tokens=1, num_computed=9, prompt_len=4),  # a decode
+        ScanRequest(slot=0, num_tokens=1, num_computed=0, prompt_len=1),  # a new prompt of one token
+        NO_REQUEST,
+        ScanRequest(slot=5, num_tokens=150, num_computed=7, prompt_len=200),  # several chunks, from a state
+        ScanRequest(slot=1, num_tokens=1, num_computed=2, prompt_len=2),
+    ]
+    return [ScanSample.draw(shape, order, 160, seed) for seed, order in enumerate((requests, requests[::-1]))]
+
+
+class ScanTrial(Trial[ScanShape, ScanSample]):
+    def samples(self) -> list[ScanSample]:
+        return trial_samples(self.shape)
+
+    def expect(self, sample: ScanSample) -> ScanOutcome:
+        return sample.run(RecurrentBackend())  # its loops cover only the real requests and chunks
+
+    def compare(self, found: ScanOutcome, expected: ScanOutcome) -> str | None:
+        return scan_disagreement(found, expected, tolerance_for(self.shape, self.backend))
