@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from .config.engine_args import AsyncEngineArgs, EngineArgs
 from .engine.inputs.prompts import TextPrompt, TokensPrompt
-from .engine.outputs.pooling_results import (
+from .engine.outputs.results import CompletionOutput, Logprob, RequestOutput
+from .engine.params import LoRARequest, PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
+from .engine.pooling.results import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
     PoolingRequestOutput,
     ScoringRequestOutput,
 )
-from .engine.outputs.results import CompletionOutput, Logprob, RequestOutput
-from .engine.params import LoRARequest, PoolingParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from .entrypoints.async_llm import AsyncLLM

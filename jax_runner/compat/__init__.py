@@ -14,7 +14,7 @@ SITE = str(Path(__file__).with_name("site"))
 
 
 def enable() -> None:
-    """From now on, `import vllm` finds jax-runner, even if vLLM is installed."""
+    """Makes `import vllm` find jax-runner from now on, even if vLLM is installed."""
     imported = sys.modules.get("vllm")
     if imported is not None and not is_mirror(imported):
         raise RuntimeError("vLLM itself is already imported; restart Python, and call enable() before `import vllm`")
@@ -23,5 +23,5 @@ def enable() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    """It has the names of `vllm` itself."""
+    """Gives this package the names of `vllm` itself."""
     return resolve("vllm", name)

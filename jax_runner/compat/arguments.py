@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..config.engine_args import OBJECT, EngineArgs
+from ..engine.pooling.reranking import AnswerTokens
+from ..engine.pooling.token_embeddings import TOKEN_EMBED
 from ..utils import checks
 
 logger = logging.getLogger("jax_runner")
@@ -16,15 +18,17 @@ DEFAULT_MODEL = "Qwen/Qwen3-0.6B"  # vLLM's
 _VLLM_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN", "CPU_ATTN")
 _INERT_FOR_DRAFTS = ("enforce_eager", "max_model_len")
 _NONE_IS_THE_DEFAULT = ("async_scheduling", "block_size", "enable_prefix_caching")  # in vLLM
+_TWO_WAY = "from_2_way_softmax"
+_CONVERSION_FIELDS = ("architectures", "classifier_from_token", "is_original_qwen3_reranker", "method")
 
 
 class PoolerConfig(dict[str, Any]):
-    """The engine takes it as a dictionary, and refuses the fields that aren't built."""
+    """vLLM's class as a dictionary. The engine refuses the fields that aren't built."""
 
 
 @dataclasses.dataclass(kw_only=True)
 class ProfilerConfig:
-    """The trace is JAX's, whatever the names say."""
+    """vLLM's settings for its profiler. The trace is JAX's, whatever the fields are called."""
 
     profiler: str | None = None
     torch_profiler_dir: str = ""
@@ -41,9 +45,10 @@ class ProfilerConfig:
                 )
 
 
-def read_profiler_config(config: ProfilerConfig | Mapping[str, Any] | None) -> ProfilerConfig:
+def read_profile_folder(config: ProfilerConfig | Mapping[str, Any] | None) -> str:
     checks.instance("profiler_config", config, ProfilerConfig | Mapping | None, "a ProfilerConfig or a dictionary")
-    return config if isinstance(config, ProfilerConfig) else ProfilerConfig(**config or {})
+    config = config if isinstance(config, ProfilerConfig) else ProfilerConfig(**config or {})
+    return config.torch_profiler_dir or "jax-runner-profile"
 
 
 @dataclasses.dataclass
@@ -79,8 +84,39 @@ def translate_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
+def asks_for_token_embeddings(pooler_config: Any) -> bool:
+    return isinstance(pooler_config, Mapping) and pooler_config.get("task") == TOKEN_EMBED
+
+
+def as_embedding_model(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options of an engine that gives token embeddings, and so loads no head."""
+    checks.one_of(f"with the task {TOKEN_EMBED!r}, convert", options.get("convert", "auto"), ("auto", "none", "embed"))
+    return {**options, "convert": "embed", "pooler_config": _without(options["pooler_config"], "task")}
+
+
+def read_answer_tokens(hf_overrides: Any) -> AnswerTokens | None:
+    if not isinstance(hf_overrides, Mapping) or "classifier_from_token" not in hf_overrides:
+        return None
+    method = _TWO_WAY if hf_overrides.get("is_original_qwen3_reranker") else hf_overrides.get("method")
+    checks.one_of("with classifier_from_token, the method of hf_overrides", method, (_TWO_WAY,))
+    match hf_overrides["classifier_from_token"]:
+        case [str(no), str(yes)] if no != yes:
+            return AnswerTokens(no, yes)
+        case other:
+            raise ValueError(f"classifier_from_token must be two tokens, for no and yes, not {checks.brief(other)}")
+
+
+def as_language_model(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns options that keep the model's head, where vLLM would make a classifier from two of its rows."""
+    if options.get("pooler_config") is not None:
+        raise ValueError("pooler_config is not supported with classifier_from_token; give score its pooling_params")
+    overrides = _without(options["hf_overrides"], *_CONVERSION_FIELDS)
+    own = {"runner": "generate", "convert": "auto", "logprobs_mode": "processed_logprobs", "hf_overrides": overrides}
+    return {**options, **own}
+
+
 def check_environment() -> None:
-    """vLLM's variables have no effect on an engine, and a script that sets one of these depends on it."""
+    """Refuses or warns of those of vLLM's variables that a script would depend on, and that have no effect here."""
     if (size := os.environ.get("VLLM_DP_SIZE", "1")) != "1":
         raise ValueError(
             f"VLLM_DP_SIZE={size} is not supported; one LLM holds all replicas, so give it data_parallel_size={size}"

@@ -50,7 +50,7 @@ def _cache_folder() -> Path:
 
 
 def _download(url: str, path: Path) -> None:
-    """The file appears whole or not at all."""
+    """Downloads a file, which appears whole or not at all."""
     try:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
             content = response.read()

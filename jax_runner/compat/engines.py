@@ -10,35 +10,39 @@ from typing import Any
 from ..config.engine_args import EngineArgs
 from ..config.speculative import read_speculative_config
 from ..engine.llm_engine import LLMEngine
-from ..engine.outputs.pooling_results import ScoringRequestOutput
+from ..engine.params import LoRARequest, PoolingParams
+from ..engine.pooling.pairs import Pairs
+from ..engine.pooling.reranking import reranking_job
+from ..engine.pooling.results import ScoringRequestOutput
+from ..engine.pooling.token_embeddings import TOKEN_EMBED, TokenEmbedder
 from ..entrypoints.async_llm import AsyncLLM
-from ..entrypoints.llm import LLM, Poolings, Prompts
+from ..entrypoints.llm import LLM, Loras, Poolings, Prompts
 from ..models import Model
 from ..models.checkpoint.checkpoint import Checkpoint
 from ..models.checkpoint.sentence_transformers import sentence_files
 from ..utils import checks
-from . import reranking, token_embeddings
-from .arguments import check_environment, read_profiler_config, translate_options
+from . import arguments
 from .metrics import MetricReading, read_metrics
-from .pooling_params import TOKEN_EMBED, as_embedding_model, asks_for_token_embeddings
 from .sharded_state import ShardedStateSaver, find_sharded_state
 
 
 class CompatLLM(LLM):
     def __init__(self, model: str | os.PathLike[str] | Model, *, profiler_config: Any = None, **options: Any) -> None:
-        check_environment()
-        self._profile_folder = read_profiler_config(profiler_config).torch_profiler_dir or "jax-runner-profile"
-        options = translate_options(options)
+        arguments.check_environment()
+        self._profile_folder = arguments.read_profile_folder(profiler_config)
+        options = arguments.translate_options(options)
         if options.get("load_format") == "sharded_state":
             model = find_sharded_state(model)
             options["load_format"] = "auto"
-        self._embeds_tokens = asks_for_token_embeddings(options.get("pooler_config"))
-        if self._embeds_tokens:
-            options = as_embedding_model(options)
-        self._answer_tokens = reranking.read_answer_tokens(options.get("hf_overrides"))
-        if self._answer_tokens is not None:
-            options = reranking.as_language_model(options)
+        embeds_tokens = arguments.asks_for_token_embeddings(options.get("pooler_config"))
+        if embeds_tokens:
+            options = arguments.as_embedding_model(options)
+        self._answers = arguments.read_answer_tokens(options.get("hf_overrides"))
+        if self._answers is not None:
+            options = arguments.as_language_model(options)
         super().__init__(model, **options)
+        engine = self.engine
+        self._token_embedder = TokenEmbedder(engine.pooling_processor, engine.hidden_shape) if embeds_tokens else None
         self._is_in_memory = isinstance(model, Model)
         self._load_format = options.get("load_format", "auto")
         self._download_dir = options.get("download_dir")
@@ -46,34 +50,38 @@ class CompatLLM(LLM):
         # A copy shares the engine. `self` would make a cycle, and `del llm` would then free nothing.
         self.llm_engine = CompatLLMEngine(copy.copy(self))
 
-    def encode(
-        self, prompts: Prompts, pooling_params: Poolings = None, *, pooling_task: str | None = None, **options: Any
-    ) -> list[Any]:
-        if self._embeds_tokens:
-            checks.one_of(f"with a pooler_config for {TOKEN_EMBED}, the task", pooling_task, (TOKEN_EMBED, None))
-            return token_embeddings.embed_tokens(self, prompts, pooling_params, **options)
-        if pooling_task == TOKEN_EMBED:
-            raise ValueError(f"pooling_task={TOKEN_EMBED!r} needs pooler_config=PoolerConfig(task={TOKEN_EMBED!r})")
-        return super().encode(prompts, pooling_params, pooling_task=pooling_task, **options)
-
     def embed(self, prompts: Prompts, **options: Any) -> list[Any]:
-        return self.encode(prompts, **options) if self._embeds_tokens else super().embed(prompts, **options)
+        return super().embed(prompts, **options) if self._token_embedder is None else self.encode(prompts, **options)
 
     def score(
-        self, queries: Prompts, documents: Prompts, *, chat_template: str | None = None, **options: Any
+        self,
+        queries: Prompts,
+        documents: Prompts,
+        *,
+        chat_template: str | None = None,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ScoringRequestOutput]:
-        if chat_template is None and self._answer_tokens is None:
-            if self._embeds_tokens:
-                return token_embeddings.score_by_tokens(self, reranking.pair_up(queries, documents), **options)
-            return super().score(queries, documents, **options)
-        pairs = reranking.pair_up(queries, documents)
-        prompts = reranking.render_pairs(self, pairs, chat_template, options.get("tokenization_kwargs"))
-        if self._answer_tokens is None:
-            return reranking.score_by_classifier(self, prompts, **options)
-        return reranking.score_by_answer(self, prompts, self._answer_tokens, **options)
+        pooling = self.engine.pooling_processor
+        if chat_template is not None or self._answers is not None:
+            pairs = Pairs(queries, documents)
+            job = reranking_job(
+                pooling, pairs, chat_template, self._answers, pooling_params, lora_request, tokenization_kwargs
+            )
+        elif self._token_embedder is not None:
+            pairs = Pairs(queries, documents)
+            job = self._token_embedder.scoring_job(pairs, pooling_params, lora_request, tokenization_kwargs)
+        else:
+            job = pooling.process_pairs(
+                queries, documents, pooling_params, lora_request, tokenization_kwargs=tokenization_kwargs
+            )
+        return self._run(job, use_tqdm)
 
     def get_metrics(self) -> list[MetricReading]:
-        return read_metrics(self._core.load(), self._core.draft_outcomes(), self._max_drafts, self.model_config.model)
+        core = self.engine.core
+        return read_metrics(core.load(), core.draft_outcomes(), self._max_drafts, self.model_config.model)
 
     def start_profile(self, profile_prefix: str | os.PathLike[str] | None = None) -> None:
         super().start_profile(Path(self._profile_folder, profile_prefix or ""))
@@ -85,10 +93,26 @@ class CompatLLM(LLM):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[None]:
-        """The two of a worker's methods that load the weights after a start with dummy ones."""
+        """Runs one of the two methods of vLLM's workers that load the weights after a start with dummy ones."""
         methods: dict[str, Any] = {"update_config": self._update_config, "reload_weights": self._reload_weights}
         checks.one_of("collective_rpc's method", method, tuple(methods))
         return [methods[method](*args, **kwargs or {})]
+
+    def _pool(
+        self,
+        task: str | None,
+        prompts: Prompts,
+        params: Poolings,
+        use_tqdm: bool,
+        loras: Loras,
+        tokenization_kwargs: Mapping[str, Any] | None,
+    ) -> list[Any]:
+        if self._token_embedder is not None:
+            checks.one_of(f"with a pooler_config for {TOKEN_EMBED}, the task", task, (TOKEN_EMBED, None))
+            return self._run(self._token_embedder.embedding_job(prompts, params, loras, tokenization_kwargs), use_tqdm)
+        if task == TOKEN_EMBED:
+            raise ValueError(f"pooling_task={TOKEN_EMBED!r} needs pooler_config=PoolerConfig(task={TOKEN_EMBED!r})")
+        return super()._pool(task, prompts, params, use_tqdm, loras, tokenization_kwargs)
 
     def _update_config(self, overrides: Mapping[str, Any]) -> None:
         allowed = [{"load_config": {"load_format": name}} for name in ("auto", "safetensors")]
@@ -112,7 +136,7 @@ class CompatLLM(LLM):
 
 class CompatLLMEngine(LLMEngine):
     def __init__(self, llm: CompatLLM) -> None:
-        super().__init__(llm._core, llm._input_processor, llm.model_config)
+        super().__init__(llm.engine.core, llm.engine.input_processor, llm.model_config)
         self.vllm_config = types.SimpleNamespace(model_config=llm.model_config)
         self.engine_core = ShardedStateSaver(llm)
         self.get_metrics = llm.get_metrics
@@ -125,7 +149,7 @@ class CompatLLMEngine(LLMEngine):
 
 class CompatAsyncLLM(AsyncLLM):
     def __init__(self, model: str | os.PathLike[str] | Model, **options: Any) -> None:
-        if asks_for_token_embeddings(options.get("pooler_config")):
+        if arguments.asks_for_token_embeddings(options.get("pooler_config")):
             raise ValueError(f"pooler_config's task={TOKEN_EMBED!r} is not supported by AsyncLLM; use LLM")
         super().__init__(CompatLLM(model, **options))
         self._owns_llm = True

@@ -28,7 +28,7 @@ class VectorReading(MetricReading):
 
 
 class HistogramReading(MetricReading):
-    """There are none, but scripts test for the class. Timings are in each `RequestOutput.metrics`."""
+    """A class that scripts test for. No metric has it, and timings are in `RequestOutput.metrics`."""
 
 
 def read_metrics(

@@ -21,9 +21,9 @@ _ASYNC_LLM_ENGINE = _from("compat.engines", AsyncLLMEngine="CompatAsyncLLM")
 _ENGINE_ARGS = _from("compat.arguments", EngineArgs="CompatEngineArgs", AsyncEngineArgs="CompatEngineArgs")
 _SAMPLING_PARAMS = _from("engine.params", "SamplingParams")
 _INPUTS = _from("engine.inputs.prompts", "TextPrompt", "TokensPrompt", PromptType="Prompt")
-_POOLING_PARAMS = _from("compat.pooling_params", PoolingParams="CompatPoolingParams")
+_POOLING_PARAMS = _from("engine.pooling.token_embeddings", PoolingParams="TokenPoolingParams")
 _POOLING_OUTPUTS = _from(
-    "engine.outputs.pooling_results",
+    "engine.pooling.results",
     "ClassificationOutput",
     "ClassificationRequestOutput",
     "EmbeddingOutput",
@@ -55,7 +55,7 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "vllm.model_executor.model_loader": _from("compat.sharded_state", "ShardedStateLoader"),
     "vllm.outputs": _OUTPUTS,
     "vllm.platforms": _from("compat.platform", "current_platform"),
-    "vllm.pooling_params": _POOLING_PARAMS | _from("compat.pooling_params", "LateChunkingParams"),
+    "vllm.pooling_params": _POOLING_PARAMS | _from("engine.pooling.token_embeddings", "LateChunkingParams"),
     "vllm.renderers.hf": _from("compat.tokenizers", "resolve_chat_template"),
     "vllm.sampling_params": (
         _SAMPLING_PARAMS

@@ -1,4 +1,4 @@
-"""What scripts ask about the machine. Nothing here starts JAX, which is left to the engine that knows its share."""
+"""What scripts ask about the machine. Only an engine starts JAX, since it knows how much memory to take."""
 
 import gc
 
@@ -7,7 +7,7 @@ from ..runner.device.startup import has_cuda_plugin, may_use_gpu
 
 
 def cleanup_dist_env_and_memory() -> None:
-    """An engine frees its memory with its last reference, which only a cycle can delay."""
+    """Collects reference cycles, which are all that can keep a dropped engine's memory."""
     gc.collect()
 
 
@@ -21,8 +21,7 @@ class CurrentPlatform:
         return not self.is_cuda()
 
     def is_rocm(self) -> bool:
-        """The engine runs on NVIDIA's GPUs and on CPUs only."""
-        return False
+        return False  # the engine runs on NVIDIA's GPUs and on CPUs only
 
     is_tpu = is_rocm
     is_xpu = is_rocm

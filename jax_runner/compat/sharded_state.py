@@ -13,7 +13,7 @@ _SUBFOLDER = "sharded_state"
 
 
 class ShardedStateLoader:
-    """Scripts show its patterns in their help."""
+    """The patterns of file names, which vLLM's scripts show in their help."""
 
     TP_ONLY_PATTERN = f"{_SUBFOLDER}/*.safetensors"
     PP_AND_TP_PATTERN = TP_ONLY_PATTERN

@@ -17,7 +17,7 @@ def get_tokenizer(
     download_dir: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Any:
-    """It is loaded as an engine's is, so the two agree, and no checkpoint's code runs."""
+    """Loads a tokenizer as an engine does, so that the two agree and no checkpoint's code runs."""
     settings = {"truncation_side": "left"} | without_inert(options, ENGINE_OPTIONS)
     for name in settings:
         checks.one_of("each setting of get_tokenizer", name, _SETTINGS)
@@ -30,7 +30,7 @@ def get_tokenizer(
 def resolve_chat_template(
     tokenizer: Any, chat_template: str | None, tools: list[dict[str, Any]] | None, *, model_config: Any = None
 ) -> str | None:
-    """The text of the template that `chat` would use. None if there is none."""
+    """Returns the text of the template that `chat` would use, or None if there is none."""
     if chat_template is None and tokenizer.chat_template is None:
         return None
     return tokenizer.get_chat_template(chat_template, tools)

@@ -12,7 +12,7 @@ _NUM_SHOWN = 4
 
 
 class FlexibleArgumentParser(argparse.ArgumentParser):
-    """It also takes `--max_model_len` for `--max-model-len`, and `--flag.key value` for `--flag '{"key": value}'`."""
+    """A parser that also takes `--max_model_len`, and `--flag.key value` for `--flag '{"key": value}'`."""
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> tuple[Any, list[str]]:
         words = iter(sys.argv[1:] if args is None else args)

@@ -25,7 +25,7 @@ def _option(
     *,
     at_least: float = 1,  # for an integer
     choices: Sequence[Any] | None = None,
-    shapes_programs: bool = True,  # or `inspect` has no use for it
+    shapes_programs: bool = True,  # False: `inspect` has no use for it
     may_differ_by_host: bool = False,
 ) -> Any:
     metadata = {
@@ -40,7 +40,7 @@ def _option(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """Checked, but not yet fitted to a machine. None always leaves the engine free to choose."""
+    """Options that are checked, but not yet fitted to a machine. None leaves the engine free to choose."""
 
     tokenizer: Any = _option(
         None, "a Hub name or a folder, if not the model's", shapes_programs=False, may_differ_by_host=True
@@ -90,7 +90,7 @@ class EngineConfig:
     max_num_seqs: int | None = _option(None, "the most requests in a step")
     max_num_batched_tokens: int | None = _option(None, "the most tokens in a step")
     block_size: int = _option(16, "tokens per cache page: 16, 32, 64 or 128", at_least=-math.inf, choices=PAGE_SIZES)
-    gpu_memory_utilization: float | None = _option(None, "the share of the GPU's memory to take")
+    gpu_memory_utilization: float | None = _option(None, "the fraction of the GPU's memory to take")
     kv_cache_memory_bytes: int | None = _option(None, "the cache's size in bytes")
     num_gpu_blocks_override: int | None = _option(None, "the cache's size in blocks")
     enable_prefix_caching: bool = _option(True, "reuse the pages of shared prefixes", shapes_programs=False)
@@ -129,7 +129,7 @@ class EngineConfig:
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
-        """It also takes those of vLLM's options that can't change a result."""
+        """Reads `LLM`'s arguments, which may include those of vLLM's options that can't change a result."""
         own = without_inert(arguments, ENGINE_OPTIONS)
         if unknown := sorted(own.keys() - {field.name for field in dataclasses.fields(cls)}):
             raise TypeError(f"{unknown[0]} is not an option of jax-runner")
@@ -141,7 +141,7 @@ class EngineConfig:
 
     @property
     def has_cache_size(self) -> bool:
-        """The user gave the cache's size, which overrides `gpu_memory_utilization`."""
+        """Whether the user gave the cache's size, which overrides `gpu_memory_utilization`."""
         return self.kv_cache_memory_bytes is not None or self.num_gpu_blocks_override is not None
 
     @property
@@ -149,7 +149,7 @@ class EngineConfig:
         return self.tensor_parallel_size * self.data_parallel_size
 
     def shared_by_hosts(self) -> dict[str, Any]:
-        """What all the processes of an engine must be given alike. They compare the models that the rest leads to."""
+        """Returns the options that all of an engine's processes must have alike. The others only choose the model."""
         names = [field.name for field in dataclasses.fields(self) if not field.metadata["may_differ_by_host"]]
         drafts = self.speculation._replace(model=None, revision=None)
         return {name: getattr(self, name) for name in names} | {"speculative_config": drafts}

@@ -46,7 +46,7 @@ def _spellings(name: str) -> list[str]:
 
 
 def flag_of(option: dataclasses.Field[Any]) -> tuple[str, Mapping[str, Any]]:
-    """An option's help, and how argparse reads it."""
+    """Returns an option's help, and the arguments with which argparse reads it."""
     description = option.metadata["help"]
     if option.type is bool:
         description += " (on)" if option.default else " (off)"
@@ -65,7 +65,7 @@ else:
 
 @dataclasses.dataclass
 class EngineArgs(_Options):
-    """It has a field for each of `LLM`'s options. They are checked when an engine is built: `LLM(**vars(args))`."""
+    """A field for each of `LLM`'s options. They are checked when an engine is built: `LLM(**vars(args))`."""
 
     model: Any  # a Hub name, a folder or a model
 
@@ -89,10 +89,10 @@ class EngineArgs(_Options):
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        """It leaves out the script's own flags."""
+        """Takes the engine's flags, and leaves out the script's own."""
         names = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in vars(args).items() if name in names})
 
 
 class AsyncEngineArgs(EngineArgs):
-    """The same, for `AsyncLLM`."""
+    """`EngineArgs` under the name that vLLM has for `AsyncLLM`'s."""

@@ -92,7 +92,7 @@ STRUCTURE_OPTIONS: Mapping[str, InertOption] = {
 
 
 def without_inert(arguments: Mapping[str, Any], table: Mapping[str, InertOption]) -> dict[str, Any]:
-    """The arguments that aren't in the table. It refuses those that are, and ask for something."""
+    """Returns the arguments that aren't in the table. Raises for one in the table that asks for something."""
     for name, value in arguments.items():
         option = table.get(name)
         if option is None or option.values is None or value is None:

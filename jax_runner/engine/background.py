@@ -27,10 +27,10 @@ logger = logging.getLogger("jax_runner")
 
 PAUSE_MODES = ("abort", "wait", "keep")
 _ASLEEP_POLL_SECONDS = 0.05
-_GIVE_WAY_SECONDS = 1e-5
+_YIELD_SECONDS = 1e-5
 _STOPPED = "the engine has been shut down"
 
-type _News = list[tuple[OutputStream, RequestOutput | Exception]]
+type _Deliveries = list[tuple[OutputStream, RequestOutput | Exception]]
 
 
 class BackgroundLoop:
@@ -44,9 +44,9 @@ class BackgroundLoop:
         # These are by request id, and only the thread touches them.
         self._streams: dict[str, OutputStream] = {}
         self._running: dict[str, RequestGroup] = {}  # in the core, where they may be queued
-        self._held: dict[str, RequestGroup] = {}  # kept out of it by a pause or by sleep
+        self._held: dict[str, RequestGroup] = {}  # kept out of the core by a pause or by sleep
         self._pauses: list[Future[None]] = []  # done once nothing runs
-        self._news: _News = []
+        self._pending: _Deliveries = []
         self._thread = threading.Thread(target=self._run, name="jax-runner engine", daemon=True)
         self._thread.start()
         atexit.register(self.join)  # JAX aborts a process that ends in the middle of a step
@@ -64,13 +64,13 @@ class BackgroundLoop:
         return sum(len(group.requests) for group in list(self._held.values()))
 
     def submit(self, groups: Sequence[RequestGroup]) -> OutputStream:
-        """From a coroutine. Their ids must be new."""
+        """Queues groups whose ids are new. The caller must be a coroutine."""
         stream = OutputStream(groups, lambda ids: self._commands.put(functools.partial(self._drop, ids)))
         self._post(functools.partial(self._add, groups, stream))
         return stream
 
     def abort(self, request_ids: Sequence[str]) -> Future[None]:
-        """Each unfinished one gets a last output."""
+        """Aborts the unfinished requests among these, each with a last output."""
         return self.call(functools.partial(self._abort, request_ids))
 
     def pause(self, mode: str) -> Future[None]:
@@ -89,7 +89,7 @@ class BackgroundLoop:
         return self.call(functools.partial(setattr, self, "pause_mode", None))
 
     def call[Result](self, function: Callable[[], Result]) -> Future[Result]:
-        """Runs it between two steps."""
+        """Runs a function between two steps."""
         future = _started_future()
 
         def run() -> None:
@@ -102,7 +102,7 @@ class BackgroundLoop:
         return future
 
     def stop(self) -> None:
-        """Unfinished requests raise `EngineStoppedError`. The garbage collector may call this, so it doesn't wait."""
+        """Makes unfinished requests raise `EngineStoppedError`. The garbage collector calls it, so it never waits."""
         with self._posting:
             self._is_stopping = True
             self._commands.put(lambda: None)
@@ -120,20 +120,20 @@ class BackgroundLoop:
     def _run(self) -> None:
         try:
             while not self._is_stopping:
-                self._turn()
+                self._run_once()
             while not self._commands.empty():
-                self._turn()
+                self._run_once()
         finally:
             self.stop()
             atexit.unregister(self.join)
             for paused in self._pauses:
                 paused.set_exception(EngineStoppedError(_STOPPED))
             ids = list(self._streams)
-            self._news += [(stream, EngineStoppedError(_STOPPED)) for stream in set(self._streams.values())]
-            self._send_news()
+            self._pending += [(stream, EngineStoppedError(_STOPPED)) for stream in set(self._streams.values())]
+            self._send_pending()
             self._drop(ids)
 
-    def _turn(self) -> None:
+    def _run_once(self) -> None:
         commands = self._take_commands()
         with self._core.lock:
             for work in (*commands, self._step):
@@ -141,15 +141,15 @@ class BackgroundLoop:
                     work()
                 except Exception as error:
                     self._fail(error)
-        self._send_news()
+        self._send_pending()
         if not self._running or self.pause_mode is None:
             while self._pauses:
                 self._pauses.pop().set_result(None)
         # The lock isn't fair, and without this a thread that shares the engine might never get it.
-        time.sleep(_GIVE_WAY_SECONDS)
+        time.sleep(_YIELD_SECONDS)
 
     def _take_commands(self) -> list[Callable[[], None]]:
-        """It waits for one if there is nothing else to do."""
+        """Returns the posted commands. If no request is running, it waits for one."""
         commands = []
         if not self._running:
             is_waiting_for_wake_up = self._held and self.pause_mode is None
@@ -176,7 +176,7 @@ class BackgroundLoop:
         if self._running and not self._client.has_pending_outputs:
             self._core.step()
         for output in self._client.take_outputs():
-            self._news.append((self._streams[output.request_id], output))
+            self._pending.append((self._streams[output.request_id], output))
             if output.finished:
                 self._forget(output.request_id)
 
@@ -191,7 +191,7 @@ class BackgroundLoop:
 
     def _abort(self, request_ids: Sequence[str]) -> None:
         groups = (self._running.get(request_id) or self._held.get(request_id) for request_id in request_ids)
-        self._core.cut_short(requests_of(filter(None, groups)))
+        self._core.abort_with_output(requests_of(filter(None, groups)))
 
     def _drop(self, request_ids: Sequence[str]) -> None:
         self._client.abort(request_ids)
@@ -217,25 +217,25 @@ class BackgroundLoop:
             has_only_ended_requests = bool(in_step) and all(request.is_finished for request in in_step)
             if not ids and not has_only_ended_requests:
                 ids = list(self._running)  # it isn't known whose fault it is, and it might come again for ever
-        self._news += [(self._streams[request_id], failure) for request_id in ids]
+        self._pending += [(self._streams[request_id], failure) for request_id in ids]
         self._drop(ids)
 
-    def _send_news(self) -> None:
-        by_event_loop: dict[asyncio.AbstractEventLoop, _News] = {}
-        for entry in self._news:
+    def _send_pending(self) -> None:
+        by_event_loop: dict[asyncio.AbstractEventLoop, _Deliveries] = {}
+        for entry in self._pending:
             by_event_loop.setdefault(entry[0].event_loop, []).append(entry)
-        self._news = []
-        for event_loop, news in by_event_loop.items():
+        self._pending = []
+        for event_loop, deliveries in by_event_loop.items():
             try:
-                event_loop.call_soon_threadsafe(_deliver, news)
+                event_loop.call_soon_threadsafe(_deliver, deliveries)
             except RuntimeError:  # it was closed, so nobody will read these
                 orphans = [key for key, stream in self._streams.items() if stream.event_loop is event_loop]
                 self._commands.put(functools.partial(self._drop, orphans))
 
 
-def _deliver(news: _News) -> None:
-    for stream, one in news:
-        stream.put(one)
+def _deliver(deliveries: _Deliveries) -> None:
+    for stream, output in deliveries:
+        stream.put(output)
 
 
 def _unfinished(groups: Iterable[RequestGroup]) -> list[Request]:
@@ -243,7 +243,7 @@ def _unfinished(groups: Iterable[RequestGroup]) -> list[Request]:
 
 
 def _started_future() -> Future[Any]:
-    """One that its waiter can't cancel."""
+    """Returns a future that its waiter can't cancel."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future

@@ -12,18 +12,17 @@ from ..utils import interrupts
 from .core import EngineCore
 from .outputs.results import RequestOutput
 from .params import RequestOutputKind
-from .request import Inbox, RequestGroup, requests_of
+from .request import PendingOutputs, RequestGroup, requests_of
 
 
 class EngineClient:
-    """Leaving its `with` block aborts the requests that are unfinished."""
+    """One caller's requests. Leaving its `with` block aborts those that are unfinished."""
 
     def __init__(self, core: EngineCore, output_kind: RequestOutputKind | None = None) -> None:
-        """With no `output_kind`, each request has that of its own parameters."""
         self._core = core
-        self._output_kind = output_kind
+        self._output_kind = output_kind  # None: each request has that of its own parameters
         self._groups: dict[str, RequestGroup] = {}  # until their last output has been taken
-        self._inbox: Inbox = {}
+        self._pending_outputs: PendingOutputs = {}
 
     @property
     def has_unfinished_requests(self) -> bool:
@@ -31,14 +30,14 @@ class EngineClient:
 
     @property
     def has_pending_outputs(self) -> bool:
-        return bool(self._inbox)
+        return bool(self._pending_outputs)
 
     def check_unused(self, request_id: str) -> None:
         if request_id in self._groups:
             raise ValueError(f"request_id={request_id!r} belongs to an unfinished request")
 
     def add(self, groups: Sequence[RequestGroup]) -> None:
-        """Adds all or none."""
+        """Adds all of the groups to the engine, or none."""
         with self._core.lock:
             for group in groups:
                 self.check_unused(group.id)
@@ -50,11 +49,11 @@ class EngineClient:
                 raise
 
     def follow(self, groups: Sequence[RequestGroup]) -> None:
-        """Makes their outputs its own, for a caller that gives them to the core later."""
+        """Claims the groups' outputs, for a caller that gives their requests to the core later."""
         for group in groups:
             group.output_kind = self._output_kind or group.requests[0].params.output_kind
             for request in group.requests:
-                request.inbox = self._inbox
+                request.pending_outputs = self._pending_outputs
                 request.is_streamed = group.is_streamed
             self._groups[group.id] = group
 
@@ -66,9 +65,9 @@ class EngineClient:
             return self.take_outputs()
 
     def take_outputs(self) -> list[RequestOutput]:
-        """Of the requests that have new tokens or have ended, in any caller's step."""
+        """Returns the outputs of the requests that have new tokens or have ended, in any caller's step."""
         with self._core.lock:
-            groups = [self._groups[request_id] for request_id in self._inbox if request_id in self._groups]
+            groups = [self._groups[request_id] for request_id in self._pending_outputs if request_id in self._groups]
             if self._core.is_closed and any(request.is_aborted for request in requests_of(groups)):
                 raise RuntimeError("this LLM was closed while it was generating")
             groups = [group for group in groups if group.is_streamed or group.is_finished]
@@ -76,7 +75,7 @@ class EngineClient:
             finished_ids = [output.request_id for output in outputs if output.finished]
             outputs = [output for output in outputs if output.outputs]
             # Last, so that after an interrupt before this, the next call has these outputs.
-            self._inbox.clear()
+            self._pending_outputs.clear()
             for request_id in finished_ids:
                 del self._groups[request_id]
             return outputs
@@ -87,10 +86,10 @@ class EngineClient:
             known = [request_id for request_id in dict.fromkeys(request_ids) if request_id in self._groups]
             requests = requests_of(self._groups[request_id] for request_id in known)
             for request in requests:
-                request.inbox = None
+                request.pending_outputs = None
             self._core.abort(requests)
             for request_id in known:
-                self._inbox.pop(request_id, None)
+                self._pending_outputs.pop(request_id, None)
                 del self._groups[request_id]
 
     def __enter__(self) -> Self:
@@ -112,7 +111,7 @@ def stream(
 
 
 def generate(core: EngineCore, groups: Sequence[RequestGroup], label: str | None) -> list[RequestOutput]:
-    """The final outputs, in the order of `groups`. It shows a progress bar, unless `label` is None."""
+    """Returns the final outputs in the order of `groups`. It shows a progress bar, unless `label` is None."""
     requests = set(requests_of(groups))
     outputs: dict[str, RequestOutput] = {}
     num_tokens = 0

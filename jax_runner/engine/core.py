@@ -32,9 +32,9 @@ class _InFlight(NamedTuple):
 
 
 def _update[**Arguments, Result](
-    on_device: bool = False,  # it needs the cache and the weights
+    on_device: bool = False,  # whether the method needs the cache and the weights
 ) -> Callable[[_Method[Arguments, Result]], _Method[Arguments, Result]]:
-    """For a method that reads or changes the loop's state."""
+    """Makes a method that reads or changes the loop's state go through `_run_update`."""
 
     def decorate(method: _Method[Arguments, Result]) -> _Method[Arguments, Result]:
         @functools.wraps(method)
@@ -47,6 +47,8 @@ def _update[**Arguments, Result](
 
 
 class EngineCore:
+    """The loop that all of an engine's callers share. After a fault it computes their requests again."""
+
     def __init__(
         self,
         runner: Runner,
@@ -67,12 +69,12 @@ class EngineCore:
         self._stats = StatsCollector(runner, router.schedulers)
         self._output_processor = OutputProcessor(self._stats, runner.limits.decode_query_len)
         self._unfinished: dict[Request, None] = {}  # oldest first
-        self._aborted: list[Request] = []  # and not yet removed
+        self._aborted: list[Request] = []  # aborted, but not yet removed
         self._in_flight: _InFlight | None = None
-        self._step_at_hand: list[SchedulerOutput] = []  # while it is launched or read, and after that has failed
+        self._current_step: list[SchedulerOutput] = []  # set while a step is launched or read, and if that fails
         self._is_updating = False
         self._is_consistent = True
-        self._was_evicted = False  # with unfinished requests, and it has not stepped since
+        self._was_evicted = False  # it was evicted with unfinished requests, and has not stepped since
         self._has_warned_of_eviction = False
 
     @property
@@ -82,7 +84,7 @@ class EngineCore:
     @_update(on_device=True)
     def add(self, requests: Sequence[Request]) -> None:
         if self._lockstep is not None:
-            self._lockstep.note(requests)
+            self._lockstep.record(requests)
         for request in requests:
             self._unfinished[request] = None
             self._router.add(request)
@@ -98,8 +100,7 @@ class EngineCore:
                 self._run_update(lambda: None, on_device=False)
 
     @_update()
-    def cut_short(self, requests: Sequence[Request]) -> None:
-        """Aborts them, but with a last output."""
+    def abort_with_output(self, requests: Sequence[Request]) -> None:
         for request in requests:
             if not request.is_finished:
                 request.completion.fail("the request was aborted")
@@ -108,20 +109,20 @@ class EngineCore:
 
     @_update()
     def suspend(self, requests: Sequence[Request]) -> None:
-        """Takes them out of the loop with the tokens that they have, until they are added again."""
+        """Takes requests out of the loop with the tokens that they have, until they are added again."""
         self._read_in_flight([])
         for request in requests:
             self._remove(request)
 
     def take_failed_requests(self) -> list[Request]:
-        """After an exception, those of the step that raised it. There are none if it came from outside a step."""
-        failed = self._step_at_hand
-        self._step_at_hand = []
+        """Returns the requests of the step that raised an exception, or none if it came from outside a step."""
+        failed = self._current_step
+        self._current_step = []
         return [row.request for scheduled in failed for row in scheduled.rows]
 
     @_update(on_device=True)
     def step(self) -> list[Request]:
-        """Launches a step and reads one: with `async_scheduling`, the one before.
+        """Launches a step, and reads its results or, with `async_scheduling`, those of the step before.
 
         Returns each new token's request, for progress bars.
         """
@@ -136,7 +137,7 @@ class EngineCore:
             self._read_in_flight(token_owners)
         return token_owners
 
-    @_update()  # it brings their text up to date
+    @_update()  # making an output brings the request's text up to date
     def outputs(self, groups: Iterable[RequestGroup]) -> list[RequestOutput]:
         return [group.next_output() for group in groups]
 
@@ -149,11 +150,11 @@ class EngineCore:
         return self._stats.stats()
 
     def draft_outcomes(self) -> dict[int, int]:
-        """How often each number of a row's drafts was accepted."""
+        """Returns how often each number of a row's drafts was accepted."""
         return dict(self._stats.draft_outcomes)
 
     def load(self) -> EngineLoad:
-        """It doesn't wait for the lock, so its counts may be from the middle of a step."""
+        """Returns the counts without waiting for the lock, so they may be from the middle of a step."""
         return self._stats.load()
 
     @_update(on_device=True)
@@ -222,9 +223,9 @@ class EngineCore:
         if any(batch.has_grammar for batch in batches):
             masks = functools.partial(self._grammar_masks, scheduled, token_owners)
         with self._trace_annotation("jax_runner.launch"):
-            self._step_at_hand = scheduled
+            self._current_step = scheduled
             future = self._runner.execute(batches, masks)
-            self._step_at_hand = []
+            self._current_step = []
         self._stats.count_step(batches, future)
         return _InFlight(scheduled, future)
 
@@ -233,20 +234,20 @@ class EngineCore:
             return
         scheduled, future = self._in_flight
         self._in_flight = None
-        launching = self._step_at_hand  # a step with a grammar reads the one before it
-        self._step_at_hand = scheduled
+        launching = self._current_step  # a step with a grammar reads the one before it
+        self._current_step = scheduled
         with self._trace_annotation("jax_runner.wait"):
             results = future.result()
         with self._trace_annotation("jax_runner.read"):
             for scheduler, one, sampled in zip(self._router.schedulers, scheduled, results, strict=True):
                 for request in self._output_processor.process(scheduler, one.rows, sampled, token_owners):
                     self._finish(request)
-        self._step_at_hand = launching
+        self._current_step = launching
 
     def _grammar_masks(
         self, scheduled: list[SchedulerOutput], token_owners: list[Request], drafts: Sequence[np.ndarray | None]
     ) -> list[dict[int, bytes]]:
-        """A grammar needs the last step's token, so that step is read early, while the model is running this one."""
+        """Returns each replica's masks. They need the last step's tokens, so it reads that step while this one runs."""
         self._read_in_flight(token_owners)
         with self._trace_annotation("jax_runner.grammar"):
             return list(map(self._replica_masks, self._router.schedulers, scheduled, drafts))
@@ -283,10 +284,11 @@ class EngineCore:
         self._unfinished.pop(request, None)
 
     def _run_update[Result](self, update: Callable[[], Result], on_device: bool) -> Result:
-        """Ctrl-C is held, but other exceptions can land between any two lines. So nothing is undone: after an update
-        that didn't complete, the next one rebuilds all state from the requests' tokens.
+        """Runs a change of the loop's state under the lock, with Ctrl-C held.
 
-        This is no context manager, since one that is interrupted as it starts or ends would keep the lock.
+        Other exceptions can land between any two lines. So nothing is undone: after an update that didn't complete, the
+        next one rebuilds all state from the requests' tokens. This is no context manager, since one that is
+        interrupted as it starts or ends would keep the lock.
         """
         with self.lock, interrupts.held():
             if on_device:
@@ -298,7 +300,7 @@ class EngineCore:
             try:
                 self._is_updating = True
                 if not was_consistent:
-                    self._step_at_hand = []
+                    self._current_step = []
                     self._device_state.drop_buffers()  # a step that failed has passed its error on to them
                     self._requeue_all()
                 if on_device:

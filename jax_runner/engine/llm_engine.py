@@ -48,7 +48,7 @@ class EngineModelConfig:
 
 
 class LLMEngine:
-    """`LLM.llm_engine`. Its requests share steps with those of `generate`, and neither sees the other's outputs."""
+    """The class of `LLM.llm_engine`. It shares steps with `generate`, but neither sees the other's outputs."""
 
     def __init__(self, core: EngineCore, input_processor: InputProcessor, model_config: EngineModelConfig) -> None:
         self.model_config = model_config

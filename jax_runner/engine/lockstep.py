@@ -14,16 +14,16 @@ from .request import Request
 
 class Lockstep:
     def __init__(self, exchange: Callable[[str], Sequence[str]]) -> None:
-        """`exchange` gives every process's text."""
+        """Takes a function that sends this process's text, and returns every process's."""
         self._exchange = exchange
         self._digest = hashlib.sha256()
 
-    def note(self, requests: Iterable[Request]) -> None:
+    def record(self, requests: Iterable[Request]) -> None:
         prompt_ids = None
         for request in requests:
             if request.prompt_ids is not prompt_ids:  # siblings share all this
                 prompt_ids = request.prompt_ids
-                self._add(prompt_ids, request.first_text_len, request.adapter_key, request.audio_key, request.params)
+                self._add(prompt_ids, request.first_text_len, request.adapter_key, request.encoder_key, request.params)
             self._add(request.sampling)
 
     def agree(self, batches: Sequence[ScheduledBatch]) -> None:

@@ -24,7 +24,7 @@ class OutputProcessor:
     def process(
         self, scheduler: Scheduler, rows: list[ScheduledRequest], sampled: SampledBatch, token_owners: list[Request]
     ) -> list[Request]:
-        """For one replica. Returns the requests that have now finished, and adds each token's to `token_owners`."""
+        """Reads one replica's results. Returns the requests that finished, and adds each token's to `token_owners`."""
         token_ids = sampled.token_ids
         logprobs = sampled.logprobs
         routed_experts = sampled.routed_experts
@@ -84,7 +84,7 @@ class OutputProcessor:
         return finished
 
     def _count_drafts(self, scheduler: Scheduler, row: ScheduledRequest, outcome: list[int]) -> tuple[int, int]:
-        """How many tokens a row with drafts computed, and how many it keeps. Both are 0 if it had no room left."""
+        """Returns how many tokens a row with drafts computed, and how many it keeps. Both are 0 if it had no room."""
         num_step_tokens = len(outcome) - outcome.count(ABSENT)
         num_kept = num_step_tokens - outcome.count(REJECTED)
         scheduler.accept_drafts(row, max(num_kept - 1, 0))
@@ -107,7 +107,7 @@ def _take_pooled(request: Request, pooling: PoolingValues, sampled: SampledBatch
 
 
 def _take_routed_experts(row: ScheduledRequest, choices: np.ndarray, num_kept: int) -> None:
-    """It comes before the row's tokens are added."""
+    """Stores a row's [tokens, layers, top_k] choices. This must happen before its tokens are added."""
     request = row.request
     if (own := request.completion.routed_experts) is None:
         return
@@ -118,7 +118,7 @@ def _take_routed_experts(row: ScheduledRequest, choices: np.ndarray, num_kept: i
 
 
 def _find_fault(prompt_output: PromptOutput, sampled: SampledBatch, tokens: slice) -> str | None:
-    """What isn't finite of that which a prompt's chunk is read for."""
+    """Returns the name of what isn't finite among a chunk's prompt outputs, or None if all are finite."""
     if prompt_output.layers:
         is_finite = all(np.isfinite(sampled.hidden_states[layer][tokens]).all() for layer in prompt_output.layers)
         return None if is_finite else "hidden states"

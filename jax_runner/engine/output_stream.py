@@ -32,20 +32,20 @@ class OutputStream:
         self._unfinished = {group.id: group for group in groups}
         self._unread: dict[str, RequestOutput] = {}
         self._error: Exception | None = None
-        self._has_news = asyncio.Event()
+        self._has_changed = asyncio.Event()
 
-    def put(self, news: RequestOutput | Exception) -> None:
-        """Only in its event loop's thread."""
-        if isinstance(news, Exception):
-            self._error = news
-        elif (group := self._unfinished.get(news.request_id)) is not None:
-            earlier = self._unread.get(news.request_id)
+    def put(self, output: RequestOutput | Exception) -> None:
+        """Delivers an output or an error. Only the event loop's thread may call it."""
+        if isinstance(output, Exception):
+            self._error = output
+        elif (group := self._unfinished.get(output.request_id)) is not None:
+            earlier = self._unread.get(output.request_id)
             if earlier is not None and group.output_kind is RequestOutputKind.DELTA:
-                news = _joined(earlier, news)
-            self._unread[news.request_id] = news
-            if news.finished:
-                del self._unfinished[news.request_id]
-        self._has_news.set()
+                output = _joined(earlier, output)
+            self._unread[output.request_id] = output
+            if output.finished:
+                del self._unfinished[output.request_id]
+        self._has_changed.set()
 
     def __aiter__(self) -> Self:
         return self
@@ -56,8 +56,8 @@ class OutputStream:
                 raise self._error
             if not self._unfinished:
                 raise StopAsyncIteration
-            self._has_news.clear()
-            await self._has_news.wait()
+            self._has_changed.clear()
+            await self._has_changed.wait()
         return self._unread.pop(next(iter(self._unread)))
 
     def __enter__(self) -> Self:
@@ -79,7 +79,7 @@ def _joined(earlier: RequestOutput, later: RequestOutput) -> RequestOutput:
 
 
 def _extended(start: CompletionOutput, rest: CompletionOutput) -> CompletionOutput:
-    """In place, since nobody has seen `start`."""
+    """Appends `rest` to `start` in place, which is safe since no reader has seen `start`."""
     start.text += rest.text
     start.token_ids += rest.token_ids
     if start.logprobs is not None and rest.logprobs is not None:

@@ -55,7 +55,7 @@ class RequestOutputKind(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class LoRARequest:
-    """An adapter is known by its weights, so the name and the id are only for the caller."""
+    """Names an adapter. The engine knows it by its weights, so the name and the id are only for the caller."""
 
     lora_name: str
     lora_int_id: int
@@ -70,7 +70,7 @@ class LoRARequest:
 @_also_accepts(STRUCTURE_OPTIONS)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Exactly one of the first five is given."""
+    """The form that an output must have. Exactly one of the first five fields is given."""
 
     json: str | dict[str, Any] | None = None  # a JSON Schema
     regex: str | None = None
@@ -102,7 +102,7 @@ class StructuredOutputsParams:
 @_also_accepts(SAMPLING_OPTIONS)
 @dataclasses.dataclass(kw_only=True, slots=True)
 class SamplingParams:
-    """Names, defaults and meanings are vLLM's. The order is bias, penalties, temperature, min-p, top-k, top-p."""
+    """How to sample, with vLLM's names and defaults. The order is bias, penalties, temperature, min-p, top-k, top-p."""
 
     n: int = 1  # completions of the prompt
     temperature: float = 1.0  # 0 is greedy
@@ -116,7 +116,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     logprobs: int | None = None  # how many of the likeliest tokens to report too; None: no log-probabilities
-    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
+    prompt_logprobs: int | None = None  # like `logprobs`, for the prompt's tokens
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # False drops those that a decoder puts between added tokens
@@ -160,7 +160,7 @@ class SamplingParams:
 
     @property
     def __struct_fields__(self) -> tuple[str, ...]:
-        """vLLM's class is a msgspec struct, and outlines copies one by this."""
+        """The fields' names, by which outlines copies vLLM's class, a msgspec struct."""
         return tuple(field.name for field in dataclasses.fields(self))
 
     @property
@@ -168,7 +168,7 @@ class SamplingParams:
         return self.temperature < _GREEDY_UNDER
 
     def clone(self) -> "SamplingParams":
-        """A copy, checked again, since fields may have been set after construction."""
+        """Returns a copy that is checked again, since fields may have been set after construction."""
         return dataclasses.replace(self)
 
     def __repr__(self) -> str:
@@ -225,7 +225,7 @@ class PoolingParams:
     use_activation: bool | None = None  # normalising, a softmax or a sigmoid; None: as the checkpoint says
     dimensions: int | None = None  # an embedding is cut to its first, before it is normalised; None: all
     task: str | None = None  # "embed" or "classify"; None: the model's own
-    prompt_name: str | None = None  # of the checkpoint's prompt to put before a text; "": none; None: its default
+    prompt_name: str | None = None  # the checkpoint's prompt to put before a text; "": none; None: its default
 
     def __post_init__(self) -> None:
         checks.instance("prompt_name", self.prompt_name, str | None, "a string")
@@ -234,7 +234,7 @@ class PoolingParams:
         checks.one_of("task", self.task, ("embed", "classify", None))
 
     def clone(self) -> "PoolingParams":
-        """A copy, checked again, since fields may have been set after construction."""
+        """Returns a copy that is checked again, since fields may have been set after construction."""
         return dataclasses.replace(self)
 
 

@@ -1,4 +1,4 @@
-"""Where engine and runner meet: what to run, and what was sampled."""
+"""The records and protocols between the engine and the runner: what to run, and what was sampled."""
 
 import dataclasses
 import enum
@@ -13,6 +13,8 @@ _SNAPSHOT_TOKENS = 128
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
+    """The sizes that the runner was built for, and all that the scheduler knows of the model."""
+
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -29,8 +31,8 @@ class Limits:
     num_drafts: int = 0  # the most that a request has in a step
     max_loras: int = 0  # adapters on the device at once
     encoder_len: int = 0  # the positions that an encoder gives each request; 0: there is none
-    max_num_encodes: int = 0  # clips that it reads in a step
-    is_bidirectional: bool = False  # so a prompt is computed in one step, and nothing of it is kept
+    max_num_encodes: int = 0  # inputs that the encoder reads in a step
+    is_bidirectional: bool = False  # a prompt must be computed in one step, and nothing of it is kept
     num_replicas: int = 1  # each has all the limits above to itself
 
     @property
@@ -38,12 +40,17 @@ class Limits:
         return 1 + self.num_drafts
 
     @property
+    def can_resume(self) -> bool:
+        """Whether a request can start from a cached prefix."""
+        return self.num_snapshots > 0 if self.is_recurrent else not self.is_bidirectional
+
+    @property
     def num_pages(self) -> int:
         return self.num_blocks * len(self.windows)
 
     @property
     def num_encoder_pages(self) -> int:
-        """Those of one request's cross-attention."""
+        """The number of pages that one request's cross-attention reads."""
         return -(-self.encoder_len // self.page_size)
 
     @property
@@ -52,7 +59,7 @@ class Limits:
         return self.min_snapshot_interval + -self.min_snapshot_interval % (2 * self.page_size)
 
     def pages_needed(self, length: int) -> int:
-        """The fewest with which a request can reach this length."""
+        """Returns the fewest pages with which a request can reach this length."""
         whole = -(-length // self.page_size)
         num_drafts = 2 * self.num_drafts  # this step's, and those in flight
         by_table = [
@@ -63,7 +70,7 @@ class Limits:
 
 
 class SamplerKind(enum.IntEnum):
-    """Sampling programs, cheapest first. Each can do the work of those before it."""
+    """The sampling programs, cheapest first. Each can do the work of those before it."""
 
     GREEDY = 0
     RANDOM = 1  # temperature and min-p
@@ -91,7 +98,7 @@ class TokenRules(NamedTuple):
     bias: Mapping[int, float]  # minus infinity bans a token
     allowed: Sequence[int] | None  # None: all
     stop_ids: Sequence[int]  # banned until `min_tokens`
-    bad_words: Sequence[Sequence[int]]  # those of several tokens; together at most MAX_BAD_WORD_TOKENS
+    bad_words: Sequence[Sequence[int]]  # the words of several tokens; together at most MAX_BAD_WORD_TOKENS
 
 
 NO_RULES = TokenRules(bias={}, allowed=None, stop_ids=(), bad_words=())
@@ -109,15 +116,15 @@ class LogitsProcessorParams(NamedTuple):
 
 
 class AdapterWeights(Protocol):
-    """Only the runner looks inside."""
+    """An adapter's weights, which only the runner looks inside."""
 
     @property
     def key(self) -> bytes:
-        """The same for the same weights."""
+        """A key that is the same for the same weights."""
 
     @property
     def num_places(self) -> int | None:
-        """How many of the device's first LoRA indices have room for it. None: all of them do."""
+        """The number of the device's first LoRA indices that have room for it. None: all of them do."""
 
 
 NO_LORA = -1
@@ -126,6 +133,13 @@ NO_LORA = -1
 class AudioFeatures(NamedTuple):
     frames: np.ndarray  # [frames, mel bins] float32; the silence after a short clip repeats the last
     key: bytes  # the same for the same frames
+
+    @property
+    def modality(self) -> str:
+        return "audio"
+
+
+type EncoderInput = AudioFeatures  # what an encoder reads of a request's media; the scheduler uses only its key
 
 
 class PoolingValues(NamedTuple):
@@ -150,7 +164,7 @@ class Admission(NamedTuple):
     first_text_len: int | None = None  # where a pair's second token type starts; None: it has only the first
     pooling: PoolingValues | None = None  # None: its prompt leads to tokens
     encoder_pages: Sequence[int] = ()
-    audio_to_encode: AudioFeatures | None = None  # None unless those pages are still to be filled
+    audio_to_encode: EncoderInput | None = None  # None unless those pages are still to be filled
 
     @property
     def rules(self) -> TokenRules:
@@ -167,7 +181,7 @@ class NewPage(NamedTuple):
 
 
 class StateCopy(NamedTuple):
-    """Of all recurrent layers' state, between a request's slot and a snapshot."""
+    """A copy of all recurrent layers' state, between a request's slot and a snapshot."""
 
     slot: int
     snapshot: int
@@ -188,7 +202,7 @@ class ScheduledBatch(NamedTuple):
     has_grammar: bool = False  # some row has one
     wants_logprobs: bool = False
     wants_prompt_logprobs: bool = False
-    hidden_layers: tuple[int, ...] = ()  # whose inputs are wanted, in order; one past the last is the final norm's
+    hidden_layers: tuple[int, ...] = ()  # layers whose inputs are wanted, in order; past the last is the final norm
     wants_routed_experts: bool = False
     waits_for_programs: bool = False  # some row must have its own bucket, even while that is being compiled
     pooling: Sequence[PoolingValues | None] = ()  # by row, up to the last that is pooled; None for one that isn't
@@ -221,7 +235,7 @@ class LogprobsArrays(NamedTuple):
 
 
 class RoutingShape(NamedTuple):
-    """Of one token's choices of experts."""
+    """The shape of one token's choices of experts."""
 
     num_layers: int  # with experts or without
     top_k: int
@@ -247,7 +261,7 @@ class StepFuture(Protocol):
     def num_input_tokens(self) -> int: ...
 
     def result(self) -> list[SampledBatch]:
-        """By replica. It waits for the device."""
+        """Waits for the device, and returns each replica's results."""
 
 
 class DeviceMemory(Protocol):
@@ -255,24 +269,24 @@ class DeviceMemory(Protocol):
 
     @property
     def lock(self) -> threading.RLock:
-        """Held by whoever is using it. Raises RuntimeError in a forked child, which can't."""
+        """The lock that any user of the memory holds. Raises RuntimeError in a forked child, which can't use it."""
 
     @property
     def is_evicted(self) -> bool:
-        """It isn't intact because another engine needed the memory."""
+        """Whether the cache is gone because another engine needed the memory."""
 
     @property
     def is_intact(self) -> bool:
-        """False once the cache's contents are gone; `restore` must come before the next step."""
+        """Whether the cache's contents are there. If not, `restore` must come before the next step."""
 
     def check_weights(self) -> None:
-        """Raises RuntimeError if they are gone."""
+        """Raises RuntimeError if the weights are gone."""
 
     def drop_buffers(self) -> None:
         """Frees the cache and the requests' state."""
 
     def restore(self) -> None:
-        """Makes it usable again. The cache's contents mean nothing afterwards."""
+        """Makes the memory usable again. The cache's contents mean nothing afterwards."""
 
 
 class Runner(Protocol):
@@ -286,7 +300,7 @@ class Runner(Protocol):
     def num_programs(self) -> int: ...
 
     def execute(self, batches: Sequence[ScheduledBatch], masks: MaskSource | None = None) -> StepFuture:
-        """Queues a step of each replica. Unless there are masks, it waits neither for that nor for an earlier one."""
+        """Queues a step of each replica. Unless there are masks, it doesn't wait for any step."""
 
     def warmup(self, progress: bool) -> None: ...
 

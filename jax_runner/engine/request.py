@@ -9,9 +9,9 @@ from .outputs.completion import Completion
 from .outputs.prompt_outputs import PromptLogprobs, PromptOutput
 from .outputs.results import CompletionOutput, RequestMetrics, RequestOutput, TokenLogprobs
 from .params import RequestOutputKind, SamplingParams
-from .records import AdapterWeights, AudioFeatures, LogitsProcessorParams, PoolingValues, SamplingValues
+from .records import AdapterWeights, EncoderInput, LogitsProcessorParams, PoolingValues, SamplingValues
 
-type Inbox = dict[str, None]  # the ids of a client's requests that have a new output, in order
+type PendingOutputs = dict[str, None]  # the ids of a client's requests that have a new output, in order
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -25,17 +25,19 @@ class Request:
     adapter: AdapterWeights | None = None  # None: the base model
     prompt_output: PromptOutput | None = None  # None: nothing is read from its prompt
     pooling: PoolingValues | None = None  # None: its prompt leads to tokens
-    audio: AudioFeatures | None = None  # None: the model has no encoder
+    encoder_input: EncoderInput | None = None  # None: its prompt has no media
     first_text_len: int | None = None  # where a pair's second token type starts; None: it has only the first
     sibling_key: bytes = b""  # lets the requests of one prompt share pages even without prefix caching; empty if alone
     cache_salt: str | None = None  # it shares cached pages only with requests of the same salt; None is a salt too
     priority: int = 0  # lower values are admitted first, and preempted last
-    metrics: RequestMetrics = dataclasses.field(default_factory=lambda: RequestMetrics(time.time()))  # its group's
-    inbox: Inbox | None = None  # None: no client is following it
+    metrics: RequestMetrics = dataclasses.field(
+        default_factory=lambda: RequestMetrics(time.time())
+    )  # shared by its group
+    pending_outputs: PendingOutputs | None = None  # None: no client is following it
     is_streamed: bool = False  # it has an output after every token, and not only at the end
     is_served: bool = False  # a server's client asked, so it may run in a larger bucket while its own compiles
     index: int = 0  # among its siblings
-    changed_siblings: set[int] | None = None  # its group's, by index; None if it is alone
+    changed_siblings: set[int] | None = None  # its group's set of changed indices; None if it is alone
     num_cached_tokens: int | None = None  # None until it is first admitted
     num_in_flight: int = 0  # steps that sampled for it on the device, and that the host hasn't read
     awaits_mask: bool = False  # a worker is to compute its grammar's next mask, and it sits steps out until then
@@ -52,8 +54,8 @@ class Request:
         return b"" if self.adapter is None else self.adapter.key
 
     @property
-    def audio_key(self) -> bytes:
-        return b"" if self.audio is None else self.audio.key
+    def encoder_key(self) -> bytes:
+        return b"" if self.encoder_input is None else self.encoder_input.key
 
     @property
     def pending_prompt_output(self) -> PromptOutput | None:
@@ -65,14 +67,14 @@ class Request:
 
     @property
     def max_cached_tokens(self) -> int:
-        """The last token is always computed, for its logits; and so is every token whose output is still wanted."""
+        """The most tokens that a prefix hit may cover: never the last, nor one whose output is still wanted."""
         prompt_output = self.pending_prompt_output
         most = self.num_known_tokens - 1 if prompt_output is None else prompt_output.num_known
         routed_experts = self.completion.routed_experts
         return most if routed_experts is None else min(most, routed_experts.num_known)
 
     def token_ids(self, start: int, stop: int) -> list[int]:
-        """A slice of the prompt followed by the output."""
+        """Returns a slice of the prompt followed by the output."""
         prompt_len = len(self.prompt_ids)
         generated = self.completion.token_ids[max(0, start - prompt_len) : max(0, stop - prompt_len)]
         return self.prompt_ids[start:stop] + generated
@@ -85,11 +87,11 @@ class Request:
             self.completion.routed_experts.truncate(0)
 
     def notify(self) -> None:
-        """Says that it has a new output, or is about to."""
+        """Tells its group and its client that the request has a new output, or is about to."""
         if self.changed_siblings is not None:
             self.changed_siblings.add(self.index)
-        if self.inbox is not None:
-            self.inbox[self.id] = None
+        if self.pending_outputs is not None:
+            self.pending_outputs[self.id] = None
 
 
 class _Sent(NamedTuple):
@@ -102,14 +104,14 @@ class _Sent(NamedTuple):
 
 @dataclasses.dataclass(eq=False, slots=True)
 class RequestGroup:
-    """Only a few of thousands of siblings run in a step, so its methods look only at those that have changed."""
+    """The `n` requests of one prompt. Few of thousands run in a step, so its methods visit only those that changed."""
 
     prompt: str | None  # None for a prompt given as ids
     requests: list[Request]  # `n` of them, with one id. The first has the prompt's output.
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE  # its client sets it
     _changed: set[int] | None = None  # the indices that have notified since the last output; None if n is 1
     _first_unfinished: int = 0  # all before it have finished
-    _snapshots: list[CompletionOutput] | None = None  # by index; None before the first unfinished output
+    _latest: list[CompletionOutput] | None = None  # by index; None before the first unfinished output
     _sent: list[_Sent] | None = None  # by index; None before the first delta
     # All outputs share these copies, so that a step's cost doesn't follow the prompt's length. None until one is made.
     _prompt_token_ids: list[int] | None = None
@@ -142,24 +144,24 @@ class RequestGroup:
         return self.delta() if self.output_kind is RequestOutputKind.DELTA else self.output()
 
     def output(self) -> RequestOutput:
-        """Everything so far. It has no outputs while the prompt is being scored."""
+        """Returns everything so far. The result has no outputs while the prompt is being scored."""
         if self.is_finished:
             completions = [request.completion.output(index) for index, request in enumerate(self.requests)]
         elif self._changed is None:
-            completions = [self.requests[0].completion.snapshot(0)]
+            completions = [self.requests[0].completion.lazy_output(0)]
         elif self._is_scoring_prompt():
             return self._wrap([], None)
         else:
-            if self._snapshots is None:
-                self._snapshots = [request.completion.snapshot(index) for index, request in enumerate(self.requests)]
+            if self._latest is None:
+                self._latest = [request.completion.lazy_output(index) for index, request in enumerate(self.requests)]
             for index in self._changed:
-                self._snapshots[index] = self.requests[index].completion.snapshot(index)
+                self._latest[index] = self.requests[index].completion.lazy_output(index)
             self._changed.clear()
-            completions = self._snapshots.copy()
+            completions = self._latest.copy()
         return self._wrap(completions, self._prompt_logprobs_so_far())
 
     def delta(self) -> RequestOutput:
-        """What is new since the last one. It has no outputs if nothing is, or while the prompt is being scored."""
+        """Returns what is new since the last delta. It has no outputs if nothing is, or while the prompt is scored."""
         if self._sent is None and self._is_scoring_prompt():
             return self._wrap([], None)
         prompt_logprobs = self._prompt_logprobs_so_far() if self._sent is None else None
@@ -180,7 +182,7 @@ class RequestGroup:
         return self._wrap(completions, prompt_logprobs)
 
     def _is_scoring_prompt(self) -> bool:
-        """A sibling on another replica, or one that hits the prefix cache, can get a token before that is done."""
+        """Returns whether the prompt is still being scored. A sibling can get a token before that is done."""
         first = self.requests[0]
         return first.pending_prompt_output is not None and not first.is_finished
 

@@ -24,9 +24,7 @@ class StatsCollector:
         self.num_steps = 0
         self.num_draft_tokens = 0
         self.num_accepted_tokens = 0
-        self.draft_outcomes: collections.Counter[int] = (
-            collections.Counter()
-        )  # rows with drafts, by the number accepted
+        self.draft_outcomes = collections.Counter[int]()  # rows with drafts, by the number accepted
         self._num_actual_tokens = 0
         self._num_input_tokens = 0
         self._num_logged_preemptions = [0] * len(schedulers)

@@ -15,10 +15,10 @@ from ..engine.background import PAUSE_MODES, BackgroundLoop
 from ..engine.inputs.prompts import Prompt
 from ..engine.inputs.workers import LARGE_INPUT_SIZE, InputWorkers, choose_lane
 from ..engine.output_stream import EngineStoppedError, OutputStream
-from ..engine.outputs.pooling_results import PoolingOutput, PoolingRequestOutput
 from ..engine.outputs.results import RequestOutput
 from ..engine.params import LoRARequest, PoolingParams, SamplingParams
 from ..engine.pooling.requests import pooled_outputs
+from ..engine.pooling.results import Pooled
 from ..engine.request import RequestGroup
 from ..models import Model
 from ..utils import checks
@@ -39,7 +39,7 @@ class AsyncLLM:
             raise TypeError(f"{', '.join(options)} can't be given with an LLM that is already built")
         self.llm = model if isinstance(model, LLM) else LLM(model, **options)
         self._owns_llm = self.llm is not model
-        self.engine = self.llm._engine
+        self.engine = self.llm.engine
         if self.engine.runner.placement.has_peers:
             raise ValueError(
                 "AsyncLLM and the server run on one host, and this engine spans several, "
@@ -95,7 +95,7 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+    ) -> AsyncGenerator[Pooled, None]:
         """Yields `LLM.encode`'s one result. It raises `RuntimeError` if the request is aborted."""
         lane = choose_lane(_size(prompt), has_adapter=lora_request is not None)
         process = functools.partial(
@@ -117,7 +117,7 @@ class AsyncLLM:
         yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Each gets a last output with `finish_reason="abort"`. Ids that are unknown or finished are ignored."""
+        """Ends requests, each with a last output whose `finish_reason` is "abort". Unknown ids are ignored."""
         checks.instance("request_id", request_id, Iterable, "a string or a list of strings")
         ids = [request_id] if isinstance(request_id, str) else request_id
         generations = list(filter(None, map(self._generations.get, ids)))
@@ -126,7 +126,7 @@ class AsyncLLM:
         await asyncio.wrap_future(self.background.abort([generation.engine_id for generation in generations]))
 
     async def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
-        """Unfinished requests are aborted, waited for, or kept with their tokens. New ones wait for the resume."""
+        """Holds new requests until the resume. Unfinished ones are aborted, waited for, or kept with their tokens."""
         checks.one_of("mode", mode, PAUSE_MODES)
         checks.flag("clear_cache", clear_cache)
         await asyncio.wrap_future(self.background.pause(mode))
@@ -140,14 +140,14 @@ class AsyncLLM:
         return self.background.pause_mode is not None
 
     async def update_weights(self, weights: Any) -> None:
-        """`LLM.update_weights`, between two steps."""
+        """Runs `LLM.update_weights` between two steps."""
         await self._between_steps(functools.partial(self.llm.update_weights, weights))
 
     async def reset_prefix_cache(self) -> bool:
         return await self._between_steps(self.llm.reset_prefix_cache)
 
     async def sleep(self, level: int = 1) -> None:
-        """Requests wait until `wake_up`."""
+        """Runs `LLM.sleep` between two steps. Requests wait until `wake_up`."""
         await self._between_steps(functools.partial(self.llm.sleep, level))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
@@ -171,7 +171,7 @@ class AsyncLLM:
         return self.llm.get_tokenizer()
 
     def shutdown(self) -> None:
-        """Unfinished requests raise `RuntimeError`. An `LLM` that it was given stays usable."""
+        """Stops the engine, and unfinished requests raise `RuntimeError`. An `LLM` that was given stays usable."""
         self.background.join()
         if self._owns_llm:
             self.llm.close()
@@ -205,7 +205,7 @@ class AsyncLLM:
 
 
 def _size(prompt: Any) -> int:
-    """In characters or ids. Any audio counts as large."""
+    """Returns a prompt's size in characters or ids. Any media count as large."""
     if isinstance(prompt, Mapping) and prompt.keys() & {"multi_modal_data", "encoder_prompt"}:
         return LARGE_INPUT_SIZE + 1
     parts = prompt.values() if isinstance(prompt, Mapping) else [prompt]

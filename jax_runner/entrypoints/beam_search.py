@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from tqdm.auto import trange
 
 from ..engine import client
-from ..engine.core import EngineCore
 from ..engine.inputs.input_processor import InputProcessor, one_each
 from ..engine.inputs.prompts import TokensPrompt
 from ..engine.outputs.results import TokenLogprobs
 from ..engine.params import LoRARequest, SamplingParams
 from ..engine.request import Request, requests_of
 from ..utils import checks
+from .assembly import Engine
 
 _MAX_LENGTH_PENALTY = 32  # so that a length to its power is a finite float
 
@@ -67,7 +67,7 @@ class _Extension(NamedTuple):
 
 
 class _Search:
-    """Of one prompt."""
+    """The beams of one prompt."""
 
     def __init__(
         self, request: Request, lora: LoRARequest | None, params: BeamSearchParams, processor: InputProcessor
@@ -115,16 +115,15 @@ class _Search:
 
 
 def beam_search(
-    core: EngineCore,
-    processor: InputProcessor,
+    engine: Engine,
     prompts: Any,
     params: BeamSearchParams,
-    *,
     loras: Any,
     priority: Any,
     concurrency_limit: int | None,  # prompts at once; None: all
     use_tqdm: bool,
 ) -> list[BeamSearchOutput]:
+    processor = engine.input_processor
     checks.instance("params", params, BeamSearchParams, "a BeamSearchParams")
     params = dataclasses.replace(params)  # checks fields that were set since
     concurrency_limit = checks.optional_integer("concurrency_limit", concurrency_limit, 1)
@@ -146,27 +145,29 @@ def beam_search(
         for _ in trange(params.max_tokens, desc="Beam search", unit=" steps", disable=not use_tqdm):
             if not any(search.beams for search in batch):
                 break
-            _step(core, processor, batch, one_token)
+            _step(engine, batch, one_token)
     return [search.output() for search in searches]
 
 
 def _prompt_of(beam: BeamSearchSequence, request: Request) -> TokensPrompt:
-    prompt = TokensPrompt(prompt_token_ids=beam.tokens, multi_modal_data={"audio": request.audio})
+    prompt = TokensPrompt(prompt_token_ids=beam.tokens)
+    if request.encoder_input is not None:
+        prompt["multi_modal_data"] = {request.encoder_input.modality: request.encoder_input}
     if request.cache_salt is not None:
         prompt["cache_salt"] = request.cache_salt
     return prompt
 
 
-def _step(core: EngineCore, processor: InputProcessor, searches: Sequence[_Search], params: SamplingParams) -> None:
+def _step(engine: Engine, searches: Sequence[_Search], params: SamplingParams) -> None:
     beams = [(search.request, beam) for search in searches for beam in search.beams]
-    groups = processor.process(
+    groups = engine.input_processor.process(
         [_prompt_of(beam, request) for request, beam in beams],
         params,
         [beam.lora_request for _, beam in beams],
         priority=[request.priority for request, _ in beams],
     )
     candidates = []
-    for result in client.generate(core, groups, None):
+    for result in client.generate(engine.core, groups, None):
         [output] = result.outputs
         if not output.logprobs:
             raise RuntimeError(f"beam search failed: {output.stop_reason}")

@@ -1,16 +1,13 @@
-"""The `LLM` class."""
+"""The `LLM` class, which gives a caller's arguments to the engine's processors and runs the requests."""
 
-import collections
 import contextlib
 import dataclasses
-import functools
 import inspect
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from ..config.engine import EngineConfig
@@ -21,30 +18,18 @@ from ..engine.inputs.chat_template_file import load_chat_template
 from ..engine.inputs.prompts import Prompt
 from ..engine.inputs.tokenization import read_tokenization
 from ..engine.llm_engine import LLMEngine
-from ..engine.outputs.pooling_results import (
-    ClassificationRequestOutput,
-    EmbeddingRequestOutput,
-    PoolingOutput,
-    PoolingRequestOutput,
-    ScoringRequestOutput,
-)
-from ..engine.outputs.prompt_outputs import HiddenStates, LogprobArray, PromptOutput
 from ..engine.outputs.results import RequestOutput, Stats, StepRecord
 from ..engine.params import LoRARequest, PoolingParams, RequestOutputKind, SamplingParams
-from ..engine.pooling.requests import pooled_outputs
-from ..engine.request import RequestGroup, requests_of
-from ..models import Family, Model
-from ..models.checkpoint.checkpoint import Checkpoint
-from ..models.checkpoint.generation import sampling_defaults
-from ..models.decoder import Decoder
-from ..models.loading.folder_updates import read_folder_updates
-from ..models.loading.updates import read_updates
-from ..models.saving.checkpoint import MAX_SHARD_BYTES, save_checkpoint
-from ..models.saving.export import Export
-from ..runner.distributed.placement import engine_jax_config
-from ..utils import checks, interrupts, profiling
+from ..engine.pooling.prompt_values import hidden_states_job, logprobs_job
+from ..engine.pooling.requests import PrefillJob, pooled_outputs
+from ..engine.pooling.results import ClassificationRequestOutput, EmbeddingRequestOutput, Pooled, ScoringRequestOutput
+from ..engine.request import RequestGroup
+from ..models import Model
+from ..models.saving.checkpoint import MAX_SHARD_BYTES
+from ..utils import checks, profiling
 from .assembly import start_engine
 from .beam_search import BeamSearchOutput, BeamSearchParams, beam_search
+from .weights import EngineWeights
 
 type Prompts = Prompt | Sequence[Prompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
@@ -54,7 +39,7 @@ type Priorities = int | Sequence[int] | None
 
 
 def _with_options_in_signature[Function: Callable[..., None]](function: Function) -> Function:
-    """So that `help` and a notebook's completion show them."""
+    """Adds the engine's options to a signature, so that `help` and a notebook's completion show them."""
     *positional, others = inspect.signature(function).parameters.values()
     options = [
         inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
@@ -65,17 +50,15 @@ def _with_options_in_signature[Function: Callable[..., None]](function: Function
 
 
 class LLM:
-    """A model, ready to generate. docs/api.md describes the arguments; None lets the engine fit the machine."""
+    """A model, ready to generate. `EngineConfig` lists the options, and None lets the engine fit the machine."""
 
     @_with_options_in_signature
     def __init__(self, model: str | os.PathLike[str] | Model, **options: Any) -> None:
-        self._engine = start_engine(model, **options)
-        self._input_processor = self._engine.input_processor
-        self._core = self._engine.core
-        self._runner = self._engine.runner
-        self.model_config = self._engine.model_config
+        self.engine = start_engine(model, **options)  # internal: `AsyncLLM` and the server share its parts
+        self.model_config = self.engine.model_config
         self.supported_tasks = self.model_config.supported_tasks
-        self.llm_engine = LLMEngine(self._core, self._input_processor, self.model_config)
+        self.llm_engine = LLMEngine(self.engine.core, self.engine.input_processor, self.model_config)
+        self._weights = EngineWeights(self.engine)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -97,7 +80,7 @@ class LLM:
         one per prompt; with none, the checkpoint's `generation_config.json` supplies them.
         """
         groups = self._process_inputs(prompts, sampling_params, lora_request, priority, tokenization_kwargs)
-        return client.generate(self._core, groups, "Generating" if use_tqdm else None)
+        return client.generate(self.engine.core, groups, "Generating" if use_tqdm else None)
 
     def stream(
         self,
@@ -108,9 +91,9 @@ class LLM:
         priority: Priorities = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput, None, None]:
-        """`generate`, as an iterator of what each step adds. Closing it aborts its requests."""
+        """Runs `generate` as an iterator of what each step adds. Closing the iterator aborts its requests."""
         groups = self._process_inputs(prompts, sampling_params, lora_request, priority, tokenization_kwargs)
-        return client.stream(self._core, groups, RequestOutputKind.DELTA)
+        return client.stream(self.engine.core, groups, RequestOutputKind.DELTA)
 
     def chat(
         self,
@@ -128,12 +111,12 @@ class LLM:
         priority: Priorities = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """`generate` for one conversation or a list of them, through the chat template. See docs/chat.md."""
+        """Runs `generate` on one conversation or a list of them, through the chat template."""
         checks.flag("add_generation_prompt", add_generation_prompt)
         checks.flag("continue_final_message", continue_final_message)
         checks.instance("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a dictionary")
         options: dict[str, Any] = {
-            "chat_template": load_chat_template(chat_template, self._input_processor.tokenizer),
+            "chat_template": load_chat_template(chat_template, self.engine.input_processor.tokenizer),
             "chat_template_content_format": chat_template_content_format,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
@@ -145,7 +128,7 @@ class LLM:
         each_params = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params]
         limits = [tokenization.max_tokens, *(getattr(one, "truncate_prompt_tokens", None) for one in each_params)]
         options |= chat_template_kwargs or {}
-        prompts = chat_prompts(self._input_processor, messages, options, to_truncate=any(limits))
+        prompts = chat_prompts(self.engine.input_processor, messages, options, to_truncate=any(limits))
         return self.generate(
             prompts,
             sampling_params,
@@ -164,40 +147,19 @@ class LLM:
         concurrency_limit: int | None = None,
         priority: Priorities = None,
     ) -> list[BeamSearchOutput]:
-        """For each prompt, the best `beam_width` sequences. It searches `concurrency_limit` prompts at once, or all."""
-        return beam_search(
-            self._core,
-            self._input_processor,
-            prompts,
-            params,
-            loras=lora_request,
-            priority=priority,
-            concurrency_limit=concurrency_limit,
-            use_tqdm=use_tqdm,
-        )
+        """Returns each prompt's best `beam_width` sequences. `concurrency_limit` bounds the prompts in progress."""
+        return beam_search(self.engine, prompts, params, lora_request, priority, concurrency_limit, use_tqdm)
 
     def logprobs(self, prompts: Prompts, *, use_tqdm: bool = False, lora_request: Loras = None) -> list[np.ndarray]:
-        """For each prompt of n tokens, [n - 1] in float32: each token's log-probability, given those before it."""
-        self._input_processor.check_generates()
-        return self._read_prompts(prompts, LogprobArray, use_tqdm, lora_request)
+        """Returns [n - 1] in float32 for each prompt of n tokens: each token's log-probability after those before."""
+        return self._run(logprobs_job(self.engine.input_processor, prompts, lora_request), use_tqdm)
 
     def hidden_states(
         self, prompts: Prompts, layers: Sequence[int] = (-1,), *, use_tqdm: bool = False, lora_request: Loras = None
     ) -> list[np.ndarray]:
-        """For each prompt, [layers, tokens, hidden] in float32. 0 is the embedding, and -1 follows the final norm."""
-        plan = self._runner.plan
-        depth = len(plan.config.layers)
-        checks.instance("layers", layers, list | tuple | range, "a list of integers")
-        wanted = tuple(checks.integer("each of layers", layer, -depth - 1, depth) % (depth + 1) for layer in layers)
-        if not wanted:
-            raise ValueError("layers must name at least one layer")
-        if min(wanted) < depth and not isinstance(plan.shapes, Decoder):
-            raise ValueError(
-                f"layers={checks.brief(layers)} is not supported: your own architecture gives only its last, -1"
-            )
-        return self._read_prompts(
-            prompts, lambda length: HiddenStates(length, wanted, plan.config.hidden_size), use_tqdm, lora_request
-        )
+        """Returns [layers, tokens, hidden] in float32 for each prompt. 0 is the embedding, and -1 the final norm."""
+        job = hidden_states_job(self.engine.input_processor, self.engine.hidden_shape, prompts, layers, lora_request)
+        return self._run(job, use_tqdm)
 
     def encode(
         self,
@@ -208,13 +170,9 @@ class LLM:
         lora_request: Loras = None,
         pooling_task: str | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[PoolingRequestOutput[PoolingOutput]]:
-        """What `embed` or `classify` gives, as an array in `.outputs.data`. See docs/pooling.md."""
-        groups = self._engine.pooling_processor.process(
-            prompts, pooling_params, lora_request, task=pooling_task, tokenization_kwargs=tokenization_kwargs
-        )
-        client.generate(self._core, groups, "Reading" if use_tqdm else None)
-        return pooled_outputs(groups)
+    ) -> list[Pooled]:
+        """Returns what `embed` or `classify` would, as an array in `.outputs.data`."""
+        return self._pool(pooling_task, prompts, pooling_params, use_tqdm, lora_request, tokenization_kwargs)
 
     def embed(
         self,
@@ -225,15 +183,8 @@ class LLM:
         lora_request: Loras = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[EmbeddingRequestOutput]:
-        """For each prompt, `.outputs.embedding`, pooled and normalised as the checkpoint says."""
-        outputs = self.encode(
-            prompts,
-            pooling_params,
-            use_tqdm=use_tqdm,
-            lora_request=lora_request,
-            pooling_task="embed",
-            tokenization_kwargs=tokenization_kwargs,
-        )
+        """Returns each prompt's `.outputs.embedding`, pooled and normalised as the checkpoint says."""
+        outputs = self._pool("embed", prompts, pooling_params, use_tqdm, lora_request, tokenization_kwargs)
         return list(map(EmbeddingRequestOutput.from_base, outputs))
 
     def classify(
@@ -245,15 +196,8 @@ class LLM:
         lora_request: Loras = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ClassificationRequestOutput]:
-        """For each prompt, `.outputs.probs`, by label."""
-        outputs = self.encode(
-            prompts,
-            pooling_params,
-            use_tqdm=use_tqdm,
-            lora_request=lora_request,
-            pooling_task="classify",
-            tokenization_kwargs=tokenization_kwargs,
-        )
+        """Returns each prompt's `.outputs.probs`, by label."""
+        outputs = self._pool("classify", prompts, pooling_params, use_tqdm, lora_request, tokenization_kwargs)
         return list(map(ClassificationRequestOutput.from_base, outputs))
 
     def score(
@@ -266,51 +210,27 @@ class LLM:
         lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ScoringRequestOutput]:
-        """For each document, `.outputs.score`: a cross-encoder's, or a cosine. There is one query, or one for each."""
-        scoring = self._engine.pooling_processor.process_pairs(
+        """Returns each document's `.outputs.score`, a cross-encoder's or a cosine. There is one query, or one each."""
+        job = self.engine.pooling_processor.process_pairs(
             queries, documents, pooling_params, lora_request, tokenization_kwargs=tokenization_kwargs
         )
-        client.generate(self._core, scoring.groups, "Reading" if use_tqdm else None)
-        return scoring.outputs()
+        return self._run(job, use_tqdm)
 
     @property
     def model(self) -> Model:
         """The Flax NNX model, on the engine's own arrays. Changes to it reach the engine through `update_weights`."""
-        with self._core.lock, interrupts.held(), engine_jax_config():
-            self._runner.device_state.check_open()
-            if not self._runner.device_state.weights.has_model:
-                self._runner.placement.barrier("model")
-            return self._runner.device_state.weights.model()
+        return self._weights.model()
 
     def update_weights(self, weights: Any) -> None:
         """Takes NNX state of `model` or a mapping of checkpoint names to arrays, whole or in part; or a folder.
 
         It empties the prefix cache, and unfinished requests go on under the new weights. A bad update changes nothing.
         """
-        shapes = self._runner.plan.shapes
-        family = self._engine.family
-        with self._core.lock, interrupts.held():
-            store = self._runner.device_state.weights
-            if isinstance(weights, str | os.PathLike):
-                weights = Checkpoint(weights)
-                if self._engine.pack_adapter is None:
-                    weights.check_has_no_adapter()
-                updates = read_folder_updates(weights, store.layout, self._family("update_weights from a folder"))
-            else:
-                updates = read_updates(weights, shapes, family)
-            self._runner.device_state.check_open()
-            store.check_update(updates)
-            origin = store.origin
-            if origin is not None and family is not None:
-                origin = origin.updated_from(weights, shapes, family)
-            self._runner.placement.barrier("update_weights")
-            with engine_jax_config():
-                self._core.invalidate_cache(lambda: store.update(updates, origin))
+        self._weights.update(weights)
 
     def export_weights(self) -> dict[str, np.ndarray]:
-        """The engine's weights on the host, by checkpoint name: the inverse of `update_weights`."""
-        with self._exporting("export_weights") as export:
-            return dict(export.tensors)
+        """Returns the engine's weights on the host, by checkpoint name: the inverse of `update_weights`."""
+        return self._weights.export()
 
     def save_pretrained(
         self,
@@ -325,63 +245,27 @@ class LLM:
         `weights` is a trainer's NNX state, which is saved in its own type in place of the engine's. Without
         `overwrite`, the only weights that a save replaces are those of this model's own earlier save.
         """
-        checks.instance("folder", folder, str | os.PathLike, "a path")
-        checks.instance("weights", weights, Mapping | Model | None, "NNX state of the model")
-        checks.flag("overwrite", overwrite)
-        max_shard_bytes = checks.integer("max_shard_bytes", max_shard_bytes, 1)
-        if self._runner.plan.config.origin is None:
-            raise ValueError("save_pretrained needs a model that came from a checkpoint, whose config.json it writes")
-        placement = self._runner.placement
-        with self._exporting("save_pretrained", weights) as export, placement.failing_together("save_pretrained"):
-            try:
-                if not placement.has_peers or jax.process_index() == 0:
-                    save_checkpoint(
-                        Path(folder).expanduser(),
-                        export,
-                        tokenizer=self._input_processor.tokenizer,
-                        generation_config=self._engine.generation_config,
-                        max_shard_bytes=max_shard_bytes,
-                        overwrite=overwrite,
-                    )
-            finally:
-                if placement.has_peers:
-                    collections.deque(export.tensors, maxlen=0)  # every process takes part in gathering each one
+        self._weights.save(folder, weights, overwrite, max_shard_bytes)
 
     def load_adapter(self, name: str, model: Model) -> LoRARequest:
-        """A request for the adapter of a model from `add_lora`, as it is now. It goes from device to device."""
-        checks.instance("name", name, str, "a string")
-        checks.instance("model", model, Model, "a model from add_lora")
-        if self._engine.pack_adapter is None:
-            raise ValueError("load_adapter needs an LLM that was built with enable_lora=True")
-        with self._core.lock, interrupts.held(), engine_jax_config():
-            self._runner.device_state.check_open()
-            self._runner.placement.barrier("load_adapter")
-            return self._engine.pack_adapter(name, model)
+        """Returns a request for the present adapter of a model from `add_lora`. It is copied from device to device."""
+        return self._weights.load_adapter(name, model)
 
     def sleep(self, level: int = 1) -> None:
         """Frees the cache until `wake_up`. Level 2 drops the weights too, which an update must then bring back."""
-        level = 1 if level is None else checks.integer("level", level, 1, 2)
-        with self._core.lock, interrupts.held():
-            self._runner.device_state.check_open()
-            self._core.sleep()
-            if level == 2:
-                self._runner.device_state.drop_weights()
+        self._weights.sleep(level)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """vLLM's tag "weights" needs no work here, since an update allocates them. So only "kv_cache" wakes it."""
-        checks.instance("tags", tags, list | tuple | None, "a list of names")
-        for tag in tags or ():
-            checks.one_of("each of tags", tag, ("weights", "kv_cache"))
-        if not tags or "kv_cache" in tags:
-            self._core.wake_up()
+        """Restores the cache, unless `tags` has only vLLM's "weights", which an update allocates by itself."""
+        self._weights.wake_up(tags)
 
     def warmup(self, *, use_tqdm: bool = True) -> None:
         """Compiles every program that generating can use. Without it, each compiles at its first use."""
-        self._engine.warmup(use_tqdm)
+        self.engine.warmup(use_tqdm)
 
     def log_steps(self) -> contextlib.AbstractContextManager[list[StepRecord]]:
-        """`with llm.log_steps() as steps:` fills a list with a record of each step."""
-        return self._core.logging_steps()
+        """Returns a context manager whose list gets a record of each step: `with llm.log_steps() as steps:`."""
+        return self.engine.core.logging_steps()
 
     def start_profile(self, folder: str | os.PathLike[str] = "jax-runner-profile") -> None:
         """Starts a JAX trace, in which the host's phases are named."""
@@ -392,16 +276,14 @@ class LLM:
         return profiling.stop()
 
     def stats(self) -> Stats:
-        return self._core.stats()
+        return self.engine.core.stats()
 
     def get_tokenizer(self) -> Any:
-        if self._input_processor.tokenizer is None:
-            raise ValueError("this LLM was built without a tokenizer")
-        return self._input_processor.tokenizer
+        return self.engine.input_processor.require_tokenizer()
 
     def get_default_sampling_params(self) -> SamplingParams:
         try:
-            return SamplingParams(**self._sampling_defaults)
+            return SamplingParams(**self.engine.sampling_defaults)
         except (ValueError, TypeError) as error:
             raise ValueError(f"generation_config.json can't be followed, so pass sampling_params: {error}") from error
 
@@ -411,7 +293,7 @@ class LLM:
 
     def close(self) -> None:
         """Frees device memory, as dropping the last reference does."""
-        self._core.close()
+        self.engine.core.close()
 
     def __enter__(self) -> Self:
         return self
@@ -420,59 +302,34 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        config = self._runner.plan.config
-        limits = self._runner.limits
-        name = config.architecture or type(self._runner.plan.shapes).__name__
-        device = self._runner.placement.device
-        return f"LLM({name}, {config.dtype}, max_model_len={limits.max_model_len}, on {device.device_kind})"
-
-    @functools.cached_property
-    def _sampling_defaults(self) -> dict[str, Any]:
-        """Read once, since it may warn."""
-        config = self.model_config
-        return sampling_defaults(self._engine.generation_config, config.vocab_size, config.is_encoder_decoder)
-
-    def _family(self, use: str) -> Family:
-        if self._engine.family is None:
-            raise ValueError(f"{use} needs a model of a registered family, which names its tensors")
-        return self._engine.family
-
-    @contextlib.contextmanager
-    def _exporting(self, call: str, weights: Any = None) -> Iterator[Export]:
-        """No step or update runs meanwhile, so all tensors are of one version."""
-        family = self._family(call)
-        shapes = self._runner.plan.shapes
-        given = [] if weights is None else read_updates(weights, shapes, None)
-        store = self._runner.device_state.weights
-        with self._core.lock, interrupts.held(), engine_jax_config(), jax.transfer_guard_device_to_host("allow"):
-            self._runner.device_state.check_open()
-            self._runner.placement.barrier(call)
-            export = Export(shapes, store.origin, family, store.plain, given)
-            if not export.is_all_given:  # a trainer may have donated the engine's own
-                store.check()
-                store.move_in()
-            yield export
+        return f"LLM({self.engine.summary})"
 
     def _process_inputs(
         self,
         prompts: Prompts,
-        sampling_params: Params,
+        params: Params,
         loras: Loras,
-        priority: Priorities = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: Priorities,
+        tokenization_kwargs: Mapping[str, Any] | None,
     ) -> list[RequestGroup]:
-        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        return self._input_processor.process(
+        params = self.get_default_sampling_params() if params is None else params
+        return self.engine.input_processor.process(
             prompts, params, loras, priority=priority, tokenization_kwargs=tokenization_kwargs
         )
 
-    def _read_prompts(
-        self, prompts: Prompts, make_prompt_output: Callable[[int], PromptOutput], use_tqdm: bool, loras: Loras
-    ) -> list[np.ndarray]:
-        groups = self._input_processor.process_prompts_only(prompts, make_prompt_output, loras)
-        client.generate(self._core, groups, "Reading" if use_tqdm else None)
-        for index, request in enumerate(requests_of(groups)):
-            if request.pending_prompt_output is not None:
-                raise RuntimeError(f"prompt {index} can't be read: {request.completion.error}")
-        outputs = [request.prompt_output for request in requests_of(groups)]
-        return [output.values for output in outputs if isinstance(output, LogprobArray | HiddenStates)]
+    def _pool(
+        self,
+        task: str | None,
+        prompts: Prompts,
+        params: Poolings,
+        use_tqdm: bool,
+        loras: Loras,
+        tokenization_kwargs: Mapping[str, Any] | None,
+    ) -> list[Pooled]:
+        processor = self.engine.pooling_processor
+        groups = processor.process(prompts, params, loras, task=task, tokenization_kwargs=tokenization_kwargs)
+        return self._run(PrefillJob(groups, lambda: pooled_outputs(groups)), use_tqdm)
+
+    def _run[Output](self, job: PrefillJob[Output], use_tqdm: bool) -> list[Output]:
+        client.generate(self.engine.core, job.groups, "Reading" if use_tqdm else None)
+        return job.outputs()

@@ -13,7 +13,7 @@ _SHOWN_BITS = 256
 
 class _BriefRepr(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
-        """Python refuses to write thousands of digits."""
+        """Describes a huge integer by its size, since Python refuses to write thousands of digits."""
         return repr(x) if x.bit_length() <= _SHOWN_BITS else f"an integer of {x.bit_length():,} bits"
 
     def repr_bytes(self, x: bytes, level: int) -> str:
@@ -33,19 +33,19 @@ _BRIEF_REPR = _BriefRepr(
 
 
 def brief(value: Any) -> str:
-    """A value for a message. It is short, and the whole of a huge one is never written out."""
+    """Returns a short text of a value for a message, without ever writing out the whole of a huge one."""
     return _BRIEF_REPR.repr(value)[:_SHOWN_CHARACTERS]
 
 
 def length(values: Sized) -> int:
-    """`len`, even of a range that is too long for it."""
+    """Returns `len(values)`, even for a range that is too long for `len`."""
     if isinstance(values, range) and values:
         return (values[-1] - values[0]) // values.step + 1
     return len(values)
 
 
 def _plain(value: Any) -> Any:
-    """A NumPy or JAX scalar as Python's."""
+    """Turns a NumPy or JAX scalar into Python's."""
     return value.item() if getattr(value, "shape", None) == () else value
 
 

@@ -46,7 +46,7 @@ class _Holder:
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """A SIGINT that comes inside takes effect at the end of the outermost such block, or at `deliver`."""
+    """Holds a SIGINT until the end of the outermost such block, or until `deliver`."""
     handler = _own_handler()
     if not callable(handler) or isinstance(handler, _Holder):
         yield
@@ -61,14 +61,14 @@ def held() -> Iterator[None]:
 
 
 def deliver() -> None:
-    """For long work that is held: here an exception does no harm."""
+    """Lets a held SIGINT take effect. Long work calls it where an exception does no harm."""
     if isinstance(holder := _own_handler(), _Holder):
         holder.deliver()
 
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    """For a long wait within held work, such as a download."""
+    """Lets SIGINT through during a long wait within held work, such as a download."""
     if not isinstance(holder := _own_handler(), _Holder):
         yield
         return
@@ -81,5 +81,5 @@ def allowed() -> Iterator[None]:
 
 
 def _own_handler() -> Any:
-    """None in a thread that gets no signals."""
+    """Returns the handler of SIGINT, or None in a thread that gets no signals."""
     return signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None

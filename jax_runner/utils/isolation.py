@@ -23,7 +23,7 @@ class TimedOut(Failure):
 def isolated(
     function: str, *arguments: Any, variables: Mapping[str, str], seconds: float | None = None
 ) -> Generator[Any, None, None]:
-    """`function` is "module:name". Its arguments and what it yields pass as JSON."""
+    """Runs the generator "module:name" in a new process. Its arguments and what it yields pass as JSON."""
     environment = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     command = [sys.executable, "-P", "-m", __name__, function]
     allowed = threading.TIMEOUT_MAX if seconds is None else seconds

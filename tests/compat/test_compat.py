@@ -142,8 +142,8 @@ def test_enforce_eager_compiles_and_dummy_weights_give_way_to_the_real_ones(vllm
     llm.collective_rpc("reload_weights")
     assert_matches(llm, CASES)
 
-    core = weakref.ref(llm._core)
-    plain = weakref.ref(jax_runner.LLM(checkpoints["llama"], **SMALL)._core)
+    core = weakref.ref(llm.engine.core)
+    plain = weakref.ref(jax_runner.LLM(checkpoints["llama"], **SMALL).engine.core)
     gc.disable()
     try:
         del llm

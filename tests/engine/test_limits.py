@@ -277,7 +277,7 @@ def test_tokens_that_give_no_text_are_decoded_a_fixed_number_of_times(tokenizer,
         for token in pattern * length:
             completion.add(token, None, 0)
             if is_streamed:
-                completion.snapshot(0)
+                completion.lazy_output(0)
         completion.output()
         counts.append(counting.num_decoded)
     assert counts[1] < 12 * counts[0]
@@ -308,10 +308,10 @@ def test_a_token_copies_none_of_a_long_text():
     completion = new_completion(BYTES, encode("Q:"), SamplingParams(), math.inf)
     text = "0123456789" * 10_000
     completion.token_ids += encode(text)
-    kept = completion.snapshot(0)
+    kept = completion.lazy_output(0)
     for character, limit in zip("xyz", (math.inf, 10_000, 10_000), strict=True):  # the first may grow a list
         with memory_under(limit):
             completion.add(*encode(character), None, 0)
-            latest = completion.snapshot(0)
+            latest = completion.lazy_output(0)
             delta = completion.output(0, len(text), len(text))
     assert (kept.text, latest.text, delta.text) == (text, text + "xyz", "xyz")

@@ -160,7 +160,9 @@ def test_a_pause_ends_running_requests_and_holds_new_ones(engine, mode, finish_r
 @pytest.mark.parametrize("place", ["launch", "read"])
 def test_a_failed_step_fails_only_its_requests(llm, engine, monkeypatch, place):
     expected = generate(llm, [[5 + index] for index in range(6)])
-    owner, name = (llm._runner, "execute") if place == "launch" else (llm._core._output_processor, "process")
+    owner, name = (
+        (llm.engine.runner, "execute") if place == "launch" else (llm.engine.core._output_processor, "process")
+    )
 
     def fail_once(*arguments):
         monkeypatch.undo()
@@ -193,7 +195,7 @@ def test_a_failed_step_whose_callers_have_left_fails_nobody(llm, engine, monkeyp
         await until(engine.get_num_unfinished_requests)
         queued = asyncio.ensure_future(last(engine.generate([6], greedy(), "queued")))
         await until(lambda: engine.get_num_unfinished_requests() == 2)
-        monkeypatch.setattr(llm._runner, "execute", leave_and_fail)
+        monkeypatch.setattr(llm.engine.runner, "execute", leave_and_fail)
         await engine.resume_generation()
         assert (await queued).outputs[0].finish_reason == "length"
         leaving.cancel()

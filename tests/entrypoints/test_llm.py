@@ -355,7 +355,7 @@ def test_an_error_on_the_device_does_not_outlive_its_call(llm, monkeypatch):
     """It surfaces when results are read, and by then has spoilt every buffer that the failed step handed on."""
 
     def spoil(step):
-        llm._runner.device_state.buffers[0].pages.keys.delete()
+        llm.engine.runner.device_state.buffers[0].pages.keys.delete()
         fail()
 
     with monkeypatch.context() as patch:
@@ -366,7 +366,7 @@ def test_an_error_on_the_device_does_not_outlive_its_call(llm, monkeypatch):
 
 
 def test_closing_during_a_call_gives_no_partial_result(llm, monkeypatch):
-    step = llm._core.step
-    monkeypatch.setattr(llm._core, "step", lambda: (step(), llm.close())[0])
+    step = llm.engine.core.step
+    monkeypatch.setattr(llm.engine.core, "step", lambda: (step(), llm.close())[0])
     with pytest.raises(RuntimeError, match="closed while it was generating"):
         generate(llm, "a")

@@ -22,7 +22,7 @@ from jax_runner import (
     TextPrompt,
     TokensPrompt,
 )
-from jax_runner.engine.structured_output.trace import TraceMatcher
+from jax_runner.engine.structured_output.grammars import TraceMatcher
 from tests import reference
 from tests.support import tiny
 from tests.support.helpers import TOLERANCE, as_prompt, assert_idle, generate, greedy

@@ -119,7 +119,7 @@ def uses_of(llm, make_llm):
             llm.llm_engine.step()
 
     def rebuild():
-        llm._core._is_consistent = False  # as after a step that failed
+        llm.engine.core._is_consistent = False  # as after a step that failed
         generate(llm, PROMPTS[:1], FEW)
 
     return [
@@ -152,7 +152,7 @@ def held_locks(llm):
         lock.release()
         return False
 
-    locks = [llm._core.lock, compiler_threads._lock, *tqdm.get_lock().locks]
+    locks = [llm.engine.core.lock, compiler_threads._lock, *tqdm.get_lock().locks]
     with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
         return [lock for lock in locks if other_thread.submit(is_held, lock).result()]
 
@@ -202,7 +202,7 @@ def test_a_forked_child_is_told_why_it_has_no_engine(llm, make_llm):
     is_locked = threading.Event()
 
     def hold_the_lock():
-        with llm._core.lock:
+        with llm.engine.core.lock:
             is_locked.set()
             release.wait()
 

@@ -1,14 +1,16 @@
-"""From a caller's clip to the features that Whisper's encoder reads."""
+"""Turns a caller's clip into the features that Whisper's encoder reads."""
 
 import hashlib
 import importlib
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ...utils import checks
 from ..records import AudioFeatures
+from .model_inputs import ModelInputs
 
 _FORM = '{"prompt": text, "multi_modal_data": {"audio": (samples, sample_rate)}}'
 _SAMPLE_RATES = (1_000, 768_000)
@@ -16,20 +18,28 @@ _MAX_CHANNELS = 8
 _MAX_AMPLITUDE = 100  # a mix or a filter may overshoot 1, but this far only integers that were cast to floats
 
 
-class AudioReader:
+class AudioInputs(ModelInputs):
+    """The inputs of an encoder-decoder such as Whisper: a clip, and the start of its transcript."""
+
+    adds_special_tokens = False  # the tokenizer would end the transcript before it has begun
+    num_start_tokens = 1  # the start of the transcript, or of the context before it
+
     def __init__(self, extractor: Any, start_id: int | None) -> None:
-        """`extractor` is transformers'. `start_id` begins a transcript."""
+        """Takes transformers' feature extractor, and the id of the token that begins a transcript."""
         self.sample_rate: int = extractor.sampling_rate
         self.max_seconds: float = extractor.n_samples / extractor.sampling_rate
         self._extractor = extractor
         self._start_id = start_id
 
     def with_start(self, token_ids: list[int]) -> list[int]:
-        """Earlier text may stand before the start, as context."""
+        """Adds the start of the transcript, unless the ids have it. Earlier text may stand before it, as context."""
         return token_ids if self._start_id is None or self._start_id in token_ids else [self._start_id, *token_ids]
 
+    def read_media(self, name: str, media: Mapping[str, Any]) -> AudioFeatures:
+        return self.read(name, media.get("audio"))
+
     def read(self, name: str, audio: Any) -> AudioFeatures:
-        if isinstance(audio, AudioFeatures):  # those of an earlier request, as a beam has
+        if isinstance(audio, AudioFeatures):  # a beam has the features of an earlier request
             return audio
         if audio is None:
             raise ValueError(f"{name} has no audio, and this model needs it; give {_FORM}")
@@ -45,7 +55,7 @@ class AudioReader:
         return AudioFeatures(frames, b"audio" + hashlib.sha256(frames).digest())
 
     def _read_samples(self, name: str, given: Any, sample_rate: float) -> np.ndarray:
-        """[samples] in float32. Channels are averaged, on whichever axis is the short one."""
+        """Returns [samples] in float32. Channels are averaged, on whichever axis is the short one."""
         if not isinstance(given, list | tuple) and not hasattr(given, "__array__"):
             raise TypeError(f"{name} must be an array of samples, not {checks.brief(given)}")
         samples = np.asarray(given)
@@ -85,7 +95,7 @@ class AudioReader:
         return soxr.resample(samples, sample_rate, self.sample_rate)
 
     def _extract(self, samples: np.ndarray) -> np.ndarray:
-        """All the frames that padding gives are alike, so it pads only until there is one."""
+        """Returns [frames, mel bins]. All frames of padding are alike, so it pads only until there is one."""
         extractor = self._extractor
         length = min(extractor.n_samples, len(samples) + 2 * (extractor.n_fft + extractor.hop_length))
         features = extractor(samples, sampling_rate=self.sample_rate, max_length=length, return_tensors="np")

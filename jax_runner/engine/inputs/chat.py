@@ -11,10 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...utils import checks
-from .chat_budget import BudgetError, TemplateBudget
+from .chat_budget import BudgetError, TemplateBudget, apply_template
 from .chat_masking import TextMask
 from .chat_messages import Message, Warn, for_template, parse_message, plain_copy, with_parsed_arguments
-from .chat_metering import apply_template
 from .chat_omissions import TOOLS, MarkedChat, lacks_tools, unread_fields
 from .chat_template import ChatTemplate, parse_template
 from .input_processor import InputProcessor
@@ -40,7 +39,7 @@ def chat_prompts(
     to_truncate: bool = False,
     needs_tools: bool = True,
 ) -> list[dict[str, Any]]:
-    """`messages` is one conversation or a list of them. Errors call it by `own_name`, or else by its index.
+    """Returns a prompt for one conversation, or for each of a list. Errors name one by `own_name` or by its index.
 
     The options are those of `LLM.chat`, and any other key is a variable for the template. `chat_template` is a
     template's text or name, and never a path. With `to_truncate`, a prompt may be longer than the context.
@@ -57,7 +56,7 @@ def chat_prompts(
 
 @dataclasses.dataclass(frozen=True)
 class _Chat:
-    """All that the template is given of one conversation, in the form that it takes."""
+    """Everything that a template is given for one conversation."""
 
     messages: list[Message]
     tools: list[Any] | None
@@ -155,7 +154,7 @@ class _ChatRenderer:
         raise ValueError(f"the chat template refuses {name}: {mask.unmask(str(errors[0])):.500}") from errors[0]
 
     def _prints_parts(self, text: str, messages: list[Message]) -> bool:
-        """Whether the template wrote a list of parts as Python would, and didn't just quote the caller."""
+        """Returns whether the template wrote a list of parts as Python would, and didn't just quote the caller."""
         return _PRINTED_PARTS in text and _PRINTED_PARTS not in self._as_json(messages)
 
     def _check_omissions(self, chat: _Chat, mask: TextMask, text: str) -> str | None:
@@ -241,7 +240,7 @@ def _schema_of(function: Any) -> dict[str, Any]:
 
 
 def _warn_once(input_processor: InputProcessor, template: ChatTemplate) -> Warn:
-    """A batch job would otherwise repeat a warning for every conversation."""
+    """Returns a function that logs each warning once, and not for every conversation of a batch job."""
     warned = _warned.setdefault(input_processor, set())
 
     def warn(text: str) -> None:

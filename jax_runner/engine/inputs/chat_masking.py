@@ -23,7 +23,7 @@ _STAND_IN_OR_ESCAPE = re.compile(r"[\U00020000-\U0002a6d6]|u[dD]8[4-6]\w\\{1,2}u
 
 class TextMask:
     def __init__(self, control: ControlTokens, template: ChatTemplate, given_json: str) -> None:
-        """`given_json` holds all that the template is given. No character of it becomes a stand-in."""
+        """Takes all that the template is given as JSON, so that no character of it becomes a stand-in."""
         self.found_token = False  # whether a masked text held a whole control token
         self._control = control
         self._template = template

@@ -25,7 +25,7 @@ _BILLING_HEADER = "x-anthropic-billing-header"
 
 
 def plain_copy(name: str, value: Any) -> Any:
-    """A deep copy with dictionaries in place of a client's objects. It stops as soon as it passes a limit."""
+    """Returns a deep copy with dictionaries in place of a client's objects. It stops as soon as it passes a limit."""
     num_characters = 0
     num_values = 0
 
@@ -58,7 +58,7 @@ def plain_copy(name: str, value: Any) -> Any:
 
 
 def parse_message(name: str, given: Any, warn: Warn) -> Message:
-    """The message without its null fields, and with its content as a list of parts."""
+    """Returns the message without its null fields, and with its content as a list of parts."""
     checks.instance(name, given, dict, 'a dictionary with "role" and "content"')
     has_content = "content" in given or given.get("role") == "assistant" or given.keys() <= STANDARD_FIELDS
     if "role" not in given or not has_content:
@@ -92,7 +92,7 @@ def parse_message(name: str, given: Any, warn: Warn) -> Message:
 
 
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
-    """A tool's or a call's name and arguments are under "function", or at its top in transformers' shorter form."""
+    """Returns the part of a tool or a call that has its name: "function", or in transformers' short form the whole."""
     function = call.get("function")
     return function if isinstance(function, dict) else call
 
@@ -103,7 +103,7 @@ def with_function_fields(call: dict[str, Any], **fields: Any) -> dict[str, Any]:
 
 
 def with_parsed_arguments(message: Message, warn: Warn) -> Message:
-    """OpenAI's format holds a call's arguments as JSON text, and templates expect an object."""
+    """Turns the arguments of a message's calls from OpenAI's JSON text into the objects that templates expect."""
     if "tool_calls" not in message:
         return message
     calls = [

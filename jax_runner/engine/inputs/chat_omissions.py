@@ -51,7 +51,7 @@ class MarkedChat:
 
 
 def lacks_tools(tools: list[Any], template: ChatTemplate, prompt: str | None) -> bool:
-    """Whether tools are missing, where marks can't tell: a tool may have no name, and a template may refuse marks.
+    """Returns whether tools are missing where marks can't tell: a tool may have no name, or a template refuse marks.
 
     With a `prompt`, each tool's name is looked for there.
     """
@@ -62,12 +62,12 @@ def lacks_tools(tools: list[Any], template: ChatTemplate, prompt: str | None) ->
 
 
 def _is_deferred(tool: dict[str, Any]) -> bool:
-    """Whether the caller asks to keep the tool out of the prompt until a message refers to it."""
+    """Returns whether the caller asks to keep the tool out of the prompt until a message refers to it."""
     return bool(tool.get("defer_loading") or function_of(tool).get("defer_loading"))
 
 
 def unread_fields(messages: list[Message], rendered: list[Message], template: ChatTemplate) -> Iterator[str]:
-    """A field that isn't standard may steer a template without being printed, so it only has to be named."""
+    """Describes each non-standard field that the template never names. A named one may steer it unprinted."""
     readable = template.words & {field for message in rendered for field in message}
     for message in messages:
         for field, value in message.items():

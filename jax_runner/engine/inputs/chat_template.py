@@ -46,7 +46,7 @@ def _literals(tree: Any) -> Iterator[str]:
 
 
 def _loops_over_content(tree: Any) -> bool:
-    """It goes by names and ignores their scopes, so that it decides as vLLM does."""
+    """Returns whether a template loops over a message's content. Like vLLM, it goes by names and ignores scopes."""
     from jinja2 import nodes
 
     conversations = _aliases(tree, "messages")
@@ -65,7 +65,7 @@ def _loops_over_content(tree: Any) -> bool:
 
 
 def _aliases(tree: Any, name: str) -> set[str]:
-    """The variable, and those that are set to it or to a part of it."""
+    """Returns a variable's name, and the names of those that are set to it or to a part of it."""
     from jinja2 import nodes
 
     set_from: dict[str, list[str]] = {}
@@ -84,7 +84,7 @@ def _aliases(tree: Any, name: str) -> set[str]:
 
 
 def _arguments(tree: Any, macro: Any) -> Iterator[tuple[str, Any]]:
-    """Each parameter's name with the expression that it gets, in every call of the macro."""
+    """Yields each parameter's name with the expression that it gets, for every call of the macro."""
     from jinja2 import nodes
 
     for call in tree.find_all(nodes.Call):
@@ -94,7 +94,7 @@ def _arguments(tree: Any, macro: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _variable(node: Any) -> str:
-    """An expression's dotted name, whatever filters and slices follow it. Empty if it has none."""
+    """Returns an expression's dotted name, whatever filters and slices follow it, or "" if it has none."""
     from jinja2 import nodes
 
     match node:

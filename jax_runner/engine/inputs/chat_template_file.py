@@ -12,7 +12,7 @@ _MAX_CHARACTERS = 2**20
 
 
 def load_chat_template(chat_template: str | os.PathLike[str] | None, tokenizer: Any) -> str | None:
-    """The text of the file that `chat_template` names. A template's own text or name comes back as it is."""
+    """Returns the text of the file that `chat_template` names. A template's own text or name comes back as it is."""
     checks.instance("chat_template", chat_template, str | os.PathLike | None, "a string or a path")
     if chat_template is None:
         return None

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ...utils import checks
 from ..outputs.completion import Completion
-from ..outputs.prompt_outputs import PromptLogprobs, PromptOutput
+from ..outputs.prompt_outputs import PromptLogprobs
 from ..outputs.results import RequestMetrics
 from ..outputs.routed_experts import RoutedExperts
 from ..outputs.stops import StopConditions
@@ -32,10 +32,9 @@ from ..records import (
     SamplingValues,
     TokenRules,
 )
-from ..request import Request, RequestGroup, requests_of
-from ..structured_output.grammars import GrammarCompiler, GrammarMatcher
-from ..structured_output.trace import TraceMatcher
-from .audio import AudioReader
+from ..request import Request, RequestGroup
+from ..structured_output.grammars import GrammarCompiler, GrammarMatcher, TraceMatcher
+from .model_inputs import ModelInputs
 from .prompt_reader import PooledText, PromptReader, TokenizedPrompt
 from .prompts import as_prompt_list
 from .token_rules import token_rules
@@ -44,7 +43,7 @@ from .tokenization import Tokenization, read_tokenization
 logger = logging.getLogger("jax_runner")
 
 _GREEDY = SamplingValues(temperature=0.0, min_p=0.0, top_k=0, top_p=1.0, seed=0)
-# All that stop conditions and token rules are made from.
+# The fields that stop conditions and token rules are made from.
 _RULE_FIELDS = (
     "stop",
     "stop_token_ids",
@@ -78,12 +77,11 @@ class InputProcessor:
         length_note: str = "",  # why max_model_len is what it is
         read_adapter: Callable[[LoRARequest], AdapterWeights] | None = None,  # None: adapters are off
         routing_shape: RoutingShape | None = None,  # None: the model has no experts
-        always_reports_routing: bool = False,  # or each request asks for `routed_experts`
-        follows_priority: bool = False,  # or all requests have the same
+        always_reports_routing: bool = False,  # False: each request asks for `routed_experts`
+        follows_priority: bool = False,  # False: all requests have the same priority
         generates: bool = True,  # False: the model only pools
-        num_token_types: int = 0,
         pooled_text: PooledText | None = None,  # None: the model doesn't pool
-        audio_reader: AudioReader | None = None,  # None: the model takes no audio
+        model_inputs: ModelInputs | None = None,  # None: a decoder's
     ) -> None:
         self.tokenizer = tokenizer
         self.reader = PromptReader(
@@ -92,12 +90,11 @@ class InputProcessor:
             max_model_len=max_model_len,
             length_note=length_note,
             only_pools=not generates,
-            num_token_types=num_token_types,
             pooled_text=pooled_text or PooledText(),
-            audio_reader=audio_reader,
+            model_inputs=model_inputs or ModelInputs(),
         )
         self.encode = self.reader.encode
-        self._generates = generates
+        self.generates = generates
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer.backend_tokenizer, vocab_size)
         self._vocab_size = vocab_size
         self.eos_ids = eos_ids
@@ -117,13 +114,13 @@ class InputProcessor:
         self,
         prompts: Any,  # one, or a list
         params: Any,  # one for all, or a list
-        loras: Any = None,  # likewise
+        loras: Any = None,  # one for all, or a list
         *,
         names: Sequence[str] | None = None,  # what errors call the prompts; None: their indices
         priority: Any = None,  # one for all, or a list
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestGroup]:
-        """Makes all or none, so a refused call doesn't even use up seeds."""
+        """Makes a group for each prompt, or none at all, so a refused call uses up no seeds."""
         arrival_time = time.time()
         prompts = as_prompt_list(prompts)
         params = one_each("sampling_params", params, len(prompts))
@@ -160,30 +157,14 @@ class InputProcessor:
         tokenized = self.reader.read("prompt 0", prompt, tokenization, min_output_tokens=1)
         return self._make_group(request_id, tokenized, checked, adapter, priority, RequestMetrics(arrival_time))
 
-    def process_prompts_only(
-        self,
-        prompts: Any,
-        make_prompt_output: Callable[[int], PromptOutput],
-        loras: Any,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[RequestGroup]:
-        """Requests that only read their prompts, which may therefore fill the context."""
-        tokenized = self.reader.read_all(prompts, read_tokenization(tokenization_kwargs))
-        # Without a head there is no token to end them, so a pooled result with no entries does.
-        pooling = None if self._generates else PoolingValues(dimensions=0, use_activation=False)
-        groups = self.make_readers(tokenized, [pooling] * len(tokenized), loras)
-        for request in requests_of(groups):
-            request.prompt_output = make_prompt_output(len(request.prompt_ids))
-        return groups
-
-    def make_readers(
+    def make_prefill_only(
         self,
         prompts: Sequence[TokenizedPrompt],
         poolings: Sequence[PoolingValues | None],
         loras: Any,
         priority: Any = None,
     ) -> list[RequestGroup]:
-        """Requests that end with their prompts: with a pooled result, or else with one token."""
+        """Makes requests that end with their prompts: with a pooled result, or else with one token."""
         adapters = self._read_adapters(loras, len(prompts))
         priorities = self._read_priorities(priority, len(prompts))
         params = SamplingParams(temperature=0, max_tokens=1)
@@ -198,7 +179,7 @@ class InputProcessor:
                 completion=Completion(prompt.token_ids, params, max_tokens=1, stops=stops, vocabulary=None),
                 adapter=adapter,
                 pooling=pooling,
-                audio=prompt.audio,
+                encoder_input=prompt.encoder_input,
                 first_text_len=prompt.first_text_len,
                 cache_salt=prompt.cache_salt,
                 priority=own_priority,
@@ -206,8 +187,13 @@ class InputProcessor:
             groups.append(RequestGroup(prompt.text, [request]))
         return groups
 
+    def require_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise ValueError("this LLM was built without a tokenizer")
+        return self.tokenizer
+
     def check_generates(self) -> None:
-        if not self._generates:
+        if not self.generates:
             raise ValueError(
                 "this model only pools, and has no output head for tokens or their log-probabilities; "
                 "use embed, classify or score"
@@ -243,7 +229,7 @@ class InputProcessor:
                 completion=Completion(prompt_ids, params, max_tokens, checked.stops, vocabulary, grammar, experts),
                 processors=processors,
                 adapter=adapter,
-                audio=prompt.audio,
+                encoder_input=prompt.encoder_input,
                 sibling_key=sibling_key,
                 cache_salt=prompt.cache_salt,
                 priority=priority,
@@ -339,7 +325,7 @@ def one_each(name: str, values: Any, num_prompts: int) -> Sequence[Any]:
 
 
 def _with_truncation(tokenization: Tokenization, params: SamplingParams) -> Tokenization:
-    """A request's own limit comes before the call's."""
+    """Applies a request's own `truncate_prompt_tokens`, which overrides the call's."""
     own = params.truncate_prompt_tokens
     return tokenization if own is None else tokenization._replace(max_tokens=own)
 

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 _FEW_ADDED_TOKENS = 512  # listing this many takes about as long as encoding a short prompt
 
@@ -41,12 +41,7 @@ class PrivateTokenizer:
         made = _Copy(copy.copy(self.shared), next_id, len(added) <= _FEW_ADDED_TOKENS)
         settings = self._lasting_settings(made)
 
-        own = with_added_tokens(backend, [added[token] for token in sorted(added)])
-        if own.get_added_tokens_decoder() != added:  # its model was replaced after they were numbered
-            own = copy.deepcopy(backend)
-            own.no_padding()
-            own.no_truncation()
-        own.post_processor = backend.post_processor
+        own = _copy_backend(backend)
         own.encode_special_tokens = self.shared.split_special_tokens
         made.tokenizer._tokenizer = own
         return made._replace(settings=settings)
@@ -60,6 +55,27 @@ class PrivateTokenizer:
             post_processor is not None and post_processor.__getstate__(),
             self.shared.split_special_tokens,
         )
+
+
+def lowercasing_copy(backend: Tokenizer) -> Tokenizer:
+    """Returns a tokenizer that lowercases after it has found tokens such as [SEP], which `str.lower` would spoil."""
+    own = _copy_backend(backend)
+    own.encode_special_tokens = backend.encode_special_tokens
+    others = [] if own.normalizer is None else [own.normalizer]
+    own.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+    return own
+
+
+def _copy_backend(backend: Tokenizer) -> Tokenizer:
+    """Returns a copy that neither pads nor truncates."""
+    added = backend.get_added_tokens_decoder()
+    own = with_added_tokens(backend, [added[token] for token in sorted(added)])
+    if own.get_added_tokens_decoder() != added:  # its model was replaced after they were numbered
+        own = copy.deepcopy(backend)
+        own.no_padding()
+        own.no_truncation()
+    own.post_processor = backend.post_processor
+    return own
 
 
 def with_added_tokens(backend: Tokenizer, added: Sequence[AddedToken]) -> Tokenizer:

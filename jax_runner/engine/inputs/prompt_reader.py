@@ -1,4 +1,4 @@
-"""From a caller's prompt to token ids that fit the model."""
+"""Turns a caller's prompt into token ids that fit the model."""
 
 import copy
 import functools
@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from ...utils import checks
-from ..records import AudioFeatures
-from .audio import AudioReader
+from ..records import EncoderInput
 from .chat_template import ChatTemplate
 from .control_tokens import ControlTokens
-from .lowercase import lowercasing_copy
-from .private_tokenizer import PrivateTokenizer
+from .model_inputs import ModelInputs
+from .private_tokenizer import PrivateTokenizer, lowercasing_copy
 from .prompts import as_prompt_list, parse_prompt
 from .text_length import TextLengthChecker
 from .tokenization import AS_MANY_AS_FIT, Tokenization, count_added_tokens, truncate
@@ -28,7 +27,7 @@ class TokenizedPrompt(NamedTuple):
     token_ids: list[int]
     cache_salt: str | None = None
     first_text_len: int | None = None  # where a pair's second token type starts; None: it has only the first
-    audio: AudioFeatures | None = None
+    encoder_input: EncoderInput | None = None  # None: it has no media
 
 
 class PooledText(NamedTuple):
@@ -47,14 +46,12 @@ class PromptReader:
         max_model_len: int,
         length_note: str,  # why max_model_len is what it is
         only_pools: bool,
-        num_token_types: int,
         pooled_text: PooledText,
-        audio_reader: AudioReader | None,  # None: the model takes no audio
+        model_inputs: ModelInputs,
     ) -> None:
         self._tokenizer = None if tokenizer is None else PrivateTokenizer(tokenizer)
         self.max_model_len = max_model_len
-        self.audio_reader = audio_reader
-        self.num_token_types = num_token_types
+        self.model_inputs = model_inputs
         self._text_length = None if tokenizer is None else TextLengthChecker(tokenizer.backend_tokenizer)
         self._control_tokens = functools.lru_cache(_CACHED_TEMPLATES)(ControlTokens)
         self._vocab_size = vocab_size
@@ -66,7 +63,7 @@ class PromptReader:
 
     @property
     def tokenizer(self) -> Any:
-        """The engine's own copy, which no caller's settings reach. None: ids only."""
+        """The engine's own copy of the tokenizer, which no caller's settings reach. None: there is no tokenizer."""
         return None if self._tokenizer is None else self._tokenizer.current()
 
     @property
@@ -78,7 +75,7 @@ class PromptReader:
         return self._control_tokens(self.tokenizer.backend_tokenizer, template)
 
     def for_pooling(self) -> Self:
-        """A model that also generates reads the texts that it pools as if it didn't."""
+        """Returns the reader of texts to pool. A model that also generates has one with the checkpoint's settings."""
         if self._pools:
             return self
         reader = copy.copy(self)
@@ -90,7 +87,7 @@ class PromptReader:
         return reader
 
     def read_all(self, prompts: Any, tokenization: Tokenization) -> list[TokenizedPrompt]:
-        """One or a list, for requests that need no room for an answer."""
+        """Reads one prompt or a list, for requests that need no room for an answer."""
         numbered = enumerate(as_prompt_list(prompts))
         return [self.read(f"prompt {index}", prompt, tokenization, min_output_tokens=0) for index, prompt in numbered]
 
@@ -101,8 +98,7 @@ class PromptReader:
             max_tokens = self.max_model_len - min_output_tokens
         check_given_length = check_length if max_tokens is None else functools.partial(_check_truncatable, name)
         parsed = parse_prompt(name, prompt, check_given_length)
-        # Whisper's tokenizer would end the transcript before it has begun.
-        add_special_tokens = tokenization.add_special_tokens and self.audio_reader is None
+        add_special_tokens = tokenization.add_special_tokens and self.model_inputs.adds_special_tokens
         token_ids = parsed.token_ids
         num_spared = (0, 0)
         if token_ids is None:
@@ -110,10 +106,9 @@ class PromptReader:
             # A pooler may read the first or the last of them, so there they stay whichever side is cut.
             if max_tokens is not None and add_special_tokens and (self._pools or tokenization.side is None):
                 num_spared = count_added_tokens(self.tokenizer.backend_tokenizer)
-        if self.audio_reader is not None:
-            token_ids = self.audio_reader.with_start(token_ids)
-            if tokenization.side is None:
-                num_spared = (1, 0)  # the start of the transcript, or of the context before it
+        token_ids = self.model_inputs.with_start(token_ids)
+        if self.model_inputs.num_start_tokens and tokenization.side is None:
+            num_spared = (self.model_inputs.num_start_tokens, 0)
         token_types = parsed.token_type_ids
         if max_tokens is not None:
             if self._pools and max_tokens <= sum(num_spared) < len(token_ids):
@@ -125,13 +120,12 @@ class PromptReader:
         if not token_ids:
             raise ValueError(f"{name} is empty; it needs at least one token")
         self.check_vocabulary(name, token_ids)
-        first_text_len = self.find_second_text(name, token_types or [])
-        return TokenizedPrompt(
-            parsed.text, token_ids, parsed.cache_salt, first_text_len, self._audio(name, parsed.audio)
-        )
+        first_text_len = self.model_inputs.find_second_text(name, token_types or [])
+        encoder_input = self.model_inputs.read_media(name, parsed.media)
+        return TokenizedPrompt(parsed.text, token_ids, parsed.cache_salt, first_text_len, encoder_input)
 
     def encode(self, name: str, text: str, add_special_tokens: bool, to_truncate: bool = False) -> list[int]:
-        """It refuses a text that is far too long for the model, without tokenizing it all, unless it is to be cut."""
+        """Tokenizes a text. One that is far too long is refused before all of it is read, unless it is to be cut."""
         if to_truncate and self._tokenizer is not None:
             return self._encode_whole(name, text, add_special_tokens)
         return self.encode_within(name, text, add_special_tokens, self.max_model_len)
@@ -159,24 +153,6 @@ class PromptReader:
         if ids and (min(ids) < 0 or max(ids) >= self._vocab_size):
             outside = checks.brief(next(token for token in ids if not 0 <= token < self._vocab_size))
             raise ValueError(f"{name} has the id {outside}; the vocabulary's ids are 0 to {self._vocab_size - 1}")
-
-    def find_second_text(self, name: str, token_types: list[int]) -> int | None:
-        """Where token type 1 starts. None if it never does."""
-        if not any(token_types):
-            return None
-        if self.num_token_types < 2:
-            raise ValueError(f"{name} has token_type_ids that aren't 0, and this model has no other type")
-        first_text_len = token_types.count(0)
-        if set(token_types[first_text_len:]) != {1}:
-            raise ValueError(f"{name} has token_type_ids={checks.brief(token_types)}; they must be zeros and then ones")
-        return first_text_len
-
-    def _audio(self, name: str, audio: Any) -> AudioFeatures | None:
-        if self.audio_reader is not None:
-            return self.audio_reader.read(name, audio)
-        if audio is not None:
-            raise ValueError(f"{name} has audio, and this model has no encoder for it")
-        return None
 
     def _encode_whole(self, name: str, text: str, add_special_tokens: bool) -> list[int]:
         check_unicode(name, text)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...utils import checks
+from .model_inputs import MODALITIES
 
 type Prompt = str | Mapping[str, Any] | Sequence[int] | ArrayLike
 
@@ -35,11 +36,11 @@ class ParsedPrompt(NamedTuple):
     token_ids: list[int] | None  # None for one that is still to be tokenized
     cache_salt: str | None
     token_type_ids: list[int] | None  # None: all are 0
-    audio: Any  # as it was given; None: there is none
+    media: dict[str, Any]  # by modality, as it was given
 
 
 def parse_prompt(name: str, prompt: Any, check_length: Callable[[int], None]) -> ParsedPrompt:
-    """`check_length` gets the number of its ids before they are copied."""
+    """Checks a prompt's form. `check_length` gets the number of its ids before they are copied."""
     if _is_ids(prompt):
         prompt = {"prompt_token_ids": prompt}
     checks.instance(name, prompt, str | Mapping, _FORMS)
@@ -60,34 +61,35 @@ def parse_prompt(name: str, prompt: Any, check_length: Callable[[int], None]) ->
         token_types = _read_ids(name, token_types, check_length, "token_type_ids")
         if token_ids is None or len(token_types) != len(token_ids):
             raise ValueError(f"{name} has {len(token_types)} token_type_ids, and needs as many prompt_token_ids")
-    return ParsedPrompt(text, token_ids, cache_salt, token_types, _read_audio(name, fields.get("multi_modal_data")))
+    return ParsedPrompt(text, token_ids, cache_salt, token_types, _read_media(name, fields.get("multi_modal_data")))
 
 
 def _parse_encoder_and_decoder(
     name: str, fields: Mapping[str, Any], check_length: Callable[[int], None]
 ) -> ParsedPrompt:
-    """vLLM's other form for Whisper."""
+    """Reads vLLM's form with `encoder_prompt` and `decoder_prompt`."""
     for key in fields:
         checks.one_of(f"each key of {name}", key, ("encoder_prompt", "decoder_prompt"))
     encoder = parse_prompt(f"encoder_prompt of {name}", fields["encoder_prompt"], check_length)
     decoder_prompt = fields.get("decoder_prompt")
     decoder = parse_prompt(name, "" if decoder_prompt is None else decoder_prompt, check_length)
-    if encoder.text or encoder.token_ids or encoder.audio is None or decoder.audio is not None:
+    if encoder.text or encoder.token_ids or not encoder.media or decoder.media:
         raise ValueError(f"{name} must have its audio in encoder_prompt, and all its text in decoder_prompt")
-    return decoder._replace(audio=encoder.audio, cache_salt=decoder.cache_salt or encoder.cache_salt)
+    return decoder._replace(media=encoder.media, cache_salt=decoder.cache_salt or encoder.cache_salt)
 
 
-def _read_audio(name: str, multi_modal_data: Any) -> Any:
+def _read_media(name: str, multi_modal_data: Any) -> dict[str, Any]:
     checks.instance(f"multi_modal_data of {name}", multi_modal_data, Mapping | None, "a dictionary")
-    if others := [kind for kind in multi_modal_data or () if kind != "audio"]:
+    if others := [kind for kind in multi_modal_data or () if kind not in MODALITIES]:
+        known = " or ".join(map(repr, MODALITIES))
         raise ValueError(
-            f"{name} has multi_modal_data of the kind {checks.brief(others[0])}; only 'audio' is supported"
+            f"{name} has multi_modal_data of the kind {checks.brief(others[0])}; only {known} is supported"
         )
-    return (multi_modal_data or {}).get("audio")
+    return {kind: data for kind, data in (multi_modal_data or {}).items() if data is not None}
 
 
 def as_prompt_list(prompts: Any) -> Sequence[Any]:
-    """From one prompt, a list of them, or a matrix with one in each row."""
+    """Returns a list for one prompt, a list of prompts, or a matrix with a prompt in each row."""
     if hasattr(prompts, "__array__"):
         array = np.asarray(prompts)
         if array.ndim > 1:

@@ -21,7 +21,7 @@ class TextLengthChecker:
         self._tokenizer = tokenizer
 
     def excess(self, text: str, max_tokens: int, encode: Callable[[str], list[int]]) -> str | None:
-        """How a text shows that it has over `max_tokens` tokens. None if only tokenizing all of it can tell."""
+        """Returns why a text must have over `max_tokens` tokens, or None if only tokenizing all of it can tell."""
         if len(text) <= max(PIECE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * max_tokens):
             return None
         kept = self._without_stripped_space(text, max_tokens)
@@ -37,7 +37,7 @@ class TextLengthChecker:
         return None
 
     def _without_stripped_space(self, text: str, max_tokens: int) -> str:
-        """An added token may swallow any amount of white space beside it."""
+        """Returns the text without the white space that its added tokens swallow, which may be any amount."""
         for entry in self._tokenizer.get_added_tokens_decoder().values():
             if (entry.lstrip or entry.rstrip) and entry.content in text:
                 parts = text.split(entry.content, maxsplit=max_tokens)  # with more of them, it can't fit anyway
@@ -61,7 +61,7 @@ class TextLengthChecker:
 
     @functools.cached_property
     def _unknown_characters(self) -> list[str] | None:
-        """Those of which a run is dropped, or becomes one token. None if they are too many to list."""
+        """The characters of which a run is dropped, or becomes one token. None if they are too many to list."""
         model = self._tokenizer.model
         if not isinstance(model, models.BPE) or model.continuing_subword_prefix or model.end_of_word_suffix:
             return None
@@ -80,7 +80,7 @@ class TextLengthChecker:
 
 
 def _steps(component: Any) -> Iterator[dict[str, Any]]:
-    """Of a normalizer or a pre-tokenizer, as tokenizer.json has them."""
+    """Yields the steps of a normalizer or a pre-tokenizer, as tokenizer.json has them."""
     pending = [] if component is None else [json.loads(component.__getstate__())]
     while pending:
         step = pending.pop()
@@ -91,7 +91,7 @@ def _steps(component: Any) -> Iterator[dict[str, Any]]:
 
 
 def _shrinkage(step: dict[str, Any]) -> float:
-    """The most characters that it turns into one."""
+    """Returns the most characters that a step turns into one."""
     if step["type"] in _KEEPING_STEPS and step.get("behavior") != "Removed":
         return 1
     if step["type"] in ("NFC", "NFKC"):
@@ -102,6 +102,6 @@ def _shrinkage(step: dict[str, Any]) -> float:
 
 
 def _byte_level_symbol(last_byte: int) -> str:
-    """The character with this number ends in this byte in UTF-8."""
+    """Returns a byte's symbol in a byte-level vocabulary. In UTF-8, `chr(last_byte)` ends in that byte."""
     [(symbols, _)] = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str(chr(last_byte))
     return symbols[-1]

@@ -10,7 +10,7 @@ from ..records import MAX_BAD_WORD_TOKENS, TokenRules
 def token_rules(
     params: SamplingParams, eos_ids: frozenset[int], vocab_size: int, encode: Callable[[str], list[int]]
 ) -> TokenRules | None:
-    """None if there are none."""
+    """Returns a request's rules, or None if its parameters have none."""
     if not (params.logit_bias or params.allowed_token_ids or params.bad_words or params.min_tokens):
         return None
     banned, longer = _encode_bad_words(params.bad_words or (), vocab_size, encode)
@@ -27,7 +27,7 @@ def token_rules(
 def _encode_bad_words(
     words: Sequence[str], vocab_size: int, encode: Callable[[str], list[int]]
 ) -> tuple[set[int], list[tuple[int, ...]]]:
-    """The spellings of one token, and those of several."""
+    """Returns the words' spellings of one token, and those of several."""
     single: set[int] = set()
     longer: set[tuple[int, ...]] = set()
     num_tokens = 0  # in the longer ones
@@ -48,7 +48,7 @@ def _encode_bad_words(
 
 
 def _spellings(word: str, encode: Callable[[str], list[int]]) -> list[list[int]]:
-    """A word has other tokens after a space than at the start of a text."""
+    """Returns a word's tokens at the start of a text, after a space, and after a line break."""
     # SentencePiece puts a space before any text, so the form without one shows only after something else.
     newline = encode("\n")
     after = encode("\n" + word)

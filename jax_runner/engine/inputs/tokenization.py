@@ -16,7 +16,7 @@ class Tokenization(NamedTuple):
 
 
 def read_tokenization(kwargs: Mapping[str, Any] | None) -> Tokenization:
-    """It takes vLLM's keys, and transformers' `truncation` and `max_length`."""
+    """Reads `tokenization_kwargs`, which has vLLM's keys, and transformers' `truncation` and `max_length`."""
     checks.instance("tokenization_kwargs", kwargs, Mapping | None, "a dictionary")
     given = {key: value for key, value in (kwargs or {}).items() if value is not None}
     for key in given:
@@ -37,7 +37,7 @@ def read_tokenization(kwargs: Mapping[str, Any] | None) -> Tokenization:
 
 
 def truncate(token_ids: list[int], max_tokens: int, side: str, num_spared: tuple[int, int] = (0, 0)) -> list[int]:
-    """`num_spared` are how many tokens stay at the start and at the end, if that leaves room for any other."""
+    """Cuts ids on one side. `num_spared` tokens stay at the start and at the end, if that leaves room for any other."""
     excess = len(token_ids) - max_tokens
     if excess <= 0:
         return token_ids
@@ -54,6 +54,6 @@ def with_special_tokens(backend_tokenizer: Any, token_ids: list[int]) -> list[in
 
 
 def count_added_tokens(backend_tokenizer: Any) -> tuple[int, int]:
-    """How many special tokens it puts before a text, and how many after."""
+    """Returns how many special tokens the tokenizer puts before a text, and how many after."""
     is_added = backend_tokenizer.encode("a").special_tokens_mask
     return (is_added.index(0), is_added[::-1].index(0)) if 0 in is_added else (0, 0)

@@ -79,7 +79,7 @@ class InputWorkers:
         work: Callable[[], Result],
         turn_in: Callable[[Lane], AbstractAsyncContextManager[object]] = nullcontext,  # held while it is in that lane
     ) -> Result:
-        """Work that is cancelled before its turn is never done, and work that has begun ends when it checks in."""
+        """Runs work in a lane. If this is cancelled, queued work is dropped and running work ends at `check_in`."""
         job = _Job(_TEMPLATE_SECONDS.get(lane, math.inf))
         context = contextvars.Context()
         context.run(_job.set, job)

@@ -4,12 +4,11 @@ import numpy as np
 
 from ..params import SamplingParams
 from ..records import LogprobsArrays
-from ..structured_output.grammars import GrammarMatcher
-from ..structured_output.trace import TraceMatcher
+from ..structured_output.grammars import GrammarMatcher, TraceMatcher
+from .lazy_fields import Prefix, with_lazy_fields
 from .prompt_outputs import read_logprobs
 from .results import CompletionOutput, TokenLogprobs
 from .routed_experts import RoutedExperts
-from .snapshots import Snapshot, with_snapshots
 from .stops import StopConditions
 from .text import CompletionText
 from .vocabulary import CONTEXT_TOKENS, Vocabulary
@@ -63,7 +62,7 @@ class Completion:
         self.finish_reason = "stop"
 
     def fail(self, error: str) -> None:
-        """Ends it with the tokens that it has."""
+        """Ends the completion with the tokens that it has."""
         self.error = error
         self._update_text()  # now, as nothing repairs a request that has left the engine
         if self._text is not None:
@@ -74,7 +73,7 @@ class Completion:
             self.grammar.release()
 
     def check_grammar(self) -> None:
-        """Ends it if its grammar has failed."""
+        """Ends the completion if its grammar has failed."""
         if self.grammar is not None and self.grammar.error is not None:
             self.fail(self.grammar.error)
 
@@ -119,8 +118,8 @@ class Completion:
             routed_experts=None if routing is None else routing.copy(),
         )
 
-    def snapshot(self, index: int) -> CompletionOutput:
-        """It equals `output(index)`, and copies neither tokens nor text until they are read."""
+    def lazy_output(self, index: int) -> CompletionOutput:
+        """Returns what `output(index)` does, but copies neither tokens nor text until they are read."""
         self._update_text()
         output = CompletionOutput(
             index=index,
@@ -132,13 +131,13 @@ class Completion:
             stop_reason=self._stop_reason,
             routed_experts=None if self.routed_experts is None else self._routing_after(0),
         )
-        snapshots: dict[str, Snapshot] = {"token_ids": (self.token_ids, len(self.token_ids))}
+        prefixes: dict[str, Prefix] = {"token_ids": (self.token_ids, len(self.token_ids))}
         if self._text is not None:
-            snapshots["text"] = (self._text.characters, self._text.length)
+            prefixes["text"] = (self._text.characters, self._text.length)
         if self._params.logprobs is not None:
             output.cumulative_logprob = self._cumulative_logprob
-            snapshots["logprobs"] = (self.logprobs, len(self.logprobs))
-        return with_snapshots(output, snapshots)
+            prefixes["logprobs"] = (self.logprobs, len(self.logprobs))
+        return with_lazy_fields(output, prefixes)
 
     def _routing_after(self, skipped_tokens: int) -> np.ndarray | None:
         if self.routed_experts is None:
@@ -146,7 +145,7 @@ class Completion:
         return self.routed_experts.view(self._num_routed(skipped_tokens), self._num_routed(len(self.token_ids)))
 
     def _num_routed(self, num_tokens: int) -> int:
-        """The positions that were computed for this many tokens of output."""
+        """Returns the number of positions that were computed for this many tokens of output."""
         return len(self._prompt_ids) + num_tokens - 1 if num_tokens else 0
 
     def _update_text(self) -> None:

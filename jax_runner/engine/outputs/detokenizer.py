@@ -20,7 +20,7 @@ class Detokenizer:
         self._textless_ids = vocabulary.textless_ids(skip_special_tokens)
         self._stream = DecodeStream(skip_special_tokens=skip_special_tokens)
         self._given: list[int] = []  # the tokens of the last piece
-        self._held: list[int] = []  # those since
+        self._held: list[int] = []  # the tokens since then
         self._set_aside: list[str] = []  # text that is held too, and whose tokens have been dropped
         # A token's spacing depends on what precedes it, so the stream first reads the prompt's end. If that stops
         # inside a character, the stream holds some of the prompt's text back, and will give it with the next piece.
@@ -31,7 +31,7 @@ class Detokenizer:
         self._num_repeated = max(0, len(seen.rstrip(BROKEN)) - num_given)  # at the start of the stream's next piece
 
     def add(self, token_ids: list[int]) -> str:
-        """The text is the same however tokens are grouped: one broken character could spoil a group's whole ones."""
+        """Returns the tokens' new text, which is the same however they are grouped into calls."""
         if not self._textless_ids.isdisjoint(token_ids):  # the stream would hold them, and decode them at every step
             token_ids = [token for token in token_ids if token not in self._textless_ids]
         if not token_ids:
@@ -46,7 +46,7 @@ class Detokenizer:
         return ""
 
     def flush(self) -> str:
-        """The whole characters that are held back behind a partial one. Nothing may be added afterwards."""
+        """Returns the whole characters that are held back behind a partial one. Nothing may be added afterwards."""
         return self._release(self._held_text()).rstrip(BROKEN) if self._held else ""
 
     def _release(self, piece: str) -> str:
@@ -74,7 +74,7 @@ class Detokenizer:
         return text[len(given) :] if text.startswith(given) else self._decode(self._held)
 
     def _shorten_held(self) -> None:
-        """The stream decodes all that it holds at every step, so a run of invalid bytes would cost its square."""
+        """Drops held tokens. The stream decodes them all at every step, so invalid bytes would cost their square."""
         text = self._held_text()
         # The last tokens may start a character. With byte fallback, the first ones spoil the rest of the run.
         kept = self._held[:_MAX_CHARACTER_BYTES] + self._held[-_MAX_CHARACTER_BYTES:]
@@ -87,7 +87,7 @@ class Detokenizer:
             self._stream = DecodeStream(kept, self._skip_special_tokens)
 
     def _context(self, prompt_ids: Sequence[int]) -> Sequence[int]:
-        """The prompt's last tokens, from the start of a character where one is near."""
+        """Returns the prompt's last tokens, from the start of a character where one is near."""
         latest = max(0, len(prompt_ids) - CONTEXT_TOKENS)
         for start in range(latest, max(-1, latest - _MAX_CHARACTER_BYTES), -1):
             openings = (prompt_ids[start : start + 1 + extra] for extra in range(_MAX_CHARACTER_BYTES))

@@ -13,7 +13,7 @@ from .vocabulary import CONTEXT_TOKENS, Vocabulary
 def read_logprobs(
     token: int, arrays: LogprobsArrays, index: int, top: int, vocabulary: Vocabulary | None, context: Sequence[int]
 ) -> TokenLogprobs:
-    """`context` is the last few tokens before this position."""
+    """Returns one position's log-probabilities. `context` is the last few tokens before it."""
     text = None if vocabulary is None else vocabulary.decode_token(token, context)
     entries = {token: Logprob(float(arrays.logprobs[index]), int(arrays.ranks[index]), text)}
     top_tokens = zip(arrays.top_ids[index, :top].tolist(), arrays.top_logprobs[index, :top].tolist(), strict=True)
@@ -38,7 +38,7 @@ class PromptOutput(abc.ABC):
         self.num_known = 0
 
     def take(self, sampled: SampledBatch, first_token: int, chunk: range) -> None:
-        """Positions that a recompute brings again are ignored: LongRoPE may have changed their factors."""
+        """Stores a chunk's values. Positions that come again are ignored: LongRoPE may have changed their factors."""
         start = max(chunk.start, self.num_known)
         stop = min(chunk.stop, self._num_wanted)
         if start < stop:

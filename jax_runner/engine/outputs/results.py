@@ -1,12 +1,17 @@
-"""What the engine returns."""
+"""What the engine returns, and how a notebook shows it."""
 
 import dataclasses
+import html
 import time
+from collections.abc import Iterable
 
 import numpy as np
 
-from . import display
-from .snapshots import SnapshotFields
+from .lazy_fields import LazyFields
+
+_MOST_CHARACTERS = 60
+_MOST_IDS = 8
+_CELL = "text-align: left; vertical-align: top; white-space: pre-wrap"
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -20,7 +25,7 @@ type TokenLogprobs = dict[int, Logprob]
 
 
 @dataclasses.dataclass(kw_only=True)
-class CompletionOutput(SnapshotFields):
+class CompletionOutput(LazyFields):
     index: int
     text: str  # empty without a tokenizer, or with detokenize=False
     token_ids: list[int]
@@ -32,7 +37,7 @@ class CompletionOutput(SnapshotFields):
     routed_experts: np.ndarray | None = dataclasses.field(default=None, compare=False)
 
     def __eq__(self, other: object) -> bool:
-        """The generated one would ask for the truth of an array."""
+        """Compares all fields. A dataclass's own method would ask for the truth of an array."""
         if not isinstance(other, CompletionOutput):
             return NotImplemented
         if self._compared() != other._compared():
@@ -42,11 +47,11 @@ class CompletionOutput(SnapshotFields):
         return np.array_equal(self.routed_experts, other.routed_experts)
 
     def __repr__(self) -> str:
-        content = f"text={display.short(self.text)}" if self.text else f"token_ids={display.short(self.token_ids)}"
+        content = f"text={_short(self.text)}" if self.text else f"token_ids={_short(self.token_ids)}"
         return f"CompletionOutput({content}, {len(self.token_ids)} tokens, finish_reason={self.finish_reason!r})"
 
     def _repr_html_(self) -> str:
-        return display.table([self._row()])
+        return _html_table([self._row()])
 
     def _compared(self) -> list[object]:
         return [getattr(self, field.name) for field in dataclasses.fields(self) if field.compare]
@@ -95,14 +100,12 @@ class RequestOutput:
         shown = [repr(output) for output in self.outputs[:2]]
         if len(self.outputs) > 2:
             shown.append(f"{len(self.outputs) - 2} more")
-        prompt = display.short(self.prompt_token_ids if self.prompt is None else self.prompt)
-        return (
-            f"RequestOutput(request_id={display.short(self.request_id)}, prompt={prompt}, outputs=[{', '.join(shown)}])"
-        )
+        prompt = _short(self.prompt_token_ids if self.prompt is None else self.prompt)
+        return f"RequestOutput(request_id={_short(self.request_id)}, prompt={prompt}, outputs=[{', '.join(shown)}])"
 
     def _repr_html_(self) -> str:
         prompt = f"Prompt: {len(self.prompt_token_ids)} tokens", self.prompt or self.prompt_token_ids
-        return display.table([prompt, *(output._row() for output in self.outputs)])
+        return _html_table([prompt, *(output._row() for output in self.outputs)])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -125,7 +128,7 @@ class Stats:
         return f"Stats({', '.join(f'{name}={count}' for name, count in counts.items())})"
 
     def _repr_html_(self) -> str:
-        return display.table((name, f"{count:,}") for name, count in dataclasses.asdict(self).items())
+        return _html_table((name, f"{count:,}") for name, count in dataclasses.asdict(self).items())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -141,3 +144,18 @@ class StepRecord:
     num_prefill_rows: int
     num_decode_rows: int
     num_preemptions: int  # since the step before
+
+
+def _short(value: str | list[int]) -> str:
+    if isinstance(value, str):
+        return repr(value if len(value) <= _MOST_CHARACTERS else value[: _MOST_CHARACTERS - 1] + "…")
+    return repr(value) if len(value) <= _MOST_IDS else f"{repr(value[:_MOST_IDS])[:-1]}, …]"
+
+
+def _html_table(rows: Iterable[tuple[str, object]]) -> str:
+    """Returns a table of escaped text. Its classes keep Jupyter from reading dollar signs as TeX."""
+    cells = (
+        f'<tr><th style="{_CELL}">{html.escape(label)}</th><td style="{_CELL}">{html.escape(str(value))}</td></tr>'
+        for label, value in rows
+    )
+    return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(cells)}</table>'

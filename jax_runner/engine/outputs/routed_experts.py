@@ -11,7 +11,7 @@ class RoutedExperts:
         self._choices = np.empty((0, shape.num_layers, shape.top_k), shape.dtype)  # with room to grow
 
     def take(self, start: int, choices: np.ndarray) -> None:
-        """Positions that a recompute brings again are ignored: the tokens were sampled under the first choices."""
+        """Stores choices. Positions that come again are ignored, since the tokens were sampled under the first."""
         stop = start + len(choices)
         if not start <= self.num_known < stop:
             return
@@ -26,7 +26,7 @@ class RoutedExperts:
         self.num_known = min(self.num_known, length)
 
     def view(self, start: int, stop: int) -> np.ndarray:
-        """It is read-only, since later outputs share its memory."""
+        """Returns [stop - start, layers, top_k], read-only since later outputs share its memory."""
         view = self._choices[start:stop]
         view.flags.writeable = False
         return view

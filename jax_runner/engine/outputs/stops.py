@@ -54,7 +54,7 @@ class StopStrings:
         return target
 
     def _narrow(self, state: _State, character: str) -> range:
-        """Those of its candidates that go on with this character."""
+        """Returns the state's candidates that go on with this character."""
         next_character = operator.itemgetter(slice(state.length, state.length + 1))
         start = bisect.bisect_left(
             self._strings, character, state.candidates.start, state.candidates.stop, key=next_character
@@ -71,7 +71,7 @@ class StopSearch:
         self._state = strings.start
 
     def feed(self, piece: str) -> StopMatch | None:
-        """The first string that this piece completes; of several at one character, the longest."""
+        """Returns the first string that this piece completes; of several at one character, the longest."""
         state = self._state
         if not state.length and self._strings.first_characters.isdisjoint(piece):  # as most tokens are
             return None
@@ -85,7 +85,7 @@ class StopSearch:
 
 
 class StopConditions:
-    """Requests with the same parameters share it."""
+    """The tokens and strings that end a request. Requests with the same parameters share one."""
 
     def __init__(self, params: SamplingParams, eos_ids: frozenset[int], vocabulary: Vocabulary | None) -> None:
         strings = params.stop or ()

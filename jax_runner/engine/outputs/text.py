@@ -48,17 +48,17 @@ class CompletionText:
         self._joins_added_tokens = not (params.skip_special_tokens or params.spaces_between_special_tokens)
         self._follows_added_token = False
         self._search = None if stops.strings is None else StopSearch(stops.strings)
-        # This one reads the text with its skipped special tokens in their places.
+        # This search reads the text with its skipped special tokens in their places.
         self._special_search = None if stops.special_strings is None else StopSearch(stops.special_strings)
-        self._skipped: list[tuple[int, int]] = []  # the position and the length of each that it has read
+        self._skipped: list[tuple[int, int]] = []  # the position and the length of each skipped token
 
     @property
     def length(self) -> int:
-        """How many of `characters` a caller may see."""
+        """The number of `characters` that a caller may see."""
         return max(0, self.characters.length - self._num_withheld) if self._end is None else self._end
 
     def add(self, token_ids: list[int], may_stop: bool) -> None:
-        """With stop strings, tokens must come one at a time."""
+        """Adds the tokens' text. With stop strings, tokens must come one at a time."""
         if self._special_search is not None and token_ids and token_ids[0] in self._vocabulary.special_tokens:
             self._skip(self._special_search, self._vocabulary.special_tokens[token_ids[0]], may_stop)
         elif piece := self._detokenize(token_ids):
@@ -114,7 +114,7 @@ class CompletionText:
         self._stop(end, end if start == position else start, match.string)
 
     def _start_among_skipped(self, match: StopMatch, end: int) -> int:
-        """Where in the text a match starts, some of whose characters the text leaves out."""
+        """Returns where in the text a match starts, if the text leaves out some of its characters."""
         remaining = len(match.string)
         for position, length in reversed(self._skipped):
             if remaining <= end - position:

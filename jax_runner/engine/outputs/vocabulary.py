@@ -25,7 +25,7 @@ class Vocabulary:
 
     @functools.cached_property
     def added_tokens(self) -> dict[int, str]:
-        """Special or not."""
+        """The text of each added token, special or not."""
         return {token: entry.content for token, entry in self.tokenizer.get_added_tokens_decoder().items()}
 
     def holds_special_token(self, text: str) -> bool:
@@ -35,7 +35,7 @@ class Vocabulary:
         return self._unknown_and_special_ids if skip_special_tokens else self._unknown_ids
 
     def decode_token(self, token: int, context: Sequence[int]) -> str:
-        """Its text after the tokens of `context`. A split character belongs to the token that completes it."""
+        """Returns a token's text after those of `context`. A split character belongs to the token that completes it."""
         text = self._own_text(token)
         if text.startswith(BROKEN):
             for start in reversed(range(len(context))):

@@ -1,1 +1,1 @@
-"""Requests that end with their prompts: embeddings, classes and scores."""
+"""Requests that end with their prompts: embeddings, classes, scores, and values for each token."""

@@ -2,7 +2,7 @@
 
 A table for full attention gets the pages of a whole prefill at once. One with a sliding window gets them chunk by
 chunk, and gives back those that the window has left. An encoder's pages come from the same pool. They are found in the
-cache by the clip, all or none.
+cache by the encoder's input, all or none.
 """
 
 import dataclasses
@@ -30,11 +30,10 @@ class BlockTables:
 
 class KVCacheManager:
     def __init__(self, limits: Limits, hasher: PrefixHasher, snapshots: SnapshotPool | None) -> None:
-        """With `snapshots`, a prefix is of use only up to one of them."""
         self.pool = PagePool(limits.num_pages)
         self._limits = limits
         self._hasher = hasher
-        self._snapshots = snapshots
+        self._snapshots = snapshots  # unless None, a prefix is of use only up to one of them
         self._page_size = limits.page_size
         self._windows = limits.windows
         self._num_sliding = sum(window is not None for window in limits.windows)
@@ -42,9 +41,9 @@ class KVCacheManager:
     def allocate_prefill(
         self, request: Request, max_cached_tokens: int, may_encode: bool = False
     ) -> BlockTables | None:
-        """Pages for all its known tokens, starting with the longest cached prefix.
+        """Returns pages for all of a request's known tokens, starting with the longest cached prefix.
 
-        None if too few are free, or if its clip needs the encoder and may not have it.
+        It returns None if too few are free, or if the request needs the encoder and may not have it.
         """
         self._hasher.start(request)
         encoder_pages = self._find_encoder_pages(request)
@@ -71,13 +70,13 @@ class KVCacheManager:
         return BlockTables(tables, first_held, capacity, num_cached, encoder_pages, needs_encoding=num_unencoded > 0)
 
     def max_prefill_len(self, blocks: BlockTables) -> int:
-        """The length up to which the free pages can take a prefill."""
+        """Returns the length up to which the free pages can take a prefill."""
         if not self._num_sliding:
             return blocks.capacity
         return blocks.capacity + self.pool.num_free // self._num_sliding * self._page_size
 
     def can_append(self, blocks: BlockTables, length: int) -> bool:
-        """Past the end of its prefill."""
+        """Returns whether a request that has finished its prefill can grow to `length` tokens."""
         return self.pool.num_free >= len(blocks.tables) * self._num_blocks(length - blocks.capacity)
 
     def append(self, blocks: BlockTables, slot: int, length: int) -> list[NewPage]:
@@ -113,7 +112,7 @@ class KVCacheManager:
             blocks.num_cached_blocks = entry + 1
 
     def uncache(self, request: Request) -> None:
-        """Takes every page of its tokens out of the prefix cache."""
+        """Takes every page of a request's tokens out of the prefix cache."""
         for page_hash in request.page_hashes:
             for table in range(len(self._windows)):
                 self.pool.uncache((table, page_hash))
@@ -130,20 +129,20 @@ class KVCacheManager:
         return found if len(found) == self._limits.num_encoder_pages else []
 
     def _allocate_encoder_pages(self, request: Request) -> list[int]:
-        """The encoder runs before the step's decoder, so this very step may share them."""
+        """Allocates and caches an encoder's pages. It runs before the decoder, so this very step may share them."""
         pages = [self.pool.allocate() for _ in range(self._limits.num_encoder_pages)]
         for page, key in zip(pages, self._encoder_keys(request), strict=False):
             self.pool.cache(page, key)
         return pages
 
     def _encoder_keys(self, request: Request) -> list[PageKey]:
-        """It has none if it shares no pages."""
+        """Returns the cache keys of a request's encoder pages, or none if it shares no pages."""
         count = self._limits.num_encoder_pages if self._hasher.shares_pages(request) else 0
         root = request.page_hashes[0]
         return [(_ENCODER_TABLE, root + entry.to_bytes(4)) for entry in range(count)]
 
     def _find_longest_prefix(self, request: Request, max_blocks: int) -> tuple[int, list[list[int]]]:
-        """The longest that is cached as far back as each table's window reaches: its blocks, and its pages by table."""
+        """Returns the blocks and each table's pages of the longest prefix that is cached as far as windows see."""
         tables: list[list[int]] = [[] for _ in self._windows]
         longest = 0
         shortest_possible = 0
@@ -162,7 +161,7 @@ class KVCacheManager:
         return longest, [pages[:longest] for pages in tables]
 
     def _first_needed(self, window: int | None, position: int) -> int:
-        """The first entry that the token at this position reads."""
+        """Returns the first entry that the token at this position reads."""
         return 0 if window is None else max(0, position - window + 1) // self._page_size
 
     def _num_blocks(self, num_tokens: int) -> int:

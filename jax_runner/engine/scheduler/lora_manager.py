@@ -37,7 +37,7 @@ class LoRAManager:
             self._indices.move_to_end(adapter.key)
 
     def _free_index(self, adapter: AdapterWeights) -> int | None:
-        """Returns an empty index that can hold it, or else that of the least recently used idle adapter."""
+        """Returns an empty index that can hold an adapter, or else that of the least recently used idle adapter."""
         places = range(adapter.num_places or self._max_loras)
         # The last are filled first, since some adapters fit only the first.
         if empty := set(places).difference(self._indices.values()):

@@ -123,7 +123,7 @@ class MaskScheduler:
     def _give_up_an_adapter(self, scheduler: Scheduler, slow: list[Request]) -> bool:
         """Evicts an adapter's requests if all wait for heavy masks, and another adapter waits for room.
 
-        Returns whether it did.
+        Returns whether it evicted any.
         """
         heavy = [one for one in slow if one.adapter is not None and self._watched[one].cost > HEAVY_SECONDS]
         idle = {one for one in heavy if one in scheduler.running and one.awaits_mask and not one.num_in_flight}
@@ -159,6 +159,6 @@ class MaskScheduler:
         self._evicted[request] = self._watched.pop(request)
 
     def _fraction_of(self, request: Request) -> float:
-        """Returns the part of the slots or of the pages that it needs, whichever is larger."""
+        """Returns the part of the slots or of the pages that a request needs, whichever is larger."""
         pages = self._limits.pages_needed(request.num_known_tokens) / max(1, self._limits.num_pages)
         return max(pages, 1 / self._limits.max_num_seqs)

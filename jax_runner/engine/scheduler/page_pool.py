@@ -30,7 +30,7 @@ class PagePool:
         return True
 
     def allocate(self) -> int:
-        """A blank page, or else the cached one that has been unused the longest."""
+        """Returns a blank page, or else the cached one that has been unused the longest."""
         page, _ = self._free.popitem(last=False)
         if (key := self._key_by_page.pop(page, None)) is not None:
             del self._page_by_key[key]
@@ -38,7 +38,7 @@ class PagePool:
         return page
 
     def cache(self, page: int, key: PageKey) -> None:
-        """It takes over from an unused page with the same key, whose eviction would leave a hole in a live prefix."""
+        """Caches a page. It replaces an unused page of that key, whose eviction would leave a hole in a live prefix."""
         if (older := self._page_by_key.get(key)) is not None and older in self._free:
             self.uncache(key)
             self._free.move_to_end(older, last=False)

@@ -18,9 +18,9 @@ class PrefixHasher:
         return self.can_resume and (self.prefix_caching or bool(request.sibling_key))
 
     def start(self, request: Request) -> None:
-        """Comes before each prefill. `request.page_hashes` is then a root, and the pages' that were asked for."""
+        """Sets the root of `request.page_hashes` before each prefill. `page_hash` appends the pages' own hashes."""
         root = b"long" if request.num_known_tokens > self.long_threshold else b"short"
-        root += request.adapter_key + request.audio_key
+        root += request.adapter_key + request.encoder_key
         if request.cache_salt is not None:
             root += b"salt" + hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest()
         if not self.prefix_caching:
@@ -29,7 +29,7 @@ class PrefixHasher:
             request.page_hashes = [root]
 
     def page_hash(self, request: Request, entry: int) -> bytes:
-        """Of a page's tokens and all before them. A collision would be a wrong answer, hence SHA-256."""
+        """Hashes a page's tokens and all before them. A collision would be a wrong answer, hence SHA-256."""
         hashes = request.page_hashes
         while len(hashes) <= entry + 1:
             start = (len(hashes) - 1) * self.page_size

@@ -9,7 +9,7 @@ from ..request import Request
 
 
 class RequestQueue:
-    """Lowest `priority` first, and first come first served within one. It can drop any member at once."""
+    """A queue by lowest `priority`, and then by arrival. It can drop any member in constant time."""
 
     def __init__(self) -> None:
         self._by_priority: dict[int, OrderedDict[Request, None]] = {}  # none is empty
@@ -23,7 +23,7 @@ class RequestQueue:
         return itertools.chain.from_iterable(map(self._by_priority.__getitem__, self._priorities))
 
     def add(self, request: Request, first: bool = False) -> None:
-        """Last among those of its priority, or first."""
+        """Queues a request last among those of its priority, or first."""
         self.discard(request)
         if request.priority not in self._by_priority:
             self._by_priority[request.priority] = OrderedDict()

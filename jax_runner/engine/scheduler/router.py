@@ -17,7 +17,7 @@ _PREFIXES_WITHOUT_POOL = 1 << 16  # remembered for a model that has only snapsho
 @dataclasses.dataclass
 class _Replica:
     load: int = 0  # tokens that its unfinished requests may yet need
-    # Sent there lately, least recent first. The pool can't say: it knows nothing of prompts that are still queued.
+    # The prefixes lately sent to it, least recent first. Its pool knows nothing of prompts that are still queued.
     prefixes: OrderedDict[bytes, None] = dataclasses.field(default_factory=OrderedDict)
 
 
@@ -56,7 +56,7 @@ class ReplicaRouter:
         self._replicas[request.replica].load -= self._loads.pop(request, 0)
 
     def schedule(self) -> list[SchedulerOutput] | None:
-        """None if all are idle."""
+        """Returns each replica's step, or None if all are idle."""
         steps = [scheduler.schedule() for scheduler in self.schedulers]
         return [step or _IDLE_STEP for step in steps] if any(steps) else None
 
@@ -77,7 +77,7 @@ class ReplicaRouter:
         return index
 
     def _prompt_hashes(self, request: Request) -> list[bytes]:
-        """Of the pages that it could find in a prefix cache."""
+        """Returns the hashes of the pages that a request could find in a prefix cache."""
         hasher = self.schedulers[0].hasher
         if not hasher.shares_pages(request):
             return []

@@ -47,7 +47,7 @@ class Scheduler:
         self.hasher = PrefixHasher(
             page_size=limits.page_size,
             prefix_caching=prefix_caching,
-            can_resume=limits.num_snapshots > 0 if limits.is_recurrent else not limits.is_bidirectional,
+            can_resume=limits.can_resume,
             long_threshold=limits.max_model_len if long_threshold is None else long_threshold,
         )
         self._limits = limits
@@ -71,7 +71,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(self._limits.max_num_seqs)))
 
     def reset_prefix_cache(self) -> None:
-        """Only while nothing is running."""
+        """Forgets all cached prefixes. No request may be running."""
         self.snapshots = SnapshotManager(self._limits, self.hasher) if self._limits.num_snapshots else None
         snapshot_pool = None if self.snapshots is None else self.snapshots.pool
         self.kv_cache = KVCacheManager(self._limits, self.hasher, snapshot_pool)
@@ -81,7 +81,7 @@ class Scheduler:
         self.waiting.add(request)
 
     def schedule(self) -> SchedulerOutput | None:
-        """The next step, or None if nothing can run until the step in flight is read."""
+        """Returns the next step, or None if nothing can run until the step in flight is read."""
         self._free_after_last_step()
         if self.snapshots is not None:
             self.snapshots.look_ahead(itertools.islice(self.waiting, 1 + _MAX_SKIPS))
@@ -167,7 +167,7 @@ class Scheduler:
         self.parked.add(request)
 
     def unpark(self, request: Request, first: bool) -> None:
-        """Queues it, to be computed again."""
+        """Queues a parked request, to be computed again."""
         self.parked.remove(request)
         self.waiting.add(request, first)
 
@@ -176,7 +176,7 @@ class Scheduler:
         return (one for one in itertools.islice(self.waiting, 1 + _MAX_SKIPS) if not self._loras.has_room(one.adapter))
 
     def reject_pages(self, request: Request) -> None:
-        """For a request whose numbers aren't finite, so that no other finds its pages or its snapshots.
+        """Takes the pages and snapshots of a request whose numbers aren't finite out of the prefix cache.
 
         Zero times NaN is NaN, so one bad token also spoils the pages before it in its step. A request that found
         pages in the cache may thus be blameless, and starts again without them.
@@ -191,7 +191,7 @@ class Scheduler:
             self.waiting.add(request, first=True)
 
     def _free_after_last_step(self) -> None:
-        """Takes out the requests that it took to `max_computed`, and the pages that its chunks left behind."""
+        """Frees the requests that the last step took to `max_computed`, and the pages that its chunks left behind."""
         done = [request for request, running in self.running.items() if running.num_computed >= running.max_computed]
         for request in reversed(done):
             if self.running[request].needs_long_rope:
@@ -204,7 +204,7 @@ class Scheduler:
         self._prefilled = []
 
     def _budget(self) -> int:
-        """Prefix hits and a full pool can make the step smaller than this expects, which costs only padding."""
+        """Returns the step's token budget. Prefix hits and a full pool may leave some of it as padding."""
         prefilling = list(self._prefilling)
         num_decodes = len(self.running) - len(prefilling)
         num_prefill_tokens = 0
@@ -222,7 +222,7 @@ class Scheduler:
         return budget
 
     def _append_pages(self, request: Request, length: int, new_pages: list[NewPage]) -> bool:
-        """Adds pages up to `length`, preempting the last in `running` for them. False if that came to this one."""
+        """Adds pages up to `length`, preempting the last in `running` for them. Returns False if this one went."""
         running = self.running[request]
         length = min(length, running.max_computed)
         self.kv_cache.cache_full_blocks(request, running.blocks, running.num_computed)
@@ -294,7 +294,7 @@ class Scheduler:
             first_text_len=request.first_text_len,
             pooling=request.pooling,
             encoder_pages=blocks.encoder_pages,
-            audio_to_encode=request.audio if blocks.needs_encoding else None,
+            audio_to_encode=request.encoder_input if blocks.needs_encoding else None,
         )
 
     def _is_ready(self, request: Request, budget: int) -> bool:
@@ -338,7 +338,7 @@ class Scheduler:
         return budget - (end - start)
 
     def _preempt(self, request: Request) -> None:
-        """It waits at the front of the queue, to be computed again."""
+        """Moves a running request to the front of the queue, to be computed again."""
         self._free(request)
         self.waiting.add(request, first=True)
 

@@ -8,6 +8,8 @@ A slot has the state only at the end of a step, so each snapshot within a prefil
 - where a long chunk ends anyway. These are minor, so a long prompt flushes nothing.
 
 A state is saved just before the next step. The host knows its tokens by then, and no other request has used the slot.
+A snapshot's key is the hash of its prefix's last page, so it depends on the adapter and on LongRoPE as pages do.
+A chunk that stops for a snapshot leaves its budget to other prompts, so that they all stop in the same step.
 """
 
 import dataclasses
@@ -66,13 +68,13 @@ class SnapshotManager:
         self._loads: list[StateCopy] = []
 
     def look_ahead(self, waiting: Iterable[Request]) -> None:
-        """Finds where these prompts part from earlier ones."""
+        """Finds where waiting prompts part from earlier ones."""
         for request in waiting:
             if request not in self._noted:
                 self._note(request)
 
     def must_wait(self, request: Request) -> bool:
-        """Whether a running request is about to leave a snapshot that this one can start from."""
+        """Returns whether a running request is about to leave a snapshot that this one can start from."""
         self.look_ahead([request])
         if (queued := self._queued.get(request)) is None:
             return False
@@ -81,7 +83,7 @@ class SnapshotManager:
         return bool(queued.awaited)
 
     def start(self, request: Request, slot: int, num_computed: int) -> None:
-        """At admission. `num_computed` is 0, or the position of a snapshot."""
+        """Starts to follow a request at its admission. `num_computed` is 0, or the position of a snapshot."""
         queued = self._dequeue(request)
         key = b""
         if num_computed:
@@ -105,7 +107,7 @@ class SnapshotManager:
         )
 
     def next_stop(self, request: Request, end: int) -> int | None:
-        """Where a chunk that could go on to `end` must stop for a snapshot. None if it need not."""
+        """Returns where a chunk that could go on to `end` must stop for a snapshot, or None if it need not."""
         if (progress := self._running.get(request)) is not None:
             for mark in progress.marks:
                 if mark.position > end:
@@ -119,7 +121,7 @@ class SnapshotManager:
         return end - end % self._page_size if end - start >= self._interval else end
 
     def advance(self, request: Request, num_computed: int) -> None:
-        """Between steps. Saves the request's state, if this is a place for that."""
+        """Saves a request's state between two steps, if this is a position for a snapshot."""
         if (progress := self._running.get(request)) is None:
             return
         while progress.marks and progress.marks[0].position <= num_computed:
@@ -145,7 +147,7 @@ class SnapshotManager:
         progress.last_position = num_computed
 
     def free(self, request: Request, num_computed: int) -> None:
-        """Its snapshots age from now on, as its pages do."""
+        """Stops following a request. Its snapshots age from now on, as its pages do."""
         self.advance(request, num_computed)
         if (progress := self._running.pop(request, None)) is not None:
             for mark in progress.marks:
@@ -159,12 +161,12 @@ class SnapshotManager:
         self._dequeue(request)
 
     def uncache(self, request: Request) -> None:
-        """Takes every snapshot of its tokens out of the prefix cache."""
+        """Takes every snapshot of a request's tokens out of the prefix cache."""
         for key in request.page_hashes:
             self.pool.uncache(key)
 
     def take_copies(self) -> tuple[list[StateCopy], list[StateCopy]]:
-        """The saves and the loads that come before the next step."""
+        """Returns the saves and the loads that come before the next step."""
         copies = list(self._saves.values()), self._loads
         self._saves = {}
         self._loads = []
@@ -197,12 +199,12 @@ class SnapshotManager:
         return queued
 
     def _takes_snapshots(self, request: Request) -> bool:
-        """Prompts that are only scored take none: their like must compute every token anyway."""
+        """Returns False for a prompt that is only scored, since others like it must compute every token anyway."""
         is_only_scored = request.prompt_output is not None and request.completion.max_tokens == 1
         return self._hasher.shares_pages(request) and not (is_only_scored and request.params.n == 1)
 
     def _marks(self, request: Request) -> list[_Mark]:
-        """The last is the place of the prompt's own snapshot."""
+        """Returns a prompt's marks. The last is the position of its own snapshot."""
         last = (request.num_known_tokens - self._end_margin) // self._page_size * self._page_size
         if last < self._mark_spacing:
             return []

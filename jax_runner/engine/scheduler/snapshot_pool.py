@@ -6,7 +6,7 @@ from collections.abc import Container
 
 
 class SnapshotPool:
-    """No request holds a snapshot, since it works on a copy in its slot. So there are no reference counts.
+    """The places for snapshots. A request works on a copy in its slot, so there are no reference counts.
 
     Blank places go first, then minor snapshots, and then the others; of each kind, the least recently used.
     """
@@ -28,7 +28,7 @@ class SnapshotPool:
         return self._major[key]
 
     def allocate(self, key: bytes, is_minor: bool, protected: Container[bytes]) -> int | None:
-        """None if there is no place that it may take. A minor snapshot evicts only its own kind."""
+        """Returns a place for a snapshot, or None if it may take none. A minor one evicts only its own kind."""
         if not self._blank:
             evictable = itertools.chain(self._minor, () if is_minor else self._major)
             if (evicted := next((one for one in evictable if one not in protected), None)) is None:

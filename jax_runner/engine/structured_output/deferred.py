@@ -24,19 +24,19 @@ class _ParserState:
     """What a thread works on. A request that ends lets go of it, and never waits for that thread."""
 
     matcher: Any = None  # llguidance's; None until it is needed
-    num_tokens: int = 0  # that it has consumed
+    num_tokens: int = 0  # the number that it has consumed
     mask: bytes | None = None  # for the token after those
-    was_quick: bool = False  # its latest mask
+    was_quick: bool = False  # whether its latest mask was quick
 
 
 class DeferredMatcher(GrammarMatcher):
-    """Accepting a token only notes it. The parser catches up in `masks`, which one thread at a time may call."""
+    """A matcher that only notes accepted tokens. The parser catches up in `masks`, one thread at a time."""
 
     def __init__(self, start: Any) -> None:
         super().__init__(start)
         self.last_cost = 0.0  # seconds of processor time for the latest token
-        self.cost = 0.0  # the same, averaged over the last few
-        self.job: Future[Any] | None = None  # of the thread that has it, which may be done
+        self.cost = 0.0  # `last_cost`, averaged over the last few tokens
+        self.job: Future[Any] | None = None  # the work of the thread that has it, which may be done
         self._token_ids: list[int] = []
         self._parser = _ParserState()
 
@@ -116,7 +116,7 @@ class DeferredMatcher(GrammarMatcher):
 
     @staticmethod
     def _consume_without_gil(matcher: Any, token: int) -> None:
-        """llguidance lets go of the GIL only for several matchers at once, so a copy of an idle one goes along."""
+        """Consumes a token. llguidance releases the GIL only for several matchers, so an idle one goes along."""
         import llguidance
 
         if not hasattr(_of_thread, "executor"):

@@ -1,4 +1,4 @@
-"""Structured output: compiles grammars with llguidance, and follows a request through one."""
+"""Structured output: compiles grammars with llguidance, and follows a request through a grammar or a trace."""
 
 import contextlib
 import contextvars
@@ -21,7 +21,7 @@ _owner: contextvars.ContextVar[str | None] = contextvars.ContextVar("owner", def
 
 @contextlib.contextmanager
 def compiling_for(owner: str | None) -> Iterator[None]:
-    """Grammars that this thread compiles inside are cached for this owner alone, since a hit shows in the time."""
+    """Caches the grammars that this thread compiles inside for one owner alone, since a hit shows in the time."""
     previous = _owner.set(owner)
     try:
         yield
@@ -42,7 +42,7 @@ class GrammarMatcher:
         return self._is_sound()
 
     def masks(self, drafts: Sequence[int]) -> list[bytes]:
-        """For the next token, and for the one after each draft, as far as the grammar allows the drafts."""
+        """Returns the next token's mask, and the one after each draft, as far as the grammar allows the drafts."""
         masks = [self._matcher().compute_bitmask()]
         if not self._is_sound():
             return []
@@ -72,6 +72,40 @@ class GrammarMatcher:
         return self.error is None
 
 
+class TraceMatcher:
+    """Replays a request's given tokens, as a grammar that allows one token at each step."""
+
+    error = None
+
+    def __init__(self, token_ids: Sequence[int], vocab_size: int) -> None:
+        self._token_ids = token_ids
+        self._mask_bytes = 4 * -(-vocab_size // 32)  # whole words
+        self._position = 0
+
+    def accept(self, token: int) -> bool:
+        self._position += 1
+        return True
+
+    def masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """Returns the next token's mask, and the one after each draft, as far as the drafts follow the trace."""
+        upcoming = self._token_ids[self._position : self._position + 1 + len(drafts)]
+        masks = [self._allow_only(upcoming[0])]
+        for draft, expected, following in zip(drafts, upcoming, upcoming[1:], strict=False):
+            if draft != expected:
+                break
+            masks.append(self._allow_only(following))
+        return masks
+
+    def replay(self, token_ids: list[int]) -> None:
+        self._position = len(token_ids)
+
+    def release(self) -> None:
+        """Does nothing, since a trace has no parser to free."""
+
+    def _allow_only(self, token: int) -> bytes:
+        return (1 << token).to_bytes(self._mask_bytes, "little")
+
+
 class GrammarCompiler:
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
@@ -80,7 +114,7 @@ class GrammarCompiler:
         self._vocabulary = functools.lru_cache(maxsize=_CACHED_VOCABULARIES)(build)
 
     def compile(self, params: StructuredOutputsParams) -> Any:
-        """A matcher at its start."""
+        """Returns llguidance's matcher at the grammar's start."""
         if self._tokenizer is None or not self._eos_ids:
             raise ValueError("structured_outputs needs a tokenizer, and an end-of-sequence token to finish with")
         from .tokens import referenced_tags
@@ -127,7 +161,7 @@ def _source(params: StructuredOutputsParams) -> str:
 
 @functools.lru_cache(maxsize=32)
 def _compile(vocabulary: Any, kind: str, source: str, whitespace: str | None, owner: str | None) -> Any:
-    """`owner` is only a part of the cache's key."""
+    """Compiles a grammar. `owner` is only a part of the cache's key."""
     from .matcher import start_matcher
 
     if len(source) + len(whitespace or "") > _UNTRIED_CHARACTERS:
@@ -153,7 +187,7 @@ def _try_out(kind: str, source: str, whitespace: str | None) -> None:
 
 
 def error_reason(error: str) -> str:
-    """llguidance may quote all the source before it says what is wrong."""
+    """Shortens an error of llguidance's, which may quote all the source before it says what is wrong."""
     text = " ".join(error.replace("<non-verbose/>", "").split()).replace("NoExtensionBias", "it allows no token here")
     last = max(200, text.rfind("error:") if "error:" in text[200:] else len(text) - 200)
     return text if len(text) < 400 else f"{text[:200]} ... {text[last : last + 200]}"

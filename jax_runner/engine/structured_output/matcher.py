@@ -1,4 +1,4 @@
-"""From a user's schema or grammar to llguidance's matcher."""
+"""Turns a user's schema or grammar into llguidance's matcher."""
 
 import json
 import threading
@@ -13,7 +13,7 @@ _TRIAL_STACK_BYTES = 2 << 20  # well under a thread's usual, so what passes is s
 
 
 def start_matcher(vocabulary: Any, kind: str, source: str, whitespace: str | None = None) -> Any:
-    """Raises ValueError for text that can't be read. Other faults are the matcher's error."""
+    """Returns a matcher, whose error holds any fault. It raises ValueError only for text that can't be read."""
     if kind in ("json", "json_object"):
         style: Any = _JSON_STYLE if whitespace is None else {"whitespace_pattern": whitespace}
         grammar = llguidance.LLMatcher.grammar_from_json_schema(source, defaults=style)
@@ -29,7 +29,7 @@ def start_matcher(vocabulary: Any, kind: str, source: str, whitespace: str | Non
 
 
 def try_out(kind: str, source: str, whitespace: str | None) -> Iterator[None]:
-    """For a process of its own: some large grammars take llguidance minutes, or overflow its stack."""
+    """Compiles a grammar in a process of its own, since some take llguidance minutes or overflow its stack."""
     threading.stack_size(_TRIAL_STACK_BYTES)
     trial = threading.Thread(target=start_matcher, args=(llguidance.LLTokenizer("byte"), kind, source, whitespace))
     trial.start()

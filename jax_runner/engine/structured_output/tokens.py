@@ -23,7 +23,7 @@ _ID_RANGE = re.compile(r"([0-9]{1,10})(?:-([0-9]{1,10}))?")
 
 
 class _TokenizerWrapper(functools.partial[list[int]]):
-    """What llguidance reads from a `TokenizerWrapper`. It tokenizes by calling this.
+    """A stand-in for llguidance's `TokenizerWrapper`, which llguidance calls to tokenize.
 
     The call runs no Python code, where a Ctrl-C would be raised, and would come back as an error of the grammar.
     """
@@ -36,7 +36,7 @@ class _TokenizerWrapper(functools.partial[list[int]]):
 
 
 def referenced_tags(grammar: str, tags: Mapping[str, int]) -> frozenset[int]:
-    """Those that a Lark grammar names as tokens: as <think>, or by id, as <[7]> or <[5-9]>."""
+    """Returns the ids of the tags that a Lark grammar names as tokens: as <think>, or by id, as <[7]> or <[5-9]>."""
     # Line by line, since llguidance's test costs the square of a run of blank lines.
     if not tags or not any(map(is_lark_syntax, grammar.splitlines())):
         return frozenset()
@@ -52,7 +52,7 @@ def referenced_tags(grammar: str, tags: Mapping[str, int]) -> frozenset[int]:
 
 
 def text_tags(tokenizer: Tokenizer) -> dict[str, int]:
-    """The added tokens that aren't special, and that a Lark grammar could name."""
+    """Returns the added tokens that aren't special, and that a Lark grammar could name."""
     added = tokenizer.get_added_tokens_decoder()
     return {
         entry.content: token
@@ -62,7 +62,7 @@ def text_tags(tokenizer: Tokenizer) -> dict[str, int]:
 
 
 def grammar_vocabulary(tokenizer: Tokenizer, size: int, eos_ids: Sequence[int], reserved_ids: Collection[int]) -> Any:
-    """llguidance's tokenizer. Special tokens match no text in it, nor do tags that end a sequence or are reserved."""
+    """Returns llguidance's tokenizer, where no text matches special tokens, or tags that are EOS or reserved."""
     added = tokenizer.get_added_tokens_decoder()
     tag_ids = set(text_tags(tokenizer).values())
     special_ids = {token for token, entry in added.items() if entry.special}
@@ -86,7 +86,7 @@ def grammar_vocabulary(tokenizer: Tokenizer, size: int, eos_ids: Sequence[int], 
 
 
 def _without_tokens(tokenizer: Tokenizer, ids: Collection[int]) -> str:
-    """The JSON of a tokenizer that loses no text, and spells these added tokens like any other text."""
+    """Returns the JSON of a tokenizer that loses no text, and spells these added tokens like any other text."""
     description = json.loads(tokenizer.to_str())
     added = []
     for entry in description["added_tokens"]:

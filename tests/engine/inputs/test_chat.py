@@ -48,7 +48,7 @@ HI = message("user", "Hi")
 
 @pytest.fixture(scope="module")
 def shared_processor(make_llm):
-    return make_llm()._engine.input_processor
+    return make_llm().engine.input_processor
 
 
 @pytest.fixture

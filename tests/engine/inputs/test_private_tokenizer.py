@@ -5,8 +5,8 @@ from tokenizers import processors
 
 from jax_runner import SamplingParams
 from jax_runner.engine.inputs import private_tokenizer
-from jax_runner.engine.inputs.pairs import PairReader
 from jax_runner.engine.inputs.tokenization import Tokenization
+from jax_runner.engine.pooling.pairs import PairReader
 from tests.engine.test_limits import input_processor
 from tests.support import tiny
 

@@ -48,7 +48,7 @@ def with_modules(encoders, tmp_path):
 
 def ids_of(llm, prompt, params=None, **options):
     """Returns the ids that the model would read, without running it."""
-    [group] = llm._engine.pooling_processor.process(prompt, params, **options)
+    [group] = llm.engine.pooling_processor.process(prompt, params, **options)
     return group.requests[0].prompt_ids
 
 
@@ -70,7 +70,7 @@ def test_a_cross_encoders_scores_match(load, folder_of, name):
 
 def test_a_cross_encoder_of_modules_reads_pairs_after_its_prompt(load, folder_of):
     llm = load(folder_of("cross-encoder of modules"))
-    [group] = llm._engine.pooling_processor.process_pairs("a", "b").groups
+    [group] = llm.engine.pooling_processor.process_pairs("a", "b").groups
     assert llm.supported_tasks == ("classify",)
     assert group.requests[0].prompt_ids == llm.get_tokenizer().encode("So a", "b")
 
@@ -164,7 +164,7 @@ def test_a_prompt_goes_only_before_text(load, folder_of):
     with pytest.raises(ValueError, match=r"'passage' is not one of this model's: \['query', 'document', 'other'\]"):
         ids_of(llm, "a", PoolingParams(prompt_name="passage"))
     for name, texts in {None: ["ask: a", "say: b"], "other": ["so a", "say: b"], "": ["a", "b"]}.items():
-        scoring = llm._engine.pooling_processor.process_pairs("a", "b", PoolingParams(prompt_name=name))
+        scoring = llm.engine.pooling_processor.process_pairs("a", "b", PoolingParams(prompt_name=name))
         assert [group.requests[0].prompt_ids for group in scoring.groups] == list(map(encode, texts))
 
 

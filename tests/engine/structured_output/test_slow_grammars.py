@@ -33,7 +33,7 @@ def run(llm, scenario):
     finally:
         engine.shutdown()
     assert_idle(llm)
-    assert llm._engine.core.load()[1:] == (0, 0)
+    assert llm.engine.core.load()[1:] == (0, 0)
     return result
 
 
@@ -56,7 +56,7 @@ def held(monkeypatch, llm):
     """Holds up each of HELD's masks from the fourth on, until `may_go` is set."""
     from jax_runner.engine.structured_output.deferred import DeferredMatcher
 
-    start = llm._engine.input_processor._grammars.compile(structured(HELD).structured_outputs)
+    start = llm.engine.input_processor._grammars.compile(structured(HELD).structured_outputs)
     catch_up = DeferredMatcher._catch_up
 
     class Hold:
@@ -110,7 +110,7 @@ def test_masks_that_never_come_hold_neither_steps_nor_slots(llm, held, ending):
         assert others == [result.outputs for result in expected[1:]] and not waiting.done()
         if ending == "is aborted":
             waiting.cancel()
-            await until(lambda: llm._engine.core.load()[1:] == (0, 0))
+            await until(lambda: llm.engine.core.load()[1:] == (0, 0))
             return
         if ending == "is computed again":
             llm.llm_engine.reset_prefix_cache(reset_running_requests=True)
@@ -130,7 +130,7 @@ def test_requests_that_sit_out_make_room_for_others(llm, held, every_mask_is_slo
     async def scenario(engine):
         waiting = asyncio.create_task(finish(engine, slow))
         await until(held.has_begun.is_set)
-        with llm._engine.core.logging_steps() as steps:
+        with llm.engine.core.logging_steps() as steps:
             await finish(engine, greedy(n=2, temperature=1, max_tokens=20))
         assert sum(step.num_decode_rows == 2 for step in steps) >= 10  # they got two of the four slots
         held.may_go.set()
@@ -148,7 +148,7 @@ def test_requests_that_sit_out_make_room_for_another_adapter(llm, adapters, held
 
     async def scenario(engine):
         waiting = asyncio.gather(*(finish(engine, slow, lora_request=lora) for lora in loras[:2]))
-        await until(lambda: llm._engine.core.load().num_running == 2)
+        await until(lambda: llm.engine.core.load().num_running == 2)
         other = await finish(engine, greedy(), lora_request=loras[2])
         assert not waiting.done()
         held.may_go.set()
@@ -197,7 +197,7 @@ def test_results_are_the_same_wherever_masks_are_computed(make_llm, monkeypatch,
 
 
 def test_generate_takes_the_same_steps_whatever_masks_cost(llm, every_mask_is_slow):
-    with llm._engine.core.logging_steps() as steps:
+    with llm.engine.core.logging_steps() as steps:
         generate(llm, ["a", "b"], [CHEAP, greedy(max_tokens=13)])
     assert [step.num_decode_rows for step in steps[1:13]] == [2] * 12
 
@@ -250,7 +250,7 @@ def without_forced_switches():
 def test_llguidance_lets_other_threads_run(llm, call):
     from jax_runner.engine.structured_output.deferred import DeferredMatcher
 
-    matcher = llm._engine.input_processor._grammars.compile(structured(AMBIGUOUS).structured_outputs).deep_copy()
+    matcher = llm.engine.input_processor._grammars.compile(structured(AMBIGUOUS).structured_outputs).deep_copy()
     [token] = llm.get_tokenizer().encode("a", add_special_tokens=False)
     DeferredMatcher._consume_without_gil(matcher, token)
     may_run = threading.Event()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...utils import checks
-from .prompt_reader import PromptReader
+from ..inputs.prompt_reader import PromptReader
 
 NO_PROMPT = ""  # as a prompt's name
 

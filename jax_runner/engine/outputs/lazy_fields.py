@@ -6,19 +6,19 @@ sharing the list would change the outputs that a caller has kept.
 
 from typing import Any
 
-type Snapshot = tuple[Any, int]  # something that can be sliced and only ever grows, and the length that it had
+type Prefix = tuple[Any, int]  # something that can be sliced and only ever grows, and the length that it had
 
 
 class _WithDictionary:
-    """It owns the real `__dict__`, which the subclass's property would otherwise hide."""
+    """The owner of the real `__dict__`, which the subclass's property would otherwise hide."""
 
 
-class SnapshotFields(_WithDictionary):
+class LazyFields(_WithDictionary):
     __slots__ = ("_uncopied",)
-    _uncopied: dict[str, Snapshot]  # by field
+    _uncopied: dict[str, Prefix]  # by field
 
     def __getattr__(self, name: str) -> Any:
-        """Python calls it only for an attribute that isn't set."""
+        """Copies a field at its first use. Python calls this only for an attribute that isn't set."""
         if name == "_uncopied" or name not in getattr(self, "_uncopied", ()):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         values, length = self._uncopied[name]
@@ -26,7 +26,7 @@ class SnapshotFields(_WithDictionary):
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        """So that `vars`, `copy` and `pickle` see every field."""
+        """All fields, copied first, so that `vars`, `copy` and `pickle` see them."""
         for name in getattr(self, "_uncopied", ()):
             getattr(self, name)
         return super().__dict__
@@ -35,9 +35,9 @@ class SnapshotFields(_WithDictionary):
         return self.__dict__
 
 
-def with_snapshots[Owner: SnapshotFields](owner: Owner, snapshots: dict[str, Snapshot]) -> Owner:
-    """Puts the snapshots in place of the fields that they are named after."""
-    owner._uncopied = snapshots
-    for name in snapshots:
+def with_lazy_fields[Owner: LazyFields](owner: Owner, prefixes: dict[str, Prefix]) -> Owner:
+    """Puts the prefixes in place of the fields that they are named after."""
+    owner._uncopied = prefixes
+    for name in prefixes:
         delattr(owner, name)
     return owner

@@ -11,7 +11,7 @@ class PoolingOutput:
     data: np.ndarray  # [dimensions] or [labels] in float32
 
     def __eq__(self, other: object) -> bool:
-        """The generated one would ask for the truth of an array."""
+        """Compares the data. A dataclass's own method would ask for the truth of an array."""
         return isinstance(other, PoolingOutput) and np.array_equal(self.data, other.data)
 
 
@@ -50,7 +50,7 @@ class PoolingRequestOutput[Output]:
     finished: bool = True
 
     @classmethod
-    def _like(cls, base: "PoolingRequestOutput[PoolingOutput]", outputs: Output) -> Self:
+    def _like(cls, base: "Pooled", outputs: Output) -> Self:
         fields: dict[str, Any] = vars(base) | {"outputs": outputs}
         return cls(**fields)
 
@@ -59,19 +59,22 @@ class PoolingRequestOutput[Output]:
         return f"{name}(request_id={self.request_id!r}, {len(self.prompt_token_ids)} tokens, outputs={self.outputs!r})"
 
 
+type Pooled = PoolingRequestOutput[PoolingOutput]
+
+
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
     @classmethod
-    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+    def from_base(cls, base: Pooled) -> Self:
         return cls._like(base, EmbeddingOutput(base.outputs.data.tolist()))
 
 
 class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
     @classmethod
-    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+    def from_base(cls, base: Pooled) -> Self:
         return cls._like(base, ClassificationOutput(base.outputs.data.tolist()))
 
 
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
     @classmethod
-    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+    def from_base(cls, base: Pooled) -> Self:
         return cls._like(base, ScoringOutput(base.outputs.data.item()))
