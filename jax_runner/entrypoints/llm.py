@@ -14,7 +14,7 @@ from ..config.engine import EngineConfig
 from ..config.engine_args import EngineArgs
 from ..engine import client
 from ..engine.inputs.chat import Conversation, chat_prompts
-from ..engine.inputs.chat_template_file import load_chat_template
+from ..engine.inputs.chat_template import load_chat_template
 from ..engine.inputs.prompts import Prompt
 from ..engine.inputs.tokenization import read_tokenization
 from ..engine.llm_engine import LLMEngine

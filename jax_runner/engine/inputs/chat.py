@@ -12,10 +12,10 @@ from typing import Any
 
 from ...utils import checks
 from .chat_budget import BudgetError, TemplateBudget, apply_template
-from .chat_masking import TextMask
 from .chat_messages import Message, Warn, for_template, parse_message, plain_copy, with_parsed_arguments
 from .chat_omissions import TOOLS, MarkedChat, lacks_tools, unread_fields
 from .chat_template import ChatTemplate, parse_template
+from .control_tokens import TextMask
 from .input_processor import InputProcessor
 from .prompt_reader import check_unicode
 

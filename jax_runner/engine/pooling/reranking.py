@@ -9,7 +9,7 @@ import numpy as np
 
 from ...utils import checks
 from ..inputs.chat import chat_prompts
-from ..inputs.chat_template_file import load_chat_template
+from ..inputs.chat_template import load_chat_template
 from ..inputs.input_processor import InputProcessor
 from ..inputs.prompts import Prompt
 from ..inputs.tokenization import AS_MANY_AS_FIT, count_added_tokens, read_tokenization, truncate, with_special_tokens

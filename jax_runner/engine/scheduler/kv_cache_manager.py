@@ -6,12 +6,12 @@ cache by the encoder's input, all or none.
 """
 
 import dataclasses
+from collections.abc import Container
 
 from ..records import Limits, NewPage
 from ..request import Request
 from .page_pool import PageKey, PagePool
 from .prefix_hashing import PrefixHasher
-from .snapshot_pool import SnapshotPool
 
 _ENCODER_TABLE = -1
 
@@ -29,7 +29,7 @@ class BlockTables:
 
 
 class KVCacheManager:
-    def __init__(self, limits: Limits, hasher: PrefixHasher, snapshots: SnapshotPool | None) -> None:
+    def __init__(self, limits: Limits, hasher: PrefixHasher, snapshots: Container[bytes] | None) -> None:
         self.pool = PagePool(limits.num_pages)
         self._limits = limits
         self._hasher = hasher

@@ -10,7 +10,7 @@ import types
 import pytest
 
 from jax_runner.engine.inputs.chat import FOR_AN_ANSWER, chat_prompts
-from jax_runner.engine.inputs.chat_template_file import load_chat_template
+from jax_runner.engine.inputs.chat_template import load_chat_template
 from tests.support.helpers import greedy
 
 pytestmark = pytest.mark.oldest
