@@ -62,7 +62,7 @@ class SnapshotPool:
         self._minor: OrderedDict[bytes, int] = OrderedDict()
         self._major: OrderedDict[bytes, int] = OrderedDict()
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._major or key in self._minor
 
     def touch(self, key: bytes) -> int:
