@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax_runner.diagnostics.check.batches import Batch, even_batches, timed_heads, uneven_batches
-from jax_runner.diagnostics.check.defaults import start_case, step_case
-from jax_runner.diagnostics.check.dummy_engine import sizes_for
-from jax_runner.diagnostics.check.experts import expert_workload
 from jax_runner.diagnostics.check.jobs import CheckJob
 from jax_runner.diagnostics.check.parts import quantized_token_counts
-from jax_runner.diagnostics.check.quantized import layer_case, layer_workload
+from jax_runner.diagnostics.check.parts.batches import Batch, even_batches, timed_heads, uneven_batches
+from jax_runner.diagnostics.check.parts.defaults import start_case, step_case
+from jax_runner.diagnostics.check.parts.dummy_engine import sizes_for
+from jax_runner.diagnostics.check.parts.experts import expert_workload
+from jax_runner.diagnostics.check.parts.quantized import layer_case, layer_workload
 from jax_runner.diagnostics.check.worker import Result
 from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.models.matmul.suite import FP8_BY_CHANNEL

@@ -1,4 +1,4 @@
-"""Times PyTorch's programs on the values that jax_runner/diagnostics/check/measuring.py draws."""
+"""Times PyTorch's programs on the values that jax_runner/diagnostics/check/parts/measuring.py draws."""
 
 import math
 import statistics

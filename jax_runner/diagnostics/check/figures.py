@@ -1,6 +1,6 @@
-"""Holds each timing of `jax-runner check` against the card, its target, its baseline or our own time for its case.
+"""Compares each timing with the card's peak rates, its target, its baseline or our own time for the same case.
 
-These fields of a result say what to hold it against:
+These fields of a result say what to compare it with:
 
 - "case" names its work without saying who did it, so that all who do that work can be compared.
 - "peer" names another library that did the work.
@@ -27,13 +27,13 @@ TARGETS = {
     "Llama-3.1-8B in fp8 by channel": ("ms", 3.3),
     "Llama-3.1-8B in int4": ("ms", 2.4),
 }
-# By a result's rate, the name of its share and the card's ceiling.
-_SHARES = {
+# By a result's rate, the names of its ratio to the card's peak, and of that peak.
+_PEAK_RATIOS = {
     "gb_per_s": ("share_of_copy", "copy_gb_per_s"),
     "tflop_per_s": ("share_of_matmul", "matmul_tflop_per_s"),
     "gb_per_s_at_batch_1": ("share_of_floor", "copy_gb_per_s"),
 }
-# Between two samples, as a share of the length of ours. Outputs of different work lie about 1.4 apart.
+# The largest distance between two samples, over the length of ours. Outputs of different work lie about 1.4 apart.
 _MAX_DISTANCE = 0.05
 _MAX_FP8_DISTANCE = 0.2  # the activations are rounded to 3 bits before each of four products
 
@@ -41,15 +41,15 @@ _MAX_FP8_DISTANCE = 0.2  # the activations are rounded to 3 bits before each of 
 def with_comparisons(result: Result, results: Sequence[Result], device: str) -> Result:
     """Returns the result with the figures that need other results, which are None if those are missing."""
     added: Result = {}
-    for rate, (share, ceiling) in _SHARES.items():
+    for rate, (ratio, peak) in _PEAK_RATIOS.items():
         if rate in result:
-            added[share] = next((result[rate] / other[ceiling] for other in results if ceiling in other), None)
+            added[ratio] = next((result[rate] / other[peak] for other in results if peak in other), None)
     if "baseline" in result:
         baseline = _our_first(results, "name", result["baseline"])
         added["speedup"] = None if baseline is None else baseline["ms"] / result["ms"]
     if "peer" in result:
         ours = _our_first(results, "case", result["case"])
-        added |= {"our_speed": None} if ours is None else _race(result, ours)
+        added |= {"our_speed": None} if ours is None else _against_peer(result, ours)
     elif "H100" in device and result.get("case") in TARGETS:
         figure, target = TARGETS[result["case"]]
         share_of_target = target / result[figure] if figure == "ms" else result[figure] / target
@@ -62,8 +62,8 @@ def _our_first(results: Sequence[Result], field: str, value: str) -> Result | No
     return next((one for one in results if one.get(field) == value and "ms" in one and "peer" not in one), None)
 
 
-def _race(theirs: Result, ours: Result) -> Result:
-    """Gives no ratio if the two did different work."""
+def _against_peer(theirs: Result, ours: Result) -> Result:
+    """Returns our speed relative to a peer's, or an error if their outputs show that the two did different work."""
     figures = {"against": ours["name"], "our_ms": ours["ms"]}
     if "sample" in theirs:
         distance = math.dist(theirs["sample"], ours["sample"]) / (math.hypot(*ours["sample"]) or math.nan)

@@ -17,7 +17,7 @@ from . import worker
 from .worker import STOP_SIGNAL, Result
 
 _MOST_STDERR_BYTES = 1 << 16
-_LAST_START = 0.85  # the share of its time after which a job that may be skipped starts no other task
+_LAST_START = 0.85  # after this fraction of its time, a job that may be skipped starts no other task
 
 
 class CheckJob(NamedTuple):
@@ -25,9 +25,9 @@ class CheckJob(NamedTuple):
 
     part: str
     function: str  # "module:name"
-    arguments: Sequence[Any] = ()  # they pass as JSON
+    arguments: Sequence[Any] = ()  # passed as JSON
     gib: float = 1.5  # of the card, while it runs or waits beside other jobs
-    turn_seconds: float = 0  # for which it needs a healthy H100 to itself; 0: it times nothing
+    turn_seconds: float = 0  # how long it needs an H100 to itself; 0 if it times nothing
     is_exclusive: bool = False  # it needs the whole card and all cores, from its start to its end
     is_required: bool = False  # it checks results, so running out of time fails it and skips nothing
     variables: Mapping[str, str] = {}
@@ -40,10 +40,10 @@ class CheckJob(NamedTuple):
 
 
 class JobProcess:
-    """Its messages and its standard error go to files, so they outlast a crash and a full pipe can't block it."""
+    """A job's process. Its messages and standard error go to files, which outlast a crash and never block it."""
 
     def __init__(self, job: CheckJob, scratch: Path, seconds: float, run_seconds: float) -> None:
-        """It has `seconds` until its turn, and the whole run has `run_seconds` left."""
+        """Starts the job, which has `seconds` until its turn. The whole run has `run_seconds` left."""
         self.job = job
         self.is_waiting = False  # for its turn on the card
         self.has_ended = False
@@ -86,7 +86,7 @@ class JobProcess:
         self._process.send_signal(STOP_SIGNAL)
 
     def stop(self, reason: str, grace_seconds: float) -> list[Result]:
-        """Follows `ask_to_stop`. Returns the last results, and a failure that holds every thread's stack."""
+        """Ends the process after `ask_to_stop`. Returns its last results, and a failure with every thread's stack."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_seconds)
         return self._read_messages() + self._end(reason)

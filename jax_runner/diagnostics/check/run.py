@@ -21,7 +21,7 @@ type Progress = Callable[[str, Result, Report], None]  # takes a part, its new r
 
 GPU_SECONDS = 470  # the default limit; a CPU has none
 _START_SECONDS = 90
-_CARD_SHARE = 0.85  # for jobs that run side by side; the rest is for the arrays of the one whose turn it is
+_MEMORY_FRACTION = 0.85  # of the card, for jobs that run side by side; the rest is for the job whose turn it is
 _HOST_GIB_A_PROCESS = 3
 _ON_CPU = "Run on a CPU at tiny sizes, with Pallas kernels interpreted. The figures say nothing about a GPU."
 
@@ -36,7 +36,10 @@ def run_jobs(
     progress: Progress,
     seconds: float | None,
 ) -> Report:
-    """`parts` gives the report its order. If JAX can't use the GPU, the report has that "error" and no parts."""
+    """Runs the jobs chosen for this machine, and returns a report in the order of `parts`.
+
+    If JAX can't use the GPU, the report has that "error" and no parts.
+    """
     start = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="jax-runner-check-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder)
@@ -44,7 +47,7 @@ def run_jobs(
         if "platform" not in machine:
             return {"label": "Nothing was run.", "ok": False, **machine, "parts": {}}
         jobs = [_with_variables(job, scratch) for job in choose_jobs(machine)]
-        # By job, so that their order doesn't depend on which process is quicker.
+        # Results are kept by job, so that their order doesn't depend on which process is quicker.
         results: list[list[Result]] = [[] for _ in jobs]
 
         def compared(own: Sequence[Result]) -> list[Result]:
@@ -68,18 +71,18 @@ def run_jobs(
 
 def _identify(scratch: Path, deadline: float) -> Result:
     found: Result = {}
-    job = _with_variables(CheckJob("", f"{__package__}.card:identify", is_required=True), scratch)
+    job = _with_variables(CheckJob("", f"{__package__}.parts.card:identify", is_required=True), scratch)
     JobScheduler(JobCapacity(1, 1, math.inf), deadline, scratch, lambda _, result: found.update(result)).run([job])
     return {name: value for name, value in found.items() if name != "name"}
 
 
 def _capacity(machine: Result) -> JobCapacity:
-    gib = math.inf if machine["free_gib"] is None else _CARD_SHARE * machine["free_gib"]
+    gib = math.inf if machine["free_gib"] is None else _MEMORY_FRACTION * machine["free_gib"]
     return JobCapacity(usable_cores(), int(machine["host_gib"] // _HOST_GIB_A_PROCESS), gib)
 
 
 def _with_variables(job: CheckJob, scratch: Path) -> CheckJob:
-    """Jobs that run side by side share the card and one cache. A part's exclusive jobs share a new one."""
+    """Sets a job's environment. Concurrent jobs share one compilation cache, and a part's exclusive jobs a new one."""
     if job.is_exclusive:
         variables = {"JAX_COMPILATION_CACHE_DIR": str(scratch / job.part)}
     else:

@@ -10,24 +10,24 @@ from .worker import Result
 
 _POLL_SECONDS = 0.05
 _SECONDS_FOR_STACKS = 2
-# Jobs that run side by side may take this long, or this share of the time if that is less, whatever later ones need.
+# Whatever later jobs need, those that run side by side get these seconds, or this fraction of the time if that is less.
 _SIDE_BY_SIDE_SECONDS = 270
-_SIDE_BY_SIDE_SHARE = 0.75
+_SIDE_BY_SIDE_FRACTION = 0.75
 
 
 class JobCapacity(NamedTuple):
     cores: int  # the most jobs that work at once
-    processes: int  # the most that work or wait
-    gib: float  # of the card, for all of those together
+    processes: int  # the most jobs that work or wait
+    gib: float  # of the card, for all those jobs together
 
 
 class JobScheduler:
-    """A job may use all the time that later ones don't need, so one that hangs still leaves them theirs."""
+    """Runs jobs by a deadline. Each may use all the time that later ones don't need, so a hang leaves them theirs."""
 
     def __init__(
         self, capacity: JobCapacity, deadline: float, scratch: Path, report: Callable[[CheckJob, Result], None]
     ) -> None:
-        """`deadline` is by `time.monotonic`, and may be infinite."""
+        """`deadline` is a time of `time.monotonic`, and may be infinite."""
         self._capacity = capacity
         self._deadline = deadline - _SECONDS_FOR_STACKS
         self._scratch = scratch
@@ -36,7 +36,7 @@ class JobScheduler:
         self._processes: list[JobProcess] = []
 
     def run(self, jobs: Sequence[CheckJob]) -> None:
-        """Jobs start and take their turns in their order, except that exclusive ones come last."""
+        """Starts the jobs and gives them their turns in order, except that exclusive ones come last."""
         self._pending = sorted(jobs, key=lambda job: job.is_exclusive)
         try:
             while self._pending and not self._pending[0].is_exclusive:
@@ -50,8 +50,8 @@ class JobScheduler:
                 process.kill()
 
     def _run_side_by_side(self) -> None:
-        """Returns once every process waits for its turn, and the next job does not fit beside them."""
-        least = min(_SIDE_BY_SIDE_SECONDS, _SIDE_BY_SIDE_SHARE * self._seconds_left())
+        """Starts jobs until every process waits for its turn and the next job does not fit beside them."""
+        least = min(_SIDE_BY_SIDE_SECONDS, _SIDE_BY_SIDE_FRACTION * self._seconds_left())
         seconds = self._allowance(least, self._unfinished_jobs())
         end = time.monotonic() + seconds
         while time.monotonic() < end:

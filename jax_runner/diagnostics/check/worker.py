@@ -1,6 +1,6 @@
 """Runs the tasks of one job of `jax-runner check`, in the job's own process.
 
-It is started by its path, and it uses only the standard library of Python 3.11, so that a benchmark's peer can run in
+This file is run by its path, and uses only the standard library of Python 3.11, so that a benchmark's peer can run in
 an environment that has neither JAX nor jax-runner.
 """
 
@@ -22,9 +22,9 @@ Result = dict[str, Any]
 Timer = Callable[[], Result]
 
 STOP_SIGNAL = signal.SIGUSR2  # prints every thread's stack, and then ends the process
-# How a warning starts when a kernel is passed over for a slower one.
+# The start of the warning that a kernel was passed over for a slower one.
 FALLBACK_WARNING = r"the (mosaic|triton) (\w+ )?backend|cuDNN's attention"
-_ORPHAN_SECONDS = 5  # for which a process outlives its run
+_ORPHAN_SECONDS = 5  # how long a process may outlive its run
 _MOST_ALARM_SECONDS = 10**8
 _OUT_OF_TIME = "the time is nearly up; a larger --seconds, or fewer --parts, gives it more"
 

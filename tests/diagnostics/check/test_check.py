@@ -6,12 +6,10 @@ import types
 import pytest
 
 from jax_runner.cli import main
-from jax_runner.diagnostics.check import attention as check_kernels
-from jax_runner.diagnostics.check import card as check_card
-from jax_runner.diagnostics.check import run as check
+from jax_runner.diagnostics.check import run
 from jax_runner.diagnostics.check.figures import with_comparisons
 from jax_runner.diagnostics.check.jobs import CheckJob
-from jax_runner.diagnostics.check.parts import ALL_PARTS, PARTS, jobs_of
+from jax_runner.diagnostics.check.parts import ALL_PARTS, PARTS, attention, card, comparisons, jobs_of, measuring
 from jax_runner.diagnostics.check.worker import run_tasks
 from tests.diagnostics.check.checking import H100
 
@@ -51,13 +49,13 @@ def identify_with_a_broken_driver():
 
     library = types.SimpleNamespace(cuInit=lambda flags: 803, cuGetErrorName=lambda code, name: None)
     driver._load = lambda: library
-    return check_card.identify()
+    return card.identify()
 
 
 def test_a_driver_that_does_not_start_fails_it_with_the_cause(monkeypatch, capsys):
     broken = f"{__name__}:identify_with_a_broken_driver"
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
-    monkeypatch.setattr(check, "CheckJob", lambda part, function, **needs: CheckJob(part, broken, **needs))
+    monkeypatch.setattr(run, "CheckJob", lambda part, function, **needs: CheckJob(part, broken, **needs))
     assert main(["check"]) == 1
     printed = capsys.readouterr()
     report = json.loads(printed.out)
@@ -74,15 +72,15 @@ def with_jobs(monkeypatch):
             CheckJob(part, f"tests.diagnostics.check.sample_jobs:{function}", arguments, is_required=True)
             for part, (function, *arguments) in by_part.items()
         ]
-        monkeypatch.setattr(check, "_identify", lambda *_: machine)
-        monkeypatch.setattr(check, "jobs_of", lambda *_: jobs)
+        monkeypatch.setattr(run, "_identify", lambda *_: machine)
+        monkeypatch.setattr(run, "jobs_of", lambda *_: jobs)
 
     return use
 
 
 def test_kernels_that_cannot_be_imported_fail_it_with_the_traceback(with_jobs, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "jax_runner.models.matmul.triton", None)
-    [machine] = run_tasks(check_card.identify())
+    [machine] = run_tasks(card.identify())
     with_jobs(machine, card=["tells_variable", "HOME"])
     assert main(["check"]) == 1
     report = json.loads(capsys.readouterr().out)
@@ -123,9 +121,9 @@ def test_a_limit_that_is_no_time_is_refused(seconds, capsys):
 
 
 def test_the_suite_is_shared_among_processes_with_no_case_left_out(monkeypatch):
-    monkeypatch.setattr(check_kernels, "capability", lambda: "9.0")
-    names = [task.name for job in jobs_of(["backends"], H100) for task in check_kernels.compare(*job.arguments)]
-    assert sorted(names) == sorted(f"{one}, {name}" for one in H100["backends"] for name in check_kernels.CASES)
+    monkeypatch.setattr(measuring, "compute_capability", lambda device: "9.0")
+    names = [task.name for job in jobs_of(["backends"], H100) for task in attention.compare(*job.arguments)]
+    assert sorted(names) == sorted(f"{one}, {name}" for one in H100["backends"] for name in attention.CASES)
 
 
 def test_every_part_has_a_job_collectives_come_last_and_only_one_job_logs_graphs():
@@ -136,11 +134,11 @@ def test_every_part_has_a_job_collectives_come_last_and_only_one_job_logs_graphs
 
 
 def test_a_wrong_result_is_reported(monkeypatch):
-    right = check_kernels.dense_attention
+    right = comparisons.dense_attention
     monkeypatch.setattr(
-        check_kernels, "dense_attention", lambda sample: right(sample)._replace(lse=right(sample).lse + 1)
+        comparisons, "dense_attention", lambda sample: right(sample)._replace(lse=right(sample).lse + 1)
     )
-    assert next(run_tasks(check_kernels.compare("xla")))["error"].startswith("lse[")
+    assert next(run_tasks(attention.compare("xla")))["error"].startswith("lse[")
 
 
 DECODE = {"name": "mosaic", "case": "attention, decode of 32 x 4096", "ms": 2.0, "gb_per_s": 1475.0, "sample": [3, 4]}

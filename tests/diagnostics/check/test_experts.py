@@ -2,8 +2,9 @@
 
 import pytest
 
-from jax_runner.diagnostics.check import experts as part
+from jax_runner.diagnostics.check.parts import experts
 from jax_runner.diagnostics.check.worker import run_tasks
+from jax_runner.models.matmul import reference
 from tests.diagnostics.check.checking import results_of
 
 
@@ -14,7 +15,7 @@ def on_a_cpu(device):
 
 
 def test_it_compares_and_times_against_the_card():
-    results = results_of(part.compare("triton"), part.compare_in_a_large_stack(), part.time_experts())
+    results = results_of(experts.compare("triton"), experts.compare_in_a_large_stack(), experts.time_experts())
     assert len(results) == 5
     decode, prefill = results["triton, decode of 1"], results["triton, prefill of 32"]
     # Two chosen experts of three 64 x 64 matrices, whatever the padding.
@@ -25,7 +26,7 @@ def test_it_compares_and_times_against_the_card():
 
 
 def test_a_wrong_result_is_reported(monkeypatch):
-    reference = part.dense_experts
-    monkeypatch.setattr(part, "dense_experts", lambda sample: 1.1 * reference(sample))
-    [result] = run_tasks(part.compare("triton"))
+    right = reference.dense_experts
+    monkeypatch.setattr(reference, "dense_experts", lambda sample: 1.1 * right(sample))
+    [result] = run_tasks(experts.compare("triton"))
     assert "values differ" in result["error"]

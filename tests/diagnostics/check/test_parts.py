@@ -1,8 +1,10 @@
 """What the parts of `jax-runner check` measure."""
 
+import inspect
 import itertools
 import mmap
 import os
+import pkgutil
 from importlib import metadata
 
 import jax
@@ -10,19 +12,25 @@ import numpy as np
 import pytest
 
 from jax_runner import LLM
-from jax_runner.diagnostics.check import attention as check_kernels
-from jax_runner.diagnostics.check import card as check_card
-from jax_runner.diagnostics.check import defaults as check_defaults
-from jax_runner.diagnostics.check import dummy_engine, measuring
-from jax_runner.diagnostics.check import engine as check_engine
-from jax_runner.diagnostics.check import experts as check_experts
-from jax_runner.diagnostics.check import quantized as check_quantized
-from jax_runner.diagnostics.check import recurrent as check_recurrent
-from jax_runner.diagnostics.check import samplers as check_samplers
-from jax_runner.diagnostics.check import training as check_training
-from jax_runner.diagnostics.check.batches import even_batches, padded_metadata, uneven_batches
 from jax_runner.diagnostics.check.figures import TARGETS
-from jax_runner.diagnostics.check.graph_log import graph_figures, native_log
+from jax_runner.diagnostics.check.parts import (
+    ALL_PARTS,
+    attention,
+    card,
+    comparisons,
+    defaults,
+    dummy_engine,
+    engine,
+    experts,
+    jobs_of,
+    measuring,
+    quantized,
+    recurrent,
+    samplers,
+    training,
+)
+from jax_runner.diagnostics.check.parts.batches import even_batches, padded_metadata, uneven_batches
+from jax_runner.diagnostics.check.parts.graphs import graph_figures, native_log
 from jax_runner.diagnostics.check.worker import run_tasks
 from jax_runner.diagnostics.inspect.absent_gpu import compile_for
 from jax_runner.diagnostics.inspect.cards import CARDS, COMPILING_ONLY
@@ -30,6 +38,7 @@ from jax_runner.diagnostics.shapes import QUANTIZATIONS, SHAPES
 from jax_runner.engine.records import SamplerKind
 from jax_runner.runner.model_runner import ModelRunner
 from jax_runner.utils.isolation import isolated
+from tests.diagnostics.check import checking
 from tests.diagnostics.check.checking import results_of
 from tests.support.compiling import needs_plugin
 
@@ -40,7 +49,7 @@ BATCHES = {str(batch): batch for batch in even_batches(H100) + uneven_batches(H1
 @pytest.fixture
 def tiny_sizes(monkeypatch):
     """On a GPU too."""
-    for module in (dummy_engine, check_samplers):
+    for module in (dummy_engine, samplers):
         monkeypatch.setattr(module, "capability", lambda: None)
 
 
@@ -64,16 +73,46 @@ def test_a_gpus_batches_are_padded_as_the_engine_pads_them(name, num_reqs, num_t
 
 
 def test_every_target_is_that_of_a_case_that_a_gpu_times(monkeypatch):
-    monkeypatch.setattr(check_recurrent, "capability", lambda: H100)
+    monkeypatch.setattr(recurrent, "capability", lambda: H100)
     size = dummy_engine.sizes_for(H100)
-    model = check_card.models_for(80)[0]
+    model = card.models_for(80)[0]
     cases = [batch.case for batch in BATCHES.values()]
-    cases += [f"experts, {case}" for case in check_experts.expert_workload(H100).cases]
-    cases += [task.run.args[-1] for task in check_recurrent.time_scans()]
-    cases += [check_defaults.step_case(model, "decode", batch, size.long_context) for batch in size.target_batches]
-    cases += [check_defaults.step_case(model, "prefill", 1, size.long_prompt)]
-    cases += [task.name for form in QUANTIZATIONS for task in check_quantized.time_step(model, form)]
+    cases += [f"experts, {case}" for case in experts.expert_workload(H100).cases]
+    cases += [task.run.args[-1] for task in recurrent.time_scans()]
+    cases += [defaults.step_case(model, "decode", batch, size.long_context) for batch in size.target_batches]
+    cases += [defaults.step_case(model, "prefill", 1, size.long_prompt)]
+    cases += [task.name for form in QUANTIZATIONS for task in quantized.time_step(model, form)]
     assert TARGETS.keys() <= set(cases)
+
+
+def test_a_timer_gives_one_layers_figures_and_passes_a_donated_array_on(monkeypatch):
+    monkeypatch.setattr(measuring, "seconds_per_call", lambda call: [call(), call()] and 0.008)
+    program = jax.jit(lambda step, total: (total + step, total + step), donate_argnums=1)
+
+    def draw():
+        return 1.0, jax.numpy.array([0.0, np.nan])
+
+    timer = measuring.kernel_timer(program, draw, 4, num_bytes=6e6, flops=1e10, sampled_rows=1, donated=1, case="sum")
+    figures = {"ms": 2, "gb_per_s": 3, "tflop_per_s": 5, "sample": [3] * measuring.SAMPLE_SIZE, "case": "sum"}
+    assert timer() == figures
+
+
+def test_a_comparison_runs_each_case_on_the_backends_that_support_it():
+    comparison = comparisons.KernelComparison(
+        supports=lambda backend, size: backend == "xla" or size == 8,
+        find_error=lambda backend, size, offset: None if backend == "xla" else f"{size} is wrong at {offset}",
+    )
+    tasks = comparison.tasks(["triton", "xla"], {"even": 8, "odd": 7}, "{case} on {backend} at {offset}", offset=5)
+    assert list(run_tasks(tasks)) == [
+        {"name": "even on triton at 5", "error": "8 is wrong at 5"},
+        {"name": "even on xla at 5", "error": None},
+        {"name": "odd on xla at 5", "error": None},
+    ]
+
+
+@pytest.mark.parametrize("job", jobs_of(ALL_PARTS, checking.H100), ids=lambda job: job.function.rpartition(".")[2])
+def test_a_job_names_a_function_that_takes_its_arguments(job):
+    inspect.signature(pkgutil.resolve_name(job.function)).bind(*job.arguments)
 
 
 def compiled_timings(job):
@@ -82,22 +121,21 @@ def compiled_timings(job):
     def compile_program(program, draw):
         return compile_for("h100", program, *jax.eval_shape(draw))
 
-    for module in (measuring, check_card, check_kernels, check_experts, check_quantized, check_recurrent):
-        module.capability = lambda: H100
-        module.compile_program = compile_program
-    check_kernels.select_backend = lambda config, name: check_kernels.configure(config, "mosaic", H100)
+    measuring.compute_capability = lambda device: H100
+    measuring.compile_program = attention.compile_program = compile_program
+    attention.select_backend = lambda config, name: attention.configure(config, "mosaic", H100)
     for name, prepare in TIMED_KERNELS[job]():
         yield name, callable(prepare())
 
 
 TIMED_KERNELS = {
-    "card": check_card.measure,
-    "mosaic": lambda: check_kernels.time_backend("mosaic"),
-    "triton": lambda: check_kernels.time_backend("triton"),
-    "experts": check_experts.time_experts,
-    "recurrent": check_recurrent.time_scans,
-    "quantized": lambda: check_quantized.time_forms(64),
-    "tiles": lambda: check_kernels.try_tiles("prefill"),
+    "card": card.measure,
+    "mosaic": lambda: attention.time_backend("mosaic"),
+    "triton": lambda: attention.time_backend("triton"),
+    "experts": experts.time_experts,
+    "recurrent": recurrent.time_scans,
+    "quantized": lambda: quantized.time_forms(64),
+    "tiles": lambda: attention.try_tiles("prefill"),
 }
 
 
@@ -119,8 +157,8 @@ def test_the_default_engines_steps_at_a_gpus_sizes_are_whole(monkeypatch, tmp_pa
     shape = {"max_position_embeddings": 16384, "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
     monkeypatch.setitem(SHAPES, "tiny", SHAPES["tiny"] | shape)
     options = {"max_num_seqs": 256, "token_buckets": [8, 256, 8192], "num_gpu_blocks_override": 22000}
-    monkeypatch.setattr(check_defaults, "_TINY_OPTIONS", options)
-    results = results_of(check_defaults.start_cold("tiny"))
+    monkeypatch.setattr(defaults, "_TINY_OPTIONS", options)
+    results = results_of(defaults.start_cold("tiny"))
     assert [name for name, result in results.items() if "ms" not in result] == ["tiny, sleep and wake"]
 
 
@@ -131,19 +169,19 @@ def test_the_engine_must_follow_a_training_step(make_llm, monkeypatch, tiny_size
     llm = make_llm()
     if fault:
         monkeypatch.setattr(llm, fault, lambda weights: None)
-    found = check_training.training_round(llm).get("error")
+    found = training.training_round(llm).get("error")
     assert found == error or error in found
 
 
 def test_a_sleep_that_frees_nothing_is_reported(llm, monkeypatch, tiny_sizes):
-    assert check_defaults._sleep_and_wake(llm)["freed_gib"] > 0
+    assert defaults._sleep_and_wake(llm)["freed_gib"] > 0
     monkeypatch.setattr(llm, "sleep", lambda: None)
-    assert check_defaults._sleep_and_wake(llm) == {"error": "sleep freed no memory"}
+    assert defaults._sleep_and_wake(llm) == {"error": "sleep freed no memory"}
 
 
 def test_a_start_is_not_called_warm_without_a_cold_one(monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
-    [result] = run_tasks(check_defaults.start_warm("tiny"))
+    [result] = run_tasks(defaults.start_warm("tiny"))
     assert "no cold start" in result["skipped"]
 
 
@@ -151,13 +189,10 @@ def test_a_start_is_not_called_warm_without_a_cold_one(monkeypatch, tmp_path):
 def test_the_steps_at_a_gpus_sizes_are_those_that_they_are_named_for(monkeypatch):
     monkeypatch.setattr(dummy_engine, "capability", lambda: H100)
     monkeypatch.setitem(SHAPES, "Llama-3.1-8B", SHAPES["tiny"] | {"max_position_embeddings": 1024})
-    with dummy_engine.batching_engine("Llama-3.1-8B") as engine:
+    with dummy_engine.batching_engine("Llama-3.1-8B") as built:
+        loop = dummy_engine.engine_loop(built)
         for num_decodes, prompt_len, num_steps in [(1, 0, 128), (32, 0, 128), (0, 512, 16), (32, 480, 16)]:
-            with (
-                dummy_engine.steady_steps(dummy_engine.engine_loop(engine), num_decodes, 128, prompt_len) as step,
-                engine.core.logging_steps() as records,
-            ):
-                dummy_engine.seconds_per_step(step, num_steps)
+            _, records = dummy_engine.time_steps(loop, num_decodes, 128, prompt_len, built.core.logging_steps)
             counts = [(record.num_decode_rows, record.num_actual_tokens) for record in records]
             assert counts == [(num_decodes, num_decodes + prompt_len)] * num_steps
 
@@ -172,12 +207,12 @@ def sampled(monkeypatch, tiny_sizes):
         return 1e-3 if scores is None else 3e-3
 
     calls = []
-    monkeypatch.setattr(check_samplers, "seconds_per_call", call_once)
+    monkeypatch.setattr(samplers, "seconds_per_call", call_once)
     return calls
 
 
 def test_logprobs_are_timed_by_what_they_add(sampled):
-    greedy, logprobs = run_tasks(itertools.islice(check_samplers.time_samplers("tiny", False), 2))
+    greedy, logprobs = run_tasks(itertools.islice(samplers.time_samplers("tiny", False), 2))
     assert greedy == {"name": "greedy, 2 rows", "ms": 1}
     assert logprobs == {"name": "logprobs, 2 rows", "ms": 2, "ms_with_greedy": 3}
 
@@ -192,7 +227,7 @@ def test_every_sampler_is_timed_on_requests_that_need_it(sampled, monkeypatch):
         return execute(runner, batches, masks)
 
     monkeypatch.setattr(ModelRunner, "execute", recording)
-    results_of(*(check_samplers.time_samplers("tiny", has_processors) for has_processors in (False, True)))
+    results_of(*(samplers.time_samplers("tiny", has_processors) for has_processors in (False, True)))
     timed = {(sampler, has_processors) for _, sampler, has_processors, *_ in sampled}
     assert timed == set(scheduled) == set(itertools.product(SamplerKind, (False, True)))
 
@@ -201,16 +236,16 @@ def test_every_sampler_is_timed_on_requests_that_need_it(sampled, monkeypatch):
 def test_collectives_are_timed_both_ways_on_as_many_devices_as_the_heads_allow(monkeypatch, tiny_sizes):
     if jax.local_device_count() < 2:
         pytest.skip("needs two devices")
-    time_decode = check_engine.decode_timer
+    time_decode = engine.decode_timer
     timed = []
 
-    def recording(engine, batch):
-        spec = engine.runner.plan.spec
+    def recording(built, batch):
+        spec = built.runner.plan.spec
         timed.append((spec.mesh.size, spec.captures_collectives))
-        return time_decode(engine, batch)
+        return time_decode(built, batch)
 
-    monkeypatch.setattr(check_engine, "decode_timer", recording)
-    outside, inside = run_tasks(check_engine.try_collectives("tiny"))
+    monkeypatch.setattr(engine, "decode_timer", recording)
+    outside, inside = run_tasks(engine.try_collectives("tiny"))
     assert timed == [(2, False), (2, True)]
     assert outside["is_default"] and not inside["is_default"]
     assert "logprob_gap" in outside.keys() & inside.keys()
@@ -258,6 +293,6 @@ def test_the_installed_plugin_has_the_words_that_are_looked_for():
         assert [text for text in literals if binary.find(f"{text}\0".encode()) < 0] == []
 
 
-@pytest.mark.parametrize(("card", "first_model"), [("t4", "Llama-3.2-1B"), ("a6000", "Llama-3.1-8B")])
-def test_a_card_that_is_too_small_for_the_8b_model_takes_the_other(card, first_model):
-    assert check_card.models_for(CARDS[card].memory_bytes / 2**30)[0] == first_model
+@pytest.mark.parametrize(("gpu", "first_model"), [("t4", "Llama-3.2-1B"), ("a6000", "Llama-3.1-8B")])
+def test_a_card_that_is_too_small_for_the_8b_model_takes_the_other(gpu, first_model):
+    assert card.models_for(CARDS[gpu].memory_bytes / 2**30)[0] == first_model

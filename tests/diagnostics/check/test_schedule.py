@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jax_runner.diagnostics.check import schedule as check_schedule
+from jax_runner.diagnostics.check import schedule
 from jax_runner.diagnostics.check.jobs import CheckJob
 from jax_runner.diagnostics.check.parts import PARTS, jobs_of
 from jax_runner.diagnostics.check.run import GPU_SECONDS
@@ -66,10 +66,10 @@ def test_a_hang_is_stopped_and_keeps_its_results_its_stderr_and_every_stack(run,
         has_begun = any("last words" in path.read_text() for folder in scratch for path in folder.glob("*/stderr"))
         return time.monotonic() + 100 * has_begun
 
-    process = check_schedule.JobProcess
-    monkeypatch.setattr(check_schedule, "JobProcess", lambda *given: scratch.append(given[1]) or process(*given))
-    monkeypatch.setattr(check_schedule, "time", types.SimpleNamespace(monotonic=monotonic, sleep=time.sleep))
-    monkeypatch.setattr(check_schedule, "_SECONDS_FOR_STACKS", 20)
+    process = schedule.JobProcess
+    monkeypatch.setattr(schedule, "JobProcess", lambda *given: scratch.append(given[1]) or process(*given))
+    monkeypatch.setattr(schedule, "time", types.SimpleNamespace(monotonic=monotonic, sleep=time.sleep))
+    monkeypatch.setattr(schedule, "_SECONDS_FOR_STACKS", 20)
     before, hang = run([sample("hangs", in_its_turn)])
     assert hang["name"] == "the hang" and "stopped at its limit" in hang["error"]
     for expected in ("last words", "in hangs_in_native_code", "in waits_in_another_thread"):
@@ -81,7 +81,7 @@ def test_a_hang_is_stopped_and_keeps_its_results_its_stderr_and_every_stack(run,
 
 @pytest.mark.slow
 def test_a_hang_ends_by_itself_if_nothing_is_left_to_stop_it(tmp_path):
-    process = check_schedule.JobProcess(sample("hangs", False, is_required=True), tmp_path, 0, run_seconds=0)
+    process = schedule.JobProcess(sample("hangs", False, is_required=True), tmp_path, 0, run_seconds=0)
     results = []
     while not process.has_ended:
         time.sleep(0.1)
@@ -130,8 +130,8 @@ class Pretended:
         self.most_gib = 0
         self.alive = []
         self.seconds = seconds
-        monkeypatch.setattr(check_schedule, "time", self)
-        monkeypatch.setattr(check_schedule, "JobProcess", lambda job, *_: PretendedProcess(self, job))
+        monkeypatch.setattr(schedule, "time", self)
+        monkeypatch.setattr(schedule, "JobProcess", lambda job, *_: PretendedProcess(self, job))
 
     def monotonic(self):
         return self.now

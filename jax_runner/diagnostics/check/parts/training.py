@@ -10,25 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ...engine.params import SamplingParams
-from ...entrypoints.llm import LLM
-from ...models import Model
-from ...models.loading.layout import WeightLayout
-from ...models.loading.weights import abstract_model, random_weights
-from ...models.registry import resolve_model
-from ..shapes import SHAPES
+from ....engine.params import SamplingParams
+from ....entrypoints.llm import LLM
+from ....models import Model
+from ....models.loading.layout import WeightLayout
+from ....models.loading.weights import abstract_model, random_weights
+from ....models.registry import resolve_model
+from ...shapes import SHAPES
+from ..worker import CheckTask, Result, task
+from .comparisons import judge_logprob_gap
 from .defaults import default_options
 from .dummy_engine import sizes
-from .engine import judge_gap
-from .measuring import capability
-from .worker import CheckTask, Result, task
+from .measuring import capability, is_ampere_or_later, random_prompts
 
 _NUM_LAYERS = 2  # more would only take longer to compile
 _NEW_TOKENS = 4
-# The step is as long as would raise the mean log-probability by the first of these, if the gradient stayed the same.
-# A wrong gradient, or an engine that kept its old weights, falls short of the second.
-_WANTED_GAIN = 1.0
-_LEAST_GAIN = 0.3
+_WANTED_GAIN = 1.0  # what the step would add to the mean log-probability, if the gradient stayed the same
+_LEAST_GAIN = 0.3  # a wrong gradient, or an engine that kept its old weights, gains less
 
 
 def train(model: str) -> Iterator[CheckTask]:
@@ -36,9 +34,8 @@ def train(model: str) -> Iterator[CheckTask]:
 
 
 def training_round(llm: LLM) -> Result:
-    """Samples, sleeps, takes a step up the gradient and wakes. The engine must agree with the trainer on both sides."""
-    size = sizes()
-    prompts = np.random.default_rng(0).integers(256, size=(2, size.prompt_len - _NEW_TOKENS))
+    """Samples, sleeps, takes a step up the gradient and wakes. Engine and trainer must agree before and after."""
+    prompts = random_prompts(2, sizes().prompt_len - _NEW_TOKENS)
     params = SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, ignore_eos=True)
     outputs = [result.outputs[0].token_ids for result in llm.generate(prompts, params, use_tqdm=False)]
     ids = np.concatenate([prompts, outputs], axis=1).astype(np.int32)
@@ -59,10 +56,10 @@ def training_round(llm: LLM) -> Result:
     uses_cudnn = "cudnn$fmha" in (step.as_text() or "")
     figures = {"step_ms": 1e3 * seconds, "logprob_gain": gain, "attention": "cudnn" if uses_cudnn else "blockwise"}
     gaps = np.abs([engine_before - trainer_before, engine_after - trainer_after])
-    figures |= judge_gap(float(gaps.max()))
+    figures |= judge_logprob_gap(float(gaps.max()))
     if not gain > _LEAST_GAIN:
         figures["error"] = f"the step raised the log-probabilities by only {gain:.3g}"
-    if float(capability() or 0) >= 8 and not uses_cudnn:
+    if is_ampere_or_later() and not uses_cudnn:
         figures["error"] = "the trainer's attention is not cuDNN's"
     return figures
 
@@ -73,10 +70,10 @@ def _train_in_memory(model: str) -> Result:
 
 
 def _random_model(model: str) -> Model:
-    """Starts JAX with its own share of the card, as a user's model does before any engine is built."""
+    """Builds a model before any engine, as a user does, so that JAX starts with its own default memory fraction."""
     device = jax.local_devices()[0]
     raw_config = SHAPES[model] | {"num_hidden_layers": _NUM_LAYERS}
-    dtype = "bfloat16" if float(capability() or 8) >= 8 else "float16"
+    dtype = "bfloat16" if is_ampere_or_later() or not capability() else "float16"
     family, config = resolve_model(raw_config, dtype, on_gpu=device.platform == "gpu")
     shapes = abstract_model(config, family)
     weights = random_weights(WeightLayout(shapes, device), family, seed=0, progress=False)

@@ -1,38 +1,26 @@
-"""Runs the whole engine on random weights."""
+"""Checks a whole engine on random weights against plain XLA, and times its steps."""
 
 import dataclasses
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from ...attention.paged.selection import configure
-from ...engine.client import generate
-from ...engine.outputs.results import RequestOutput
-from ...engine.params import SamplingParams
-from ...entrypoints.assembly import Engine
-from ...runner.step.cache_groups import CacheGroups
-from ...runner.step.spec import ProgramSpec
-from ..inspect.inspection import decode_step_bytes
-from ..shapes import SHAPES
-from .dummy_engine import (
-    batching_engine,
-    decode_timer,
-    engine_loop,
-    seconds_per_step,
-    single_request_engine,
-    sizes,
-    steady_steps,
-)
-from .graph_log import graph_figures, native_log
-from .measuring import capability
-from .parts import LAYER_VARIANTS
-from .worker import CheckTask, Result, Timer, task
-
-# Of a log-probability, between two ways of rounding in bfloat16. Random weights spread them about 0.6 either way.
-_TOLERANCE = 0.15
+from ....attention.paged.selection import configure
+from ....engine.client import generate
+from ....engine.outputs.results import RequestOutput
+from ....engine.params import SamplingParams
+from ....entrypoints.assembly import Engine
+from ....runner.step.cache_groups import CacheGroups
+from ....runner.step.spec import ProgramSpec
+from ...inspect.inspection import decode_step_bytes
+from ...shapes import SHAPES
+from ..worker import CheckTask, Result, Timer, task
+from . import LAYER_VARIANTS
+from .comparisons import judge_logprob_gap
+from .dummy_engine import batching_engine, decode_timer, engine_loop, single_request_engine, sizes, time_steps
+from .measuring import capability, random_prompts, seconds_of
 
 
 def compare(model: str) -> Iterator[CheckTask]:
@@ -47,13 +35,6 @@ def time_model(model: str) -> Iterator[CheckTask]:
         prompt_len = size.mixed_tokens - num_decodes
         name = f"{model}, a prompt of {prompt_len} beside {num_decodes} decodes"
         yield task(name, _time_mixed_step, engine, num_decodes, prompt_len)
-
-
-def count_graph_updates(model: str) -> Iterator[CheckTask]:
-    """It needs a process that logs them, which slows steps down."""
-    engine = batching_engine(model)
-    for batch in (1, sizes().batch):
-        yield task(f"{model}, decode at batch {batch}", _count_graph_updates, engine, batch)
 
 
 def try_layers(model: str, variant: str) -> Iterator[CheckTask]:
@@ -84,14 +65,12 @@ def _time_model(engine: Engine) -> Timer:
     size = sizes()
     plan = engine.runner.plan
     time_alone, time_batch = decode_timer(engine, 1), decode_timer(engine, size.batch)
-    _generate(engine, size.batch, 1)
+    _generate(engine, size.batch, 1)  # compiles
 
     def timer() -> Result:
         alone, batched = time_alone(), time_batch()
-        start = time.perf_counter()
-        _generate(engine, size.batch, 1)
         return {
-            "prefill_tokens_per_s": size.batch * size.prompt_len / (time.perf_counter() - start),
+            "prefill_tokens_per_s": size.batch * size.prompt_len / seconds_of(_generate, engine, size.batch, 1),
             "backend": plan.spec.groups.backend,
             "step_ms_at_batch_1": 1e3 * alone,
             "gb_per_s_at_batch_1": decode_step_bytes(plan.shapes) / alone / 1e9,
@@ -102,12 +81,11 @@ def _time_model(engine: Engine) -> Timer:
 
 
 def _time_mixed_step(engine: Engine, num_decodes: int, prompt_len: int) -> Timer:
-    """The result has the counts of the steps that the scheduler really made."""
+    """Times a step with a prompt in it. The counts in the result are those that the scheduler really made."""
 
     def timer() -> Result:
-        steps = steady_steps(engine_loop(engine), num_decodes, sizes().prompt_len, prompt_len)
-        with steps as step, engine.core.logging_steps() as records:
-            seconds = seconds_per_step(step, sizes().mixed_steps)
+        loop = engine_loop(engine)
+        seconds, records = time_steps(loop, num_decodes, sizes().prompt_len, prompt_len, engine.core.logging_steps)
         last = records[-1]
         bucket = engine.runner.dispatcher.dispatch([last.num_actual_tokens], has_prefill=True).bucket
         return {
@@ -118,19 +96,6 @@ def _time_mixed_step(engine: Engine, num_decodes: int, prompt_len: int) -> Timer
             "num_input_tokens": last.num_input_tokens,
             "num_padded_reqs": bucket.num_reqs,
         }
-
-    timer()  # compiles
-    return timer
-
-
-def _count_graph_updates(engine: Engine, batch: int) -> Timer:
-    size = sizes()
-
-    def timer() -> Result:
-        with steady_steps(engine_loop(engine), batch, size.prompt_len) as step, native_log() as lines:
-            for _ in range(size.steps):
-                step()
-        return graph_figures("\n".join(lines), size.steps)
 
     timer()  # compiles
     return timer
@@ -162,14 +127,10 @@ def _verify(engine: Engine) -> Result:
     rescored = (scored.prompt_logprobs or [])[len(prompt) :]
     steps = zip(output.token_ids, output.logprobs or (), rescored, strict=True)
     gap = float(np.max([abs(ours[token].logprob - (theirs or {})[token].logprob) for token, ours, theirs in steps]))
-    return judge_gap(gap)
-
-
-def judge_gap(gap: float) -> Result:
-    return {"logprob_gap": gap} if gap < _TOLERANCE else {"error": f"log-probabilities differ by {gap:.3g}"}
+    return judge_logprob_gap(gap)
 
 
 def _generate(engine: Engine, batch: int, tokens: int, logprobs: int | None = None) -> list[RequestOutput]:
-    ids = np.random.default_rng(0).integers(256, size=(batch, sizes().prompt_len))
+    ids = random_prompts(batch, sizes().prompt_len)
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=logprobs)
     return generate(engine.core, engine.input_processor.process(ids, params), label=None)

@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...attention import AttentionConfig, AttentionMetadata, build_metadata
-from ...attention.paged.selection import configure
-from ...config.engine import EngineConfig
-from ...models.loading.weights import abstract_model
-from ...models.registry import resolve_model
-from ...runner.plan import RunnerPlan, sketch_plan
-from ..shapes import SHAPES
+from ....attention import AttentionConfig, AttentionMetadata, build_metadata
+from ....attention.paged.selection import configure
+from ....config.engine import EngineConfig
+from ....models.loading.weights import abstract_model
+from ....models.registry import resolve_model
+from ....runner.plan import RunnerPlan, sketch_plan
+from ...shapes import SHAPES
 
 
 class Batch(NamedTuple):
-    contexts: tuple[int, ...]  # of the requests that decode
-    prompt_len: int  # of the one that prefills; 0 if none does
+    contexts: tuple[int, ...]  # the lengths of the requests that decode
+    prompt_len: int  # of the request that prefills; 0 if none does
     num_layers: int  # a program runs this many, each on its own pages, so that none is found in the L2 cache
 
     @property
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
         return [self.prompt_len] if self.prompt_len else []
 
     def num_pages(self, page_size: int) -> int:
-        """Of one layer."""
+        """Returns the number of pages of one layer."""
         return sum(math.ceil(length / page_size) for length in self.seq_lens)
 
     def shuffled_pages(self, page_size: int) -> list[list[int]]:
@@ -67,14 +67,14 @@ def timed_heads(capability: str | None) -> AttentionConfig:
 
 
 def even_batches(capability: str | None) -> list[Batch]:
-    """Those that dense attention can run too. The first decodes, and the second prefills."""
+    """Returns the batches that dense attention can run too. The first decodes, and the second prefills."""
     if capability:
         return [Batch((4096,) * 32, 0, num_layers=8), Batch((), 8192, num_layers=2), Batch((32768,), 0, num_layers=16)]
     return [Batch((64, 64), 0, num_layers=2), Batch((), 32, num_layers=1)]
 
 
 def uneven_batches(capability: str | None) -> list[Batch]:
-    """Those that leave much of their bucket empty, or that don't divide evenly among a GPU's SMs."""
+    """Returns batches that leave much of their bucket empty, or that don't divide evenly among a GPU's SMs."""
     if capability:
         return [
             Batch((), 512, num_layers=16),
@@ -86,7 +86,7 @@ def uneven_batches(capability: str | None) -> list[Batch]:
 
 
 def padded_metadata(batch: Batch, capability: str | None) -> AttentionMetadata:
-    """On shuffled pages."""
+    """Returns the batch's metadata on shuffled pages, padded to its bucket."""
     plan = _default_plan(capability)
     limits = plan.limits
     bucket = plan.dispatcher.dispatch(batch.query_lens, has_prefill=batch.prompt_len > 0).bucket
@@ -110,7 +110,7 @@ def padded_metadata(batch: Batch, capability: str | None) -> AttentionMetadata:
 
 @functools.cache
 def _default_plan(capability: str | None) -> RunnerPlan:
-    """On a CPU, that of an interpreted backend, whose limits are small."""
+    """Returns a default engine's plan. On a CPU it is that of an interpreted backend, whose limits are small."""
     family, config = resolve_model(SHAPES["Llama-3.1-8B" if capability else "tiny"], "bfloat16", on_gpu=True)
     backend = "xla" if capability else "triton"
     return sketch_plan(

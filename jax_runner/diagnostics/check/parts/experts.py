@@ -1,7 +1,7 @@
 """Checks the experts' grouped product against the reference, and times it at Qwen3-30B-A3B's sizes."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,17 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...attention.paged.suite import HUGE_POOL
-from ...models.matmul import ExpertShape, ExpertWeights, MatmulBackend, apply_experts, untried_matmul_backend
-from ...models.matmul.backend import BACKENDS
-from ...models.matmul.reference import dense_experts
-from ...models.matmul.samples import ExpertSample, mismatch, swiglu
-from ...models.matmul.selection import objection_to, select_matmul_backend
-from ...models.matmul.suite import EXPERT_CASES
-from .measuring import capability, sample_of, seeded, timer_of
-from .worker import CheckTask, Result, Timer, task
+from ....models.matmul import ExpertShape, ExpertWeights, MatmulBackend, apply_experts, untried_matmul_backend
+from ....models.matmul.samples import swiglu
+from ....models.matmul.suite import EXPERT_CASES
+from ..worker import CheckTask, Timer, task
+from .comparisons import MATMUL, large_offset, matmul_backends, matmul_trial
+from .measuring import capability, kernel_timer, seeded
 
 _LEAST_PADDED = 8  # the smallest bucket on a GPU
+_DECODE_CASE = {"decode": EXPERT_CASES["decode"]}
 
 
 class ExpertWorkload(NamedTuple):
@@ -32,7 +30,7 @@ class ExpertWorkload(NamedTuple):
 
     @property
     def cases(self) -> dict[str, int]:
-        """The number of tokens in each timed batch, by its name."""
+        """Maps each timed batch's name to its number of tokens."""
         sizes = {"decode": self.decode_sizes, "prefill": self.prefill_sizes}
         return {f"{kind} of {size}": size for kind in sizes for size in sizes[kind]}
 
@@ -50,39 +48,23 @@ def expert_workload(capability: str | None) -> ExpertWorkload:
     return _ON_GPU if capability else _ON_CPU
 
 
-def compare(name: str) -> Iterator[CheckTask]:
-    for backend in _backends([name]):
-        for case in EXPERT_CASES if capability() else ["decode"]:
-            yield task(f"{name}, {case}", _compare, backend, EXPERT_CASES[case], 0)
+def compare(backend: str) -> Iterator[CheckTask]:
+    return MATMUL.tasks([backend], EXPERT_CASES if capability() else _DECODE_CASE)
 
 
 def compare_in_a_large_stack() -> Iterator[CheckTask]:
-    elements = HUGE_POOL if capability() else 1
-    for backend in _backends():
-        yield task(f"{backend.name}, past element {elements}", _compare, backend, EXPERT_CASES["decode"], elements)
-    # The trial at start-up runs at the timed sizes, and a warning of its failure fails the part.
-    yield CheckTask("trial", lambda: {"backend": select_matmul_backend(expert_workload(capability()).shape).name})
+    shape = expert_workload(capability()).shape
+    yield from MATMUL.tasks(matmul_backends(shape), _DECODE_CASE, "{backend}, past element {offset}", large_offset())
+    yield task("trial", matmul_trial, shape)
 
 
 def time_experts() -> Iterator[CheckTask]:
     workload = expert_workload(capability())
-    for backend in _backends():
-        if backend.name != "xla":  # it waits for the host at every tile
+    for name in matmul_backends(workload.shape):
+        if name != "xla":  # it waits for the host at every tile
+            backend = untried_matmul_backend(workload.shape, name, capability())
             for case, num_tokens in workload.cases.items():
-                yield task(f"{backend.name}, {case}", _time_layer, backend, workload, case, num_tokens)
-
-
-def _backends(names: Sequence[str] | None = None) -> list[MatmulBackend]:
-    """Returns those of the named backends that this device takes. A CPU's default is the quicker to interpret."""
-    shape = expert_workload(capability()).shape
-    names = names or (BACKENDS if capability() else ["triton"])
-    usable = [name for name in names if not objection_to(shape, name, capability())]
-    return [untried_matmul_backend(shape, name, capability()) for name in usable]
-
-
-def _compare(backend: MatmulBackend, sample: ExpertSample, least_elements: int) -> Result:
-    found = sample.run(backend, least_elements=least_elements)
-    return {"error": mismatch(found, dense_experts(sample), sample.shape.dtype)}
+                yield task(f"{name}, {case}", _time_layer, backend, workload, case, num_tokens)
 
 
 def _time_layer(backend: MatmulBackend, workload: ExpertWorkload, case: str, num_tokens: int) -> Timer:
@@ -98,24 +80,17 @@ def _time_layer(backend: MatmulBackend, workload: ExpertWorkload, case: str, num
         down = seeded(2, num_stacked, shape.hidden_size, shape.intermediate_size, scale=shape.intermediate_size**-0.5)
         routing_weights = jnp.full(expert_ids.shape[1:], 1 / workload.top_k, jnp.float32)
         weights = ExpertWeights(up, down, None, None, shape.num_experts)
-        return (
-            seeded(0, expert_ids.shape[1], shape.hidden_size),
-            jax.device_put(list(expert_ids)),
-            routing_weights,
-            weights,
-        )
+        hidden = seeded(0, expert_ids.shape[1], shape.hidden_size)
+        return hidden, jax.device_put(list(expert_ids)), routing_weights, weights
 
-    def figures(program_seconds: float, outputs: list[jax.Array]) -> Result:
-        seconds = program_seconds / workload.num_calls
-        if num_tokens in workload.decode_sizes:  # each chosen expert's weights count once
-            num_chosen = float(np.mean([len(np.unique(ids)) for ids in choices]))
-            rate = {"gb_per_s": num_chosen * expert_size * jnp.dtype(shape.dtype).itemsize / seconds / 1e9}
-        else:  # only real rows count
-            rate = {"tflop_per_s": 2 * num_tokens * workload.top_k * expert_size / seconds / 1e12}
-        sample = sample_of(np.asarray(outputs[0])[:num_tokens])
-        return {"ms": 1e3 * seconds, **rate, "case": f"experts, {case}", "sample": sample}
-
-    return timer_of(jax.jit(functools.partial(_run_layers, backend)), draw, figures)
+    work: dict[str, Any]
+    if num_tokens in workload.decode_sizes:  # each chosen expert's weights count once
+        num_chosen = float(np.mean([len(np.unique(ids)) for ids in choices]))
+        work = {"num_bytes": num_chosen * expert_size * jnp.dtype(shape.dtype).itemsize}
+    else:  # only real rows count
+        work = {"flops": 2 * num_tokens * workload.top_k * expert_size}
+    program = jax.jit(functools.partial(_run_layers, backend))
+    return kernel_timer(program, draw, workload.num_calls, **work, sampled_rows=num_tokens, case=f"experts, {case}")
 
 
 def _run_layers(

@@ -1,20 +1,20 @@
 """Times the programs that follow the model's: the head with each sampler, and the logprobs."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ...engine.params import SamplingParams
-from ...engine.records import SamplerKind
-from ...entrypoints.assembly import Engine
-from ...runner.step.forward import LastHiddenStates
-from ..shapes import SHAPES
+from ....engine.params import SamplingParams
+from ....engine.records import SamplerKind
+from ....entrypoints.assembly import Engine
+from ....runner.step.forward import LastHiddenStates
+from ...shapes import SHAPES
+from ..worker import CheckTask, Result, Timer, task
 from .dummy_engine import dummy_engine, engine_loop, num_pages
 from .measuring import capability, seconds_per_call
-from .worker import CheckTask, Result, Timer, task
 
 _SETTINGS: dict[SamplerKind, dict[str, Any]] = {
     SamplerKind.GREEDY: {"temperature": 0},
@@ -47,7 +47,7 @@ def time_samplers(model: str, has_processors: bool) -> Iterator[CheckTask]:
 
 @contextlib.contextmanager
 def _requests_in_every_slot(engine: Engine, sampler: SamplerKind, has_processors: bool) -> Iterator[LastHiddenStates]:
-    """Puts real settings on the device, and gives random hidden states to sample from."""
+    """Puts real settings on the device, and yields random hidden states to sample from."""
     runner = engine.runner
     loop = engine_loop(engine)
     num_slots = runner.limits.max_num_seqs
@@ -64,36 +64,30 @@ def _requests_in_every_slot(engine: Engine, sampler: SamplerKind, has_processors
         yield jax.device_put(last._replace(hidden=hidden, slots=slots), runner.placement.device)
     finally:
         loop.abort_request(request_ids)
-    loop.step()  # waits for the one in flight
+    loop.step()  # waits for the step in flight
 
 
-def _time_sampler(engine: Engine, rows: int, sampler: SamplerKind, has_processors: bool) -> Timer:
-    milliseconds = _sampling_timer(engine, rows, sampler, has_processors, wants_logprobs=False)
-    return lambda: {"ms": milliseconds()}
-
-
-def _time_logprobs(engine: Engine, rows: int) -> Timer:
-    """The program reads a sampler's logits, so its time is what it adds to the greedy one's."""
-    alone = _sampling_timer(engine, rows, SamplerKind.GREEDY, has_processors=False, wants_logprobs=False)
-    together = _sampling_timer(engine, rows, SamplerKind.GREEDY, has_processors=False, wants_logprobs=True)
+def _time_sampler(
+    engine: Engine, rows: int, sampler: SamplerKind, has_processors: bool, wants_logprobs: bool = False
+) -> Timer:
+    arguments = rows, sampler, has_processors, wants_logprobs
+    with _requests_in_every_slot(engine, sampler, has_processors) as last:
+        jax.block_until_ready(engine.runner.sample(last, *arguments))  # compiles
 
     def timer() -> Result:
-        with_greedy = together()
-        return {"ms": with_greedy - alone(), "ms_with_greedy": with_greedy}
+        with _requests_in_every_slot(engine, sampler, has_processors) as last:
+            return {"ms": 1e3 * seconds_per_call(engine.runner.sample, last, *arguments)}
 
     return timer
 
 
-def _sampling_timer(
-    engine: Engine, rows: int, sampler: SamplerKind, has_processors: bool, wants_logprobs: bool
-) -> Callable[[], float]:
-    """Compiles, and returns a function that measures milliseconds."""
-    arguments = rows, sampler, has_processors, wants_logprobs
-    with _requests_in_every_slot(engine, sampler, has_processors) as last:
-        jax.block_until_ready(engine.runner.sample(last, *arguments))
+def _time_logprobs(engine: Engine, rows: int) -> Timer:
+    """Times what the logprobs add to the greedy sampler, since their program reads a sampler's logits."""
+    alone = _time_sampler(engine, rows, SamplerKind.GREEDY, has_processors=False)
+    together = _time_sampler(engine, rows, SamplerKind.GREEDY, has_processors=False, wants_logprobs=True)
 
-    def milliseconds() -> float:
-        with _requests_in_every_slot(engine, sampler, has_processors) as last:
-            return 1e3 * seconds_per_call(engine.runner.sample, last, *arguments)
+    def timer() -> Result:
+        with_greedy = together()["ms"]
+        return {"ms": with_greedy - alone()["ms"], "ms_with_greedy": with_greedy}
 
-    return milliseconds
+    return timer

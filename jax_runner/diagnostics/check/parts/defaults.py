@@ -8,17 +8,18 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ...engine.params import SamplingParams
-from ...entrypoints.llm import LLM
-from .dummy_engine import DUMMY_OPTIONS, config_folder, num_pages, seconds_per_step, sizes, steady_steps
-from .engine import judge_gap
-from .worker import CheckTask, Result, task
+from ....engine.params import SamplingParams
+from ....entrypoints.llm import LLM
+from ..worker import CheckTask, Result, task
+from .comparisons import judge_logprob_gap
+from .dummy_engine import DUMMY_OPTIONS, config_folder, num_pages, sizes, time_steps
+from .measuring import random_prompts, seconds_of
 
 _TINY_OPTIONS = {"max_num_seqs": 2, "token_buckets": [2, 32]}  # the default programs take minutes on a small CPU
 
 
 def start_cold(model: str) -> Iterator[CheckTask]:
-    """It must come first in its process, with JAX_COMPILATION_CACHE_DIR naming an empty folder."""
+    """Times a start, steps and sleep. It must come first in its process, with an empty JAX_COMPILATION_CACHE_DIR."""
     started: list[LLM] = []
     yield task(start_case(model, "cold"), _start, model, "cold", started)
     for llm in started:
@@ -33,7 +34,7 @@ def start_cold(model: str) -> Iterator[CheckTask]:
 
 
 def start_warm(model: str) -> Iterator[CheckTask]:
-    """It must come first in its process, with the cache that `start_cold` filled."""
+    """Times a start from the cache that `start_cold` filled. It must come first in its process."""
     name = start_case(model, "warm")
     if _filled_cache_marker().exists():
         yield task(name, _start, model, "warm", [])
@@ -58,7 +59,7 @@ def _filled_cache_marker() -> Path:
 
 
 def _start(model: str, kind: str, started: list[LLM]) -> Result:
-    """Times a start, through a first token, until every program has run. The engine joins `started`."""
+    """Times a start, through a first token, until every program has run. Adds the engine to `started`."""
     with config_folder(model) as folder:
         start = time.perf_counter()
         llm = LLM(folder, **DUMMY_OPTIONS, **default_options(model))
@@ -86,8 +87,7 @@ def _time_step(llm: LLM, case: str, num_decodes: int, prompt_len: int) -> Result
     needed = num_decodes * num_pages(size.long_context + size.max_tokens + num_decodes // 4) + 2 * num_pages(prompt_len)
     if needed > (num_blocks := llm.stats().num_blocks):
         return {"skipped": f"it needs {needed} blocks, and the cache has {num_blocks}"}
-    with steady_steps(llm.llm_engine, num_decodes, size.long_context, prompt_len) as step, llm.log_steps() as records:
-        seconds = seconds_per_step(step, size.steps if num_decodes else size.mixed_steps)
+    seconds, records = time_steps(llm.llm_engine, num_decodes, size.long_context, prompt_len, llm.log_steps)
     if (counts := {record.num_actual_tokens for record in records}) != {num_decodes + prompt_len}:
         return {"error": f"its steps had {sorted(counts)} tokens, and not {num_decodes + prompt_len}"}
     return {"ms": 1e3 * seconds, "case": case}
@@ -95,21 +95,17 @@ def _time_step(llm: LLM, case: str, num_decodes: int, prompt_len: int) -> Result
 
 def _sleep_and_wake(llm: LLM) -> Result:
     """Checks that sleep frees memory, and that the engine scores a prompt afterwards as it did before."""
-    prompts = np.random.default_rng(0).integers(256, size=(1, sizes().prompt_len))
+    prompts = random_prompts(1, sizes().prompt_len)
     [before] = llm.logprobs(prompts)
     awake_bytes = _array_bytes()
-    start = time.perf_counter()
-    llm.sleep()
-    slept = time.perf_counter()
+    sleep_seconds = seconds_of(llm.sleep)
     freed_bytes = awake_bytes - _array_bytes()
-    llm.wake_up()
-    jax.block_until_ready(jax.live_arrays())
-    woken = time.perf_counter()
+    wake_seconds = seconds_of(llm.wake_up) + seconds_of(jax.block_until_ready, jax.live_arrays())
     [after] = llm.logprobs(prompts)
     if freed_bytes <= 0:
         return {"error": "sleep freed no memory"}
-    figures = {"sleep_ms": 1e3 * (slept - start), "wake_ms": 1e3 * (woken - slept), "freed_gib": freed_bytes / 2**30}
-    return figures | judge_gap(float(np.abs(after - before).max()))
+    figures = {"sleep_ms": 1e3 * sleep_seconds, "wake_ms": 1e3 * wake_seconds, "freed_gib": freed_bytes / 2**30}
+    return figures | judge_logprob_gap(float(np.abs(after - before).max()))
 
 
 def _array_bytes() -> int:

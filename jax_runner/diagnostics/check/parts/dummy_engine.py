@@ -1,21 +1,20 @@
-"""Engines on random weights for `jax-runner check`, and steady runs of their steps."""
+"""Builds engines on random weights, and times their steps."""
 
 import contextlib
 import itertools
 import json
 import math
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...compilation.threads import compiler_threads
-from ...engine.llm_engine import LLMEngine
-from ...engine.params import SamplingParams
-from ...entrypoints.assembly import Engine, start_engine
-from ..shapes import SHAPES
-from .measuring import capability
+from ....compilation.threads import compiler_threads
+from ....engine.llm_engine import LLMEngine
+from ....engine.params import SamplingParams
+from ....entrypoints.assembly import Engine, start_engine
+from ...shapes import SHAPES
+from .measuring import capability, seconds_of
 
 _PAGE_SIZE = 16
 _SETTLING_STEPS = 8  # in which programs compile, and their graphs are first recorded
@@ -51,7 +50,7 @@ def sizes() -> Sizes:
 
 @contextlib.contextmanager
 def config_folder(model: str) -> Iterator[str]:
-    """Gives a folder with nothing but the model's `config.json`."""
+    """Yields a folder with nothing but the model's `config.json`."""
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(SHAPES[model]))
         yield folder
@@ -65,7 +64,7 @@ def dummy_engine(model: str, **options: Any) -> Engine:
 
 
 def batching_engine(model: str) -> Engine:
-    """With the default `max_num_seqs`, to which mixed steps are padded. Buckets are few, since compiling is slow."""
+    """Builds an engine with the default `max_num_seqs`, to which mixed steps are padded, and few buckets to compile."""
     size = sizes()
     decode_len = size.prompt_len + size.max_tokens
     max_model_len = max(decode_len, size.mixed_tokens + 1)
@@ -94,12 +93,20 @@ def engine_loop(engine: Engine) -> LLMEngine:
     return LLMEngine(engine.core, engine.input_processor, engine.model_config)
 
 
-@contextlib.contextmanager
-def steady_steps(loop: LLMEngine, num_decodes: int, context: int, prompt_len: int = 0) -> Iterator[Callable[[], None]]:
-    """Gives a function that runs one more step of so many decodes, beside a new prompt unless its length is 0.
+def time_steps(
+    loop: LLMEngine,
+    num_decodes: int,
+    context: int,
+    prompt_len: int = 0,
+    log: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    num_steps: int | None = None,
+) -> tuple[float, Any]:
+    """Returns the seconds of a step, with the host's work, and what `log` collected during the timed steps.
 
-    The requests that decode have prompts of `context` tokens, which are computed first.
+    Each step has `num_decodes` decodes, whose prompts of `context` tokens are computed first, beside a new prompt
+    unless `prompt_len` is 0.
     """
+    num_steps = num_steps or (sizes().mixed_steps if prompt_len else sizes().steps)
     counter = itertools.count()
     request_ids: list[str] = []
 
@@ -109,10 +116,11 @@ def steady_steps(loop: LLMEngine, num_decodes: int, context: int, prompt_len: in
         params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
         loop.add_request(str(index), {"prompt_token_ids": [index] * length}, params)
 
-    def step() -> None:
-        if prompt_len:
-            add(prompt_len, max_tokens=1)
-        loop.step()
+    def run_steps(count: int) -> None:
+        for _ in range(count):
+            if prompt_len:
+                add(prompt_len, max_tokens=1)
+            loop.step()
 
     try:
         for _ in range(num_decodes):
@@ -120,32 +128,20 @@ def steady_steps(loop: LLMEngine, num_decodes: int, context: int, prompt_len: in
         prefilling = set(request_ids)
         while prefilling:
             prefilling -= {output.request_id for output in loop.step()}
-        for _ in range(_SETTLING_STEPS):
-            step()
-        yield step
+        run_steps(_SETTLING_STEPS)
+        with log() as logged:
+            seconds = seconds_of(run_steps, num_steps)  # one step is in flight at either end, so the two cancel
     finally:
         loop.abort_request(request_ids)
-    loop.step()  # waits for the one in flight
-
-
-def seconds_per_step(step: Callable[[], None], num_steps: int) -> float:
-    """Host work included. One step is in flight at either end, so that the two cancel."""
-    start = time.perf_counter()
-    for _ in range(num_steps):
-        step()
-    return (time.perf_counter() - start) / num_steps
+    loop.step()  # waits for the step in flight
+    return seconds / num_steps, logged
 
 
 def decode_timer(engine: Engine, batch: int, is_long: bool = False) -> Callable[[], float]:
     """Compiles the decode steps of a batch, and returns a function that measures the seconds of one."""
-    size = sizes()
-
-    def seconds(num_steps: int = size.steps) -> float:
-        with steady_steps(engine_loop(engine), batch, size.long_context if is_long else size.prompt_len) as step:
-            return seconds_per_step(step, num_steps)
-
-    seconds(num_steps=1)
-    return seconds
+    context = sizes().long_context if is_long else sizes().prompt_len
+    time_steps(engine_loop(engine), batch, context, num_steps=1)
+    return lambda: time_steps(engine_loop(engine), batch, context)[0]
 
 
 def num_pages(length: int) -> int:

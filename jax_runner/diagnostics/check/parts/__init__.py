@@ -1,13 +1,15 @@
-"""The parts of `jax-runner check`, as jobs. Their seconds and memory are estimates for an H100."""
+"""The parts of `jax-runner check`, as a list of jobs. Their seconds and memory are estimates for an H100.
+
+A job names a function in one of this folder's modules, which only the job's own process imports.
+"""
 
 import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ..shapes import QUANTIZATIONS
-from .graph_log import LOGGING_GRAPHS
-from .jobs import CheckJob
-from .worker import Result
+from ...shapes import QUANTIZATIONS
+from ..jobs import CheckJob
+from ..worker import Result
 
 ALL_PARTS = (
     "backends",
@@ -35,6 +37,8 @@ LAYER_VARIANTS: dict[str, dict[str, Any]] = {
 _ENGINE_GIB = {"Llama-3.1-8B": 20, "Llama-3.2-1B": 5, "tiny": 0}
 # For arrays of more than 2^31 elements. XLA's usual allocator would take twice their size, and keep it.
 _EXACT_ALLOCATOR = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+# XLA reads these once, as it is loaded.
+_LOGGING_GRAPHS = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "command_buffer_thunk=3"}
 _SUITE_SHARDS = 4
 
 
@@ -53,7 +57,7 @@ def _job(part: str, function: str, *arguments: Any, **needs: Any) -> CheckJob:
 
 
 def _comparisons(machine: Result) -> Iterator[CheckJob]:
-    """The order keeps all cores busy within an H100's memory."""
+    """Yields the jobs that check results, in an order that keeps all cores busy within an H100's memory."""
     on_gpu = machine["platform"] == "gpu"
     model = machine["models"][0]
     num_shards = _SUITE_SHARDS if on_gpu else 1
@@ -97,14 +101,13 @@ def _timings(machine: Result) -> Iterator[CheckJob]:
         yield _job("quantized-steps", "quantized:time_step", large, form, gib=gib, turn_seconds=3)
     for has_processors in (False, True):
         yield _job("samplers", "samplers:time_samplers", large, has_processors, gib=6, turn_seconds=5)
-    logging_graphs = {"gib": small_gib, "turn_seconds": 4, "variables": LOGGING_GRAPHS}
-    yield _job("graphs", "engine:count_graph_updates", small, **logging_graphs)
+    yield _job("graphs", "graphs:count_graph_updates", small, gib=small_gib, turn_seconds=4, variables=_LOGGING_GRAPHS)
     for variant in LAYER_VARIANTS:
         yield _job("layers", "engine:try_layers", small, variant, gib=small_gib, turn_seconds=2)
     for kind in ("decode", "prefill"):
         yield _job("tiles", "attention:try_tiles", kind, turn_seconds=4)
     yield _job("engine", "defaults:start_cold", large, turn_seconds=140, is_exclusive=True)
     yield _job("engine", "defaults:start_warm", large, turn_seconds=35, is_exclusive=True)
-    # It comes last, since a collective that hangs may leave the cards unusable.
+    # Collectives come last, since one that hangs may leave the cards unusable.
     needs = {"turn_seconds": 90, "is_exclusive": True} if machine["num_devices"] > 1 else {}
     yield _job("collectives", "engine:try_collectives", large, **needs)

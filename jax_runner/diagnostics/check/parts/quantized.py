@@ -8,14 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...attention.paged.suite import HUGE_POOL
-from ...models.layers.linear import matmul
-from ...models.matmul import LinearShape, MatmulBackend, apply_linear, untried_matmul_backend
-from ...models.matmul.backend import BACKENDS
-from ...models.matmul.reference import verify
-from ...models.matmul.samples import ExpertSample, LinearSample, draw_quantized
-from ...models.matmul.selection import objection_to, select_matmul_backend
-from ...models.matmul.suite import (
+from ....models.layers.linear import matmul
+from ....models.matmul import LinearShape, MatmulBackend, apply_linear, untried_matmul_backend
+from ....models.matmul.samples import draw_quantized
+from ....models.matmul.suite import (
     FP8_BY_BLOCK,
     FP8_BY_CHANNEL,
     INT4,
@@ -24,13 +20,14 @@ from ...models.matmul.suite import (
     MXFP4,
     QUANTIZED_EXPERT_CASES,
 )
-from ...models.quantization.array import FP8, QuantizedArray
-from ...models.quantization.scheme import QuantScheme
-from ...runner.memory.work_space import total_bytes
-from ..shapes import QUANTIZATIONS
+from ....models.quantization.array import FP8, QuantizedArray
+from ....models.quantization.scheme import QuantScheme
+from ....runner.memory.work_space import total_bytes
+from ...shapes import QUANTIZATIONS
+from ..worker import CheckTask, Result, Timer, task
+from .comparisons import MATMUL, large_offset, matmul_backends, matmul_trial
 from .dummy_engine import decode_timer, single_request_engine
-from .measuring import capability, sample_of, seeded, timer_of
-from .worker import CheckTask, Result, Timer, task
+from .measuring import capability, kernel_timer, seeded
 
 FORMS = (FP8_BY_CHANNEL, INT4, FP8_BY_BLOCK, INT4_WITH_ZEROS, MXFP4)
 
@@ -53,19 +50,15 @@ def layer_case(form: object, num_tokens: int) -> str:
     return f"{form}, {num_tokens} tokens"
 
 
-def compare(name: str) -> Iterator[CheckTask]:
-    for case in _CASES if capability() else ["int4 prefill"]:
-        if not objection_to(_CASES[case].shape, name, capability()):
-            yield task(f"{name}, {case}", _compare, name, _CASES[case], 0)
+def compare(backend: str) -> Iterator[CheckTask]:
+    return MATMUL.tasks([backend], _CASES if capability() else {"int4 prefill": _CASES["int4 prefill"]})
 
 
 def compare_in_a_large_stack() -> Iterator[CheckTask]:
-    name = _preferred_backend()
-    elements = HUGE_POOL if capability() else 1
-    for case in (f"{kind} decode" for kind in ("fp8", "int4", "fp4")):
-        yield task(f"{name}, {case}, past element {elements}", _compare, name, _CASES[case], elements)
+    cases = {name: _CASES[name] for name in ("fp8 decode", "int4 decode", "fp4 decode")}
+    yield from MATMUL.tasks([_preferred_backend()], cases, "{backend}, {case}, past element {offset}", large_offset())
     for scheme in FORMS:
-        yield task(f"trial of {scheme}", _try, LinearShape(*layer_workload(capability()).matrices[-1], scheme))
+        yield task(f"trial of {scheme}", matmul_trial, LinearShape(*layer_workload(capability()).matrices[-1], scheme))
 
 
 def time_forms(num_tokens: int) -> Iterator[CheckTask]:
@@ -82,24 +75,13 @@ def time_step(model: str, form: str | None) -> Iterator[CheckTask]:
 
 
 def _preferred_backend() -> str:
-    names = BACKENDS if capability() else ["triton"]  # the quicker to interpret
-    return next(name for name in names if not objection_to(LinearShape(128, 128, INT4), name, capability()))
-
-
-def _try(shape: LinearShape) -> Result:
-    """Runs the trial of start-up at a timed size. A warning of its failure fails the part."""
-    return {"backend": select_matmul_backend(shape).name}
-
-
-def _compare(name: str, sample: ExpertSample | LinearSample, least_elements: int) -> Result:
-    backend = untried_matmul_backend(sample.shape, name, capability())
-    return {"error": verify(sample.run(backend, least_elements=least_elements), sample, backend)}
+    return matmul_backends(LinearShape(128, 128, INT4))[0]
 
 
 def _time_step(model: str, form: str | None) -> Timer:
     overrides = {"quantization_config": form and QUANTIZATIONS[form]}
     engine = single_request_engine(model, dtype="bfloat16", hf_overrides=overrides)
-    labels = {}
+    labels: Result = {}
     if form:
         names = {backend.name for _, backend in engine.runner.plan.spec.backends if isinstance(backend, MatmulBackend)}
         labels = {"case": f"{model} in {form}", "baseline": f"{model} in bfloat16", "backend": "+".join(sorted(names))}
@@ -109,10 +91,10 @@ def _time_step(model: str, form: str | None) -> Timer:
 
 def _time_plain(workload: LayerWorkload, num_tokens: int) -> Timer:
     def draw() -> list[list[jax.Array]]:
-        def layer() -> list[jax.Array]:
-            return [seeded(seed, *shape, scale=shape[1] ** -0.5) for seed, shape in enumerate(workload.matrices, 1)]
-
-        return [layer() for _ in range(workload.num_layers)]
+        return [
+            [seeded(seed, *shape, scale=shape[1] ** -0.5) for seed, shape in enumerate(workload.matrices, 1)]
+            for _ in range(workload.num_layers)
+        ]
 
     def multiply(hidden: jax.Array, layers: list[list[jax.Array]], layer: int, index: int) -> jax.Array:
         return matmul(hidden, layers[layer][index], hidden.dtype)
@@ -130,7 +112,7 @@ def _time_quantized(name: str, scheme: QuantScheme, workload: LayerWorkload, num
             return jax.device_put(
                 draw_quantized(np.random.default_rng(seed), shape, np.ones(workload.num_layers, bool))
             )
-        # PyTorch has this form too, so its weights are some that a peer can draw.
+        # PyTorch has this form too, so these weights are drawn in a way that a peer can repeat.
         values = seeded(seed, workload.num_layers, shape.out_size, shape.in_size, dtype=FP8)
         scales = jnp.full((workload.num_layers, 1, shape.out_size), shape.in_size**-0.5, jnp.float32)
         return QuantizedArray(values, scales, None, scheme)
@@ -152,8 +134,8 @@ def _time_layers(
     labels: Result,
     compiler_options: dict[str, Any],
 ) -> Timer:
-    """The time is one layer's, and the rate counts weights and scales."""
-    weight_bytes = total_bytes(jax.eval_shape(draw_weights))
+    """Times a stack of layers. The rate counts the bytes of weights and scales."""
+    layer_bytes = total_bytes(jax.eval_shape(draw_weights)) / workload.num_layers
 
     def run(hidden: jax.Array, weights: Any) -> list[jax.Array]:
         """Returns the outputs of the first layer and of the last."""
@@ -164,9 +146,8 @@ def _time_layers(
             outputs.append(hidden)
         return [outputs[0], outputs[-1]]
 
-    def figures(seconds: float, outputs: list[jax.Array]) -> Result:
-        rates = {"ms": 1e3 * seconds / workload.num_layers, "gb_per_s": weight_bytes / seconds / 1e9}
-        return rates | labels | {"sample": sample_of(outputs[0])}
+    def draw() -> tuple[Any, ...]:
+        return seeded(0, num_tokens, workload.matrices[0][1]), draw_weights()
 
     program = jax.jit(run, compiler_options=compiler_options)
-    return timer_of(program, lambda: (seeded(0, num_tokens, workload.matrices[0][1]), draw_weights()), figures)
+    return kernel_timer(program, draw, workload.num_layers, num_bytes=layer_bytes, sampled_rows=num_tokens, **labels)

@@ -7,19 +7,18 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ...attention import AttentionConfig, PagedCache, plan_attention, select_backend
-from ...attention.paged.backend import BACKENDS, AttentionPlan, QueryBuffer, get_backend
-from ...attention.paged.fp8 import to_cache
-from ...attention.paged.reference import dense_attention
-from ...attention.paged.samples import TOLERANCES, disagreement
-from ...attention.paged.selection import configure, objection_to
-from ...attention.paged.suite import CASES, HUGE_POOL, Case
-from ...attention.paged.tiles import Tile
+from ....attention import AttentionConfig, PagedCache, plan_attention, select_backend
+from ....attention.paged.backend import AttentionPlan, QueryBuffer, get_backend
+from ....attention.paged.fp8 import to_cache
+from ....attention.paged.samples import TOLERANCES
+from ....attention.paged.selection import configure
+from ....attention.paged.suite import CASES
+from ....attention.paged.tiles import Tile
+from ..worker import CheckTask, Result, Timer, task
 from .batches import Batch, even_batches, padded_metadata, timed_heads, uneven_batches
-from .measuring import capability, compile_program, sample_of, seeded, timer_of
-from .worker import CheckTask, Result, Timer, task
+from .comparisons import ATTENTION, backends_or, large_offset
+from .measuring import Draw, capability, compile_program, is_ampere_or_later, kernel_timer, seeded
 
 _OTHER_TILES = {
     ("mosaic", "decode"): [Tile(128, 64, 3), Tile(128, 128, 2), Tile(128, 64, 4)],
@@ -33,16 +32,12 @@ def compare(backend: str, shard: int = 0, num_shards: int = 1) -> Iterator[Check
     names = list(CASES) if capability() else ["shared pages"]
     if not capability() and backend == "xla":  # the quickest
         names.append("head size 96, FP8")
-    for name in names[shard::num_shards]:
-        yield task(f"{backend}, {name}", _compare, backend, CASES[name], 0)
+    return ATTENTION.tasks([backend], {name: CASES[name] for name in names[shard::num_shards]})
 
 
 def compare_in_a_large_pool() -> Iterator[CheckTask]:
-    elements = HUGE_POOL if capability() else 1
-    for suffix, case in (("", CASES["shared pages"]), (", FP8", CASES["head size 96, FP8"])):
-        for backend in BACKENDS if capability() else ["xla"]:
-            if not objection_to(case.config, backend, capability()):
-                yield task(f"{backend}, past element {elements}{suffix}", _compare, backend, case, elements)
+    cases = {"": CASES["shared pages"], ", FP8": CASES["head size 96, FP8"]}
+    return ATTENTION.tasks(backends_or("xla"), cases, "{backend}, past element {offset}{case}", large_offset())
 
 
 def time_backend(backend: str) -> Iterator[CheckTask]:
@@ -57,8 +52,8 @@ def time_backend(backend: str) -> Iterator[CheckTask]:
 
 
 def time_dense() -> Iterator[CheckTask]:
-    """Times attention on a contiguous cache, which is easier than pages."""
-    has_cudnn = float(capability() or 0) >= 8
+    """Times JAX's own attention on a contiguous cache, which is easier work than a paged one."""
+    has_cudnn = is_ampere_or_later()
     implementation: Literal["cudnn", "xla"] = "cudnn" if has_cudnn else "xla"
     for batch in even_batches(capability()) if has_cudnn or not capability() else []:
         yield task(f"dense {implementation}, {batch}", _time_dense, implementation, batch)
@@ -80,7 +75,7 @@ def try_tiles(kind: str) -> Iterator[CheckTask]:
 
 
 def _if_it_fits(function: Callable[[], Any]) -> Callable[[], Any]:
-    """Skips a tile that this GPU has no room for, which shows as it compiles or as it is launched."""
+    """Wraps a task so that a tile with too much shared memory is skipped, whether it fails to compile or to launch."""
 
     def guarded() -> Any:
         try:
@@ -97,7 +92,8 @@ def _if_it_fits(function: Callable[[], Any]) -> Callable[[], Any]:
 def _try_tile(config: AttentionConfig, batch: Batch, expected: Callable[[], jax.Array], is_default: bool) -> Timer:
     timer = _time_kernels(config, batch, {"is_default": is_default})
     found = _one_layer(config, batch)
-    return lambda: timer() | _compare_tiles(found(), expected(), config.dtype)
+    error = {"error": "its results differ from the default tile's"}
+    return lambda: timer() | ({} if _rows_agree(found(), expected(), TOLERANCES[config.dtype]) else error)
 
 
 def _one_layer(config: AttentionConfig, batch: Batch) -> Callable[[], jax.Array]:
@@ -113,19 +109,8 @@ def _rows_agree(found: jax.Array, expected: jax.Array, tolerance: float) -> jax.
     return (errors <= tolerance * jnp.abs(expected).max(axis=-1)).all()
 
 
-def _compare_tiles(found: jax.Array, expected: jax.Array, dtype: str) -> Result:
-    agrees = _rows_agree(found, expected, TOLERANCES[dtype])
-    return {} if agrees else {"error": "its results differ from the default tile's"}
-
-
-def _compare(backend: str, case: Case, least_elements: int) -> Result:
-    sample = case.sample()
-    found = sample.run(case.config_for(backend, capability()), least_elements=least_elements)
-    return {"error": disagreement(found, dense_attention(sample), case.config.dtype)}
-
-
-def _attention(config: AttentionConfig, batch: Batch) -> tuple[Any, Callable[[], tuple[Any, ...]]]:
-    """Returns a program of the attention kernels that the batch's bucket launches, and what makes its arguments."""
+def _attention(config: AttentionConfig, batch: Batch) -> tuple[Any, Draw]:
+    """Returns a program of the kernels that the batch's bucket launches, and a function that makes its arguments."""
     plan = jax.jit(plan_attention, static_argnums=0)(config, padded_metadata(batch, capability()))
     pool = batch.num_layers * batch.num_pages(config.page_size), config.num_kv_heads, config.page_size, config.head_dim
 
@@ -138,7 +123,7 @@ def _attention(config: AttentionConfig, batch: Batch) -> tuple[Any, Callable[[],
 
 
 def _run_layers(config: AttentionConfig, queries: jax.Array, cache: PagedCache, plan: AttentionPlan) -> jax.Array:
-    """Each layer's results are the next one's queries."""
+    """Runs attention for all layers. Each layer's results are the next one's queries."""
     backend = get_backend(config.backend)
 
     @jax.jit  # so that all layers share one lowering
@@ -155,13 +140,15 @@ def _run_layers(config: AttentionConfig, queries: jax.Array, cache: PagedCache, 
 
 def _time_kernels(config: AttentionConfig, batch: Batch, labels: Result) -> Timer:
     metadata = padded_metadata(batch, capability())
-    padding = {"num_attn_tokens": metadata.num_tokens, "num_padded_reqs": metadata.num_reqs}
-
-    def figures(seconds: float, outputs: jax.Array) -> Result:
-        sample = sample_of(np.asarray(outputs)[: sum(batch.query_lens)])
-        return _rates(seconds, config, batch) | padding | labels | {"sample": sample}
-
-    return timer_of(*_attention(config, batch), figures)
+    return kernel_timer(
+        *_attention(config, batch),
+        batch.num_layers,
+        **_work(config, batch),
+        sampled_rows=sum(batch.query_lens),
+        num_attn_tokens=metadata.num_tokens,
+        num_padded_reqs=metadata.num_reqs,
+        **labels,
+    )
 
 
 def _time_dense(implementation: Literal["cudnn", "xla"], batch: Batch) -> Timer:
@@ -180,19 +167,15 @@ def _time_dense(implementation: Literal["cudnn", "xla"], batch: Batch) -> Timer:
         layers = [(seeded(1, *shape), seeded(2, *shape)) for _ in range(batch.num_layers)]
         return seeded(0, num_reqs, batch.query_lens[0], config.num_heads, config.head_dim), layers
 
-    labels = {"case": batch.case, "peer": f"dense {implementation}"}
-    return timer_of(run_layers, draw, lambda seconds, _: _rates(seconds, config, batch) | labels)
+    peer = f"dense {implementation}"
+    return kernel_timer(run_layers, draw, batch.num_layers, **_work(config, batch), case=batch.case, peer=peer)
 
 
-def _rates(program_seconds: float, config: AttentionConfig, batch: Batch) -> Result:
-    """Of one layer, counting real work only. A mixed batch has no one ceiling to be held against."""
-    seconds = program_seconds / batch.num_layers
-    if batch.kind == "mixed":
-        return {"ms": 1e3 * seconds}
+def _work(config: AttentionConfig, batch: Batch) -> dict[str, Any]:
+    """Returns one layer's bytes or FLOPs, without padding. A mixed batch has neither, since both bound it."""
     if batch.kind == "decode":
         token_bytes = 2 * config.num_kv_heads * config.head_dim * jnp.dtype(config.cache_dtype).itemsize
-        rate = sum(batch.contexts) * token_bytes / seconds / 1e9
-        return {"ms": 1e3 * seconds, "gb_per_s": rate}
-    # Two products, of two operations per term, over the causal half.
-    rate = 2 * batch.prompt_len**2 * config.num_heads * config.head_dim / seconds / 1e12
-    return {"ms": 1e3 * seconds, "tflop_per_s": rate}
+        return {"num_bytes": sum(batch.contexts) * token_bytes}
+    if batch.kind == "prefill":  # two products, of two operations per term, over the causal half
+        return {"flops": 2 * batch.prompt_len**2 * config.num_heads * config.head_dim}
+    return {}

@@ -1,4 +1,4 @@
-"""Reads from XLA's log how often CUDA graphs are launched and recorded again. It has no other way to tell."""
+"""Counts how often a step's CUDA graphs are launched and recorded again. XLA tells that only in its log."""
 
 import contextlib
 import os
@@ -6,8 +6,9 @@ import re
 import tempfile
 from collections.abc import Iterator
 
-# The environment of a process that logs them. XLA reads it once, as it is loaded.
-LOGGING_GRAPHS = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "command_buffer_thunk=3"}
+from ....entrypoints.assembly import Engine
+from ..worker import CheckTask, Result, Timer, task
+from .dummy_engine import batching_engine, engine_loop, sizes, time_steps
 
 # From xla/backends/gpu/runtime/command_buffer_thunk.cc. A graph is "Updated" when a buffer's address has moved, and
 # "Initialized" before every launch if one of its commands asks for that.
@@ -16,8 +17,24 @@ _RECORDING = re.compile(r"(?:Updated|Recorded|Initialized) command buffer(?: on 
 _STDERR = 2
 
 
+def count_graph_updates(model: str) -> Iterator[CheckTask]:
+    """Counts launches and updates. The job's environment must turn XLA's log on, which slows steps down."""
+    engine = batching_engine(model)
+    for batch in (1, sizes().batch):
+        yield task(f"{model}, decode at batch {batch}", _count, engine, batch)
+
+
+def _count(engine: Engine, batch: int) -> Timer:
+    def timer() -> Result:
+        _, lines = time_steps(engine_loop(engine), batch, sizes().prompt_len, log=native_log)
+        return graph_figures("\n".join(lines), sizes().steps)
+
+    timer()  # compiles
+    return timer
+
+
 def graph_figures(log: str, num_steps: int) -> dict[str, float | None]:
-    """For steps after the first few, in which any recording is a repeat. All None if the log shows no launch."""
+    """Reads the log of settled steps, in which any recording is a repeat. With no launch, all figures are None."""
     launches = len(_LAUNCH.findall(log))
     microseconds = [int(duration) for duration in _RECORDING.findall(log)]
     figures = {
@@ -30,7 +47,7 @@ def graph_figures(log: str, num_steps: int) -> dict[str, float | None]:
 
 @contextlib.contextmanager
 def native_log() -> Iterator[list[str]]:
-    """Diverts standard error, that of native code too. Its lines are in the list once the block has ended."""
+    """Diverts standard error, native code's too, and yields a list that has its lines once the block has ended."""
     lines: list[str] = []
     with tempfile.TemporaryFile() as file:
         original = os.dup(_STDERR)
