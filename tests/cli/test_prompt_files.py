@@ -145,6 +145,7 @@ def test_an_ambiguous_file_needs_a_format(read, name, content, cause):
         ("x.json", '["a"]\n["b"]', "line 2 .*more follows the array"),
         ("x.json", '["a", {"text": "b"}]', "item 2 .* has the keys"),
         ("x.json", "[" * 100_000, "not JSON"),
+        ("x.json", '["a",\n' + "1" * 5000 + "]", "line 2 .* not JSON .* digits"),
         ("x.json", '{"Prompt": "a", "PROMPT": "b"}', "two spellings"),
         ("x.jsonl", '{"messages": "hi"}', '"messages" of line 1 .* must be a list'),
         ("x.json", "[]", "no prompts"),
@@ -187,6 +188,12 @@ def test_whole_numbers_in_json_may_have_a_decimal_point(read):
     [entry, ids] = read("a.jsonl", json.dumps({"prompt": "a", "id": 1.0} | written) + "\n[5.0, 6.0]\n")
     assert repr(entry.sampling) == repr(written | {"max_tokens": 20, "seed": 1000, "stop_token_ids": [3]})
     assert repr((entry.extras, ids.prompt)) == repr(({"id": 1.0}, {"prompt_token_ids": [5, 6]}))
+
+
+def test_an_array_keeps_every_value_that_python_writes(read):
+    extras = {"gap": float("nan"), "least": float("-inf"), "id": 2**70, "score": 0.1, "cut": "\ud83d and \udc00"}
+    [entry] = read("a.json", json.dumps([{"prompt": "a"} | extras]))
+    assert repr(entry.extras) == repr(extras)
 
 
 def test_cells_become_settings(read):

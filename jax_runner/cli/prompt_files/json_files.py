@@ -44,14 +44,14 @@ def read_json_array(source: PromptSource) -> Iterator[Entry]:
 
 
 def is_part_of_a_prompt(item: Any) -> bool:
-    """Whether a list that starts with this is one prompt, of ids or of messages, and not a list of prompts."""
+    """Returns whether a list that starts with this item is one prompt, of ids or of messages, and not many prompts."""
     if isinstance(item, dict):
         return "role" in item and PROMPT_KEYS.isdisjoint(item)
     return isinstance(item, int)
 
 
 def array_items(source: PromptSource) -> Iterator[tuple[Any, int]]:
-    """Each item and its size. `json.load` would hold the whole file."""
+    """Yields each item of the array, and its number of characters. `json.load` would hold the whole file."""
     scanner = _JsonScanner(source)
     scanner.take("[")
     if scanner.peek() == "]":
@@ -65,7 +65,11 @@ def array_items(source: PromptSource) -> Iterator[tuple[Any, int]]:
 
 
 class _JsonScanner:
-    """Decodes values from a buffer that holds little more than one of them."""
+    """Decodes values with `json`, from a buffer that holds little more than one of them.
+
+    An array thus reads as JSON Lines do. ijson 3.6 would refuse the NaN that Python writes, turn half a surrogate pair
+    into another character, and crash on an integer of over 4,300 digits.
+    """
 
     def __init__(self, source: PromptSource) -> None:
         self._name = source.name
@@ -76,7 +80,7 @@ class _JsonScanner:
         self._first_line = 1  # of the buffer
 
     def peek(self) -> str:
-        """The next character that isn't white space; empty at the end."""
+        """Returns the next character that isn't white space, or "" at the end."""
         while not (found := _CONTENT.search(self._buffer, self._position)):
             self._position = len(self._buffer)
             if not self._read_more():
@@ -176,7 +180,7 @@ def _entry(source: PromptSource, number: int, name: str, size: int, value: Any) 
 
 
 def _with_our_names(source: PromptSource, name: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """Beside "Prompt", "Seed" is ours too. Beside "prompt", it may well be the user's own."""
+    """Respells keys such as "Seed" if the prompt's key needs it too. Beside "prompt", they may be the user's own."""
     respelled = [key for key in fields if key not in KNOWN_KEYS and field_name(key) in KNOWN_KEYS]
     if not respelled:
         return fields
