@@ -19,7 +19,7 @@ from typing import Any
 
 from engines import Jobs
 
-from jax_runner.cli.tables import table
+from jax_runner.cli.output import table
 from jax_runner.diagnostics.bench.workloads import WORKLOADS, Workload
 from jax_runner.models.checkpoint.checkpoint import Checkpoint
 
@@ -35,7 +35,7 @@ class Worker:
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def run(self, jobs: Jobs) -> dict[str, float] | None:
-        """None once it has failed."""
+        """Returns the engine's figures for these jobs, or None once it has failed."""
         assert self.process.stdin and self.process.stdout
         try:
             print(json.dumps(jobs), file=self.process.stdin, flush=True)

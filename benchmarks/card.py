@@ -18,7 +18,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # this checkout, whether or not one is installed
 
 from jax_runner.cli.check import failure_of, show_progress, time_limit, write_report
-from jax_runner.cli.tables import table
+from jax_runner.cli.output import table
 from jax_runner.diagnostics.check.jobs import CheckJob
 from jax_runner.diagnostics.check.parts import jobs_of
 from jax_runner.diagnostics.check.run import Report, run_jobs
@@ -72,7 +72,7 @@ def summary(report: Report) -> str:
         for figure in ("ms", "gb_per_s", "tflop_per_s")
         if f"target_{figure}" in result
     ]
-    races = [
+    peers = [
         [result["name"], *(_figure(result.get(name)) for name in ("ms", "our_ms", "our_speed", "distance"))]
         for _, result in results
         if "peer" in result
@@ -80,8 +80,8 @@ def summary(report: Report) -> str:
     sections = [report["label"]]
     if targets:
         sections.append(table([["ours", "figure", "measured", "target", "share of target"], *targets]))
-    if races:
-        sections.append(table([["peer", "its ms", "our ms", "our speed", "outputs' distance"], *races]))
+    if peers:
+        sections.append(table([["peer", "its ms", "our ms", "our speed", "outputs' distance"], *peers]))
     notes = [
         f"skipped: {part}: {result['name']}: {result['skipped']}" for part, result in results if "skipped" in result
     ]
@@ -95,7 +95,7 @@ def _figure(value: float | None) -> str:
 
 
 def _gist(error: str) -> str:
-    """The report has the whole of it."""
+    """Returns the start of an error, on one line. The report has all of it."""
     return " ".join(error.split())[:300]
 
 

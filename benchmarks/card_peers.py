@@ -31,7 +31,7 @@ class Peers(NamedTuple):
     scratch: Path
 
     def flashinfer(self) -> list[CheckJob]:
-        """Decode and prefill have a job each, so that nvcc builds their kernels side by side."""
+        """Returns a job for prefill and one for decode, so that nvcc builds their kernels side by side."""
         if not self._capability:
             return [_skipping("flashinfer", "it needs an NVIDIA GPU")]
         batches = even_batches(self._capability) + uneven_batches(self._capability)
@@ -51,7 +51,7 @@ class Peers(NamedTuple):
         return _if_installed(list(self._product_jobs()), self.torch_python, "torch")
 
     def transformers(self) -> list[CheckJob]:
-        """It leaves out the largest batch of a GPU, whose static cache would not fit beside the other jobs."""
+        """Returns a job for each batch but a GPU's largest, whose static cache would not fit beside the other jobs."""
         jobs = [
             CheckJob("transformers", "steps:time_transformers", [self._config_folder(), decode], gib, turn_seconds=15)
             for decode, gib in zip(self._decodes(), _TRANSFORMERS_GIB, strict=False)

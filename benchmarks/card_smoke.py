@@ -1,4 +1,4 @@
-"""Runs a share of the smoke tests as a job of card.py, with a result for each test as it ends."""
+"""Runs a shard of the smoke tests as a job of card.py, with a result for each test as it ends."""
 
 import os
 import queue
@@ -14,7 +14,7 @@ _TESTS = Path(__file__).parent.parent / "tests" / "entrypoints" / "test_gpu_smok
 
 
 class _Shard:
-    """A pytest plugin that keeps every so-manyth test, and queues their outcomes."""
+    """A pytest plugin that keeps one shard of the tests, and queues their outcomes."""
 
     def __init__(self, index: int, count: int) -> None:
         self.outcomes: queue.Queue[tuple[str, Result] | None] = queue.Queue()

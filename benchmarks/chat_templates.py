@@ -22,7 +22,7 @@ type Chat = tuple[list[dict[str, Any]], list[dict[str, Any]] | None]  # messages
 
 
 def agent_chat(num_rounds: int, num_tools: int) -> Chat:
-    """Each round has a question, a call, its result and an answer. A last question follows them."""
+    """Returns rounds of a question, a call, its result and an answer, and then a last question."""
     properties = {f"field_{index}": {"type": "string", "description": "A value to use"} for index in range(5)}
     function = {"description": TEXT, "parameters": {"type": "object", "properties": properties}}
     tools = [{"type": "function", "function": {"name": f"tool_{index}", **function}} for index in range(num_tools)]

@@ -12,7 +12,7 @@ from typing import Any
 from engine_costs import MODEL, in_turns
 
 from jax_runner import LLM, SamplingParams
-from jax_runner.cli.tables import table
+from jax_runner.cli.output import table
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _TEXT = (

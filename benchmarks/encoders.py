@@ -28,7 +28,7 @@ def clips(round_index: int, shortest: float) -> Jobs:
 
 
 def texts(round_index: int) -> Jobs:
-    """From 4 to 250 words, evenly spread over the logarithm."""
+    """Returns texts of 4 to 250 words, with lengths that are log-uniform."""
     rng = random.Random(round_index)
     lengths = [round(4 * (250 / 4) ** rng.random()) for _ in range(NUM_TEXTS)]
     return [(" ".join(rng.choices(SENTENCE.split(), k=length)), MINILM_DIMENSIONS) for length in lengths]

@@ -32,7 +32,7 @@ def engine(**options: Any) -> LLM:
 
 
 def small_engine(**options: Any) -> LLM:
-    """The real tokenizer, and little to compute."""
+    """Builds an engine with the real tokenizer, and little to compute."""
     sizes = {"hidden_size": 72, "intermediate_size": 64, "head_dim": 8, "num_hidden_layers": 2}
     return engine(load_format="dummy", hf_overrides=sizes | {"max_position_embeddings": _LONGEST}, **options)
 
@@ -47,7 +47,7 @@ def greedy(max_tokens: int, stop: str | None = None) -> SamplingParams:
 
 
 def in_turns(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Seconds, after a round that compiles."""
+    """Measures seconds, after a round that compiles."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(1 + rounds):
         for name, call in calls.items():
@@ -63,7 +63,7 @@ def step_and_wait(llm: LLM) -> None:
 
 
 def host() -> None:
-    """From the first decode step to the returned text, on the calling thread's own clock, which skips its waits.
+    """Times the host from the first decode step to the returned text, on the thread's clock, which skips its waits.
 
     On a CPU, the model's steps empty the caches that the host works from. So it is timed again with launches that
     hand back recorded tokens, as if the device were elsewhere. That leaves JAX's dispatch out.
@@ -140,7 +140,7 @@ def sizes() -> None:
 
 
 def lengths() -> None:
-    """Steps of 32 short requests, with the features that read a request's history."""
+    """Times steps of 32 short requests, with the features that read a request's history."""
     ngrams = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
     for name, options, penalty in (("penalties", {}, 1.1), ("n-gram drafts", ngrams, 1.0)):
         params = SamplingParams(temperature=0, max_tokens=1000, ignore_eos=True, repetition_penalty=penalty)
@@ -155,7 +155,7 @@ def lengths() -> None:
 
 
 def outputs() -> None:
-    """The host's time in `llm_engine.step`, for 256 requests whose prompts share their pages."""
+    """Measures the host's time in `llm_engine.step`, for 256 requests whose prompts share their pages."""
     figures = []
     for length in (32, 4096):
         with small_engine(max_num_seqs=256, max_model_len=8192, num_gpu_blocks_override=4096) as llm:

@@ -60,7 +60,7 @@ def load_transformers(options: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def transformers_generate(options: dict[str, Any]) -> Generate:
-    """One padded batch, which runs until its longest output ends."""
+    """Generates in one padded batch, which runs until its longest output ends."""
     model, tokenizer = load_transformers(options)
 
     def generate(jobs: Jobs) -> list[int]:
@@ -74,7 +74,7 @@ def transformers_generate(options: dict[str, Any]) -> Generate:
 
 
 def transformers_static(options: dict[str, Any]) -> Generate:
-    """One batch of equal lengths on random weights, with a static cache and decode steps under `torch.compile`."""
+    """Generates one batch of equal lengths on random weights, with a static cache and `torch.compile`."""
     import torch
     import transformers
 
@@ -130,7 +130,7 @@ def transformers_continuous(options: dict[str, Any]) -> Generate:
 
 
 def llama_cpp(options: dict[str, Any]) -> Generate:
-    """llama-batched-bench draws its own tokens, and times the model alone: no loading, sampling or text."""
+    """Runs llama-batched-bench, which draws its own tokens, and times the model without sampling or text."""
 
     def generate(jobs: Jobs) -> float:
         [(prompt_len, count)] = {(len(prompt), count) for prompt, count in jobs}
@@ -157,7 +157,7 @@ def llama_cpp(options: dict[str, Any]) -> Generate:
 
 
 def noise_clip(seed: int, seconds: float) -> Any:
-    """What a clip holds makes no difference to the work, since the number of tokens is given."""
+    """Makes a clip, whose content makes no difference to the work, since the number of tokens is given."""
     import numpy as np
 
     return np.random.default_rng(seed).uniform(-0.1, 0.1, int(seconds * _SAMPLE_RATE)).astype(np.float32)
@@ -181,7 +181,7 @@ def jax_runner_transcribe(options: dict[str, Any]) -> Generate:
 
 
 def transformers_transcribe(options: dict[str, Any]) -> Generate:
-    """One batch, which runs until its longest output ends."""
+    """Transcribes in one batch, which runs until its longest output ends."""
     import torch
     import transformers
 
@@ -210,7 +210,7 @@ def jax_runner_embed(options: dict[str, Any]) -> Generate:
 
 
 def sentence_transformers_embed(options: dict[str, Any]) -> Generate:
-    """It sorts the texts by length, and pads them in batches of 32."""
+    """Embeds with sentence-transformers, which sorts the texts by length and pads them in batches of 32."""
     import sentence_transformers
 
     model = sentence_transformers.SentenceTransformer(options["model"], model_kwargs={"dtype": options["dtype"]})

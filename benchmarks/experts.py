@@ -17,7 +17,7 @@ from engine_costs import MODEL, in_turns
 from safetensors.numpy import save_file
 
 from jax_runner import LLM, SamplingParams
-from jax_runner.cli.tables import table
+from jax_runner.cli.output import table
 from jax_runner.models.checkpoint.checkpoint import Checkpoint
 from jax_runner.models.loading.pieces import pieces_of
 from jax_runner.models.loading.weights import abstract_model

@@ -24,7 +24,7 @@ STEPS = 5
 
 
 def sample(llm: LLM, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Whole rows of ids, and the log-probabilities of their new tokens."""
+    """Returns whole rows of ids, and the log-probabilities of their new tokens."""
     params = SamplingParams(n=SAMPLES, seed=seed * SAMPLES, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0)
     [result] = llm.generate(PROMPT, params, use_tqdm=False)
     ids = [result.prompt_token_ids + output.token_ids for output in result.outputs]
@@ -36,7 +36,7 @@ def sample(llm: LLM, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def measure(learning_rate: float, forward_dtype: str) -> list[np.ndarray]:
-    """Each token's gap, before any step and after each."""
+    """Returns each token's gap, before any step and after each."""
     llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16", max_model_len=64, use_tqdm_on_load=False)
     graph, weights = nnx.split(llm.model)
     master = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)

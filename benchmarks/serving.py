@@ -20,7 +20,7 @@ from typing import Any
 from engine_costs import MODEL, greedy, in_turns, prompts
 
 from jax_runner import LLM
-from jax_runner.cli.tables import table
+from jax_runner.cli.output import table
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _KEY = "benchmark"
@@ -28,7 +28,7 @@ _KEY = "benchmark"
 
 @contextlib.contextmanager
 def serving(model: str, options: Mapping[str, Any]) -> Iterator[str]:
-    """Gives its URL."""
+    """Starts a server, and yields its URL."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     command = [sys.executable, "-m", "jax_runner", "serve", model, "--port=0", f"--api-key={_KEY}", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

@@ -40,13 +40,13 @@ def time_flashinfer(batches: list[dict[str, Any]]) -> Iterator[Task]:
 
 
 def time_sdpa(batches: list[dict[str, Any]]) -> Iterator[Task]:
-    """Each batch must be one prompt, or decodes of one length."""
+    """Times PyTorch's attention. Each batch must be one prompt, or decodes of one length."""
     for batch in (Batch(**fields) for fields in batches):
         yield timed("SDPA", batch.case, functools.partial(_dense, batch), batch.num_layers)
 
 
 def _paged(batch: Batch, num_layers: int) -> Program:
-    """Planning is not timed, as ours isn't. The first plan has nvcc build the kernels."""
+    """Builds FlashInfer's program. Planning is not timed, as ours isn't, and the first plan has nvcc build kernels."""
     import flashinfer
 
     def integers(values: Any) -> torch.Tensor:
@@ -74,7 +74,7 @@ def _paged(batch: Batch, num_layers: int) -> Program:
 
 
 def _dense(batch: Batch, num_layers: int) -> Program:
-    """The pages are gathered beforehand, so its cache is contiguous, which is easier."""
+    """Builds SDPA's program. The pages are gathered beforehand, so its cache is contiguous, which is easier."""
     table = torch.tensor(batch.pages, device=DEVICE)
 
     def gathered(pool: torch.Tensor) -> torch.Tensor:

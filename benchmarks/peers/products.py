@@ -21,7 +21,7 @@ torch._dynamo.config.recompile_limit = 64
 
 
 def time_layers(matrices: list[list[int]], num_layers: int, num_tokens: int, cases: dict[str, str]) -> Iterator[Task]:
-    """`cases` names the work in "bfloat16" and in "fp8"."""
+    """Times a dense layer. `cases` names the work in "bfloat16" and in "fp8"."""
     build = functools.partial(_layers, matrices=matrices, num_tokens=num_tokens)
     yield timed("linear", cases["bfloat16"], functools.partial(build, _plain_products), num_layers)
     if DEVICE == "cuda" and torch.cuda.get_device_capability() >= (8, 9):
@@ -31,7 +31,7 @@ def time_layers(matrices: list[list[int]], num_layers: int, num_tokens: int, cas
 
 
 def time_experts(sizes: dict[str, int], cases: dict[str, int]) -> Iterator[Task]:
-    """`cases` has each batch's number of tokens, by its name."""
+    """Times a layer of experts. `cases` has each batch's number of tokens, by its name."""
     for case, num_tokens in cases.items():
         yield timed("grouped_mm", case, functools.partial(_experts, num_tokens, **sizes), sizes["num_calls"])
 
@@ -39,7 +39,7 @@ def time_experts(sizes: dict[str, int], cases: dict[str, int]) -> Iterator[Task]
 def _layers(
     products: Callable[..., list[Any]], num_layers: int, *, matrices: list[list[int]], num_tokens: int
 ) -> Program:
-    """The program returns the first layer's outputs."""
+    """Builds a program that returns the first layer's outputs."""
     stacks = [products(seed, num_layers, *matrix) for seed, matrix in enumerate(matrices, 1)]
     inputs = seeded(0, num_tokens, matrices[0][1])
 
@@ -61,7 +61,7 @@ def _plain_products(seed: int, num_layers: int, out_size: int, in_size: int) -> 
 
 
 def _fp8_products(seed: int, num_layers: int, out_size: int, in_size: int) -> list[Any]:
-    """The weights have a scale for each channel, and the activations one for each token."""
+    """Multiplies in FP8, with a scale for each channel of the weights and for each token of the activations."""
     scales = torch.full((1, out_size), in_size**-0.5, device=DEVICE)
     by_row = functional.ScalingType.RowWise
 
@@ -89,7 +89,7 @@ def _experts(
     num_layers: int,
     num_calls: int,
 ) -> Program:
-    """The program does all that follows the router, `calls` times, and returns the first call's outputs."""
+    """Builds a program that does all that follows the router, `calls` times, and returns the first call's outputs."""
     stack = min(num_layers, calls), num_experts
     ups = seeded(1, *stack, 2 * intermediate_size, hidden_size, scale=hidden_size**-0.5)
     downs = seeded(2, *stack, hidden_size, intermediate_size, scale=intermediate_size**-0.5)
@@ -122,5 +122,5 @@ def _swiglu(gate_and_up: torch.Tensor) -> torch.Tensor:
 
 @_fused
 def _combine(rows: torch.Tensor, rows_of_tokens: torch.Tensor) -> torch.Tensor:
-    """All of a token's experts have the same routing weight."""
+    """Sums each token's experts, which all have the same routing weight."""
     return rows[rows_of_tokens].float().mean(dim=1).to(rows.dtype)

@@ -28,7 +28,7 @@ def time_transformers(folder: str, decode: dict[str, Any]) -> Iterator[Task]:
 def time_vllm(
     folder: str, start_case: str, decodes: list[dict[str, Any]], prefills: list[dict[str, Any]], is_warm: bool
 ) -> Iterator[Task]:
-    """It has the card to itself, with its default memory. A cold start fills VLLM_CACHE_ROOT for a warm one."""
+    """Times vLLM alone on the card, with its default memory. A cold start fills VLLM_CACHE_ROOT for a warm one."""
     filled_cache_marker = Path(os.environ["VLLM_CACHE_ROOT"], "filled")
     if is_warm and not filled_cache_marker.exists():
         yield f"vllm, {start_case}", lambda: {"skipped": "no cold start has filled the cache"}
@@ -62,7 +62,7 @@ def time_vllm(
 
 
 def _decode_timer(peer: str, generate: engines.Generate, case: str, batch: int, context: int, steps: int) -> Timer:
-    """Two runs differ only by decode steps of the whole batch, since even the shorter outlasts the prompts' steps."""
+    """Times decode steps as the difference between two runs, of which even the shorter outlasts the prompts' steps."""
     fewer = batch * context // _STEP_TOKENS + _SETTLING_STEPS
     _least_seconds(generate, batch, context, fewer + steps, rounds=1)  # compiles, and sizes a static cache
 

@@ -51,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """Importing and tracing make many objects that all stay. Full collections would walk them, and hold up steps."""
+    """Makes garbage collections rare, since they would walk the many objects of imports and traces, and delay steps."""
     thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *thresholds[1:])
     try:
@@ -73,7 +73,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def _add_debug(parser: argparse.ArgumentParser) -> None:
-    # With a default, the command's would replace a --debug that came before it.
+    # A default on a command's own --debug would replace a --debug that came before the command.
     parser.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help="show an error's traceback")
 
 
@@ -84,7 +84,7 @@ def _report(error: BaseException, is_debugging: bool) -> None:
         return
     # The failure of a kernel or of the CUDA plugin holds a traceback, which is unreadable on one line.
     message, *details = re.split(r"\n(?=Traceback \(most recent call last\):)", str(error), maxsplit=1)
-    if not isinstance(error, ValueError | TypeError):  # not bad input, so its type is part of the news
+    if not isinstance(error, ValueError | TypeError):  # not bad input, so the message needs its type
         message = f"{type(error).__name__}: {message}" + ("" if is_debugging else " (--debug shows the traceback)")
     print("jax-runner: error:", *message.split(), file=sys.stderr)
     if details:
@@ -92,7 +92,7 @@ def _report(error: BaseException, is_debugging: bool) -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Python flushes both streams again as it exits, and would report the same failure a second time."""
+    """Discards output that can't be written, or Python's last flush would report the failure a second time."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -1,4 +1,4 @@
-"""Runs a job's prompts through a bounded window, so that memory doesn't follow their number."""
+"""Runs a job's prompts through a bounded window, so that memory doesn't grow with their number."""
 
 import argparse
 import contextlib
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 MAX_TOKENS = 64
 _MAX_INTERPRETED_TOKENS = 4  # each takes seconds
 
-_TRIAL_ENTRIES = 2000  # this many are tokenized before any work, within the next limit
+_TRIAL_ENTRIES = 2000  # this many are tokenized before any work, up to _TRIAL_CHARS
 _TRIAL_CHARS = 2**20
 _WINDOW_STEPS = 2  # the window holds this many steps' worth of requests, so that a free slot is never idle
 _WINDOW_CHARS = 2**24
@@ -36,17 +36,17 @@ type EntryResult = RequestOutput | ApiResponse
 
 class SeededEntry(NamedTuple):
     entry: Entry
-    seed: int | None  # None if it has its own
+    seed: int | None  # None if the entry has its own
 
 
 class JobSurvey(NamedTuple):
     num_entries: int
     last_line: int
-    trial: list[Entry]  # the first ones and the longest, which is the likeliest not to fit
+    trial: list[Entry]  # the first entries and the longest, which is the likeliest not to fit
 
 
 def survey(entries: Iterable[Entry], parsed: argparse.Namespace) -> JobSurvey:
-    """Checks all that needs no model, in one pass. There must be an entry."""
+    """Checks all that needs no model, in one pass over at least one entry."""
     check_settings = _SettingsChecker(parsed)
     trial: list[Entry] = []
     longest: list[Entry] = []
@@ -68,7 +68,7 @@ def survey(entries: Iterable[Entry], parsed: argparse.Namespace) -> JobSurvey:
 
 
 class _SettingsChecker:
-    """Checking a line's settings costs ten times what reading it does, and most lines repeat another's."""
+    """Checks entries' settings, and remembers those that passed, since a check costs ten times what reading does."""
 
     def __init__(self, parsed: argparse.Namespace) -> None:
         self._parsed = parsed
@@ -89,7 +89,7 @@ class _SettingsChecker:
 
 
 def with_seeds(entries: Iterable[Entry], seed: int) -> Iterator[SeededEntry]:
-    """The seeds that `LLM(seed=seed).generate` draws for these prompts. Skipping one later changes no other's."""
+    """Gives each entry the seed that `LLM(seed=seed).generate` would draw, whichever entries are skipped later."""
     seeds = random.Random(seed)
     for entry in entries:
         has_none = entry.sampling.get("seed", -1) == -1
@@ -100,7 +100,7 @@ def with_seeds(entries: Iterable[Entry], seed: int) -> Iterator[SeededEntry]:
 class _RunningEntry:
     entry: Entry
     groups: list[RequestGroup]  # a request's body may have several prompts
-    call: ApiCall | None = None  # None: it is no line of OpenAI's
+    call: ApiCall | None = None  # None unless the entry is a line of an OpenAI batch file
     outputs: list[RequestOutput] = dataclasses.field(default_factory=list)
 
     @property
@@ -127,12 +127,12 @@ class BatchRunner:
         self._max_requests = _WINDOW_STEPS * limits.max_num_seqs * limits.num_replicas
 
     def check(self, entries: Iterable[Entry]) -> None:
-        """Raises for the first that the engine would refuse."""
+        """Raises for the first entry that the engine would refuse."""
         for entry in entries:
             self._prepare(entry, None)
 
     def run(self, entries: Iterable[SeededEntry]) -> Generator[tuple[Entry, EntryResult], None, None]:
-        """Results as they finish. An entry that the engine refuses gets one too, which ends in an error."""
+        """Yields results as they finish. An entry that the engine refuses gets a result that ends in an error."""
         waiting = iter(entries)
         is_exhausted = False
         window: dict[str, _RunningEntry] = {}  # by the id of each of its groups
@@ -197,7 +197,7 @@ class BatchRunner:
 
 
 def messages_of(entry: Entry, as_chat: bool) -> Any:
-    """None for a prompt that goes through no chat template."""
+    """Returns the entry's conversation, or None if its prompt goes through no chat template."""
     if as_chat and entry.prompt is not None and entry.prompt.keys() == {"prompt"}:
         return [{"role": "user", "content": entry.prompt["prompt"]}]
     return entry.messages

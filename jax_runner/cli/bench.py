@@ -8,8 +8,7 @@ from typing import Any
 from ..diagnostics.bench.workloads import WORKLOADS
 from ..engine.params import SamplingParams
 from . import flags
-from .output import show, strict_json
-from .tables import table
+from .output import show, strict_json, table
 
 _SIZES: flags.Flags = {
     "num_requests": ("how many requests", flags.INTEGER),

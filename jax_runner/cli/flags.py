@@ -50,7 +50,7 @@ GREEDY_BY_DEFAULT = "It is greedy unless one of --temperature, --top-p, --top-k,
 
 
 def sampling_params(parsed: argparse.Namespace, own: Mapping[str, Any], max_tokens: int) -> SamplingParams:
-    """From the flags, with a request's `own` settings over them."""
+    """Returns the parameters that the flags give, with a request's `own` settings over them."""
     settings = given(parsed, SAMPLING) | dict(own)
     is_random = _RANDOMISING & {*vars(parsed), *own} - ({"n"} if settings.get("n") == 1 else set())
     fewest = settings["min_tokens"] if isinstance(settings.get("min_tokens"), int) else 0
@@ -63,7 +63,7 @@ def add_lora(parser: argparse.ArgumentParser) -> None:
 
 
 def with_lora(parsed: argparse.Namespace) -> tuple[dict[str, Any], LoRARequest | None]:
-    """The engine's arguments, and the adapter."""
+    """Returns the engine's arguments, and the adapter of --lora if there is one."""
     if parsed.lora is None:
         return given(parsed, ENGINE), None
     return {"enable_lora": True} | given(parsed, ENGINE), LoRARequest("--lora", 1, parsed.lora)

@@ -84,7 +84,7 @@ def run(parsed: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _open_entries(parsed: argparse.Namespace) -> Iterator[Callable[[], Iterable[Entry]]]:
-    """Gives a function that reads the job's entries from the start."""
+    """Yields a function that reads the job's entries from the start."""
     texts = [*parsed.prompts, *parsed.prompt]
     if parsed.input is None:
         entries = [text_entry(index + 1, f"prompt {index}", text) for index, text in enumerate(texts)]

@@ -1,4 +1,4 @@
-"""Hashes of what decides a job's results, by which `--resume` knows them again. Result files store these."""
+"""Hashes of what decides a job's results, which result files store so that `--resume` can recognize them."""
 
 import argparse
 import hashlib
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ..models.checkpoint.checkpoint import Checkpoint
 
 _DIGEST_CHARS = 12
-# A name that is added to either list makes earlier files unknown.
+# A name that is added to either list keeps earlier files from being resumed.
 _JOB_FLAGS = ("chat", "seed", "revision", "dtype", "hf_overrides", "load_format", "logprobs_mode")
 _MODEL_FLAGS = (
     *("quantization", "kv_cache_dtype", "tokenizer_revision", "skip_tokenizer_init"),
@@ -33,7 +33,7 @@ def flags_digest(parsed: argparse.Namespace) -> str:
 
 
 def model_digest(parsed: argparse.Namespace) -> str:
-    """Covers the files of the model, its tokenizer and its adapter, and the flags that say how to read them."""
+    """Hashes the files of the model, its tokenizer and its adapter, and the flags that say how to read them."""
     from ..models.checkpoint.checkpoint import Checkpoint
     from ..models.lora.peft_config import ADAPTER_CONFIG
     from ..models.lora.tensors import ADAPTER_WEIGHTS
@@ -61,7 +61,7 @@ def _settings(checkpoint: "Checkpoint") -> dict[str, Any]:
 
 
 def _samples(files: list[Path]) -> dict[str, str]:
-    """Each tensor has one, since training may have changed only a few."""
+    """Returns a hash of a sample of every tensor, since training may have changed only a few."""
     from ..models.checkpoint.tensor_files import TensorFiles
 
     tensors = TensorFiles(files)
@@ -69,7 +69,7 @@ def _samples(files: list[Path]) -> dict[str, str]:
 
 
 def _identity(name: str) -> str:
-    """A folder goes by its weights and not by its path, so that a job can move to another machine."""
+    """Identifies a folder by its weights and not by its path, so that a job can move to another machine."""
     from ..models.checkpoint.tensor_files import fingerprint
 
     folder = Path(name).expanduser()

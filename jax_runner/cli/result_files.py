@@ -22,7 +22,7 @@ _OPENING = b'{"line":'
 
 
 class ResultFormat:
-    """A result's digest has parts for its entry, the flags and the model, by which `--resume` knows it again."""
+    """Writes a result as a line, and recognizes it by a digest of its entry, the flags and the model."""
 
     def __init__(self, parsed: argparse.Namespace) -> None:
         self._parsed = parsed
@@ -31,12 +31,12 @@ class ResultFormat:
         self._model_digest: str | None = None
 
     def model_digest(self) -> str:
-        """The first call reads the model's files, and may download them."""
+        """Returns the model's part of a digest. The first call reads the model's files, and may download them."""
         self._model_digest = self._model_digest or model_digest(self._parsed)
         return self._model_digest
 
     def line(self, entry: Entry, result: EntryResult) -> str:
-        """The entry's own keys come back under "extra", where they can't collide with ours."""
+        """Returns a result as JSON. The entry's own keys go under "extra", where they can't collide with ours."""
         record = self._opening(entry)
         record["digest"] += f"-{self.model_digest()}"
         if isinstance(result, ApiResponse):
@@ -49,7 +49,7 @@ class ResultFormat:
         return strict_json(record)
 
     def mismatch(self, entry: Entry, record: dict[str, Any]) -> str | None:
-        """Why `record` is not this job's result for `entry`; None if it is."""
+        """Returns why `record` is not this job's result for `entry`, or None if it is."""
         if "digest" not in record:
             return self._mismatch_without_digest(entry, record)
         of_entry, _, rest = str(record["digest"]).partition("-")
@@ -66,7 +66,7 @@ class ResultFormat:
         return None
 
     def could_start(self, entry: Entry, torn: bytes) -> bool:
-        """Whether `torn` may be the start of this entry's result, with a digest or without."""
+        """Returns whether `torn` may be the start of this entry's result, with a digest or without."""
         bare: dict[str, Any] = {"line": entry.line, "prompt": (entry.prompt or {}).get("prompt")}
         openings = [json.dumps(self._opening(entry))[:-2], json.dumps(bare)[:-1]]
         if messages_of(entry, self._as_chat) is not None:
@@ -74,11 +74,11 @@ class ResultFormat:
         return any(_agree(torn, opening.encode()) for opening in openings)
 
     def _opening(self, entry: Entry) -> dict[str, Any]:
-        """The start of its result, up to the model's part of the digest."""
+        """Returns the start of an entry's result, up to the model's part of the digest."""
         return {"line": entry.line, "digest": f"{entry_digest(entry)}-{self._flags_digest}"}
 
     def _mismatch_without_digest(self, entry: Entry, record: dict[str, Any]) -> str | None:
-        """The first release wrote none, so its results are known by their prompts and their extra keys."""
+        """Compares the prompt and the extra keys, for results of the first release, which wrote no digest."""
         written = record.get("prompt")
         if not isinstance(written, str):
             return f"has neither a digest nor a prompt to compare with {entry.name}"
@@ -100,7 +100,7 @@ class JobProgress(NamedTuple):
 
 
 class ResultFile:
-    """Nothing in it changes until `resume` has accepted all of it, or a result is written."""
+    """The --output file, which stays unchanged until `resume` has accepted all of it, or a result is written."""
 
     def __init__(self, name: str, file: BinaryIO) -> None:
         self._name = f"--output {name}"
@@ -181,7 +181,7 @@ class ResultFile:
 
 
 class _UnmatchedEntries:
-    """Results come nearly in order, so the entries that were passed over are no more than the job's window held."""
+    """The entries that have no result yet. Results come nearly in order, so few entries are held in memory."""
 
     def __init__(self, entries: Iterator[SeededEntry], last_line: int) -> None:
         self._unread = entries
@@ -218,7 +218,7 @@ def open_results(name: str) -> Iterator[ResultFile]:
 
 
 def _lock(name: str, file: BinaryIO) -> None:
-    """A job that is resumed while it still runs would write every result twice."""
+    """Locks the file, since a job that is resumed while it still runs would write every result twice."""
     if sys.platform != "win32":
         import fcntl
 

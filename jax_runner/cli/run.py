@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> None:
-    """Python takes this process's place, so signals, tracebacks and the exit status are the script's own."""
+    """Replaces this process with Python, so that signals, tracebacks and the exit status are the script's own."""
     words = parsed.words[1:] if parsed.words[:1] == ["--"] else parsed.words
     if not words:
         raise ValueError("run needs a script, or -m and a module")

@@ -22,7 +22,7 @@ class TableHeader(NamedTuple):
     names: list[str]  # empty for a column that has none
     separator: str
     is_spaced: bool  # a space follows each separator
-    is_quoted: bool = True  # or a quote is a character like any other
+    is_quoted: bool = True  # if not, a quote is a character like any other
 
     @property
     def num_named(self) -> int:
@@ -35,8 +35,8 @@ class TableHeader(NamedTuple):
             lines, delimiter=self.separator, skipinitialspace=self.is_spaced, quoting=quoting, strict=True
         )
 
-    def share_of_full_rows(self, head: dict[int, str]) -> float:
-        """How many of the first rows have as many cells as this. Any text would, under a header of one."""
+    def fraction_of_full_rows(self, head: dict[int, str]) -> float:
+        """Returns the fraction of the first rows that are as wide as the header, or 0 for one column."""
         widths = []
         with contextlib.suppress(csv.Error):  # the head may end within a cell
             for cells in self.reader(f"{line}\n" for number, line in head.items() if number > self.line):
@@ -45,7 +45,7 @@ class TableHeader(NamedTuple):
 
 
 def find_header(head: dict[int, str]) -> TableHeader | None:
-    """The first line that names a column of prompts, unless it is a title above a fuller one."""
+    """Returns the first line that names a column of prompts, unless it is a title above a fuller header."""
     headers = [_as_header(number, line) for number, line in head.items() if line.strip(_SEPARATORS + ' "')]
     for header, below in zip(headers, [*headers[1:], None], strict=False):
         if header is not None and not (below is not None and _is_title_of(header, below, head)):
@@ -54,8 +54,8 @@ def find_header(head: dict[int, str]) -> TableHeader | None:
 
 
 def _is_title_of(header: TableHeader, below: TableHeader, head: dict[int, str]) -> bool:
-    """A prompt may have the word too, but then it is in a sentence, or the rows under it have other widths."""
-    return below.num_named > header.num_named and not below.is_spaced and below.share_of_full_rows(head) >= 0.5
+    # A prompt may have the word "prompt" too, but then it is in a sentence, or the rows under it have other widths.
+    return below.num_named > header.num_named and not below.is_spaced and below.fraction_of_full_rows(head) >= 0.5
 
 
 def read_table(source: PromptSource, is_quoted: bool = True) -> Iterator[Entry]:
@@ -101,7 +101,7 @@ def _is_named(cell: str, name: str) -> bool:
 
 
 def _column_names(source: PromptSource, header: TableHeader) -> list[str]:
-    """Up to the last column with a name. One before it may have none, as an index from pandas doesn't."""
+    """Returns names up to the last named column. An earlier one without a name, such as pandas' index, is numbered."""
     width = max(index for index, name in enumerate(header.names, 1) if name)
     columns = [name or f"column {index}" for index, name in enumerate(header.names[:width], 1)]
     if len(set(columns)) < len(columns):
@@ -111,7 +111,7 @@ def _column_names(source: PromptSource, header: TableHeader) -> list[str]:
 
 
 def _rows(source: PromptSource, header: TableHeader) -> Iterator[tuple[int, int, list[str]]]:
-    """The first line, the size and the cells of each row below the header that isn't empty."""
+    """Yields the first line, the size and the cells of each row below the header that isn't empty."""
     start = 0
     size = 0
 
@@ -141,7 +141,7 @@ def _rows(source: PromptSource, header: TableHeader) -> Iterator[tuple[int, int,
 
 
 def _fields(name: str, cells: Iterable[tuple[str, str]]) -> dict[str, Any]:
-    """An empty cell of ours sets nothing. The user's own columns stay text."""
+    """Parses a row's cells. An empty cell in a known column sets nothing, and the user's own columns stay text."""
     fields: dict[str, Any] = {}
     for column, cell in cells:
         if column not in KNOWN_KEYS:

@@ -27,7 +27,7 @@ class Entry(NamedTuple):
     messages: Any  # None for a plain prompt
     sampling: dict[str, Any]  # what the line sets for itself
     extras: dict[str, Any]  # its other keys, which are handed back with the result
-    request: ApiRequest | None = None  # None: it has a prompt or messages of its own
+    request: ApiRequest | None = None  # None unless it is a line of an OpenAI batch file
 
 
 def text_entry(line: int, name: str, text: str) -> Entry:
@@ -35,7 +35,7 @@ def text_entry(line: int, name: str, text: str) -> Entry:
 
 
 def entry_of(line: int, name: str, size: int, fields: dict[str, Any]) -> Entry:
-    """Nulls count as absent, but for `max_tokens`, where one means something."""
+    """Sorts fields into an entry. A null counts as absent, except that a null `max_tokens` fills the context."""
     prompt = {}
     sampling = {}
     extras = {}
@@ -78,6 +78,6 @@ def api_entry(line: int, name: str, size: int, fields: dict[str, Any]) -> Entry:
 
 
 def field_name(written: str) -> str:
-    """Our name for a field, such as max_tokens for "Max tokens". Any other keeps its spelling."""
+    """Returns our name for a field, such as max_tokens for "Max tokens". An unknown field keeps its spelling."""
     name = "_".join(written.lower().replace("-", " ").split())
     return name if name in KNOWN_KEYS else written.strip()

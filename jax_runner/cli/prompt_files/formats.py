@@ -33,7 +33,7 @@ _MAX_TITLE_LINES = 4
 
 
 def read_entries(source: PromptSource, form: str | None) -> Iterator[Entry]:
-    """`form` is a key of `FORMATS`, or None to tell it from the file."""
+    """Reads a file in `form`, which is a key of `FORMATS`, or None to detect the format."""
     entries: Iterator[Entry] = iter(())
     if head := source.head():
         reader = _choose_reader(source, head) if form is None else FORMATS[form]
@@ -59,12 +59,12 @@ def _choose_reader(source: PromptSource, head: dict[int, str]) -> Reader:
     if header is None or header.line == max(head):
         return read_presumed_text
     is_first = header.line == number
-    share = header.share_of_full_rows(head)
+    fraction = header.fraction_of_full_rows(head)
     # Sentences have a space after a comma, and few programs write one.
-    if is_first and share == 1 and not header.is_spaced:
+    if is_first and fraction == 1 and not header.is_spaced:
         return read_table
     is_under_a_title = header.line in _opening(head) and not header.is_spaced
-    if is_first or is_under_a_title or share >= 0.5:
+    if is_first or is_under_a_title or fraction >= 0.5:
         raise _ambiguous(source, header.line, "the header of a table", "csv")
     return read_presumed_text
 
@@ -95,7 +95,7 @@ def _check_not_json(source: PromptSource, head: dict[int, str]) -> None:
 
 
 def _opening(head: dict[int, str]) -> list[int]:
-    """The lines on which the content may start, after a title."""
+    """Returns the lines on which the content may start, after a title."""
     return list(head)[: _MAX_TITLE_LINES + 1]
 
 

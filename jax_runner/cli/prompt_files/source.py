@@ -57,7 +57,7 @@ class _Spool(io.RawIOBase):
 
 
 class PromptSource:
-    """Every kind of line end reads as "\\n". Each method starts from the top, so use one at a time."""
+    """A file's text, with every line end as "\\n". Each method starts from the top, so use one at a time."""
 
     def __init__(self, name: str, file: io.BufferedReader) -> None:
         self.name = name
@@ -65,7 +65,7 @@ class PromptSource:
         self._warnings: set[str] = set()
 
     def head(self) -> dict[int, str]:
-        """The first lines that aren't blank, by number. One is cut at `HEAD_LINE_CHARS`, and is then the last."""
+        """Returns the first lines that aren't blank, by number. A line that is cut at `HEAD_LINE_CHARS` is the last."""
         self._text.seek(0)
         head = {}
         for number, line in enumerate(iter(lambda: self._text.readline(HEAD_LINE_CHARS), ""), 1):
@@ -78,7 +78,7 @@ class PromptSource:
         return head
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Each line's number, and its text without the line end."""
+        """Yields each line's number, and its text without the line end."""
         self._text.seek(0)
         readline = self._text.readline
         number = 0
@@ -101,7 +101,7 @@ class PromptSource:
             yield chunk
 
     def warn(self, message: str) -> None:
-        """Says it once, however often the file is read."""
+        """Prints a warning once, however often the file is read."""
         if message not in self._warnings:
             self._warnings.add(message)
             print(f"jax-runner: warning: {message}", file=sys.stderr)
@@ -117,7 +117,7 @@ class PromptSource:
 
 @contextlib.contextmanager
 def open_source(name: str) -> Iterator[PromptSource]:
-    """`name` is "-" for standard input."""
+    """Opens a prompt file, or standard input for "-"."""
     with contextlib.ExitStack() as stack:
         try:
             stream = sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).expanduser().open("rb"))

@@ -17,7 +17,7 @@ def read_text(source: PromptSource) -> Iterator[Entry]:
 
 
 def read_presumed_text(source: PromptSource) -> Iterator[Entry]:
-    """For a file that nobody said is text. PowerShell appends UTF-16 to any file, so every line is checked."""
+    """Reads a file that was detected as text. Every line is checked, since PowerShell appends UTF-16 to any file."""
     for entry in read_text(source):
         text = entry.prompt["prompt"] if entry.prompt else ""
         if "\0" in text or _SWAPPED_LINE_END in text:

@@ -17,7 +17,7 @@ from .workloads import Job
 
 
 def measure(engine: Engine, jobs: Sequence[Job], sampling: dict[str, Any]) -> dict[str, Any]:
-    """Jobs must fit `max_model_len`, and be in order of arrival. A figure that the run can't give is None."""
+    """Runs jobs that fit `max_model_len`, given in order of arrival. A figure that the run can't give is None."""
     core = engine.core
     before = engine.core.stats()
     params = [SamplingParams(**sampling, max_tokens=job.output_len, ignore_eos=True) for job in jobs]

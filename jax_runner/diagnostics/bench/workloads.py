@@ -21,8 +21,8 @@ class Workload:
     input_len: int
     output_len: int
     is_mixed: bool = False  # lengths are uniform from 16 up to those above
-    shared_share: float = 0.0  # of input_len, with which all prompts start alike
-    request_rate: float | None = None  # a second, as a Poisson process; None: all at once
+    prefix_fraction: float = 0.0  # of input_len, for a prefix that all prompts share
+    request_rate: float | None = None  # requests a second, as a Poisson process; None: all at once
 
     def __post_init__(self) -> None:
         for name in ("num_requests", "input_len", "output_len"):
@@ -31,7 +31,7 @@ class Workload:
             checks.number("request_rate", self.request_rate, 1e-3, 1e9)
 
     def jobs(self, vocab_size: int, seed: int, round_index: int = 0) -> list[Job]:
-        """Each round has the same lengths and times, and other tokens, so that none finds an earlier one cached."""
+        """Returns a round's requests. Rounds differ only in their tokens, so that none finds an earlier one cached."""
         sizes = random.Random(seed)
         ids = random.Random(f"{seed} {round_index}")
         jobs = []
@@ -41,7 +41,7 @@ class Workload:
         def length(longest: int) -> int:
             return sizes.randint(min(_SHORTEST, longest), longest) if self.is_mixed else longest
 
-        prefix = ids.choices(vocabulary, k=int(self.input_len * self.shared_share))
+        prefix = ids.choices(vocabulary, k=int(self.input_len * self.prefix_fraction))
         for _ in range(self.num_requests):
             prompt = prefix + ids.choices(vocabulary, k=length(self.input_len) - len(prefix))
             jobs.append(Job(prompt, length(self.output_len), now))
@@ -52,6 +52,6 @@ class Workload:
 WORKLOADS = {
     "fixed": Workload(32, 128, 64),
     "mixed": Workload(64, 512, 128, is_mixed=True),
-    "shared-prefix": Workload(32, 512, 32, shared_share=0.875),
+    "shared-prefix": Workload(32, 512, 32, prefix_fraction=0.875),
     "arrivals": Workload(32, 512, 128, is_mixed=True, request_rate=2.0),
 }
