@@ -140,15 +140,10 @@ def _run_layers(config: AttentionConfig, queries: jax.Array, cache: PagedCache, 
 
 def _time_kernels(config: AttentionConfig, batch: Batch, labels: Result) -> Timer:
     metadata = padded_metadata(batch, capability())
-    return kernel_timer(
-        *_attention(config, batch),
-        batch.num_layers,
-        **_work(config, batch),
-        sampled_rows=sum(batch.query_lens),
-        num_attn_tokens=metadata.num_tokens,
-        num_padded_reqs=metadata.num_reqs,
-        **labels,
-    )
+    labels = {"num_attn_tokens": metadata.num_tokens, "num_padded_reqs": metadata.num_reqs} | labels
+    program, draw = _attention(config, batch)
+    num_rows = sum(batch.query_lens)
+    return kernel_timer(program, draw, batch.num_layers, **_work(config, batch), sampled_rows=num_rows, **labels)
 
 
 def _time_dense(implementation: Literal["cudnn", "xla"], batch: Batch) -> Timer:
