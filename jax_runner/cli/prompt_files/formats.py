@@ -1,4 +1,4 @@
-"""Chooses a file's reader, by its name and its first lines. Where they disagree, the user must choose."""
+"""Chooses a file's reader by its name and its first lines, with plain text as the last resort."""
 
 import collections
 import functools
@@ -9,20 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .csv_files import find_header, read_table
-from .entries import Entry
+from .entries import Entry, text_entry
 from .json_files import array_items, is_part_of_a_prompt, read_json_array, read_json_lines
 from .source import HEAD_LINE_CHARS, PromptSource
-from .text_files import check_first_line, read_presumed_text, read_text
 
 type Reader = Callable[[PromptSource], Iterator[Entry]]
-
-FORMATS: dict[str, Reader] = {
-    "text": read_text,
-    "jsonl": read_json_lines,
-    "json": read_json_array,
-    "csv": read_table,
-    "tsv": functools.partial(read_table, is_quoted=False),
-}
 
 _OBJECT_OR_IDS = re.compile(r'\s*((\[\s*)?\{\s*"|\[\s*\d+\s*(,\s*\d+\s*)*+\]\s*$|\[[\d\s,]{1000})')
 _PROMPT_FIELD = re.compile(
@@ -30,6 +21,39 @@ _PROMPT_FIELD = re.compile(
 )
 _NUM_PROBED_ITEMS = 50
 _MAX_TITLE_LINES = 4
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # all but white space and the escape of colour codes
+_SWAPPED_LINE_END = "\u0a00"  # no character, but "\n" in UTF-16 of the other byte order
+
+
+def _read_text(source: PromptSource) -> Iterator[Entry]:
+    for number, line in source.lines():
+        if line.strip():
+            yield text_entry(number, f"line {number} of {source.name}", line)
+
+
+def _read_presumed_text(source: PromptSource) -> Iterator[Entry]:
+    """Reads a file that was detected as text. Every line is checked, since PowerShell appends UTF-16 to any file."""
+    for entry in _read_text(source):
+        text = entry.prompt["prompt"] if entry.prompt else ""
+        if "\0" in text or _SWAPPED_LINE_END in text:
+            raise _not_text(entry.name)
+        yield entry
+
+
+def _not_text(name: str) -> ValueError:
+    return ValueError(
+        f"{name} has control characters, as UTF-16 with no byte-order mark does; save the file as UTF-8, or give "
+        "--input-format text if they belong to the prompts"
+    )
+
+
+FORMATS: dict[str, Reader] = {
+    "text": _read_text,
+    "jsonl": read_json_lines,
+    "json": read_json_array,
+    "csv": read_table,
+    "tsv": functools.partial(read_table, is_quoted=False),
+}
 
 
 def read_entries(source: PromptSource, form: str | None) -> Iterator[Entry]:
@@ -44,8 +68,10 @@ def read_entries(source: PromptSource, form: str | None) -> Iterator[Entry]:
 
 
 def _choose_reader(source: PromptSource, head: dict[int, str]) -> Reader:
+    """Raises if the file could be read in two ways, so that the user chooses."""
     number, first = next(iter(head.items()))
-    check_first_line(source, number, first)
+    if _CONTROL.search(first):
+        raise _not_text(f"line {number} of {source.name}")
     suffix = Path(source.name).suffix.lower()
     is_json = suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".txt" and _OBJECT_OR_IDS.match(first))
     if first.lstrip().startswith("[") and _is_one_array(source, first, is_known_json=bool(is_json)):
@@ -57,7 +83,7 @@ def _choose_reader(source: PromptSource, head: dict[int, str]) -> Reader:
     _check_not_json(source, head)
     header = find_header(head)
     if header is None or header.line == max(head):
-        return read_presumed_text
+        return _read_presumed_text
     is_first = header.line == number
     fraction = header.fraction_of_full_rows(head)
     # Sentences have a space after a comma, and few programs write one.
@@ -66,7 +92,7 @@ def _choose_reader(source: PromptSource, head: dict[int, str]) -> Reader:
     is_under_a_title = header.line in _opening(head) and not header.is_spaced
     if is_first or is_under_a_title or fraction >= 0.5:
         raise _ambiguous(source, header.line, "the header of a table", "csv")
-    return read_presumed_text
+    return _read_presumed_text
 
 
 def _is_one_array(source: PromptSource, first_line: str, is_known_json: bool) -> bool:
