@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server. `protocol/` and `parsers/` know nothing of HTTP, and need none of the `server` extra."""
+"""An OpenAI-compatible server. `protocol/` and `parsers/` don't use HTTP, so batch files need no `server` extra."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

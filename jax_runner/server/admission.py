@@ -1,17 +1,17 @@
-"""Bounds what the requests in progress hold. Only the server's event loop uses it."""
+"""Bounds what the requests in progress hold. Only the server's event loop calls this module, so it has no locks."""
 
 import contextlib
 from collections import Counter
 from typing import Self
 
 from .options import ServerOptions
-from .protocol.errors import ApiError
+from .protocol.wire import ApiError
 
 BODIES_IN_MEMORY = 32  # of the largest size
 
 
 class Usage:
-    """How much of one thing the requests in progress hold, by their API key.
+    """Counts how much of one resource the requests in progress hold, by their API key.
 
     A key may always have its equal part of the limit, so that no other key can shut it out.
     """
@@ -38,17 +38,17 @@ class Capacity:
 
 
 class Ticket:
-    """One request's share, which it has until its response is over or its client has left."""
+    """The capacity that one request holds, until its response is over or its client has left."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.owner: str | None = None  # names its API key, before it holds anything; None: the server has no keys
-        self.cleanup = contextlib.ExitStack()  # for whatever else must end then
+        self.owner: str | None = None  # a digest of the API key, set before anything is held; None: no keys
+        self.cleanup = contextlib.ExitStack()  # closed when the request is over
         self._capacity = capacity
         self._num_completions = 0
         self._num_body_bytes = 0
 
     def hold_completions(self, count: int) -> None:
-        """In all, not in addition."""
+        """Sets the request's total of completions, or raises 429."""
         usage = self._capacity.completions
         if not usage.has_room(self.owner, count - self._num_completions):
             raise _busy(f"the queue is full, at {usage.limit:,} completions")
@@ -60,7 +60,7 @@ class Ticket:
         self.hold_bytes(count)
 
     def hold_bytes(self, count: int) -> None:
-        """In addition, such as those of decoded audio. A request that is alone may have any number."""
+        """Adds bytes, such as decoded audio, or raises 429. A request that is alone may hold any number."""
         usage = self._capacity.body_bytes
         if not usage.has_room(self.owner, count) and usage.total > self._num_body_bytes:
             raise _busy(f"the requests in progress have {usage.limit:,} bytes together")

@@ -1,4 +1,4 @@
-"""One client's connection, which knows since when the server has been waiting for that client."""
+"""A client's connection, which tracks how long the client has kept the server waiting."""
 
 import asyncio
 import logging
@@ -9,14 +9,23 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from .pace import BodyPace
-
+MIN_BYTES_PER_SECOND = 1000
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that they never use one as it is being closed
 _STOPPING_SECONDS = 1  # a server that is stopping waits no longer for a request to arrive
 
 # uvicorn warns of every malformed request, with which anyone could fill the log.
 _errors_only = logging.getLogger("jax_runner.http")
 _errors_only.setLevel(logging.ERROR)
+
+
+class BodyPace:
+    """Tells how far a body has fallen behind the slowest allowed pace. Early bytes earn no time for later ones."""
+
+    def __init__(self) -> None:
+        self.behind_since = time.monotonic()
+
+    def count(self, num_bytes: int) -> None:
+        self.behind_since = min(time.monotonic(), self.behind_since + num_bytes / MIN_BYTES_PER_SECOND)
 
 
 class Connection(H11Protocol):
@@ -27,7 +36,7 @@ class Connection(H11Protocol):
         self.logger = _errors_only
         self.closed: asyncio.Future[None] = self.loop.create_future()
         self._client_timeout = client_timeout
-        self._awaited: tuple[str, Any] = ("head", None)  # the part of a request, and uvicorn's latest request
+        self._awaited: tuple[str, Any] = ("head", None)  # the part being waited for, and uvicorn's latest request
         self._pace = BodyPace()  # only a body's bytes count, so any other part has a fixed time
         self._unread_since = math.inf  # when the client fell behind in reading
 

@@ -1,4 +1,4 @@
-"""What every request passes before it reaches a route: the key, the limits, and a watch for its client's leaving."""
+"""Checks every request's key and limits before it reaches a route, and cancels it if its client leaves."""
 
 import asyncio
 import hashlib
@@ -9,10 +9,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .admission import Capacity, Ticket
+from .connections import MIN_BYTES_PER_SECOND, BodyPace
 from .metrics import ServerMetrics
 from .options import ServerOptions
-from .pace import MIN_BYTES_PER_SECOND, BodyPace
-from .protocol.errors import ApiError
+from .protocol.wire import ApiError
 from .responses import error_response
 
 _OPEN_PATH = "/health"
@@ -29,7 +29,7 @@ class Guard:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = None  # until the response starts
+        status = None  # None: the response has not started
 
         async def send_in_time(message: Message) -> None:
             nonlocal status
@@ -45,7 +45,7 @@ class Guard:
             try:
                 if scope["path"] != _OPEN_PATH:
                     ticket.owner = self._check_key(headers)
-                body = b""  # any other method's is dropped unread
+                body = b""  # only a POST's body is read
                 if scope["method"] == "POST" and scope["path"] != _OPEN_PATH:
                     ticket.hold_completions(1)
                     ticket.check_body_size(int(headers.get("content-length", 0)))
@@ -54,7 +54,7 @@ class Guard:
             except Exception as error:
                 if status is None:
                     await error_response(error)(scope, receive, send_in_time)
-                elif not isinstance(error, TimeoutError):  # for which the connection is just closed
+                elif not isinstance(error, TimeoutError):  # a timeout just closes the connection
                     raise
 
     def _check_key(self, headers: Headers) -> str | None:
@@ -106,5 +106,5 @@ async def _disconnect(receive: Receive) -> None:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests have one length, so comparing them doesn't even tell the key's."""
+    """Hashes a key to a fixed length, so that the time of a comparison doesn't tell the key's length."""
     return hashlib.sha256(key).digest()

@@ -18,10 +18,9 @@ import uvicorn
 
 from .connections import Connection
 from .options import ServerOptions
-from .protocol.bodies import write_json
-from .protocol.errors import ApiError
+from .protocol.wire import ApiError, write_json
 
-_DESCRIPTOR_FRACTION = 0.75  # of those that are free; the rest are for files and for other processes' pipes
+_DESCRIPTOR_FRACTION = 0.75  # of the free descriptors; the rest are for files and for other processes' pipes
 _EXTRA_CONNECTIONS = 8192  # beyond one for each place in the queue
 _ACCEPTS_AT_ONCE = 8  # few, since a connection that is closed to make room keeps its descriptor until the next turn
 _GRACE_SECONDS = 0.25  # a client that has kept the server waiting for less never has to make room
@@ -69,9 +68,9 @@ class BoundedServer(uvicorn.Server):
 
 
 class Listener:
-    """At the bound, a new connection takes the place of the one that has kept the server waiting longest.
+    """Accepts connections. At the bound, a new one replaces the one that has kept the server waiting longest.
 
-    If none is keeping it waiting, the new one gets 503.
+    If no client is keeping the server waiting, the new connection gets 503.
     """
 
     def __init__(self, listening: socket.socket, bound: int, make_connection: Callable[[], Connection]) -> None:
@@ -80,7 +79,7 @@ class Listener:
         self._bound = bound
         self._make_connection = make_connection
         self._connections: dict[Connection, asyncio.Task[None]] = {}
-        self._full_since = math.inf  # since when it has had no room for a connection
+        self._full_since = math.inf  # infinity: there is room for a connection
         self._is_stopping = False
 
     def start(self) -> None:
@@ -158,7 +157,7 @@ class Listener:
     def _refuse(self, client: socket.socket) -> None:
         with client, contextlib.suppress(OSError):
             client.send(_refusal(self._bound))
-            client.recv(1 << 16)  # closing it with a request unread would reset it
+            client.recv(1 << 16)  # closing with a request unread would reset the connection
 
 
 @functools.cache

@@ -1,6 +1,6 @@
-"""Bounds the log-probabilities that all requests in progress hold together. Only the server's event loop uses it.
+"""Bounds the log-probabilities that all requests in progress hold together. It runs on the server's event loop.
 
-It counts those that exist, and not those that `max_tokens` allows. Most replies end far sooner, so reserving for the
+The budget counts those made so far, not all that `max_tokens` allows. Most replies end far sooner, so reserving for the
 longest would leave room for only a few ordinary requests.
 """
 
@@ -10,12 +10,11 @@ from collections.abc import Iterator, Sequence
 
 from ..engine.output_stream import OutputStream
 from ..engine.request import RequestGroup
-from .protocol.errors import ApiError
-from .protocol.logprob_limits import count_logprobs
+from .protocol.wire import ApiError
 
 MAX_HELD_LOGPROBS = 1 << 24
 CHECK_SECONDS = 0.25
-GRACE_SECONDS = 10.0  # in which a client may read the rest of a response that has been ended
+GRACE_SECONDS = 10.0  # for a client to read the rest of a response that has been ended
 
 
 class LogprobBudget:
@@ -41,7 +40,7 @@ class LogprobBudget:
 
     def _check(self) -> None:
         """Ends the requests that hold the most until the rest fit, so that a large one can't shut out small ones."""
-        counts = {stream: count_logprobs(groups) for stream, (groups, _) in self._holders.items()}
+        counts = {stream: _count_logprobs(groups) for stream, (groups, _) in self._holders.items()}
         total = sum(counts.values())
         for stream in sorted(counts, key=counts.__getitem__, reverse=True):
             if total > MAX_HELD_LOGPROBS:
@@ -56,8 +55,21 @@ class LogprobBudget:
             f"the requests in progress hold more than {MAX_HELD_LOGPROBS:,} log-probabilities together, which is the "
             "limit, and this one held the most; try again later, or ask for fewer"
         )
-        with stream:  # leaving it aborts the request
+        with stream:  # closing the stream aborts the request
             stream.put(ApiError(429, message, code="queue_full"))
-        # A client that reads slowly would keep them in memory for as long as it liked.
+        # A client that reads slowly would keep the log-probabilities in memory for as long as it liked.
         cancelling = asyncio.get_running_loop().call_later(GRACE_SECONDS, task.cancel)
         task.add_done_callback(lambda _: cancelling.cancel())
+
+
+def _count_logprobs(groups: Sequence[RequestGroup]) -> int:
+    """Returns how many log-probabilities the engine has made for the groups so far. No lock is needed."""
+    count = 0
+    for group in groups:
+        first = group.requests[0]
+        params = first.params
+        if first.prompt_output is not None and params.prompt_logprobs is not None:
+            count += first.prompt_output.num_known * len(group.requests) * (1 + params.prompt_logprobs)
+        if params.logprobs is not None:
+            count += sum(len(request.completion.logprobs) for request in group.requests) * (1 + params.logprobs)
+    return count

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Those that vLLM has too have its names, so that its dashboards work."""
+"""Prometheus metrics. A metric that vLLM also has takes vLLM's name, so that its dashboards work."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ class ServerMetrics(Collector):
     def __init__(self, llm: AsyncLLM, model_name: str) -> None:
         self._llm = llm
         self._model_name = model_name
-        self._registry = registry = CollectorRegistry()  # its own, since a notebook may start one server after another
+        self._registry = registry = CollectorRegistry()  # not the global one: a notebook may start several servers
         registry.register(self)
 
         def counter(name: str, description: str, *labels: str) -> Counter:
@@ -42,7 +42,7 @@ class ServerMetrics(Collector):
         self._responses.labels(self._model_name, status).inc()
 
     def count_output(self, output: RequestOutput) -> None:
-        """Of a delta, or of a final output that had none before it."""
+        """Counts a delta, or the final output of a request that wasn't streamed."""
         for completion in output.outputs:
             self._generation_tokens.inc(len(completion.token_ids))
             if completion.finish_reason is not None:
@@ -52,7 +52,7 @@ class ServerMetrics(Collector):
             self._count_timings(output)
 
     def collect(self) -> Iterator[Metric]:
-        """The engine's own counts. It doesn't wait for a step."""
+        """Yields the engine's own counts, without waiting for a step."""
         stats, num_running, num_waiting = self._llm.engine.core.load()
         num_waiting += self._llm.background.num_held_sequences
         usage = 1 - stats.num_free_blocks / stats.num_blocks if stats.num_blocks else 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..engine.params import LoRARequest
 from ..utils import checks
-from .parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
+from .parsers.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 KEY_VARIABLES = ("JAX_RUNNER_API_KEY", "VLLM_API_KEY")
 _MAX_SECONDS = 1e6
@@ -68,7 +68,7 @@ class ServerOptions:
         return _texts("served_model_name", self.served_model_name)
 
     def read_keys(self) -> list[str]:
-        """Empty if the server is open to all."""
+        """Returns the API keys, from the option or else the environment. With none, the server is open to all."""
         if self.api_key is not None:
             return _texts("api_key", self.api_key)
         variable = next((name for name in KEY_VARIABLES if name in os.environ), None)
@@ -76,7 +76,7 @@ class ServerOptions:
 
 
 def _texts(name: str, given: Any) -> list[str]:
-    """The error doesn't quote the value, which may be a key."""
+    """Returns an option's string or strings as a list. The error doesn't quote the value, which may be a key."""
     if given is None:
         return []
     texts = list(given) if isinstance(given, list | tuple) else [given]

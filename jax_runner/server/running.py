@@ -25,7 +25,7 @@ from .service import Service
 
 logger = logging.getLogger("jax_runner")
 
-_LAST_WORDS_SECONDS = 2  # for the errors of the requests that a stop cuts off
+_FLUSH_SECONDS = 2  # for sending the errors of the requests that a stop cuts off
 
 
 def start_server(llm: LLM, **options: Any) -> "RunningServer":
@@ -38,7 +38,7 @@ def start_server(llm: LLM, **options: Any) -> "RunningServer":
 
 
 def bind(options: ServerOptions) -> socket.socket:
-    """It doesn't listen yet. So a port that is taken is found before a model loads, and no client comes too soon."""
+    """Binds a socket without listening. A taken port is then found before a model loads, and no client is early."""
     has_key = bool(options.read_keys())
     with contextlib.ExitStack() as on_failure:
         try:
@@ -59,7 +59,7 @@ def bind(options: ServerOptions) -> socket.socket:
 
 
 class RunningServer:
-    """Its methods are plain ones, which work with or without an event loop. The `LLM` stays usable throughout."""
+    """A server in its own thread. Its methods work with or without an event loop, and the `LLM` stays usable."""
 
     def __init__(self, llm: LLM, options: ServerOptions, bound: socket.socket) -> None:
         host, port = bound.getsockname()[:2]
@@ -97,7 +97,7 @@ class RunningServer:
         return self._thread.is_alive() and self._llm.is_running
 
     def pause(self, mode: str = "keep") -> None:
-        """Unfinished requests are kept with their tokens, waited for, or aborted. New ones wait for `resume`."""
+        """Holds new requests until `resume`. By `mode`, unfinished ones are kept, waited for, or aborted."""
         checks.one_of("mode", mode, PAUSE_MODES)
         self._llm.background.pause(mode).result()
 
@@ -114,11 +114,11 @@ class RunningServer:
             self.resume()
 
     def update_weights(self, weights: Any) -> None:
-        """`LLM.update_weights`, between two steps."""
+        """Calls `LLM.update_weights` between two steps."""
         self._llm.background.call(lambda: self._llm.llm.update_weights(weights)).result()
 
     def set_adapter(self, name: str, adapter: str | os.PathLike[str] | LoRARequest | None) -> None:
-        """Serves a folder, or what `LLM.load_adapter` gave, as the model `name`. None takes it away."""
+        """Serves a folder, or what `LLM.load_adapter` gave, as the model `name`. None stops serving it."""
         self._service.served.set_adapter(name, adapter)
 
     def stop(self, timeout: float | None = None) -> None:
@@ -129,9 +129,9 @@ class RunningServer:
             self._thread.join(seconds)
         finally:  # also after Ctrl-C
             self._llm.shutdown()
-            self._thread.join(_LAST_WORDS_SECONDS)
+            self._thread.join(_FLUSH_SECONDS)
             self._server.force_exit = True
-            self._thread.join(_LAST_WORDS_SECONDS)
+            self._thread.join(_FLUSH_SECONDS)
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""What the routes share."""
+"""The routes' access to the engine: reading a body in a worker thread, and submitting its requests."""
 
 import asyncio
 import functools
@@ -18,11 +18,10 @@ from ..entrypoints.async_llm import AsyncLLM
 from .admission import Ticket
 from .metrics import ServerMetrics
 from .options import ServerOptions
-from .protocol.bodies import read_json
-from .protocol.errors import ApiError
 from .protocol.served import ServedModel
+from .protocol.wire import ApiError, read_json
 
-_READS_PER_KEY = 8  # that a lane's threads have or are next to get, so that another key's request waits behind few
+_READS_PER_KEY = 8  # running or queued in one lane, so that another key's request waits behind few
 
 
 class Service:
@@ -46,7 +45,7 @@ class Service:
             with compiling_for(request.state.ticket.owner):
                 return reader(self.served, read_json(raw))
 
-        # It waits for its turn as bytes, which its ticket counts. Parsed, it may take thirty times as much.
+        # A body waits for its turn as bytes, which its ticket counts. Parsed, it may take thirty times as much.
         return await self.run_in_turn(request, lane, parse_and_read)
 
     async def run_in_turn[Result](self, request: Request, lane: Lane, work: Callable[[], Result]) -> Result:
@@ -54,17 +53,17 @@ class Service:
         return await self.llm.workers.run(lane, work, functools.partial(self._turn_in, request.state.ticket.owner))
 
     def submit(self, request: Request, groups: Sequence[RequestGroup]) -> OutputStream:
-        """They are aborted when the response is over, however it ends."""
+        """Submits requests to the engine. They are aborted when the response is over, however it ends."""
         ticket: Ticket = request.state.ticket
         ticket.hold_completions(sum(len(group.requests) for group in groups))
-        salt_for = functools.cache(functools.partial(_salt_for, ticket.owner))  # a client's own may be long
+        salt_for = functools.cache(functools.partial(_salt_for, ticket.owner))  # a client's salt may be long
         for one in requests_of(groups):
             one.is_served = True
             one.cache_salt = salt_for(one.cache_salt)
         return ticket.cleanup.enter_context(self.llm.background.submit(groups))
 
     async def complete(self, request: Request, groups: Sequence[RequestGroup]) -> list[RequestOutput]:
-        """Their final outputs, in the order in which they end."""
+        """Runs requests, and returns their final outputs in the order in which they finish."""
         return [output async for output in self.counted(self.submit(request, groups)) if output.finished]
 
     async def counted(self, stream: OutputStream) -> AsyncIterator[RequestOutput]:
@@ -74,7 +73,7 @@ class Service:
             yield output
 
     def _turn_in(self, owner: str | None, lane: Lane) -> asyncio.Semaphore:
-        """The slow lane has one thread, and a template may keep it for seconds, so keys alternate there."""
+        """Returns a key's semaphore for a lane. Keys alternate in the slow lane, whose one thread may take seconds."""
         return self._reads.setdefault((owner, lane), asyncio.Semaphore(1 if lane == "slow" else _READS_PER_KEY))
 
     def _lane_of(self, raw: bytes) -> Lane:
@@ -97,7 +96,7 @@ def _salt_for(owner: str | None, own_salt: str | None) -> str | None:
 
 
 def _may_have_grammar(fields: dict[str, Any]) -> bool:
-    """The fields have not been checked yet."""
+    """Returns whether a body, which has not been validated yet, may need a grammar."""
     tools = fields.get("tools")
     return (
         fields.get("tool_choice") not in (None, "none", "auto")

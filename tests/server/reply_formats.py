@@ -7,7 +7,8 @@ from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
 
 from jax_runner import SamplingParams
-from jax_runner.server.parsers import choose_format, plan_reply
+from jax_runner.server.parsers.formats import choose_format
+from jax_runner.server.parsers.plan import plan_reply
 from tests.support import tiny
 
 _CHATML = (

@@ -97,11 +97,11 @@ def test_the_timeout_spares_a_long_request_and_a_connection_that_is_kept_alive(l
 
 
 def test_a_body_that_keeps_the_pace_has_any_time(monkeypatch):
-    from jax_runner.server import pace
+    from jax_runner.server import connections
 
     clock = [0.0]
-    monkeypatch.setattr(pace, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
-    steady, early = pace.BodyPace(), pace.BodyPace()
+    monkeypatch.setattr(connections, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    steady, early = connections.BodyPace(), connections.BodyPace()
     early.count(10**9)
     for clock[0] in range(1, 1001):
         steady.count(1000)

@@ -6,11 +6,11 @@ import socket
 
 import pytest
 
+from jax_runner.cli.openai_batch import batch_calls
 from jax_runner.server import logprob_budget
 from jax_runner.server.options import ServerOptions
-from jax_runner.server.protocol.batch_routes import BATCH_ROUTES
-from jax_runner.server.protocol.bodies import json_pieces, write_json
 from jax_runner.server.protocol.served import CHAT, COMPLETIONS, ServedModel
+from jax_runner.server.protocol.wire import json_pieces, write_json
 from tests.server.serving import HEADERS, live_server, read_response, until
 from tests.support.helpers import assert_idle
 
@@ -27,7 +27,7 @@ def lengths(twin, monkeypatch):
     monkeypatch.setattr(served.input_processor, "max_model_len", CONTEXT)
 
     def read(route, body):
-        groups = BATCH_ROUTES[route](served, body, None).groups
+        groups = batch_calls()[route].read(served, body).groups
         return {request.completion.max_tokens for group in groups for request in group.requests}
 
     return read

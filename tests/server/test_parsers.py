@@ -8,7 +8,8 @@ import re
 import pytest
 
 from jax_runner import SamplingParams, StructuredOutputsParams
-from jax_runner.server.parsers import choose_format, plan_reply
+from jax_runner.server.parsers.formats import choose_format
+from jax_runner.server.parsers.plan import plan_reply
 from jax_runner.server.parsers.reader import TextReader
 from tests.server.reply_formats import (
     CLOCK,

@@ -96,6 +96,8 @@ def test_bad_requests_get_400(embedder, path, body, words):
 
 
 def test_a_batch_file_may_ask_for_embeddings(encoders, tmp_path, capsys):
+    import pydantic  # noqa: F401 (so that its absence is a skip)
+
     line = {"custom_id": "a", "method": "POST", "url": "/v1/embeddings", "body": {"input": TEXTS}}
     (tmp_path / "in.jsonl").write_text(json.dumps(line))
     flags = ["--dtype", "float32", "--max-num-seqs", "4", "--token-buckets", "64", "--num-gpu-blocks-override", "64"]

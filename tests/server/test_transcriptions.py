@@ -11,7 +11,6 @@ import pytest
 from transformers import AutoTokenizer
 
 from jax_runner import LLM, SamplingParams
-from jax_runner.server.protocol.recordings import split_at_pauses
 from tests import reference
 from tests.server.serving import HEADERS, PATIENCE_SECONDS, live_server
 from tests.support.helpers import assert_idle, generate
@@ -68,6 +67,8 @@ def test_a_transcript_is_the_llms(transcriber, whisper):
 
 
 def test_a_long_recording_is_heard_whole_in_the_language_of_its_start(transcriber, whisper):
+    from jax_runner.server.protocol.transcriptions import split_at_pauses
+
     samples = clip(1, 2.5)
     clips = split_at_pauses(samples, SAMPLE_RATE, 1)
     ids = whisper.get_tokenizer().convert_tokens_to_ids(LANGUAGES)
@@ -79,6 +80,8 @@ def test_a_long_recording_is_heard_whole_in_the_language_of_its_start(transcribe
 
 
 def test_a_recording_is_cut_in_its_pauses_and_loses_no_sample():
+    from jax_runner.server.protocol.transcriptions import split_at_pauses
+
     samples = np.random.default_rng(0).uniform(-1, 1, 80_000)
     pauses = [27_130, 56_400]
     for start in pauses:
@@ -151,10 +154,10 @@ def test_more_cores_decode_more_uploads_at_once(whisper, monkeypatch):
 
     def decode_together(*arguments):
         all_have_begun.wait()
-        return clip(2)
+        return clip(2), SAMPLE_RATE
 
     monkeypatch.setitem(workers._THREADS, "recording", 3)  # as with six cores
-    monkeypatch.setattr(transcriptions, "decode_recording", decode_together)
+    monkeypatch.setattr(transcriptions, "read_recording", decode_together)
     with live_server(whisper) as (_, endpoint), ThreadPoolExecutor(3) as clients:
         replies = clients.map(lambda data: transcribe(endpoint, data, language="en"), [b"a"] * 3)
         assert [reply.usage.seconds for reply in replies] == [1] * 3

@@ -1,4 +1,4 @@
-"""Reasoning and tool calls, from the text that a model writes. Nothing here knows HTTP.
+"""Finds reasoning and tool calls in the text that a model writes. Nothing here uses HTTP.
 
     reply_format = choose_format(tokenizer, chat_template, tool_call_parser, reasoning_parser)  # once for a model
 
@@ -11,26 +11,7 @@
 
 `prompt` is the text that the chat template wrote. A reply that isn't streamed is one `feed` of all the text, and the
 deltas add up to that however the text is cut. Choosing and planning raise ValueError or TypeError for bad input, and
-`feed` raises for no text.
+`feed` never raises, whatever the text.
 
 transformers' streaming parser is not used: it needs a `response_template` for each model, and version 5.0 lacks it.
 """
-
-from .formats import REASONING_PARSERS, TOOL_CALL_PARSERS, choose_format
-from .plan import ReplyParser, ReplyPlan, plan_reply
-from .reply import ReplyDelta, ToolCallDelta
-from .syntax import ReplyFormat
-from .tools import tool_use
-
-__all__ = [
-    "REASONING_PARSERS",
-    "TOOL_CALL_PARSERS",
-    "ReplyDelta",
-    "ReplyFormat",
-    "ReplyParser",
-    "ReplyPlan",
-    "ToolCallDelta",
-    "choose_format",
-    "plan_reply",
-    "tool_use",
-]

@@ -29,7 +29,7 @@ REASONING_PARSERS = ("auto", "none", *_THINKERS, _HARMONY_REASONING)
 def choose_format(
     tokenizer: Any, chat_template: str | None = None, tool_call_parser: str = "auto", reasoning_parser: str = "auto"
 ) -> ReplyFormat:
-    """`chat_template` is the text or name of one that replaces the tokenizer's. `tokenizer` may be None."""
+    """Returns a model's format. `chat_template` is a text or a name, and replaces any of the tokenizer's."""
     checks.one_of("tool_call_parser", tool_call_parser, TOOL_CALL_PARSERS)
     checks.one_of("reasoning_parser", reasoning_parser, REASONING_PARSERS)
     template = _template_text(tokenizer, chat_template)
@@ -60,7 +60,7 @@ def _template_text(tokenizer: Any, chat_template: str | None) -> str:
 
 
 def _style_in(template: str) -> CallStyle | None:
-    """A model type doesn't tell: Qwen3-Coder has Qwen3's, and many models that are tuned otherwise have Llama's."""
+    """Returns the style of a template's calls. The model type can't tell: Qwen3-Coder has Qwen3's, for example."""
     if CALL in template and FUNCTION in template:
         return CallStyle.XML
     if CALL in template and re.search(r'"arguments\\?"\s*:', template):

@@ -80,7 +80,7 @@ def _is_at_header(reader: TextReader) -> Reading[bool]:
 
 
 def _read_header(reader: TextReader, reply: ReplyWriter) -> Reading[str | None]:
-    """None if no message follows. Text that has no place in a header is content."""
+    """Reads a header, and returns it, or None if no message follows. Text that has no place in it is content."""
     parts: list[str] = []
     has_message = (yield from reader.through((MESSAGE, *_ENDS), parts.append)) == MESSAGE
     header = "".join(parts)
@@ -117,6 +117,6 @@ def _channel(header: str) -> str | None:
 
 
 def _open_header(prompt: str) -> str | None:
-    """That of a message which the prompt leaves open, for the model to go on with."""
+    """Returns the header of a message that the prompt leaves open for the model to continue, or None."""
     header, marker, body = prompt.rpartition(_START)[2].partition(MESSAGE)
     return header if marker and not any(end in body for end in _ENDS) else None

@@ -65,7 +65,7 @@ def read_json_call(
 
 
 def load_json(text: str) -> Any:
-    """Raises only ValueError, and does for NaN and Infinity, which clients can't read."""
+    """Parses JSON. Every failure is a ValueError, and so are NaN and Infinity, which clients can't read."""
     try:
         value = json.loads(text)
         json.dumps(value, allow_nan=False)
@@ -75,7 +75,7 @@ def load_json(text: str) -> Any:
 
 
 def dump_json(value: Any) -> str:
-    """Half of a surrogate pair stays an escape, since UTF-8 can't hold it."""
+    """Writes JSON without escaping Unicode, but for lone surrogates, which UTF-8 can't hold."""
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
@@ -110,7 +110,7 @@ def _read_string(reader: TextReader, sink: Sink) -> Reading[None]:
 
 
 def _read_rest_of_call(reader: TextReader, field: TextField) -> Reading[None]:
-    """After the arguments come a brace, and seldom more keys. Anything else is kept as text."""
+    """Reads the closing brace after the arguments, and any keys before it. Anything else is kept as text."""
     parts = [(yield from reader.spaces())]
     if (yield from reader.take("}")):
         return

@@ -8,7 +8,7 @@ from ...engine.params import StructuredOutputsParams
 
 MAX_SCHEMA_CHARACTERS = 1 << 23  # several times what the engine compiles, since equal rules are written only once
 _ANY_TEXT = "/(?s:.*)/"
-# As `json.dumps` and chat templates write it. A model that is free to add white space may never stop.
+# JSON is spaced as chat templates write it. A model that is free to add white space may never stop.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
@@ -21,7 +21,7 @@ def either(options: Iterable[str]) -> str:
 
 
 class LarkWriter:
-    """Its methods give expressions, and keep the rules that those refer to."""
+    """Builds a grammar. Each method returns an expression, and records the rules that the expression refers to."""
 
     def __init__(self, special_ids: Mapping[str, int]) -> None:
         self._special_ids = special_ids
@@ -29,7 +29,7 @@ class LarkWriter:
         self._num_schema_characters = 0
 
     def count_schema(self, num_characters: int) -> None:
-        """Before a part of a schema is written, which may bring a copy of all the rest."""
+        """Counts a part of a schema against the limit before it is written. A `$ref` brings a copy of the whole."""
         self._num_schema_characters += num_characters
         if self._num_schema_characters > MAX_SCHEMA_CHARACTERS:
             raise ValueError(
@@ -45,18 +45,18 @@ class LarkWriter:
         return self._names.setdefault((options, body), f"{stem}_{len(self._names)}")
 
     def tag(self, tag: str) -> str:
-        """A special token matches no text, so it is named by its id."""
+        """Returns an expression for a tag. A special token matches no text, so it is named by its id."""
         return f"<[{self._special_ids[tag]}]>" if tag in self._special_ids else quoted(tag)
 
     def opening_tag(self, tag: str) -> str:
-        """It wins over free text that starts the same way, where the lexer would otherwise take the longer."""
+        """Returns a tag that wins over free text with the same start. The lexer would otherwise take the longer."""
         return self.tag(tag) if tag in self._special_ids else self.rule(quoted(tag), "[lazy]")
 
     def text(self) -> str:
         return _ANY_TEXT
 
     def text_through(self, tag: str) -> str:
-        """Any text, and then the tag at its first appearance."""
+        """Returns an expression for any text up to and including the tag's first appearance."""
         if tag in self._special_ids:
             return f"{_ANY_TEXT} {self.tag(tag)}"
         return self.rule(f"{_ANY_TEXT} {quoted(tag)}", "[lazy]")
@@ -68,7 +68,7 @@ class LarkWriter:
         return self.rule(f"%json {json.dumps(schema, allow_nan=False)}")
 
     def answer(self, wanted: StructuredOutputsParams) -> str:
-        """What the engine would allow for the whole of a reply, as a part of one."""
+        """Returns an expression for a structured output, so that it can be one part of a reply."""
         import llguidance
         from llguidance.gbnf_to_lark import any_to_lark
 

@@ -1,4 +1,4 @@
-"""What one request needs of the engine, and the parser of each of its choices."""
+"""Plans a reply: the sampling parameters that its format needs, and a parser for each of its choices."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class ReplyParser:
         self._reading = reply_format.read(turn, self._reader, self._reply)
 
     def feed(self, text: str, is_last: bool = False, is_cut: bool = False) -> ReplyDelta:
-        """Returns what is now certain, and at last all the rest. `is_cut` says that the model meant to go on."""
+        """Returns what is now certain, or with `is_last` all the rest. `is_cut` says that the model meant to go on."""
         if self._is_plain:
             return ReplyDelta(text, "", [])
         self._reader.add(text, is_last, is_cut)
@@ -29,7 +29,7 @@ class ReplyParser:
         return self._reply.take(is_last)
 
     def finish_reason(self, reason: str | None) -> str | None:
-        """OpenAI's, from the engine's. A call that the request named ends with "stop", as it does there."""
+        """Turns the engine's finish reason into OpenAI's, where a call that the request named ends with "stop"."""
         has_whole_calls = self._reply.num_calls and not self._reply.has_cut_call
         return "tool_calls" if reason == "stop" and has_whole_calls and not self._is_named else reason
 
@@ -53,7 +53,7 @@ def plan_reply(
     tool_choice: Any = None,
     parallel_tool_calls: bool | None = None,
 ) -> ReplyPlan:
-    """`params.structured_outputs` then applies to the content alone. `params` itself is left as it is."""
+    """Returns a plan in which `params.structured_outputs` applies to the content alone. `params` is not changed."""
     turn = Turn(prompt, tool_use(tools, tool_choice, parallel_tool_calls), params.structured_outputs)
     if turn.tools.is_auto and not reply_format.knows_calls:
         raise ValueError(
@@ -67,8 +67,7 @@ def plan_reply(
     changes: dict[str, Any] = {}
     if any(tag in special_ids for tag in reply_format.tags(turn)):
         changes["skip_special_tokens"] = False
-        if hasattr(params, "spaces_between_special_tokens"):
-            changes["spaces_between_special_tokens"] = False
+        changes["spaces_between_special_tokens"] = False
     if stop_ids := [special_ids[tag] for tag in reply_format.stop_tags(turn) if tag in special_ids]:
         changes["stop_token_ids"] = [*(params.stop_token_ids or ()), *([] if params.ignore_eos else stop_ids)]
     if turn.has_grammar:

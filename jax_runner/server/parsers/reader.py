@@ -29,7 +29,7 @@ class TextReader:
         self.is_cut = is_last and is_cut
 
     def put_back(self, text: str) -> None:
-        """Returns to the start of `text`, which must be the last that was read."""
+        """Rewinds to the start of `text`, which must be the last that was read."""
         if len(text) <= self._position:
             self._position -= len(text)
         else:
@@ -37,7 +37,7 @@ class TextReader:
             self._position = 0
 
     def peek(self) -> Reading[str]:
-        """The next character, or "" at the end."""
+        """Returns the next character, or "" at the end."""
         while self._position == len(self._text) and not self._is_complete:
             yield
         return self._text[self._position : self._position + 1]
@@ -55,14 +55,14 @@ class TextReader:
             yield
 
     def take(self, marker: str) -> Reading[bool]:
-        """Passes the marker, if it comes next."""
+        """Consumes the marker if it comes next, and returns whether it did."""
         is_found = yield from self.is_at(marker)
         if is_found:
             self._position += len(marker)
         return is_found
 
     def take_words(self, *words: str) -> Reading[str | None]:
-        """Passes and returns the words, with any white space before each. If they don't all come, it passes nothing."""
+        """Consumes and returns the words, with any white space before each. Consumes nothing unless they all come."""
         taken = ""
         for word in words:
             taken += yield from self.spaces()
@@ -74,7 +74,7 @@ class TextReader:
         return taken
 
     def is_at_words(self, *choices: tuple[str, ...]) -> Reading[bool]:
-        """Tells whether `take_words` would pass any of the choices."""
+        """Returns whether `take_words` would consume any of the choices."""
         for words in choices:
             if (taken := (yield from self.take_words(*words))) is not None:
                 self.put_back(taken)
@@ -91,7 +91,7 @@ class TextReader:
         return "".join(parts)
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
-        """Gives the sink the text before the first marker, and returns that marker, unread. None at the end."""
+        """Gives the sink the text before the first marker, and returns that marker unconsumed, or None at the end."""
         whole, unfinished = _patterns(markers)
         longest = max(map(len, markers), default=0)
         while True:
@@ -108,7 +108,7 @@ class TextReader:
             yield
 
     def through(self, markers: tuple[str, ...], sink: Sink) -> Reading[str | None]:
-        """As `until`, and passes the marker."""
+        """Reads as `until` does, and also consumes the marker."""
         marker = yield from self.until(markers, sink)
         self._position += len(marker or "")
         return marker
@@ -121,7 +121,7 @@ class TextReader:
 
 @functools.cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """One finds a marker, and the other a marker that the end of the text cuts short."""
+    """Returns a pattern that finds a marker, and one that finds a marker which the end of the text cuts short."""
     never = "(?!)"
     starts = {re.escape(marker[:length]) for marker in markers for length in range(1, len(marker))}
     return re.compile("|".join(map(re.escape, markers)) or never), re.compile(rf"(?:{'|'.join(starts) or never})\Z")

@@ -1,4 +1,4 @@
-"""What a parser has found, collected into deltas."""
+"""Collects a parser's content, reasoning and tool calls into deltas."""
 
 import dataclasses
 import uuid
@@ -9,11 +9,11 @@ from typing import Any
 class ToolCallDelta:
     index: int
     id: str | None  # None: an earlier delta began the call
-    name: str | None  # None: the same
-    arguments: str  # more of their JSON
+    name: str | None  # None: as for `id`
+    arguments: str  # the next part of the arguments' JSON
 
     def as_openai(self) -> dict[str, Any]:
-        """As a chunk has it. A whole message has no `index`."""
+        """Returns the call as a stream's chunk has it. A whole message has the same without `index`."""
         if self.id is None:
             return {"index": self.index, "function": {"arguments": self.arguments}}
         function = {"name": self.name, "arguments": self.arguments}
@@ -28,7 +28,7 @@ class ReplyDelta:
 
 
 class TextField:
-    """Content or reasoning. White space at its end waits, since it may only set off a tag that comes next."""
+    """A reply's content or reasoning. Trailing white space is held back, since it may only set off the next tag."""
 
     def __init__(self) -> None:
         self.is_empty = True

@@ -1,4 +1,4 @@
-"""What a format does: it reads replies, and writes the grammar of the same text."""
+"""The base class of reply formats. A format reads replies, and writes the grammar of the same text."""
 
 import abc
 import dataclasses
@@ -16,7 +16,7 @@ CALL_END = "</tool_call>"
 
 @dataclasses.dataclass(frozen=True)
 class Turn:
-    """What one request asks of the assistant."""
+    """The prompt, tools and structured output of one request."""
 
     prompt: str
     tools: ToolUse
@@ -27,7 +27,7 @@ class Turn:
         return self.tools.is_required or self.tools.is_strict or self.answer is not None
 
     def may_call(self, name: str) -> bool:
-        """A grammar's free text can still spell a special tag letter by letter, and then a call that it forbids."""
+        """Returns whether a call counts. Free text can evade a grammar by spelling a special tag letter by letter."""
         return name in self.tools.schemas or not self.has_grammar
 
 
@@ -38,20 +38,20 @@ class ReplyFormat(abc.ABC):
     @property
     @abc.abstractmethod
     def knows_calls(self) -> bool:
-        """Whether the model has a way of its own to call a tool."""
+        """Returns whether the model has a way of its own to call a tool."""
 
     @abc.abstractmethod
     def tags(self, turn: Turn) -> tuple[str, ...]:
-        """Those that the parser must see. With none, and no tools, the text is all content."""
+        """Returns the tags that the parser must see. With no tags and no tools, the text is all content."""
 
     @abc.abstractmethod
     def stop_tags(self, turn: Turn) -> tuple[str, ...]:
-        """Those that end a reply, and that a checkpoint may not list as EOS."""
+        """Returns the tags that end a reply, which a checkpoint may not list as EOS."""
 
     @abc.abstractmethod
     def grammar(self, turn: Turn, lark: LarkWriter) -> str:
-        """An expression for the whole reply."""
+        """Returns a Lark expression for the whole reply."""
 
     @abc.abstractmethod
     def read(self, turn: Turn, reader: TextReader, reply: ReplyWriter) -> Reading[None]:
-        """Reads to the end of the text."""
+        """Parses the reader's text to its end, and writes what it finds to `reply`."""

@@ -61,7 +61,7 @@ class TaggedFormat(ReplyFormat):
         return either(options)
 
     def _free_text_grammar(self, lark: LarkWriter) -> str:
-        """Text that starts no call. With tags, the lazy rule of a call takes over when it sees one."""
+        """Returns an expression for text that starts no call. With tags, a call's lazy rule takes over at its tag."""
         return lark.text() if self._has_call_tags else r"/\s*[^\s{](?s:.*)/"
 
     def _calls_grammar(self, turn: Turn, lark: LarkWriter) -> str:
@@ -136,7 +136,7 @@ class TaggedFormat(ReplyFormat):
         next(self._read_text_and_calls(turn, reader, reply, reply.reasoning), None)
 
     def _call_starts(self, turn: Turn) -> tuple[str, ...]:
-        """Qwen3-Coder sometimes leaves out the opening tag."""
+        """Returns the markers that can start a call. Qwen3-Coder sometimes leaves out the opening tag."""
         return (CALL, FUNCTION) if self.style is CallStyle.XML and not turn.has_grammar else (CALL,)
 
     def _read_text_and_calls(
@@ -156,7 +156,7 @@ class TaggedFormat(ReplyFormat):
 
 
 def _read_bare_calls(turn: Turn, reader: TextReader, reply: ReplyWriter) -> Reading[None]:
-    """Only the start of a reply can be a call, so that JSON in the middle of an answer stays there."""
+    """Reads calls only at the start of a reply, so that JSON in the middle of an answer stays there."""
     opening = yield from reader.spaces()
     if (yield from reader.take(_PYTHON_TAG)):
         opening += _PYTHON_TAG + (yield from reader.spaces())
@@ -170,12 +170,12 @@ def _read_bare_calls(turn: Turn, reader: TextReader, reply: ReplyWriter) -> Read
 
 
 def _may_talk(turn: Turn) -> bool:
-    """Whether free text may come before a call."""
+    """Returns whether free text may come before a call."""
     return turn.answer is None and not turn.tools.is_required
 
 
 def _is_thinking(prompt: str) -> bool:
-    """Whether the template, or a message that is being continued, has opened the reasoning."""
+    """Returns whether the template, or a message that is being continued, has opened the reasoning."""
     if prompt.rstrip().endswith(THINK):
         return True
     _, header, message = prompt.rpartition(_ASSISTANT)

@@ -6,10 +6,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...utils import checks
-from .type_names import with_standard_types
 
-_NAME = re.compile(r'[^\s<>"\\]{1,256}')  # what every format can write
+_NAME = re.compile(r'[^\s<>"\\]{1,256}')  # the names that every format can write
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
+# Tools' schemas often name types as a programming language does. These are the spellings of JSON Schema's names.
+_TYPE_NAMES = {
+    "string": r"str(ing)?|text|(var)?char|enum",
+    "integer": r"integer|u?int\d*|long|short|unsigned",
+    "number": r"number|float\d*|double",
+    "boolean": r"bool(ean)?",
+    "object": r"object|dict(\[.*\])?",
+    "array": r"arr(ay)?|(list|tuple|sequence)(\[.*\])?",
+    "null": r"null|none(type)?",
+}
+_SPELLINGS = {name: re.compile(f"{pattern}|any") for name, pattern in _TYPE_NAMES.items()}
+# Only these keywords hold schemas. Under any other, such as `const` or `default`, a key named "type" is data.
+_WITH_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_WITH_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 type Schema = Mapping[str, Any]
 
@@ -24,13 +38,14 @@ class ToolUse:
 
     @property
     def is_auto(self) -> bool:
-        """Tells whether the model chooses between a call and an answer."""
+        """Returns whether the model chooses between a call and an answer."""
         return bool(self.schemas) and not self.is_required
 
 
-def tool_use(tools: Sequence[Any] | None, tool_choice: Any, parallel_tool_calls: bool | None) -> ToolUse:
+def tool_use(
+    tools: Sequence[Any] | None = None, tool_choice: Any = None, parallel_tool_calls: bool | None = None
+) -> ToolUse:
     checks.instance("tools", tools, list | tuple | None, "a list")
-    checks.instance("parallel_tool_calls", parallel_tool_calls, bool | None, "true or false")
     functions = [_function(f"tools[{index}]", tool) for index, tool in enumerate(tools or ())]
     schemas = {each["name"]: each["parameters"] for each in functions}
     is_parallel = parallel_tool_calls is not False
@@ -91,6 +106,30 @@ def _function(where: str, tool: Any) -> Mapping[str, Any]:
         )
     given = function.get("parameters")
     checks.instance(f"{where}.function.parameters", given, Mapping | None, "a JSON Schema")
-    parameters = {"type": "object", **with_standard_types(given or _NO_PARAMETERS)}
+    parameters = {"type": "object", **_with_standard_types(given or _NO_PARAMETERS)}
     checks.one_of(f"{where}.function.parameters.type", parameters["type"], ("object",))
     return {**function, "parameters": parameters}
+
+
+def _with_standard_types(schema: Any) -> Any:
+    """Returns a copy of a schema, or of a list of them, with JSON Schema's type names. An unknown name stays."""
+    if isinstance(schema, list):
+        return list(map(_with_standard_types, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword == "type":
+            names = [name for given in (value if isinstance(value, list) else [value]) for name in _standard(given)]
+            copy[keyword] = names[0] if len(names) == 1 else names
+        elif keyword in _WITH_SCHEMAS:
+            copy[keyword] = _with_standard_types(value)
+        elif keyword in _WITH_NAMED_SCHEMAS and isinstance(value, Mapping):
+            copy[keyword] = {name: _with_standard_types(part) for name, part in value.items()}
+    return copy
+
+
+def _standard(given: Any) -> list[Any]:
+    if not isinstance(given, str) or given in _TYPE_NAMES:
+        return [given]
+    return [name for name, spelling in _SPELLINGS.items() if spelling.fullmatch(given.strip().lower())] or [given]

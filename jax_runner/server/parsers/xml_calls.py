@@ -27,9 +27,9 @@ from .xml_parameters import (
     properties_of,
     referent,
     standalone,
+    typed_json,
     types_of,
 )
-from .xml_values import typed_json
 
 FUNCTION = "<function="
 _FUNCTION_END = "</function>"
@@ -130,7 +130,7 @@ def _read_value_text(reader: TextReader, sink: Sink, has_grammar: bool) -> Readi
 
 
 def _words(schema: Any, root: Schema) -> list[str]:
-    """The choices of a parameter that is one of several strings, if each can go without quotes."""
+    """Returns the choices of a parameter that is one of several strings, if each can go without quotes."""
     if isinstance(schema, Mapping) and schema.keys() - ANNOTATIONS == {"$ref"}:
         schema = referent(schema["$ref"], root)
     if not isinstance(schema, Mapping) or len(schema.keys() - ANNOTATIONS - {"type"}) != 1:
@@ -141,7 +141,7 @@ def _words(schema: Any, root: Schema) -> list[str]:
 
 
 def _parameters_grammar(name: str, root: Schema, lark: LarkWriter) -> str:
-    """The parameters come in the schema's order, as they do in JSON."""
+    """Returns an expression for a tool's parameters. They come in the schema's order, as they do in JSON."""
     where = f"the parameters of the tool {name!r}"
     if unknown := sorted(root.keys() - _OBJECT_KEYWORDS):
         raise ValueError(
@@ -177,5 +177,5 @@ def _value_grammar(schema: Any, root: Schema, lark: LarkWriter) -> str:
 
 
 def _json_value_grammar(schema: Any, root: Schema, lark: LarkWriter) -> str:
-    """A string with a pattern or a length is written in quotes too, so that llguidance enforces all of its schema."""
+    """Returns an expression for a value as JSON. A string with a pattern or a length needs that, to be enforced."""
     return f"{lark.json(standalone({} if schema is True else schema, root))} {quoted(_VALUE_END)}"

@@ -1,1 +1,1 @@
-"""OpenAI's bodies, to the engine's requests and back. Nothing here knows of HTTP."""
+"""Turns OpenAI's request bodies into the engine's requests, and outputs into responses. Nothing here uses HTTP."""

@@ -1,115 +1,238 @@
-"""Reads a request's JSON, and writes a response's."""
+"""The body of each route's request, as a pydantic model.
 
-import itertools
-import json
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+A field of type `Any` is checked by the code that uses it, which is mostly `SamplingParams` or the engine. Limits that
+depend on the model or on the server's options are checked by the route's `ApiCall`.
+"""
 
-from ...utils import checks
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-MAX_DEPTH = 160  # room for a schema's 128 levels, and far from Python's limit on recursion
-_ITEMS_PER_PIECE = 256
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an object", bytes: "an upload"}
+from pydantic import BeforeValidator, Field, InstanceOf, Strict, model_validator
 
-# It writes ASCII only, so no client can mistake a character of the text for the end of a line.
-write_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+from .validation import Body, only
 
-
-def json_pieces(value: Any, name: str = "") -> Iterator[str]:
-    """Yields a response's JSON in short pieces. One call for all of a long one would hold the GIL for seconds."""
-    if isinstance(value, dict) and value:
-        for index, (key, member) in enumerate(value.items()):
-            yield f"{',' if index else '{'}{write_json(key)}:"
-            yield from json_pieces(member, key)
-        yield "}"
-    elif isinstance(value, list) and value and name == "choices":
-        for index, choice in enumerate(value):
-            yield "," if index else "["
-            yield from json_pieces(choice)
-        yield "]"
-    elif isinstance(value, list) and value:
-        for start in range(0, len(value), _ITEMS_PER_PIECE):
-            yield ("," if start else "[") + write_json(value[start : start + _ITEMS_PER_PIECE])[1:-1]
-        yield "]"
-    else:
-        yield write_json(value)
+JsonObject = InstanceOf[dict]  # pydantic would copy a plain `dict`
+FormInteger = Annotated[int, Strict(False)]  # a form has only text
+FormNumber = Annotated[float, Strict(False)]
+_LOWER_CASE = BeforeValidator(lambda text: text.lower())
 
 
-def read_json(raw: bytes) -> Any:
-    too_deep = f"the body is nested more than {MAX_DEPTH} levels deep, which is the limit"
-    try:
-        text = raw.decode("utf-8-sig")
-        body = json.loads(text, parse_constant=_read_constant)
-    except RecursionError:
-        raise ValueError(too_deep) from None
-    except ValueError as error:
-        raise ValueError(f"the body is not valid JSON: {error}") from error
-    if any(itertools.islice(levels(body), MAX_DEPTH, None)):
-        raise ValueError(too_deep)
-    if _ESCAPED_SURROGATE.search(text):
-        try:
-            json.dumps(body, ensure_ascii=False).encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the body has the lone surrogate {error.object[error.start]!a}") from None
-    return body
+class CallBody(Body):
+    """The fields of every route that runs the model."""
+
+    ignored: ClassVar = {"user"}
+
+    model: str | None = None
+    request_id: str | None = Field(None, max_length=256)
+    priority: Any = 0
 
 
-def levels(value: Any) -> Iterator[list[Any]]:
-    """The value, then all that it holds, then all that those hold, and so on."""
-    level = [value]
-    while level:
-        yield level
-        containers = (one for one in level if isinstance(one, list | dict))
-        level = [item for one in containers for item in (one.values() if isinstance(one, dict) else one)]
+class SamplingFields(Body):
+    """The fields that go to `SamplingParams` under the same names."""
+
+    n: Any = None
+    temperature: Any = None
+    top_p: Any = None
+    top_k: Any = None
+    min_p: Any = None
+    seed: Any = None
+    max_tokens: Any = None
+    min_tokens: Any = None
+    stop: Any = None
+    stop_token_ids: Any = None
+    include_stop_str_in_output: Any = None
+    ignore_eos: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    repetition_penalty: Any = None
+    logit_bias: Any = None
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+    prompt_logprobs: Any = None
+    skip_special_tokens: Any = None
+    spaces_between_special_tokens: Any = None
 
 
-def _read_constant(name: str) -> float:
-    """Python's clients write a ban in `logit_bias` as -Infinity. Every other field's own check refuses it."""
-    if name != "-Infinity":
-        raise ValueError(f"{name} is not a number that JSON has")
-    return float(name)
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # has no effect
 
 
-def _with_integers(value: Any) -> Any:
-    """Takes 20.0 as 20, in lists too. Objects are left as they are, since a template may write their numbers out."""
-    if isinstance(value, list) and not {float, list}.isdisjoint(map(type, value)):
-        return list(map(_with_integers, value))
-    return checks.with_integers(value) if isinstance(value, float) else value
+class NamedSchema(Body):
+    ignored: ClassVar = {"name", "description", "strict"}  # the schema is always enforced
+
+    content: JsonObject = Field(alias="schema")
 
 
-class BodyFields:
-    """An object whose fields are taken one by one, so that none is ignored. Null counts as absent."""
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
 
-    def __init__(self, body: Any, name: str | None = None) -> None:
-        """`name` is None for the whole body."""
-        checks.instance(name or "the body", body, dict, "a JSON object")
-        self._prefix = "" if name is None else f"{name}."
-        self._left = {field: _with_integers(value) for field, value in body.items() if value is not None}
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("response_format.json_schema is required")
+        if self.type != "json_schema" and self.json_schema is not None:
+            raise ValueError("the field 'response_format.json_schema' is not supported; leave it out")
+        return self
 
-    def take(self, name: str, kind: type | None = None, default: Any = None) -> Any:
-        """With no `kind`, the caller checks the value."""
-        if name not in self._left:
-            return default
-        value = self._left.pop(name)
-        if kind is not None:
-            checks.instance(self._prefix + name, value, kind, _KINDS[kind])
-        return value
+    def structure(self) -> dict[str, Any]:
+        """Returns the arguments of `StructuredOutputsParams`, or none for free text."""
+        if self.json_schema is not None:
+            return {"json": self.json_schema.content}
+        return {"json_object": True} if self.type == "json_object" else {}
 
-    def require(self, name: str, kind: type | None = None) -> Any:
-        if name not in self._left:
-            raise ValueError(f"{self._prefix}{name} is required")
-        return self.take(name, kind)
 
-    def take_given(self, *names: str) -> dict[str, Any]:
-        return {name: self._left.pop(name) for name in names if name in self._left}
+class StructuredOutputs(Body):
+    json_schema: Any = Field(None, alias="json")
+    json_object: Any = None
+    regex: Any = None
+    choice: Any = None
+    grammar: Any = None
+    whitespace_pattern: Any = None
+    disable_any_whitespace: Annotated[Any, only(True)] = None
+    disable_additional_properties: Annotated[Any, only(False)] = None
 
-    def refuse_the_rest(self, neutral: Mapping[str, Any] | None = None) -> None:
-        """A field of `neutral` isn't built, and is let through at the value that asks for nothing."""
-        for name, value in self._left.items():
-            if neutral is None or name not in neutral:
-                raise ValueError(f"the field {checks.brief(self._prefix + name)} is not supported; leave it out")
-            if value != neutral[name]:
-                allowed = f"leave it out, or at {write_json(neutral[name])}"
-                raise ValueError(f"{self._prefix}{name}={checks.brief(value)} is not supported; {allowed}")
+    def structure(self) -> dict[str, Any]:
+        """Returns the arguments of `StructuredOutputsParams`, or none for free text."""
+        return self.given("json", "json_object", "regex", "choice", "grammar", "whitespace_pattern")
+
+
+class GenerationBody(SamplingFields, CallBody):
+    """The fields that completions and chat share."""
+
+    ignored: ClassVar = CallBody.ignored | {
+        "metadata",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "session_id",
+        "store",
+        "stream_interval",
+        "verbosity",
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    echo: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    cache_salt: Any = None
+    truncate_prompt_tokens: Any = None
+    truncation_side: Any = None
+    best_of: Any = 1  # must be 1 or `n`
+    function_call: Annotated[Any, only("none")] = None
+    functions: Annotated[Any, only([])] = None
+    length_penalty: Annotated[Any, only(1)] = None
+    modalities: Annotated[Any, only(["text"])] = None
+    suffix: Annotated[Any, only("")] = None
+    use_beam_search: Annotated[Any, only(False)] = None
+
+
+class ConversationFields(Body):
+    """The fields that go through the chat template."""
+
+    messages: list[JsonObject] = Field(min_length=1, max_length=2048, fail_fast=True)
+    tools: list[Any] | None = Field(None, max_length=512)
+    documents: list[Any] | None = None
+    chat_template: Any = None  # refused, with advice
+    chat_template_kwargs: JsonObject | None = None
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # None: unless the final message is continued
+    add_special_tokens: bool = False
+
+
+class CompletionBody(GenerationBody):
+    prompt: Any
+    logprobs: Any = None
+    add_special_tokens: bool = True
+
+
+class ChatBody(ConversationFields, GenerationBody):
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: Any = 0
+    include_reasoning: bool = True
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+
+
+class PoolingBody(CallBody):
+    """The fields that embeddings and reranking share."""
+
+    use_activation: Any = None
+    prompt_name: Any = None
+    add_special_tokens: Any = None
+    truncate_prompt_tokens: Any = None
+    truncation_side: Any = None
+
+    def tokenization(self) -> dict[str, Any]:
+        return self.given("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
+
+
+class EmbeddingBody(PoolingBody):
+    input: Any
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Any = None
+    cache_salt: Any = None
+    embed_dtype: Annotated[Any, only("float32")] = None
+    endianness: Annotated[Any, only("little")] = None
+
+
+class RerankDocument(Body):
+    text: str
+
+
+class RerankBody(PoolingBody):
+    query: str
+    documents: list[Any]  # strings or `RerankDocument`s, which are read once their number has been checked
+    top_n: int = Field(0, ge=0)  # 0: all
+    return_documents: bool = True
+
+
+class FormSamplingFields(Body):
+    """The fields of a form that go to `SamplingParams` under the same names."""
+
+    temperature: FormNumber | None = None
+    top_p: FormNumber | None = None
+    top_k: FormInteger | None = None
+    min_p: FormNumber | None = None
+    seed: FormInteger | None = None
+    presence_penalty: FormNumber | None = None
+    frequency_penalty: FormNumber | None = None
+    repetition_penalty: FormNumber | None = None
+
+
+class TranscriptionBody(FormSamplingFields, CallBody):
+    file: bytes
+    language: str | None = None
+    prompt: str = ""
+    response_format: Literal["json", "text"] = "json"
+    max_completion_tokens: FormInteger | None = Field(None, ge=1)
+    priority: FormInteger = 0
+    n: Annotated[Any, _LOWER_CASE, only("1")] = None
+    stream: Annotated[Any, _LOWER_CASE, only("false")] = None
+    use_beam_search: Annotated[Any, _LOWER_CASE, only("false")] = None
+
+
+class TokenizeTextBody(Body):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChatBody(ConversationFields):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: list[Any] = Field(max_length=1 << 20)

@@ -1,10 +1,14 @@
-"""The bodies of `/v1/chat/completions`."""
+"""Calls of `/v1/chat/completions`."""
 
 from typing import Any
 
 from ...engine.outputs.results import CompletionOutput, RequestOutput
+from ...engine.params import SamplingParams
 from ...utils import checks
-from ..parsers import ReplyDelta, ReplyParser, plan_reply, tool_use
+from ..parsers.plan import ReplyParser, plan_reply
+from ..parsers.reply import ReplyDelta
+from ..parsers.tools import tool_use
+from .bodies import ChatBody
 from .conversations import read_conversation
 from .generation import GenerationCall
 from .logprobs import by_token_id
@@ -16,32 +20,27 @@ class ChatCall(GenerationCall):
     id_prefix = "chatcmpl"
     response_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
+    body_class = ChatBody
 
-    def __init__(self, served: ServedModel, body: Any, default_seed: int | None = None) -> None:
+    def __init__(self, served: ServedModel, body: ChatBody, default_seed: int | None) -> None:
         super().__init__(served, body, default_seed)
-        fields = self._fields
-        self._read_length()
-        self._read_logprobs()
-        self._includes_reasoning = fields.take("include_reasoning", bool, True)
-        tools = fields.take("tools", list)
-        tool_choice = fields.take("tool_choice")
-        is_parallel = fields.take("parallel_tool_calls", bool)
-        if not served.options.enable_auto_tool_choice and tool_use(tools, tool_choice, is_parallel).is_auto:
+        num_top = checks.integer("top_logprobs", body.top_logprobs, 0, served.config.max_logprobs)
+        if num_top and not body.logprobs:
+            raise ValueError(f"top_logprobs={num_top} needs logprobs=true")
+        self._settings["logprobs"] = num_top if body.logprobs else None
+        # With no limit, a reply may fill the context.
+        self._settings["max_tokens"] = body.max_completion_tokens or self._settings.get("max_tokens")
+        self._includes_reasoning = body.include_reasoning
+        tool_fields = body.given("tools", "tool_choice", "parallel_tool_calls")
+        if not served.options.enable_auto_tool_choice and tool_use(**tool_fields).is_auto:
             raise ValueError("tool_choice='auto' is off on this server; make it 'required', 'none' or a function")
-        to_truncate = "truncate_prompt_tokens" in self._truncation
-        prompt = read_conversation(served, fields, tools, to_truncate, needs_tools=tool_choice != "none")
-        self._echoed_text = _last_reply(body["messages"]) if fields.take("echo", bool, False) else ""
-        self._plan = plan_reply(
-            served.reply_format,
-            prompt["prompt"],
-            self._read_params(),
-            tools=tools,
-            tool_choice=tool_choice,
-            parallel_tool_calls=is_parallel,
-        )
-        self._make_groups([prompt], self._plan.params)
+        to_truncate = body.truncate_prompt_tokens is not None
+        prompt = read_conversation(served, body, to_truncate, needs_tools=body.tool_choice != "none")
+        self._echoed_text = _last_reply(body.messages) if body.echo else ""
+        self._plan = plan_reply(served.reply_format, prompt["prompt"], SamplingParams(**self._settings), **tool_fields)
+        self._make_groups(body, [prompt], self._plan.params)
         self._check_repeated(len(self._echoed_text))
-        self._parsers: dict[int, ReplyParser] = {}  # of each choice that has begun
+        self._parsers: dict[int, ReplyParser] = {}  # by index, for each choice that has begun
 
     def _write_choice(self, index: int, output: RequestOutput, completion: CompletionOutput) -> list[dict[str, Any]]:
         is_first = index not in self._parsers
@@ -96,22 +95,9 @@ class ChatCall(GenerationCall):
             del call["index"]
         return message
 
-    def _read_length(self) -> None:
-        """With no limit, a reply may fill the context."""
-        limit = checks.optional_integer("max_completion_tokens", self._fields.take("max_completion_tokens"), 1)
-        self._settings["max_tokens"] = limit or self._settings.get("max_tokens")
-
-    def _read_logprobs(self) -> None:
-        wants_logprobs = self._fields.take("logprobs", bool, False)
-        most = self._served.config.max_logprobs
-        num_top = checks.integer("top_logprobs", self._fields.take("top_logprobs", default=0), 0, most)
-        if num_top and not wants_logprobs:
-            raise ValueError(f"top_logprobs={num_top} needs logprobs=true")
-        self._settings["logprobs"] = num_top if wants_logprobs else None
-
 
 def _last_reply(messages: list[dict[str, Any]]) -> str:
-    """The text of the last message, if it is the assistant's. The messages have been checked."""
+    """Returns the text of the last message if it is the assistant's, or else "". The messages must be valid."""
     last = messages[-1]
     content = last.get("content") if last["role"] == "assistant" else None
     parts = content if isinstance(content, list) else [content or ""]

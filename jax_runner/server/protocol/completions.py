@@ -1,10 +1,12 @@
-"""The bodies of `/v1/completions`."""
+"""Calls of `/v1/completions`."""
 
 import dataclasses
 from typing import Any
 
 from ...engine.outputs.results import CompletionOutput, RequestOutput, TokenLogprobs
+from ...engine.params import SamplingParams
 from ...utils import checks
+from .bodies import CompletionBody
 from .call import read_prompts
 from .generation import GenerationCall
 from .logprobs import by_token_id
@@ -16,24 +18,23 @@ class CompletionCall(GenerationCall):
     id_prefix = "cmpl"
     response_kind = "text_completion"
     chunk_kind = "text_completion"
+    body_class = CompletionBody
 
-    def __init__(self, served: ServedModel, body: Any, default_seed: int | None = None) -> None:
+    def __init__(self, served: ServedModel, body: CompletionBody, default_seed: int | None) -> None:
         super().__init__(served, body, default_seed)
-        fields = self._fields
+        prompts = read_prompts("prompt", body.prompt, self._max_completions)
+        self._echoes = body.echo
         settings = self._settings
-        prompts = read_prompts("prompt", fields.require("prompt"), self._max_completions)
-        self._echoes = fields.take("echo", bool, False)
-        settings["logprobs"] = checks.optional_integer("logprobs", fields.take("logprobs"), 0)
-        if self._echoes and settings["logprobs"] is not None:
-            settings.setdefault("prompt_logprobs", settings["logprobs"])
+        settings["logprobs"] = body.logprobs
+        if self._echoes and body.logprobs is not None:
+            settings.setdefault("prompt_logprobs", body.logprobs)
         if "max_tokens" not in settings and isinstance(fewest := settings.get("min_tokens"), int):
             settings["max_tokens"] = max(fewest, 16)
         self._only_echoes = self._echoes and checks.optional_integer("max_tokens", settings.get("max_tokens"), 0) == 0
         if self._only_echoes:
             settings.update(max_tokens=1, min_tokens=0)  # the engine always samples a token, which is dropped
-        add_special_tokens = fields.take("add_special_tokens", bool, True)
-        self._make_groups(prompts, self._read_params(), add_special_tokens)
-        self._text_offsets: dict[int, int] = {}  # of each choice that has begun
+        self._make_groups(body, prompts, SamplingParams(**settings), body.add_special_tokens)
+        self._text_offsets: dict[int, int] = {}  # by index, for each choice that has begun
         self._echoed_texts: dict[str, str] = {}  # by request id
         if self._echoes:
             for group in self.groups:

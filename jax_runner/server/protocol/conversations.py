@@ -1,4 +1,4 @@
-"""A body's conversation, through the server's own chat template.
+"""Turns a body's conversation into a prompt, with the server's own chat template.
 
 The template runs within a budget. The limits here keep the work before it small, and refuse the worst bodies at once.
 """
@@ -9,16 +9,15 @@ from typing import Any
 from ...engine.inputs.chat import chat_prompts
 from ...engine.inputs.tokenization import with_special_tokens
 from ...utils import checks
-from .bodies import BodyFields, levels
+from .bodies import ConversationFields
 from .served import ServedModel
+from .wire import levels
 
-MAX_MESSAGES = 2048
-MAX_TOOLS = 512
 MAX_TEMPLATE_VALUES = 100_000  # in the messages, tools and documents together
 MAX_VARIABLE_CHARACTERS = 4096  # in chat_template_kwargs, any of which a template may write for each message
-MAX_VARIABLE_NUMBER = 1 << 16  # it may count up to one
+MAX_VARIABLE_NUMBER = 1 << 16  # a template may loop that many times
 
-# What the server or a field of the body decides, and what transformers would take as its own argument.
+# `chat_template_kwargs` must not set these: the server or another field does, or transformers takes them as arguments.
 _NOT_VARIABLES = {
     "add_generation_prompt",
     "chat_template",
@@ -38,50 +37,41 @@ _NOT_VARIABLES = {
 
 
 def read_conversation(
-    served: ServedModel,
-    fields: BodyFields,
-    tools: list[Any] | None,
-    to_truncate: bool = False,
-    needs_tools: bool = True,
+    served: ServedModel, body: ConversationFields, to_truncate: bool = False, needs_tools: bool = True
 ) -> dict[str, Any]:
-    """Takes the fields that shape a chat's prompt, and returns it with its text and its ids."""
+    """Returns a chat's prompt, with its text and its token ids."""
     tokenizer = served.require_tokenizer("chat")
-    if fields.take("chat_template") is not None:
+    if body.chat_template is not None:
         raise ValueError("a request can't give a chat_template; start the server with --chat-template")
     if not (served.chat_template or tokenizer.chat_template):
         raise ValueError("this model has no chat template; use /v1/completions, or serve it with --chat-template")
-    messages = fields.require("messages", list)
-    documents = fields.take("documents", list)
-    checks.integer("the number of messages", len(messages), 1, MAX_MESSAGES)
-    checks.integer("the number of tools", len(tools or ()), 0, MAX_TOOLS)
-    for index, message in enumerate(messages):
-        checks.instance(f"message {index}", message, dict, 'an object with "role" and "content"')
-    num_values = sum(map(len, levels([messages, tools, documents, _call_arguments(messages)])))
+    messages = body.messages
+    num_values = sum(map(len, levels([messages, body.tools, body.documents, _call_arguments(messages)])))
     checks.integer("the number of values in messages, tools and documents", num_values, 0, MAX_TEMPLATE_VALUES)
 
-    variables = fields.take("chat_template_kwargs", dict, {})
-    if (effort := fields.take("reasoning_effort", str)) is not None:
+    variables = body.chat_template_kwargs or {}
+    if (effort := body.reasoning_effort) is not None:
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
     _check_variables(variables)
-    continues = fields.take("continue_final_message", bool, False)
     options = {
         **(served.options.default_chat_template_kwargs or {}),
         **variables,
         "chat_template": served.chat_template,
-        "add_generation_prompt": fields.take("add_generation_prompt", bool, not continues),
-        "continue_final_message": continues,
-        "documents": documents,
-        "tools": tools or None,
+        "add_generation_prompt": not body.continue_final_message,
+        "continue_final_message": body.continue_final_message,
+        "documents": body.documents,
+        "tools": body.tools or None,
+        **body.given("add_generation_prompt"),
     }
     [prompt] = chat_prompts(served.input_processor, messages, options, "the conversation", to_truncate, needs_tools)
-    if fields.take("add_special_tokens", bool, False):
+    if body.add_special_tokens:
         backend = served.input_processor.reader.tokenizer.backend_tokenizer
         prompt["prompt_token_ids"] = with_special_tokens(backend, prompt["prompt_token_ids"])
     return prompt
 
 
 def _call_arguments(messages: list[dict[str, Any]]) -> list[Any]:
-    """They come as JSON text, and the template gets them parsed."""
+    """Returns the parsed arguments of the messages' tool calls. They come as JSON text, and a template gets values."""
     parsed = []
     calls = [message.get("tool_calls") for message in messages]
     for level in levels(calls):

@@ -1,12 +1,44 @@
-"""Log-probabilities in the forms of completions, of chat, and of vLLM's `prompt_logprobs`."""
+"""Limits a request's log-probabilities, and writes them for completions, chat and vLLM's `prompt_logprobs`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from ...engine.outputs.results import Logprob, TokenLogprobs
 from ...engine.outputs.vocabulary import Vocabulary
+from ...engine.params import SamplingParams
+from ...engine.request import RequestGroup, requests_of
+from ...utils import checks
+from .wire import ApiError
 
 LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
+# Each log-probability takes a few hundred bytes until it has been sent.
+MAX_PROMPT_LOGPROBS = 1 << 21  # in a response, where each choice repeats its prompt's
+MAX_OUTPUT_LOGPROBS = 1 << 22  # in a response
+MIN_REPLY_TOKENS = 4096  # a reply with no max_tokens is refused rather than held to fewer
+
+
+def limit_logprobs(groups: Sequence[RequestGroup], params: SamplingParams) -> None:
+    """Refuses a request that could pass a limit. A request with no `max_tokens` is made to end at the limit."""
+    requests = requests_of(groups)
+    if params.prompt_logprobs is not None:
+        count = sum(len(request.prompt_ids) for request in requests) * (1 + params.prompt_logprobs)
+        checks.integer("the prompts' tokens times n times their log-probabilities", count, 0, MAX_PROMPT_LOGPROBS)
+    if params.logprobs is None:
+        return
+    per_token = 1 + params.logprobs
+    count = sum(request.completion.max_tokens for request in requests) * per_token
+    if count <= MAX_OUTPUT_LOGPROBS:
+        return
+    most_tokens = MAX_OUTPUT_LOGPROBS // (len(requests) * per_token)
+    if params.max_tokens is not None or most_tokens < max(MIN_REPLY_TOKENS, params.min_tokens):
+        message = (
+            f"the response could have {count:,} log-probabilities, {per_token} for each token of {len(requests)} "
+            f"completions, and the limit is {MAX_OUTPUT_LOGPROBS:,}; set max_tokens to at most {most_tokens:,}, "
+            "or ask for fewer completions or log-probabilities"
+        )
+        raise ApiError(400, message, param="max_tokens")
+    for request in requests:
+        request.completion.max_tokens = min(request.completion.max_tokens, most_tokens)
 
 
 class LogprobWriter:
@@ -18,7 +50,7 @@ class LogprobWriter:
     def for_completion(
         self, token_ids: Sequence[int], logprobs: Sequence[TokenLogprobs | None], offset: int
     ) -> dict[str, list[Any]]:
-        """`offset` is the length of the tokens before these. A prompt's first token has no log-probabilities."""
+        """Returns a choice's `logprobs`, whose text starts at `offset`. A prompt's first token has None."""
         written: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, entries in zip(token_ids, logprobs, strict=True):
             text = self._text(token, None if entries is None else entries[token])
@@ -40,7 +72,7 @@ class LogprobWriter:
         return sorted(entries.items(), key=lambda pair: pair[1].rank)[: self._num_top]
 
     def _by_text(self, chosen: int, entries: TokenLogprobs) -> dict[str, float]:
-        """Of tokens with the same text, such as parts of characters, the likeliest stands for all."""
+        """Returns log-probabilities by token text. Where tokens have the same text, the likeliest stands for all."""
         by_text: dict[str, float] = {}
         for token, entry in (*self._likeliest(entries), (chosen, entries[chosen])):
             by_text.setdefault(self._text(token, entry), _finite(entry))

@@ -11,8 +11,8 @@ from ...engine.outputs.vocabulary import Vocabulary
 from ...engine.params import LoRARequest, SamplingParams
 from ...utils import checks
 from ..options import ServerOptions
-from ..parsers import choose_format
-from .errors import ApiError
+from ..parsers.formats import choose_format
+from .wire import ApiError
 
 if TYPE_CHECKING:
     from ...entrypoints.assembly import Engine
@@ -33,7 +33,7 @@ class ServedModel:
         self.config = engine.model_config
         self.routes = _routes_of(engine)
         self.input_processor = engine.input_processor
-        self.tokenizer = engine.input_processor.tokenizer  # None: ids only
+        self.tokenizer = engine.input_processor.tokenizer  # None: the server takes only token ids
         self.vocabulary = None
         if self.tokenizer is not None:
             self.vocabulary = Vocabulary(self.tokenizer.backend_tokenizer, self.config.vocab_size)
@@ -55,7 +55,7 @@ class ServedModel:
             raise ApiError(400, f"this model can't answer {route}, only {' and '.join(self.routes)}{advice}")
 
     def find(self, name: str | None) -> tuple[str, LoRARequest | None]:
-        """The name to answer with, and the adapter. A name is only ever looked up, never opened."""
+        """Returns the model name to answer with, and its adapter. A name is only looked up, never opened as a path."""
         adapters = self.adapters
         if name in adapters:
             return name, adapters[name]
@@ -68,7 +68,7 @@ class ServedModel:
         raise ApiError(404, message, code="model_not_found", param="model")
 
     def set_adapter(self, name: str, adapter: str | os.PathLike[str] | LoRARequest | None) -> None:
-        """None takes it away."""
+        """Serves an adapter as the model `name`, or with None stops serving it."""
         checks.instance("an adapter's name", name, str, "a string")
         if not name or name in self.names:
             raise ValueError(f"an adapter can't be named {name!r}; it needs a name that is not the model's")
@@ -80,7 +80,7 @@ class ServedModel:
         self.adapters = self.adapters | {name: request}
 
     def check_readable(self, name: str, adapter: LoRARequest) -> None:
-        """A trainer may be saving its folder again. That is no fault of the client's, which must not learn the path."""
+        """Raises 503 if an adapter can't be read, as while a trainer saves it. The client must not learn the path."""
         try:
             self._read_adapter(adapter)
         except ValueError as error:
@@ -96,7 +96,7 @@ class ServedModel:
         self.input_processor.make_readers([TokenizedPrompt(None, [0])], [None], adapter)
 
     def _read_sampling_defaults(self) -> dict[str, Any]:
-        from ...models.checkpoint.generation import sampling_defaults  # it brings JAX, for which `--help` doesn't wait
+        from ...models.checkpoint.generation import sampling_defaults  # imports JAX, which `--help` shouldn't wait for
 
         transcribes = self.config.is_encoder_decoder
         from_file = self.engine.generation_config if self.options.generation_config == "auto" else {}
@@ -109,7 +109,7 @@ class ServedModel:
         except (ValueError, TypeError) as error:
             raise ValueError(f"the generation config can't be followed, so override it: {error}") from error
         if "max_new_tokens" not in {**from_file, **overrides} and not transcribes:
-            defaults.pop("max_tokens", None)  # it only made room for min_tokens
+            defaults.pop("max_tokens", None)  # this default only made room for min_tokens
         return defaults
 
 

@@ -1,40 +1,34 @@
-"""The bodies of `/tokenize` and `/detokenize`."""
+"""Answers `/tokenize` and `/detokenize`."""
 
 from typing import Any
 
 from ...utils import checks
-from .bodies import BodyFields
+from .bodies import DetokenizeBody, TokenizeChatBody, TokenizeTextBody
 from .conversations import read_conversation
 from .served import ServedModel
 
-MAX_DETOKENIZED = 1 << 20
 
-
-def tokenize(served: ServedModel, body: Any) -> dict[str, Any]:
+def tokenize(served: ServedModel, given: Any) -> dict[str, Any]:
     tokenizer = served.require_tokenizer("/tokenize")
-    fields = BodyFields(body)
-    served.find(fields.take("model", str))
-    returns_strings = fields.take("return_token_strs", bool, False)
-    if (text := fields.take("prompt", str)) is None:
-        token_ids = read_conversation(served, fields, fields.take("tools", list))["prompt_token_ids"]
+    has_text = isinstance(given, dict) and given.get("prompt") is not None
+    body = TokenizeTextBody.read(given) if has_text else TokenizeChatBody.read(given)
+    served.find(body.model)
+    if isinstance(body, TokenizeTextBody):
+        token_ids = served.input_processor.encode("prompt", body.prompt, body.add_special_tokens)
     else:
-        token_ids = served.input_processor.encode("prompt", text, fields.take("add_special_tokens", bool, True))
-    fields.refuse_the_rest()
+        token_ids = read_conversation(served, body)["prompt_token_ids"]
     return {
         "count": len(token_ids),
         "max_model_len": served.config.max_model_len,
         "tokens": token_ids,
-        "token_strs": tokenizer.convert_ids_to_tokens(token_ids) if returns_strings else None,
+        "token_strs": tokenizer.convert_ids_to_tokens(token_ids) if body.return_token_strs else None,
     }
 
 
-def detokenize(served: ServedModel, body: Any) -> dict[str, Any]:
+def detokenize(served: ServedModel, given: Any) -> dict[str, Any]:
     tokenizer = served.require_tokenizer("/detokenize")
-    fields = BodyFields(body)
-    served.find(fields.take("model", str))
-    token_ids = fields.require("tokens", list)
-    fields.refuse_the_rest()
-    checks.integer("the number of tokens", len(token_ids), 0, MAX_DETOKENIZED)
-    for token in token_ids:
+    body = DetokenizeBody.read(given)
+    served.find(body.model)
+    for token in body.tokens:
         checks.integer("each of tokens", token, 0, served.config.vocab_size - 1)
-    return {"prompt": tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens=False)}
+    return {"prompt": tokenizer.backend_tokenizer.decode(body.tokens, skip_special_tokens=False)}

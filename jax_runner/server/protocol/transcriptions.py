@@ -1,8 +1,8 @@
-"""The form and the response of `/v1/audio/transcriptions`."""
+"""Calls of `/v1/audio/transcriptions`."""
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,45 +10,42 @@ import numpy as np
 from ...engine.outputs.results import RequestOutput
 from ...engine.params import RequestOutputKind, SamplingParams
 from ...engine.request import RequestGroup
+from ...recordings.process import read_recording
 from ...utils import checks
+from .bodies import FormSamplingFields, TranscriptionBody
 from .call import ApiCall, check_completed
-from .recordings import decode_recording, split_at_pauses
 from .served import TRANSCRIPTIONS, ServedModel
 
-_INTEGER_FIELDS = ("seed", "top_k", "max_completion_tokens")
-_NUMBER_FIELDS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-_UNBUILT = {"stream": "false", "n": "1", "use_beam_search": "false"}
 _LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
+_QUIET_SECONDS = 0.1
+_SEARCHED_FRACTION = 1 / 6  # a clip's last five seconds, in which a speaker nearly always pauses
 
 
 class TranscriptionCall(ApiCall):
-    """It has two rounds: `detection` if no language is known, and then the `groups` that `prepare` makes."""
+    """A call with two rounds: `detection` if no language is known, and then the `groups` that `prepare` makes."""
 
     route = TRANSCRIPTIONS
     id_prefix = "transcript"
+    body_class = TranscriptionBody
 
-    def __init__(self, served: ServedModel, form: Mapping[str, str | bytes]) -> None:
-        super().__init__(served, {name: _read_field(name, value) for name, value in form.items()})
-        fields = self._fields
+    def __init__(self, served: ServedModel, body: TranscriptionBody, default_seed: int | None) -> None:
+        super().__init__(served, body, default_seed)
         self._tag_ids: dict[str, int] = served.require_tokenizer("transcribing").get_added_vocab()
         self._language_ids = self._find_languages()
-        self._language: str | None = fields.take("language", str)
+        self._language = body.language
         if self._language is not None:
             checks.one_of("language", self._language, sorted(self._language_ids) or ["en"])
-        self.response_format: str = fields.take("response_format", str, "json")
-        checks.one_of("response_format", self.response_format, ("json", "text"))
-        self._context_ids = self._read_context(fields.take("prompt", str, ""))
-        settings = served.sampling_defaults | fields.take_given(*_INTEGER_FIELDS, *_NUMBER_FIELDS)
-        if "max_completion_tokens" in settings:
-            settings["max_tokens"] = checks.integer("max_completion_tokens", settings.pop("max_completion_tokens"), 1)
+        self.response_format = body.response_format
+        self._context_ids = self._read_context(body.prompt)
+        settings = served.sampling_defaults | body.given(*FormSamplingFields.model_fields)
+        if body.max_completion_tokens is not None:
+            settings["max_tokens"] = body.max_completion_tokens
         self._params = SamplingParams(**settings, output_kind=RequestOutputKind.FINAL_ONLY)
-        data = fields.require("file", bytes)
-        fields.refuse_the_rest(_UNBUILT)
 
         audio = served.input_processor.reader.audio_reader
         assert audio is not None
         self._sample_rate = audio.sample_rate
-        self.samples = decode_recording(data, audio.sample_rate, served.options.max_audio_seconds)
+        self.samples, _ = read_recording(body.file, audio.sample_rate, served.options.max_audio_seconds)
         self._clips = split_at_pauses(self.samples, audio.sample_rate, audio.max_seconds)
         checks.integer("the number of the file's clips", len(self._clips), 1, served.options.max_num_queued_reqs)
         self.detection: list[RequestGroup] = []
@@ -57,7 +54,7 @@ class TranscriptionCall(ApiCall):
             self.detection = self._make_groups(self._ids_of("startoftranscript"), self._clips[:1], params)
 
     def prepare(self, detected: Sequence[RequestOutput]) -> None:
-        """From the outputs of `detection`."""
+        """Makes `groups`, given the outputs of `detection`."""
         check_completed(detected)
         if detected:
             [token] = detected[0].outputs[0].token_ids
@@ -78,7 +75,7 @@ class TranscriptionCall(ApiCall):
         }
 
     def _find_languages(self) -> dict[str, int]:
-        """Their tokens' ids, by code. A model for English alone has the tokens, but never saw them."""
+        """Returns each language's token id, by its code. An English-only model has the tokens, but never saw them."""
         if self._served.engine.generation_config.get("is_multilingual") is False:
             return {}
         return {match[1]: token for tag, token in self._tag_ids.items() if (match := _LANGUAGE_TOKEN.fullmatch(tag))}
@@ -111,19 +108,16 @@ class TranscriptionCall(ApiCall):
         )
 
 
-def _read_field(name: str, value: str | bytes) -> Any:
-    """A form has only text, and an empty field counts as absent."""
-    if isinstance(value, bytes):
-        return value
-    if not value:
-        return None
-    if name in _UNBUILT:
-        return value.lower()
-    is_integer = name in (*_INTEGER_FIELDS, "priority")
-    if not is_integer and name not in _NUMBER_FIELDS:
-        return value
-    try:
-        return int(value) if is_integer else float(value)
-    except ValueError:
-        kind = "an integer" if is_integer else "a number"
-        raise ValueError(f"{name} must be {kind}, not {checks.brief(value)}") from None
+def split_at_pauses(samples: np.ndarray, sample_rate: int, max_seconds: float) -> list[np.ndarray]:
+    """Cuts [samples] into clips of at most `max_seconds`, each at the quietest moment near its end. None is lost."""
+    longest = int(max_seconds * sample_rate)
+    window = int(_QUIET_SECONDS * sample_rate)
+    num_windows = max(1, int(longest * _SEARCHED_FRACTION) // window)
+    search_start = longest - num_windows * window
+    clips = []
+    while len(samples) > longest:
+        loudness = samples[search_start:longest].reshape(num_windows, window).std(axis=1)
+        cut = search_start + int(loudness.argmin()) * window + window // 2
+        clips.append(samples[:cut])
+        samples = samples[cut:]
+    return [*clips, samples]
