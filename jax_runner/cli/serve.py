@@ -81,7 +81,7 @@ def run(parsed: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _catching_signals() -> Iterator[list[int]]:
-    """Afterwards each is like Ctrl-C, which cuts the draining short."""
+    """Collects SIGINT and SIGTERM in a list. After the block, either acts as Ctrl-C, which cuts the draining short."""
     caught: list[int] = []
     numbers = signal.SIGINT, signal.SIGTERM
     for number in numbers:

@@ -14,62 +14,62 @@ _MAX_UNKNOWN_BYTES = 1 << 10  # after the last of the audio
 _MAX_CUT_FRAME_BYTES = 1 << 13
 _MAX_FLAC_FRAME_BYTES = 1 << 15
 _MAX_ROUNDING_SECONDS = 1e-3
-_CHUNK_HEADER = re.compile(rb"\0?[ -~]{4}(?P<size>....)", re.DOTALL)  # of a WAV file, where sizes are padded to even
+_CHUNK_HEADER = re.compile(rb"\0?[ -~]{4}(?P<size>....)", re.DOTALL)  # in WAV, where sizes are padded to even
 _SEGMENT_HEADER = re.compile(rb"\x18\x53\x80\x67\x01(?P<size>.{7})", re.DOTALL)  # of WebM, around all the rest
 _MPEG_START = re.compile(rb"\0\0\x01\xba|(\x47.{187}){4}", re.DOTALL)  # of a program stream, or a transport stream
 _BOX_TYPE = re.compile(rb"[ -~]{4}")
 
 
-class Reading(NamedTuple):
-    """What is known once FFmpeg has read a file to what it takes for the end."""
+class DemuxRecord(NamedTuple):
+    """The record of FFmpeg's pass over a file, up to what FFmpeg takes for the end."""
 
     data: bytes
     positions: list[int]  # of the packets of every stream
     read_to: int  # the end of the last packet
-    errors: list[str]  # those that the demuxer logged
+    errors: list[str]  # logged by the demuxer
     seconds: float  # of audio that was decoded
     container: Any  # PyAV's
 
 
-def has_lost_audio(kind: str, reading: Reading) -> bool:
+def has_lost_audio(kind: str, record: DemuxRecord) -> bool:
     """Returns whether audio was passed over. `kind` is the demuxer's name."""
-    return kind in _CHECKS and _CHECKS[kind](reading)
+    return kind in _CHECKS and _CHECKS[kind](record)
 
 
-def _in_frames(reading: Reading) -> bool:
-    """Only tags and a part of a frame may follow the last frame."""
-    return _num_untagged_bytes(reading.data, reading.read_to) > _MAX_CUT_FRAME_BYTES
+def _lost_in_frames(record: DemuxRecord) -> bool:
+    """Checks MP3 and AAC, where only tags and a part of a frame may follow the last frame."""
+    return _num_untagged_bytes(record.data, record.read_to) > _MAX_CUT_FRAME_BYTES
 
 
-def _in_samples(reading: Reading) -> bool:
-    """The demuxer stops after the samples that the header counts."""
-    return _starts_audio(reading.data, reading.read_to)
+def _lost_in_samples(record: DemuxRecord) -> bool:
+    """Checks AIFF, CAF and Wave64, whose demuxers stop after the samples that the header counts."""
+    return _starts_audio(record.data, record.read_to)
 
 
-def _in_flac(reading: Reading) -> bool:
-    """The parser drops a damaged frame. It also logs an error for a tag, which may follow the whole of the audio."""
-    stream = reading.container.streams.audio[0]
+def _lost_in_flac(record: DemuxRecord) -> bool:
+    """Checks FLAC, whose parser drops a damaged frame. The parser also logs an error for a harmless trailing tag."""
+    stream = record.container.streams.audio[0]
     if not stream.duration:
-        return bool(reading.errors)
-    is_short = reading.seconds < stream.duration * stream.time_base - _MAX_ROUNDING_SECONDS
-    num_last_bytes = _num_untagged_bytes(reading.data, max(reading.positions, default=0))
-    return is_short or (bool(reading.errors) and num_last_bytes > _MAX_FLAC_FRAME_BYTES)
+        return bool(record.errors)
+    is_short = record.seconds < stream.duration * stream.time_base - _MAX_ROUNDING_SECONDS
+    num_last_bytes = _num_untagged_bytes(record.data, max(record.positions, default=0))
+    return is_short or (bool(record.errors) and num_last_bytes > _MAX_FLAC_FRAME_BYTES)
 
 
-def _in_matroska(reading: Reading) -> bool:
-    """The demuxer skips to the next cluster. A browser's recording has no duration, and may stop within a block."""
-    unread = len(reading.data) - reading.read_to
-    may_stop = reading.container.duration is None and unread <= _MAX_CUT_FRAME_BYTES
-    if any(not (may_stop and "ended prematurely" in message) for message in reading.errors):
+def _lost_in_matroska(record: DemuxRecord) -> bool:
+    """Checks WebM, whose demuxer skips a bad cluster. A browser's recording has no duration, and may be cut."""
+    unread = len(record.data) - record.read_to
+    may_stop = record.container.duration is None and unread <= _MAX_CUT_FRAME_BYTES
+    if any(not (may_stop and "ended prematurely" in message) for message in record.errors):
         return True
-    segment = _SEGMENT_HEADER.search(reading.data, 0, _MAX_UNKNOWN_BYTES)
-    return segment is not None and _starts_audio(reading.data, segment.end() + int.from_bytes(segment["size"]))
+    segment = _SEGMENT_HEADER.search(record.data, 0, _MAX_UNKNOWN_BYTES)
+    return segment is not None and _starts_audio(record.data, segment.end() + int.from_bytes(segment["size"]))
 
 
-def _in_mp4(reading: Reading) -> bool:
-    """The demuxer passes over a fragment whose index is damaged, or stops there."""
-    data = reading.data
-    positions = sorted(reading.positions)
+def _lost_in_mp4(record: DemuxRecord) -> bool:
+    """Checks MP4, whose demuxer passes over a fragment with a damaged index, or stops there."""
+    data = record.data
+    positions = sorted(record.positions)
     is_fragmented = False
     start = 0
     while start + 8 <= len(data):
@@ -83,12 +83,12 @@ def _in_mp4(reading: Reading) -> bool:
         if is_fragmented and name == b"mdat" and size > _MAX_UNKNOWN_BYTES and is_unread:
             return True
         start += size
-    return any("partial file" in message for message in reading.errors)
+    return any("partial file" in message for message in record.errors)
 
 
-def _in_ogg(reading: Reading) -> bool:
-    """The demuxer skips a page that is missing, or whose checksum is wrong."""
-    data = reading.data
+def _lost_in_ogg(record: DemuxRecord) -> bool:
+    """Checks Ogg, whose demuxer skips a page that is missing or has a wrong checksum."""
+    data = record.data
     last_pages: dict[bytes, joins.OggPage] = {}
     end = 0
     for page in joins.ogg_pages(data, 0):
@@ -100,12 +100,12 @@ def _in_ogg(reading: Reading) -> bool:
         end = page.end
     is_closed = all(page.is_last for page in last_pages.values())
     is_unread = not is_closed and _num_untagged_bytes(data, end) > _MAX_UNKNOWN_BYTES
-    return is_unread or _starts_audio(data, end) or any("CRC mismatch" in message for message in reading.errors)
+    return is_unread or _starts_audio(data, end) or any("CRC mismatch" in message for message in record.errors)
 
 
-def _in_wav(reading: Reading) -> bool:
-    """A recorder that crashed leaves a header which counts only the first of the samples."""
-    rest = reading.data[joins.skip_tags(reading.data, reading.read_to) :]
+def _lost_in_wav(record: DemuxRecord) -> bool:
+    """Checks WAV, where a recorder that crashed leaves a header which counts only the first of the samples."""
+    rest = record.data[joins.skip_tags(record.data, record.read_to) :]
     chunk = _CHUNK_HEADER.match(rest)
     is_chunk = chunk is not None and int.from_bytes(chunk["size"], "little") <= len(rest)
     return len(rest) > _MAX_UNKNOWN_BYTES and not is_chunk
@@ -122,15 +122,15 @@ def _starts_audio(data: bytes, position: int) -> bool:
     return is_start and len(data) - position > _MAX_UNKNOWN_BYTES
 
 
-_CHECKS: dict[str, Callable[[Reading], bool]] = {
-    "aac": _in_frames,
-    "aiff": _in_samples,
-    "caf": _in_samples,
-    "flac": _in_flac,
-    "matroska": _in_matroska,
-    "mov": _in_mp4,
-    "mp3": _in_frames,
-    "ogg": _in_ogg,
-    "w64": _in_samples,
-    "wav": _in_wav,
+_CHECKS: dict[str, Callable[[DemuxRecord], bool]] = {
+    "aac": _lost_in_frames,
+    "aiff": _lost_in_samples,
+    "caf": _lost_in_samples,
+    "flac": _lost_in_flac,
+    "matroska": _lost_in_matroska,
+    "mov": _lost_in_mp4,
+    "mp3": _lost_in_frames,
+    "ogg": _lost_in_ogg,
+    "w64": _lost_in_samples,
+    "wav": _lost_in_wav,
 }

@@ -1,4 +1,4 @@
-"""Turns a recording's bytes into samples. It changes PyAV's logging, so `process.py` gives it a process of its own."""
+"""Turns a recording's bytes into samples. This changes PyAV's logging, so `process.py` runs it in a subprocess."""
 
 import functools
 import io
@@ -51,7 +51,7 @@ def _resample(blocks: Iterator[AudioBlock], own_rate: int, sample_rate: int) -> 
 
 
 def _check_length(blocks: Iterator[AudioBlock], max_seconds: float) -> Iterator[AudioBlock]:
-    """Passes the blocks on. A header can lie, so the length is checked as they come."""
+    """Yields the blocks, and raises once they pass `max_seconds`. A header's length can't be trusted."""
     seconds = 0.0
     for block in blocks:
         seconds += block.seconds
@@ -122,7 +122,7 @@ def _read_file(data: bytes, container: Any, log: list[tuple[int, str, str]]) -> 
 
     end = joins.next_file(data, max(positions) + 1) if positions else len(data)
     errors = [message for _, source, message in log if source in (container.format.name, kind)]
-    if damage.has_lost_audio(kind, damage.Reading(data[:end], positions, read_to, errors, seconds, container)):
+    if damage.has_lost_audio(kind, damage.DemuxRecord(data[:end], positions, read_to, errors, seconds, container)):
         raise ValueError("file is damaged or cut short, so some of its audio can't be decoded; export it again")
     return end
 
@@ -142,7 +142,7 @@ def _open_sound_track(container: Any, kind: str) -> Any:
 
 
 def _decode_packet(packet: Any, kind: str) -> list[AudioBlock] | None:
-    """Returns None for a damaged packet."""
+    """Returns a packet's audio, or None if the packet is damaged."""
     import av
 
     # MP3's decoder would pass over zeros without a word.

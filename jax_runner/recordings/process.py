@@ -15,7 +15,7 @@ _BASE_MEMORY = 640 << 20  # of address space, of which the libraries take about 
 _BASE_CPU_SECONDS = 5
 _SLOWEST_SPEED = 60  # seconds of audio in a second of a processor's time
 _REFUSED = 3  # the exit status with which the last line of standard error is the reason
-_RATE = struct.Struct("i")  # it follows the samples on standard output
+_RATE = struct.Struct("i")  # the sample rate follows the samples on standard output
 
 
 def read_recording(data: bytes, sample_rate: int | None, max_seconds: float) -> tuple[np.ndarray, int]:
@@ -25,7 +25,7 @@ def read_recording(data: bytes, sample_rate: int | None, max_seconds: float) -> 
     command = [sys.executable, "-P", "-m", __name__, str(sample_rate or 0), str(max_seconds)]
     # Each thread of NumPy's would reserve address space.
     variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-    # In a session of its own, it outlasts a Ctrl-C while the server finishes its requests.
+    # In a session of its own, the process outlasts a Ctrl-C while the server finishes its requests.
     done = subprocess.run(command, input=data, env=os.environ | variables, capture_output=True, start_new_session=True)
     reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     if done.returncode == _REFUSED:
