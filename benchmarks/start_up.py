@@ -135,7 +135,7 @@ def compile_for_h100(model: str) -> Iterator[dict[str, Any]]:
     import jax
 
     from jax_runner.attention.paged.samples import LAYER, plan_and_attend
-    from jax_runner.attention.paged.trial import crowded, trial_samples
+    from jax_runner.attention.paged.suite import trial_samples, with_few_sms
     from jax_runner.config.engine import EngineConfig
     from jax_runner.diagnostics.inspect.absent_gpu import compile_for
     from jax_runner.diagnostics.inspect.cards import CARDS
@@ -165,7 +165,7 @@ def compile_for_h100(model: str) -> Iterator[dict[str, Any]]:
     family, config = resolve_model(SHAPES[model], "auto", on_gpu=True)
     options = EngineConfig()
     sketch = plan_for("h100", abstract_model(config, family), options, family)
-    for attention in map(crowded, sketch.spec.groups.attentions):
+    for attention in map(with_few_sms, sketch.spec.groups.attentions):
         for tried in (attention, dataclasses.replace(attention, backend="xla")):
             function = jax.jit(functools.partial(plan_and_attend, tried, LAYER, True, False))
             inputs = trial_samples(attention, 1)[0].inputs()

@@ -13,7 +13,7 @@ from ..engine.outputs.results import CompletionOutput, RequestOutput
 from ..engine.params import LoRARequest, RequestOutputKind
 from ..engine.request import RequestGroup, requests_of
 from ..server.protocol.call import ApiCall
-from ..server.protocol.errors import ApiError
+from ..server.protocol.wire import ApiError
 from . import flags
 from .openai_batch import ApiReader, ApiResponse, api_refusal, api_response, check_request
 from .prompt_files import Entry

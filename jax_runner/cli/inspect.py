@@ -9,8 +9,7 @@ from tqdm.auto import tqdm
 from ..diagnostics.inspect.cards import CARDS, COMPILING_ONLY
 from ..utils.isolation import isolated
 from . import flags
-from .output import show, strict_json
-from .tables import table
+from .output import show, strict_json, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -203,7 +203,7 @@ class EngineConfig:
             self._set("token_buckets", sizes)
 
     def _check_features(self) -> None:
-        from ..attention.paged.backend import BACKENDS
+        from ..attention.kernels.backends import BACKENDS
 
         checks.instance("attention_backend", self.attention_backend, str, "a string")
         checks.one_of("attention_backend", self.attention_backend, ("auto", *BACKENDS))

@@ -164,7 +164,7 @@ class Admission(NamedTuple):
     first_text_len: int | None = None  # where a pair's second token type starts; None: it has only the first
     pooling: PoolingValues | None = None  # None: its prompt leads to tokens
     encoder_pages: Sequence[int] = ()
-    audio_to_encode: EncoderInput | None = None  # None unless those pages are still to be filled
+    input_to_encode: EncoderInput | None = None  # None unless those pages are still to be filled
 
     @property
     def rules(self) -> TokenRules:

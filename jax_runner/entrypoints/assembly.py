@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import logging
 import os
@@ -16,16 +17,19 @@ from ..compilation.disk_cache import DiskCache
 from ..compilation.threads import compiler_threads
 from ..config.engine import DEFAULT_UTILIZATION, EngineConfig
 from ..engine.core import EngineCore
-from ..engine.inputs.audio import AudioReader
+from ..engine.inputs.audio import AudioInputs
 from ..engine.inputs.input_processor import InputProcessor
-from ..engine.inputs.named_prompts import NamedPrompts
+from ..engine.pooling.named_prompts import NamedPrompts
+from ..engine.inputs.model_inputs import ModelInputs, TokenTypeInputs
 from ..engine.inputs.prompt_reader import PooledText
 from ..engine.llm_engine import EngineModelConfig
 from ..engine.lockstep import Lockstep
+from ..engine.pooling.prompt_values import HiddenShape
 from ..engine.pooling.requests import PoolingProcessor, PoolingShape
 from ..engine.scheduler.router import ReplicaRouter
 from ..engine.scheduler.scheduler import Scheduler
 from ..models import Family, Model, ModelConfig
+from ..models.checkpoint.generation import sampling_defaults
 from ..models.loading.updates import compile_updates
 from ..models.sharding.shards import Shards
 from ..runner.compiled_programs import CompiledPrograms, programs_for
@@ -65,6 +69,24 @@ class Engine:
     family: Family | None  # None for a model that no checkpoint names
     generation_config: Mapping[str, Any]
     pack_adapter: AdapterPacker | None  # None: adapters are off
+
+    @property
+    def hidden_shape(self) -> HiddenShape:
+        plan = self.runner.plan
+        return HiddenShape(len(plan.config.layers), plan.config.hidden_size, has_taps=plan.shapes.uses_layer_loop())
+
+    @functools.cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The checkpoint's settings for `SamplingParams`. They are read once, since that may warn."""
+        config = self.model_config
+        return sampling_defaults(self.generation_config, config.vocab_size, config.is_encoder_decoder)
+
+    @property
+    def summary(self) -> str:
+        plan = self.runner.plan
+        name = plan.config.architecture or type(plan.shapes).__name__
+        device = self.runner.placement.device
+        return f"{name}, {plan.config.dtype}, max_model_len={plan.limits.max_model_len}, on {device.device_kind}"
 
     def warmup(self, progress: bool) -> None:
         """Compiles every program that this configuration can use."""
@@ -146,6 +168,8 @@ def _pooling_shape(config: ModelConfig) -> PoolingShape | None:
         padding_id=pooler.padding_id,
         truncate_dim=pooler.truncate_dim,
         similarity=pooler.similarity,
+        normalizes_tokens=pooler.normalizes_tokens,
+        first_module=pooler.layers[0].folder if pooler.layers else None,
     )
 
 
@@ -246,7 +270,6 @@ def _start_input_processor(source: ModelSource, runner: ModelRunner, options: En
         base_files = while_unchanged(source.weight_files or list, lambda: store.leaves, plan.lora_layout)
         library = AdapterLibrary(plan.lora_layout, source.family, options.max_loras, base_files)
     config = plan.config
-    audio_input = plan.model_state.audio_input()
     pooled_text = None
     if (pooler := config.pooler) is not None:
         pooled_text = PooledText(options.max_model_len or pooler.max_seq_len, pooler.lowercases)
@@ -263,7 +286,12 @@ def _start_input_processor(source: ModelSource, runner: ModelRunner, options: En
         always_reports_routing=options.enable_return_routed_experts,
         follows_priority=options.scheduling_policy == "priority",
         generates=config.generates,
-        num_token_types=config.num_token_types,
         pooled_text=pooled_text,
-        audio_reader=None if audio_input is None else AudioReader(*audio_input),
+        model_inputs=_model_inputs(plan),
     )
+
+
+def _model_inputs(plan: RunnerPlan) -> ModelInputs:
+    if (audio_input := plan.model_state.audio_input()) is not None:
+        return AudioInputs(*audio_input)
+    return TokenTypeInputs() if plan.config.num_token_types > 1 else ModelInputs()

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ..attention.paged.selection import compute_capability
+from ..attention.kernels.backends import compute_capability
 from ..config.engine import EngineConfig
 from ..models import Family, Model, ModelConfig
 from ..models.checkpoint.checkpoint import Checkpoint

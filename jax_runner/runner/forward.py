@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..models.context import Intermediates
 from .distributed.partitions import BY_DEVICE, BY_REPLICA
 from .model_states import model_state_for
 from .model_states.interface import ModelStep
@@ -54,7 +55,8 @@ def run_model(
     if lora_indices is not None and tables is not None:
         attach_adapters(model, lora, tables, lora_indices)
 
-    step = ModelStep(spec, inputs, state, cache, taps, mask_of(spec, lora_indices))
+    intermediates = Intermediates(taps)
+    step = ModelStep(spec, inputs, state, cache, intermediates, mask_of(spec, lora_indices))
     context = model_state.context(step)
     hidden = model.forward(inputs.token_ids, context)
 
@@ -66,8 +68,8 @@ def run_model(
         states = AllHiddenStates(
             hidden=jnp.pad(hidden, [spare_rows, (0, 0)]),
             next_token_ids=jnp.pad(inputs.next_token_ids, spare_rows),
-            tapped=context.tapped or None,
+            tapped=intermediates.layer_inputs or None,
             lora_indices=jnp.pad(lora_indices, spare_rows) if scores_adapters else None,
         )
-    routed_experts = stack_routed_experts(model.config, context.routed_experts, bucket.num_input_tokens)
+    routed_experts = stack_routed_experts(model.config, intermediates.routed_experts, bucket.num_input_tokens)
     return model_state.cache_after(step, context), state, routed_experts, last, states

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..decoder import Decoder
 from ..family import Family
-from ..layers.adapter_vectors import KEEP_BASE
+from ..layers.adapter import KEEP_BASE
 from ..layers.axes import named_modules
 from ..layers.linear import Linear, LoRAWeights
 from ..layers.norm import Norm

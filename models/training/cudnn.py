@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...attention import AttentionConfig
-from ...attention.paged.selection import compute_capability
+from ...attention.kernels.backends import compute_capability
 from .blockwise import blockwise_attention
 
 _TRIAL_LEN = 200

@@ -363,6 +363,8 @@ REQUESTS = [
 
 @pytest.fixture
 def openai_job(job):
+    import pydantic  # noqa: F401 (so that its absence is a skip)
+
     job.arguments += ["--served-model-name", "tiny"]
     job.give(REQUESTS)
     return job

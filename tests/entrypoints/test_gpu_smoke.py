@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, select_backend
-from jax_runner.attention.paged.backend import BACKENDS
+from jax_runner.attention.kernels.backends import BACKENDS, compute_capability
 from jax_runner.attention.paged.reference import dense_attention
 from jax_runner.attention.paged.samples import PADDING, decoding, disagreement
-from jax_runner.attention.paged.selection import candidates, compute_capability
+from jax_runner.attention.paged.selection import ATTENTION
 from jax_runner.attention.paged.suite import CASES, long_rope
-from jax_runner.diagnostics.check.training import training_round
+from jax_runner.diagnostics.check.parts.training import training_round
 from jax_runner.diagnostics.check.worker import FALLBACK_WARNING
 from jax_runner.runner.device.startup import driver_failure
 from tests.support import tiny
@@ -50,7 +50,7 @@ def test_the_driver_starts():
 @pytest.mark.gpu
 def test_the_best_backend_passes_its_trial(device):
     chosen = select_backend(HEADS, "auto", device)
-    assert chosen.backend == candidates(HEADS, compute_capability(device))[0].backend
+    assert chosen.backend == ATTENTION.first_choice(HEADS, "auto", compute_capability(device)).name
 
 
 @pytest.mark.parametrize("name", mostly_slow(BATCHES, quick=["mixed"]))

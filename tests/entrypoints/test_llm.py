@@ -262,7 +262,7 @@ BAD_OPTIONS = {
         "max_num_seqs": [0],
         "gpu_memory_utilization": [0, math.nan],
         "token_buckets": [[], [0]],
-        "attention_backend": ["flash", "mosaic"],
+        "attention_backend": ["flash"],
         "load_format": ["pt"],
         "revision": ["main"],
         "tensor_parallel_size": [0, 99],
@@ -355,7 +355,7 @@ def test_an_error_on_the_device_does_not_outlive_its_call(llm, monkeypatch):
     """It surfaces when results are read, and by then has spoilt every buffer that the failed step handed on."""
 
     def spoil(step):
-        llm.engine.runner.device_state.buffers[0].pages.keys.delete()
+        llm.engine.runner.device_state.buffers[0].pages["keys"].delete()
         fail()
 
     with monkeypatch.context() as patch:

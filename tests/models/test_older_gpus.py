@@ -6,20 +6,20 @@ import types
 import pytest
 
 from jax_runner.attention import AttentionConfig
-from jax_runner.attention.paged.selection import candidates
-from jax_runner.attention.paged.tiles import GPUS
+from jax_runner.attention.kernels.backends import GPUS
+from jax_runner.attention.paged.selection import ATTENTION
 from jax_runner.config.engine import EngineConfig
 from jax_runner.diagnostics.inspect.absent_gpu import compile_for
 from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
 from jax_runner.diagnostics.inspect.inspection import plan_for
-from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.entrypoints import sources
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
-from jax_runner.runner.step.forward import run_model
+from jax_runner.runner.forward import run_model
 from jax_runner.runner.step.program import jitted
 from jax_runner.utils.isolation import isolated
 from tests.support.compiling import needs_plugin
+from tests.support.shapes import SHAPES
 
 
 def gpu(capability):
@@ -58,7 +58,7 @@ def test_a_model_and_its_draft_model_follow_the_card(checkpoints, name, capabili
 
 def test_a_t4_keeps_to_the_xla_backend():
     config = AttentionConfig(num_heads=8, num_kv_heads=2, head_dim=128, dtype="float16")
-    assert [one.backend for one in candidates(config, GPUS["t4"].capability)] == ["xla"]
+    assert [one.name for one in ATTENTION.candidates(config, "auto", GPUS["t4"].capability)] == ["xla"]
 
 
 def product_types_on_a_t4(dtypes):

@@ -27,7 +27,7 @@ ORDERS = {
         "cli",
         "__main__",
     ],
-    "jax_runner.attention": ["ragged", "metadata", "paged", "recurrent"],
+    "jax_runner.attention": ["ragged kernels", "metadata", "paged recurrent"],
     "jax_runner.models": [
         "quantization",
         "cache_spec hf_config matmul",
@@ -35,7 +35,7 @@ ORDERS = {
         "layers",
         "config",
         "training",
-        "model stacks",
+        "layer_loop model stacks",
         "audio_encoder",
         "decoder",
         "family",
@@ -62,7 +62,8 @@ ORDERS = {
         "device kernel_backends launched_step",
         "distributed",
         "step",
-        "lora spec_decode",
+        "lora spec_decode model_states",
+        "forward",
         "plan",
         "programs",
         "compiled_programs",
@@ -141,12 +142,20 @@ def test_clients_use_no_private_member_of_another_object():
     private = [
         (name, ast.unparse(node))
         for name, _, tree in SOURCES
-        if name.startswith(("jax_runner.cli", "jax_runner.diagnostics", "jax_runner.server"))
+        if name.removeprefix("jax_runner.").startswith(("cli", "compat", "diagnostics", "entrypoints", "server"))
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
-        if node.attr not in named_tuples and ast.unparse(node.value) != "self"
+        if node.attr not in named_tuples and ast.unparse(node.value) not in ("self", "super()")
     ]
     assert private == []
+
+
+def test_llm_names_neither_the_runner_nor_the_lock():
+    [tree] = [tree for name, _, tree in SOURCES if name == "jax_runner.entrypoints.llm"]
+    attributes = {node.attr.lstrip("_") for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    assert "core" in attributes
+    assert not attributes & {"runner", "lock"}
+    assert not [module for module in imports_of(tree, "jax_runner.entrypoints") if ".runner." in module]
 
 
 def test_one_name_is_one_class():

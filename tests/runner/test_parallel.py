@@ -61,7 +61,7 @@ def test_each_device_holds_only_its_shard(spread):
     }
     assert (held["embedding.weight"], held["blocks.0.mlp.up.weight"]) == ((75, 64), (2, 48, 64))
     assert (held["blocks.0.attention.qkv.weight"], held["blocks.0.attention.out.weight"]) == ((2, 48, 64), (2, 64, 16))
-    assert runner.device_state.buffers[0].pages.keys.addressable_shards[3].data.shape == (2 * 64, 1, 16, 16)
+    assert runner.device_state.buffers[0].pages["keys"].addressable_shards[3].data.shape == (2 * 64, 1, 16, 16)
     assert runner.limits.page_size == 32
 
 

@@ -7,15 +7,13 @@ import types
 import jax
 import pytest
 
-from jax_runner.attention.paged import selection as paged_selection
-from jax_runner.attention.recurrent import backend as recurrent_selection
+from jax_runner.attention.kernels import operation
 from jax_runner.compilation.fingerprint import environment, fingerprint
 from jax_runner.config.engine import EngineConfig
 from jax_runner.diagnostics.inspect.absent_gpu import absent_devices
 from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
 from jax_runner.entrypoints import assembly
 from jax_runner.models.loading.weights import abstract_model
-from jax_runner.models.matmul import selection as matmul_selection
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner.distributed.placement import Placement
 from jax_runner.utils.isolation import isolated
@@ -91,18 +89,13 @@ def test_so_does_another_setting_of_jaxs(make_llm, compilations, request):
 def test_an_engine_tries_no_kernel_that_has_passed_before(monkeypatch):
     """The device passes for an H100, and each start ends once the kernels are chosen."""
     tried = []
-    for module in paged_selection, matmul_selection, recurrent_selection:
-
-        def trial(*arguments, module=module):
-            tried.append(module)
-
-        monkeypatch.setattr(module, "compute_capability", lambda device: "9.0")
-        monkeypatch.setattr(module, "trial", trial)
+    monkeypatch.setattr(operation, "compute_capability", lambda device: "9.0")
+    monkeypatch.setattr(operation, "try_on_device", lambda trial, device: tried.append(trial.__module__.split(".")[-2]))
     raw_config = SHAPES["Qwen3.5-35B-A3B"] | {"num_hidden_layers": 4, "vocab_size": 256, "num_experts": 8}
     family, config = resolve_model(raw_config, "bfloat16", on_gpu=True)
     source = types.SimpleNamespace(shapes=abstract_model(config, family), family=family, is_loaded=lambda layout: False)
     monkeypatch.setattr(assembly, "fit_to_memory", lambda *arguments: 1 / 0)
-    for expected in {paged_selection, matmul_selection, recurrent_selection}, set():
+    for expected in {"paged", "matmul", "recurrent"}, set():
         tried.clear()
         with pytest.raises(ZeroDivisionError):
             assembly._start_runner(source, None, EngineConfig(), Placement(jax.devices("cpu")[0]))

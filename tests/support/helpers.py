@@ -69,12 +69,12 @@ def run_python(*arguments, cwd=ROOT, check=True, timeout=None, **variables):
 
 def require_backend(name, device):
     from jax_runner.attention import AttentionConfig
-    from jax_runner.attention.paged.backend import get_backend
-    from jax_runner.attention.paged.selection import compute_capability
+    from jax_runner.attention.kernels.backends import compute_capability
+    from jax_runner.attention.paged.selection import ATTENTION
 
     config = AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=64)
-    if objection := get_backend(name).unsupported(config, compute_capability(device)):
-        pytest.skip(f"{name} {objection}")
+    if reason := ATTENTION.unsupported_reason(config, name, compute_capability(device)):
+        pytest.skip(f"{name} {reason}")
 
 
 def assert_adapters_match(llm, adapters, names):

@@ -16,6 +16,7 @@ OPTIONAL = (
     "llguidance",
     "openai",
     "prometheus_client",
+    "pydantic",
     "python_multipart",
     "sentencepiece",
     "soxr",

@@ -1,10 +1,11 @@
 """Turns on the Mosaic interpreter's race detection."""
 
-from jax_runner.attention.paged.mosaic import compat
+from jax_runner.attention.kernels import mosaic
+from jax_runner.attention.kernels.backends import CAN_INTERPRET_MOSAIC
 
 
 def detect_races():
-    if not compat.CAN_INTERPRET:
+    if not CAN_INTERPRET_MOSAIC:
         return
     from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
 
@@ -19,4 +20,4 @@ def detect_races():
 
     for name in ("check_read", "check_write"):
         setattr(GPURaceDetectionState, name, unless_in_registers(getattr(GPURaceDetectionState, name)))
-    compat.DETECT_RACES = True
+    mosaic.DETECT_RACES = True

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from ...attention.paged.tiles import GPUS
+from ...attention.kernels.backends import GPUS
 from .cards import CARDS
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from ...attention import AttentionConfig
-from ...attention.paged.selection import candidates, configure
-from ...attention.paged.tiles import GPUS
+from ...attention.kernels.backends import GPUS
+from ...attention.paged.selection import ATTENTION
 from ...config.engine import DEFAULT_UTILIZATION, EngineConfig
 from ...entrypoints.sources import check_vocabularies, checkpoint_shapes, draft_options, with_task
 from ...models import Family, ModelConfig
@@ -178,7 +178,7 @@ def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None
     capability = GPUS[gpu].capability
 
     def first_choice(layer: AttentionConfig) -> AttentionConfig:
-        return candidates(layer, capability)[0] if name == "auto" else configure(layer, name, capability)
+        return layer.with_backend(ATTENTION.first_choice(layer, name, capability))
 
     draft_shapes = None
     if (speculation := options.speculation).model is not None:

@@ -125,7 +125,7 @@ class Scheduler:
                 break
             request, admission = admitted
             admissions.append(admission)
-            encodes_left -= admission.audio_to_encode is not None
+            encodes_left -= admission.input_to_encode is not None
             budget = self._schedule_prefill(request, budget, rows, new_pages)
 
         if not rows:
@@ -294,7 +294,7 @@ class Scheduler:
             first_text_len=request.first_text_len,
             pooling=request.pooling,
             encoder_pages=blocks.encoder_pages,
-            audio_to_encode=request.encoder_input if blocks.needs_encoding else None,
+            input_to_encode=request.encoder_input if blocks.needs_encoding else None,
         )
 
     def _is_ready(self, request: Request, budget: int) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from ...attention.paged.failures import extend_summary
+from ...attention.kernels.failures import extend_summary
 from . import allocator, cuda_plugin, driver
 
 _fell_back_to_cpu = False  # so `jax_platforms` is ours, and not the user's choice

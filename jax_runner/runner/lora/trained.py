@@ -60,7 +60,8 @@ class AdapterPacker:
         for path, adapter in adapters.items():
             weight = f"{path}.weight"
             is_alike = (
-                model.config.architecture == own.config.architecture and model.config.members == own.config.members
+                model.config.architecture == own.config.architecture
+                and model.config.stacks.members == own.config.stacks.members
             )
             if not is_alike or weight not in ours or ours[weight].weight.shape != theirs[weight].weight.shape:
                 raise ValueError(f"the adapter of {path} doesn't fit this LLM; call add_lora on its own model")

@@ -188,11 +188,11 @@ def _addressable_blocks(plan: RunnerPlan, num_blocks: int) -> int:
     cache = plan.cache
     pools = [(plan.spec.groups, cache.pages)]
     if plan.spec.draft_model is not None:
-        pools.append((plan.spec.draft_model.groups, cache.draft_pages))
+        pools.append((plan.spec.draft_model.groups, cache.draft_pages or {}))
     block_sizes = [
-        (pool.keys.size // plan.limits.num_blocks, spec.attention)
+        (part.size // plan.limits.num_blocks, spec.attention)
         for groups, pool in pools
-        if pool is not None
+        for part in pool.values()
         for spec in groups.paged.values()
     ]
     # From the smallest, since lowering the count for one pool can only bring a larger one into that range.

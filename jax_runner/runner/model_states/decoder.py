@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from ...models.context import Context
 from ..step.cache_groups import Cache
-from ..step.cached_context import CachedContext
+from ..step.contexts import CachedContext
 from ..step.model_outputs import LastHiddenStates
 from .interface import ModelState, ModelStep
 
@@ -23,7 +23,7 @@ class DecoderModelState(ModelState):
             num_slots=step.state.num_slots,
             unroll=step.spec.unroll,
             backends=dict(step.spec.backends),
-            taps=step.taps,
+            intermediates=step.intermediates,
             lora_mask=step.lora_mask,
             **others,
         )

@@ -24,9 +24,9 @@ from ...models.checkpoint.audio import feature_extractor
 from ...models.config import ModelConfig
 from ...models.context import Context
 from ..distributed.partitions import BY_DEVICE, BY_REPLICA
-from ..step.bidirectional_context import BidirectionalContext
 from ..step.buckets import doubling_sizes
-from ..step.cache_groups import BackendChoice, Cache, CacheGroups
+from ..step.cache_groups import BackendChoice, Cache, CacheGroups, as_pool
+from ..step.contexts import BidirectionalContext
 from ..step.program import ProgramKey, like_weights, program
 from ..step.request_state import SlotField, SlotFields, gather_slots
 from ..step.spec import ProgramSpec, Weights
@@ -103,7 +103,7 @@ class EncoderDecoderModelState(DecoderModelState):
         return feature_extractor(self.config), origin and origin.text_config.get("decoder_start_token_id")
 
     def needs_encoding(self, admission: Admission) -> bool:
-        return admission.audio_to_encode is not None
+        return admission.input_to_encode is not None
 
     def context(self, step: ModelStep, **others: Any) -> Context:
         """Adds the metadata of cross-attention: the same step, on the encoder's pages."""
@@ -118,8 +118,8 @@ class EncoderDecoderModelState(DecoderModelState):
         features = np.zeros((num_clips, num_frames, self._encoder.num_mel_bins or 0), np.float32)
         pages = np.full((num_clips, limits.num_encoder_pages), _NO_PAGE, np.int32)
         for index, admission in enumerate(admissions):
-            assert admission.audio_to_encode is not None
-            frames = admission.audio_to_encode.frames
+            assert admission.input_to_encode is not None
+            frames = admission.input_to_encode.frames
             features[index, : len(frames)] = frames
             features[index, len(frames) :] = frames[-1]
             pages[index] = admission.encoder_pages
@@ -136,7 +136,7 @@ def run_encoder(spec: ProgramSpec, num_clips: int, *, weights: Weights, cache: C
     """Encodes the clips, and writes every layer's cross-attention keys and values to their pages."""
     model = spec.model(weights)
     cross = spec.groups.cross
-    assert cross is not None and spec.encoder_groups is not None and cache.pages is not None
+    assert cross is not None and spec.encoder_groups is not None
     pages = jnp.asarray(clips.pages)
     context = BidirectionalContext(
         model.encoder.config,
@@ -148,14 +148,14 @@ def run_encoder(spec: ProgramSpec, num_clips: int, *, weights: Weights, cache: C
         backends=dict(spec.backends),
     )
     encoded = model.encoder(clips.features, context)
-    pool = cache.pages
+    pool = spec.groups.cross_cache(cache.pages)
     for layer in range(len(model.config.layers)):
         # Without the barrier, XLA would compute all layers' keys and values before it stores any.
         encoded, pool = lax.optimization_barrier((encoded, pool))
-        stack, index = model.config.place_of(layer)
+        stack, index = model.config.stacks.place_of(layer)
         keys_and_values = model.blocks[stack].cross_attention.keys_and_values(encoded, index)
         pool = _write(cross.attention, pool, keys_and_values, pages, layer)
-    return cache._replace(pages=pool)
+    return cache._replace(pages=as_pool(pool))
 
 
 def _write(

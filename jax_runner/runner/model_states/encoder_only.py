@@ -14,8 +14,8 @@ from ...engine.records import Admission, Limits
 from ...models.context import Context
 from ...models.layers.pooler import pool_states
 from ...models.loading.shapes import has_fp8_cache
-from ..step.bidirectional_context import BidirectionalContext
 from ..step.cache_groups import Cache
+from ..step.contexts import BidirectionalContext
 from ..step.model_outputs import LastHiddenStates
 from ..step.request_state import SlotField, SlotFields, gather_slots
 from .interface import ModelState, ModelStep
@@ -55,7 +55,7 @@ class EncoderOnlyModelState(ModelState):
         return {"first_text_lens": SlotField(first_text_len), "num_unpooled": SlotField(num_unpooled)}
 
     def context(self, step: ModelStep) -> Context:
-        context = BidirectionalContext(
+        return BidirectionalContext(
             self.config,
             step.spec.groups,
             step.inputs.metadata.seq_lens,
@@ -63,11 +63,10 @@ class EncoderOnlyModelState(ModelState):
             max_seq_len=step.state.token_ids.shape[1],
             unroll=step.spec.unroll,
             backends=dict(step.spec.backends),
-            taps=step.taps,
+            intermediates=step.intermediates,
             lora_mask=step.lora_mask,
+            token_type_ids=_is_past(step, "first_text_lens").astype(jnp.int32),
         )
-        context.token_type_ids = _is_past(step, "first_text_lens").astype(jnp.int32)
-        return context
 
     def cache_after(self, step: ModelStep, context: Context) -> Cache:
         return step.cache  # the context had only scratch pages

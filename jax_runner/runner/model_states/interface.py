@@ -10,7 +10,7 @@ from ...attention import AttentionConfig
 from ...config.engine import EngineConfig
 from ...engine.records import Admission, Limits
 from ...models.config import ModelConfig
-from ...models.context import Context
+from ...models.context import Context, Intermediates
 from ..step.cache_groups import BackendChoice, Cache, CacheGroups
 from ..step.input_batch import InputBatch
 from ..step.model_outputs import LastHiddenStates
@@ -26,7 +26,7 @@ class ModelStep(NamedTuple):
     inputs: InputBatch
     state: RequestState
     cache: Cache
-    taps: tuple[int, ...]  # the layers whose inputs the step returns
+    intermediates: Intermediates  # collects the layers' inputs and routed experts that the step returns
     lora_mask: jax.Array | None  # [num_input_tokens, max_loras] None without adapters
 
 

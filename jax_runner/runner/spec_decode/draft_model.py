@@ -12,7 +12,7 @@ from ...engine.records import IDLE, ScheduledBatch
 from ...sampling.sample import sample
 from ..step.buckets import Bucket
 from ..step.cache_groups import BorrowedTable, Cache, CacheGroups
-from ..step.cached_context import CachedContext
+from ..step.contexts import CachedContext
 from ..step.input_batch import pack_step, prepare_inputs, unpack_step
 from ..step.program import Program, ProgramKey
 from ..step.request_state import RequestState, gather_slots
@@ -49,7 +49,7 @@ def borrow_page_table(draft: CacheGroups, target: CacheGroups) -> CacheGroups:
     """Returns the draft model's groups, whose own pool is indexed by the target's table with the longest window."""
     if draft.is_recurrent:
         raise ValueError("a draft model can't have recurrent layers, whose state can't take a draft back")
-    if len({spec.page_shape for spec in draft.paged.values()}) > 1:
+    if len({spec.parts for spec in draft.paged.values()}) > 1:
         raise ValueError("a draft model's layers must all have the same num_kv_heads and head_dim")
     windows = target.windows
     kept = None if None in windows else max(filter(None, windows))
@@ -148,7 +148,7 @@ def _forward(
     context = CachedContext(
         model.config,
         spec.draft_model.groups,
-        Cache(pages=cache.draft_pages, states={}),
+        Cache(pages=cache.draft_pages or {}, states={}),
         metadata,
         positions=metadata.positions,
         num_slots=num_slots,

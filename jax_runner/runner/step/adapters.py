@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
 
-from ...models.layers.adapter_vectors import AdapterVectors
+from ...models.layers.adapter import AdapterVectors
 from ...models.layers.axes import named_modules
 from ...models.layers.linear import LoRAWeights
 from ...models.lora.targets import HEADS, LOOKED_UP

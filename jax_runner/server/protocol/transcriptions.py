@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...engine.inputs.audio import AudioInputs
 from ...engine.outputs.results import RequestOutput
 from ...engine.params import RequestOutputKind, SamplingParams
 from ...engine.request import RequestGroup
@@ -42,8 +43,8 @@ class TranscriptionCall(ApiCall):
             settings["max_tokens"] = body.max_completion_tokens
         self._params = SamplingParams(**settings, output_kind=RequestOutputKind.FINAL_ONLY)
 
-        audio = served.input_processor.reader.audio_reader
-        assert audio is not None
+        audio = served.input_processor.reader.model_inputs
+        assert isinstance(audio, AudioInputs)
         self._sample_rate = audio.sample_rate
         self.samples, _ = read_recording(body.file, audio.sample_rate, served.options.max_audio_seconds)
         self._clips = split_at_pauses(self.samples, audio.sample_rate, audio.max_seconds)

@@ -98,7 +98,7 @@ def missed_meetings(name):
 def real_activations(model, prompt):
     """Generates two tokens with XLA, and yields how the emulated kernels differ from it in each layer of both steps."""
     from jax_runner import LLM, SamplingParams
-    from jax_runner.runner.step import cached_context
+    from jax_runner.runner.step import contexts
 
     reports = []
 
@@ -119,7 +119,7 @@ def real_activations(model, prompt):
         )
         return expected
 
-    cached_context.paged_attention = attend_both_ways
+    contexts.paged_attention = attend_both_ways
     sizes = {"max_model_len": 256, "max_num_seqs": 1, "num_gpu_blocks_override": 16, "token_buckets": [1, 160]}
     with LLM(model, dtype="bfloat16", attention_backend="xla", enforce_eager=True, **sizes) as llm:
         llm.generate(prompt, SamplingParams(temperature=0, max_tokens=2, ignore_eos=True), use_tqdm=False)

@@ -3,7 +3,7 @@
 import pytest
 
 from jax_runner.attention.recurrent import samples
-from jax_runner.diagnostics.check.recurrent import compare, time_scans
+from jax_runner.diagnostics.check.parts.recurrent import compare, time_scans
 from jax_runner.diagnostics.check.worker import run_tasks
 from tests.diagnostics.check.checking import results_of
 

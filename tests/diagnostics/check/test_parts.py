@@ -5,6 +5,7 @@ import itertools
 import mmap
 import os
 import pkgutil
+import types
 from importlib import metadata
 
 import jax
@@ -99,7 +100,8 @@ def test_a_timer_gives_one_layers_figures_and_passes_a_donated_array_on(monkeypa
 
 def test_a_comparison_runs_each_case_on_the_backends_that_support_it():
     comparison = comparisons.KernelComparison(
-        supports=lambda backend, size: backend == "xla" or size == 8,
+        types.SimpleNamespace(unsupported_reason=lambda size, backend, _: backend != "xla" and size != 8 and "is odd"),
+        shape_of=lambda size: size,
         find_error=lambda backend, size, offset: None if backend == "xla" else f"{size} is wrong at {offset}",
     )
     tasks = comparison.tasks(["triton", "xla"], {"even": 8, "odd": 7}, "{case} on {backend} at {offset}", offset=5)

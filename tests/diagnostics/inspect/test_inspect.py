@@ -284,7 +284,6 @@ def test_a_model_that_does_not_fit_still_compiles(inspect):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--gpu", "a100", "--attention-backend", "mosaic"], "needs a Hopper GPU"),
         (["--gpu", "h100", "--buckets", "decode:999"], "the largest is decode:256"),
     ],
 )

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jax_runner import LoRARequest
-from jax_runner.runner.step.forward import run_model
+from jax_runner.runner.forward import run_model
 from jax_runner.runner.step.program import jitted
 from tests import reference
 from tests.support import tiny

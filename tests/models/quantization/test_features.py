@@ -7,7 +7,6 @@ import pytest
 from jax_runner.attention import AttentionConfig, PagedCache, build_metadata, paged_attention, plan_attention
 from jax_runner.config.engine import EngineConfig
 from jax_runner.diagnostics.inspect.inspection import plan_for
-from jax_runner.diagnostics.shapes import SHAPES
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
 from jax_runner.runner.memory.sizing import fit_to_bytes
@@ -15,6 +14,7 @@ from jax_runner.runner.memory.work_space import total_bytes
 from tests import reference
 from tests.support import tiny, tiny_quantized
 from tests.support.helpers import assert_matches, generate, greedy, mostly_slow, pairwise
+from tests.support.shapes import SHAPES
 from tests.support.tiny_quantized import ADAPTED, CASES
 
 slow = pytest.mark.slow
@@ -133,7 +133,7 @@ def test_the_models_own_type_turns_a_calibrated_cache_off(make_llm, calibrated, 
 @slow
 def test_a_draft_model_shares_the_caches_type(make_llm, calibrated):
     llm = make_llm(calibrated(), speculative_config={"model": calibrated(), "num_speculative_tokens": 2})
-    assert llm._runner.plan.cache.draft_pages.keys.dtype.itemsize == 1
+    assert llm._runner.plan.cache.draft_pages["keys"].dtype.itemsize == 1
     assert_matches(llm, reference.load_quantized("llama-calibrated-cache"))
     assert llm.stats().num_accepted_tokens > 0
 

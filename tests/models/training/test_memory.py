@@ -7,7 +7,7 @@ from flax import nnx
 
 from jax_runner.diagnostics.inspect.absent_gpu import compile_for
 from jax_runner.diagnostics.inspect.cards import CARDS, COMPILING_ONLY
-from jax_runner.diagnostics.shapes import QUANTIZATIONS, SHAPES
+from jax_runner.diagnostics.shapes import QUANTIZATIONS
 from jax_runner.models import add_lora
 from jax_runner.models.loading.shapes import with_quantization
 from jax_runner.models.loading.weights import abstract_model
@@ -17,6 +17,7 @@ from jax_runner.utils.isolation import isolated
 from tests.support import tiny
 from tests.support.compiling import needs_plugin
 from tests.support.helpers import pairwise
+from tests.support.shapes import SHAPES
 
 GIB = 1 << 30
 

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from ....attention import AttentionConfig, PagedCache, plan_attention, select_backend
+from ....attention.kernels.trial import TOLERANCES
 from ....attention.paged.backend import AttentionPlan, QueryBuffer, get_backend
+from ....attention.paged.config import configure
 from ....attention.paged.fp8 import to_cache
-from ....attention.paged.samples import TOLERANCES
-from ....attention.paged.selection import configure
 from ....attention.paged.suite import CASES
 from ....attention.paged.tiles import Tile
 from ..worker import CheckTask, Result, Timer, task
 from .batches import Batch, even_batches, padded_metadata, timed_heads, uneven_batches
-from .comparisons import ATTENTION, backends_or, large_offset
+from .comparisons import backends_or, compare_attention, large_offset
 from .measuring import Draw, capability, compile_program, is_ampere_or_later, kernel_timer, seeded
 
 _OTHER_TILES = {
@@ -32,12 +32,12 @@ def compare(backend: str, shard: int = 0, num_shards: int = 1) -> Iterator[Check
     names = list(CASES) if capability() else ["shared pages"]
     if not capability() and backend == "xla":  # the quickest
         names.append("head size 96, FP8")
-    return ATTENTION.tasks([backend], {name: CASES[name] for name in names[shard::num_shards]})
+    return compare_attention([backend], {name: CASES[name] for name in names[shard::num_shards]})
 
 
 def compare_in_a_large_pool() -> Iterator[CheckTask]:
     cases = {"": CASES["shared pages"], ", FP8": CASES["head size 96, FP8"]}
-    return ATTENTION.tasks(backends_or("xla"), cases, "{backend}, past element {offset}{case}", large_offset())
+    return compare_attention(backends_or("xla"), cases, "{backend}, past element {offset}{case}", large_offset())
 
 
 def time_backend(backend: str) -> Iterator[CheckTask]:

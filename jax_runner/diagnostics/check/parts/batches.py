@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....attention import AttentionConfig, AttentionMetadata, build_metadata
-from ....attention.paged.selection import configure
+from ....attention.paged.config import configure
 from ....config.engine import EngineConfig
 from ....models.loading.weights import abstract_model
 from ....models.registry import resolve_model

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from ....attention import AttentionConfig
-from ....attention.paged.backend import BACKENDS
-from ....attention.paged.selection import objection_to
+from ....attention.kernels.backends import BACKENDS
+from ....attention.paged.selection import ATTENTION
 from ....runner.device.allocator import unclaimed_bytes
 from ....runner.device.startup import driver_failure, host_memory
 from ..worker import CheckTask, Result, Timer, task
@@ -40,7 +40,7 @@ def _describe_machine() -> Result:
     if failure := driver_failure():  # on the CPU, every part would pass
         return {"error": failure}
     shape = AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=128)
-    reasons = {name: objection_to(shape, name, capability()) for name in BACKENDS}
+    reasons = {name: ATTENTION.unsupported_reason(shape, name, capability()) for name in BACKENDS}
     device = jax.local_devices()[0]
     free_gib = unclaimed_bytes(device) / 2**30 if capability() else None
     import_errors = "\n".join(_import_errors())

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
-from ....attention.paged import selection as attention_selection
-from ....attention.paged.backend import BACKENDS
+from ....attention.kernels.backends import BACKENDS
+from ....attention.kernels.operation import Operation
+from ....attention.kernels.trial import HUGE_POOL
 from ....attention.paged.reference import dense_attention
 from ....attention.paged.samples import disagreement
-from ....attention.paged.suite import HUGE_POOL, Case
-from ....attention.recurrent.backend import candidates
+from ....attention.paged.selection import ATTENTION
+from ....attention.paged.suite import Case
+from ....attention.recurrent.backend import RECURRENT
 from ....attention.recurrent.config import ScanShape
-from ....attention.recurrent.samples import ScanOutcome, ScanSample, scan_disagreement, tolerance_for
-from ....attention.recurrent.trial import trial_samples
-from ....models.matmul import selection as matmul_selection
+from ....attention.recurrent.reference import token_by_token
+from ....attention.recurrent.samples import scan_disagreement, tolerance_for
+from ....attention.recurrent.suite import trial_samples
+from ....models.matmul import MATMUL
 from ....models.matmul.config import MatmulShape
 from ....models.matmul.reference import verify
 from ....models.matmul.samples import ExpertSample, LinearSample
@@ -29,8 +29,9 @@ _LOGPROB_TOLERANCE = 0.15
 class KernelComparison(NamedTuple):
     """How one operation's backends are compared with its reference."""
 
-    supports: Callable[[str, Any], bool]  # takes a backend's name and a case
-    find_error: Callable[[str, Any, int], str | None]  # also takes the offset at which the case's arrays start
+    operation: Operation[Any, Any]
+    shape_of: Callable[[Any], Any]  # takes a case
+    find_error: Callable[[str, Any, int], str | None]  # takes a backend, a case and the offset of its arrays
 
     def tasks(
         self, backends: Sequence[str], cases: Mapping[str, Any], name: str = "{backend}, {case}", offset: int = 0
@@ -38,7 +39,7 @@ class KernelComparison(NamedTuple):
         """Yields a task for each case on each backend that supports it. `name` may also have "{offset}"."""
         for case_name, case in cases.items():
             for backend in backends:
-                if self.supports(backend, case):
+                if not self.operation.unsupported_reason(self.shape_of(case), backend, capability()):
                     yield task(
                         name.format(backend=backend, case=case_name, offset=offset), self._run, backend, case, offset
                     )
@@ -69,51 +70,25 @@ def _attention_error(backend: str, case: Case, offset: int) -> str | None:
 
 def matmul_backends(shape: MatmulShape) -> list[str]:
     """Returns the backends that support a product here. A CPU takes Triton's, which is the quicker to interpret."""
-    return [name for name in backends_or("triton") if not matmul_selection.objection_to(shape, name, capability())]
+    return [name for name in backends_or("triton") if not MATMUL.unsupported_reason(shape, name, capability())]
 
 
 def matmul_trial(shape: MatmulShape) -> Result:
     """Runs the trial of start-up. The warning of a failed one fails the part."""
-    return {"backend": matmul_selection.select_matmul_backend(shape).name}
+    return {"backend": MATMUL.select(shape).name}
 
 
 def _matmul_error(name: str, sample: ExpertSample | LinearSample, offset: int) -> str | None:
-    backend = matmul_selection.untried_matmul_backend(sample.shape, name, capability())
+    backend = MATMUL.first_choice(sample.shape, name, capability())
     return verify(sample.run(backend, least_elements=offset), sample, backend)
 
 
 def _scan_error(name: str, shape: ScanShape, offset: int) -> str | None:
-    backend = candidates(shape, name, capability())[0]
+    backend = RECURRENT.first_choice(shape, name, capability())
     sample = trial_samples(shape)[0]
     return scan_disagreement(sample.run(backend, offset), token_by_token(sample), tolerance_for(shape, backend))
 
 
-def token_by_token(sample: ScanSample) -> ScanOutcome:
-    """Runs the recurrence in float64 NumPy, with no code of a backend's."""
-    shape = sample.shape
-    tokens = jax.tree.map(lambda field: field.astype(np.float64), sample.tokens)
-    groups = np.arange(shape.num_heads) // shape.group_size
-    pool = sample.pool.astype(np.float64)
-    outputs: list[np.ndarray] = []
-    for request in sample.requests:
-        state = pool[sample.num_slots + request.slot]  # [heads, value_dim, key_dim], a view
-        if request.num_tokens and not request.num_computed:
-            state[:] = 0
-        for token in range(len(outputs), len(outputs) + request.num_tokens):
-            keys = tokens.keys[token, groups]
-            update = tokens.values[token]
-            state *= np.exp(tokens.log_decay[token])[:, None, None]
-            if tokens.beta is not None:
-                update = tokens.beta[token, :, None] * (update - np.einsum("hvk,hk->hv", state, keys))
-            state += np.einsum("hv,hk->hvk", update, keys)
-            outputs.append(np.einsum("hvk,hk->hv", state, tokens.queries[token, groups]))
-    return ScanOutcome(np.reshape(outputs, (-1, shape.num_heads, shape.value_dim)), pool)
-
-
-ATTENTION = KernelComparison(
-    lambda name, case: not attention_selection.objection_to(case.config, name, capability()), _attention_error
-)
-MATMUL = KernelComparison(
-    lambda name, sample: not matmul_selection.objection_to(sample.shape, name, capability()), _matmul_error
-)
-SCAN = KernelComparison(lambda name, shape: candidates(shape, name, capability())[0].name == name, _scan_error)
+compare_attention = KernelComparison(ATTENTION, lambda case: case.config, _attention_error).tasks
+compare_matmul = KernelComparison(MATMUL, lambda sample: sample.shape, _matmul_error).tasks
+compare_scan = KernelComparison(RECURRENT, lambda shape: shape, _scan_error).tasks

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ....attention.paged.selection import configure
+from ....attention.paged.config import configure
 from ....engine.client import generate
 from ....engine.outputs.results import RequestOutput
 from ....engine.params import SamplingParams

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ....models.matmul import ExpertShape, ExpertWeights, MatmulBackend, apply_experts, untried_matmul_backend
+from ....models.matmul import MATMUL, ExpertShape, ExpertWeights, MatmulBackend, apply_experts
 from ....models.matmul.samples import swiglu
 from ....models.matmul.suite import EXPERT_CASES
 from ..worker import CheckTask, Timer, task
-from .comparisons import MATMUL, large_offset, matmul_backends, matmul_trial
+from .comparisons import compare_matmul, large_offset, matmul_backends, matmul_trial
 from .measuring import capability, kernel_timer, seeded
 
 _LEAST_PADDED = 8  # the smallest bucket on a GPU
@@ -49,12 +49,12 @@ def expert_workload(capability: str | None) -> ExpertWorkload:
 
 
 def compare(backend: str) -> Iterator[CheckTask]:
-    return MATMUL.tasks([backend], EXPERT_CASES if capability() else _DECODE_CASE)
+    return compare_matmul([backend], EXPERT_CASES if capability() else _DECODE_CASE)
 
 
 def compare_in_a_large_stack() -> Iterator[CheckTask]:
     shape = expert_workload(capability()).shape
-    yield from MATMUL.tasks(matmul_backends(shape), _DECODE_CASE, "{backend}, past element {offset}", large_offset())
+    yield from compare_matmul(matmul_backends(shape), _DECODE_CASE, "{backend}, past element {offset}", large_offset())
     yield task("trial", matmul_trial, shape)
 
 
@@ -62,7 +62,7 @@ def time_experts() -> Iterator[CheckTask]:
     workload = expert_workload(capability())
     for name in matmul_backends(workload.shape):
         if name != "xla":  # it waits for the host at every tile
-            backend = untried_matmul_backend(workload.shape, name, capability())
+            backend = MATMUL.first_choice(workload.shape, name, capability())
             for case, num_tokens in workload.cases.items():
                 yield task(f"{name}, {case}", _time_layer, backend, workload, case, num_tokens)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ....attention.paged.selection import compute_capability
+from ....attention.kernels.backends import compute_capability
 from ....config.engine import DEFAULT_UTILIZATION
 from ....runner.device.startup import open_device
 from ..worker import Result, Timer

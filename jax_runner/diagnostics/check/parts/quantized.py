@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ....models.layers.linear import matmul
-from ....models.matmul import LinearShape, MatmulBackend, apply_linear, untried_matmul_backend
+from ....models.matmul import MATMUL, LinearShape, MatmulBackend, apply_linear
 from ....models.matmul.samples import draw_quantized
 from ....models.matmul.suite import (
     FP8_BY_BLOCK,
@@ -25,7 +25,7 @@ from ....models.quantization.scheme import QuantScheme
 from ....runner.memory.work_space import total_bytes
 from ...shapes import QUANTIZATIONS
 from ..worker import CheckTask, Result, Timer, task
-from .comparisons import MATMUL, large_offset, matmul_backends, matmul_trial
+from .comparisons import compare_matmul, large_offset, matmul_backends, matmul_trial
 from .dummy_engine import decode_timer, single_request_engine
 from .measuring import capability, kernel_timer, seeded
 
@@ -51,12 +51,12 @@ def layer_case(form: object, num_tokens: int) -> str:
 
 
 def compare(backend: str) -> Iterator[CheckTask]:
-    return MATMUL.tasks([backend], _CASES if capability() else {"int4 prefill": _CASES["int4 prefill"]})
+    return compare_matmul([backend], _CASES if capability() else {"int4 prefill": _CASES["int4 prefill"]})
 
 
 def compare_in_a_large_stack() -> Iterator[CheckTask]:
     cases = {name: _CASES[name] for name in ("fp8 decode", "int4 decode", "fp4 decode")}
-    yield from MATMUL.tasks([_preferred_backend()], cases, "{backend}, {case}, past element {offset}", large_offset())
+    yield from compare_matmul([_preferred_backend()], cases, "{backend}, {case}, past element {offset}", large_offset())
     for scheme in FORMS:
         yield task(f"trial of {scheme}", matmul_trial, LinearShape(*layer_workload(capability()).matrices[-1], scheme))
 
@@ -105,7 +105,7 @@ def _time_plain(workload: LayerWorkload, num_tokens: int) -> Timer:
 
 def _time_quantized(name: str, scheme: QuantScheme, workload: LayerWorkload, num_tokens: int) -> Timer:
     shapes = [LinearShape(*matrix, scheme) for matrix in workload.matrices]
-    backends = [untried_matmul_backend(shape, name, capability()) for shape in shapes]
+    backends = [MATMUL.first_choice(shape, name, capability()) for shape in shapes]
 
     def draw_stack(seed: int, shape: LinearShape) -> QuantizedArray:
         if scheme != FP8_BY_CHANNEL:

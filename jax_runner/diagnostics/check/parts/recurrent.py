@@ -10,23 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from ....attention import AttentionMetadata
-from ....attention.paged.backend import BACKENDS
-from ....attention.paged.suite import HUGE_POOL
-from ....attention.recurrent.backend import candidates
+from ....attention.kernels.backends import BACKENDS
+from ....attention.kernels.trial import HUGE_POOL
+from ....attention.recurrent.backend import RECURRENT
 from ....attention.recurrent.config import RecurrentBackend, ScanShape
 from ....attention.recurrent.recurrence import run_scan
 from ....attention.recurrent.samples import NO_REQUEST, ScanRequest, draw_tokens, scan_metadata
+from ....attention.recurrent.suite import PUBLISHED_SHAPES, TINY_SHAPE
 from ....attention.recurrent.work import ScanTokens
 from ..worker import CheckTask, Timer, task
-from .comparisons import SCAN
+from .comparisons import compare_scan
 from .measuring import capability, kernel_timer
 
-# The shapes of Qwen3-Next and of Granite-4.0-H-Micro.
-PUBLISHED_SHAPES = {
-    "gated delta": ScanShape(32, num_groups=16, key_dim=128, value_dim=128, has_delta_rule=True, dtype="bfloat16"),
-    "Mamba-2": ScanShape(64, num_groups=1, key_dim=128, value_dim=64, has_delta_rule=False, dtype="bfloat16"),
-}
-TINY_SHAPE = ScanShape(4, num_groups=2, key_dim=40, value_dim=20, has_delta_rule=True, dtype="bfloat16")
 _DECODES = ((32, 32), (256, 256), (1, 1), (8, 256))  # real requests, and their bucket's
 _PREFILL_LEN = 8192
 _LAYERS = 36  # so that even one request's states outgrow an H100's L2 cache
@@ -35,14 +30,14 @@ _MAX_STATES = 1024  # of all timed layers together, which is 2 GiB
 
 def compare() -> Iterator[CheckTask]:
     backends, offset = (BACKENDS, HUGE_POOL) if capability() else (("triton", "xla"), 0)
-    return SCAN.tasks(backends, _shapes(), "{case}, {backend}, past element {offset}", offset)
+    return compare_scan(backends, _shapes(), "{case}, {backend}, past element {offset}", offset)
 
 
 def time_scans() -> Iterator[CheckTask]:
     scans = [
         (mixer, shape, backend)
         for mixer, shape in _shapes().items()
-        for backend in candidates(shape, "auto" if capability() else "triton", capability())
+        for backend in RECURRENT.candidates(shape, "auto" if capability() else "triton", capability())
     ]
     timed = [(mixer, shape, backend) for mixer, shape, backend in scans if backend.name != "xla"] or scans
     for num_real, num_reqs in _DECODES if capability() else [(1, 2)]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ....engine.params import SamplingParams
 from ....engine.records import SamplerKind
 from ....entrypoints.assembly import Engine
-from ....runner.step.forward import LastHiddenStates
+from ....runner.step.model_outputs import LastHiddenStates
 from ...shapes import SHAPES
 from ..worker import CheckTask, Result, Timer, task
 from .dummy_engine import dummy_engine, engine_loop, num_pages
