@@ -14,17 +14,16 @@ from ..config.engine import EngineConfig
 from ..models import Family, Model, ModelConfig
 from ..models.checkpoint.checkpoint import Checkpoint
 from ..models.checkpoint.generation import eos_ids
-from ..models.checkpoint.task_heads import check_task
 from ..models.checkpoint.tensor_files import fingerprint
-from ..models.decoder import Decoder
-from ..models.family import RawConfig, Source
+from ..models.family import RawConfig
+from ..models.layers.axes import build_shapes
 from ..models.loading.layout import WeightLayout
 from ..models.loading.origin import Origin
-from ..models.loading.pooling import TaskOptions, with_pooler
-from ..models.loading.quantized.planning import with_fp8
-from ..models.loading.shapes import has_fp8_cache, tensor_names, with_quantization, with_stored_head
+from ..models.loading.planning import has_fp8_cache, tensor_names, with_fp8
+from ..models.loading.slices import embedding_and_head
+from ..models.loading.task import TaskOptions, check_task, with_pooler
 from ..models.loading.updates import read_updates
-from ..models.loading.weights import abstract_model, load_weights, random_weights
+from ..models.loading.weights import load_weights, plan_model, random_weights
 from ..models.quantization.config import QuantizationConfig, read_quantization_config
 from ..models.registry import apply_overrides, family_of, is_auto, resolve_dtype, resolve_model
 from ..runner.device.startup import has_bfloat16
@@ -33,6 +32,8 @@ from ..utils import checks
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSource:
+    """A model that is opened and planned, and whose weights are still to be loaded."""
+
     shapes: Any  # the model, with shapes in place of weights
     family: Family | None  # None for a model that no checkpoint names
     tokenizer: Any  # None: ids only
@@ -61,7 +62,7 @@ def open_model(model: Any, options: EngineConfig, device: jax.Device) -> ModelSo
 
 
 def _tokenizer_source(model: str | os.PathLike[str] | None, options: EngineConfig) -> Any:
-    """A `Checkpoint` or a tokenizer. None if the options name none but the model's own."""
+    """Returns the tokenizer or the `Checkpoint` that the options name, or None if they leave it to the model."""
     source = options.tokenizer
     if source is None and options.tokenizer_revision is not None and not options.skip_tokenizer_init:
         if model is None:
@@ -80,7 +81,7 @@ def _from_checkpoint(
     name: str | os.PathLike[str],
     options: EngineConfig,
     device: jax.Device,
-    needs_tokenizer: bool = True,  # or it takes one only if there is one
+    needs_tokenizer: bool = True,  # False: a checkpoint without one is fine
 ) -> ModelSource:
     checkpoint = Checkpoint(name, options.revision, download_dir=options.download_dir)
     is_dummy = options.load_format == "dummy"
@@ -109,18 +110,14 @@ def _from_checkpoint(
     def load(layout: WeightLayout) -> list[jax.Array]:
         if is_dummy:
             return random_weights(layout, family, options.seed or 0, options.use_tqdm_on_load)
-        weights = load_weights(layout, family, checkpoint.weight_files(), options.use_tqdm_on_load, quantization)
-        origin.note_tensors(shapes, family)
-        checkpoint.check_unchanged()
-        return weights
+        return load_weights(layout, family, checkpoint, options.use_tqdm_on_load, quantization)
 
-    ends = eos_ids(raw_config, generation_config, tokenizer)
     return ModelSource(
         shapes=shapes,
         family=family,
         tokenizer=tokenizer,
         generation_config=generation_config,
-        eos_ids=ends,
+        eos_ids=eos_ids(raw_config, generation_config, tokenizer),
         load=load,
         fingerprint=lambda: "" if is_dummy else fingerprint(checkpoint.weight_files()),
         weight_files=None if is_dummy else checkpoint.weight_files,
@@ -135,14 +132,15 @@ def with_task(
     options: EngineConfig,
     reads_tensors: bool,
 ) -> ModelConfig:
-    """The model as it will run: with an output head, a pooler or both."""
+    """Returns the config of the model as it will run: with an output head, a pooler or both."""
 
     def has_head() -> bool:
-        [head, *_] = family.sources(config).get("head", [Source("head")])
-        return not reads_tensors or any(name.startswith(f"{head.name}.") for name in tensor_names(checkpoint, family))
+        _, head = embedding_and_head(config, family)
+        starts = ("head.", "lm_head.") if head is None else head.removesuffix("weight")
+        return not reads_tensors or any(name.startswith(starts) for name in tensor_names(checkpoint, family))
 
-    check_task(raw_config, family, checkpoint, chooses_task=options.convert == "embed" or options.runner == "generate")
     task = TaskOptions(options.runner, options.convert, options.pooler_config)
+    check_task(raw_config, family, checkpoint, task)
     return with_pooler(config, family, raw_config, checkpoint, task, has_head)
 
 
@@ -153,14 +151,11 @@ def checkpoint_shapes(
     checkpoint: Checkpoint | None,  # None: its tensors are not to be looked at
     options: EngineConfig,
 ) -> Any:
-    shapes = abstract_model(config, family)
-    if checkpoint is not None:
-        shapes = with_stored_head(shapes, family, checkpoint)
-    return with_quantization(shapes, family, quantization, checkpoint, options.quantization, options.kv_cache_dtype)
+    return plan_model(config, family, quantization, checkpoint, options.quantization, options.kv_cache_dtype)
 
 
 def _from_memory(model: Model, *, dtype: Any, tokenizer: Any, quantization: str | None) -> ModelSource:
-    """A tokenizer's checkpoint also supplies the EOS ids and the sampling defaults."""
+    """Opens the caller's own model. If the tokenizer is a checkpoint, that supplies EOS ids and sampling defaults."""
     checks.instance("the model's config", getattr(model, "config", None), ModelConfig, "a ModelConfig")
     for _, module in nnx.iter_graph(model):
         if isinstance(module, nnx.Dropout) and module.rate and not module.deterministic:
@@ -169,14 +164,14 @@ def _from_memory(model: Model, *, dtype: Any, tokenizer: Any, quantization: str 
     family = family_of(model.config)
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), model)
     wanted = config.dtype if is_auto(dtype) else resolve_dtype(dtype, None, on_gpu=False)
-    if type(model) is Decoder:  # its weights may be a trainer's float32 copy
-        shapes = abstract_model(config.with_dtype(wanted), None)
+    if model.declares_weights:  # its weights may be a trainer's float32 copy
+        shapes = build_shapes(type(model), config.with_dtype(wanted))
     elif wanted != config.dtype:
         raise ValueError(f"dtype={dtype!r} differs from the model's, {config.dtype!r}; build it in the type to run")
     if quantization not in (None, "fp8"):
         raise ValueError(f"quantization={quantization!r} applies to checkpoints; a model in memory takes only 'fp8'")
     if quantization == "fp8" and config.quantized is None:
-        shapes = abstract_model(with_fp8(shapes), None)
+        shapes = build_shapes(type(model), with_fp8(shapes))
     updates = read_updates(model, shapes, None)
 
     def load(layout: WeightLayout) -> list[jax.Array]:
@@ -189,7 +184,7 @@ def _from_memory(model: Model, *, dtype: Any, tokenizer: Any, quantization: str 
         checkpoint = tokenizer
         tokenizer = checkpoint.tokenizer()
         generation_config = checkpoint.generation_config()
-        raw_config = checkpoint.config() if (checkpoint.folder / "config.json").is_file() else {}
+        raw_config = checkpoint.config() if checkpoint.has("config.json") else {}
 
     return ModelSource(
         shapes=shapes,
@@ -199,12 +194,12 @@ def _from_memory(model: Model, *, dtype: Any, tokenizer: Any, quantization: str 
         eos_ids=eos_ids(raw_config, generation_config, tokenizer),
         load=load,
         is_in_memory=True,
-        is_loaded=lambda layout: all(not piece and layout.holds(leaf, tensor) for leaf, tensor, piece in updates),
+        is_loaded=lambda layout: all(not one.weight_slice and layout.holds(one.leaf, one.tensor) for one in updates),
     )
 
 
 def open_draft_model(target: ModelSource, options: EngineConfig, device: jax.Device) -> ModelSource | None:
-    """None if there is none. It runs in the target's type."""
+    """Opens the draft model in the target's type, or returns None if the options name none."""
     model = options.speculation.model
     if model is None:
         return None
@@ -229,7 +224,7 @@ def open_draft_model(target: ModelSource, options: EngineConfig, device: jax.Dev
 
 
 def draft_options(options: EngineConfig, target: ModelConfig) -> EngineConfig:
-    """Those with which a draft model is opened. It has the target's types, but its own quantization."""
+    """Returns the options with which a draft model is opened: the target's types, but its own quantization."""
     return dataclasses.replace(
         options,
         revision=options.speculation.revision,

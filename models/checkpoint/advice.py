@@ -1,4 +1,4 @@
-"""What to do about a folder that lacks a model's files, judged by the files that it has. Each ends a message."""
+"""Advice for the end of an error message, where a folder lacks a model's files. It goes by the files that are there."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _SHARD = re.compile(r"-\d+-of-\d+\.safetensors$")
 
 
 def format_advice(names: Sequence[str]) -> str:
-    """For weights in a format that is never loaded. It is empty if there are none, or safetensors beside them."""
+    """Returns advice for weights in a format that is never loaded, or nothing if there are none or safetensors too."""
     suffixes = {Path(name).suffix for name in names if "/" not in name and not _TRAINER_STATE.match(name)}
     if ".safetensors" in suffixes:
         return ""
@@ -30,7 +30,7 @@ def format_advice(names: Sequence[str]) -> str:
 
 
 def layout_advice(names: Sequence[str]) -> str:
-    """For a model that isn't laid out as transformers saves one. `names` are paths within the folder."""
+    """Returns advice for a model that isn't laid out as transformers saves one. `names` are paths in the folder."""
     inner = [str(Path(name).parent) for name in names if name.endswith("/config.json")]
     if inner:
         last = max(inner, key=lambda name: (len(name), name))  # so checkpoint-1000 comes after checkpoint-900
@@ -43,7 +43,7 @@ def layout_advice(names: Sequence[str]) -> str:
 
 
 def naming_advice(names: Sequence[str]) -> str:
-    """For safetensors files under other names than the usual ones."""
+    """Returns advice for safetensors files under other names than the usual ones."""
     indexes = [name for name in names if name.endswith(".safetensors.index.json")]
     files = [name for name in names if name.endswith(".safetensors")]
     if not indexes and any(map(_SHARD.search, files)):
@@ -54,7 +54,7 @@ def naming_advice(names: Sequence[str]) -> str:
 
 
 def tokenizer_advice(names: Sequence[str]) -> str:
-    """For a vocabulary in a format that is never loaded. It is empty if there is none."""
+    """Returns advice for a vocabulary in a format that is never loaded, or nothing if there is none."""
     if found := [name for name in names if name.endswith((".tiktoken", "tiktoken.model"))]:
         return f" but {found[0]}; {TIKTOKEN_ADVICE}"
     if found := [name for name in names if _MISTRAL_VOCABULARY.fullmatch(name)]:

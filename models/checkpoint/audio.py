@@ -11,7 +11,7 @@ _MAX_SETTING = 1 << 17
 
 
 def feature_extractor(config: ModelConfig) -> Any:
-    """The model's shape settles the mel bins and the length, and Whisper's defaults whatever the files leave out."""
+    """Builds the extractor. The model settles the mel bins and the length, and Whisper's defaults fill any gaps."""
     assert config.encoder is not None
     stored: dict[str, Any] = {}
     if config.origin is not None:

@@ -14,34 +14,28 @@ from typing import Any
 from ..family import UNUSED_TENSORS
 from .advice import ADAPTER_ADVICE, format_advice, layout_advice, naming_advice, tokenizer_advice
 from .folder import LFS_POINTER, Folder
-from .sentencepiece_files import SENTENCEPIECE_FILES
-from .tensor_files import TensorFiles
-from .tokenizer import load_tokenizer
+from .tensor_files import Header, TensorFiles
+from .tokenizer import (
+    COPIED_FILES,
+    NAMED_TEMPLATES,
+    OLDER_VOCABULARY,
+    SENTENCEPIECE_FILES,
+    TOKENIZER_FILES,
+    load_tokenizer,
+)
 
 logger = logging.getLogger("jax_runner")
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SENTENCE_MODULES = "modules.json"
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_SMALL_FILES = (*TOKENIZER_FILES, SENTENCE_MODULES, ADAPTER_CONFIG, "config.json", "generation_config.json")
 _VOCABULARIES = ("tokenizer.json", *SENTENCEPIECE_FILES, "vocab.json", "vocab.txt")
-_OLDER_VOCABULARY = (*SENTENCEPIECE_FILES, "vocab.json", "merges.txt", "vocab.txt")  # only without tokenizer.json
-_TOKENIZER_FILES = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_SMALL_FILES = (
-    *_TOKENIZER_FILES,
-    INDEX,
-    SENTENCE_MODULES,
-    _ADAPTER_CONFIG,
-    "config.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-    "chat_template.json",
-)
-_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 class Checkpoint(Folder):
-    """Opening one fetches its small files. The weights are fetched only when they are asked for."""
+    """A model's files. Opening one fetches the small ones, and the weights are fetched when they are asked for."""
 
     def __init__(
         self,
@@ -51,42 +45,42 @@ class Checkpoint(Folder):
         *,
         download_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        """`small_files` replace those of a model."""
-        super().__init__(name, revision, small_files or (*_SMALL_FILES, _NAMED_TEMPLATES), download_dir)
+        """Opens a checkpoint. `small_files` are fetched in place of a model's usual ones, as for an adapter."""
+        super().__init__(name, revision, small_files or (*_SMALL_FILES, INDEX), download_dir)
         self._require(small_files)
-        if not small_files and not self._has("tokenizer.json"):
+        if not small_files and not self.has("tokenizer.json"):
             with contextlib.suppress(ValueError):  # whoever needs a tokenizer is told that there is none
-                self._fetch(_OLDER_VOCABULARY)
+                self._fetch(OLDER_VOCABULARY)
 
     def config(self) -> dict[str, Any]:
-        self._require(["config.json", SENTENCE_MODULES, _ADAPTER_CONFIG])  # each says which model this is
-        if not self._has("config.json"):
+        self._require(["config.json", SENTENCE_MODULES, ADAPTER_CONFIG])  # each says which model this is
+        if not self.has("config.json"):
             self._refuse_adapter()
             advice = layout_advice(self._file_names())
             raise ValueError(f"{self.name!r} has no config.json, so it is not a transformers checkpoint{advice}")
         return self.read_json("config.json")
 
     def check_has_no_adapter(self) -> None:
-        """transformers applies an adapter that lies beside the weights, so those alone are another model."""
-        if self._has(_ADAPTER_CONFIG):
+        """Raises if an adapter lies beside the weights. transformers applies it, so they alone are another model."""
+        if self.has(ADAPTER_CONFIG):
             files = [name for name in self._file_names() if not name.startswith("adapter_")]
             if not any(name.endswith(".safetensors") for name in files):
                 self._refuse_adapter()
             raise ValueError(
                 f"{self.name!r} holds an adapter beside its weights, which transformers would apply. To run the two, "
                 f"build the LLM with {ADAPTER_ADVICE}, or to --lora. If the weights have it merged in already, remove "
-                f"{_ADAPTER_CONFIG}"
+                f"{ADAPTER_CONFIG}"
             )
 
     def generation_config(self) -> dict[str, Any]:
-        """Early checkpoints have these fields in config.json, whose EOS ids are read after any overrides."""
+        """Returns generation_config.json, or else config.json without its EOS ids, which overrides may change."""
         self._require(["generation_config.json"])
-        if self._has("generation_config.json"):
+        if self.has("generation_config.json"):
             return self.read_json("generation_config.json")
         return self._optional_json("config.json") | {"eos_token_id": None}
 
     def has_tokenizer(self) -> bool:
-        return any(map(self._has, _VOCABULARIES))
+        return any(map(self.has, _VOCABULARIES))
 
     def tokenizer(self) -> Any:
         advice = "name one with tokenizer=..., or pass skip_tokenizer_init=True and give token ids"
@@ -95,14 +89,11 @@ class Checkpoint(Folder):
             if any((self.folder.parent / name).is_file() for name in _VOCABULARIES):  # a trainer's checkpoint-500
                 advice = f"the folder above it has one, so pass tokenizer={str(self.folder.parent)!r}"
             raise ValueError(f"{self.name!r} has no tokenizer{tokenizer_advice(self._file_names())}; {advice}")
-        names = [*_TOKENIZER_FILES, *self._named_templates()]
-        if not self._has("tokenizer.json"):
-            names += _OLDER_VOCABULARY
         settings = self._optional_json("tokenizer_config.json")
         config = self._optional_json("config.json")
         # transformers trips over byte-order marks, so it gets clean copies. It gets no file that could hold code.
         with tempfile.TemporaryDirectory() as clean:
-            for name in filter(self._has, names):
+            for name in self.find([*COPIED_FILES, *self._older_vocabulary()]):
                 copy = Path(clean, name)
                 copy.parent.mkdir(exist_ok=True)
                 copy.write_bytes(self._read(name) if name in SENTENCEPIECE_FILES else self._read_text(name).encode())
@@ -117,31 +108,33 @@ class Checkpoint(Folder):
         return tokenizer
 
     def weight_files(self, single: str = WEIGHTS) -> list[Path]:
-        """The model's files, or the one that is named. Other safetensors files may hold the same weights again."""
+        """Downloads and returns the model's safetensors files, or the one that is named. Stray files are left out."""
         return self._model_paths if single == WEIGHTS else self._paths([single])
 
+    def headers(self, single: str = WEIGHTS) -> list[Header]:
+        """Returns the headers of `weight_files`."""
+        return list(map(self.header, self.weight_files(single)))
+
     def indexed_files(self) -> list[str]:
-        """The shards that its index lists."""
+        """Returns the names of the shards that the index lists."""
         return _shards(self._weight_map(INDEX))
 
     def optional_files(self, names: Sequence[str]) -> list[Path]:
-        """Those of them that it has."""
+        """Downloads and returns the files of these names that exist."""
         with contextlib.suppress(ValueError):  # without a network, only what is cached
             self._fetch([*names, "config.json"])  # the Hub's client warns if it finds none of the files
-        return [self.folder / name for name in names if self._has(name)]
+        return [self.folder / name for name in names if self.has(name)]
 
     def fetch_json(self, name: str) -> dict[str, Any]:
-        """It is empty if there is no such file."""
+        """Downloads and returns a JSON object, which is empty if there is no such file."""
         found = self.optional_files([name])
         self._require([name])
         return self.read_json(name) if found else {}
 
     def read_settings(self, also: Sequence[str] = ()) -> dict[str, Any]:
-        """Returns the content of each small file that shapes its results, however that is encoded or indented."""
+        """Returns the content of each small file that affects results, however it is encoded or indented."""
         self.optional_files(also)
-        names = {*_SMALL_FILES, *self._named_templates(), *also} - {INDEX}
-        if not self._has("tokenizer.json"):
-            names.update(_OLDER_VOCABULARY)
+        names = [*self.find([*_SMALL_FILES, *self._older_vocabulary()]), *filter(self.has, also)]
 
         def read(name: str) -> Any:
             with contextlib.suppress(ValueError):  # a damaged file stops only those who need it
@@ -150,51 +143,52 @@ class Checkpoint(Folder):
                 return self._read_text(name) if name.endswith((".txt", ".jinja")) else zlib.crc32(self._read(name))
             return None
 
-        return {name: read(name) for name in names if self._has(name)}
+        return {name: read(name) for name in names}
 
     def has_weights(self) -> bool:
-        """Whether any are on this machine."""
+        """Returns whether any safetensors file is on this machine."""
         return any(self.folder.glob("*.safetensors"))
 
+    @functools.cached_property
     def remote_tensor_names(self) -> list[str] | None:
-        """Those of weights that are still to be downloaded. None if they are here, or the Hub doesn't tell."""
+        """The tensors' names, from the Hub. None if the weights are downloaded already, or the Hub doesn't tell."""
         if not self._on_hub or self.has_weights() or self._named_weights():
             return None
         from huggingface_hub import get_safetensors_metadata
 
         try:
             names = list(get_safetensors_metadata(self.name, revision=self.folder.name).weight_map)
-            return [*names, *self._weight_map(INDEX)] if self._has(INDEX) else names
+            return [*names, *self._weight_map(INDEX)] if self.has(INDEX) else names
         except Exception:  # the download will say what is wrong
             return None
 
     @functools.cached_property
     def _model_paths(self) -> list[Path]:
         paths = self._paths(self._model_files())
-        if self._has(_ADAPTER_CONFIG):
+        if self.has(ADAPTER_CONFIG):
             logger.warning("%r also holds an adapter, which applies only to requests that name it", self.name)
         return paths
 
     def _paths(self, names: Sequence[str]) -> list[Path]:
         self._fetch(names)
         for name in names:
-            if not self._has(name):
+            if not self.has(name):
                 raise ValueError(f"{self.name!r} has no {name}{self._missing_advice(name)}")
             self._read(name, len(LFS_POINTER))
         return [self.folder / name for name in names]
 
     def _model_files(self) -> list[str]:
-        """In transformers' order: what config.json names, then model.safetensors, then the index's shards."""
+        """Chooses the files as transformers does: what config.json names, or model.safetensors, or the shards."""
         if named := self._named_weights():
             self._fetch([named])
-            return _shards(self._weight_map(named)) if named.endswith(".json") and self._has(named) else [named]
-        if not self._has(WEIGHTS):
+            return _shards(self._weight_map(named)) if named.endswith(".json") and self.has(named) else [named]
+        if not self.has(WEIGHTS):
             self._require([INDEX])
-        if not self._has(INDEX):
+        if not self.has(INDEX):
             return [WEIGHTS]
-        if not self._has(WEIGHTS) and self._hub_has(WEIGHTS):
+        if not self.has(WEIGHTS) and self._hub_has(WEIGHTS):
             self._fetch([WEIGHTS])
-        if not self._has(WEIGHTS):
+        if not self.has(WEIGHTS):
             return _shards(self._weight_map(INDEX))
 
         try:
@@ -205,7 +199,7 @@ class Checkpoint(Folder):
         is_whole = self._single_file_holds(weight_map)
         if not is_whole:
             self._fetch(shards)
-        if not all(map(self._has, shards)):
+        if not all(map(self.has, shards)):
             return [WEIGHTS]
         if WEIGHTS in shards:
             return [WEIGHTS] if is_whole else shards
@@ -240,9 +234,9 @@ class Checkpoint(Folder):
         return dict(weight_map)
 
     def _single_file_holds(self, weight_map: dict[str, str]) -> bool:
-        """Whether model.safetensors is the whole model, rather than one of the shards or a broken leftover."""
+        """Returns whether model.safetensors is the whole model, rather than a shard or a broken leftover."""
         try:
-            tensors = TensorFiles([self.folder / WEIGHTS])
+            tensors = TensorFiles([self.header(self.folder / WEIGHTS)])
         except ValueError:
             return False
         is_optional = re.compile(rf"lm_head\.weight$|{UNUSED_TENSORS}").search
@@ -258,13 +252,13 @@ class Checkpoint(Folder):
         return format_advice(names) or layout_advice(names) or naming_advice(names)
 
     def _refuse_adapter(self) -> None:
-        if self._has(_ADAPTER_CONFIG):
-            base = self.read_json(_ADAPTER_CONFIG).get("base_model_name_or_path")
+        if self.has(ADAPTER_CONFIG):
+            base = self.read_json(ADAPTER_CONFIG).get("base_model_name_or_path")
             model = f"its base model, {base!r}," if base else "its base model"
             raise ValueError(f"{self.name!r} is a PEFT adapter, not a model; load {model} with {ADAPTER_ADVICE}")
 
     def _file_names(self) -> list[str]:
-        """Those that may explain why a file is missing."""
+        """Returns the names of the files that may explain why another is missing."""
         if self._on_hub:
             from huggingface_hub import list_repo_files
 
@@ -278,17 +272,18 @@ class Checkpoint(Folder):
         """Returns the files that could change the tokenizer. The others repeat what newer files say."""
         settings = self._optional_json("tokenizer_config.json")
         lists_tokens = "added_tokens_decoder" in settings  # transformers then reads neither older list of tokens
-        names = ["tokenizer_config.json", "tokenizer.json", "chat_template.jinja", _NAMED_TEMPLATES]
-        if not self._has("tokenizer.json"):
-            names += [*_OLDER_VOCABULARY] if lists_tokens else [*_OLDER_VOCABULARY, "added_tokens.json"]
+        names = ["tokenizer_config.json", "tokenizer.json", "chat_template.jinja", NAMED_TEMPLATES]
+        if not self.has("tokenizer.json"):
+            names += [*OLDER_VOCABULARY] if lists_tokens else [*OLDER_VOCABULARY, "added_tokens.json"]
         if not lists_tokens and not settings.keys() & {"bos_token", "eos_token", "unk_token"}:
             names.append("special_tokens_map.json")
-        if not settings.get("chat_template") and not self._has("chat_template.jinja"):
+        if not settings.get("chat_template") and not self.has("chat_template.jinja"):
             names.append("chat_template.json")
         return names
 
-    def _named_templates(self) -> list[str]:
-        return [str(path.relative_to(self.folder)) for path in self.folder.glob(_NAMED_TEMPLATES)]
+    def _older_vocabulary(self) -> tuple[str, ...]:
+        """Returns the names of the files that stand in for tokenizer.json, if that is missing."""
+        return () if self.has("tokenizer.json") else OLDER_VOCABULARY
 
 
 def _shards(weight_map: dict[str, str]) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ...utils import interrupts
 from .advice import GGUF_ADVICE
-from .tensor_files import FileVersion, check_version, file_version
+from .tensor_files import FileVersion, Header, check_version, file_version, read_header
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -31,10 +31,11 @@ class Folder:
         first_files: Sequence[str],
         download_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        """From the Hub, `first_files` are fetched now. They may be patterns."""
+        """Opens a folder, or a repository whose `first_files` are fetched now. Those may be patterns."""
         self.name = os.fspath(name)
         self._cache_dir = None if download_dir is None else Path(download_dir).expanduser().absolute()
         self._versions: dict[Path, FileVersion | None] = {}  # of each file, when it was first read
+        self._headers: dict[Path, Header] = {}
         path = Path(os.path.expanduser(self.name))
         self._on_hub = not (self.name and path.is_dir())
         if not self._on_hub:
@@ -58,11 +59,23 @@ class Folder:
         for path, version in self._versions.items():
             check_version(path, version)
 
-    def _has(self, name: str) -> bool:
+    def has(self, name: str) -> bool:
+        """Returns whether this file is on this machine."""
         return (self.folder / name).is_file()
 
+    def find(self, patterns: Iterable[str]) -> list[str]:
+        """Returns the names of the files on this machine that match any of these patterns."""
+        paths = (path for pattern in patterns for path in self.folder.glob(pattern))
+        return [path.relative_to(self.folder).as_posix() for path in paths if path.is_file()]
+
+    def header(self, path: Path) -> Header:
+        """Returns the header of one of the safetensors files. It is parsed again only if the file has changed."""
+        if path not in self._headers or self._headers[path].version != file_version(path):
+            self._headers[path] = read_header(path)
+        return self._headers[path]
+
     def _hub_has(self, name: str) -> bool:
-        """It asks once and doesn't retry, so a filled cache stays quick without a network."""
+        """Asks the Hub whether it has a file. There is no retry, so a filled cache stays quick without a network."""
         if self._on_hub:
             from huggingface_hub import file_exists
 
@@ -71,14 +84,14 @@ class Folder:
         return False
 
     def _fetch(self, names: Sequence[str]) -> None:
-        if self._on_hub and not all(map(self._has, names)):
+        if self._on_hub and not all(map(self.has, names)):
             self._download(names, revision=self.folder.name)  # a snapshot's folder is named after its commit
 
     def _require(self, patterns: Sequence[str]) -> None:
         """Raises if the repository has a file of these names that is not in the Hub's cache."""
         listing = self._cached_listing() if patterns else []
         listed = (name for pattern in patterns for name in fnmatch.filter(listing, pattern))
-        if name := next((name for name in listed if not self._has(name)), None):
+        if name := next((name for name in listed if not self.has(name)), None):
             raise ValueError(
                 f"{self.name!r} needs its {name}, which is not in the Hub cache and could not be downloaded; "
                 f"with a network, run `hf download {self.name} {name}`"
@@ -96,7 +109,7 @@ class Folder:
         return []
 
     def _optional_json(self, name: str) -> dict[str, Any]:
-        return self.read_json(name) if self._has(name) else {}
+        return self.read_json(name) if self.has(name) else {}
 
     def _read(self, name: str, size: int = -1) -> bytes:
         path = self.folder / name
@@ -131,7 +144,7 @@ class Folder:
         return content
 
     def _open_snapshot(self, names: Sequence[str], revision: str | None) -> Path:
-        """Without a network, the cache may lack some of these files. Whoever needs one calls `_require`."""
+        """Fetches these files and returns their folder. Offline it may lack some, so callers use `_require`."""
         from huggingface_hub import errors, snapshot_download
 
         try:
@@ -170,5 +183,5 @@ class Folder:
 
 
 def _tagged_float(found: dict[str, Any]) -> Any:
-    """transformers 5 writes infinity as {"__float__": "Infinity"}."""
+    """Decodes {"__float__": "Infinity"}, which is how transformers 5 writes infinity."""
     return float(str(found["__float__"])) if found.keys() == {"__float__"} else found

@@ -24,7 +24,7 @@ _SAMPLING_FIELDS = {
     "skip_special_tokens": "skip_special_tokens",
 }
 _TRANSCRIPTION_FIELDS = ("begin_suppress_tokens", "max_length")
-# The others that change tokens in transformers, with the value at which each does nothing.
+# The other fields that change tokens in transformers, with the value at which each does nothing.
 _UNBUILT_FIELDS = {
     "begin_suppress_tokens": None,
     "constraints": None,
@@ -53,7 +53,7 @@ _LIMITS = ("max_length", "max_time")  # they change no token, and `max_tokens` t
 
 
 def eos_ids(config: Mapping[str, Any], generation_config: Mapping[str, Any], tokenizer: Any) -> frozenset[int]:
-    """The three sources often disagree, and a chat model that misses one runs on past its answer. So all count."""
+    """Returns the EOS ids of all three sources. They often disagree, and a model that misses one runs on."""
     found: set[int] = set()
     for ids in (
         config.get("eos_token_id"),
@@ -68,7 +68,7 @@ def eos_ids(config: Mapping[str, Any], generation_config: Mapping[str, Any], tok
 
 
 def generation_fields(generation_config: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """What to save as generation_config.json. Where the checkpoint had none, they are picked from config.json."""
+    """Returns what to save as generation_config.json. If the checkpoint had none, the fields come from config.json."""
     if generation_config and not generation_config.keys() & {"architectures", "model_type"}:
         return dict(generation_config)
     token_ids = "bos_token_id", "eos_token_id", "pad_token_id"
@@ -80,7 +80,7 @@ def generation_fields(generation_config: Mapping[str, Any], config: Mapping[str,
 def sampling_defaults(
     generation_config: Mapping[str, Any], vocab_size: int, transcribes: bool = False
 ) -> dict[str, Any]:
-    """Arguments for `SamplingParams`. It refuses the fields that would change tokens, and can't be followed."""
+    """Returns arguments for `SamplingParams`. It raises for a field that changes tokens and can't be followed."""
     given = {name: with_integers(value) for name, value in generation_config.items() if value is not None}
     defaults = {ours: given[theirs] for theirs, ours in _SAMPLING_FIELDS.items() if theirs in given}
     if transcribes:
@@ -117,7 +117,7 @@ def sampling_defaults(
 
 
 def _transcription_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A transcript is greedy, and runs to its end. Of the tokens that may not come first, only EOS can be kept out."""
+    """Returns greedy decoding with no limit. Of the tokens that may not come first, only EOS can be kept out."""
     has_text = any(token in given.get("begin_suppress_tokens", ()) for token in _end_tokens(given))
     return {"temperature": 0.0, "max_tokens": None, "min_tokens": int(has_text)}
 
@@ -128,7 +128,7 @@ def _end_tokens(given: Mapping[str, Any]) -> list[int]:
 
 
 def _sequence_biases(given: Mapping[str, Any]) -> dict[str, list[tuple[list[int], float]]]:
-    """By field. Bans come last, so that they win."""
+    """Returns the token sequences and biases of each field. Bans come last, so that they win."""
     never_banned = [[token] for token in _end_tokens(given)]  # as in transformers
     return {
         "sequence_bias": [(ids, amount) for ids, amount in given.get("sequence_bias", ())],

@@ -1,18 +1,20 @@
-"""Reads single tensors from a set of safetensors files.
+"""Reads safetensors files: each header once, and then single tensors.
 
 The safetensors library maps a file into memory, so a trainer that truncates it would kill the process with SIGBUS.
 Plain reads only come up short.
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import io
 import json
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,13 +28,14 @@ _TYPES = FLOAT_TYPES | {
     "I64": np.dtype("<i8"),
     "U8": np.dtype("u1"),
 }
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _COMPARED_AT_ONCE = 1 << 20  # values
 _SAMPLE_BYTES = 4096
+QUANTIZED = "quantized"
+_MARK_KEY = "jax_runner_save"
 
 
 class FileVersion(NamedTuple):
-    """It changes when a file is written or replaced. Inode numbers are left out, as some mounts don't keep them."""
+    """A value that changes when a file is written or replaced. It has no inode, as some mounts don't keep those."""
 
     target: str
     size: int
@@ -41,7 +44,7 @@ class FileVersion(NamedTuple):
 
 
 def file_version(path: Path) -> FileVersion | None:
-    """None for a file that is gone."""
+    """Returns a file's version, or None if the file is gone."""
     try:
         status = path.stat()
     except OSError:
@@ -56,6 +59,18 @@ def check_version(path: Path, version: FileVersion | None) -> None:
         )
 
 
+@contextlib.contextmanager
+def _open_version(path: Path, version: FileVersion | None) -> Iterator[io.BufferedReader]:
+    """Opens a file for reading, and raises afterwards if it is no longer this version."""
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        check_version(path, version)
+        raise ValueError(f"{path} can't be read: {error}") from error
+    check_version(path, version)
+
+
 class _Stored(NamedTuple):
     name: str
     file: Path
@@ -65,26 +80,69 @@ class _Stored(NamedTuple):
     end: int
 
 
-class TensorFiles:
-    """Tensors go by their bare names, such as without the base model's prefix.
+class Header(NamedTuple):
+    """The table of contents of one version of a safetensors file."""
 
-    Each tensor comes from its file as that was when this was made, or reading it raises `ValueError`.
+    path: Path
+    version: FileVersion | None
+    tensors: list[_Stored]  # in the order of their data
+    metadata: Mapping[str, str]
+
+
+def read_header(path: Path) -> Header:
+    """Parses a file's header, and checks that its tensors fill the rest of the file exactly."""
+    from huggingface_hub import errors, parse_local_safetensors_file_metadata
+
+    version = file_version(path)
+    with _open_version(path, version) as file:
+        file_size = os.fstat(file.fileno()).st_size
+        data_start = 8 + int.from_bytes(file.read(8), "little")
+        try:
+            parsed = parse_local_safetensors_file_metadata(path)
+            tensors = [_locate(path, name, info, data_start) for name, info in parsed.tensors.items()]
+            tensors.sort(key=lambda stored: (stored.start, stored.end))
+            ends = [data_start, *(stored.end for stored in tensors)]
+            if [stored.start for stored in tensors] != ends[:-1] or ends[-1] < file_size:
+                raise ValueError("its tensors overlap or leave gaps")
+        except (errors.SafetensorsParsingError, ValueError, TypeError, AttributeError, RecursionError) as error:
+            reason = str(error).rpartition("): ")[2]  # the library's message starts with the path
+            raise ValueError(
+                f"{path} is truncated or is not a safetensors file; download it again ({reason})"
+            ) from error
+    if cut := next((stored for stored in tensors if stored.end > file_size), None):
+        raise ValueError(f"{path} is truncated, inside the tensor {cut.name}; download it again")
+    return Header(path, version, tensors, parsed.metadata)
+
+
+def _locate(path: Path, name: str, info: Any, data_start: int) -> _Stored:
+    """Checks the numbers of one entry of a header, which huggingface_hub takes on trust."""
+    shape = tuple(info.shape)
+    start, end = info.data_offsets
+    if not all(type(number) is int and number >= 0 for number in (*shape, start, end, end - start)):
+        raise ValueError(f"{name} has an impossible shape or place")
+    if info.dtype in _TYPES and end - start != math.prod(shape) * _TYPES[info.dtype].itemsize:
+        raise ValueError(f"{name} has {end - start} bytes for the shape {shape}")
+    return _Stored(name, path, shape, info.dtype, data_start + start, data_start + end)
+
+
+class TensorFiles:
+    """The tensors of a set of files, by their bare names: what `bare_name` makes of the stored ones.
+
+    Reading a tensor raises `ValueError` if its file has changed since the header was read.
     """
 
-    def __init__(self, files: list[Path], bare_name: Callable[[str], str] = str) -> None:
-        self._versions = {path: file_version(path) for path in files}
+    def __init__(self, files: Sequence[Header | Path], bare_name: Callable[[str], str] = str) -> None:
+        headers = [file if isinstance(file, Header) else read_header(file) for file in files]
+        self._versions = {header.path: header.version for header in headers}
         self._stored: dict[str, _Stored] = {}
         self.repeated: list[str] = []  # the names that several files hold
-        for path in files:
-            with self._open(path) as file:
-                tensors = _read_header(path, file)
-            for stored in tensors:
-                name = bare_name(stored.name)
-                if other := self._stored.get(name):
-                    if other.name != stored.name:
-                        raise ValueError(f"the checkpoint has both {other.name} and {stored.name}; remove one")
-                    self.repeated.append(stored.name)
-                self._stored[name] = stored  # the last file's counts, as in transformers
+        for stored in (stored for header in headers for stored in header.tensors):
+            name = bare_name(stored.name)
+            if other := self._stored.get(name):
+                if other.name != stored.name:
+                    raise ValueError(f"the checkpoint has both {other.name} and {stored.name}; remove one")
+                self.repeated.append(stored.name)
+            self._stored[name] = stored  # the last file's counts, as in transformers
 
     def __contains__(self, name: object) -> bool:
         return name in self._stored
@@ -97,7 +155,7 @@ class TensorFiles:
         self._stored.setdefault(alias, self._stored[name])
 
     def stored_name(self, name: str) -> str:
-        """For a tensor that is missing, the name that its neighbours suggest."""
+        """Returns a tensor's name in its file, or for a missing tensor the name that its neighbours suggest."""
         if name in self._stored:
             return self._stored[name].name
         module = name.partition(".")[0] + "."
@@ -109,20 +167,20 @@ class TensorFiles:
         return next(prefixes, "") + name
 
     def is_float(self, name: str) -> bool:
-        """Of 16 bits or more."""
+        """Returns whether a tensor has a floating-point type of 16 bits or more."""
         return self._stored[name].dtype in FLOAT_TYPES
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._stored[name].shape
 
     def check(self, name: str, shape: tuple[int, ...], implied_by: str = "config.json") -> None:
-        """That it is a floating-point tensor of this shape."""
+        """Raises unless there is a floating-point tensor of this name and shape."""
         self.check_any(name, FLOAT_TYPES, [shape], implied_by)
 
     def check_any(
         self, name: str, types: Collection[str], shapes: Sequence[tuple[int, ...]], implied_by: str = "config.json"
     ) -> None:
-        """That it has one of these types, and one of these shapes."""
+        """Raises unless there is a tensor of this name, with one of these types and one of these shapes."""
         stored = self._stored.get(name)
         if stored is None:
             raise ValueError(f"the checkpoint has no tensor {self.stored_name(name)}")
@@ -137,13 +195,13 @@ class TensorFiles:
     def digest(self, name: str) -> str:
         """Returns `sample_digest` of a tensor, without reading the rest of it."""
         stored = self._stored[name]
-        with self._open(stored.file) as file:
+        with _open_version(stored.file, self._versions[stored.file]) as file:
             size = stored.end - stored.start
             file.seek(stored.start + _sample_start(size))
             return hashlib.sha256(file.read(min(size, _SAMPLE_BYTES))).hexdigest()
 
     def are_equal(self, name: str, other_name: str) -> bool:
-        """By value, whatever their types."""
+        """Returns whether two tensors have the same values, whatever their types."""
         pair = (self._stored[name], self._stored[other_name])
         if pair[0].shape != pair[1].shape:
             return False
@@ -159,26 +217,16 @@ class TensorFiles:
     def _read_values(self, stored: _Stored, first: int, count: int) -> np.ndarray:
         _check_type(stored, _TYPES)
         values = np.empty(count, _TYPES[stored.dtype])
-        with self._open(stored.file) as file:
+        with _open_version(stored.file, self._versions[stored.file]) as file:
             file.seek(stored.start + first * values.itemsize)
             num_bytes = file.readinto(values.view(np.uint8).data)
         if num_bytes != values.nbytes:
             raise ValueError(f"{stored.file} is truncated, inside the tensor {stored.name}; download it again")
         return values
 
-    @contextlib.contextmanager
-    def _open(self, path: Path) -> Iterator[io.BufferedReader]:
-        try:
-            with path.open("rb") as file:
-                yield file
-        except OSError as error:
-            check_version(path, self._versions[path])
-            raise ValueError(f"{path} can't be read: {error}") from error
-        check_version(path, self._versions[path])
-
 
 def fingerprint(files: list[Path]) -> str:
-    """A hash of a few samples of each file, which costs next to nothing to read."""
+    """Returns a hash of a few samples of each file, which cost next to nothing to read."""
     digest = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:
@@ -204,34 +252,27 @@ def _check_type(stored: _Stored, types: Collection[str]) -> None:
         raise ValueError(f"the tensor {stored.name} has type {stored.dtype}, and must have {' or '.join(types)}")
 
 
-def _read_header(path: Path, file: io.BufferedReader) -> list[_Stored]:
-    """The tensors in the order of their data, which must fill the rest of the file."""
-    file_size = os.fstat(file.fileno()).st_size
-    header_size = int.from_bytes(file.read(8), "little")
-    data_start = 8 + header_size
-    try:
-        if header_size > _MAX_HEADER_BYTES or data_start > file_size:
-            raise ValueError("it has no whole header")
-        header = json.loads(file.read(header_size).decode())
-        header.pop("__metadata__", None)
-        tensors = [_parse_entry(path, name, entry, data_start) for name, entry in header.items()]
-        tensors.sort(key=lambda stored: (stored.start, stored.end))
-        ends = [data_start, *(stored.end for stored in tensors)]
-        if [stored.start for stored in tensors] != ends[:-1] or ends[-1] < file_size:
-            raise ValueError("its tensors overlap or leave gaps")
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"{path} is truncated or is not a safetensors file; download it again ({error})") from error
-    if cut := next((stored for stored in tensors if stored.end > file_size), None):
-        raise ValueError(f"{path} is truncated, inside the tensor {cut.name}; download it again")
-    return tensors
+@dataclasses.dataclass(frozen=True)
+class SaveMark:
+    """The mark that a save leaves in the metadata of its safetensors files, by which a later save recognises it."""
 
+    precision: str  # the weights' types, sorted and joined by "+", or QUANTIZED if they were dequantized
+    files: list[str]  # those that were saved beside the weights
+    id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
 
-def _parse_entry(path: Path, name: str, entry: dict[str, Any], data_start: int) -> _Stored:
-    shape = tuple(entry["shape"])
-    start, end = entry["data_offsets"]
-    if not all(type(number) is int and number >= 0 for number in (*shape, start, end, end - start)):
-        raise ValueError(f"{name} has an impossible shape or place")
-    dtype = entry["dtype"]
-    if dtype in _TYPES and end - start != math.prod(shape) * _TYPES[dtype].itemsize:
-        raise ValueError(f"{name} has {end - start} bytes for the shape {shape}")
-    return _Stored(name, path, shape, dtype, data_start + start, data_start + end)
+    @classmethod
+    def of(cls, file: Header | Path) -> Self | None:
+        """Returns a file's mark, or None if another program wrote the file or it can't be read."""
+        try:
+            header = file if isinstance(file, Header) else read_header(file)
+            return cls(**json.loads(header.metadata[_MARK_KEY]))
+        except (LookupError, TypeError, ValueError):
+            return None
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {_MARK_KEY: json.dumps(dataclasses.asdict(self))}
+
+    def is_coarser_than(self, other: Self) -> bool:
+        as_fine = other.precision, "float32", f"{other.precision}+float32"
+        return self.precision not in as_fine and other.precision != QUANTIZED

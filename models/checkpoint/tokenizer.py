@@ -7,13 +7,14 @@ rules for splitting and joining text. A wrong name then loses spaces, and versio
 import inspect
 import json
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ...utils.checks import with_integers
 from ..hf_config import import_transformers
-from .sentencepiece_files import SENTENCEPIECE_FILES, from_sentencepiece
+from .advice import TIKTOKEN_ADVICE
 
 logger = logging.getLogger("jax_runner")
 
@@ -29,9 +30,31 @@ _IGNORED_FIELDS = (
 )
 _SAMPLE = "go to the end"
 
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model")
+OLDER_VOCABULARY = (*SENTENCEPIECE_FILES, "vocab.json", "merges.txt", "vocab.txt")  # read only without tokenizer.json
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+COPIED_FILES = (
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    NAMED_TEMPLATES,
+)
+TOKENIZER_FILES = (*COPIED_FILES, "tokenizer_config.json", "chat_template.json")
+
+_TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")  # a token in base64, and its rank
+# A sentence, and then runs of spaces, other white space, characters that NFKC changes, and rare ones.
+_SAMPLES = (
+    "Interpreters and compilers tested 1,024 unrelated kernels, then the café's naïve scheduler.",
+    "go  to    the end ",
+    "one\ntwo\tthree",
+    "\ufb01ne \u00bd",
+    "a 東 \ua66e b",
+)
+
 
 def load_tokenizer(folder: Path, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
-    """`folder` is a scratch copy of the other files. `settings` are tokenizer_config.json's, `config` config.json's."""
+    """Builds a tokenizer from a scratch copy of `COPIED_FILES`, tokenizer_config.json's `settings` and config.json."""
     transformers = import_transformers()
     if not isinstance(length := settings.get("model_max_length"), int | float | None):
         raise ValueError(f"tokenizer_config.json has model_max_length={length!r:.80}; it must be a number")
@@ -52,7 +75,7 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any], config: Mapping[st
     elif found := [folder / name for name in SENTENCEPIECE_FILES if (folder / name).is_file()]:
         if "auto_map" in settings and not _named_classes(settings, {}):
             raise ValueError("it needs the checkpoint's own code, which is never run")
-        tokenizer = from_sentencepiece(found[0], classes, settings)
+        tokenizer = _from_sentencepiece(found[0], classes, settings)
     elif (folder / "vocab.txt").is_file():
         tokenizer = transformers.BertTokenizer.from_pretrained(folder)
     else:
@@ -69,7 +92,7 @@ def load_tokenizer(folder: Path, settings: Mapping[str, Any], config: Mapping[st
 
 
 def _named_classes(settings: Mapping[str, Any], config: Mapping[str, Any]) -> list[Any]:
-    """Those that the files name and the model type's, in that order, if transformers has them."""
+    """Returns the tokenizer classes that the files name and then the model type's, if transformers has them."""
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
 
     names = (
@@ -83,7 +106,7 @@ def _named_classes(settings: Mapping[str, Any], config: Mapping[str, Any]) -> li
 
 
 def _name_special_tokens(tokenizer: Any, named_class: Any) -> None:
-    """Files may leave it to the class to say which token ends a text, as GPT-2's do."""
+    """Takes from the class each special token that the files leave unnamed, as GPT-2's leave the end of a text."""
     parameters = inspect.signature(named_class).parameters
     for name in tokenizer.SPECIAL_TOKENS_ATTRIBUTES:
         if name in parameters and name not in tokenizer.init_kwargs:
@@ -103,7 +126,7 @@ def _byte_level_class(folder: Path, classes: list[Any]) -> Any:
 
 
 def _with_prefix_space(tokenizer: Any, folder: Path, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
-    """Where `add_prefix_space` disagrees with tokenizer.json, transformers' choice of a class decides which counts."""
+    """Returns the tokenizer that transformers would choose where `add_prefix_space` disagrees with tokenizer.json."""
     backend = tokenizer.backend_tokenizer
     adds_space = "".join(backend.encode("a", add_special_tokens=False).tokens).startswith(("Ġ", "▁"))
     if settings.get("add_prefix_space") in (None, adds_space):
@@ -125,7 +148,7 @@ def _with_prefix_space(tokenizer: Any, folder: Path, settings: Mapping[str, Any]
 
 
 def _warn_of_conflicts(tokenizer: Any, settings: Mapping[str, Any]) -> None:
-    """transformers settles each of these in the same way."""
+    """Warns where tokenizer_config.json disagrees with tokenizer.json, which wins here as it does in transformers."""
     backend = tokenizer.backend_tokenizer
     added_ids = backend.encode("").ids
     if tokenizer.bos_token_id != tokenizer.eos_token_id:
@@ -148,3 +171,58 @@ def _warn_of_conflicts(tokenizer: Any, settings: Mapping[str, Any]) -> None:
                 token_id,
             )
             break
+
+
+def _from_sentencepiece(path: Path, classes: Sequence[Any], settings: Mapping[str, Any]) -> Any:
+    """Converts a scratch copy of a SentencePiece file, with the first class that splits text as SentencePiece does.
+
+    transformers converts such a file by the rules of a class, and its versions differ in those rules.
+    """
+    transformers = import_transformers()
+    generic = transformers.PreTrainedTokenizerFast
+    processor = _read_processor(path, settings)
+    named = [one for one in classes if one is not generic]
+    # XLM-RoBERTa's class moves the ids, so no other can stand in for a class that has its own kind of file.
+    owners = [one for one in named if one.vocab_files_names.get("vocab_file") == path.name != SENTENCEPIECE_FILES[0]]
+    # With `legacy`, a space is put after each special token. Any class that stands in for Llama's takes its default.
+    legacy = settings.get("legacy", bool(named) and transformers.LlamaTokenizer not in named)
+    failure = None
+    for one in dict.fromkeys(owners or [*named, transformers.LlamaTokenizer, generic]):
+        try:
+            tokenizer = one.from_pretrained(path.parent, vocab_file=str(path), legacy=legacy)
+            if _splits_alike(tokenizer, processor):
+                return tokenizer
+        except Exception as error:  # a class fails in any way on a kind of model that isn't its own
+            failure = error
+    raise ValueError(
+        f"transformers {transformers.__version__} splits text otherwise than SentencePiece does with {path.name}; "
+        "upgrade transformers, or add a tokenizer.json"
+    ) from failure
+
+
+def _read_processor(path: Path, settings: Mapping[str, Any]) -> Any:
+    """Opens a SentencePiece file. It writes `add_prefix_space=False` into the file, as some classes ignore that."""
+    from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
+
+    if _TIKTOKEN_LINE.match(path.read_bytes()):
+        raise ValueError(f"{path.name} is in tiktoken's format; {TIKTOKEN_ADVICE}")
+    try:
+        processor = SentencePieceProcessor(str(path))
+    except (RuntimeError, OSError, ValueError) as error:
+        raise ValueError(f"{path.name} is truncated or is not a SentencePiece model; download it again") from error
+    if settings.get("add_prefix_space") is False:
+        model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
+        model.normalizer_spec.add_dummy_prefix = False
+        path.write_bytes(model.SerializeToString())
+        processor.Load(str(path))
+    return processor
+
+
+def _splits_alike(tokenizer: Any, processor: Any) -> bool:
+    added = tokenizer.get_added_vocab()  # SentencePiece doesn't know of those that the checkpoint adds
+    samples = [text for text in _SAMPLES if not any(token in text for token in added)]
+    return all(
+        tokenizer.convert_ids_to_tokens(tokenizer.encode(text, add_special_tokens=False))
+        == processor.id_to_piece(processor.encode(text))
+        for text in samples
+    )

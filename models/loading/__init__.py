@@ -1,1 +1,1 @@
-"""From checkpoints and adapters to weights on the device."""
+"""Takes a checkpoint's tensors to a model's weights on the device. weights.py shows the whole way."""

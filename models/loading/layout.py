@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,33 +12,15 @@ from jax import lax
 
 from ...compilation.stored_jit import stored_jit, zeros
 from ..model import declared_weights
+from .slices import WeightSlice
 
 type Tensor = np.ndarray | jax.Array
 
 _ALIGNMENT = 64  # bytes; XLA copies an array that has less
 
 
-class Piece(NamedTuple):
-    """A checkpoint tensor, and its place in one of the model's weights."""
-
-    name: str  # without the base model's prefix
-    shape: tuple[int, ...]  # as it is stored
-    transposed: bool
-    path: str  # of the weight in the model
-    leaf: int  # the weight's index among the model's leaves; of a quantized one, that of its first array
-    start: tuple[int, ...]
-    interleaved: bool = False  # along its last axis, the weight's two parts alternate
-
-    @property
-    def model_shape(self) -> tuple[int, ...]:
-        return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else self.shape
-
-    def fills(self, weight: Any) -> bool:
-        return self.shape == weight.shape and not self.transposed and not self.interleaved
-
-
 class WeightLayout:
-    """Weights go by their index among the model's leaves."""
+    """Writes tensors into a model's weights on one device. A weight goes by its index among the model's leaves."""
 
     def __init__(self, shapes: Any, device: jax.Device) -> None:
         self.shapes = shapes
@@ -50,59 +32,62 @@ class WeightLayout:
         return zeros(self.leaves[leaf].shape, self.leaves[leaf].dtype, self.device)
 
     def holds(self, leaf: int, tensor: Tensor) -> bool:
-        """Whether `stored` would take the tensor's own memory."""
+        """Returns whether `stored` would take the tensor's own memory."""
         is_there = isinstance(tensor, jax.Array) and tensor.devices() == {self.device}
         return is_there and tensor.dtype == self.leaves[leaf].dtype
 
     def stored(self, leaf: int, tensor: Tensor) -> jax.Array:
-        """A whole weight, as the engine keeps it. It may share the tensor's memory."""
+        """Returns a whole weight as the engine keeps it, which may share the tensor's memory."""
         return as_type(jax.device_put(tensor, self.device, may_alias=True), self.leaves[leaf].dtype)
 
     def plain(self, leaf: int, weight: jax.Array) -> jax.Array:
-        """The reverse of `stored`."""
+        """Returns a weight as the model has it, which is the reverse of `stored`."""
         return weight
 
-    def place(self, weight: jax.Array, tensor: Tensor, piece: Piece) -> jax.Array:
+    def place(self, weight: jax.Array, tensor: Tensor, weight_slice: WeightSlice) -> jax.Array:
         """Writes the tensor into the weight, which is donated."""
-        start = np.array(piece.start, np.int32)
-        return write_at(weight, jax.device_put(tensor, self.device), start, piece.transposed, piece.interleaved)
+        start = np.array(weight_slice.start, np.int32)
+        return write_at(
+            weight, jax.device_put(tensor, self.device), start, weight_slice.transposed, weight_slice.interleaved
+        )
 
-    def fill(self, writes: Iterable[tuple[Piece, Tensor]]) -> list[jax.Array]:
+    def fill(self, writes: Iterable[tuple[WeightSlice, Tensor]]) -> list[jax.Array]:
         """Returns all the weights, with zeros wherever no tensor is written."""
         weights = list(map(self.zeros, range(len(self.leaves))))
-        for piece, tensor in writes:
+        for weight_slice, tensor in writes:
             # Waiting keeps tensors from piling up in the device's queue.
-            weights[piece.leaf] = self.place(weights[piece.leaf], tensor, piece).block_until_ready()
+            weights[weight_slice.leaf] = self.place(
+                weights[weight_slice.leaf], tensor, weight_slice
+            ).block_until_ready()
         return weights
 
     def on_device(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.device_put(np.int32(0), self.device).sharding)
 
-    def compile_updates(self, pieces: Iterable[Piece]) -> None:
-        """The small programs that convert and place weights which come in their own type or in float32."""
+    def compile_updates(self, slices: Iterable[WeightSlice]) -> None:
+        """Compiles the small programs that convert and place tensors which come in their own type or in float32."""
         on_device = self.on_device
         leaves = [on_device(leaf.shape, leaf.dtype) for leaf in self.leaves]
         for leaf in leaves:
             if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype != jnp.float32:
                 _cast.compile(on_device(leaf.shape, jnp.float32), leaf.dtype)
-        for piece in {(one.leaf, one.shape): one for one in pieces}.values():
-            if not piece.fills(leaf := leaves[piece.leaf]):
+        for weight_slice in {(one.leaf, one.shape): one for one in slices}.values():
+            if not weight_slice.fills(leaf := leaves[weight_slice.leaf]):
                 for dtype in {leaf.dtype, np.dtype(np.float32)}:
                     start = np.zeros(leaf.ndim, np.int32)
-                    tensor = on_device(piece.shape, dtype)
-                    write_at.compile(leaf, tensor, start, piece.transposed, piece.interleaved)
+                    tensor = on_device(weight_slice.shape, dtype)
+                    write_at.compile(leaf, tensor, start, weight_slice.transposed, weight_slice.interleaved)
 
 
 class CpuWeightLayout(WeightLayout):
-    def fill(self, writes: Iterable[tuple[Piece, Tensor]]) -> list[jax.Array]:
-        """NumPy fills them, which needs no program and takes huge pages. JAX then takes its arrays without a copy."""
+    def fill(self, writes: Iterable[tuple[WeightSlice, Tensor]]) -> list[jax.Array]:
+        """Fills the weights with NumPy, which needs no program and takes huge pages. JAX takes them without a copy."""
         weights = [_aligned_zeros(leaf.shape, leaf.dtype) for leaf in self.leaves]
-        for piece, tensor in writes:
-            weight = weights[piece.leaf]
-            values = arrange(np.asarray(tensor), piece.transposed, piece.interleaved)
-            shape = (1,) * (weight.ndim - values.ndim) + values.shape
+        for weight_slice, tensor in writes:
+            weight = weights[weight_slice.leaf]
+            values = arrange(np.asarray(tensor), weight_slice.transposed, weight_slice.interleaved)
             with np.errstate(over="ignore"):  # a value that is too large becomes infinite, as on any device
-                weight[*(slice(start, start + size) for start, size in zip(piece.start, shape, strict=True))] = values
+                weight[weight_slice.ranges(weight.ndim)] = values
         return jax.device_put(weights, self.device)
 
 
@@ -124,7 +109,7 @@ def as_type(array: jax.Array, dtype: Any) -> jax.Array:
 
 
 def arrange(tensor: Any, transposed: bool, interleaved: bool) -> Any:
-    """From a checkpoint's order of values to the model's."""
+    """Reorders a tensor's values from the checkpoint's order to the model's."""
     if interleaved:
         tensor = rearrange(tensor, "... (row part) -> ... (part row)", part=2)
     return tensor.swapaxes(-1, -2) if transposed else tensor

@@ -1,5 +1,7 @@
-"""Matches new weights to a model's, by NNX path or by checkpoint name, without reading their values."""
+"""Matches new weights to a model's, by NNX path, by checkpoint name or from a folder, without reading their values."""
 
+import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,104 +12,133 @@ import numpy as np
 from flax import nnx
 from jax.experimental.layout import Format, Layout
 
-from ..family import UNUSED_TENSORS, Family
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.sentence_transformers import sentence_files
+from ..config import ModelConfig
+from ..family import UNUSED_TENSORS, Family, RawConfig
 from ..layers.quantized import QuantizedWeight, scheme_of
 from ..model import declared_weights, named_weights
+from ..quantization.config import read_quantization_config
 from ..quantization.quantize import quantize_fp8
-from .layout import Piece, WeightLayout, own_copy
-from .matching import embedding_piece, tied_head
-from .pieces import pieces_of, single_expert_pieces
-from .pooler_weights import pooler_pieces
-from .quantized.writes import runs_in, writes_for, written_pieces
+from ..registry import apply_overrides, read_config
+from .layout import WeightLayout, own_copy
+from .matching import LoadPlan
+from .origin import Origin
+from .quantized_tensors import StoredMatrix, has_cache_scales
+from .quantized_writes import runs_in, writes_for, written_slices
+from .slices import WeightMap, WeightSlice
 
 
 class Update(NamedTuple):
-    leaf: int
-    tensor: Any  # a JAX or NumPy array; with a piece, it may be a function that reads one
-    piece: Piece | None  # None: it is the whole of that leaf
+    """New values for one weight, or for a slice of it."""
 
-    def targets(self, layout: WeightLayout) -> list[tuple[int, Piece | None]]:
-        """Each leaf that it writes to, with the piece or None for all of it."""
-        if self.piece is None:
+    leaf: int
+    tensor: Any  # a JAX or NumPy array; with a slice, it may be a function that reads one
+    weight_slice: WeightSlice | None  # None: it is the whole of that leaf
+
+    def targets(self, layout: WeightLayout) -> list[tuple[int, WeightSlice | None]]:
+        """Returns each leaf that the update writes to, with the slice, or with None for all of the leaf."""
+        if self.weight_slice is None:
             return [(self.leaf, None)]
-        return [(one.leaf, one) for one in written_pieces(layout.weights[self.leaf], self.piece)]
+        return [(one.leaf, one) for one in written_slices(layout.weights[self.leaf], self.weight_slice)]
 
     def by_leaf(self, layout: WeightLayout) -> Iterator["Update"]:
-        """A quantized weight has several. Its tensor is quantized only now, so that one is held at a time."""
+        """Yields an update for each of the weight's arrays. It reads and quantizes only now, to hold one tensor."""
         source = self.tensor() if callable(self.tensor) else self.tensor
         source = own_copy(source) if source is self.tensor and isinstance(source, np.ndarray) else _row_major(source)
-        if self.piece is None:
+        if self.weight_slice is None:
             yield self._replace(tensor=source)
             return
-        for piece, tensor in writes_for(layout.weights[self.leaf], self.piece, source, layout.device):
-            yield Update(piece.leaf, tensor, None if piece.fills(layout.leaves[piece.leaf]) else piece)
+        for target, tensor in writes_for(layout.weights[self.leaf], self.weight_slice, source, layout.device):
+            yield Update(target.leaf, tensor, None if target.fills(layout.leaves[target.leaf]) else target)
 
 
 def read_updates(weights: Any, shapes: Any, family: Family | None) -> list[Update]:
-    """Raises if any name, shape or type is wrong. `family` is None for a model that no checkpoint names."""
+    """Returns the updates in NNX state or named arrays, once all fit. With no `family`, only NNX paths are known."""
     if not isinstance(weights, Mapping | nnx.Module):
         kinds = "NNX state, a mapping of checkpoint names to arrays, or a folder"
         raise TypeError(f"weights must be {kinds}, not {weights!r:.80}")
     leaves = jax.tree.leaves(shapes)
     given = _by_name(weights)
     by_path = {path: leaf for leaf, path in enumerate(named_weights(shapes))}
-    bare_name = str if family is None else family.bare_name
     quantized = {leaf: weight for leaf, weight in declared_weights(shapes).values() if scheme_of(weight)}
-    pieces = {}
+    whole_slices = _whole_quantized_slices(shapes)
+    by_name = {}
+    bare_name = str if family is None else family.bare_name
     is_flat = isinstance(weights, Mapping) and not any(isinstance(value, Mapping) for value in weights.values())
     if family is not None and is_flat:
-        pieces = {piece.name: piece for piece in (*pieces_of(shapes, family), *pooler_pieces(shapes))}
-        pieces |= {single.name: single for piece in pieces.values() for single in single_expert_pieces(piece)}
-        if head := tied_head(shapes, family):
-            embedding = embedding_piece(pieces.values())
-            pieces[head] = embedding
-            if any(bare_name(name) == embedding.name for name, _ in given):
-                given = [(name, tensor) for name, tensor in given if bare_name(name) != head]
+        weight_map = WeightMap(shapes, family)
+        by_name = weight_map.by_name
+        if (head := weight_map.tied_head) and any(bare_name(name) == head.embedding.name for name, _ in given):
+            given = [(name, tensor) for name, tensor in given if bare_name(name) != head.name]
 
-    whole_pieces = {piece.path: piece for piece in _whole_quantized_pieces(shapes)}
-    updates: dict[tuple[int, Piece | None], Update] = {}
+    updates: dict[tuple[int, WeightSlice | None], Update] = {}
     for name, tensor in given:
-        piece = pieces.get(bare_name(name)) or whole_pieces.get(name)
-        if piece is None and name not in by_path:
+        target = by_name.get(bare_name(name)) or whole_slices.get(name)
+        if target is None and name not in by_path:
             if re.search(UNUSED_TENSORS, name) if family is None else family.is_unused(name, shapes.config):
                 continue
             if ".adapter.pairs." in name:
                 raise ValueError(f"weights has {name!r}, which is an adapter's; give its model to load_adapter")
             raise ValueError(
-                f"weights has {name!r}, which this model has not; its names are like {next(iter(pieces or by_path))!r}"
+                f"weights has {name!r}, which this model has not; its names are like {next(iter(by_name or by_path))!r}"
             )
-        leaf = by_path[name] if piece is None else piece.leaf
-        if piece is not None and leaf in quantized:
-            _check_quantizable(name, tensor, piece, quantized[leaf])
+        leaf = by_path[name] if target is None else target.leaf
+        if target is not None and leaf in quantized:
+            _check_quantizable(name, tensor, target, quantized[leaf])
         else:
-            _check_tensor(name, tensor, leaves[leaf].shape if piece is None else piece.shape, leaves[leaf].dtype)
-            if piece is not None and piece.fills(leaves[leaf]):
-                piece = None
-        if (leaf, piece) in updates:
+            _check_tensor(name, tensor, leaves[leaf].shape if target is None else target.shape, leaves[leaf].dtype)
+            if target is not None and target.fills(leaves[leaf]):
+                target = None
+        if (leaf, target) in updates:
             raise ValueError(f"weights has {name!r} twice, under different names")
-        updates[leaf, piece] = Update(leaf, tensor, piece)
-    return sorted(updates.values(), key=lambda update: update.piece is not None)
+        updates[leaf, target] = Update(leaf, tensor, target)
+    return sorted(updates.values(), key=lambda update: update.weight_slice is not None)
+
+
+def read_folder_updates(checkpoint: Checkpoint, layout: WeightLayout, family: Family) -> list[Update]:
+    """Returns the updates in a folder with the whole model, once all fit. Each tensor is read when its turn comes."""
+    raw_config = checkpoint.config()
+    quantization = read_quantization_config(family.text_config(raw_config) or raw_config)
+    origin = layout.shapes.config.origin
+    if quantization is None and origin is not None:  # it may be from hf_overrides
+        quantization = read_quantization_config(origin.text_config)
+    plan = LoadPlan(WeightMap(layout.shapes, family), checkpoint, quantization)
+    for weight_slice, matrix in plan.matrices.items():
+        _check_scheme(layout, weight_slice, matrix)
+    head = plan.weight_map.tied_head
+    if head and head.name in plan.tensors and not plan.tensors.are_equal(head.name, head.embedding.name):
+        raise ValueError(f"{checkpoint.name!r} has a head that differs from its embedding, and this model ties the two")
+    if origin is not None:
+        _check_config(checkpoint, origin, family)
+        _check_modules(checkpoint, origin)
+    kept = () if has_cache_scales(plan.tensors) else plan.cache_scales  # the model keeps its own if the folder has none
+    reads = {one: functools.partial(plan.read, one, layout.device) for one in plan.slices if one not in kept}
+    zeros = {one: functools.partial(np.zeros, one.shape, np.float32) for one in sorted(plan.absent_biases)}
+    return [Update(one.leaf, read, one) for one, read in (*reads.items(), *zeros.items())]
 
 
 def compile_updates(layout: WeightLayout, family: Family | None) -> None:
-    """The small programs that convert, quantize and place weights which come in the model's type or in float32."""
-    pieces = [*(() if family is None else pieces_of(layout.shapes, family)), *_whole_quantized_pieces(layout.shapes)]
-    pieces += pooler_pieces(layout.shapes)
+    """Compiles the programs that convert, quantize and place tensors which come in the model's type or in float32."""
+    slices = list(_whole_quantized_slices(layout.shapes).values())
+    if family is not None:
+        weight_map = WeightMap(layout.shapes, family)
+        slices += [*weight_map.slices, *weight_map.pooler_slices]
     written = []
-    for piece in {(one.leaf, one.shape, one.start[1:]): one for one in pieces}.values():
-        weight = layout.weights[piece.leaf]
+    for weight_slice in {(one.leaf, one.shape, one.start[1:]): one for one in slices}.values():
+        weight = layout.weights[weight_slice.leaf]
         scheme = scheme_of(weight)
         if scheme is not None and scheme.kind != "fp8":
             continue
-        written += written_pieces(weight, piece)
+        written += written_slices(weight, weight_slice)
         if scheme is not None:
             for dtype in {weight.dtype, np.dtype(np.float32)}:
-                quantize_fp8.compile(layout.on_device(piece.model_shape, dtype), scheme)
+                quantize_fp8.compile(layout.on_device(weight_slice.model_shape, dtype), scheme)
     layout.compile_updates(written)
 
 
 def _row_major(tensor: Any) -> Any:
-    """Programs are compiled for the usual layout, which a transposed array from DLPack doesn't have."""
+    """Returns the tensor in the layout that programs are compiled for, which a transposed one from DLPack lacks."""
     usual = tuple(range(len(tensor.shape)))
     is_on_device = isinstance(tensor, jax.Array) and not jnp.issubdtype(tensor.dtype, jax.dtypes.prng_key)
     if not is_on_device or tensor.format.layout.major_to_minor == usual:
@@ -115,15 +146,14 @@ def _row_major(tensor: Any) -> Any:
     return jax.device_put(tensor, Format(Layout(usual), tensor.sharding))
 
 
-def _whole_quantized_pieces(shapes: Any) -> Iterator[Piece]:
-    """Where the NNX state of the same model without quantization has its arrays."""
-    for path, (leaf, weight) in declared_weights(shapes).items():
-        if scheme_of(weight) is not None:
-            yield Piece(path, weight.shape, transposed=False, path=path, leaf=leaf, start=(0,) * len(weight.shape))
+def _whole_quantized_slices(shapes: Any) -> dict[str, WeightSlice]:
+    """Returns a slice for all of each quantized weight, by its path in the NNX state of the unquantized model."""
+    weights = declared_weights(shapes).items()
+    return {path: WeightSlice.whole(path, path, leaf, weight) for path, (leaf, weight) in weights if scheme_of(weight)}
 
 
 def _by_name(tree: Any) -> list[tuple[str, Any]]:
-    """Anything but a container of weights is a leaf, so that a list or None is refused by its name."""
+    """Flattens nested weights to dotted names. A list or None is a leaf, so that it is refused by its name."""
     if isinstance(tree, nnx.Module):
         tree = named_weights(tree)
     named = []
@@ -136,10 +166,10 @@ def _by_name(tree: Any) -> list[tuple[str, Any]]:
     return named
 
 
-def _check_quantizable(name: str, tensor: Any, piece: Piece, weight: QuantizedWeight) -> None:
-    _check_tensor(name, tensor, piece.shape, weight.dtype)
+def _check_quantizable(name: str, tensor: Any, weight_slice: WeightSlice, weight: QuantizedWeight) -> None:
+    _check_tensor(name, tensor, weight_slice.shape, weight.dtype)
     scheme = weight.spec.scheme
-    if scheme.kind != "fp8" and not all(run.is_plain for run in runs_in(weight, piece)):
+    if scheme.kind != "fp8" and not all(run.is_plain for run in runs_in(weight, weight_slice)):
         raise ValueError(
             f"weights has {name!r}, which this model keeps in {scheme.kind}, and an update can only quantize to FP8; "
             "load the 16-bit checkpoint with quantization='fp8', or use an adapter"
@@ -159,3 +189,44 @@ def _check_tensor(name: str, tensor: Any, shape: tuple[int, ...], dtype: Any) ->
         raise TypeError(f"weights[{name!r}] has type {tensor.dtype}; it must be a floating-point type")
     if isinstance(tensor, jax.Array) and tensor.is_deleted():
         raise ValueError(f"weights[{name!r}] was donated to a jitted function or deleted; give its successor")
+
+
+def _check_config(checkpoint: Checkpoint, origin: Origin, family: Family) -> None:
+    """Raises if the folder describes another model. An update brings only weights, and never a config."""
+    stored = apply_overrides(origin.stored_config, {})
+    overrides = {name: value for name, value in origin.text_config.items() if stored.get(name) != value}
+    theirs = apply_overrides(checkpoint.config(), {}) | overrides
+    differing = sorted(
+        name for name in {*theirs, *origin.text_config} if theirs.get(name) != origin.text_config.get(name)
+    )
+    if not differing:
+        return
+
+    def describe(fields: RawConfig) -> ModelConfig:
+        config = family.configure(read_config(family, fields), "float32")
+        return dataclasses.replace(config, max_positions=None, tied_embeddings=False)
+
+    if describe(theirs) != describe(origin.text_config):
+        raise ValueError(
+            f"the config.json of {checkpoint.name!r} describes another model than this one (it differs in "
+            f"{', '.join(differing):.200}); build a new LLM from that folder"
+        )
+
+
+def _check_modules(checkpoint: Checkpoint, origin: Origin) -> None:
+    own = origin.held_files or sentence_files(origin.checkpoint)
+    for name in sentence_files(checkpoint):
+        if name.endswith(".safetensors") and name not in own and checkpoint.has(name):
+            raise ValueError(f"{checkpoint.name!r} has {name}, a module that this model lacks; build a new LLM from it")
+
+
+def _check_scheme(layout: WeightLayout, weight_slice: WeightSlice, matrix: StoredMatrix | None) -> None:
+    weight = layout.weights[weight_slice.leaf]
+    scheme = scheme_of(weight)
+    if scheme is None or all(run.is_plain for run in runs_in(weight, weight_slice.in_model_order())):
+        return
+    stored = None if matrix is None else matrix.format.scheme
+    if stored != scheme and not (stored is None and scheme.kind == "fp8"):
+        raise ValueError(
+            f"the folder's {weight_slice.name} is {stored or 'in another form'}, and this model keeps it in {scheme}"
+        )

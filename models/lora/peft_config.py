@@ -5,9 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.checkpoint import ADAPTER_CONFIG, Checkpoint
 
-ADAPTER_CONFIG = "adapter_config.json"
 MERGE_ADVICE = "To run it, save the result of PEFT's merge_and_unload(), and load that as the model"
 _NOT_MERGEABLE = "It can't be merged into the model either, so run it with PEFT"
 
@@ -29,7 +28,7 @@ _FOLLOWED = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "task_type"),
 }
-# They matter only to training, or to features that are refused by another field or by their tensors.
+# These fields matter only to training, or to features that are refused by another field or by their tensors.
 _WITHOUT_EFFECT = {
     *("auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "megatron_config", "megatron_core", "runtime_config", "merge_weights"),
@@ -37,7 +36,7 @@ _WITHOUT_EFFECT = {
     *("monteclora_config", "qalora_group_size"),
     *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # ms-swift's: the type and the learning rates to train with
 }
-# These take part of the base weights into the adapter, which is then right only beside what they left.
+# These ways to start take part of the base weights into the adapter, which is then right only beside what they left.
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 _KEEPING_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _PROMPT_METHODS = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "ADAPTION_PROMPT", "CPT")
@@ -48,7 +47,7 @@ _TIED_MODULES = ("embed_tokens", "lm_head")  # `ensure_weight_tying` knows them 
 
 
 class AdapterConfig:
-    """Modules go by their names in the model that was trained, such as model.layers.0.mlp.up_proj."""
+    """An adapter's settings. A module goes by its name in the trainer's model, such as model.layers.0.mlp.up_proj."""
 
     def __init__(self, fields: Mapping[str, Any], is_tied: bool) -> None:
         self._fields = fields
@@ -59,13 +58,13 @@ class AdapterConfig:
         base = fields.get("base_model_name_or_path")
         self.base_note = f" (it names {base!r:.200})" if base else ""
         ties = is_tied and bool(fields.get("ensure_weight_tying"))
-        # Either makes the other of the embedding and the head follow the one that the config names.
+        # Either flag makes the other of the embedding and the head follow the one that the config names.
         self.ties_saved_modules = ties and _names_a_tied_module(self._saved)
         self.ties_lora = ties and not self.ties_saved_modules and _names_a_tied_module(fields.get("target_modules"))
 
     @classmethod
     def read(cls, source: Checkpoint, is_tied: bool) -> Self:
-        if not (source.folder / ADAPTER_CONFIG).is_file():
+        if not source.has(ADAPTER_CONFIG):
             inner = sorted(path.parent.name for path in source.folder.glob(f"*/{ADAPTER_CONFIG}"))
             advice = f"one of the folders in it, {inner!r:.200}" if inner else "what PEFT's save_pretrained wrote"
             raise ValueError(f"it has no {ADAPTER_CONFIG}, so it is not a PEFT adapter; give {advice}")
@@ -75,7 +74,7 @@ class AdapterConfig:
         return cls(fields, is_tied)
 
     def note_stored_classifier(self) -> None:
-        """For SEQ_CLS, PEFT saves the classifier unasked. transformers' `add_adapter` keeps the model's."""
+        """Counts the classifier as saved for SEQ_CLS, where PEFT saves it unasked. `add_adapter` saves none."""
         if self._fields.get("task_type") == "SEQ_CLS":
             self._saved += _CLASSIFIERS
 
@@ -117,7 +116,7 @@ class AdapterConfig:
             )
 
     def targets(self, module: str, is_inner_linear: bool) -> bool:
-        """`is_inner_linear` is false for embeddings and heads, which "all-linear" leaves out."""
+        """Returns whether PEFT gives a module LoRA. "all-linear" means the inner linears: no embedding or head."""
         try:
             targets = self._fields["target_modules"]
             if self.saves(module) or _matches(self._fields.get("exclude_modules") or [], module):
@@ -150,7 +149,7 @@ class AdapterConfig:
 
 
 def _matches(selection: str | list[str], module: str) -> bool:
-    """A string is a pattern for the whole name, and a list holds endings of it."""
+    """Returns whether a module is selected, by a pattern for its whole name or by a list of endings."""
     if isinstance(selection, str):
         return re.fullmatch(selection, module) is not None
     return any(f".{module}".endswith(f".{ending}") for ending in selection)

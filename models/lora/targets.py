@@ -8,15 +8,12 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from ..decoder import Decoder
 from ..family import Family
 from ..layers.adapter import KEEP_BASE
 from ..layers.axes import named_modules
 from ..layers.linear import Linear, LoRAWeights
 from ..layers.norm import Norm
-from ..loading.layout import Piece
-from ..loading.matching import embedding_piece, tied_head
-from ..loading.pieces import pieces_of
+from ..loading.slices import WeightMap, WeightSlice
 from ..model import declared_weights
 
 # The paths of the weights outside the blocks.
@@ -30,55 +27,52 @@ _HEAD_BIASES = ("score_dense.bias", "score.bias")
 _OTHER_MATRICES = (*EMBEDDINGS, *HEADS, "per_layer_embedding.projection.weight")
 
 
-def adapted_pieces(shapes: Any, family: Family | None) -> list[Piece]:
-    """Returns the projections in the blocks that take LoRA."""
-    if family is None or type(shapes) is not Decoder:
-        raise ValueError("enable_lora needs the built-in decoder, from a family whose checkpoints name its weights")
-    linears = [(path, module) for path, module in named_modules(shapes) if isinstance(module, Linear)]
+def lora_projections(weight_map: WeightMap) -> list[WeightSlice]:
+    """Returns the slices of the projections that declare that they take LoRA."""
+    linears = [(path, module) for path, module in named_modules(weight_map.model) if isinstance(module, Linear)]
     paths = {f"{path}.weight" for path, linear in linears if linear.takes_lora}
-    if not (pieces := [piece for piece in pieces_of(shapes, family) if piece.path in paths]):
+    if not (projections := [one for one in weight_map.slices if one.path in paths]):
         raise ValueError("enable_lora needs attention or MLP projections, and this model has none")
-    return pieces
-
-
-def module_of(piece: Piece) -> str:
-    """Returns the bare name of the checkpoint's module that holds a piece."""
-    return piece.name.rpartition(".")[0]
+    return projections
 
 
 @dataclasses.dataclass(frozen=True)
 class AdapterTargets:
-    matrices: Sequence[Piece] = ()  # it may add a product of low rank to these
-    vectors: Sequence[Piece] = ()  # it may replace these, which are norms' weights and biases
-    tables: Sequence[Piece] = ()  # it may replace these, which are looked up or belong to a head
+    matrices: Sequence[WeightSlice] = ()  # an adapter may add a product of low rank to these
+    vectors: Sequence[WeightSlice] = ()  # norms' weights and biases, which it may replace
+    tables: Sequence[WeightSlice] = ()  # embeddings and heads, which it may replace
 
     @classmethod
     def of(cls, shapes: Any, family: Family | None) -> Self:
-        projections = adapted_pieces(shapes, family)
-        assert family is not None
-        pieces = list(pieces_of(shapes, family))
-        if head := tied_head(shapes, family):
-            pieces.append(embedding_piece(pieces)._replace(name=head, path=HEAD))
+        if not shapes.layer_stacks():
+            raise ValueError("enable_lora needs the built-in layers; your own architecture has none that take adapters")
+        if family is None:
+            raise ValueError("enable_lora needs a model from a family, whose checkpoints name its weights")
+        weight_map = WeightMap(shapes, family)
+        projections = lora_projections(weight_map)
+        slices = list(weight_map.slices)
+        if head := weight_map.tied_head:
+            slices.append(head.embedding._replace(name=head.name, path=HEAD))
         norms = [path for path, module in named_modules(shapes) if isinstance(module, Norm)]
         vectors = {f"{norm}.{parameter}" for norm in norms for parameter in ("weight", "bias")}
-        vectors |= {piece.path.removesuffix("weight") + "bias" for piece in projections}
+        vectors |= {target.path.removesuffix("weight") + "bias" for target in projections}
         return cls(
-            matrices=[*projections, *(piece for piece in pieces if piece.path in _OTHER_MATRICES)],
-            vectors=[piece for piece in pieces if piece.path in vectors],
-            tables=[piece for piece in pieces if piece.path in (*LOOKED_UP, *HEADS, *_HEAD_BIASES)],
+            matrices=[*projections, *(target for target in slices if target.path in _OTHER_MATRICES)],
+            vectors=[target for target in slices if target.path in vectors],
+            tables=[target for target in slices if target.path in (*LOOKED_UP, *HEADS, *_HEAD_BIASES)],
         )
 
     @functools.cached_property
     def leaves(self) -> dict[str, int]:
         """Maps the path of each weight to its index among the model's leaves."""
-        return {piece.path: piece.leaf for piece in (*self.matrices, *self.vectors, *self.tables)}
+        return {target.path: target.leaf for target in (*self.matrices, *self.vectors, *self.tables)}
 
     @functools.cached_property
     def first_rows(self) -> dict[str, tuple[int, ...]]:
         """Maps the path of each matrix to the first rows of the checkpoint's modules that are fused in it."""
         rows: dict[str, set[int]] = {}
-        for piece in self.matrices:
-            rows.setdefault(piece.path, set()).add(piece.start[-2])
+        for target in self.matrices:
+            rows.setdefault(target.path, set()).add(target.start[-2])
         return {path: tuple(sorted(own)) for path, own in rows.items()}
 
     def stack_shapes(self, model: Any, max_rank: int, num_adapters: int = 1) -> dict[str, Any]:
@@ -94,7 +88,7 @@ class AdapterTargets:
             shrink: Any = jax.ShapeDtypeStruct((*layers, width, columns), weight.dtype)
             expand: Any = jax.ShapeDtypeStruct((*layers, rows, width), weight.dtype)
             shapes[path] = LoRAWeights(shrink, expand)
-        for path in dict.fromkeys(piece.path for piece in self.vectors):
+        for path in dict.fromkeys(target.path for target in self.vectors):
             weight = weights[self.leaves[path]]
             *layers, size = weight.shape
             shapes[path] = jax.ShapeDtypeStruct((*layers, num_adapters * size), weight.dtype)

@@ -17,7 +17,7 @@ FP8_MAX = 448.0
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class QuantizedArray:
-    """It stands for [..., out, in]. The fields are arrays outside a kernel, and refs inside."""
+    """A quantized [..., out, in] weight. The fields are arrays outside a kernel, and refs inside."""
 
     values: Any  # fp8: [..., out, in] E4M3. 4 bits: [..., out, in / 2] uint8; int4 is in two's complement
     scales: Any  # [..., groups, out]. fp8: float32. int4: the model's type. fp4: uint8 s, which means 2^(s - 127)
@@ -26,7 +26,7 @@ class QuantizedArray:
 
     @classmethod
     def abstract(cls, scheme: QuantScheme, shape: tuple[int, ...], dtype: Any) -> Self:
-        """With shapes in place of arrays, for a model of this type."""
+        """Returns an array with shapes in place of its fields, for a model of this type."""
         *stack, out_size, in_size = shape
         by_group = (*stack, scheme.num_groups(in_size), out_size)
         scale_types = {"fp8": jnp.float32, "int4": dtype, "fp4": jnp.uint8}
@@ -44,14 +44,14 @@ class QuantizedArray:
 
 
 def dequantize(array: QuantizedArray) -> jax.Array:
-    """[..., out, in] in float32. Give it a part of a large weight at a time."""
+    """Returns the weight as [..., out, in] in float32. Give it a part of a large weight at a time."""
     if array.scheme.kind == "fp8":
         return _decode(array, lax.bitcast_convert_type(array.values, jnp.uint8))
     return _decode(array, unpack_nibbles(array.values))
 
 
 def dequantize_halves(array: QuantizedArray) -> list[jax.Array]:
-    """The weights in the low nibbles and in the high ones, each [..., out, in / 2]. This spares reordering them.
+    """Returns the weights in the low nibbles and in the high ones, each [..., out, in / 2], with no reordering.
 
     The rows and the groups must be whole runs. `packing.split_like_nibbles` puts inputs in the same order.
     """
@@ -59,7 +59,7 @@ def dequantize_halves(array: QuantizedArray) -> list[jax.Array]:
 
 
 def _decode(array: QuantizedArray, codes: jax.Array) -> jax.Array:
-    """`codes` has the bits of each value, or of an equal share of each group's."""
+    """Dequantizes `codes`, which have the bits of each value, or of an equal part of each group's values."""
     in_size = array.shape[-1]
     codes_per_group = (array.scheme.group_size or in_size) * codes.shape[-1] // in_size
 
@@ -73,7 +73,7 @@ def _decode(array: QuantizedArray, codes: jax.Array) -> jax.Array:
 
 
 def _decode_values(codes: jax.Array, scheme: QuantScheme) -> jax.Array:
-    """By their bits, since XLA's own conversions are slow on a CPU."""
+    """Converts codes to float32 by their bits, since XLA's own conversions are slow on a CPU."""
     if scheme.kind == "int4":
         return ((codes ^ 8) - 8).astype(jnp.float32)
     info = jnp.finfo(FP8 if scheme.kind == "fp8" else jnp.float4_e2m1fn)

@@ -12,19 +12,19 @@ from .scheme import PACKED_RUN
 
 
 def pack_nibbles(nibbles: Any) -> Any:
-    """From [..., in] uint8 below 16 to [..., in / 2] uint8."""
+    """Packs [..., in] uint8 below 16 into [..., in / 2] uint8."""
     if nibbles.shape[-1] % 4:
         raise ValueError(f"4-bit weights need a multiple of 4 inputs, not {nibbles.shape[-1]}")
     return _by_runs(_pack_runs, nibbles, PACKED_RUN)
 
 
 def unpack_nibbles(packed: Any) -> Any:
-    """The reverse of `pack_nibbles`."""
+    """Unpacks [..., in / 2] uint8 into [..., in] uint8 below 16."""
     return _by_runs(_unpack_runs, packed, PACKED_RUN // 2)
 
 
 def split_like_nibbles(inputs: Any) -> list[Any]:
-    """From [rows, in] in whole runs to two of [rows, in / 2]: those that each byte's low and high nibble multiply."""
+    """Splits [rows, in] in whole runs into two of [rows, in / 2], which the low and the high nibbles multiply."""
     by_byte = inputs.reshape(len(inputs), -1, 2, 2, PACKED_RUN // 4).transpose(3, 0, 1, 4, 2)
     return list(by_byte.reshape(2, len(inputs), -1))
 
@@ -45,7 +45,7 @@ def _unpack_runs(runs: Any) -> Any:
 
 
 def _by_runs(convert: Callable[[Any], Any], rows: Any, run: int) -> Any:
-    """`convert` takes [..., runs, length]: first the whole runs, and then the short one."""
+    """Applies `convert`, which takes [..., runs, length], to the whole runs and then to the short one."""
     *stack, size = rows.shape
     end = size - size % run
     parts = [part for part in (rows[..., :end], rows[..., end:]) if part.shape[-1]]

@@ -16,7 +16,7 @@ from .scheme import QuantScheme
 
 @stored_jit(static=["scheme"])
 def quantize_fp8(weight: jax.Array, scheme: QuantScheme) -> QuantizedArray:
-    """From [..., out, in]. Each group's largest value becomes FP8's."""
+    """Quantizes [..., out, in], with scales that take each group's largest value to FP8's largest."""
     if weight.ndim > 2:  # so that only one matrix is ever held in float32
         return lax.map(functools.partial(quantize_fp8, scheme=scheme), weight)
     in_size = weight.shape[1]
@@ -30,7 +30,7 @@ def quantize_fp8(weight: jax.Array, scheme: QuantScheme) -> QuantizedArray:
 
 @stored_jit(static=["scheme", "shape", "dtype"])
 def random_4bit(seed: jax.Array, scheme: QuantScheme, shape: tuple[int, ...], dtype: Any) -> QuantizedArray:
-    """Scaled so that activations stay near 1 at any width."""
+    """Returns a random 4-bit weight, scaled so that activations stay near 1 at any width."""
     shapes = QuantizedArray.abstract(scheme, shape, dtype)
     exponent = -3 - round(math.log2(shape[-1]) / 2)
     scale = 127 + exponent if scheme.kind == "fp4" else 2.0**exponent

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from ...utils import checks
+from ..checkpoint.checkpoint import ADAPTER_CONFIG
 from ..checkpoint.folder import Folder
-from ..checkpoint.save_marks import SaveMark
+from ..checkpoint.tensor_files import SaveMark
 from ..layers.linear import adapters_of
-from ..lora.peft_config import ADAPTER_CONFIG
-from ..lora.targets import adapted_pieces
+from ..loading.slices import WeightMap
+from ..lora.targets import lora_projections
 from ..lora.tensors import ADAPTER_WEIGHTS
 from ..model import Model
 from ..registry import family_of
@@ -54,7 +55,7 @@ def save_adapter(model: Model, folder: str | os.PathLike[str], *, overwrite: boo
         "r": adapters[0].rank,
         "lora_alpha": adapters[0].alpha,
         "target_modules": targets,  # in full, since a short name could also match experts or a tower for images
-        "fan_in_fan_out": any(piece.transposed for piece in adapted_pieces(model, family)),
+        "fan_in_fan_out": any(one.transposed for one in lora_projections(WeightMap(model, family))),
     }
     if jax.process_index() == 0:
         with staging_in(Path(folder).expanduser()) as staging:
@@ -72,5 +73,5 @@ def _is_own_save(folder: Path, base_name: object) -> bool:
     with contextlib.suppress(ValueError):
         if Folder(folder, None, ()).read_json(ADAPTER_CONFIG).get("base_model_name_or_path") == base_name:
             has_weights = any(folder.glob(_ANY_WEIGHTS))  # a first save that crashed leaves only its config
-            return not has_weights or SaveMark.read(folder / ADAPTER_WEIGHTS) is not None
+            return not has_weights or SaveMark.of(folder / ADAPTER_WEIGHTS) is not None
     return False

@@ -11,12 +11,11 @@ import numpy as np
 from ...utils import interrupts
 from ..checkpoint.checkpoint import INDEX, WEIGHTS, Checkpoint
 from ..checkpoint.generation import generation_fields
-from ..checkpoint.save_marks import SaveMark
+from ..checkpoint.tensor_files import SaveMark
 from ..config import ModelConfig
 from ..family import Family
-from ..loading.origin import UNSAVED_FIELDS, Origin
-from ..loading.pooler_weights import by_pooler_file
-from ..loading.unused_tensors import read_unused
+from ..loading.origin import UNSAVED_FIELDS, Origin, read_unused
+from ..loading.slices import embedding_and_head
 from .export import Export
 from .replacing import Destination, NamedTensors
 from .staging import staging_in, write_json, write_tensors
@@ -40,7 +39,7 @@ def save_checkpoint(
     tokenizer = origin.tokenizer() if tokenizer is None else tokenizer
     generation_config = generation_config or origin.generation_config
     with staging_in(folder) as staging:
-        write_json(staging.path / "config.json", _config_fields(config, origin, export.dtype))
+        write_json(staging.path / "config.json", _config_fields(config, export.family, origin, export.dtype))
         if config.generates:
             fields = generation_fields(generation_config, origin.text_config)
             write_json(staging.path / "generation_config.json", fields)
@@ -51,9 +50,7 @@ def save_checkpoint(
             (staging.path / name).write_bytes(content)
 
         mark = SaveMark(export.precision, list(map(str, staging.names())))
-        for file, own in by_pooler_file(itertools.islice(export.tensors, export.num_pooler_tensors)).items():
-            (staging.path / file).parent.mkdir(parents=True, exist_ok=True)
-            write_tensors(staging.path / file, own, mark)
+        _write_pooler(staging.path, itertools.islice(export.tensors, export.num_pooler_tensors), mark)
         tensors: NamedTensors = itertools.chain(export.tensors, _unused_tensors(origin, export.family))
         destination = Destination(staging)
         stale = destination.all_files()
@@ -66,11 +63,15 @@ def save_checkpoint(
         logger.warning("%s also holds %s, which vLLM would try to load with this save", folder, others[0])
 
 
-def _config_fields(config: ModelConfig, origin: Origin, dtype: str) -> dict[str, Any]:
+def _config_fields(config: ModelConfig, family: Family, origin: Origin, dtype: str) -> dict[str, Any]:
+    # A load may have untied the head, but only if the family names it. Any other model keeps the checkpoint's field.
+    _, head = embedding_and_head(config, family)
+    tying = {"tie_word_embeddings": config.tied_embeddings} if config.generates and head else {}
+
     def describe(fields: Mapping[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in fields.items() if name not in UNSAVED_FIELDS}
         types = {name: dtype for name in ("dtype", "torch_dtype") if name in fields} or {"dtype": dtype}
-        return kept | types | ({"tie_word_embeddings": config.tied_embeddings} if config.generates else {})
+        return kept | types | tying
 
     text = describe(origin.text_config)
     if not origin.is_multimodal or origin.tensors is None:
@@ -98,6 +99,13 @@ def _write_tokenizer(staging: Path, tokenizer: Any, config: ModelConfig) -> None
     write_json(staging / "tokenizer_config.json", settings)
 
 
+def _write_pooler(staging: Path, tensors: NamedTensors, mark: SaveMark) -> None:
+    """Writes a file for each of sentence-transformers' modules, from tensors named as "2_Dense/linear.weight"."""
+    for folder, own in itertools.groupby(tensors, lambda pair: Path(pair[0]).parent):
+        (staging / folder).mkdir(parents=True, exist_ok=True)
+        write_tensors(staging / folder / WEIGHTS, {Path(name).name: tensor for name, tensor in own}, mark)
+
+
 def _unused_tensors(origin: Origin, family: Family) -> Iterator[tuple[str, np.ndarray]]:
     missing = []
     for name, tensor in read_unused(origin.unused, family):
@@ -117,7 +125,7 @@ def _unused_tensors(origin: Origin, family: Family) -> Iterator[tuple[str, np.nd
 def _write_weights(
     staging: Path, folder: Path, tensors: NamedTensors, mark: SaveMark, max_shard_bytes: int
 ) -> list[str]:
-    """Holds one shard at a time, and returns the names of its files."""
+    """Writes the weights, holding one shard at a time, and returns the names of the files."""
     shards: list[list[str]] = []
     total_bytes = 0
     for shard in _in_shards(tensors, max_shard_bytes):
@@ -150,7 +158,7 @@ def _in_shards(tensors: NamedTensors, max_shard_bytes: int) -> Iterator[dict[str
 
 
 def _free_shard_names(folder: Path, count: int) -> list[str]:
-    """None replaces an earlier shard, so a crash can't leave a mix of two saves under one index."""
+    """Returns names that no earlier shard has, so a crash can't leave a mix of two saves under one index."""
     suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     candidates = (
         [f"model-{index + 1:05}-of-{count:05}{suffix}.safetensors" for index in range(count)] for suffix in suffixes

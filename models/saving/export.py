@@ -12,36 +12,28 @@ import numpy as np
 from einops import rearrange
 from jax.experimental import multihost_utils
 
-from ..checkpoint.save_marks import QUANTIZED
-from ..checkpoint.tensor_files import TensorFiles
+from ..checkpoint.tensor_files import QUANTIZED
 from ..config import ModelConfig
 from ..family import Family
 from ..layers.quantized import QuantizedWeight
-from ..loading.layout import Piece
-from ..loading.matching import embedding_piece, quantized_names, tied_head, unwrapped
+from ..loading.matching import unwrapped
 from ..loading.origin import Origin
-from ..loading.pieces import as_stored, pieces_of
-from ..loading.pooler_weights import pooler_pieces
+from ..loading.slices import WeightMap, WeightSlice
 from ..loading.updates import Update
 from ..model import declared_weights
 from ..quantization.array import dequantize
 
 
-def stored_names(shapes: Any, origin: Origin | None, family: Family) -> dict[Piece, list[str]]:
-    """As the model's checkpoint has them, or else as transformers would. A tied embedding may have two."""
-    pieces = list(pieces_of(shapes, family))
+def _stored_names(weight_map: WeightMap, origin: Origin | None) -> dict[WeightSlice, list[str]]:
+    """Returns each slice's names in the model's checkpoint, or else transformers'. A tied embedding may have two."""
     if origin is None or origin.tensors is None:
-        prefix = family.prefixes[0] if family.prefixes else ""
-        return {piece: [piece.name if piece.name.startswith("lm_head.") else prefix + piece.name] for piece in pieces}
-    tensors: TensorFiles = origin.tensors
-    pieces = as_stored(pieces, lambda piece: any(name in tensors for name in (piece.name, *quantized_names(piece))))
-    names = {piece: [unwrapped(tensors.stored_name(piece.name))] for piece in pieces}
-    if (head := tied_head(shapes, family)) is not None and head in tensors:
-        embedding = embedding_piece(pieces)
-        names[embedding] = [
-            *(names[embedding] if embedding.name in tensors else ()),
-            unwrapped(tensors.stored_name(head)),
-        ]
+        prefix = "".join(weight_map.family.prefixes[:1])
+        return {one: [one.name if one.module == "lm_head" else prefix + one.name] for one in weight_map.slices}
+    tensors = origin.tensors
+    names = {one: [unwrapped(tensors.stored_name(one.name))] for one in weight_map.as_stored(tensors)}
+    if (head := weight_map.tied_head) and head.name in tensors:
+        held = (name for name in (head.embedding.name, head.name) if name in tensors)
+        names[head.embedding] = list(dict.fromkeys(unwrapped(tensors.stored_name(name)) for name in held))
     return names
 
 
@@ -58,13 +50,14 @@ class Export:
     ) -> None:
         self.config: ModelConfig = dataclasses.replace(shapes.config, origin=origin)
         self.family = family
-        pooler_names = {piece: [piece.name] for piece in pooler_pieces(shapes)}
+        weight_map = WeightMap(shapes, family)
+        pooler_names = {one: [one.name] for one in weight_map.pooler_slices}
         self.num_pooler_tensors = len(pooler_names)  # they come first, and have files of their own
-        self._names = pooler_names | stored_names(shapes, origin, family)
+        self._names = pooler_names | _stored_names(weight_map, origin)
         self._declared = dict(declared_weights(shapes).values())
         self._read_leaf = read_leaf
-        self._leaves = {update.leaf: update.tensor for update in given if update.piece is None}
-        self._unquantized = {update.leaf: update.tensor for update in given if update.piece is not None}
+        self._leaves = {update.leaf: update.tensor for update in given if update.weight_slice is None}
+        self._unquantized = {update.leaf: update.tensor for update in given if update.weight_slice is not None}
         self.tensors = self._read_tensors()  # they can be read once
 
     @property
@@ -81,7 +74,7 @@ class Export:
     @property
     def is_all_given(self) -> bool:
         """Whether `read_leaf` is never called."""
-        needed = {piece.leaf for piece in self._names} - self._unquantized.keys()
+        needed = {weight_slice.leaf for weight_slice in self._names} - self._unquantized.keys()
         return all(index in self._leaves for leaf in needed for index in self._leaves_of(leaf))
 
     def _types(self) -> set[str]:
@@ -106,30 +99,30 @@ class Export:
         return arrays[0]
 
     def _read_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
-        for leaf, pieces in itertools.groupby(self._names, lambda piece: piece.leaf):
+        for leaf, slices in itertools.groupby(self._names, lambda weight_slice: weight_slice.leaf):
             weight = self._weight(leaf)
             if isinstance(weight, jax.Array) and weight.sharding.shard_shape(weight.shape)[:1] != weight.shape[:1]:
                 weight = to_host(weight)  # a layer can't be sliced from a stack that is split by layer
-            for layer, own_pieces in itertools.groupby(pieces, functools.partial(_layer_of, ndim=len(weight.shape))):
+            for layer, own_pieces in itertools.groupby(slices, functools.partial(_layer_of, ndim=len(weight.shape))):
                 if layer is None:
                     values = to_host(weight[...])
                 else:
                     values = to_host(weight[layer] if isinstance(weight, np.ndarray) else _take_layer(weight, layer))
-                for piece in own_pieces:
-                    tensor = _as_stored(values, piece)
-                    yield from ((name, tensor) for name in self._names[piece])
+                for weight_slice in own_pieces:
+                    tensor = _as_stored(values, weight_slice)
+                    yield from ((name, tensor) for name in self._names[weight_slice])
 
 
 def to_host(array: Any) -> np.ndarray:
-    """On several hosts, every process must call it."""
+    """Copies an array to the host. On several hosts, every process must make the call."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return np.asarray(multihost_utils.process_allgather(array, tiled=True))
     return np.array(array)
 
 
-def _layer_of(piece: Piece, ndim: int) -> int | None:
-    """Its index in its stack. None for a weight that isn't stacked."""
-    return piece.start[0] if len(piece.shape) < ndim else None
+def _layer_of(weight_slice: WeightSlice, ndim: int) -> int | None:
+    """Returns the index of a slice's layer in its stack, or None for a weight that isn't stacked."""
+    return weight_slice.start[0] if len(weight_slice.shape) < ndim else None
 
 
 @jax.jit
@@ -142,14 +135,11 @@ def _take_layer(weight: Any, layer: int) -> jax.Array:
     return jnp.transpose(weight.join(values.T, weight.plain_rows[layer].T))
 
 
-def _as_stored(values: np.ndarray, piece: Piece) -> np.ndarray:
-    """`values` are one layer's, or those of a whole weight."""
-    start = piece.start[len(piece.start) - values.ndim :]
-    shape = (1,) * (values.ndim - len(piece.shape)) + piece.model_shape
-    index = tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
-    tensor = values[index].reshape(piece.model_shape)
-    if piece.transposed:
+def _as_stored(values: np.ndarray, weight_slice: WeightSlice) -> np.ndarray:
+    """Cuts a slice's tensor out of one layer's values, or a whole weight's, and gives it the checkpoint's layout."""
+    tensor = values[weight_slice.ranges(values.ndim)].reshape(weight_slice.model_shape)
+    if weight_slice.transposed:
         tensor = tensor.swapaxes(-1, -2)
-    if piece.interleaved:
+    if weight_slice.interleaved:
         tensor = rearrange(tensor, "... (part row) -> ... (row part)", part=2)
     return np.asarray(tensor, order="C")

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint.checkpoint import INDEX, SENTENCE_MODULES, WEIGHTS, Checkpoint
-from ..checkpoint.save_marks import SaveMark
-from ..checkpoint.sentencepiece_files import SENTENCEPIECE_FILES
-from ..checkpoint.tensor_files import TensorFiles
+from ..checkpoint.tensor_files import SaveMark, TensorFiles
+from ..checkpoint.tokenizer import OLDER_VOCABULARY, TOKENIZER_FILES
 from ..loading.origin import PROCESSOR_FILES, Origin, tokenizer_traits
 from .staging import StagedSave
 
@@ -19,11 +18,7 @@ type NamedTensors = Iterable[tuple[str, np.ndarray]]
 # Each of these patterns is of files that some library would load with a save, or in its place.
 _WEIGHTS = (WEIGHTS, INDEX, "model-*-of-*.safetensors")
 _OTHER_WEIGHTS = ("pytorch_model*.bin", "pytorch_model.bin.index.json", "consolidated*.safetensors*", "adapter_model.*")
-_TOKENIZER = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
-    *("additional_chat_templates/*.jinja", *SENTENCEPIECE_FILES, "tekken.json"),
-    *("vocab.json", "vocab.txt", "merges.txt"),
-)
+_TOKENIZER = (*TOKENIZER_FILES, *OLDER_VOCABULARY, "chat_template.*", "tekken.json")
 _SETTINGS = (
     *("config.json", "generation_config.json", "quantize_config.json", "hf_quant_config.json"),
     *("adapter_config.json", "modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
@@ -40,12 +35,13 @@ class Destination:
     def __init__(self, staging: StagedSave) -> None:
         self._staging = staging
         self._folder = folder = staging.folder
+        self._checkpoint = checkpoint = Checkpoint(folder)
         self._loaded: list[Path] = []  # the files from which its model would be loaded
         with contextlib.suppress(ValueError):  # it may have none, or damaged ones
-            self._loaded = Checkpoint(folder).weight_files()
+            self._loaded = checkpoint.weight_files()
         listed = [path.name for path in self._loaded if path.parent == folder]
         with contextlib.suppress(ValueError):
-            listed += Checkpoint(folder).indexed_files() if (folder / INDEX).is_file() else []
+            listed += checkpoint.indexed_files() if checkpoint.has(INDEX) else []
         names = (Path(name) for name in listed if name.endswith(".safetensors") and Path(name).name == name)
         self._weights = self._find(_WEIGHTS) | {name for name in names if (folder / name).is_file()}
 
@@ -61,10 +57,10 @@ class Destination:
         """
         # A shard that has our mark and that no index lists is what a crash left.
         unlisted = {name for name in self._weights if self._folder / name not in self._loaded}
-        unlisted = {name for name in unlisted if not (SaveMark.read(self._folder / name) or self._is_live_index(name))}
+        unlisted = {name for name in unlisted if not (SaveMark.of(self._folder / name) or self._is_live_index(name))}
         self._refuse_any(unlisted | self._find(_OTHER_WEIGHTS))
 
-        earlier = SaveMark.read(self._loaded[0]) if self._loaded else None
+        earlier = SaveMark.of(self._loaded[0]) if self._loaded else None
         if earlier is not None and earlier.id in origin.own_saves:
             stale = self._weights | (set(map(Path, earlier.files)) & self.all_files())
             if Path(SENTENCE_MODULES) in stale - set(self._staging.names()):
@@ -92,7 +88,7 @@ class Destination:
 
     def _has_tokenizer(self, tokenizer: Any) -> bool:
         with contextlib.suppress(ValueError):  # the folder may have only some of a tokenizer's files
-            return tokenizer_traits(Checkpoint(self._folder).tokenizer()) == tokenizer_traits(tokenizer)
+            return tokenizer_traits(self._checkpoint.tokenizer()) == tokenizer_traits(tokenizer)
         return False
 
     def _changed_modules(self) -> set[Path]:
@@ -109,7 +105,7 @@ class Destination:
     def _if_all_kept(self, tensors: NamedTensors, may_differ: bool) -> Iterator[tuple[str, np.ndarray]]:
         """Passes the tensors on, and raises unless they include all that the folder has."""
         try:
-            stored = TensorFiles(self._loaded)
+            stored = TensorFiles(list(map(self._checkpoint.header, self._loaded)))
         except ValueError as error:
             raise refusal(self._folder, f"holds another model's {self._loaded[0].name}, which can't be read") from error
         unmatched = set(stored)
@@ -128,5 +124,4 @@ class Destination:
             raise refusal(self._folder, f"holds another model's {min(names)}")
 
     def _find(self, patterns: Iterable[str]) -> set[Path]:
-        paths = (path for pattern in patterns for path in self._folder.glob(pattern))
-        return {path.relative_to(self._folder) for path in paths if path.is_file()}
+        return set(map(Path, self._checkpoint.find(patterns)))

@@ -1,6 +1,7 @@
 """Families that use only what docs/models.md tells: they work, or the error names the cause."""
 
 import dataclasses
+import json
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,14 @@ import numpy as np
 import pytest
 from einops import rearrange
 from flax import nnx
+from safetensors.numpy import load_file
 
-from jax_runner import register_model
-from jax_runner.models import Family, Model, llama_config, llama_sources, registry
+from jax_runner import LLM, register_model
+from jax_runner.models import Family, Model, Source, add_lora, llama_config, llama_sources, registry
+from jax_runner.models.decoder import Decoder
+from jax_runner.models.model import named_weights
 from tests import reference
-from tests.models.loading.test_saved_folders import LLAMA, TENSORS, assert_holds, load, open_source, write
+from tests.models.loading.test_saved_folders import LLAMA, TENSORS, assert_holds, load, open_source, without, write
 from tests.support import tiny, tiny_neox, tiny_quantized
 from tests.support.helpers import assert_matches
 
@@ -121,6 +125,119 @@ def test_your_own_architecture_is_refused_a_cache_whose_scales_it_would_ignore(t
     with pytest.raises(ValueError, match="pass kv_cache_dtype='float32'"):
         load(tmp_path)
     assert "embed_in.weight" in load(tmp_path, kv_cache_dtype="float32")
+
+
+NEOX_WEIGHTS = without(tiny_neox.tensors(), r"attention\.(masked_)?bias")
+DENSE = "gpt_neox.layers.1.attention.dense.weight"
+TABLE, HEAD = "gpt_neox.embed_in.weight", "embed_out.weight"
+
+
+def open_llm(folder, **options):
+    return LLM(folder, dtype="float32", skip_tokenizer_init=True, enforce_eager=True, max_model_len=16, **options)
+
+
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        np.testing.assert_array_equal(found[name], tensor, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        (without(NEOX_WEIGHTS, DENSE), f"has no tensor {DENSE}"),
+        (NEOX_WEIGHTS | {DENSE: np.ones((64, 3), np.float32)}, rf"{DENSE} has shape \(64, 3\)"),
+        (NEOX_WEIGHTS | {"gpt_neox.extra.weight": np.ones(3, np.float32)}, "holds gpt_neox.extra.weight, which"),
+    ],
+)
+def test_a_load_and_an_update_check_your_own_architectures_tensors(tmp_path, tensors, message):
+    register_model(NEOX)
+    llm = open_llm(write(tmp_path, NEOX_WEIGHTS, tiny_neox.CONFIG))
+    write(tmp_path, tensors, tiny_neox.CONFIG)
+    for call in (load, llm.update_weights):
+        with pytest.raises(ValueError, match=message):
+            call(tmp_path)
+
+
+def test_your_own_architecture_is_updated_from_a_folder_and_saved(tmp_path):
+    register_model(NEOX)
+    llm = open_llm(write(tmp_path, NEOX_WEIGHTS, tiny_neox.CONFIG))
+    negated = {name: -tensor for name, tensor in NEOX_WEIGHTS.items()}
+    llm.update_weights(write(tmp_path, negated, tiny_neox.CONFIG))
+    llm.save_pretrained(tmp_path / "save")
+    assert_same(load_file(tmp_path / "save" / "model.safetensors"), negated)
+    assert_same(load(tmp_path / "save"), {name.removeprefix("gpt_neox."): one for name, one in negated.items()})
+    with pytest.raises(ValueError, match=r"describes another model .* layer_norm_eps"):
+        llm.update_weights(write(tmp_path, config=tiny_neox.CONFIG | {"layer_norm_eps": 0.1}))
+
+
+class TiedNeoX(NeoX):
+    def __init__(self, config):
+        super().__init__(config)
+        if config.tied_embeddings:
+            del self.embed_out
+
+
+def test_a_head_that_your_family_names_is_tied_and_untied_as_ours_are(tmp_path, caplog):
+    sources = {"embedding": [Source("embed_in")], "head": [Source("embed_out")]}
+    register_model(dataclasses.replace(NEOX, build=TiedNeoX, sources=lambda config: sources))
+    config = tiny_neox.CONFIG | {"tie_word_embeddings": True}
+    assert HEAD not in load(write(tmp_path, NEOX_WEIGHTS | {HEAD: NEOX_WEIGHTS[TABLE].copy()}, config))
+    np.testing.assert_array_equal(load(write(tmp_path, NEOX_WEIGHTS, config))[HEAD], NEOX_WEIGHTS[HEAD])
+    assert caplog.text.count(f"{HEAD} differs from {TABLE}") == 1
+
+
+@pytest.mark.parametrize("config_says_so", [False, True])
+def test_a_save_keeps_a_tie_that_only_your_own_class_knows_of(tmp_path, config_says_so):
+    """With a stale copy of the head, or without the field, transformers would load another model."""
+
+    def headless(config):
+        model = NeoX(config)
+        del model.embed_out
+        return model
+
+    family = dataclasses.replace(
+        NEOX,
+        configure=lambda hf, dtype: dataclasses.replace(NEOX.configure(hf, dtype), tied_embeddings=config_says_so),
+        build=headless,
+        unused_tensors="lm_head",
+    )
+    register_model(family)
+    own = without(NEOX_WEIGHTS, HEAD)
+    config = tiny_neox.CONFIG | {"tie_word_embeddings": True}
+    open_llm(write(tmp_path, own | {"lm_head.weight": own[TABLE].copy()}, config)).save_pretrained(tmp_path / "save")
+    assert_same(load_file(tmp_path / "save" / "model.safetensors"), own)
+    assert json.loads((tmp_path / "save" / "config.json").read_text())["tie_word_embeddings"] is True
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda folder: load(folder, quantization="fp8"), "your own architecture has no quantized layers"),
+        (lambda folder: load(folder, convert="classify"), "your own architecture, which can embed but not classify"),
+        (lambda folder: open_llm(folder, enable_lora=True), "your own architecture has none that take adapters"),
+        (lambda folder: add_lora(open_llm(folder).model, 2, 2), "give your own architecture nnx.LoRA"),
+    ],
+)
+def test_what_needs_the_built_in_layers_is_refused_by_name(tmp_path, use, message):
+    register_model(NEOX)
+    with pytest.raises(ValueError, match=message):
+        use(write(tmp_path, NEOX_WEIGHTS, tiny_neox.CONFIG))
+
+
+class WithGain(Decoder):
+    def __init__(self, config):
+        super().__init__(config)
+        self.gain = nnx.Param(jnp.zeros(3, config.dtype))
+
+
+def test_your_own_class_of_built_in_layers_is_quantized_and_takes_adapters(tmp_path):
+    ours = load(write(tmp_path, TENSORS), quantization="fp8")
+    register_model(dataclasses.replace(registry.find_family(LLAMA), build=WithGain))
+    gain = {"gain": np.arange(3, dtype=np.float32)}
+    llm = open_llm(write(tmp_path, TENSORS | gain), quantization="fp8", enable_lora=True)
+    assert_same({path: weight[...] for path, weight in named_weights(llm.model).items()}, ours | gain)
+    assert llm.load_adapter("new", add_lora(llm.model, 2, 2)).lora_name == "new"
 
 
 def write_wrapped(folder, outer_type):

@@ -26,7 +26,7 @@ class HeadPass(NamedTuple):
     others: tuple[int, ...] = ()  # for the model's head, the indices that have passes of their own
 
     def takes(self, lora_indices: np.ndarray) -> np.ndarray:
-        """Returns which of the rows with these indices are its own."""
+        """Returns a mask of the rows, given by their LoRA indices, whose results come from this pass."""
         if self.lora_index == NO_LORA:
             return np.isin(lora_indices, self.others, invert=True)
         return lora_indices == self.lora_index

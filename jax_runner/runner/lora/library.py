@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ...engine.params import LoRARequest
 from ...models import Family
-from ...models.checkpoint.checkpoint import SENTENCE_MODULES, Checkpoint
+from ...models.checkpoint.checkpoint import ADAPTER_CONFIG, SENTENCE_MODULES, Checkpoint
 from ...models.checkpoint.tensor_files import FileVersion, check_version, file_version
-from ...models.lora.peft_config import ADAPTER_CONFIG, MERGE_ADVICE
+from ...models.lora.peft_config import MERGE_ADVICE
 from ...models.lora.reading import Adapter, AdapterReader
 from ...models.lora.targets import LARGE_TABLES, LOOKED_UP
 from ...models.lora.tensors import ADAPTER_WEIGHTS
@@ -26,9 +26,10 @@ class AdapterLibrary:
     def __init__(
         self, layout: LoRALayout, family: Family, max_loras: int, base_files: Callable[[], list[Path]] = list
     ) -> None:
-        """`base_files` gives the files that hold the engine's present embedding and head, or none.
+        """Makes an empty library.
 
-        A copy of those that was saved with an adapter then takes no memory.
+        `base_files` gives the files that hold the engine's present embedding and head, or none. A copy of either that
+        was saved with an adapter then takes no memory.
         """
         reader = AdapterReader(layout.shards.whole, family, layout.targets, layout.max_rank)
 
@@ -73,7 +74,7 @@ def while_unchanged(
 
 
 def _with_places(adapter: Adapter, layout: LoRALayout) -> Adapter:
-    """Keeps an adapter that has tables of its own to the indices that have room for them."""
+    """Limits an adapter that has tables of its own to the LoRA indices that have room for them."""
     num_large = len({id(table) for path, table in adapter.tables.items() if path in LARGE_TABLES})
     if num_large > layout.max_large_tables:
         raise ValueError(
@@ -85,5 +86,5 @@ def _with_places(adapter: Adapter, layout: LoRALayout) -> Adapter:
 
 
 def _files(name: str) -> list[Path]:
-    """For a Hub name they don't exist, and so never change."""
+    """Returns the paths of an adapter's files. For a Hub name they don't exist, and so never change."""
     return [Path(os.path.expanduser(name), file) for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]

@@ -17,13 +17,13 @@ from ..step.adapters import LoRAStacks, LoRATables
 from ..step.program import program
 from ..step.spec import ProgramSpec
 
-# Every token is looked up in each one's embedding, and each one's head takes a run of the sampler.
+# The most adapters with their own tables. Every token is looked up in each embedding, and each head runs the sampler.
 MAX_TABLE_OWNERS = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class LoRALayout:
-    """All shapes are those of one device."""
+    """The shapes that loaded adapters have on one device."""
 
     shards: Shards
     targets: AdapterTargets  # none if adapters are off
@@ -52,12 +52,12 @@ class LoRALayout:
         return [shape for path, shape in self._tables.items() if path not in LARGE_TABLES]
 
     def pack(self, adapter: Adapter | None) -> list[LoRAStacks]:
-        """Returns each shard's part, in NumPy. With None, it changes nothing in the model."""
+        """Returns each shard's part of an adapter, in NumPy. For None, it is an adapter that changes nothing."""
         stacks = self.targets.blank_stacks(self.shards.whole, self.max_rank) if adapter is None else adapter.stacks
         return [self.shard_of(stacks, shard) for shard in range(self.shards.local.config.num_shards)]
 
     def shard_of(self, stacks: Mapping[str, Any], shard: int) -> LoRAStacks:
-        """The half that touches a weight's split side is split with it, so no sum is added."""
+        """Returns one shard's part. The half that touches a weight's split side is split too, so no sum is added."""
 
         def part_of(path: str, whole: Any) -> Any:
             if (split := self.shards.declared_splits.get(self.targets.leaves[path])) is None:
@@ -73,12 +73,12 @@ class LoRALayout:
     @functools.cached_property
     def _tables(self) -> dict[str, Any]:
         leaves = jax.tree.leaves(self.shards.local)
-        return {piece.path: leaves[piece.leaf] for piece in self.targets.tables}
+        return {target.path: leaves[target.leaf] for target in self.targets.tables}
 
 
 @program(arrays={"stacks": BY_DEVICE, "index": BY_REPLICA, "adapter": BY_SHARD}, donate=["stacks"], returns=BY_DEVICE)
 def load_adapter(spec: ProgramSpec, *, stacks: LoRAStacks, index: jax.Array, adapter: LoRAStacks) -> LoRAStacks:
-    """`index` is [1], and out of range on a replica that loads nothing."""
+    """Writes an adapter into the stacks. `index` is [1], and out of range on a replica that loads nothing."""
 
     def write(stack: jax.Array, own: jax.Array, axis: int) -> jax.Array:
         width = own.shape[axis]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ...models.lora.targets import LOOKED_UP
-from ...models.lora.whole_weights import Table
+from ...models.lora.tensors import Table
 from ..distributed.placement import Placement
 from ..step.adapters import LoRATables
 from ..step.spec import Weights
@@ -59,8 +59,8 @@ class LoadedTables:
         by_replica = [parts for (_, other), parts in self._parts.get(lora_index, {}).items() if other == path]
         if not by_replica:
             return base
-        # Its sharding says that the replicas are alike, though each has its own adapter at an index. That does no harm,
-        # since a program reads only its own device's part.
+        # The array's sharding says that the replicas are alike, though each has its own adapter at an index. That does
+        # no harm, since a program reads only its own device's part.
         own = {device: part for parts in by_replica for device, part in parts.items()}
         parts = [own.get(shard.device, shard.data) for shard in base.addressable_shards]
         return jax.make_array_from_single_device_arrays(base.shape, base.sharding, parts)

@@ -27,7 +27,7 @@ class TrainedAdapter:
 
 @dataclasses.dataclass(frozen=True)
 class TrainedLoRARequest(LoRARequest):
-    """It has no path, and holds its weights for as long as it lives."""
+    """A request for an adapter from a trainer's model. It has no path, and holds its weights while it lives."""
 
     adapter: TrainedAdapter = dataclasses.field(repr=False)
 
@@ -43,7 +43,7 @@ class AdapterPacker:
         adapters = adapters_of(model)
         self._check(model, adapters)
         stacks, is_finite = self._pack(self._placement.put(adapters, jax.P()))
-        # Other requests multiply it by zero, so it would spoil theirs too.
+        # Other requests multiply the adapter by zero, so a NaN would spoil them too.
         if not jax.device_get(is_finite):
             dtype = self._layout.shards.whole.config.dtype
             raise ValueError(f"the adapter {name!r} is not finite in {dtype}; its training has diverged")
@@ -60,8 +60,7 @@ class AdapterPacker:
         for path, adapter in adapters.items():
             weight = f"{path}.weight"
             is_alike = (
-                model.config.architecture == own.config.architecture
-                and model.config.stacks.members == own.config.stacks.members
+                model.config.architecture == own.config.architecture and model.layer_stacks() == own.layer_stacks()
             )
             if not is_alike or weight not in ours or ours[weight].weight.shape != theirs[weight].weight.shape:
                 raise ValueError(f"the adapter of {path} doesn't fit this LLM; call add_lora on its own model")
@@ -73,7 +72,7 @@ class AdapterPacker:
 
 
 def _pack(layout: LoRALayout, adapters: dict[str, TrainableAdapter]) -> tuple[LoRAStacks, jax.Array]:
-    """All shards' parts end to end, and whether they are finite."""
+    """Returns all shards' stacks end to end, and whether they are finite."""
     num_shards = layout.shards.local.config.num_shards
     stacks: dict[str, Any] = layout.targets.blank_stacks(layout.shards.whole, layout.max_rank, jnp)
     trained = {}

@@ -1,4 +1,4 @@
-"""What a format provides."""
+"""What a format provides. To add one, subclass `Format`, and give it a rule in quantization/config.py."""
 
 import abc
 from collections.abc import Collection, Sequence
@@ -18,7 +18,7 @@ FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 
 class StoredTensors(Protocol):
-    """A checkpoint's, by their bare names."""
+    """A checkpoint's tensors, by their bare names."""
 
     def __contains__(self, name: object) -> bool: ...
 
@@ -38,9 +38,12 @@ class Part(NamedTuple):
 
 
 class Format(abc.ABC):
-    """A frozen dataclass. `weight` is what the unquantized tensor would be called, and `shape` is [..., out, in]."""
+    """A way to store a quantized matrix. A subclass is a frozen dataclass.
 
-    packs_inputs_by: ClassVar[int] = 1  # their number must be a multiple
+    In each method, `weight` is what the unquantized tensor would be called, and `shape` is [..., out, in].
+    """
+
+    packs_inputs_by: ClassVar[int] = 1  # the number of inputs must be a multiple of this
 
     @property
     @abc.abstractmethod
@@ -49,18 +52,18 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def parts(self, weight: str, shape: Shape) -> list[Part]:
-        """The first is one that only a quantized matrix has."""
+        """Returns the tensors that hold a matrix. The first is one that only a quantized matrix has."""
 
     @abc.abstractmethod
     def convert(self, shape: Shape, *parts: jax.Array) -> QuantizedArray | jax.Array:
-        """It is jitted. The scales of int4 may be left in any floating-point type. With no scheme, it gives float32."""
+        """Joins the parts, under jit. The scales of int4 may keep any float type. With no scheme, it gives float32."""
 
     def takes(self, ndim: int, is_transposed: bool) -> bool:
-        """Whether the format's writers can quantize such a tensor, in a layout that is known."""
+        """Returns whether the format's writers can quantize such a tensor, in a layout that is known."""
         return not is_transposed
 
     def check_extras(self, tensors: StoredTensors, weight: str, shape: Shape) -> list[str]:
-        """The names of other tensors that may stand beside the parts. It raises if one would change the matrix."""
+        """Returns the names of other tensors that may stand beside the parts. It raises if one changes the matrix."""
         return []
 
 
@@ -69,6 +72,6 @@ def module_of(weight: str) -> str:
 
 
 def nibbles_of(words: Any) -> jax.Array:
-    """From [..., n] integers to [..., n * nibbles in each] uint8, with the lowest nibble first."""
+    """Turns [..., n] integers into [..., n * nibbles in each] uint8, with the lowest nibble first."""
     octets = lax.bitcast_convert_type(words, jnp.uint8)
     return jnp.stack([octets & 15, octets >> 4], axis=-1).reshape(*words.shape[:-1], -1)

@@ -39,7 +39,7 @@ class PackedMxfp4Format(Format):
 
 @dataclasses.dataclass(frozen=True)
 class Mxfp4Format(PackedMxfp4Format):
-    """gpt-oss's, for a layer's experts. Its rows come first, although they don't in the unquantized tensor."""
+    """gpt-oss's format for a layer's experts. The rows come first, although they don't in the unquantized tensor."""
 
     def takes(self, ndim: int, is_transposed: bool) -> bool:
         return ndim == 3

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jax_runner import LLM
+from jax_runner.models.checkpoint.checkpoint import Checkpoint
 from jax_runner.models.checkpoint.tensor_files import TensorFiles
 from jax_runner.models.loading import weights
 from jax_runner.models.loading.layout import WeightLayout
@@ -56,7 +57,7 @@ def test_any_stored_type_loads_as_any_other(folder, device, stored, dtype):
     save_file(tensors, folder / "model.safetensors")
     family, config = resolve_model(LLAMA, dtype, on_gpu=False)
     layout = WeightLayout(weights.abstract_model(config, family), device)
-    leaves = weights.load_weights(layout, family, [folder / "model.safetensors"], progress=False)
+    leaves = weights.load_weights(layout, family, Checkpoint(folder), progress=False)
     model = jax.tree.unflatten(jax.tree.structure(layout.shapes), leaves)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(model)} == {dtype}
     np.testing.assert_array_equal(
@@ -74,7 +75,7 @@ def test_loading_holds_one_tensor_beside_the_weights(folder, device, monkeypatch
     monkeypatch.setattr(TensorFiles, "read", spy)
     family, config = resolve_model(LLAMA, "float32", on_gpu=False)
     layout = WeightLayout(weights.abstract_model(config, family), device)
-    weights.load_weights(layout, family, [folder / "model.safetensors"], progress=False)
+    weights.load_weights(layout, family, Checkpoint(folder), progress=False)
     sizes = [tensor.nbytes for tensor in tiny.tensors(LLAMA).values()]
     assert len(peaks) == len(sizes)
     assert max(peaks) < sum(sizes) + max(sizes) + 100

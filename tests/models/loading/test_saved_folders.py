@@ -4,6 +4,7 @@ import json
 import os
 import re
 
+import huggingface_hub
 import jax
 import ml_dtypes
 import numpy as np
@@ -16,6 +17,7 @@ from jax_runner.entrypoints.sources import open_model
 from jax_runner.models.checkpoint.checkpoint import Checkpoint
 from jax_runner.models.checkpoint.tensor_files import TensorFiles
 from jax_runner.models.families import gemma3
+from jax_runner.models.loading import weights as loading
 from jax_runner.models.loading.layout import WeightLayout
 from jax_runner.models.model import named_weights
 from tests import reference
@@ -202,6 +204,17 @@ def test_from_the_hub_a_tied_model_waits_for_its_weights_unless_it_stores_a_head
         variables = {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": None, "HF_TOKEN": None}
         assert run_python("-c", script, HF_HOME=tmp_path, **variables).stdout.split() == [str(has_head)] * 2
     assert downloads == {"config.json", INDEX, SINGLE}
+
+
+def test_a_load_parses_each_header_once_and_builds_one_abstract_model(tmp_path, monkeypatch):
+    write_shards(write(tmp_path, config=TIED), TENSORS)
+    parse, build, calls = huggingface_hub.parse_local_safetensors_file_metadata, loading.abstract_model, []
+    monkeypatch.setattr(
+        huggingface_hub, "parse_local_safetensors_file_metadata", lambda path: calls.append(path.name) or parse(path)
+    )
+    monkeypatch.setattr(loading, "abstract_model", lambda *arguments: calls.append("model") or build(*arguments))
+    assert_holds(load(tmp_path), TENSORS)
+    assert calls == [*SHARDS, "model"]
 
 
 # Names and shapes

@@ -6,8 +6,7 @@ import pytest
 
 from jax_runner.models.checkpoint.checkpoint import Checkpoint
 from jax_runner.models.layers.quantized import scheme_of
-from jax_runner.models.loading.shapes import with_quantization
-from jax_runner.models.loading.weights import abstract_model
+from jax_runner.models.loading.weights import plan_model
 from jax_runner.models.model import declared_weights
 from jax_runner.models.quantization.config import read_quantization_config
 from jax_runner.models.registry import resolve_model
@@ -37,10 +36,7 @@ def schemes(model):
 
 def shapes_of(config, folder=None):
     family, model_config = resolve_model(config, "float32", on_gpu=False)
-    shapes = abstract_model(model_config, family)
-    return with_quantization(
-        shapes, family, read_quantization_config(config), folder and Checkpoint(folder), None, "auto"
-    )
+    return plan_model(model_config, family, read_quantization_config(config), folder and Checkpoint(folder))
 
 
 @pytest.mark.parametrize("name", mostly_slow(CASES, QUICK))

@@ -2,21 +2,31 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.sentence_modules import pooler_layers, pooling_methods, torch_activation
-from ..checkpoint.sentence_transformers import SentenceSettings, read_sentence_settings, tokenizer_length
+from ..checkpoint.checkpoint import SENTENCE_MODULES, Checkpoint
+from ..checkpoint.sentence_transformers import (
+    SentenceSettings,
+    pooler_layers,
+    pooling_methods,
+    read_sentence_settings,
+    tokenizer_length,
+    torch_activation,
+)
 from ..config import ModelConfig
-from ..decoder import Decoder
 from ..families import fields
 from ..family import Family, RawConfig
 from ..layers.pooler import PoolerSpec, PoolingMethod
 from ..registry import CLASSIFIER_SUFFIX, read_config
-from .pooler_weights import open_pooler_files
+from .matching import open_pooler_files
 
 logger = logging.getLogger("jax_runner")
+
+_UNBUILT_TASK = re.compile(
+    r"For(?!SequenceClassification$)\w*(Classification|QuestionAnswering|MultipleChoice|NextSentence|Reward|Regression)"
+)
 
 _MAX_LABELS = 1 << 20
 _METHOD_KEYS = ("pooling_type", "seq_pooling_type")
@@ -26,11 +36,25 @@ _OLDER_ACTIVATION_KEY = "sbert_ce_default_activation_function"
 
 @dataclasses.dataclass(frozen=True)
 class TaskOptions:
-    """`LLM`'s, with vLLM's names."""
+    """The options of `LLM` that choose a task, with vLLM's names."""
 
     runner: str = "auto"
     convert: str = "auto"
     pooler_config: Mapping[str, Any] | None = None
+
+
+def check_task(raw_config: RawConfig, family: Family, checkpoint: Checkpoint, options: TaskOptions) -> None:
+    """Raises if the checkpoint's head is for a task that the engine doesn't run, unless the options leave it out."""
+    chooses_task = options.convert == "embed" or options.runner == "generate"
+    architectures = list(map(str, raw_config.get("architectures") or ()))
+    # sentence-transformers leaves any head out, and a registered family is meant for the architecture that it names.
+    if chooses_task or family.architecture in architectures or checkpoint.has(SENTENCE_MODULES):
+        return
+    if name := next(filter(_UNBUILT_TASK.search, architectures), None):
+        raise ValueError(
+            f"config.json describes a {name}, and the head for that task is not supported. To run the model without "
+            f'it, pass convert="embed" or hf_overrides={{"architectures": ["{family.architecture}"]}}'
+        )
 
 
 def with_pooler(
@@ -41,6 +65,7 @@ def with_pooler(
     options: TaskOptions,
     has_head: Callable[[], bool],  # whether its tensors hold one; it may have to download them
 ) -> ModelConfig:
+    """Returns the config of the model as it will run: with an output head, a pooler or both."""
     asks_to_pool = options.runner == "pooling" or options.convert in ("embed", "classify") or options.pooler_config
     if options.runner == "generate" or config.encoder is not None:
         if not config.generates:
@@ -58,10 +83,6 @@ def with_pooler(
         if may_generate and settings is None:
             return config
         pooler = _choose_pooler(config, family, raw_config, checkpoint, settings, options, classifies)
-        if pooler.layers and family.build is not Decoder:
-            raise ValueError(
-                f"{family.architecture} is your own architecture, which takes no modules after its pooling"
-            )
         if may_generate:
             open_pooler_files(pooler.layers, checkpoint)
     except (ValueError, TypeError) as error:
@@ -71,6 +92,18 @@ def with_pooler(
         return config
     generates = may_generate and pooler.num_labels is None and (config.tied_embeddings or has_head())
     return dataclasses.replace(config, pooler=pooler, generates=generates)
+
+
+def missing_pooler_reason(shapes: Any) -> str | None:
+    """Returns why a model can't pool as its config says, or None if it has built all that this takes."""
+    config = shapes.config
+    if config.pooler is None:
+        return None
+    if config.pooler.layers and not hasattr(shapes, "pooler_layers"):
+        return f"{config.architecture} is your own architecture, which takes no modules after its pooling"
+    if config.pooler.num_labels is not None and not hasattr(shapes, "class_logits"):
+        return f"{config.architecture} is your own architecture, which can embed but not classify"
+    return None
 
 
 def _choose_pooler(
@@ -135,7 +168,7 @@ def _read_pooler_config(pooler_config: Mapping[str, Any]) -> tuple[tuple[str, ..
 
 
 def _checked_methods(config: ModelConfig, methods: tuple[str, ...]) -> tuple[PoolingMethod, ...]:
-    # A decoder's prompt is chunked and cached, so only its last token's states are at hand.
+    # A decoder's prompt is chunked and cached, so only its last token's states are available.
     allowed = _ENCODER_METHODS if config.is_bidirectional else ("last",)
     if not set(methods) <= set(allowed) or len(methods) > len(allowed):
         name = "+".join(methods)
@@ -149,8 +182,6 @@ def _as_classifier(
     if pooler.layers:
         num_labels = pooler.layers[-1].out_size
         padding_id = None
-    elif family.build is not Decoder:
-        raise ValueError(f"{family.architecture} is your own architecture, which can embed but not classify")
     else:
         hf_config = read_config(family, raw_config)
         num_labels = fields.checked_size("num_labels", hf_config.num_labels, _MAX_LABELS)
@@ -165,7 +196,7 @@ def _has_cross_encoder_fields(raw_config: RawConfig) -> bool:
 
 
 def _classifier_activation(raw_config: RawConfig, settings: SentenceSettings, num_labels: int) -> str:
-    """Returns a CrossEncoder's, which has been saved in three places over the years, or else transformers' own."""
+    """Returns a CrossEncoder's activation, which may be saved in three places, or else transformers' default."""
     stored = raw_config.get("sentence_transformers")
     names = (
         settings.activation,
