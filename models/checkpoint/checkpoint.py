@@ -151,8 +151,8 @@ class Checkpoint(Folder):
 
     @functools.cached_property
     def remote_tensor_names(self) -> list[str] | None:
-        """The tensors' names, from the Hub. None if the weights are downloaded already, or the Hub doesn't tell."""
-        if not self._on_hub or self.has_weights() or self._named_weights():
+        """The tensors' names, as the Hub tells them without a download. None for a folder, or if the Hub doesn't."""
+        if not self._on_hub or self._named_weights():
             return None
         from huggingface_hub import get_safetensors_metadata
 

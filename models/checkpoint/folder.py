@@ -51,7 +51,7 @@ class Folder:
 
     @property
     def is_local(self) -> bool:
-        """Whether it is the user's own folder, which may change, rather than a snapshot of the Hub."""
+        """Whether this is the user's own folder, which may change, rather than a snapshot of the Hub."""
         return not self._on_hub
 
     def check_unchanged(self) -> None:

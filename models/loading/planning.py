@@ -27,7 +27,7 @@ type _Schemes = Mapping[WeightSlice, QuantScheme | None]  # None: that tensor is
 
 def tensor_names(checkpoint: Checkpoint, family: Family) -> set[str]:
     """Returns the tensors' bare names. If the Hub tells them, the download waits until the model is known to fit."""
-    if checkpoint.remote_tensor_names is None:
+    if checkpoint.has_weights() or checkpoint.remote_tensor_names is None:
         return set(open_tensors(checkpoint.headers(), family))
     return {plain_name(name, family) for name in checkpoint.remote_tensor_names}
 

@@ -72,7 +72,8 @@ def find_matrices(
     weight_map: WeightMap, config: QuantizationConfig | None, names: Container[str]
 ) -> dict[WeightSlice, StoredMatrix | None]:
     """Maps each slice, as a checkpoint with these tensors has it, to its quantized form, or to None if it is plain."""
-    return {one: config and _find_matrix(one, config, weight_map.family, names) for one in weight_map.as_stored(names)}
+    slices = weight_map.as_stored(names)
+    return {one: None if config is None else _find_matrix(one, config, weight_map.family, names) for one in slices}
 
 
 def _find_matrix(

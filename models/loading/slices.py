@@ -113,7 +113,7 @@ class WeightMap:
 
     @functools.cached_property
     def tied_head(self) -> TiedHead | None:
-        """None unless the model uses its embedding as its head, and the family's `sources` name both tensors."""
+        """The head's name and the embedding, if the model ties the two and the family's `sources` name both."""
         config = self.model.config
         _, head = embedding_and_head(config, self.family)
         if not (config.generates and config.tied_embeddings and head and self.embedding):

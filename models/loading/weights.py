@@ -2,7 +2,10 @@
 
 `plan_model` comes first. It turns a config into the abstract model, which has shapes in place of weights. From that
 alone, the engine sizes its memory and starts to compile. `load_weights` then fills the weights, one tensor at a time,
-so that no second copy of the model is ever held.
+so that no second copy of the model is ever held:
+
+    file -> Header (checkpoint/tensor_files.py) -> LoadPlan.read (matching.py) -> writes_for (quantized_writes.py)
+         -> WeightLayout.fill (layout.py) -> the tensor's WeightSlice (slices.py) of a weight on the device
 """
 
 import dataclasses
@@ -59,11 +62,11 @@ def plan_model(
         logger.warning("this model can't embed, and only generates: %s", reason)
         planned = dataclasses.replace(planned, pooler=None)
     # Layers that are quantized differently lie in different stacks, so quantizing can't be done in place.
-    return shapes if planned == config else abstract_model(planned, family)
+    return shapes if planned == shapes.config else abstract_model(planned, family)
 
 
 def abstract_model(config: ModelConfig, family: Family | None) -> Any:
-    """Builds a model with shapes in place of weights. With no family, it is the one that families have by default."""
+    """Builds a model with shapes in place of weights: the family's, or with no family the built-in decoder."""
     build = Family.build if family is None else family.build
     if getattr(build, "declares_weights", False):
         return build_shapes(build, config)

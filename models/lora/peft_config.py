@@ -108,7 +108,7 @@ class AdapterConfig:
         return list(ids)
 
     def check_default_targets(self, modules: list[str]) -> None:
-        """For a config with no `target_modules`, checks that PEFT would apply the LoRA weights of these modules."""
+        """Raises unless PEFT would apply the LoRA weights of these modules under a config with no `target_modules`."""
         if others := [module for module in modules if not _matches(_DEFAULT_TARGETS, module)]:
             raise ValueError(
                 f"{ADAPTER_CONFIG} has no target_modules, so PEFT would skip the weights of {others[0]}; list the "

@@ -103,12 +103,12 @@ class Export:
             weight = self._weight(leaf)
             if isinstance(weight, jax.Array) and weight.sharding.shard_shape(weight.shape)[:1] != weight.shape[:1]:
                 weight = to_host(weight)  # a layer can't be sliced from a stack that is split by layer
-            for layer, own_pieces in itertools.groupby(slices, functools.partial(_layer_of, ndim=len(weight.shape))):
+            for layer, own_slices in itertools.groupby(slices, functools.partial(_layer_of, ndim=len(weight.shape))):
                 if layer is None:
                     values = to_host(weight[...])
                 else:
                     values = to_host(weight[layer] if isinstance(weight, np.ndarray) else _take_layer(weight, layer))
-                for weight_slice in own_pieces:
+                for weight_slice in own_slices:
                     tensor = _as_stored(values, weight_slice)
                     yield from ((name, tensor) for name in self._names[weight_slice])
 
