@@ -59,7 +59,7 @@ def in_turns(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, f
 
 def step_and_wait(llm: LLM) -> None:
     llm.llm_engine.step()
-    jax.block_until_ready(llm._runner.device_state.buffers)  # or it would run on during the next engine's turn
+    jax.block_until_ready(llm.engine.runner.device_state.buffers)  # or it would run on during the next engine's turn
 
 
 def host() -> None:
@@ -76,7 +76,7 @@ def host() -> None:
 def host_ms_per_step(requests: int, stop: str | None, steps: int) -> list[float]:
     options = {"max_num_seqs": requests, "token_buckets": [requests, 4 * requests], "max_model_len": 256}
     with small_engine(**options, num_gpu_blocks_override=requests * 10) as llm:
-        execute = llm._runner.execute
+        execute = llm.engine.runner.execute
         starts = []
         recorded = []
         figures = []
@@ -88,11 +88,13 @@ def host_ms_per_step(requests: int, stop: str | None, steps: int) -> list[float]
 
         def replay(batches: Any, masks: None) -> Any:
             starts.append(time.thread_time())
-            pack_step(batches[0], llm._runner.dispatcher.dispatch_together(batches).bucket, llm._runner.limits)
+            pack_step(
+                batches[0], llm.engine.runner.dispatcher.dispatch_together(batches).bucket, llm.engine.runner.limits
+            )
             return recorded[len(starts) % (1 + steps)]
 
         for way in (launch, replay):
-            llm._runner.execute = way
+            llm.engine.runner.execute = way
             rounds = []
             for seed in range(4):
                 llm.generate(prompts(requests, 4, seed), greedy(1 + steps, stop), use_tqdm=False)

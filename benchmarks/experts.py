@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 from jax_runner import LLM, SamplingParams
 from jax_runner.cli.output import table
 from jax_runner.models.checkpoint.checkpoint import Checkpoint
-from jax_runner.models.loading.pieces import pieces_of
+from jax_runner.models.loading.slices import WeightMap
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
 
@@ -46,7 +46,7 @@ def write_model(folder: Path, num_experts: int) -> Path:
     family, config = resolve_model(raw_config, "auto", on_gpu=False)
     rng = np.random.default_rng(0)
     tensors = {}
-    for piece in pieces_of(abstract_model(config, family), family):
+    for piece in WeightMap(abstract_model(config, family), family).slices:
         noise = rng.standard_normal(piece.shape, np.float32) * piece.shape[-1] ** -0.5
         tensors[f"model.{piece.name}"] = (1 + noise if "norm" in piece.name else noise).astype(jnp.bfloat16)
     folder.mkdir(parents=True, exist_ok=True)

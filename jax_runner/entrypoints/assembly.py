@@ -12,18 +12,17 @@ from typing import Any, Self
 
 import jax
 
-from ..attention import AttentionConfig, select_backend
-from ..compilation.disk_cache import DiskCache
+from ..attention import AttentionConfig
 from ..compilation.threads import compiler_threads
 from ..config.engine import DEFAULT_UTILIZATION, EngineConfig
 from ..engine.core import EngineCore
 from ..engine.inputs.audio import AudioInputs
 from ..engine.inputs.input_processor import InputProcessor
-from ..engine.pooling.named_prompts import NamedPrompts
 from ..engine.inputs.model_inputs import ModelInputs, TokenTypeInputs
 from ..engine.inputs.prompt_reader import PooledText
 from ..engine.llm_engine import EngineModelConfig
 from ..engine.lockstep import Lockstep
+from ..engine.pooling.named_prompts import NamedPrompts
 from ..engine.pooling.prompt_values import HiddenShape
 from ..engine.pooling.requests import PoolingProcessor, PoolingShape
 from ..engine.scheduler.router import ReplicaRouter
@@ -36,7 +35,7 @@ from ..runner.compiled_programs import CompiledPrograms, programs_for
 from ..runner.device.startup import open_device
 from ..runner.distributed import peers
 from ..runner.distributed.placement import Placement, engine_jax_config, place
-from ..runner.kernel_backends import tried_backend
+from ..runner.kernel_backends import tried_attention, tried_backend
 from ..runner.lora.library import AdapterLibrary, while_unchanged
 from ..runner.lora.trained import AdapterPacker
 from ..runner.memory.device_state import DeviceState
@@ -45,7 +44,7 @@ from ..runner.memory.weight_store import WeightStore
 from ..runner.memory.work_space import total_bytes
 from ..runner.model_runner import ModelRunner
 from ..runner.model_states import model_state_for
-from ..runner.plan import RunnerPlan, sketch_plan
+from ..runner.plan import RunnerPlan, unsized_plan
 from ..runner.programs import all_programs, first_programs
 from ..runner.spec_decode.draft_model import DRAFT_QUERY_LEN
 from ..runner.step.model_outputs import routing_shape
@@ -200,13 +199,10 @@ def _start_runner(
         if draft is not None:
             query_lens.add(DRAFT_QUERY_LEN)
         query_lens = model_state_for(source.shapes.config).trial_query_lens(layer, query_lens)
-        run_trial = DiskCache.from_settings().run_trial
-        return select_backend(
-            layer, options.attention_backend, placement.device, decode_query_lens=query_lens, run_trial=run_trial
-        )
+        return tried_attention(layer, options.attention_backend, placement.device, query_lens)
 
     reserve_budget(options, placement)
-    unsized = sketch_plan(
+    unsized = unsized_plan(
         source.shapes,
         options,
         choose_backend,

@@ -16,8 +16,7 @@ import numpy as np
 from ..engine.params import LoRARequest
 from ..models import Family, Model
 from ..models.checkpoint.checkpoint import Checkpoint
-from ..models.loading.folder_updates import read_folder_updates
-from ..models.loading.updates import read_updates
+from ..models.loading.updates import read_folder_updates, read_updates
 from ..models.saving.checkpoint import save_checkpoint
 from ..models.saving.export import Export
 from ..runner.distributed.placement import engine_jax_config

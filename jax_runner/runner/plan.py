@@ -16,7 +16,7 @@ from ..models.decoder import Decoder
 from ..models.families.fields import MAX_POSITIONS
 from ..models.layers.axes import kernel_shapes
 from ..models.layers.moe import MoESpec
-from ..models.loading.shapes import has_fp8_cache
+from ..models.loading.planning import has_fp8_cache
 from ..models.lora.targets import AdapterTargets
 from ..models.sharding.mesh_layout import partition
 from ..models.sharding.shards import Shards, shard
@@ -166,7 +166,7 @@ class RunnerPlan:
         return jax.ShapeDtypeStruct(states.hidden.shape[1:], states.hidden.dtype)
 
 
-def sketch_plan(
+def unsized_plan(
     shapes: Any,
     options: EngineConfig,
     choose_backend: BackendChoice,

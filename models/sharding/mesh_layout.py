@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from ...compilation.stored_jit import stored_jit, zeros
 from ..layers.axes import SHARD_AXES
-from ..loading.layout import Piece, Tensor, WeightLayout, arrange, as_type, write_at
+from ..loading.layout import Tensor, WeightLayout, WeightSlice, arrange, as_type, write_at
 from .shards import Split
 
 
@@ -43,16 +43,16 @@ class MeshWeightLayout(WeightLayout):
         is_even = len(places) % len(split.indices) == 0
         return self._take(weight, places, split.axis, self._sharding(weight.ndim, split if is_even else None))
 
-    def place(self, weight: jax.Array, tensor: Tensor, piece: Piece) -> jax.Array:
-        tensor = arrange(tensor, piece.transposed, piece.interleaved)
-        split = self._splits[piece.leaf]
-        start = list(piece.start)
+    def place(self, weight: jax.Array, tensor: Tensor, weight_slice: WeightSlice) -> jax.Array:
+        tensor = arrange(tensor, weight_slice.transposed, weight_slice.interleaved)
+        split = self._splits[weight_slice.leaf]
+        start = list(weight_slice.start)
         write: Any = write_at
         weight_partition = partition(weight.ndim, split)
         if split is not None and tensor.ndim < -split.axis:
             write = _write_expert
             split = None
-        if split is not None:  # a piece is a run of whole parts, and so lies alike in every shard
+        if split is not None:  # a slice is a run of whole parts, and so lies alike in every shard
             first = start[split.axis]
             length = tensor.shape[split.axis]
             own = np.flatnonzero((split.indices[0] >= first) & (split.indices[0] < first + length))
@@ -61,7 +61,7 @@ class MeshWeightLayout(WeightLayout):
         arrays = weight, self._spread(tensor, split), self._spread(np.array(start, np.int32), None)
         return _write_shards(*arrays, write, self._mesh, (weight_partition, partition(tensor.ndim, split), jax.P()))
 
-    def compile_updates(self, pieces: Iterable[Piece]) -> None:
+    def compile_updates(self, slices: Iterable[WeightSlice]) -> None:
         """Compiles nothing, since an update's programs depend on how its new weights are sharded."""
 
     def _sharding(self, ndim: int, split: Split | None) -> jax.NamedSharding:

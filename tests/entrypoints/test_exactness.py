@@ -23,7 +23,6 @@ from tests.support.hub import require_checkpoint
 
 PAGED = ["llama", "phi3", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"]
 PAGED_WITH_EXPERTS = ["qwen3-moe", "glm4-moe", "gemma4", "gemma4-moe", "gpt-oss"]
-FAMILIES = [*PAGED, "mamba2", "granite-hybrid", *tiny.EXPERT_CONFIGS]
 SLOW_CHECKPOINTS = {"qwen3.5", "gemma4-unified", "granite-moe"}  # others have all their kinds of layer
 SCHEDULES = {
     "one token a step, pages of 32": {"token_buckets": [1], "max_num_seqs": 1, "block_size": 32},
@@ -48,9 +47,11 @@ QUICK_SCHEDULES = [
     ("llama", "eager"),
     *itertools.product(["llama", "phi3", "gemma3", "granite-hybrid"], ["no overlap", "no prefix cache"]),
 ]
+# A schedule meets a family only through its kinds of cache and of layer. These have them all between them.
+KINDS = ["llama", "phi3", "gemma3", "gpt2", "mamba2", "granite-hybrid", "qwen3.5-moe", "gemma4", "gpt-oss"]
 
 
-@pytest.mark.parametrize(("model", "schedule"), pairwise(FAMILIES, SCHEDULES, QUICK_SCHEDULES))
+@pytest.mark.parametrize(("model", "schedule"), pairwise(KINDS, SCHEDULES, QUICK_SCHEDULES))
 def test_schedules(make_llm, model, schedule):
     llm, cases = make_llm(model, **SCHEDULES[schedule]), reference.load(model)
     if schedule == "eager":

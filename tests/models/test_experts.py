@@ -92,7 +92,7 @@ def test_experts_reach_their_devices_from_the_host_and_from_a_device(make_llm, m
     updated = make_llm(model, load_format="dummy", **options)
     updated.update_weights(jax.device_put(tiny.tensors(tiny.CONFIGS[model])))
     assert_same_weights(updated, usual)
-    weights = updated._runner.device_state.weights
+    weights = updated.engine.runner.device_state.weights
     held = next(leaf for path, leaf in zip(weights._paths, weights.leaves, strict=True) if path.endswith("up_proj"))
     assert held.addressable_shards[1].data.shape[1:] == ((4, 48, 64) if len(options) == 2 else (8, 24, 64))
 

@@ -15,7 +15,7 @@ from jax_runner.models.layers.axes import axis
 from jax_runner.models.layers.linear import Linear
 from jax_runner.models.layers.mlp import MLPSpec
 from jax_runner.models.layers.spec import ResidualSpec
-from jax_runner.models.loading.pieces import pieces_of
+from jax_runner.models.loading.slices import WeightMap
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.model import named_weights
 from jax_runner.models.stacks import DecoderLayer, build_options
@@ -140,7 +140,7 @@ def test_layers_that_differ_only_in_their_mlps_share_a_page_table():
 
 def test_a_fused_weights_sources_take_each_layers_own_sizes():
     family = Family(architecture="Uneven", model_type="uneven", configure=None, sources=llama_sources)
-    pieces = {piece.name: piece for piece in pieces_of(abstract_model(UNEVEN, None), family)}
+    pieces = {piece.name: piece for piece in WeightMap(abstract_model(UNEVEN, None), family).slices}
     names = ["1.self_attn.k_proj", "3.self_attn.k_proj", "6.self_attn.v_proj", "0.mlp.up_proj", "1.mlp.up_proj"]
     found = [(piece.shape[0], piece.start[1]) for piece in (pieces[f"layers.{name}.weight"] for name in names)]
     assert found == [(32, 32), (16, 32), (48, 96), (48, 48), (16, 16)]

@@ -18,7 +18,7 @@ from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from jax_runner import LLM
 from jax_runner.diagnostics.inspect.cards import CARDS
-from jax_runner.entrypoints import assembly, sources
+from jax_runner.entrypoints import assembly
 from jax_runner.models.loading import layout, weights
 from jax_runner.runner.device import allocator, driver, startup
 from jax_runner.runner.distributed import placement
@@ -112,7 +112,7 @@ class ModelledGpu:
     def step(self, llm):
         """Allocates as a step does. The work space is taken in one piece, which is the hardest way."""
         llm.wake_up()
-        self.array(llm._runner.plan.working_bytes)
+        self.array(llm.engine.runner.plan.working_bytes)
 
     def _stand_in_for_the_machine(self, monkeypatch):
         def try_backend(layer, name, device, **options):
@@ -135,7 +135,7 @@ class ModelledGpu:
         monkeypatch.setattr(assembly, "select_backend", try_backend)
         monkeypatch.setattr(assembly, "_compile_ahead", lambda programs, plan: None)
         monkeypatch.setattr(sizing, "working_bytes", compile_programs)
-        monkeypatch.setattr(sources, "abstract_model", _abstract_model)  # only to save time
+        monkeypatch.setattr(weights, "abstract_model", _abstract_model)  # only to save time
 
     def _stand_in_for_arrays(self, monkeypatch):
         def put(leaf):

@@ -31,7 +31,7 @@ def make_gpu(monkeypatch, tmp_path):
 
 
 def used_share(gpu, llm):
-    plan = llm._runner.plan
+    plan = llm.engine.runner.plan
     return (fixed_bytes_of(plan) + total_bytes(plan.cache.pages)) / gpu.card.total
 
 
@@ -200,7 +200,7 @@ def test_two_engines_that_fit_together_stay(make_gpu):
     engines = [gpu.engine(SMALL, gpu_memory_utilization=0.4) for _ in range(2)]
     for llm in engines:
         assert_runs(gpu, llm)
-        assert all(one._runner.device_state.is_intact for one in engines)
+        assert all(one.engine.runner.device_state.is_intact for one in engines)
 
 
 def test_an_engine_evicts_another_that_cuts_the_free_memory_in_two(make_gpu):
@@ -211,7 +211,7 @@ def test_an_engine_evicts_another_that_cuts_the_free_memory_in_two(make_gpu):
     in_the_middle = gpu.engine("SmolLM2-135M", num_gpu_blocks_override=64)
     del spacer
     gpu.step(large)
-    assert not in_the_middle._runner.device_state.is_intact
+    assert not in_the_middle.engine.runner.device_state.is_intact
 
 
 @pytest.mark.skipif(not CAN_GROW, reason="needs the reservation that grows, of JAX 0.12.1")
@@ -221,7 +221,7 @@ def test_a_small_share_leaves_the_rest_to_its_own_process_too(make_gpu):
     optimizer_state = gpu.array(12 * GIB)
     second = gpu.engine(LLAMA, gpu_memory_utilization=0.35)
     for llm in (first, second):
-        assert llm._runner.device_state.is_intact
+        assert llm.engine.runner.device_state.is_intact
         assert_runs(gpu, llm)
     del optimizer_state
 

@@ -56,11 +56,11 @@ def test_the_pool_has_the_parts_that_the_specs_name():
 def test_a_request_of_ten_windows_holds_one_window_and_one_chunk(make_llm, model, sliding, full):
     llm, [case] = make_llm(model), reference.load(model)[-1:]
     llm.llm_engine.add_request("long", as_prompt(case), greedy(max_tokens=10 * tiny.WINDOW - len(case["prompt"])))
-    pool = llm._core._router.schedulers[0].kv_cache.pool
+    pool = llm.engine.core._router.schedulers[0].kv_cache.pool
     while llm.llm_engine.has_unfinished_requests():
         results = llm.llm_engine.step()
         whole = -(-max(llm.stats().num_actual_tokens, len(case["prompt"])) // 16)
-        assert llm._runner.limits.num_pages - pool.num_free <= sliding * 4 + full * whole  # 20 + 32 tokens
+        assert llm.engine.runner.limits.num_pages - pool.num_free <= sliding * 4 + full * whole  # 20 + 32 tokens
     assert results[0].outputs[0].token_ids[:20] == case["tokens"]
 
 
@@ -71,7 +71,7 @@ def test_a_pool_of_one_window_serves_any_length(make_llm, caplog):
 
 
 def test_prefix_caching_is_off_with_one_line_if_no_snapshot_has_room(make_llm, caplog):
-    size = sizing.state_bytes_of(make_llm("mamba2")._runner.plan)
+    size = sizing.state_bytes_of(make_llm("mamba2").engine.runner.plan)
     llm, cases = make_llm("mamba2", kv_cache_memory_bytes=size), reference.load("mamba2")[-2:]
     assert [result.num_cached_tokens for _ in range(2) for result in assert_matches(llm, cases)] == [0] * 4
     make_llm("mamba2", kv_cache_memory_bytes=size, enable_prefix_caching=False)
@@ -89,7 +89,7 @@ def test_snapshots_take_only_what_is_spare(make_llm):
     def sizes(spare_bytes, **options):
         limits = make_llm(
             "granite-hybrid", kv_cache_memory_bytes=4 * SLOT_BYTES + spare_bytes, **options
-        )._runner.limits
+        ).engine.runner.limits
         assert limits.num_blocks == (spare_bytes - limits.num_snapshots * SLOT_BYTES) // BLOCK_BYTES
         return limits.num_snapshots, limits.max_model_len
 
@@ -102,7 +102,7 @@ def test_snapshots_take_only_what_is_spare(make_llm):
 
 @pytest.mark.parametrize(("spare_slots", "num_snapshots"), [(0, 0), (8, 2)])
 def test_given_blocks_fit_before_any_snapshot(make_llm, spare_slots, num_snapshots):
-    plan = make_llm("granite-hybrid")._runner.plan
+    plan = make_llm("granite-hybrid").engine.runner.plan
     sketch = dataclasses.replace(plan, limits=dataclasses.replace(plan.limits, num_snapshots=0))
     available = sizing.fixed_bytes_of(sketch) + 64 * BLOCK_BYTES + spare_slots * SLOT_BYTES
     limits = sizing.fit_to_bytes(sketch, EngineConfig(num_gpu_blocks_override=64), available).limits
@@ -111,7 +111,7 @@ def test_given_blocks_fit_before_any_snapshot(make_llm, spare_slots, num_snapsho
 
 def test_state_and_pages_share_the_memory_budget(make_llm, monkeypatch, device):
     def sizes(**options):
-        limits = make_llm("granite-hybrid", **options)._runner.limits
+        limits = make_llm("granite-hybrid", **options).engine.runner.limits
         return limits.max_num_seqs, limits.num_blocks
 
     assert sizes(kv_cache_memory_bytes=4 * SLOT_BYTES + 20 * BLOCK_BYTES + 5) == (4, 20)

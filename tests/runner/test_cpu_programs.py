@@ -64,7 +64,7 @@ def test_a_draft_model_does_not_copy_its_head_for_one_request(device, make_llm, 
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["tiny"] | sizes))
     drafts = {"model": str(tmp_path), "num_speculative_tokens": 3}
     options = {"load_format": "dummy", "dtype": "bfloat16", "max_num_seqs": 1}
-    plan = make_llm(hf_overrides=sizes, speculative_config=drafts, **options)._runner.plan
+    plan = make_llm(hf_overrides=sizes, speculative_config=drafts, **options).engine.runner.plan
     [bucket] = [bucket for bucket in plan.dispatcher.buckets if bucket.kind == "decode"]
     [call] = plan.proposer.dummy_calls(bucket)
     function, *shapes = jitted_with_shapes(plan, call.key)

@@ -98,8 +98,8 @@ def test_graphs_stay_on_under_a_profiler():
 
 
 def test_the_option_reaches_the_programs(make_llm):
-    assert not make_llm()._runner.plan.spec.captures_collectives
-    assert make_llm(capture_collectives=True)._runner.plan.spec.captures_collectives
+    assert not make_llm().engine.runner.plan.spec.captures_collectives
+    assert make_llm(capture_collectives=True).engine.runner.plan.spec.captures_collectives
     with pytest.raises(TypeError, match="capture_collectives"):
         make_llm(capture_collectives="yes")
 

@@ -84,23 +84,23 @@ class Opaque:
 
 
 def log_of_launches_and_reads(llm, monkeypatch):
-    log, real_program, real_schedule = [], ModelRunner._program, llm._core._router.schedule
+    log, real_program, real_schedule = [], ModelRunner._program, llm.engine.core._router.schedule
 
     def schedule():
-        log.append(("schedule", llm._core._stats.num_steps))
+        log.append(("schedule", llm.engine.core._stats.num_steps))
         return real_schedule()
 
     def program(runner, function, *static):
         def launch(*arguments):
             unwrapped = jax.tree.map(lambda leaf: leaf._array if isinstance(leaf, Opaque) else leaf, arguments)
-            log.append((function.name, llm._core._stats.num_steps))
+            log.append((function.name, llm.engine.core._stats.num_steps))
             results = real_program(runner, function, *static)(*unwrapped)
-            return jax.tree.map(lambda leaf: Opaque(leaf, llm._core._stats.num_steps, log), results)
+            return jax.tree.map(lambda leaf: Opaque(leaf, llm.engine.core._stats.num_steps, log), results)
 
         return launch
 
     monkeypatch.setattr(ModelRunner, "_program", program)
-    monkeypatch.setattr(llm._core._router, "schedule", schedule)
+    monkeypatch.setattr(llm.engine.core._router, "schedule", schedule)
     outputs = generate(llm, [as_prompt(case) for case in CASES[:3]])
     assert [output.token_ids for output in outputs] == [case["tokens"] for case in CASES[:3]]
     return log
@@ -185,7 +185,7 @@ def test_the_cache_stays_where_it_is(make_llm, model, eager):
     llm = make_llm(model, enforce_eager=eager)
 
     def addresses():
-        cache, state = llm._runner.device_state.buffers
+        cache, state = llm.engine.runner.device_state.buffers
         return [array.unsafe_buffer_pointer() for array in (*jax.tree.leaves(cache), state.token_ids)]
 
     before = addresses()
@@ -197,7 +197,7 @@ def test_the_cache_stays_where_it_is(make_llm, model, eager):
     ("dtype", "has_prefill"), pairwise(["float32", "bfloat16"], [False, True], [("float32", True), ("bfloat16", False)])
 )
 def test_work_space_ignores_the_size_of_the_pool_and_of_the_context(make_llm, dtype, has_prefill):
-    plan = make_llm(dtype=dtype)._runner.plan
+    plan = make_llm(dtype=dtype).engine.runner.plan
     bucket = plan.dispatcher.dispatch([1], has_prefill).bucket
     temporaries = []
     for size in (1 << 12, 1 << 17):
@@ -210,7 +210,7 @@ def test_work_space_ignores_the_size_of_the_pool_and_of_the_context(make_llm, dt
 
 
 def test_prompt_logprobs_never_hold_all_logits(make_llm):
-    plan, tokens = make_llm(hf_overrides={"vocab_size": 50_000}, load_format="dummy")._runner.plan, 4096
+    plan, tokens = make_llm(hf_overrides={"vocab_size": 50_000}, load_format="dummy").engine.runner.plan, 4096
     bucket = Bucket(tokens, 4, None)
     states = AllHiddenStates(jnp.zeros((tokens, 64)), jnp.zeros(tokens, jnp.int32))
     lowered = jitted(prompt_logprobs, plan.spec, tokens).lower(plan.model_arguments(bucket)[0], states)
@@ -223,7 +223,7 @@ def test_garbage_in_unused_pages_and_slots_reaches_no_output(make_llm, model):
         return jnp.full_like(array, jnp.nan if jnp.issubdtype(array.dtype, jnp.floating) else 3)
 
     llm = make_llm(model)
-    llm._runner.device_state.buffers = jax.tree.map(spoil, llm._runner.device_state.buffers)
+    llm.engine.runner.device_state.buffers = jax.tree.map(spoil, llm.engine.runner.device_state.buffers)
     assert_matches(llm, reference.load(model), prompt_logprobs=True)
 
 
@@ -231,10 +231,10 @@ def test_garbage_in_unused_pages_and_slots_reaches_no_output(make_llm, model):
 def test_a_dummy_run_writes_nothing(make_llm, model):
     llm = make_llm(model)
     generate(llm, [as_prompt(case) for case in CASES])
-    before = jax.tree.map(np.array, llm._runner.device_state.buffers)
-    for bucket in llm._runner.dispatcher.buckets:
-        llm._runner.dummy_run(bucket)
-    jax.tree.map(np.testing.assert_array_equal, llm._runner.device_state.buffers, before)
+    before = jax.tree.map(np.array, llm.engine.runner.device_state.buffers)
+    for bucket in llm.engine.runner.dispatcher.buckets:
+        llm.engine.runner.dummy_run(bucket)
+    jax.tree.map(np.testing.assert_array_equal, llm.engine.runner.device_state.buffers, before)
 
 
 def test_rows_that_a_larger_batch_left_keep_nothing(llm, monkeypatch):
@@ -265,7 +265,10 @@ def test_prompts_longer_than_one_upload(make_llm):
     prompt = np.random.default_rng(0).integers(256, size=8500).tolist()
     llm.llm_engine.add_request("long", {"prompt_token_ids": prompt}, greedy())
     llm.llm_engine.step()
-    [running], (_, state) = llm._core._router.schedulers[0].running.values(), llm._runner.device_state.buffers
+    [running], (_, state) = (
+        llm.engine.core._router.schedulers[0].running.values(),
+        llm.engine.runner.device_state.buffers,
+    )
     assert state.token_ids[running.slot, :8500].tolist() == prompt
     [pages] = running.blocks.tables
     assert state.page_table[running.slot, : len(pages)].tolist() == pages

@@ -137,7 +137,7 @@ def test_two_engines_that_evict_each_other_at_every_step_both_finish(make_llm, s
 
 
 def test_an_engine_that_moved_its_weights_out_comes_back(llm):
-    llm._runner.device_state.offload(weights_too=True)
+    llm.engine.runner.device_state.offload(weights_too=True)
     assert_matches(llm, CASES)
 
 

@@ -69,7 +69,7 @@ def test_a_new_kind_brings_its_own_program_and_slot_fields(make_llm, monkeypatch
     llm = make_llm(max_num_seqs=1)
     assert generate(llm, as_prompt(case))[0].token_ids == case["tokens"]
 
-    runner = llm._runner
+    runner = llm.engine.runner
     extras = runner.device_state.buffers.state.extras
     assert (extras["length"].tolist(), extras["first_two"].tolist()) == ([len(case["prompt"])], [case["prompt"][:2]])
     assert packed == [case["prompt"]]

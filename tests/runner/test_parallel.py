@@ -54,7 +54,7 @@ def test_each_mesh_with_preemption_and_uneven_load_and_no_compiling_after_warmup
 
 
 def test_each_device_holds_only_its_shard(spread):
-    runner = spread(tensor=4, context=2)._runner
+    runner = spread(tensor=4, context=2).engine.runner
     held = {
         path: leaf.addressable_shards[3].data.shape
         for path, leaf in zip(runner.device_state.weights._paths, runner.device_state.weights.leaves, strict=True)

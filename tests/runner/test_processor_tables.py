@@ -20,7 +20,7 @@ def admission(slot, token_ids, processors):
 
 
 def test_histories_of_several_uploads_replace_what_their_slots_held(llm):
-    plan, rng = llm._runner.plan, np.random.default_rng(0)
+    plan, rng = llm.engine.runner.plan, np.random.default_rng(0)
     limits, vocab = dataclasses.replace(plan.limits, max_model_len=20_000), plan.config.vocab_size
     lengths = {2: (700, 9_000), 0: (8_500, 8_513), 3: (3, 3)}  # by slot: the prompt, and that with the replayed output
     histories = {slot: rng.zipf(1.5, length) % vocab for slot, (_, length) in lengths.items()}

@@ -26,7 +26,7 @@ from jax_runner.runner import compiled_programs
 from jax_runner.runner.compiled_programs import CompiledPrograms
 from jax_runner.runner.memory.work_space import working_bytes
 from jax_runner.runner.model_runner import ModelRunner
-from jax_runner.runner.plan import sketch_plan
+from jax_runner.runner.plan import unsized_plan
 from jax_runner.runner.programs import (
     all_programs,
     covering_programs,
@@ -49,7 +49,7 @@ DRAFTS = {"num_speculative_tokens": 2}
 @pytest.mark.parametrize("model", ["Llama-3.1-8B", "Qwen3.5-35B-A3B", "Whisper-large-v3"])
 def test_a_default_engine_has_at_most_45_programs(model, platform):
     family, config = resolve_model(SHAPES[model], "auto", platform == "gpu")
-    plan = sketch_plan(abstract_model(config, family), EngineConfig(), lambda layer: layer, platform)
+    plan = unsized_plan(abstract_model(config, family), EngineConfig(), lambda layer: layer, platform)
     limits = dataclasses.replace(plan.limits, num_snapshots=int(plan.limits.is_recurrent))
     plan = dataclasses.replace(plan, limits=limits)
     names = list(map(str, all_programs(plan)))
@@ -70,7 +70,7 @@ def test_a_default_engine_has_at_most_45_programs(model, platform):
 def test_sizing_and_inspect_take_their_programs_from_the_list(model, options):
     family, config = resolve_model(SHAPES[model], "auto", on_gpu=True)
     model_shapes = abstract_model(config, family)
-    plan = sketch_plan(model_shapes, EngineConfig(**options), lambda layer: layer, "gpu", family=family)
+    plan = unsized_plan(model_shapes, EngineConfig(**options), lambda layer: layer, "gpu", family=family)
     listed = all_programs(plan)
     sized = []
 
@@ -88,7 +88,7 @@ def test_sizing_and_inspect_take_their_programs_from_the_list(model, options):
 
 
 def test_a_step_gets_only_listed_programs_with_the_shapes_that_inspect_reports_on(llm):
-    runner = llm._runner
+    runner = llm.engine.runner
     for key in first_programs(runner.plan):
         _, *shapes = jitted_with_shapes(runner.plan, key)
         compiled_for, _ = runner.programs.get(key).args_info
@@ -125,7 +125,7 @@ def test_warmup_runs_exactly_the_listed_programs(engine_of, monkeypatch, kind):
     )
     llm = engine_of(kind)
     llm.warmup(use_tqdm=False)
-    assert launched == set(all_programs(llm._runner.plan)) == set(llm._runner.programs.ready)
+    assert launched == set(all_programs(llm.engine.runner.plan)) == set(llm.engine.runner.programs.ready)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
@@ -181,7 +181,7 @@ def hold_back(monkeypatch, request):
 
     def hold_back(llm):
         request.addfinalizer(llm.close)
-        covering = covering_programs(llm._runner.plan)
+        covering = covering_programs(llm.engine.runner.plan)
 
         def held(key, *others):
             real = shared(key, *others)
@@ -192,7 +192,7 @@ def hold_back(monkeypatch, request):
             )
 
         monkeypatch.setattr(compiled_programs, "_shared_compilation", held)
-        llm._runner.programs = CompiledPrograms(llm._runner.plan, llm._runner.placement)
+        llm.engine.runner.programs = CompiledPrograms(llm.engine.runner.plan, llm.engine.runner.placement)
         return release
 
     yield hold_back
@@ -208,15 +208,15 @@ def test_the_covering_programs_take_any_batch_and_give_the_same_tokens(engine_of
         pytest.skip("needs 2 devices")
     llm = engine_of(kind, token_buckets=[16, 32])
     hold_back(llm)
-    llm._runner.prepare_to_serve(progress=False)
+    llm.engine.runner.prepare_to_serve(progress=False)
     cases = reference.load("granite-hybrid" if kind == "recurrent" else "llama")
     for chosen in cases[:1], cases:
-        groups = llm._input_processor.process(list(map(as_prompt, chosen)), greedy(logprobs=1, prompt_logprobs=1))
+        groups = llm.engine.input_processor.process(list(map(as_prompt, chosen)), greedy(logprobs=1, prompt_logprobs=1))
         for request in requests_of(groups):
             request.is_served = True
-        results = client.generate(llm._core, groups, None)
+        results = client.generate(llm.engine.core, groups, None)
         assert [result.outputs[0].token_ids for result in results] == [case["tokens"] for case in chosen]
-    assert set(llm._runner.programs.ready) == set(covering_programs(llm._runner.plan))
+    assert set(llm.engine.runner.programs.ready) == set(covering_programs(llm.engine.runner.plan))
 
 
 def test_a_program_that_cannot_be_compiled_behind_a_server_is_logged_once(make_llm, monkeypatch, caplog):
@@ -227,11 +227,11 @@ def test_a_program_that_cannot_be_compiled_behind_a_server_is_logged_once(make_l
 
     monkeypatch.setattr(compiled_programs, "_shared_compilation", failing_to_decode)
     with make_llm() as llm:
-        llm._runner.prepare_to_serve(progress=False)
+        llm.engine.runner.prepare_to_serve(progress=False)
         for _ in range(5):
-            groups = llm._input_processor.process(as_prompt(CASES[0]), greedy())
+            groups = llm.engine.input_processor.process(as_prompt(CASES[0]), greedy())
             groups[0].requests[0].is_served = True
-            assert client.generate(llm._core, groups, None)[0].outputs[0].token_ids == CASES[0]["tokens"]
+            assert client.generate(llm.engine.core, groups, None)[0].outputs[0].token_ids == CASES[0]["tokens"]
             compiler_threads.stop()
     assert caplog.text.count("run_model(decode:32) can't be compiled") == 1
     assert "ZeroDivisionError" in caplog.text
@@ -243,11 +243,11 @@ def test_sleep_ends_the_compiling_in_the_background(make_llm, hold_back, monkeyp
     monkeypatch.setattr(threads, "num_cores", lambda: 1)
     llm = make_llm()
     release = hold_back(llm)
-    llm._runner.prepare_to_serve(progress=False)
+    llm.engine.runner.prepare_to_serve(progress=False)
     llm.sleep()
     release.set()
     until(lambda: not compiler_threads._threads)
-    assert len(llm._runner.programs.ready) <= len(covering_programs(llm._runner.plan)) + 1
+    assert len(llm.engine.runner.programs.ready) <= len(covering_programs(llm.engine.runner.plan)) + 1
 
 
 def test_the_default_sizes_pad_the_mixed_workload_by_under_three_percent(make_llm, device):
@@ -256,7 +256,7 @@ def test_the_default_sizes_pad_the_mixed_workload_by_under_three_percent(make_ll
     defaults = dict.fromkeys(["token_buckets", "max_num_seqs", "num_gpu_blocks_override"])
     overrides = {"num_hidden_layers": 1, "max_position_embeddings": 1024}
     with make_llm(load_format="dummy", hf_overrides=overrides, **defaults) as llm:
-        figures = measure(llm._engine, WORKLOADS["mixed"].jobs(256, seed=0), {"temperature": 0})
+        figures = measure(llm.engine, WORKLOADS["mixed"].jobs(256, seed=0), {"temperature": 0})
     assert 0 < figures["padding_share"] < 0.03
 
 
@@ -282,5 +282,5 @@ def test_a_server_answers_meanwhile_and_an_offline_call_waits_for_its_own_bucket
         assert release.is_set()
         assert {step.num_input_tokens for step in steps} == {16}
 
-        until(lambda: set(llm._runner.programs.ready) == set(all_programs(llm._runner.plan)))
+        until(lambda: set(llm.engine.runner.programs.ready) == set(all_programs(llm.engine.runner.plan)))
         assert sizes_of_a_request() == {("mixed", 16), ("decode", 16)}

@@ -31,7 +31,7 @@ def hits(llm, cases, **options):
 @pytest.mark.parametrize("model", mostly_slow(MODELS, ["qwen3.5"]))
 def test_hits_give_transformers_tokens(make_llm, model):
     llm, cases = make_llm(model), reference.load(model)
-    device_state = llm._runner.device_state
+    device_state = llm.engine.runner.device_state
     device_state.snapshots = jax.tree.map(lambda pool: jnp.full_like(pool, jnp.nan), device_state.snapshots)
     assert hits(llm, [cases[-1], cases[2], cases[-1], cases[-1]]) == [0, 0, SNAPSHOT, SNAPSHOT]
     assert hits(llm, cases[-2:]) == [0, SNAPSHOT]
@@ -79,7 +79,7 @@ def test_sleep_and_new_weights_drop_the_snapshots_and_a_bad_token_spoils_no_othe
     llm, cases = make_llm(model), reference.load(model)[-1:]
     assert_matches(llm, cases)
     llm.sleep()
-    assert llm._runner.device_state.snapshots == {}
+    assert llm.engine.runner.device_state.snapshots == {}
     llm.wake_up()
     assert hits(llm, cases) == [0]
     bad = unused_token(cases)
@@ -126,7 +126,7 @@ def copy_sizes(plan, compile_program):
 
 @pytest.mark.parametrize("dtype", mostly_slow(["float32", "bfloat16"], ["bfloat16"]))
 def test_no_pool_is_copied(make_llm, dtype):
-    plan = make_llm("qwen3.5", dtype=dtype, max_num_seqs=32)._runner.plan
+    plan = make_llm("qwen3.5", dtype=dtype, max_num_seqs=32).engine.runner.plan
     for temp_slots, copied_bytes in copy_sizes(plan, lambda program, *arrays: program.lower(*arrays).compile()):
         assert temp_slots < 1.5
         assert copied_bytes == 0
@@ -145,6 +145,6 @@ def test_a_copy_needs_no_work_space_on_an_h100(name):
 
 
 def test_where_memory_limits_the_slots_some_become_snapshots(make_llm):
-    slot_bytes = total_bytes(make_llm("mamba2")._runner.plan.cache.states) // 4
-    limits = make_llm("mamba2", max_num_seqs=None, kv_cache_memory_bytes=8 * slot_bytes)._runner.limits
+    slot_bytes = total_bytes(make_llm("mamba2").engine.runner.plan.cache.states) // 4
+    limits = make_llm("mamba2", max_num_seqs=None, kv_cache_memory_bytes=8 * slot_bytes).engine.runner.limits
     assert (limits.max_num_seqs, limits.num_snapshots) == (6, 2)

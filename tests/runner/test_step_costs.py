@@ -62,7 +62,7 @@ def programs_of_a_step(plan):
 @pytest.mark.parametrize("drafts", [None, "ngram", "draft_model"])
 def test_every_program_computes_the_same_at_any_size(make_llm, checkpoints, drafts):
     settings = {"ngram": {"method": "ngram", **DRAFTS}, "draft_model": {"model": checkpoints["llama"], **DRAFTS}}
-    plan = make_llm(speculative_config=settings.get(drafts))._runner.plan
+    plan = make_llm(speculative_config=settings.get(drafts)).engine.runner.plan
     small, large = (
         [(one[0].name, cost(sized, *one)) for one in programs_of_a_step(sized)]
         for sized in (resized(plan, SMALL), resized(plan, LARGE))
@@ -80,13 +80,13 @@ def test_a_program_that_reads_whole_histories_would_be_seen(llm, read):
     def wasteful(spec, *, state):
         return read(state.token_ids)
 
-    small, large = (resized(llm._runner.plan, size) for size in (SMALL, LARGE))
+    small, large = (resized(llm.engine.runner.plan, size) for size in (SMALL, LARGE))
     assert cost(large, wasteful, (), [large.state]) > 10 * cost(small, wasteful, (), [small.state])
 
 
 def test_the_compiler_copies_neither_the_histories_nor_the_counts(make_llm):
     options = {"speculative_config": {"method": "ngram", **DRAFTS}, "max_num_seqs": 256, "token_buckets": [1024]}
-    plan = resized(make_llm(**options)._runner.plan, LARGE)
+    plan = resized(make_llm(**options).engine.runner.plan, LARGE)
     [calls] = plan.proposer.calls([ScheduledBatch(slots=[0], query_lens=[4], num_decode_rows=1)], None)
     for key in sampler_keys(plan.spec, 1)[-1], next(calls).key:
         function, *shapes = jitted_with_shapes(plan, key)
@@ -96,7 +96,7 @@ def test_the_compiler_copies_neither_the_histories_nor_the_counts(make_llm):
 
 
 def test_a_lookup_has_a_tile_for_every_token_and_was_warmed_up(make_llm):
-    plan = resized(make_llm(speculative_config={"method": "ngram", **DRAFTS})._runner.plan, LARGE)
+    plan = resized(make_llm(speculative_config={"method": "ngram", **DRAFTS}).engine.runner.plan, LARGE)
     warmed = all_programs(plan)
     for lengths in itertools.product([1, 128, 129, 1025, 4097, LARGE], repeat=4):
         batch = ScheduledBatch(slots=range(4), num_decode_rows=4, max_history_tokens=sum(lengths))

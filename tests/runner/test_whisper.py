@@ -8,7 +8,7 @@ import transformers
 from safetensors.numpy import load_file
 
 from jax_runner import LLM, BeamSearchParams, SamplingParams
-from jax_runner.engine.inputs.audio import AudioReader
+from jax_runner.engine.inputs.audio import AudioInputs
 from jax_runner.models.checkpoint.generation import sampling_defaults
 from jax_runner.runner.model_runner import ModelRunner
 from tests import reference
@@ -181,13 +181,13 @@ def test_the_defaults_let_the_model_name_its_task_and_never_end_at_once(end):
 def test_features_are_those_of_the_whole_window(num_samples):
     extractor = transformers.WhisperFeatureExtractor(chunk_length=1)
     samples = np.random.RandomState(0).uniform(-1, 1, num_samples).astype(np.float32)
-    frames = AudioReader(extractor, None).read("it", (samples, SAMPLE_RATE)).frames
+    frames = AudioInputs(extractor, None).read("it", (samples, SAMPLE_RATE)).frames
     [expected] = extractor(samples, sampling_rate=SAMPLE_RATE)["input_features"]
     np.testing.assert_allclose(np.pad(frames, [(0, 100 - len(frames)), (0, 0)], "edge"), expected.T, rtol=0, atol=1e-6)
 
 
 def test_another_sample_rate_is_converted_or_refused(monkeypatch):
-    reader = AudioReader(transformers.WhisperFeatureExtractor(chunk_length=1), None)
+    reader = AudioInputs(transformers.WhisperFeatureExtractor(chunk_length=1), None)
     audio = clip(0, sample_rate=44_100), 44_100
     with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"rate 44100.*pip install soxr"):
         patch.setitem(sys.modules, "soxr", None)

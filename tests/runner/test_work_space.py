@@ -75,12 +75,14 @@ def count_with(plan, temp_bytes_of):
 
 @pytest.mark.parametrize("large", ["sample_tokens(1,", "run_model(decode:1)", "prompt_logprobs(1)"])
 def test_a_program_of_one_row_may_need_the_most(make_llm, large):
-    plan = make_llm(token_buckets=[1, 32])._runner.plan
+    plan = make_llm(token_buckets=[1, 32]).engine.runner.plan
     assert GIB < count_with(plan, lambda name: GIB if name.startswith(large) else 0) < 1.1 * GIB
 
 
 def test_two_steps_of_every_layers_states_have_room(make_llm):
-    plan = make_llm(hf_overrides={"num_hidden_layers": 16}, load_format="dummy", token_buckets=[64, 256])._runner.plan
+    plan = make_llm(
+        hf_overrides={"num_hidden_layers": 16}, load_format="dummy", token_buckets=[64, 256]
+    ).engine.runner.plan
     assert plan.dispatcher.most_tapped_tokens(16) == 64
     assert count_with(plan, lambda *program: 0) > 2 * 16 * 64 * plan.config.hidden_size * 4
 

@@ -23,7 +23,7 @@ ENDLESS = {"prompt": "a", "n": 256, "max_tokens": 250, "ignore_eos": True, "logp
 @pytest.fixture
 def lengths(twin, monkeypatch):
     """Gives the most tokens of a request's completions, on a model with a long context. Nothing is run."""
-    served = ServedModel(twin._engine, ServerOptions())
+    served = ServedModel(twin.engine, ServerOptions())
     monkeypatch.setattr(served.input_processor, "max_model_len", CONTEXT)
 
     def read(route, body):

@@ -1,4 +1,4 @@
-"""A pytest plugin that keeps a tenth of the selected cases, so that CI comes to run every slow one over some commits."""
+"""A pytest plugin that keeps a tenth of the selected cases, so that CI runs every slow one over some commits."""
 
 import pytest
 

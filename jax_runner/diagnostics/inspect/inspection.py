@@ -7,23 +7,21 @@ from typing import Any
 
 import jax
 
-from ...attention import AttentionConfig
 from ...attention.kernels.backends import GPUS
-from ...attention.paged.selection import ATTENTION
 from ...config.engine import DEFAULT_UTILIZATION, EngineConfig
 from ...entrypoints.sources import check_vocabularies, checkpoint_shapes, draft_options, with_task
 from ...models import Family, ModelConfig
 from ...models.checkpoint.checkpoint import Checkpoint
 from ...models.family import RawConfig
 from ...models.layers.moe import MoESpec
-from ...models.loading.shapes import has_fp8_cache
+from ...models.loading.planning import has_fp8_cache
 from ...models.matmul import MatmulBackend
 from ...models.quantization.config import read_quantization_config
 from ...models.registry import apply_overrides, resolve_model
 from ...runner.device.startup import has_bfloat16, has_cuda_plugin
 from ...runner.distributed.placement import make_mesh
 from ...runner.forward import run_model
-from ...runner.kernel_backends import untried_backend
+from ...runner.kernel_backends import untried_attention, untried_backend
 from ...runner.memory.sizing import (
     TooLittleMemory,
     block_bytes_of,
@@ -34,7 +32,7 @@ from ...runner.memory.sizing import (
 )
 from ...runner.memory.work_space import total_bytes, working_bytes
 from ...runner.model_states import model_state_for
-from ...runner.plan import RunnerPlan, sketch_plan
+from ...runner.plan import RunnerPlan, unsized_plan
 from ...runner.programs import all_programs, jitted_with_shapes, model_program
 from ...runner.step.program import ProgramKey
 from .absent_gpu import absent_devices
@@ -177,9 +175,6 @@ def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None
     name = options.attention_backend
     capability = GPUS[gpu].capability
 
-    def first_choice(layer: AttentionConfig) -> AttentionConfig:
-        return layer.with_backend(ATTENTION.first_choice(layer, name, capability))
-
     draft_shapes = None
     if (speculation := options.speculation).model is not None:
         checkpoint = Checkpoint(speculation.model, speculation.revision)
@@ -188,10 +183,10 @@ def plan_for(gpu: str, shapes: Any, options: EngineConfig, family: Family | None
         check_vocabularies(config, shapes.config)
         draft_shapes = _shapes(checkpoint, raw_config, draft_family, config, draft_options(options, shapes.config))
     mesh = make_mesh(absent_devices(gpu, options.num_devices), options) if options.num_devices > 1 else None
-    unsized = sketch_plan(
+    unsized = unsized_plan(
         shapes,
         options,
-        first_choice,
+        lambda layer: untried_attention(layer, name, capability),
         "gpu",
         choose_kernels=lambda shape: untried_backend(shape, name, capability),
         family=family,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ...models.loading.layout import Piece, WeightLayout
+from ...models.loading.layout import WeightLayout, WeightSlice
 from ...models.loading.origin import Origin, remember_origin
 from ...models.loading.updates import Update
 from ...models.model import named_weights
@@ -22,14 +22,14 @@ class Coverage:
         self._by_layer: dict[int, set[tuple[tuple[int, ...], tuple[int, ...]]]] = {}
         self._sizes: Counter[int] = Counter()  # by layer
 
-    def add(self, piece: Piece) -> bool:
+    def add(self, weight_slice: WeightSlice) -> bool:
         """Records a written slice, and returns whether the weight is now whole."""
-        layer = piece.start[0]
+        layer = weight_slice.start[0]
         written = self._by_layer.setdefault(layer, set())
-        if (piece.start, piece.shape) not in written:
-            written.add((piece.start, piece.shape))
-            self._sizes[layer] += math.prod(piece.shape)
-            if len(piece.shape) < len(self._shape):
+        if (weight_slice.start, weight_slice.shape) not in written:
+            written.add((weight_slice.start, weight_slice.shape))
+            self._sizes[layer] += math.prod(weight_slice.shape)
+            if len(weight_slice.shape) < len(self._shape):
                 self._sizes[layer] = min(self._sizes[layer], math.prod(self._shape[1:]))
         return self._sizes.total() >= math.prod(self._shape)
 
@@ -37,7 +37,7 @@ class Coverage:
 class _Unwritten(NamedTuple):
     """What an update has yet to write of a weight."""
 
-    pieces: set[Piece | None]  # None stands for the whole weight
+    slices: set[WeightSlice | None]  # None stands for the whole weight
     rewritten: Coverage  # by later updates, which may slice the weight differently
 
 
@@ -100,8 +100,8 @@ class WeightStore:
     def check_update(self, updates: Sequence[Update]) -> None:
         covered: dict[int, int] = {}
         for update in updates:
-            for leaf, piece in update.targets(self.layout):
-                covered[leaf] = covered.get(leaf, 0) + math.prod((piece or self._shapes[leaf]).shape)
+            for leaf, weight_slice in update.targets(self.layout):
+                covered[leaf] = covered.get(leaf, 0) + math.prod((weight_slice or self._shapes[leaf]).shape)
         for leaf, count in covered.items():
             if self._is_lost(leaf) and count < self._shapes[leaf].size:
                 raise ValueError(f"{self._paths[leaf]} was donated away, so an update must give all of it or none")
@@ -114,8 +114,12 @@ class WeightStore:
             if index == 0:
                 self._expect(targets)
             self._write(*write)
-        for leaf, piece in targets:
-            if piece is not None and leaf in self._unwritten and self._unwritten[leaf].rewritten.add(piece):
+        for leaf, weight_slice in targets:
+            if (
+                weight_slice is not None
+                and leaf in self._unwritten
+                and self._unwritten[leaf].rewritten.add(weight_slice)
+            ):
                 del self._unwritten[leaf]
         self._model = None
         self.origin = origin
@@ -149,13 +153,15 @@ class WeightStore:
         self._unwritten = {}
         self._model = None
 
-    def _expect(self, targets: Sequence[tuple[int, Piece | None]]) -> None:
+    def _expect(self, targets: Sequence[tuple[int, WeightSlice | None]]) -> None:
         self._model = None
-        for leaf, piece in targets:
-            self._unwritten.setdefault(leaf, _Unwritten(set(), Coverage(self._shapes[leaf].shape))).pieces.add(piece)
+        for leaf, weight_slice in targets:
+            self._unwritten.setdefault(leaf, _Unwritten(set(), Coverage(self._shapes[leaf].shape))).slices.add(
+                weight_slice
+            )
 
-    def _write(self, leaf: int, tensor: Any, piece: Piece | None) -> None:
-        if piece is None:
+    def _write(self, leaf: int, tensor: Any, weight_slice: WeightSlice | None) -> None:
+        if weight_slice is None:
             self.leaves[leaf] = self.layout.stored(leaf, tensor)
             self._shared.add(leaf)
             self._awaited.pop(leaf, None)
@@ -166,14 +172,14 @@ class WeightStore:
         elif leaf in self._shared:
             self.leaves[leaf] = jax.device_put(self.leaves[leaf], self._shardings[leaf], may_alias=False)
         self._shared.add(leaf)  # if the write is cut short, `check` finds the donated weight
-        self.leaves[leaf] = self.layout.place(self.leaves[leaf], tensor, piece)
+        self.leaves[leaf] = self.layout.place(self.leaves[leaf], tensor, weight_slice)
         self.leaves[leaf].block_until_ready()  # keeps tensors from piling up in the device's queue
         self._shared.discard(leaf)
-        if leaf in self._awaited and self._awaited[leaf].add(piece):
+        if leaf in self._awaited and self._awaited[leaf].add(weight_slice):
             del self._awaited[leaf]
         if leaf in self._unwritten:
-            self._unwritten[leaf].pieces.discard(piece)
-            if not self._unwritten[leaf].pieces:
+            self._unwritten[leaf].slices.discard(weight_slice)
+            if not self._unwritten[leaf].slices:
                 del self._unwritten[leaf]
 
     def _is_lost(self, leaf: int) -> bool:

@@ -13,7 +13,7 @@ from ...config.engine import EngineConfig
 from ...engine.records import Admission, Limits
 from ...models.context import Context
 from ...models.layers.pooler import pool_states
-from ...models.loading.shapes import has_fp8_cache
+from ...models.loading.planning import has_fp8_cache
 from ..step.cache_groups import Cache
 from ..step.contexts import BidirectionalContext
 from ..step.model_outputs import LastHiddenStates

@@ -5,7 +5,7 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from ...engine.inputs.chat_template_file import load_chat_template
+from ...engine.inputs.chat_template import load_chat_template
 from ...engine.inputs.prompt_reader import TokenizedPrompt
 from ...engine.outputs.vocabulary import Vocabulary
 from ...engine.params import LoRARequest, SamplingParams
@@ -93,7 +93,7 @@ class ServedModel:
         return self.tokenizer
 
     def _read_adapter(self, adapter: LoRARequest) -> None:
-        self.input_processor.make_readers([TokenizedPrompt(None, [0])], [None], adapter)
+        self.input_processor.make_prefill_only([TokenizedPrompt(None, [0])], [None], adapter)
 
     def _read_sampling_defaults(self) -> dict[str, Any]:
         from ...models.checkpoint.generation import sampling_defaults  # imports JAX, which `--help` shouldn't wait for

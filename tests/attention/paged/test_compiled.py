@@ -13,7 +13,6 @@ from tests.attention.paged.compiling import (
     suite_kernels,
 )
 from tests.support.compiling import needs_plugin
-from tests.support.helpers import mostly_slow
 
 pytestmark = needs_plugin
 OTHERS = [name for name in SERVED if name != "Llama-8B"]
@@ -33,17 +32,19 @@ def faults(reports):
     ]
 
 
-@pytest.mark.parametrize(
-    ("gpu", "backend"),
-    [
-        pytest.param("h100", "mosaic", marks=pytest.mark.oldest),
-        pytest.param("a100", "triton", marks=pytest.mark.oldest),
-        pytest.param("h100", "triton", marks=pytest.mark.slow),
-        pytest.param("a6000", "triton", marks=pytest.mark.slow),
-        pytest.param("b200", "triton", marks=pytest.mark.slow),
-    ],
-)
-@pytest.mark.parametrize("part", mostly_slow(range(len(PARTS)), quick=[0]))
+# Triton's source is the same on every card. An A100 compiles every part, and the other cards take turns.
+TARGETS = [
+    pytest.param(gpu, backend, part, marks=[pytest.mark.oldest] + [pytest.mark.slow] * (part > 0))
+    for gpu, backend in [("h100", "mosaic"), ("a100", "triton")]
+    for part in range(len(PARTS))
+] + [
+    pytest.param(gpu, "triton", part, marks=pytest.mark.slow)
+    for turn, gpu in enumerate(["h100", "a6000", "b200"])
+    for part in [0, *range(1 + turn, len(PARTS), 3)]
+]
+
+
+@pytest.mark.parametrize(("gpu", "backend", "part"), TARGETS)
 def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, backend, part):
     names = PARTS[part]
     reports = compiled(served_kernels, gpu, backend, names)

@@ -19,7 +19,7 @@ from jax_runner.attention.recurrent.samples import (
     tolerance_for,
 )
 from jax_runner.attention.recurrent.suite import PUBLISHED_SHAPES, TINY_SHAPE
-from jax_runner.diagnostics.check.measuring import capability
+from jax_runner.diagnostics.check.parts.measuring import capability
 
 slow = pytest.mark.slow
 SHAPES = {"delta": TINY_SHAPE, "mamba": TINY_SHAPE._replace(has_delta_rule=False, num_heads=6, value_dim=36)}

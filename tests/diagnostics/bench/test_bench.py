@@ -34,9 +34,9 @@ def test_mixed_lengths_and_arrivals_have_their_stated_ranges():
 def test_the_figures_of_a_known_run(llm, monkeypatch):
     """By a clock that ticks one second a step."""
     start = llm.stats().num_steps
-    monkeypatch.setattr(bench.time, "perf_counter", lambda: float(llm._core._stats.num_steps - start))
-    llm._core._async_scheduling = False
-    result = bench.measure(llm._engine, [Job([5] * 40, 3, 0.0), Job([6] * 4, 2, 1.0)], {"temperature": 0})
+    monkeypatch.setattr(bench.time, "perf_counter", lambda: float(llm.engine.core._stats.num_steps - start))
+    llm.engine.core._async_scheduling = False
+    result = bench.measure(llm.engine, [Job([5] * 40, 3, 0.0), Job([6] * 4, 2, 1.0)], {"temperature": 0})
     # The steps hold 32, 8 + 4, 1 + 1 and 1 tokens, each in a bucket of 32.
     expected = {
         "num_steps": 4,

@@ -199,7 +199,9 @@ VARIANTS = {
     "odd sizes on two GPUs": ("Mamba-2-130M", {}, TWO_GPUS),
     "delta nets on two GPUs": ("Qwen3-Next-80B-A3B", {}, TWO_GPUS),
 }
-CASES = {model: (model, {}, []) for model in FEW_LAYERS} | VARIANTS
+# test_inspect.py looks for copies in these models whole, or a variant above has the same layers.
+COVERED = "Granite-4.0-H-Micro", "Qwen3.5-35B-A3B", "Gemma-4-26B-A4B", "Llama-3.1-8B", "Qwen2.5-7B", "Mamba-2-130M"
+CASES = {model: (model, {}, []) for model in FEW_LAYERS if model not in COVERED} | VARIANTS
 
 
 def test_the_cases_cover_every_family():

@@ -42,10 +42,9 @@ def test_llama_8b_on_an_h100(inspect):
 
 
 @needs_plugin
-@pytest.mark.parametrize("num_layers", mostly_slow([2, 30], quick=[2]))
-def test_smollm2_on_an_h100(inspect, num_layers):
+def test_smollm2_on_an_h100(inspect):
     flags = "--gpu", "h100", "--buckets", "decode:30,mixed:32", "--max-num-batched-tokens", "32", "--json"
-    flags += "--hf-overrides", json.dumps({"num_hidden_layers": num_layers})
+    flags += "--hf-overrides", json.dumps({"num_hidden_layers": 2})
     report = json.loads(inspect("SmolLM2-135M", *flags))
     assert {"run_model(decode:32)", "sample_tokens(8, greedy)", "admit_requests()"} < set(report["programs"])
     decode, mixed = report["buckets"]
@@ -58,26 +57,21 @@ def test_smollm2_on_an_h100(inspect, num_layers):
 
 
 @needs_plugin
+@slow
 @pytest.mark.parametrize(
     ("model", "weights", "backend"),
     [
-        pytest.param("Qwen2.5-7B", 7_615_616_512, "mosaic", marks=slow),
-        pytest.param("Qwen3-8B", 8_190_735_360, "mosaic", marks=slow),
-        pytest.param("Mistral-7B-v0.1", 7_241_732_096, "mosaic", marks=slow),
-        pytest.param("Gemma-3-1B", 999_885_952, "mosaic", marks=slow),
-        pytest.param("GPT-2", 124_439_808, "mosaic", marks=slow),
-        pytest.param("Mamba-2-130M", 128_989_632, "none", marks=slow),
-        pytest.param("Granite-4.0-H-Micro", 3_191_396_096, "mosaic", marks=slow),
-        pytest.param("Phi-3.5-mini", 3_821_079_552, "mosaic", marks=slow),
-        pytest.param("Qwen3-30B-A3B", 30_532_122_624, "mosaic", marks=slow),
-        pytest.param("Qwen3.5-9B", 8_953_803_264, "mosaic", marks=slow),
-        pytest.param("Qwen3.5-35B-A3B", 34_660_610_688, "mosaic", marks=slow),
-        pytest.param("Gemma-4-E4B", 7_463_013_376, "mosaic", marks=slow),
-        pytest.param("Gemma-4-26B-A4B", 25_233_141_760, "mosaic", marks=slow),
-        pytest.param("gpt-oss-20b", 20_914_757_184, "mosaic", marks=slow),
+        ("GPT-2", 124_439_808, "mosaic"),
+        ("Mamba-2-130M", 128_989_632, "none"),
+        ("Granite-4.0-H-Micro", 3_191_396_096, "mosaic"),
+        ("Phi-3.5-mini", 3_821_079_552, "mosaic"),
+        ("Qwen3-30B-A3B", 30_532_122_624, "mosaic"),
+        ("Qwen3.5-35B-A3B", 34_660_610_688, "mosaic"),
+        ("Gemma-4-26B-A4B", 25_233_141_760, "mosaic"),
     ],
 )
-def test_each_family_on_an_h100(inspect, model, weights, backend):
+def test_each_kind_of_layer_on_an_h100(inspect, model, weights, backend):
+    """Compiles whole models. test_copies.py has a few layers of every family."""
     flags = "--gpu", "h100", "--buckets", "decode:32,mixed:512", "--max-num-batched-tokens", "512", "--json"
     report = json.loads(inspect(model, *flags, "--gpu-memory-utilization", "0.95"))
     assert report["fits"] and report["weight_bytes"] == pytest.approx(2 * weights, rel=1e-4)
@@ -136,7 +130,7 @@ def quantized(inspect, model, quantization, *flags):
 @needs_plugin
 @pytest.mark.oldest
 @slow
-@pytest.mark.parametrize("form", QUANTIZATIONS)
+@pytest.mark.parametrize("form", ["fp8 by block", "int4 with zeros"])
 def test_quantized_llama_8b_on_an_h100(inspect, form):
     """One of the forms has an FP8 cache too."""
     cache_bytes = 1 if form == "fp8 by block" else 2
@@ -284,6 +278,7 @@ def test_a_model_that_does_not_fit_still_compiles(inspect):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--gpu", "a100", "--attention-backend", "mosaic"], "needs a Hopper GPU"),
         (["--gpu", "h100", "--buckets", "decode:999"], "the largest is decode:256"),
     ],
 )

@@ -24,7 +24,7 @@ RESIZED = "vocabulary was resized.*resize_token_embeddings"
 
 @pytest.fixture(scope="module")
 def engines(make_llm):
-    return {name: make_llm(name, enable_lora=True)._engine for name in ("llama", "gemma3", "qwen3")}
+    return {name: make_llm(name, enable_lora=True).engine for name in ("llama", "gemma3", "qwen3")}
 
 
 @pytest.fixture

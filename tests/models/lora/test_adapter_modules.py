@@ -83,7 +83,7 @@ def test_only_an_adapter_with_its_own_head_takes_memory_or_another_product(make_
         parts = jax.tree.leaves([list(one.values()) for own in tables._parts.values() for one in own.values()])
         return launched.count("sample_tokens"), len(parts)
 
-    tables = llm._runner.device_state.lora_tables
+    tables = llm.engine.runner.device_state.lora_tables
     assert samplers_and_tables("outer-lora", "lora-qv", "llama") == (1, 0)  # the first has copies of both
     assert samplers_and_tables("saved", "saved") == (1, 2)
     assert samplers_and_tables("saved", "saved-head", "llama") == (3, 3)
@@ -100,7 +100,7 @@ def test_after_an_update_an_adapter_keeps_what_it_saved_and_follows_the_rest(mak
     [changed] = llm.generate([case["prompt"]], greedy(), use_tqdm=False, lora_request=loras["tokens"])
     assert changed.outputs[0].token_ids != case["tokens"]
     llm.sleep(level=2)
-    assert not llm._runner.device_state.lora_tables._parts
+    assert not llm.engine.runner.device_state.lora_tables._parts
     llm.update_weights(checkpoints["llama"])
     llm.wake_up()
     assert_all_match(llm, loras, ["tokens", "saved", "llama"])
@@ -168,7 +168,7 @@ def test_other_schedules(make_llm, loras, options):
 )
 def test_a_gpu_sets_a_share_of_its_spare_memory_aside_for_tables(make_llm, spare_tables, options, num_owners, each):
     arguments = {"enable_lora": True, "max_loras": 8}
-    sketch = make_llm(load_format="dummy", hf_overrides={"vocab_size": 4000}, **arguments)._runner.plan
+    sketch = make_llm(load_format="dummy", hf_overrides={"vocab_size": 4000}, **arguments).engine.runner.plan
     table_bytes = 4000 * 64 * 4
     available = total_bytes((sketch.weights, sketch.lora, sketch.state)) + spare_tables * table_bytes
     plan = fit_to_bytes(sketch, EngineConfig(**arguments, **options), available)
@@ -179,7 +179,7 @@ def test_a_gpu_sets_a_share_of_its_spare_memory_aside_for_tables(make_llm, spare
 
 def test_an_adapter_is_refused_only_if_its_own_tables_have_no_room(make_llm, loras, checkpoints):
     def library(model, num_tables):
-        engine = make_llm(model, **LORA)._engine
+        engine = make_llm(model, **LORA).engine
         layout = engine.runner.plan.lora_layout.with_room_for(num_tables)
         return AdapterLibrary(layout, engine.family, 2, lambda: [checkpoints[model] / "model.safetensors"])
 

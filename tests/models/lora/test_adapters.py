@@ -65,7 +65,7 @@ def test_an_adapter_beside_the_weights_is_refused_unless_requests_can_name_it(ma
 
 def test_no_token_gets_its_own_copy_of_an_adapter(make_llm):
     def work_space(**options):
-        plan = make_llm(token_buckets=[512], **options)._runner.plan
+        plan = make_llm(token_buckets=[512], **options).engine.runner.plan
         bucket = plan.dispatcher.buckets[-1]
         lowered = jitted(run_model, plan.spec, bucket).lower(*plan.model_arguments(bucket))
         return lowered.compile().memory_analysis().temp_size_in_bytes, plan

@@ -91,7 +91,7 @@ def test_a_quantized_target_with_a_quantized_draft(make, quantized, name, draft)
 @pytest.mark.parametrize("name", ["fp8-block", "awq", "mxfp4"])
 def test_the_interpreted_triton_kernels_in_an_engine(make, name):
     llm = make(name, attention_backend="triton")
-    assert {backend.name for _, backend in llm._runner.plan.spec.backends} == {"triton"}
+    assert {backend.name for _, backend in llm.engine.runner.plan.spec.backends} == {"triton"}
     assert_matches(llm, reference.load_quantized(name)[:2])
 
 
@@ -133,7 +133,7 @@ def test_the_models_own_type_turns_a_calibrated_cache_off(make_llm, calibrated, 
 @slow
 def test_a_draft_model_shares_the_caches_type(make_llm, calibrated):
     llm = make_llm(calibrated(), speculative_config={"model": calibrated(), "num_speculative_tokens": 2})
-    assert llm._runner.plan.cache.draft_pages["keys"].dtype.itemsize == 1
+    assert llm.engine.runner.plan.cache.draft_pages["keys"].dtype.itemsize == 1
     assert_matches(llm, reference.load_quantized("llama-calibrated-cache"))
     assert llm.stats().num_accepted_tokens > 0
 

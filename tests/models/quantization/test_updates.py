@@ -34,7 +34,7 @@ def test_an_update_takes_wider_weights_and_compiles_nothing_after_warmup(make_ll
     if form != "checkpoint names":
         weights = nnx.state(make_llm(model, quantization="fp8" if form == "quantized state" else None).model)
     if model == "llama":  # the part of `warmup` that is about updates
-        compile_updates(llm._runner.device_state.weights.layout, llm._engine.family)
+        compile_updates(llm.engine.runner.device_state.weights.layout, llm.engine.family)
     compilations.clear()
     llm.update_weights(weights)
     assert compilations == [] or model != "llama"

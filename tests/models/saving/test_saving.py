@@ -441,7 +441,7 @@ def test_level_2_keeps_a_draft_model_and_the_caches_scales(make_llm, checkpoints
     llm = make_llm(tiny_quantized.write_calibrated(tmp_path, "llama"), speculative_config=drafts)
     before = generate(llm, "text")
     llm.sleep(level=2)
-    assert all(isinstance(leaf, np.ndarray) for leaf in llm._runner.device_state.draft_weights)
+    assert all(isinstance(leaf, np.ndarray) for leaf in llm.engine.runner.device_state.draft_weights)
     llm.update_weights(TENSORS)
     llm.wake_up()
     assert generate(llm, "text") == before

@@ -9,8 +9,7 @@ from jax_runner.diagnostics.inspect.absent_gpu import compile_for
 from jax_runner.diagnostics.inspect.cards import CARDS, COMPILING_ONLY
 from jax_runner.diagnostics.shapes import QUANTIZATIONS
 from jax_runner.models import add_lora
-from jax_runner.models.loading.shapes import with_quantization
-from jax_runner.models.loading.weights import abstract_model
+from jax_runner.models.loading.weights import plan_model
 from jax_runner.models.quantization.config import read_quantization_config
 from jax_runner.models.registry import resolve_model
 from jax_runner.utils.isolation import isolated
@@ -24,9 +23,7 @@ GIB = 1 << 30
 
 def shapes_of(fields, dtype):
     family, config = resolve_model(fields, dtype, on_gpu=False)
-    return with_quantization(
-        abstract_model(config, family), family, read_quantization_config(fields), None, None, "auto"
-    )
+    return plan_model(config, family, read_quantization_config(fields))
 
 
 def gradient_bytes(model, length):

@@ -211,7 +211,7 @@ def test_sleep_frees_the_cache_and_loses_no_request(make_llm, model):
     llm.llm_engine.add_request("running", cases[4]["prompt"], greedy())
     for _ in range(5):
         llm.llm_engine.step()
-    cache_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(llm._runner.device_state.buffers))
+    cache_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(llm.engine.runner.device_state.buffers))
     awake = sum(array.nbytes for array in jax.live_arrays())
     llm.sleep()
     llm.sleep()

@@ -11,7 +11,7 @@ from ....attention.paged.config import configure
 from ....config.engine import EngineConfig
 from ....models.loading.weights import abstract_model
 from ....models.registry import resolve_model
-from ....runner.plan import RunnerPlan, sketch_plan
+from ....runner.plan import RunnerPlan, unsized_plan
 from ...shapes import SHAPES
 
 
@@ -113,7 +113,7 @@ def _default_plan(capability: str | None) -> RunnerPlan:
     """Returns a default engine's plan. On a CPU it is that of an interpreted backend, whose limits are small."""
     family, config = resolve_model(SHAPES["Llama-3.1-8B" if capability else "tiny"], "bfloat16", on_gpu=True)
     backend = "xla" if capability else "triton"
-    return sketch_plan(
+    return unsized_plan(
         abstract_model(config, family),
         EngineConfig(),
         lambda layer: configure(layer, backend, capability),
