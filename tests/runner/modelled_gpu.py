@@ -20,6 +20,7 @@ from jax_runner import LLM
 from jax_runner.diagnostics.inspect.cards import CARDS
 from jax_runner.entrypoints import assembly
 from jax_runner.models.loading import layout, weights
+from jax_runner.runner import kernel_backends
 from jax_runner.runner.device import allocator, driver, startup
 from jax_runner.runner.distributed import placement
 from jax_runner.runner.memory import sizing, weight_store
@@ -132,7 +133,7 @@ class ModelledGpu:
         monkeypatch.setattr(driver, "memory", lambda ordinal: driver.CardMemory(self.card.total, self.card.free))
         monkeypatch.setattr(jax, "local_devices", lambda backend: [self])
         monkeypatch.setattr(jax, "default_device", lambda device: contextlib.nullcontext())
-        monkeypatch.setattr(assembly, "select_backend", try_backend)
+        monkeypatch.setattr(kernel_backends, "select_backend", try_backend)
         monkeypatch.setattr(assembly, "_compile_ahead", lambda programs, plan: None)
         monkeypatch.setattr(sizing, "working_bytes", compile_programs)
         monkeypatch.setattr(weights, "abstract_model", _abstract_model)  # only to save time

@@ -14,7 +14,7 @@ from jax_runner.attention.paged import triton
 from jax_runner.attention.paged.backend import get_backend
 from jax_runner.attention.paged.selection import ATTENTION
 from jax_runner.attention.paged.suite import CASES, long_rope
-from jax_runner.entrypoints import assembly
+from jax_runner.runner import kernel_backends
 
 SHAPE = {"num_heads": 1, "num_kv_heads": 1, "head_dim": 64}
 
@@ -201,7 +201,7 @@ def test_an_engine_tries_the_decode_kernel_that_it_will_use(make_llm, monkeypatc
         tried.update(decode_query_lens)
         return select_backend(config, name, device, decode_query_lens=decode_query_lens)
 
-    monkeypatch.setattr(assembly, "select_backend", note)
+    monkeypatch.setattr(kernel_backends, "select_backend", note)
     make_llm(speculative_config=speculative_config).close()
     assert tried == expected
 

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from jax_runner import LLM, AsyncLLM, PoolingParams
 from jax_runner.cli import main
-from jax_runner.entrypoints import assembly
+from jax_runner.runner import kernel_backends
 from tests import reference
 from tests.support import tiny, tiny_encoders
 from tests.support.helpers import generate, greedy, mostly_slow, require_backend
@@ -253,13 +253,13 @@ def test_a_tokenizers_mark_for_no_limit_leaves_the_models_own(make_pooler, own_c
 
 @pytest.mark.parametrize(("model", "tried"), [("bert", {False: {0}}), ("whisper", {True: {1}, False: {0, 1}})])
 def test_the_trial_runs_the_kernels_that_an_encoder_uses(make_llm, own_copy, monkeypatch, model, tried):
-    found, select_backend = {}, assembly.select_backend
+    found, select_backend = {}, kernel_backends.select_backend
 
     def note(layer, *arguments, decode_query_lens, run_trial):
         found[layer.is_causal] = decode_query_lens
         return select_backend(layer, *arguments, decode_query_lens=decode_query_lens)
 
-    monkeypatch.setattr(assembly, "select_backend", note)
+    monkeypatch.setattr(kernel_backends, "select_backend", note)
     make_llm(own_copy(model))
     assert found == tried
 
