@@ -64,12 +64,12 @@ def run_model(
     states = None
     if bucket.kind == "mixed":
         spare_rows = (0, bucket.num_scored_tokens - bucket.num_input_tokens)
-        scores_adapters = lora_indices is not None and model.config.generates
+        head_indices = lora_indices if model.config.generates else None  # only scoring a prompt needs them
         states = AllHiddenStates(
             hidden=jnp.pad(hidden, [spare_rows, (0, 0)]),
             next_token_ids=jnp.pad(inputs.next_token_ids, spare_rows),
             tapped=intermediates.layer_inputs or None,
-            lora_indices=jnp.pad(lora_indices, spare_rows) if scores_adapters else None,
+            lora_indices=None if head_indices is None else jnp.pad(head_indices, spare_rows),
         )
     routed_experts = stack_routed_experts(model.config, intermediates.routed_experts, bucket.num_input_tokens)
     return model_state.cache_after(step, context), state, routed_experts, last, states

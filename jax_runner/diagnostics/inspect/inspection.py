@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -40,8 +40,17 @@ from .cards import CARDS
 from .compiler_report import compile_noting_kernels, report_on
 from .sampler_report import report_on_samplers, sampler_programs
 
-_BUCKET_FIELDS = "kind", "num_input_tokens", "num_attn_tokens", "num_reqs", "backend"
 _WHY_NO_BUCKETS = {"decode": ", since this model only pools", "encoder": "; this model has no encoder"}
+
+
+class _BucketFields(NamedTuple):
+    """The first fields of a bucket's report."""
+
+    kind: str
+    num_input_tokens: int
+    num_attn_tokens: int
+    num_reqs: int
+    backend: str
 
 
 def inspect(
@@ -120,21 +129,16 @@ def _shapes(
     return checkpoint_shapes(config, family, quantization, None, options)
 
 
-def _describe_buckets(plan: RunnerPlan) -> dict[ProgramKey, dict[str, Any]]:
-    """Returns the programs that have buckets, each with the fields that describe its bucket in a report."""
-    buckets = {
-        model_program(one): (
-            one.kind,
-            one.num_input_tokens,
-            one.num_attn_tokens,
-            one.num_reqs,
-            plan.spec.groups.backend,
-        )
-        for one in plan.dispatcher.buckets
-    }
+def _describe_buckets(plan: RunnerPlan) -> dict[ProgramKey, _BucketFields]:
+    """Returns the programs that have buckets, each with the description of its bucket."""
+    buckets = {}
+    for bucket in plan.dispatcher.buckets:
+        sizes = bucket.num_input_tokens, bucket.num_attn_tokens, bucket.num_reqs
+        buckets[model_program(bucket)] = _BucketFields(bucket.kind, *sizes, plan.spec.groups.backend)
     for key, encoder in plan.encoder_buckets.items():
-        buckets[key] = "encoder", encoder.num_input_tokens, encoder.num_input_tokens, encoder.num_reqs, encoder.backend
-    return {key: dict(zip(_BUCKET_FIELDS, fields, strict=True)) for key, fields in buckets.items()}
+        sizes = encoder.num_input_tokens, encoder.num_input_tokens, encoder.num_reqs
+        buckets[key] = _BucketFields("encoder", *sizes, encoder.backend)
+    return buckets
 
 
 def _choose_bucket_programs(plan: RunnerPlan, wanted: Sequence[tuple[str, int]] | None) -> list[ProgramKey]:
@@ -144,7 +148,7 @@ def _choose_bucket_programs(plan: RunnerPlan, wanted: Sequence[tuple[str, int]] 
         return list(buckets)
     keys = []
     for kind, size in sorted(wanted, key=lambda pair: pair[0] == "encoder"):
-        sizes = {key: bucket["num_input_tokens"] for key, bucket in buckets.items() if bucket["kind"] == kind}
+        sizes = {key: bucket.num_input_tokens for key, bucket in buckets.items() if bucket.kind == kind}
         if not sizes:
             raise ValueError(f"no bucket takes {kind}:{size}{_WHY_NO_BUCKETS[kind]}")
         if size > (largest := max(sizes.values())):
@@ -157,9 +161,10 @@ def _report_on_bucket(gpu: str, plan: RunnerPlan, key: ProgramKey) -> dict[str, 
     bucket = _describe_buckets(plan)[key]
     layers = plan.config.layers if key.program is run_model else plan.encoder_buckets[key].layers
     proposal = None
-    if plan.proposer is not None and bucket["kind"] == "decode":
+    if plan.proposer is not None and bucket.kind == "decode":
         proposal = _report(gpu, plan, plan.proposer.dummy_calls(*key.static)[-1].key)
-    return {**bucket, "cache_bytes": total_bytes(plan.cache), **_report(gpu, plan, key, layers), "proposer": proposal}
+    report = _report(gpu, plan, key, layers)
+    return {**bucket._asdict(), "cache_bytes": total_bytes(plan.cache), **report, "proposer": proposal}
 
 
 def _report(gpu: str, plan: RunnerPlan, key: ProgramKey, layers: Sequence[Any] = ()) -> Any:
