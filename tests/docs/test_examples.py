@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import subprocess
 import sys
 
@@ -10,13 +11,16 @@ import pytest
 
 from jax_runner import LLM, cli
 from jax_runner.models import registry
+from tests.cli.test_cli import SMALL
 from tests.docs.pages import PAGES, code_blocks, jax_runner_arguments, shell_lines
+from tests.server.reply_formats import tokenizer_of
 from tests.support import tiny_encoders
 
 # For each name on the Hub, the tiny checkpoint that stands in for it, and the one bucket that other tests give it.
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", 32),
     "openai-community/gpt2": ("llama", 32),
+    "Qwen/Qwen3-0.6B": ("llama-with-tools", 32),
     "sentence-transformers/all-MiniLM-L6-v2": ("bert", 64),
     "cross-encoder/ms-marco-MiniLM-L6-v2": ("bert-reranker", 64),
     "openai/whisper-tiny": ("whisper", 32),
@@ -27,15 +31,22 @@ OPTIONS = {"dtype": "float32", "max_num_seqs": 4, "num_gpu_blocks_override": 64,
 NUM_QUICK_EXAMPLES = {"training.md": 1}
 
 
+@pytest.fixture(scope="module")
+def stand_in_folders(checkpoints, encoders, tmp_path_factory):
+    with_tools = shutil.copytree(checkpoints["llama"], tmp_path_factory.mktemp("with-tools") / "model")
+    tokenizer_of("hermes").save_pretrained(with_tools)
+    return checkpoints | encoders | {"llama-with-tools": with_tools}
+
+
 @pytest.fixture
-def engines(checkpoints, encoders, monkeypatch, tmp_path):
+def engines(stand_in_folders, monkeypatch, tmp_path):
     """Makes `LLM` load the stand-ins, in an empty working folder. Yields the engines that get built."""
     built = []
     initialize = LLM.__init__
 
     def initialize_with_stand_in(self, model, **options):
         name, bucket = STAND_INS[model]
-        initialize(self, (checkpoints | encoders)[name], token_buckets=[bucket], **OPTIONS | options)
+        initialize(self, stand_in_folders[name], token_buckets=[bucket], **OPTIONS | options)
         built.append(self)
 
     monkeypatch.setattr(LLM, "__init__", initialize_with_stand_in)
@@ -124,18 +135,24 @@ def test_the_python_examples_of_a_page_run_in_order(engines, monkeypatch, page, 
     assert all(engine.stats().num_steps > 0 for engine in engines)
 
 
-def test_the_command_line_examples_run(engines, tmp_path):
+def run_command(arguments, folder):
+    """Runs `jax-runner` on the checkpoint in this folder, since the last `--model` wins."""
+    assert cli.main([*arguments, "--model", str(folder), *SMALL]) == 0
+
+
+def test_the_command_line_examples_run(checkpoints, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     for line in shell_lines("command-line.md"):
         if arguments := jax_runner_arguments(line):
-            assert cli.main(arguments) == 0
+            run_command(arguments, checkpoints["llama"])
         else:
             subprocess.run(line, shell=True, check=True)
     results = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
     assert sorted(result["line"] for result in results) == [1, 2]
 
 
-def test_the_example_of_an_openai_batch_file_is_answered(engines, tmp_path, capsys):
+def test_the_example_of_an_openai_batch_file_is_answered(checkpoints, tmp_path, capsys):
     [example] = code_blocks("command-line.md", "json")
     (tmp_path / "requests.jsonl").write_text(example)
-    assert cli.main(["generate", "--model", "openai-community/gpt2", "--input", "requests.jsonl"]) == 0
+    run_command(["generate", "--input", str(tmp_path / "requests.jsonl")], checkpoints["llama"])
     assert json.loads(capsys.readouterr().out)["response"]["status_code"] == 200
