@@ -62,15 +62,19 @@ def test_a_broken_link_is_recognised(link, is_good):
 
 def test_links_resolve():
     paths = [*PAGES.values(), ROOT / "CHANGELOG.md", *ROOT.glob("notebooks/*.ipynb")]
-    assert [(path.name, link) for path in paths for link in LINK.findall(prose(path)) if not resolves(link, path)] == []
+    links = [(path, link) for path in paths for link in LINK.findall(prose(path))]
+    broken = [f"{path}: {link}" for path, link in links if not resolves(link, path)]
+    assert links
+    assert not broken, "\n".join(broken)
 
 
 def test_the_pages_that_the_source_mentions_exist():
     paths = [path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.py") if str(path) != __file__]
     paths += [ROOT / "Makefile", ROOT / "pyproject.toml", ROOT / "CHANGELOG.md", *ROOT.glob("notebooks/*.ipynb")]
-    mentions = [(str(path), link) for path in paths for link in MENTION.findall(path.read_text())]
+    mentions = [(path, link) for path in paths for link in MENTION.findall(path.read_text())]
+    broken = [f"{path}: {link}" for path, link in mentions if not resolves(link, ROOT / "README.md")]
     assert mentions
-    assert [(path, link) for path, link in mentions if not resolves(link, ROOT / "README.md")] == []
+    assert not broken, "\n".join(broken)
 
 
 def test_every_public_name_can_be_found():
