@@ -128,5 +128,5 @@ class EngineWeights:
             export = Export(self._shapes, self._store.origin, family, self._store.plain, given)
             if not export.is_all_given:  # a trainer may have donated the engine's own
                 self._store.check()
-                self._store.move_in()
+                self._store.reload()
             yield export

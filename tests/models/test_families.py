@@ -12,8 +12,9 @@ from jax_runner.models import Family, llama_config, llama_sources, registry
 from jax_runner.models.layers.activations import ACTIVATIONS
 from jax_runner.models.registry import apply_overrides
 from tests import reference
+from tests.docs.pages import code_blocks
 from tests.support import tiny
-from tests.support.helpers import ROOT, assert_matches
+from tests.support.helpers import assert_matches
 
 GEMMA = tiny.CONFIGS["gemma3"]
 
@@ -32,7 +33,7 @@ def test_the_manuals_examples(make_llm, own_registry, tmp_path, index, name):
     folder = tiny.write_checkpoint(tmp_path, tiny.OUTSIDE_CONFIGS[name])
     with pytest.raises(ValueError, match="register_model adds others"):
         make_llm(folder)
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)[index]
+    example = code_blocks("models.md", "python")[1 + index]  # after the page's opening example
     assert index or len(example.splitlines()) < 60  # the second is a whole architecture
     exec(example, {"__name__": "example"})
     model, cases = make_llm(folder).model, reference.load(name)

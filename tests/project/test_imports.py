@@ -88,13 +88,11 @@ MODULES = {name for name, _, _ in SOURCES}
 
 
 def imports_of(tree, package):
-    """The project's own modules, but for those that only annotations need."""
-    for node in ast.iter_child_nodes(tree):
+    """Yields the project's own modules that a module imports, also in functions and for types alone."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.level:
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{base}.{one.name}" if f"{base}.{one.name}" in MODULES else base for one in node.names)
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            yield from imports_of(node, package)
 
 
 def goes_the_wrong_way(importer, imported):

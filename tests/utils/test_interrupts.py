@@ -101,8 +101,8 @@ def test_warming_up_stops_after_the_program_at_hand(llm, monkeypatch):
 
 
 def test_waking_up_is_finished_first(llm, monkeypatch):
-    real = DeviceState._move_in
-    monkeypatch.setattr(DeviceState, "_move_in", lambda state: (ctrl_c(), real(state))[1])
+    real = DeviceState._allocate
+    monkeypatch.setattr(DeviceState, "_allocate", lambda state: (ctrl_c(), real(state))[1])
     llm.sleep()
     with pytest.raises(KeyboardInterrupt):
         llm.wake_up()

@@ -118,7 +118,7 @@ class DeviceState:
             with compiler_threads.paused() if in_one_block else contextlib.nullcontext():
                 for device in self.devices:
                     make_room(device, needed, self, in_one_block)
-                if self._move_in():
+                if self._allocate():
                     self.is_evicted = False
                     return
             if offloaded:
@@ -156,12 +156,12 @@ class DeviceState:
         self.processor_tables = None
         self.allow_all_masks = {}
 
-    def _move_in(self) -> bool:
+    def _allocate(self) -> bool:
         """Puts the weights and empty buffers on the devices. Returns False if the allocator has no room."""
         try:
             with engine_jax_config():
                 for store in self._stores:
-                    store.move_in()
+                    store.reload()
                 shapes = self._plan.cache
                 cache = self._placement.empty(shapes._replace(draft_pages=None), BY_DEVICE)
                 # After a prefix hit, a draft model may read a position that only its target has written.

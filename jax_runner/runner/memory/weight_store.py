@@ -67,7 +67,7 @@ class WeightStore:
         """Returns the model. It is the same object until the next update, so training in place isn't lost."""
         if self._model is None:
             self.check()
-            self.move_in()
+            self.reload()
             self._shared = set(range(len(self.leaves)))
             plain = list(map(self.plain, range(len(self.leaves))))
             model = jax.tree.unflatten(jax.tree.structure(self.layout.shapes), plain)
@@ -108,7 +108,7 @@ class WeightStore:
 
     def update(self, updates: Sequence[Update], origin: Origin | None) -> None:
         """Writes the updates. After a failure part of the way, `check` raises until the rest has been written."""
-        self.move_in()
+        self.reload()
         targets = [target for update in updates for target in update.targets(self.layout)]
         for index, write in enumerate(one for update in updates for one in update.by_leaf(self.layout)):
             if index == 0:
@@ -140,7 +140,7 @@ class WeightStore:
             leaf if leaf is None or at in self._shared else np.array(leaf) for at, leaf in enumerate(self.leaves)
         ]
 
-    def move_in(self) -> None:
+    def reload(self) -> None:
         self.leaves = [
             jax.device_put(leaf, sharding) if isinstance(leaf, np.ndarray) else leaf
             for leaf, sharding in zip(self.leaves, self._shardings, strict=False)
