@@ -1,7 +1,6 @@
 """Decoders whose layers differ, and a kind of layer from outside the package, against a decoder in float64 NumPy."""
 
 import dataclasses
-import re
 
 import jax
 import numpy as np
@@ -20,7 +19,8 @@ from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.model import named_weights
 from jax_runner.models.stacks import DecoderLayer, build_options
 from jax_runner.runner.step.cache_groups import CacheGroups
-from tests.support.helpers import ROOT, TOLERANCE, assert_idle, generate, greedy
+from tests.docs.pages import code_blocks
+from tests.support.helpers import TOLERANCE, assert_idle, generate, greedy
 
 HIDDEN, VOCAB, WINDOW = 32, 50, 21
 PROMPTS = [np.random.default_rng(length).integers(VOCAB, size=length).tolist() for length in (3, 45, 17, 60)]
@@ -166,7 +166,7 @@ def test_feed_forwards_must_match_the_layers():
 
 def test_the_manuals_new_kind_of_layer_runs_on_a_mesh(make_llm):
     require_devices(2)
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    example = code_blocks("architecture.md", "python")[-1]
     exec(example, scope := {"__name__": __name__})
     conv = scope["ShortConvSpec"](channels=24, kernel_size=3, dtype="float32")
     model = make_model(make_config([conv, conv, WIDE], [16] * 3))
