@@ -1,4 +1,8 @@
-"""Hashes everything that a compiled program depends on, so that it can be found again without tracing it."""
+"""Hashes what a compiled program depends on, so that it can be found again without tracing it.
+
+This package's code is hashed from its files, and the libraries' by their versions. So a function that is patched at run
+time changes no hash, and whoever patches one must turn the cache off.
+"""
 
 import dataclasses
 import enum
@@ -33,7 +37,7 @@ class UnknownCode(Exception):
 
 
 def fingerprint(value: Any) -> str:
-    """Returns a hash that is the same in every process. It raises `UnknownCode` rather than overlook anything."""
+    """Returns a hash that is the same in every process. It raises `UnknownCode` for a value that it can't cover."""
     return hashlib.sha256(_describe(value).encode()).hexdigest()
 
 

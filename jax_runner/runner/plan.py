@@ -51,8 +51,11 @@ _GPU = _Defaults(
     max_num_seqs=256,
     max_num_batched_tokens=8192,
     sizes=DefaultSizes(
-        decode_tokens=(8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024),  # XLA pads smaller products anyway
-        mixed_tokens=(128, 256, 384, 512, 768, 1024),  # a smaller step only waits for the weights
+        # XLA would pad a product of fewer than 8 rows, at two more launches each.
+        decode_tokens=(8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024),
+        # A step of under 128 tokens is bound by reading the weights, so a smaller bucket would be no faster. Five more
+        # sizes would only lower the padding of `bench`'s mixed workload from 4.1% to 3.9%.
+        mixed_tokens=(128, 256, 384, 512, 768, 1024),
         sampler_rows=(8, 64),
     ),
     step_overhead=256,
@@ -69,7 +72,7 @@ _CPU = _Defaults(
 )
 _INTERPRETED = _CPU._replace(max_num_seqs=4, max_num_batched_tokens=64)
 _UNLIMITED_MODELS_LEN = 1 << 15  # the default max_model_len of a model whose positions have no limit
-_FEWEST_SCANNED = 8  # layers
+_FEWEST_SCANNED = 8  # equal layers in a row, below which a scan isn't worth it
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

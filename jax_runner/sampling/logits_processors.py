@@ -15,7 +15,7 @@ from jax import lax
 IS_STOP = np.uint32(1)
 IN_PROMPT = np.uint32(2)
 _ONE_BAD_WORD = np.uint32(1 << 2)  # ten bits count the bad words that the token would complete; only within a step
-ONE_OUTPUT = np.uint32(1 << 12)  # twenty bits count the token in the output
+ONE_OUTPUT = np.uint32(1 << 12)  # twenty bits count the token in the output, so a count wraps to 0 after 1,048,575
 
 _NO_TOKEN = jnp.iinfo(jnp.int32).max  # out of range, so it isn't counted
 

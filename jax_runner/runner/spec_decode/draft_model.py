@@ -1,4 +1,9 @@
-"""Proposes drafts with a smaller model, which samples with the target's noise so that similar models agree."""
+"""Proposes drafts with a smaller model.
+
+The draft model samples with the target's noise, and a draft is accepted where the two models draw the same token. It
+follows a request's temperature and min-p, but not top-k, top-p, logits processors, a grammar or an adapter. That only
+lowers acceptance, since the target's sampler decides every token.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence

@@ -18,9 +18,9 @@ class DefaultSizes(NamedTuple):
     Together they keep a default engine within 45 programs.
     """
 
-    decode_tokens: Sequence[int]
-    mixed_tokens: Sequence[int]
-    sampler_rows: Sequence[int]  # used even if `token_buckets` is given
+    decode_tokens: Sequence[int]  # of steps in which every request decodes
+    mixed_tokens: Sequence[int]  # of steps that compute part of a prompt, beside any decodes
+    sampler_rows: Sequence[int]  # requests that get a token; used even if `token_buckets` is given
 
 
 _POWERS_OF_TWO = DefaultSizes((1,), (1,), (1,))

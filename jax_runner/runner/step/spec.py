@@ -49,7 +49,9 @@ class ProgramSpec:
     unroll: bool
     scans_prefills: bool = False  # mixed buckets are scanned anyway: their long steps hide the recording
     uses_cublas: bool = True  # on a GPU; False leaves the products to XLA's autotuner
-    captures_collectives: bool = False  # in CUDA graphs; otherwise each of NCCL's collectives ends a graph
+    # True keeps NCCL's collectives inside CUDA graphs; otherwise each ends a graph. The default is False because other
+    # users of XLA have reported slowdowns and hangs with them inside.
+    captures_collectives: bool = False
 
     def model(self, weights: Weights) -> Any:
         return jax.tree.unflatten(self.structure, weights)
