@@ -4,6 +4,9 @@
         --llama-cpp BUILD/bin/llama-batched-bench --gguf MODEL.gguf --vllm-python ENV/bin/python
 
 Give the peers that you have. Loading and a first round of each case are not counted.
+
+Build llama.cpp natively, on the machine that runs it. conda-forge's build has only SSE3, so it would be an unfairly
+slow peer.
 """
 
 import argparse

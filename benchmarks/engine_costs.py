@@ -47,7 +47,7 @@ def greedy(max_tokens: int, stop: str | None = None) -> SamplingParams:
 
 
 def in_turns(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Measures seconds, after a round that compiles."""
+    """Returns each call's median seconds. The calls take turns, and a first round, which compiles, isn't counted."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(1 + rounds):
         for name, call in calls.items():
@@ -76,7 +76,8 @@ def host() -> None:
 def host_ms_per_step(requests: int, stop: str | None, steps: int) -> list[float]:
     options = {"max_num_seqs": requests, "token_buckets": [requests, 4 * requests], "max_model_len": 256}
     with small_engine(**options, num_gpu_blocks_override=requests * 10) as llm:
-        execute = llm.engine.runner.execute
+        runner = llm.engine.runner
+        execute = runner.execute
         starts = []
         recorded = []
         figures = []
@@ -88,13 +89,11 @@ def host_ms_per_step(requests: int, stop: str | None, steps: int) -> list[float]
 
         def replay(batches: Any, masks: None) -> Any:
             starts.append(time.thread_time())
-            pack_step(
-                batches[0], llm.engine.runner.dispatcher.dispatch_together(batches).bucket, llm.engine.runner.limits
-            )
+            pack_step(batches[0], runner.dispatcher.dispatch_together(batches).bucket, runner.limits)
             return recorded[len(starts) % (1 + steps)]
 
         for way in (launch, replay):
-            llm.engine.runner.execute = way
+            runner.execute = way
             rounds = []
             for seed in range(4):
                 llm.generate(prompts(requests, 4, seed), greedy(1 + steps, stop), use_tqdm=False)
@@ -106,8 +105,8 @@ def host_ms_per_step(requests: int, stop: str | None, steps: int) -> list[float]
 def filters() -> None:
     def by_sorting(logits: jax.Array, top_k: jax.Array, top_p: jax.Array) -> jax.Array:
         ranked = jnp.where(jnp.arange(logits.shape[1]) < top_k[:, None], -jnp.sort(-logits), -jnp.inf)
-        shares = jax.nn.softmax(ranked)
-        cutoff = jnp.where(jnp.cumsum(shares, axis=1) - shares < top_p[:, None], ranked, jnp.inf).min(axis=1)
+        probs = jax.nn.softmax(ranked)
+        cutoff = jnp.where(jnp.cumsum(probs, axis=1) - probs < top_p[:, None], ranked, jnp.inf).min(axis=1)
         return jnp.where(logits < cutoff[:, None], -jnp.inf, logits)
 
     logits = 3 * jax.random.normal(jax.random.key(0), (32, 150_000))

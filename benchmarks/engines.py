@@ -1,7 +1,7 @@
-"""One engine in a process of its own, for beside_peers.py and encoders.py. It answers a line of jobs with figures.
+"""Runs one engine in its own process, for beside_peers.py and encoders.py, and answers each line of jobs with figures.
 
-It runs in the engine's environment, so it imports nothing else. All are greedy, ignore EOS and reuse no prefix. They
-return text, but for llama.cpp and for those on random weights, which card.py times.
+This file runs in the engine's own environment, so it imports no other engine. All engines are greedy, ignore EOS and
+reuse no prefix. They decode to text, except llama.cpp and the engines on random weights that card.py times.
 """
 
 import dataclasses

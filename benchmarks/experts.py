@@ -46,9 +46,9 @@ def write_model(folder: Path, num_experts: int) -> Path:
     family, config = resolve_model(raw_config, "auto", on_gpu=False)
     rng = np.random.default_rng(0)
     tensors = {}
-    for piece in WeightMap(abstract_model(config, family), family).slices:
-        noise = rng.standard_normal(piece.shape, np.float32) * piece.shape[-1] ** -0.5
-        tensors[f"model.{piece.name}"] = (1 + noise if "norm" in piece.name else noise).astype(jnp.bfloat16)
+    for part in WeightMap(abstract_model(config, family), family).slices:
+        noise = rng.standard_normal(part.shape, np.float32) * part.shape[-1] ** -0.5
+        tensors[f"model.{part.name}"] = (1 + noise if "norm" in part.name else noise).astype(jnp.bfloat16)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(raw_config))

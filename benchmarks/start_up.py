@@ -164,15 +164,15 @@ def compile_for_h100(model: str) -> Iterator[dict[str, Any]]:
 
     family, config = resolve_model(SHAPES[model], "auto", on_gpu=True)
     options = EngineConfig()
-    sketch = plan_for("h100", abstract_model(config, family), options, family)
-    for attention in map(with_few_sms, sketch.spec.groups.attentions):
+    unsized = plan_for("h100", abstract_model(config, family), options, family)
+    for attention in map(with_few_sms, unsized.spec.groups.attentions):
         for tried in (attention, dataclasses.replace(attention, backend="xla")):
             function = jax.jit(functools.partial(plan_and_attend, tried, LAYER, True, False))
             inputs = trial_samples(attention, 1)[0].inputs()
             timed(_STAGES[0], tried.backend, functools.partial(compile_for, "h100", function, *inputs, None))
-    work_space = working_bytes(sketch, lambda keys: [compile_once("sizing", sketch, key) for key in keys])
+    work_space = working_bytes(unsized, lambda keys: [compile_once("sizing", unsized, key) for key in keys])
     available = bytes_on_empty_card(options, CARDS["h100"].memory_bytes)
-    plan = fit_to_bytes(dataclasses.replace(sketch, working_bytes=work_space), options, available)
+    plan = fit_to_bytes(dataclasses.replace(unsized, working_bytes=work_space), options, available)
     for key in all_programs(plan):
         compile_once("covering" if key in covering_programs(plan) else "the rest", plan, key)
     yield from results
