@@ -1,1 +1,1 @@
-"""The base of every operation that has GPU kernels. docs/kernels.md shows how to add one."""
+"""Backend selection, start-up trials and Pallas helpers, for every operation in docs/kernels.md."""

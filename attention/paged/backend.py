@@ -33,13 +33,15 @@ class QueryBuffer(NamedTuple):
     lse: Any | None  # [tokens, heads] float32 log-sum-exp of the scores; None: not wanted
 
 
-class Backend(Protocol):
+class AttentionKernels(Protocol):
     """The functions of a backend's module, beside the `unsupported_reason` that `Operation` describes.
 
-    `first_page` is the layer's offset on page ids. `sinks` is [heads], or None for a softmax over the keys alone.
+    `first_page` is where the layer's pages start in the cache.
+    `sinks` is [heads], or None for a softmax over the keys alone.
     """
 
-    def plan_work(self, config: AttentionConfig, metadata: AttentionMetadata) -> Any: ...
+    def plan_work(self, config: AttentionConfig, metadata: AttentionMetadata) -> Any:
+        """Cuts the batch into the lists of work that `prefill` and `decode` read from `plan.work`."""
 
     def rope_and_write(
         self, config: AttentionConfig, qkv: jax.Array, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array
@@ -72,5 +74,6 @@ class Backend(Protocol):
         """Computes attention for the real requests whose `is_prefilling` is false."""
 
 
-def get_backend(name: str) -> Backend:
+def get_kernels(name: str) -> AttentionKernels:
+    """Returns the backend's module, which is the folder `mosaic/`, `triton/` or `xla/` beside this file."""
     return import_kernels(__package__, name)

@@ -12,6 +12,8 @@ from .tiles import Tiles, default_tiles
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
+    """An attention layer's shape, options and backend. It is hashable, to be a static argument of `jax.jit`."""
+
     num_heads: int
     num_kv_heads: int
     head_dim: int

@@ -17,7 +17,7 @@ from einops import rearrange
 from jax import lax
 
 from ..metadata import NO_CACHE_SLOT, AttentionMetadata, build_metadata
-from .backend import AttentionPlan, QueryBuffer, get_backend
+from .backend import AttentionPlan, QueryBuffer, get_kernels
 from .cache import PagedCache
 from .config import AttentionConfig
 from .layer import check_sinks, plan_attention
@@ -93,7 +93,7 @@ def context_parallel_attention(
     write_cache: bool = True,
 ) -> tuple[jax.Array, PagedCache]:
     """Runs `paged_attention` for this device's query heads. All devices on the axis have the same keys and values."""
-    backend = get_backend(config.backend)
+    kernels = get_kernels(config.backend)
     first_page = cache.first_page(layer)
     metadata = plan.metadata
     size = lax.axis_size(axis)
@@ -104,9 +104,9 @@ def context_parallel_attention(
     cache_slots = jnp.where(is_own, metadata.cache_slots // size, NO_CACHE_SLOT)
     writing = AttentionPlan(own, dataclasses.replace(metadata, cache_slots=cache_slots), plan.cos_sin, None)
     if write_cache:
-        queries, cache = backend.rope_and_write(own, qkv[:num_tokens], cache, writing, first_page)
+        queries, cache = kernels.rope_and_write(own, qkv[:num_tokens], cache, writing, first_page)
     else:
-        queries = backend.rotate_queries(own, qkv[:num_tokens], writing)
+        queries = kernels.rotate_queries(own, qkv[:num_tokens], writing)
 
     queries = lax.all_gather(queries, axis, axis=1, tiled=True)
     placed = jnp.zeros_like(queries).at[plan.places].set(queries, mode="drop")
@@ -114,9 +114,9 @@ def context_parallel_attention(
     table_rows = jnp.repeat(metadata.table_rows, plan.local.metadata.num_reqs // metadata.num_reqs)
     local = dataclasses.replace(plan.local, metadata=dataclasses.replace(plan.local.metadata, table_rows=table_rows))
     if metadata.mixed:
-        buffer = backend.prefill(config, buffer, cache, local, first_page)
+        buffer = kernels.prefill(config, buffer, cache, local, first_page)
     if metadata.decode_query_len:
-        buffer = backend.decode(config, buffer, cache, local, first_page)
+        buffer = kernels.decode(config, buffer, cache, local, first_page)
     values, lse = buffer
     assert lse is not None
     values = values.at[plan.places].get(mode="fill", fill_value=0).astype(jnp.float32)

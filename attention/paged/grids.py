@@ -59,9 +59,9 @@ class DecodeGrid(NamedTuple):
     def turns(self, work: DecodeWork, block: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the start and the end of the block's turns."""
         partition, _ = _divmod(block, self.blocks_per_partition)
-        return work.first_splits[partition] * self.groups_per_block, work.first_splits[
-            partition + 1
-        ] * self.groups_per_block
+        start = work.first_splits[partition] * self.groups_per_block
+        end = work.first_splits[partition + 1] * self.groups_per_block
+        return start, end
 
     def take(self, block: jax.Array, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the entry of the list and the group of heads that the block takes in this turn."""

@@ -1,4 +1,9 @@
-"""One layer's attention."""
+"""One layer's paged attention.
+
+`plan_attention` cuts a step's batch into lists of work, once for all layers. `paged_attention` then runs the kernels of
+the config's backend: one rotates queries and keys and writes the cache, one attends for the requests that prefill, and
+one for those that decode. backend.py has their interface.
+"""
 
 import functools
 from typing import NamedTuple
@@ -8,7 +13,7 @@ import jax.numpy as jnp
 
 from ..kernels.backends import GPUS, unsupported_reason
 from ..metadata import AttentionMetadata
-from .backend import AttentionPlan, QueryBuffer, get_backend
+from .backend import AttentionPlan, QueryBuffer, get_kernels
 from .cache import PagedCache, addressable_size
 from .config import AttentionConfig
 
@@ -24,13 +29,13 @@ class Attended(NamedTuple):
 @functools.partial(jax.jit, static_argnames="config")
 def plan_attention(config: AttentionConfig, metadata: AttentionMetadata) -> AttentionPlan:
     """Prepares a step, once for all the layers that have this config."""
-    backend = get_backend(config.backend)
+    kernels = get_kernels(config.backend)
     capability = None if config.interpret else GPUS[config.gpu].capability
     if reason := unsupported_reason(__package__, config, config.backend, capability):
         raise ValueError(f"the {config.backend} backend {reason}")
     if config.is_causal and metadata.encoder_seq_lens is not None:
         raise ValueError("encoder_seq_lens needs a config with is_causal=False")
-    return AttentionPlan(config, metadata, config.rope.cos_sin(metadata.positions), backend.plan_work(config, metadata))
+    return AttentionPlan(config, metadata, config.rope.cos_sin(metadata.positions), kernels.plan_work(config, metadata))
 
 
 def paged_attention(
@@ -40,7 +45,7 @@ def paged_attention(
     plan: AttentionPlan,
     layer: jax.Array | int = 0,
     *,
-    sinks: jax.Array | None = None,  # [heads] logits, exactly if the config has sinks
+    sinks: jax.Array | None = None,  # [heads] logits; given if and only if the config has sinks
     write_cache: bool = True,
     return_lse: bool = False,
 ) -> Attended:
@@ -72,20 +77,20 @@ def _attend(
     write_cache: bool,
     return_lse: bool,
 ) -> Attended:
-    backend = get_backend(config.backend)
+    kernels = get_kernels(config.backend)
     first_page = cache.first_page(layer)
     num_tokens = plan.metadata.num_tokens
     if write_cache:
-        queries, cache = backend.rope_and_write(config, qkv[:num_tokens], cache, plan, first_page)
+        queries, cache = kernels.rope_and_write(config, qkv[:num_tokens], cache, plan, first_page)
     elif config.rope.num_pairs:
-        queries = backend.rotate_queries(config, qkv[:num_tokens], plan)
+        queries = kernels.rotate_queries(config, qkv[:num_tokens], plan)
     else:
         queries = qkv[:num_tokens]
     buffer = QueryBuffer(queries, jnp.zeros(queries.shape[:2], jnp.float32) if return_lse else None)
     if plan.metadata.mixed:
-        buffer = backend.prefill(config, buffer, cache, plan, first_page, sinks)
+        buffer = kernels.prefill(config, buffer, cache, plan, first_page, sinks)
     if plan.metadata.decode_query_len:
-        buffer = backend.decode(config, buffer, cache, plan, first_page, sinks)
+        buffer = kernels.decode(config, buffer, cache, plan, first_page, sinks)
     if spare := len(qkv) - num_tokens:
         buffer = jax.tree.map(lambda field: jnp.pad(field, [(0, spare)] + [(0, 0)] * (field.ndim - 1)), buffer)
     return Attended(buffer.data, cache, buffer.lse)

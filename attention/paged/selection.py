@@ -1,4 +1,4 @@
-"""Describes paged attention to the kernels' base, which chooses its backend."""
+"""Chooses paged attention's backend, by the rules of `Operation`."""
 
 import dataclasses
 import functools

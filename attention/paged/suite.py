@@ -1,6 +1,6 @@
 """The batches that every backend must get right.
 
-The tests and `jax-runner check` run `CASES`, and start-up `trials`.
+The tests and `jax-runner check` run `CASES`. An engine runs `trials` when it starts on a GPU.
 """
 
 import dataclasses
@@ -14,16 +14,16 @@ import numpy as np
 from ..kernels.backends import KernelBackend
 from ..kernels.trial import Trial
 from ..metadata import MAX_DECODE_QUERY_LEN, AttentionMetadata
-from .backend import get_backend
+from .backend import get_kernels
 from .config import AttentionConfig, configure
 from .layer import plan_attention
 from .rope import Rope
 from .samples import PADDING, Outcome, Sample, SampleRequest, decoding, disagreement
 
-THRESHOLD = 100  # LongRoPE's
+THRESHOLD = 100  # a longer prompt takes LongRoPE's long frequencies
 _TRIAL_TOKENS = 176
 _TRIAL_ENCODER_TOKENS = 320
-_TRIAL_ENCODER_LENS = (700, 70, 0, 411, 5)  # for `_trial_rows`: fewer keys than tokens so far, and more
+_TRIAL_ENCODER_LENS = (700, 70, 0, 411, 5)  # each of `_trial_rows`' keys, some fewer than its tokens, some more
 
 
 def long_rope(pairs: int) -> Rope:
@@ -137,7 +137,7 @@ CASES = {
     "head size 256, a quarter rotated": _case(_BRIEF, 16, num_heads=6, head_dim=256, rope=long_rope(32)),
     "a group of 12, half rotated": _case(_BRIEF, 16, num_heads=12, head_dim=128, rope=long_rope(32)),
     "head size 32": _case([*_BRIEF, decoding(259, 3)], 32, head_dim=32),
-    "head size 32, a lone head in every share": _case([decoding(512)], 1, num_sms=2, num_heads=1, head_dim=32),
+    "head size 32, a lone head in every partition": _case([decoding(512)], 1, num_sms=2, num_heads=1, head_dim=32),
     "bidirectional": _bidirectional([70, 1, 0, 261, 128], 464, num_sms=1, num_heads=2, num_kv_heads=2),
     "bidirectional, a long prompt": _bidirectional([3, 451], 460, num_heads=1),
     "bidirectional, head size 32": _bidirectional([131, 0, 10, 67], 224, num_heads=3, num_kv_heads=3, head_dim=32),
@@ -258,4 +258,4 @@ def _trial_rows(config: AttentionConfig, decode_query_len: int) -> list[SampleRe
 @functools.partial(jax.jit, static_argnames="config")
 def _rotate(config: AttentionConfig, qkv: jax.Array, metadata: AttentionMetadata) -> jax.Array:
     plan = plan_attention(config, metadata)
-    return get_backend(config.backend).rotate_queries(config, qkv[:, : config.num_heads], plan)
+    return get_kernels(config.backend).rotate_queries(config, qkv[:, : config.num_heads], plan)

@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
     decode: Tile
 
 
-# By the largest head size that they take.
+# Each table's keys are the largest head sizes that its tiles are for.
 _MOSAIC = {
     128: Tiles(Tile(128, 128, 2), Tile(128, 64, 2)),  # two decode blocks fit an SM, and hide each other's start
     256: Tiles(Tile(64, 64, 2), Tile(64, 64, 2)),  # a second compute warpgroup would spill

@@ -1,4 +1,4 @@
-"""Describes the recurrent scan to the kernels' base, which chooses its backend."""
+"""Chooses the recurrent scan's backend, by the rules of `Operation`."""
 
 import operator
 

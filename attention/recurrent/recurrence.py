@@ -38,7 +38,7 @@ def run_scan(
     tokens: ScanTokens,
     pool: jax.Array,  # [layers * slots, *shape.state_shape] float32
     metadata: AttentionMetadata,
-    first_row: jax.Array | int,  # the layer's offset on slots
+    first_row: jax.Array | int,  # where the layer's slots start in the pool
     max_prefills: int,  # the most requests that may be prefilling
 ) -> tuple[jax.Array, jax.Array]:
     """Returns [tokens, heads, value_dim] float32 outputs and the new pool. Rows of padding get their values back.

@@ -36,19 +36,20 @@ class MatmulKernels(Protocol):
         projection: Projection,
         activation: Activation | None,
     ) -> jax.Array:
-        """Computes `grouped_matmul`."""
+        """Multiplies each tile of rows by its expert's matrix, for `layers.grouped_matmul`."""
 
     def multiply_dense(
         self, backend: MatmulBackend, inputs: jax.Array, weights: QuantizedArray, layer: jax.Array
     ) -> jax.Array:
-        """Computes `apply_linear`."""
+        """Multiplies [tokens, in] inputs by one layer of a quantized stack, for `layers.apply_linear`."""
 
 
 def has_whole_runs(in_size: int, scheme: QuantScheme) -> bool:
+    """Returns whether the inputs, and each group of them that shares a scale, are multiples of `PACKED_RUN`."""
     return in_size % PACKED_RUN == 0 and (scheme.group_size or 0) % PACKED_RUN == 0
 
 
-def uneven_runs(shape: MatmulShape) -> str | None:
+def unsupported_quantization(shape: MatmulShape) -> str | None:
     """Returns why the Pallas backends can't cut the quantized weights into steps, or None if they can."""
     for _, in_size, scheme in shape.matrices:
         if scheme and not has_whole_runs(in_size, scheme):

@@ -1,4 +1,4 @@
-"""Describes the products to the kernels' base, which chooses their backend."""
+"""Chooses a matrix product's backend, by the rules of `Operation`."""
 
 from ...attention.kernels.operation import Operation
 from .config import MatmulBackend, MatmulShape

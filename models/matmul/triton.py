@@ -17,7 +17,7 @@ from ...attention.kernels.pallas import Ref
 from ...attention.kernels.triton import MIN_DOT_SIZE, launch
 from ..quantization.array import QuantizedArray
 from ..quantization.scheme import PACKED_RUN, QuantScheme
-from .backend import Projection, uneven_runs
+from .backend import Projection, unsupported_quantization
 from .config import Activation, MatmulBackend, MatmulShape, MatrixShape
 from .dense_tiling import DenseTiles, TaskOrder, Tiles, cut_into_tiles, divide, join_tiles, matrix_of, order_dense_tasks
 from .dequantize import (
@@ -42,7 +42,7 @@ def unsupported_reason(shape: MatmulShape, capability: str | None) -> str | None
     for size in shape.matrices[0][:2]:
         if size % MIN_DOT_SIZE:
             return f"takes sizes that are multiples of {MIN_DOT_SIZE}, not {size}"
-    return uneven_runs(shape)
+    return unsupported_quantization(shape)
 
 
 def tile_rows(backend: MatmulBackend, num_tokens: int, rows_per_expert: float) -> int:

@@ -7,7 +7,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ....attention.kernels.mosaic import await_prior_kernel, interpreter, start_next_kernel
 from ....attention.kernels.pallas import Ref, round_up
 from ...quantization.array import QuantizedArray
-from ..backend import Projection, uneven_runs
+from ..backend import Projection, unsupported_quantization
 from ..config import Activation, MatmulBackend, MatmulShape, MatrixShape
 from ..dense_tiling import DenseTiles, TaskOrder, cut_into_tiles, join_tiles, order_dense_tasks
 from ..tiling import ExpertTiles, fitting_rows
@@ -25,7 +25,7 @@ def unsupported_reason(shape: MatmulShape, capability: str | None) -> str | None
     for size in shape.matrices[0][:2]:
         if size % 16 or size < SLAB:
             return f"takes sizes that are multiples of 16 from {SLAB}, not {size}"
-    return uneven_runs(shape)
+    return unsupported_quantization(shape)
 
 
 def tile_rows(backend: MatmulBackend, num_tokens: int, rows_per_expert: float) -> int:

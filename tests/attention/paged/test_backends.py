@@ -10,7 +10,7 @@ import pytest
 from jax_runner.attention import AttentionConfig, paged_attention, plan_attention
 from jax_runner.attention.kernels.backends import BACKENDS, compute_capability
 from jax_runner.attention.kernels.trial import HUGE_POOL, TOLERANCES
-from jax_runner.attention.paged.backend import QueryBuffer, get_backend
+from jax_runner.attention.paged.backend import QueryBuffer, get_kernels
 from jax_runner.attention.paged.reference import dense_attention
 from jax_runner.attention.paged.samples import LAYER, PADDING, Sample, disagreement
 from jax_runner.attention.paged.suite import CASES, long_rope
@@ -49,7 +49,7 @@ SHAPES_FOR_KERNELS = [
     "head size 256, a quarter rotated",
     "a group of 12, half rotated",
     "head size 32",
-    "head size 32, a lone head in every share",
+    "head size 32, a lone head in every partition",
     "bidirectional",
     "bidirectional, a long prompt",
     "bidirectional, head size 32",
@@ -120,7 +120,7 @@ def test_the_suite_fails_if_rope_ignores_prompt_lens(backend, capability, monkey
 )
 def test_each_kernel_computes_its_own_rows_only(backend, capability, kernel):
     case = dataclasses.replace(CASES["mixed"], config=CASES["shared pages"].config)
-    config, sample, kernels = case.config_for(backend, capability), case.sample(), get_backend(backend)
+    config, sample, kernels = case.config_for(backend, capability), case.sample(), get_kernels(backend)
 
     @jax.jit
     def run_alone(qkv, cache, metadata):

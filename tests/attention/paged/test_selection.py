@@ -11,7 +11,7 @@ import pytest
 from jax_runner.attention import AttentionConfig, Rope, plan_attention, select_backend
 from jax_runner.attention.kernels import operation
 from jax_runner.attention.paged import triton
-from jax_runner.attention.paged.backend import get_backend
+from jax_runner.attention.paged.backend import get_kernels
 from jax_runner.attention.paged.selection import ATTENTION
 from jax_runner.attention.paged.suite import CASES, long_rope
 from jax_runner.runner import kernel_backends
@@ -85,7 +85,7 @@ def test_auto_passes_over_a_backend_that_does_not_compile(hopper):
 def test_auto_passes_over_a_backend_that_is_wrong(hopper, monkeypatch, kernel, scale):
     right, config = getattr(triton, kernel), AttentionConfig(**SHAPE, scale=scale)
     monkeypatch.setattr(triton, kernel, lambda config, *rest: right(dataclasses.replace(config, scale=0.2), *rest))
-    monkeypatch.setattr(get_backend("mosaic"), "unsupported_reason", lambda config, capability: "is left out")
+    monkeypatch.setattr(get_kernels("mosaic"), "unsupported_reason", lambda config, capability: "is left out")
     with pytest.warns(UserWarning, match=r"the triton attention backend disagrees with XLA on cpu: output\["):
         assert select_backend(config).backend == "xla"
     with pytest.raises(ValueError, match="attention_backend='triton' disagrees"):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from ....attention import AttentionConfig, PagedCache, plan_attention, select_backend
 from ....attention.kernels.trial import TOLERANCES
-from ....attention.paged.backend import AttentionPlan, QueryBuffer, get_backend
+from ....attention.paged.backend import AttentionPlan, QueryBuffer, get_kernels
 from ....attention.paged.config import configure
 from ....attention.paged.fp8 import to_cache
 from ....attention.paged.suite import CASES
@@ -111,7 +111,7 @@ def _rows_agree(found: jax.Array, expected: jax.Array, tolerance: float) -> jax.
 
 def _attention(config: AttentionConfig, batch: Batch) -> tuple[Any, Draw]:
     """Returns a program of the kernels that the batch's bucket launches, and a function that makes its arguments."""
-    plan = jax.jit(plan_attention, static_argnums=0)(config, padded_metadata(batch, capability()))
+    plan = plan_attention(config, padded_metadata(batch, capability()))
     pool = batch.num_layers * batch.num_pages(config.page_size), config.num_kv_heads, config.page_size, config.head_dim
 
     def draw() -> tuple[Any, ...]:
@@ -124,13 +124,13 @@ def _attention(config: AttentionConfig, batch: Batch) -> tuple[Any, Draw]:
 
 def _run_layers(config: AttentionConfig, queries: jax.Array, cache: PagedCache, plan: AttentionPlan) -> jax.Array:
     """Runs attention for all layers. Each layer's results are the next one's queries."""
-    backend = get_backend(config.backend)
+    kernels = get_kernels(config.backend)
 
     @jax.jit  # so that all layers share one lowering
     def attend(buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array) -> QueryBuffer:
         if plan.metadata.mixed:
-            buffer = backend.prefill(config, buffer, cache, plan, first_page)
-        return backend.decode(config, buffer, cache, plan, first_page)
+            buffer = kernels.prefill(config, buffer, cache, plan, first_page)
+        return kernels.decode(config, buffer, cache, plan, first_page)
 
     buffer = QueryBuffer(queries, None)
     for layer in range(cache.num_layers):
