@@ -17,6 +17,7 @@ from jax_runner.diagnostics.bench.measure import measure
 from jax_runner.diagnostics.bench.workloads import WORKLOADS
 from jax_runner.diagnostics.inspect import inspection
 from jax_runner.engine import client
+from jax_runner.engine.records import SamplerKind, ScheduledBatch
 from jax_runner.engine.request import requests_of
 from jax_runner.entrypoints import assembly, sources
 from jax_runner.models import Model
@@ -85,6 +86,53 @@ def test_sizing_and_inspect_take_their_programs_from_the_list(model, options):
     # `inspect` leaves out only the small programs of admission, and reports on a proposer along with its bucket.
     left_out = {key.program.name for key in set(listed) - set(inspected)}
     assert left_out <= {"admit_requests", "admit_token_counts", "admit_rules", "load_adapter", "keep_rows", "propose"}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("method", [None, "ngram", "draft_model"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_model_len": 100},
+        {"max_model_len": 100, "max_num_seqs": 5, "token_buckets": [3, 16]},
+        {"max_model_len": 100, "max_num_seqs": 64, "token_buckets": [96]},  # more slots than a step has room for
+    ],
+)
+def test_any_batch_chooses_among_listed_programs(options, method, platform):
+    family, config = resolve_model(SHAPES["tiny"], "auto", platform == "gpu")
+    shapes = abstract_model(config, family)
+    draft_shapes = shapes if method == "draft_model" else None
+    if method is not None:
+        options = options | {
+            "speculative_config": DRAFTS | ({"model": "draft"} if draft_shapes else {"method": method})
+        }
+    plan = unsized_plan(shapes, EngineConfig(**options), lambda layer: layer, platform, draft_shapes=draft_shapes)
+    limits = plan.limits
+    chosen = set()
+
+    def choose(candidates, programs_of, waits):
+        chosen.update(key for candidate in candidates for key in programs_of(candidate))
+
+    runner = ModelRunner(plan, types.SimpleNamespace(lora_tables=None), None, types.SimpleNamespace(choose=choose))
+    for rows in range(1, min(limits.max_num_seqs, limits.max_num_batched_tokens // limits.decode_query_len) + 1):
+        for num_decode_rows in (rows, rows - 1):
+            batch = ScheduledBatch(
+                slots=range(rows),
+                query_lens=[limits.decode_query_len] * rows,
+                num_decode_rows=num_decode_rows,
+                num_sampled_rows=rows,
+                max_history_tokens=num_decode_rows * limits.max_model_len,
+                sampler=SamplerKind.GREEDY,
+                wants_logprobs=True,
+                wants_prompt_logprobs=True,
+            )
+            bucket = plan.dispatcher.dispatch_together([batch]).bucket
+            runner._choose_bucket(bucket, [batch], waits=False)
+            runner._choose_sampler([batch], has_masks=False, waits=False)
+            if plan.proposer is not None:
+                chosen.update(call.key for calls in plan.proposer.calls([batch], bucket) for call in calls)
+    assert {key.program.name for key in chosen} >= {"run_model", "prompt_logprobs", "sample_with_processors"}
+    assert chosen <= set(all_programs(plan))
 
 
 def test_a_step_gets_only_listed_programs_with_the_shapes_that_inspect_reports_on(llm):

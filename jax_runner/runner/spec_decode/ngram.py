@@ -40,7 +40,9 @@ class NgramProposer(Proposer):
 
     def _sizes_up_to(self, needed: float) -> list[int]:
         """Returns the programs' sizes, up to the first that has this many tiles or can take any batch."""
-        most = self._limits.max_num_seqs * -(-self._limits.max_model_len // TILE_LEN)
+        limits = self._limits
+        most_rows = min(limits.max_num_seqs, limits.max_num_batched_tokens // limits.decode_query_len)
+        most = most_rows * -(-limits.max_model_len // TILE_LEN)
         sizes = [min(_FEWEST_TILES, most)]
         while sizes[-1] < min(needed, most):
             sizes.append(min(_SIZE_FACTOR * sizes[-1], most))
