@@ -27,6 +27,8 @@ logger = logging.getLogger("jax_runner")
 
 
 class CompiledPrograms:
+    """Compiles the programs that programs.py lists for a plan, and raises RuntimeError for any other."""
+
     def __init__(self, plan: RunnerPlan, placement: Placement) -> None:
         self._plan = plan
         self._placement = placement
@@ -70,7 +72,7 @@ class CompiledPrograms:
     def choose[Option](
         self, options: Iterable[Option], programs_of: Callable[[Option], list[ProgramKey]], waits: bool
     ) -> Option:
-        """Returns the first option. If its programs aren't ready and nobody `waits`, a later one stands in for it."""
+        """Returns the first option. If its programs aren't ready and `waits` is false, a ready one stands in."""
         options = iter(options)
         own = next(options)
         if self.hurry(programs_of(own)) or waits:
@@ -94,7 +96,9 @@ class CompiledPrograms:
 
     def _compilation(self, key: ProgramKey) -> Compilation:
         if (compilation := self._compilations.get(key)) is None:
-            if (model_program(key.static[0]) if key.program is run_model else key) not in self._listed:
+            # The variants that return inner layers' states are too many to list, so each counts as its bucket's.
+            listed_as = model_program(key.static[0]) if key.program is run_model else key
+            if listed_as not in self._listed:
                 raise RuntimeError(f"{key} is not one of this engine's programs")
             spec = self._plan.spec
             leaves, structure = jax.tree.flatten(shapes_to_lower(self._plan, key))

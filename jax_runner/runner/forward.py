@@ -1,4 +1,4 @@
-"""The model's program, which is compiled once for each bucket."""
+"""The program that runs the model for one step. It is compiled once for each bucket, which is a padded size of step."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from ..models.context import Intermediates
 from .distributed.partitions import BY_DEVICE, BY_REPLICA
 from .model_states import model_state_for
 from .model_states.interface import ModelStep
-from .step.adapters import LoRAStacks, LoRATables, attach_adapters, like_tables, mask_of
+from .step.adapters import LoRAStacks, LoRATables, attach_adapters, like_tables, lora_mask_of
 from .step.buckets import Bucket
 from .step.cache_groups import Cache
 from .step.input_batch import prepare_inputs
@@ -33,14 +33,15 @@ def _model_options(spec: ProgramSpec, bucket: Bucket, *taps: Any) -> dict[str, A
 def run_model(
     spec: ProgramSpec,
     bucket: Bucket,
-    taps: tuple[int, ...] = (),  # each choice of layers is a program, so that no other step pays to keep their inputs
+    # The layers whose inputs are returned. Each choice of them is a program, so that no other step pays to keep them.
+    taps: tuple[int, ...] = (),
     *,
     weights: Weights,
     cache: Cache,
-    state: RequestState,
-    upload: jax.Array,  # from `pack_step`
-    lora: LoRAStacks,  # empty without adapters
-    tables: LoRATables | None = None,
+    state: RequestState,  # the running requests' tokens, lengths and page tables
+    upload: jax.Array,  # the step's request slots, token counts and new pages, from `pack_step`
+    lora: LoRAStacks,  # the loaded adapters' matrices; empty without adapters
+    tables: LoRATables | None = None,  # the adapters' own embedding tables; None without adapters
 ) -> tuple[Cache, RequestState, jax.Array | None, LastHiddenStates, AllHiddenStates | None]:
     """Returns the new cache and state, the routed experts, the states to sample from, and every token's state.
 
@@ -49,17 +50,21 @@ def run_model(
     """
     spec = spec.for_bucket(bucket)
     model = spec.model(weights)
-    model_state = model_state_for(model.config)
+    model_state = model_state_for(model.config)  # what differs among decoders, encoders and encoder-decoders
+
+    # Token ids, positions and attention's metadata are derived here on the device, so the host never waits for them.
     inputs, state = prepare_inputs(state, upload, bucket, spec.page_size, spec.decode_query_len)
     lora_indices = gather_slots(state.lora_indices, inputs.token_slots)
     if lora_indices is not None and tables is not None:
         attach_adapters(model, lora, tables, lora_indices)
 
+    # The context holds the cache, and the model's attention layers call it to reach the kernels.
     intermediates = Intermediates(taps)
-    step = ModelStep(spec, inputs, state, cache, intermediates, mask_of(spec, lora_indices))
+    step = ModelStep(spec, inputs, state, cache, intermediates, lora_mask_of(spec, lora_indices))
     context = model_state.context(step)
     hidden = model.forward(inputs.token_ids, context)
 
+    # The head is applied by a later program: a sampler, the pooler or the one that scores prompts.
     last = model_state.last_hidden_states(step, hidden)
     states = None
     if bucket.kind == "mixed":

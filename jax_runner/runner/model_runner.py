@@ -69,7 +69,8 @@ class ModelRunner:
     @engine_jax_config()
     def execute(self, batches: Batches, masks: MaskSource | None = None) -> LaunchedStep:
         """Launches one step. It doesn't wait for the device, unless a grammar's mask depends on a token."""
-        # The programs are chosen first, so that those which aren't ready compile side by side.
+        # The programs are chosen first, so that those which aren't ready compile side by side. Unless the step `waits`
+        # for its own, as an offline call does, a larger program that is ready stands in meanwhile.
         waits = any(batch.waits_for_programs for batch in batches)
         smallest = self.dispatcher.dispatch_together(batches)
         bucket = self._choose_bucket(smallest.bucket, batches, waits)
@@ -87,6 +88,7 @@ class ModelRunner:
             )
         drafts = self._propose(proposer_calls, download=masks is not None)
 
+        # `last` has the hidden states to sample from, and `states` those of every token, if the step has a prompt.
         routed_experts, last, states = self._run_model(smallest._replace(bucket=bucket), batches)
 
         # While the model runs, the host makes the grammars' masks and queues the programs that read its states.
@@ -154,7 +156,7 @@ class ModelRunner:
         self.programs.get_all(keys, progress)
         num_replicas = self.limits.num_replicas
         nobody = [None] * num_replicas
-        # A program that isn't named here is launched along with one that is.
+        # The first key is a model's, which sets `last`. A program that isn't named here runs along with one that is.
         for key in keys:
             if key.program is run_model:
                 last = self.dummy_run(*key.static)
@@ -211,7 +213,7 @@ class ModelRunner:
         return self.programs.choose(self.dispatcher.buckets_from(smallest), programs_of, waits)
 
     def _taps(self, batches: Batches) -> tuple[int, ...]:
-        """Returns the layers whose inputs are wanted. The final states need no tap: every mixed step returns them."""
+        """Returns the inner layers whose inputs are wanted. Every mixed step returns the final states anyway."""
         return tuple(layer for layer in _hidden_layers(batches) if layer < len(self.plan.config.layers))
 
     def _choose_sampler(self, batches: Batches, has_masks: bool, waits: bool) -> ProgramKey | None:
@@ -315,10 +317,11 @@ class ModelRunner:
     def _run_model(
         self, dispatch: Dispatch, batches: Batches
     ) -> tuple[jax.Array | None, LastHiddenStates, AllHiddenStates | None]:
-        """Uploads the rows' slots, token counts and new pages, and launches `run_model`."""
+        """Uploads the requests' slots, token counts and new pages, and launches `run_model` of forward.py."""
         bucket = dispatch.bucket
         upload = self.placement.upload([pack_step(batch, bucket, self.limits) for batch in batches])
-        program = self._program(run_model, *model_program(bucket, self._taps(batches)).static)
+        key = model_program(bucket, self._taps(batches))
+        program = self._program(run_model, *key.static)
         device_state = self.device_state
         cache, state = device_state.take_buffers()
         weights = device_state.weights.leaves

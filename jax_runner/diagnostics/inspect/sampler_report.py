@@ -38,7 +38,7 @@ def sampler_programs(plan: RunnerPlan) -> list[SamplerProgram]:
 
 
 def report_on_samplers(gpu: str, plan: RunnerPlan, chosen: Sequence[SamplerProgram]) -> Iterator[dict[str, Any]]:
-    """Yields a report for each program. They compile side by side, since none has a Pallas kernel that prints."""
+    """Yields a report for each program. They compile side by side, since there is no Mosaic output to capture."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         yield from pool.map(lambda program: _report(gpu, plan, program), chosen)
 

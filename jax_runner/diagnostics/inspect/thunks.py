@@ -22,6 +22,8 @@ _CONTAINERS = (
 
 
 class Thunk(NamedTuple):
+    """One entry of XLA's schedule for a GPU: a launch, or a loop or a CUDA graph that holds others."""
+
     kind: str
     details: str
     parents: tuple[int, ...]  # the indices of the thunks that hold it, outermost first

@@ -66,7 +66,7 @@ class HeadPasses:
 
 @program(arrays={"slots": BY_REPLICA, "is_kept": BY_REPLICA}, returns=BY_REPLICA)
 def keep_rows(spec: ProgramSpec, *, slots: jax.Array, is_kept: jax.Array) -> jax.Array:
-    """Gives the other rows of [max_num_seqs] the slot of padding, so that a sampler leaves their requests alone."""
+    """Returns [max_num_seqs] slots, out of range where a row isn't kept, so that a sampler leaves its request alone."""
     return jnp.where(is_kept != 0, slots, len(slots))
 
 

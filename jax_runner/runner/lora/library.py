@@ -23,6 +23,8 @@ _SPARE_ADAPTERS = 8  # kept on the host, beyond those that fit the device
 
 
 class AdapterLibrary:
+    """Maps a `LoRARequest` to its adapter, which it reads from files unless it has done so lately."""
+
     def __init__(
         self, layout: LoRALayout, family: Family, max_loras: int, base_files: Callable[[], list[Path]] = list
     ) -> None:

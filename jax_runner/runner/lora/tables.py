@@ -44,6 +44,7 @@ class LoadedTables:
         return [index for index, own in self._parts.items() if any(path not in LOOKED_UP for _, path in own)]
 
     def for_look_ups(self, weights: Weights) -> LoRATables:
+        """Returns the embedding tables that the model's program looks tokens up in, by path and by LoRA index."""
         indices = range(self._layout.num_table_owners)
         paths = (path for path in LOOKED_UP if path in self._layout.targets.leaves)
         return {path: tuple(self._table(weights, index, path) for index in indices) for path in paths}

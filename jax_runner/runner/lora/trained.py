@@ -33,6 +33,8 @@ class TrainedLoRARequest(LoRARequest):
 
 
 class AdapterPacker:
+    """Turns the adapter of a trainer's model into a `LoRARequest` that this engine can serve."""
+
     def __init__(self, layout: LoRALayout, placement: Placement) -> None:
         self._layout = layout
         self._placement = placement

@@ -68,6 +68,7 @@ class DeviceState:
 
     @property
     def is_intact(self) -> bool:
+        """Whether the buffers are there. They aren't after a sleep, an offload or a launch that failed."""
         return self.buffers is not None
 
     def check_open(self) -> None:

@@ -15,7 +15,7 @@ from ...models.model import named_weights
 
 
 class Coverage:
-    """Tracks which slices of a weight are written. In a layer, two are equal or disjoint, or one is the layer."""
+    """Tracks which slices of a weight are written. Two in a layer are equal or disjoint, unless one is all of it."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
@@ -115,11 +115,8 @@ class WeightStore:
                 self._expect(targets)
             self._write(*write)
         for leaf, weight_slice in targets:
-            if (
-                weight_slice is not None
-                and leaf in self._unwritten
-                and self._unwritten[leaf].rewritten.add(weight_slice)
-            ):
+            unwritten = self._unwritten.get(leaf)
+            if weight_slice is not None and unwritten is not None and unwritten.rewritten.add(weight_slice):
                 del self._unwritten[leaf]
         self._model = None
         self.origin = origin
@@ -154,11 +151,11 @@ class WeightStore:
         self._model = None
 
     def _expect(self, targets: Sequence[tuple[int, WeightSlice | None]]) -> None:
+        """Marks what an update is about to write, so that `check` raises if the update is cut short."""
         self._model = None
         for leaf, weight_slice in targets:
-            self._unwritten.setdefault(leaf, _Unwritten(set(), Coverage(self._shapes[leaf].shape))).slices.add(
-                weight_slice
-            )
+            unwritten = self._unwritten.setdefault(leaf, _Unwritten(set(), Coverage(self._shapes[leaf].shape)))
+            unwritten.slices.add(weight_slice)
 
     def _write(self, leaf: int, tensor: Any, weight_slice: WeightSlice | None) -> None:
         if weight_slice is None:

@@ -14,6 +14,7 @@ from .interface import ModelState, ModelStep
 
 class DecoderModelState(ModelState):
     def context(self, step: ModelStep, **others: Any) -> Context:
+        """Returns a context on the engine's cache. `others` are a subclass's further arguments to it."""
         return CachedContext(
             self.config,
             step.spec.groups,
@@ -32,7 +33,7 @@ class DecoderModelState(ModelState):
         return context.cache
 
     def last_hidden_states(self, step: ModelStep, hidden: jax.Array) -> LastHiddenStates:
-        """Takes the state at each row's last token, and then those at its drafts."""
+        """Takes the state at each request's last token, and then those at its drafts."""
         metadata = step.inputs.metadata
         query_len = step.spec.decode_query_len
         padding = (0, step.state.num_slots - metadata.num_reqs)

@@ -29,7 +29,7 @@ class EncoderOnlyModelState(ModelState):
         return refused | super().refused_options(options, has_draft_model)
 
     def trial_query_lens(self, layer: AttentionConfig, decode_query_lens: set[int]) -> set[int]:
-        return {0}
+        return {0}  # an encoder's steps have only whole prompts
 
     def max_model_len(self, options: EngineConfig, default: int) -> int:
         step_tokens = options.max_num_batched_tokens or max(options.token_buckets or [0])
@@ -52,6 +52,7 @@ class EncoderOnlyModelState(ModelState):
         def num_unpooled(admission: Admission) -> int:
             return 0 if admission.pooling is None else admission.pooling.num_unpooled
 
+        # Where a pair's second token type starts, and how many of the first tokens the pooling leaves out.
         return {"first_text_lens": SlotField(first_text_len), "num_unpooled": SlotField(num_unpooled)}
 
     def context(self, step: ModelStep) -> Context:

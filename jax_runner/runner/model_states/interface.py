@@ -42,7 +42,10 @@ class EncoderBucket(NamedTuple):
 
 
 class ModelState(abc.ABC):
-    """The base class of the kinds of model. Its methods are in the order in which an engine calls them."""
+    """What the runner does differently for one kind of model. The name is vLLM's: an instance holds only a config.
+
+    The methods are in the order in which an engine calls them.
+    """
 
     limitation = "only pools"  # ends the message that refuses an option: "..., which only pools"
     chunks_prompts = True  # False: a prompt is computed whole, in one step

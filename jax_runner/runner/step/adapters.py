@@ -24,6 +24,7 @@ HEAD_ARRAYS = {"lora": BY_DEVICE}  # the extra argument of the programs that app
 
 
 def like_tables(spec: ProgramSpec) -> dict[str, PartitionSpec]:
+    """Returns how adapters' embedding tables are split over the mesh, which is like the model's own."""
     paths = named_weights(spec.model(list(spec.partitions)))  # type: ignore[arg-type]
     return {path: partition for path, partition in zip(paths, spec.partitions, strict=True) if path in LOOKED_UP}
 
@@ -33,7 +34,7 @@ def head_arguments(stacks: LoRAStacks) -> list[LoRAStacks]:
     return [{path: stacks[path] for path in HEADS if path in stacks}] if stacks else []
 
 
-def mask_of(spec: ProgramSpec, lora_indices: jax.Array | None) -> jax.Array | None:
+def lora_mask_of(spec: ProgramSpec, lora_indices: jax.Array | None) -> jax.Array | None:
     """Turns [rows] LoRA indices into a [rows, max_loras] mask, in which a row of the base model is all false."""
     return None if lora_indices is None else jax.nn.one_hot(lora_indices, spec.max_loras, dtype=bool)
 

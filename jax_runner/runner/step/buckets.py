@@ -32,6 +32,8 @@ class Bucket:
 
     Actual tokens are those that were scheduled, input tokens are the padded rows that dense layers see, and attention
     tokens are the rows that attention covers.
+
+    In a decode bucket every request decodes, with the same number of tokens. A mixed bucket takes prompts too.
     """
 
     num_input_tokens: int
@@ -62,12 +64,16 @@ class Mode(enum.Enum):
 
 
 class Dispatch(NamedTuple):
+    """How to run one batch."""
+
     bucket: Bucket
     mode: Mode
     num_actual_tokens: int
 
 
 class Dispatcher:
+    """Holds an engine's buckets, and finds the smallest that a batch fits."""
+
     def __init__(
         self,
         *,
@@ -168,6 +174,7 @@ class Dispatcher:
 
 
 def _sharing_scorers(mixed: Sequence[Bucket]) -> list[Bucket]:
+    """Pads the buckets' returned states to a few sizes, so that only those need a program for prompt logprobs."""
     sizes = [bucket.num_input_tokens for bucket in mixed]
     scored = [sizes[bisect.bisect_left(sizes, sizes[-1] // 4**step)] for step in range(_SCORED_SIZES)]
     return [

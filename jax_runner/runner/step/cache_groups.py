@@ -21,7 +21,7 @@ from ...models.cache_spec import (
 from ...models.config import ModelConfig
 
 MAX_RECURRENT_PREFILLS = 16  # in one step; a scan pays for each, whether it is there or not
-_MAX_WASTE = 0.2  # of a sliding group's pages
+_MAX_WASTE = 0.2  # the fraction of a sliding group's pages that may go unused
 _ATTENDING = PagedCacheSpec, CrossCacheSpec, EncoderOnlyCacheSpec
 
 type BackendChoice = Callable[[AttentionConfig], AttentionConfig]
@@ -30,6 +30,8 @@ type RecurrentStates = dict[int, dict[str, jax.Array]]  # by recurrent group and
 
 
 class Cache(NamedTuple):
+    """What the layers keep between steps: attention's pages and recurrent state."""
+
     pages: PagePool  # empty in a model without attention
     states: RecurrentStates
     draft_pages: PagePool | None = None  # a draft model's, under the same page ids; None without one
@@ -43,7 +45,7 @@ class BorrowedTable(NamedTuple):
 
 
 class PageLocation(NamedTuple):
-    table: Any  # None if there is only the first
+    table: Any  # the page table's index; None if the model has only one
     first_page: Any  # what to add to the table's entries, in the pool as the layer's group sees it
 
 

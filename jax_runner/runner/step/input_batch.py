@@ -22,8 +22,8 @@ class InputBatch(NamedTuple):
     token_ids: jax.Array  # [num_input_tokens] 0 on padding
     positions: jax.Array  # [num_input_tokens] 0 on padding
     next_token_ids: jax.Array  # [num_attn_tokens] the token after each; it means something only inside a prefill
-    sampling_slots: jax.Array  # [reqs] the slot of each row that has reached its last token; else padding's slot
-    token_slots: jax.Array  # [num_input_tokens] padding's slot on padding
+    sampling_slots: jax.Array  # [reqs] the slot of each request that has reached its last token; else out of range
+    token_slots: jax.Array  # [num_input_tokens] each token's request slot; out of range on padding
     metadata: AttentionMetadata  # over num_attn_tokens
 
     @property

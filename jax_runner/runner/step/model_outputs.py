@@ -17,7 +17,7 @@ class LastHiddenStates(NamedTuple):
     """The states to sample or pool from. They have one shape in all buckets, so samplers go by row count alone."""
 
     hidden: jax.Array  # [max_num_seqs * decode_query_len, width] by row
-    slots: jax.Array  # [max_num_seqs] padding's slot where a row gets no token
+    slots: jax.Array  # [max_num_seqs] each row's request slot; out of range where the row gets no token
     num_samples: jax.Array | None  # [max_num_seqs] how many of a row's states are real; None without drafts
     lora_indices: jax.Array | None = None  # [max_num_seqs] by row; None without adapters
 

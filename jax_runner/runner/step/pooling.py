@@ -1,4 +1,4 @@
-"""The program that takes a sampler's place for embeddings and classes. It is compiled for a few numbers of rows."""
+"""The program that turns final states into embeddings or class scores. It is compiled for a few numbers of rows."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ import numpy as np
 from ...engine.records import PoolingValues
 from ...models.layers.pooler import activate
 from ..distributed.partitions import BY_REPLICA
-from .adapters import HEAD_ARRAYS, LoRAStacks, mask_of, with_head_lora
+from .adapters import HEAD_ARRAYS, LoRAStacks, lora_mask_of, with_head_lora
 from .model_outputs import LastHiddenStates
 from .program import like_weights, program
 from .spec import ProgramSpec, Weights
@@ -42,7 +42,7 @@ def pool_rows(
     pooler = model.config.pooler
     dimensions, use_activation, cuts_last, _ = jnp.split(upload, len(PoolingValues._fields), axis=1)
     states = last.hidden[:: spec.decode_query_len][:rows]
-    lora_mask = None if last.lora_indices is None else mask_of(spec, last.lora_indices[:rows])
+    lora_mask = None if last.lora_indices is None else lora_mask_of(spec, last.lora_indices[:rows])
     values = model.class_logits(states, lora_mask) if pooler.has_own_classifier else states.astype(jnp.float32)
     for layer in model.pooler_layers if pooler.layers else ():
         values = layer(values)

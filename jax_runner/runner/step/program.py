@@ -18,6 +18,7 @@ type Partition = PartitionSpec | Callable[[ProgramSpec], Any]
 
 
 def like_weights(spec: ProgramSpec) -> list[PartitionSpec]:
+    """Returns how each of the model's weights is split over the mesh."""
     return list(spec.partitions)
 
 
@@ -31,6 +32,8 @@ def _usual_options(spec: ProgramSpec, *static: Any) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
+    """A function that the engine compiles. `program` makes one, and explains these fields."""
+
     function: Callable[..., Any]
     arrays: Mapping[str, Partition]
     lora_arrays: Mapping[str, Partition]

@@ -25,13 +25,13 @@ from ...sampling.logprobs import (
 )
 from ...sampling.sample import greedy, sample
 from ..distributed.partitions import BY_REPLICA
-from .adapters import HEAD_ARRAYS, LoRAStacks, mask_of, with_head_lora
+from .adapters import HEAD_ARRAYS, LoRAStacks, lora_mask_of, with_head_lora
 from .model_outputs import AllHiddenStates, LastHiddenStates
 from .program import ProgramKey, like_weights, program
 from .request_state import RequestState, gather_slots
 from .spec import ProgramSpec, Weights
 
-_FEW_ROWS = 16
+_FEW_ROWS = 16  # the most for which a sampler's product isn't held to cuBLAS
 
 
 class _Samples(NamedTuple):
@@ -99,7 +99,7 @@ def sample_with_processors(
     state: RequestState,
     last: LastHiddenStates,
     tables: ProcessorTables,  # by slot
-    masks: jax.Array,  # [samples, words] of the grammars
+    masks: jax.Array,  # [samples, words] a bit for each token that the sample's grammar allows
     lora: LoRAStacks | None = None,
 ) -> tuple[RequestState, ProcessorTables, jax.Array, jax.Array]:
     """Does what `sample_tokens` does, for a step in which some row has logits processors or a grammar."""
@@ -150,7 +150,7 @@ def sampler_keys_for(spec: ProgramSpec, rows: int, sampler: SamplerKind, has_pro
 
 def _logits(spec: ProgramSpec, model: Any, hidden: jax.Array, lora_indices: jax.Array | None) -> jax.Array:
     # A user's own architecture has no adapters, and its `logits` takes no mask.
-    return model.logits(hidden) if lora_indices is None else model.logits(hidden, mask_of(spec, lora_indices))
+    return model.logits(hidden) if lora_indices is None else model.logits(hidden, lora_mask_of(spec, lora_indices))
 
 
 def _compute_logits(spec: ProgramSpec, rows: int, model: Any, state: RequestState, last: LastHiddenStates) -> _Samples:

@@ -21,6 +21,8 @@ if jax.__version_info__ >= (0, 12, 1):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DraftModelSpec:
+    """The fields of `ProgramSpec` that a draft model has its own values of."""
+
     structure: Any
     partitions: tuple[PartitionSpec, ...]
     groups: CacheGroups
@@ -31,6 +33,8 @@ class DraftModelSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ProgramSpec:
+    """The static argument of all an engine's programs: the model without its weights, and how to compile it."""
+
     structure: Any  # the tree definition of one device's model
     partitions: tuple[PartitionSpec, ...]  # of its weights over the mesh
     groups: CacheGroups
@@ -54,9 +58,11 @@ class ProgramSpec:
     captures_collectives: bool = False
 
     def model(self, weights: Weights) -> Any:
+        """Rebuilds the model from its flat list of weights."""
         return jax.tree.unflatten(self.structure, weights)
 
     def for_bucket(self, bucket: Bucket) -> "ProgramSpec":
+        """Returns the spec for one bucket's model program, which may scan the layers that others unroll."""
         return dataclasses.replace(self, unroll=False) if self.scans_prefills and bucket.kind == "mixed" else self
 
     @property
