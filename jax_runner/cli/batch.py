@@ -42,11 +42,11 @@ class SeededEntry(NamedTuple):
 class JobSurvey(NamedTuple):
     num_entries: int
     last_line: int
-    trial: list[Entry]  # the first entries and the longest, which is the likeliest not to fit
+    trial: list[Entry]  # tokenized before any work: the first entries, and the longest, the likeliest not to fit
 
 
 def survey(entries: Iterable[Entry], parsed: argparse.Namespace) -> JobSurvey:
-    """Checks all that needs no model, in one pass over at least one entry."""
+    """Counts the entries, and makes every check that needs no model. There must be at least one entry."""
     check_settings = _SettingsChecker(parsed)
     trial: list[Entry] = []
     longest: list[Entry] = []
@@ -56,7 +56,7 @@ def survey(entries: Iterable[Entry], parsed: argparse.Namespace) -> JobSurvey:
         if entry.sampling:
             check_settings(entry)
         if entry.request is not None:
-            with _blaming(entry.name):
+            with _naming_errors(entry.name):
                 check_request(entry.request)
         if num_entries < _TRIAL_ENTRIES and num_chars < _TRIAL_CHARS:
             trial.append(entry)
@@ -81,7 +81,7 @@ class _SettingsChecker:
         key = repr(entry.sampling | {"seed": 0} if is_plain_seed else entry.sampling)
         if key in self._passed:
             return
-        with _blaming(entry.name):
+        with _naming_errors(entry.name):
             flags.sampling_params(self._parsed, entry.sampling, MAX_TOKENS)
         if self._num_chars < _MAX_REMEMBERED_CHARS:
             self._passed.add(key)
@@ -170,7 +170,7 @@ class BatchRunner:
         return ApiReader(self._engine, self._parsed)
 
     def _prepare(self, entry: Entry, seed: int | None) -> _RunningEntry:
-        with _blaming(entry.name):
+        with _naming_errors(entry.name):
             if entry.request is None:
                 running = _RunningEntry(entry, self._make_groups(entry, seed))
             else:
@@ -233,7 +233,8 @@ def _refusal(entry: Entry, error: ValueError) -> EntryResult:
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _naming_errors(name: str) -> Iterator[None]:
+    """Raises bad input's errors again as a ValueError that names the entry."""
     try:
         yield
     except (ValueError, TypeError, RecursionError) as error:

@@ -23,20 +23,21 @@ def name_and_path(text: str) -> tuple[str, str]:
     return name, path
 
 
-_READINGS: dict[str, Any] = {
+# The arguments of `add_argument`, by an option's name or else by its type.
+_PARSING_BY_NAME: dict[str, Any] = {
     "api_key": {"nargs": "+", "action": "extend", "metavar": "KEY"},
     "served_model_name": {"nargs": "+", "action": "extend", "metavar": "NAME"},
     "lora_modules": {"nargs": "+", "action": "extend", "metavar": "NAME=PATH", "type": name_and_path},
     "default_chat_template_kwargs": OBJECT,
     "override_generation_config": OBJECT,
 }
-_READINGS_BY_TYPE: dict[Any, Any] = {bool: SWITCH, int: INTEGER, float: NUMBER}
+_PARSING_BY_TYPE: dict[Any, Any] = {bool: SWITCH, int: INTEGER, float: NUMBER}
 
 
 def _flag_of(option: dataclasses.Field[Any]) -> tuple[str, Any]:
     shown = ("on" if option.default else "off") if option.type is bool else option.default
     description = option.metadata["help"] + ("" if shown is None else f" ({shown})")
-    return description, _READINGS.get(option.name) or _READINGS_BY_TYPE.get(option.type, {})
+    return description, _PARSING_BY_NAME.get(option.name) or _PARSING_BY_TYPE.get(option.type, {})
 
 
 _SERVER = {option.name: _flag_of(option) for option in dataclasses.fields(ServerOptions)}
