@@ -16,6 +16,7 @@ MAX_PAGES = 14
 SOURCE_FOLDERS = ("jax_runner", "models", "attention", "benchmarks", "tests")
 LINK = re.compile(r"\]\((?!https?:)([^)\s]+)\)")
 MENTION = re.compile(r"\bdocs/[\w-]+\.md(?:#[\w-]+)?")
+SOURCE_PATH = re.compile(r"`((?:\w+/)+(?:\w+\.py)?)`")  # a folder, or a file with at least one of its folders
 COMMANDS = [line for page in PAGES for line in shell_lines(page) if jax_runner_arguments(line)]
 
 
@@ -75,6 +76,16 @@ def test_the_pages_that_the_source_mentions_exist():
     broken = [f"{path}: {link}" for path, link in mentions if not resolves(link, ROOT / "README.md")]
     assert mentions
     assert not broken, "\n".join(broken)
+
+
+def test_the_files_and_folders_that_the_pages_name_exist():
+    """A page may leave out the first folders of a path."""
+    found = [path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.py")]
+    existing = [f"/{path.relative_to(ROOT).as_posix()}" for path in found]
+    named = [(page, name) for page, path in PAGES.items() for name in SOURCE_PATH.findall(prose(path))]
+    missing = [f"{page}: {name}" for page, name in named if not any(f"/{name}" in path for path in existing)]
+    assert named
+    assert not missing, "\n".join(missing)
 
 
 def test_every_public_name_can_be_found():
