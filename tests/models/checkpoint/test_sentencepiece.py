@@ -3,12 +3,13 @@
 import base64
 import io
 import json
+import random
+import string
 
 import pytest
 import transformers
 
 from jax_runner.models.checkpoint.checkpoint import Checkpoint
-from tests.support.helpers import ROOT
 
 sentencepiece = pytest.importorskip("sentencepiece")
 pytestmark = pytest.mark.oldest
@@ -24,11 +25,18 @@ KINDS = {
 }
 
 
+def corpus():
+    """Returns lines of made-up words, of which enough repeat to fill a vocabulary of 500."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 7))) for _ in range(600)]
+    words += ["go", "to", "it", "two", "spaces,", "and", "four", "a", "line", "tab"]
+    return [" ".join(rng.choices(words, k=12)) for _ in range(300)]
+
+
 def train(folder, name, kind, **settings):
-    lines = (ROOT / "docs/development.md").read_text().splitlines()
     model = io.BytesIO()
     options = {"vocab_size": 500, "minloglevel": 2, "num_threads": 1} | KINDS[kind]
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=model, **options)
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(corpus()), model_writer=model, **options)
     (folder / name).write_bytes(model.getvalue())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
