@@ -46,6 +46,7 @@ class Intermediates:
     taps: tuple[int, ...] = ()  # the layers whose inputs are wanted
     layer_inputs: dict[int, jax.Array] = dataclasses.field(default_factory=dict)  # [tokens, hidden] by tap
     routed_experts: dict[int, jax.Array] = dataclasses.field(default_factory=dict)  # [tokens, top_k] by layer
+    started_layers: set[int] = dataclasses.field(default_factory=set)  # stays empty if a model has a loop of its own
 
 
 @dataclasses.dataclass(eq=False)

@@ -56,6 +56,7 @@ def _loop(runs: list[_Run], hidden: jax.Array, context: Context, arguments: tupl
     intermediates = context.intermediates
     for run in runs:
         layers = range(run.first_layer, run.first_layer + run.num_layers)
+        intermediates.started_layers.update(layers)
         tapped = {tap: hidden for tap in intermediates.taps if tap in layers}
         carry, routings = _repeat(run, _Carry(hidden, context.cache, tapped, offset=0), context, arguments)
         hidden = carry.hidden

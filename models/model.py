@@ -1,16 +1,25 @@
 """What the engine needs of a model."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
 from .config import ModelConfig
-from .context import Context
+from .context import Context, Intermediates
 from .layers.quantized import QuantizedWeight
 from .training import forward as uncached
 from .training.batch import read_batch
+
+
+class _ProbeContext(Context):
+    """Ends a trace at the first attention. By then, a model that uses the layer loop has entered it."""
+
+    def attend(self, qkv: jax.Array, layer: int, sinks: jax.Array | None = None) -> jax.Array:
+        raise NotImplementedError
 
 
 class Model(nnx.Module):
@@ -32,8 +41,20 @@ class Model(nnx.Module):
         return {}
 
     def uses_layer_loop(self) -> bool:
-        """Returns whether `forward` calls `run_layers`, which is what lets a step return inner layers' states."""
-        return bool(jax.eval_shape(uncached.tap_first_layer, self))
+        """Returns whether `forward` calls `run_layers`, which is what lets a step return inner layers' states.
+
+        The answer comes from tracing `forward`, so it is False if the code before that call only runs eagerly.
+        """
+        token = np.zeros(1, np.int32)
+        intermediates = Intermediates()
+
+        def trace(model: Model, token_ids: jax.Array, positions: jax.Array) -> None:
+            context = _ProbeContext(self.config, positions, cache=None, unroll=True, intermediates=intermediates)
+            model.forward(token_ids, context)
+
+        with contextlib.suppress(Exception):  # a real step reports any fault of the model's
+            jax.eval_shape(trace, self, token, token)
+        return bool(intermediates.started_layers)
 
     def forward(self, token_ids: jax.Array, context: Context) -> jax.Array:
         """Maps [tokens] to the final hidden states, [tokens, hidden]. Only the context may mix tokens."""

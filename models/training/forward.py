@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from einops import rearrange
 from jax import lax
 
-from ..context import Intermediates
 from .batch import TrainingBatch
 from .uncached import UncachedContext
 
@@ -55,15 +54,6 @@ def token_logprobs(model: Any, batch: TrainingBatch) -> jax.Array:
     logprobs = _score_in_chunks(model, hidden.reshape(*ids.shape, -1), next_ids=jnp.roll(ids, -1, axis=1))
     is_scored = context.sequences.is_real & (context.sequences.positions > 0)
     return jnp.where(is_scored[:, 1:], logprobs[:, :-1], 0)
-
-
-def tap_first_layer(model: Any) -> dict[int, jax.Array]:
-    """Runs the model on one token, and returns the layers' inputs that the layer loop kept: the first's, or none."""
-    ids = jnp.zeros((1, 1), jnp.int32)
-    batch = TrainingBatch(ids, jnp.ones(1, jnp.int32), segment_ids=ids, routed_experts=None)  # packed, to skip cuDNN
-    intermediates = Intermediates(taps=(0,))
-    model.forward(ids.ravel(), UncachedContext(model.config, batch, intermediates=intermediates))
-    return intermediates.layer_inputs
 
 
 def _token_ids(model: Any, batch: TrainingBatch) -> jax.Array:

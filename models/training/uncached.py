@@ -1,7 +1,6 @@
 """Runs a model on whole sequences, with no cache, in plain JAX that can be differentiated."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ class UncachedContext(Context):
 
     config: ModelConfig
 
-    def __init__(self, config: ModelConfig, batch: TrainingBatch, **fields: Any) -> None:
+    def __init__(self, config: ModelConfig, batch: TrainingBatch) -> None:
         self.sequences = find_sequences(batch)
         self._is_packed = batch.segment_ids is not None
         self._num_rows, self._padded_len = batch.ids.shape
@@ -35,7 +34,6 @@ class UncachedContext(Context):
             differentiable=True,
             is_real=self.sequences.is_real.ravel(),
             replayed_experts=_replayed_experts(batch),
-            **fields,
         )
 
     def attend(self, qkv: jax.Array, layer: int, sinks: jax.Array | None = None) -> jax.Array:

@@ -82,3 +82,26 @@ def test_what_a_users_model_cannot_do_is_refused(make_llm):
         OurLoop(depth=2)(IDS)
     with pytest.raises(ValueError, match="tensor_parallel_size=2 can't split your own architecture"):
         shard(OurLoop(), 2)
+
+
+class EagerLoop(OurLoop):
+    """Reads a value on the host after its layers, so it can't be traced."""
+
+    def forward(self, token_ids, context):
+        hidden = super().forward(token_ids, context)
+        return hidden if bool(jnp.isfinite(hidden[0]).all()) else jnp.zeros_like(hidden)
+
+
+class EagerPlainLoop(PlainLoop):
+    def forward(self, token_ids, context):
+        return jnp.asarray(np.asarray(self.table[...])[np.asarray(token_ids)])
+
+
+def test_a_model_that_only_runs_eagerly_gives_its_hidden_states(make_llm):
+    model = EagerPlainLoop(depth=0)
+    llm = make_llm(model, enforce_eager=True)
+    [states] = llm.hidden_states({"prompt_token_ids": [3, 4]}, layers=[-1])
+    np.testing.assert_array_equal(states[0], model.table[3:5])
+    with pytest.raises(ValueError, match="gives only its last, -1"):
+        llm.hidden_states({"prompt_token_ids": [3, 4]}, layers=[0])
+    assert EagerLoop().uses_layer_loop()
