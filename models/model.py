@@ -31,6 +31,11 @@ class Model(nnx.Module):
     # The engine can then build it without tracing, and again in another type.
     declares_weights: ClassVar[bool] = False
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__init__" in vars(cls) and "declares_weights" not in vars(cls):
+            cls.declares_weights = False  # a new constructor may take other arguments, or make real arrays
+
     @property
     def supports_tensor_parallel(self) -> bool:
         """Whether all weights declare their axes, and the class builds one device's part from `config.shard(...)`."""

@@ -8,6 +8,7 @@ from flax import nnx
 
 from jax_runner.attention import AttentionConfig
 from jax_runner.models import Model, ModelConfig, run_layers
+from jax_runner.models.decoder import Decoder
 from jax_runner.models.sharding.shards import shard
 
 HIDDEN, INNER, VOCAB, DEPTH = 16, 256, 20, 3
@@ -105,3 +106,12 @@ def test_a_model_that_only_runs_eagerly_gives_its_hidden_states(make_llm):
     with pytest.raises(ValueError, match="gives only its last, -1"):
         llm.hidden_states({"prompt_token_ids": [3, 4]}, layers=[0])
     assert EagerLoop().uses_layer_loop()
+
+
+def test_a_subclass_of_the_decoder_may_take_other_arguments(make_llm):
+    class WithGain(Decoder):
+        def __init__(self, config, gain):
+            super().__init__(config)
+            self.gain = nnx.Param(jnp.full(3, gain, "float32"))
+
+    np.testing.assert_array_equal(make_llm(WithGain(CONFIG, 2)).model.gain[...], [2, 2, 2])
