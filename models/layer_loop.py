@@ -38,7 +38,9 @@ def run_layers(layers: Sequence[Any], hidden: jax.Array, context: Context, *argu
     """
     if len(layers) != len(context.config.layers):
         raise ValueError(f"run_layers was given {len(layers)} layers, and the config has {len(context.config.layers)}")
-    return _loop([_Run(module, layer) for layer, module in enumerate(layers)], hidden, context, arguments)
+    # `jax.checkpoint` takes a layer as an argument, so one that is a plain function must become a pytree.
+    modules = [jax.tree_util.Partial(layer) if jax.tree_util.all_leaves([layer]) else layer for layer in layers]
+    return _loop([_Run(module, layer) for layer, module in enumerate(modules)], hidden, context, arguments)
 
 
 def run_stacks(stacks: Sequence[Any], hidden: jax.Array, context: Context, *arguments: Any) -> jax.Array:

@@ -1,6 +1,7 @@
 """The programs behind a model's call and its `token_logprobs`."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from jax import lax
 
 from .batch import TrainingBatch
 from .uncached import UncachedContext
+
+logger = logging.getLogger("jax_runner")
 
 _MAX_LOGITS = 1 << 24  # held at once, unless that makes a chunk of fewer than _MIN_CHUNK tokens
 _MIN_CHUNK = 256  # with fewer, a product is bound by reading the head, and by adding up its gradient
@@ -42,7 +45,7 @@ def _with_auto_axes(function: _Program, mesh: Any, partition: jax.P, model: Any,
 @_on_any_mesh
 def all_logits(model: Any, batch: TrainingBatch) -> jax.Array:
     context = UncachedContext(model.config, batch)
-    hidden = model.forward(_token_ids(model, batch).ravel(), context)
+    hidden = _forward(model, _token_ids(model, batch), context)
     return model.logits(hidden).reshape(*batch.ids.shape, -1)
 
 
@@ -50,10 +53,32 @@ def all_logits(model: Any, batch: TrainingBatch) -> jax.Array:
 def token_logprobs(model: Any, batch: TrainingBatch) -> jax.Array:
     context = UncachedContext(model.config, batch)
     ids = _token_ids(model, batch)
-    hidden = model.forward(ids.ravel(), context)
+    hidden = _forward(model, ids, context)
     logprobs = _score_in_chunks(model, hidden.reshape(*ids.shape, -1), next_ids=jnp.roll(ids, -1, axis=1))
     is_scored = context.sequences.is_real & (context.sequences.positions > 0)
     return jnp.where(is_scored[:, 1:], logprobs[:, :-1], 0)
+
+
+def _forward(model: Any, ids: jax.Array, context: UncachedContext) -> jax.Array:
+    """Maps [rows, length] ids to [rows * length, hidden] states."""
+    hidden = model.forward(ids.ravel(), context)
+    return hidden if context.intermediates.started_layers else _warn_if_differentiated(type(model).__name__, hidden)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _warn_if_differentiated(model_name: str, hidden: jax.Array) -> jax.Array:
+    """Returns `hidden`. JAX calls the rule below only when it traces a gradient, so a plain call doesn't warn."""
+    return hidden
+
+
+@_warn_if_differentiated.defjvp
+def _warn(model_name: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    logger.warning(
+        "%s.forward doesn't call run_layers, so a gradient keeps every layer's activations in memory, unless the model "
+        "rematerialises its layers itself",
+        model_name,
+    )
+    return primals[0], tangents[0]
 
 
 def _token_ids(model: Any, batch: TrainingBatch) -> jax.Array:

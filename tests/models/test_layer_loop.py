@@ -115,3 +115,22 @@ def test_a_subclass_of_the_decoder_may_take_other_arguments(make_llm):
             self.gain = nnx.Param(jnp.full(3, gain, "float32"))
 
     np.testing.assert_array_equal(make_llm(WithGain(CONFIG, 2)).model.gain[...], [2, 2, 2])
+
+
+def test_a_gradient_through_a_plain_loop_warns_that_nothing_is_rematerialised(caplog):
+    ids = IDS[:, :5]  # no other test has traced this shape
+    jax.eval_shape(jax.grad(lambda model: model.token_logprobs(ids).sum()), OurLoop())
+    jax.eval_shape(lambda model: model.token_logprobs(ids), PlainLoop())
+    assert "run_layers" not in caplog.text
+    jax.eval_shape(jax.grad(lambda model: model.token_logprobs(ids).sum()), PlainLoop())
+    assert caplog.text.count("PlainLoop.forward doesn't call run_layers") == 1
+
+
+def test_a_layer_may_be_a_plain_function():
+    class Methods(PlainLoop):
+        def forward(self, token_ids, context):
+            return run_layers([layer.__call__ for layer in self.layers], self.table[token_ids], context)
+
+    found, expected = (jax.tree.leaves(jax.jit(jax.grad(loss))(model)) for model in (Methods(), PlainLoop()))
+    for ours, plain in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, plain, atol=1e-4)
