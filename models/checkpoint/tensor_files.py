@@ -28,6 +28,8 @@ _TYPES = FLOAT_TYPES | {
     "I64": np.dtype("<i8"),
     "U8": np.dtype("u1"),
 }
+# huggingface_hub lets these through, from JSON that has the wrong structure.
+_MALFORMED_HEADER_ERRORS = (ValueError, TypeError, AttributeError, OverflowError, RecursionError)
 _COMPARED_AT_ONCE = 1 << 20  # values
 _SAMPLE_BYTES = 4096
 QUANTIZED = "quantized"
@@ -35,9 +37,13 @@ _MARK_KEY = "jax_runner_save"
 
 
 class FileVersion(NamedTuple):
-    """A value that changes when a file is written or replaced. It has no inode, as some mounts don't keep those."""
+    """A file's size and times, which are compared to tell whether it was written or replaced since it was read.
 
-    target: str
+    A load can then refuse files from different saves. A folder that a paused writer has left half old and half new goes
+    unnoticed. The inode is left out, as some mounts don't keep those.
+    """
+
+    target: str  # the path with its links resolved
     size: int
     modified_ns: int
     changed_ns: int
@@ -72,6 +78,8 @@ def _open_version(path: Path, version: FileVersion | None) -> Iterator[io.Buffer
 
 
 class _Stored(NamedTuple):
+    """One tensor's entry in a header."""
+
     name: str
     file: Path
     shape: tuple[int, ...]
@@ -90,7 +98,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
-    """Parses a file's header, and checks that its tensors fill the rest of the file exactly."""
+    """Parses a file's header, of up to 25 MB, and checks that its tensors fill the rest of the file exactly."""
     from huggingface_hub import errors, parse_local_safetensors_file_metadata
 
     version = file_version(path)
@@ -104,7 +112,7 @@ def read_header(path: Path) -> Header:
             ends = [data_start, *(stored.end for stored in tensors)]
             if [stored.start for stored in tensors] != ends[:-1] or ends[-1] < file_size:
                 raise ValueError("its tensors overlap or leave gaps")
-        except (errors.SafetensorsParsingError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        except (errors.SafetensorsParsingError, *_MALFORMED_HEADER_ERRORS) as error:
             reason = str(error).rpartition("): ")[2]  # the library's message starts with the path
             raise ValueError(
                 f"{path} is truncated or is not a safetensors file; download it again ({reason})"
@@ -126,8 +134,9 @@ def _locate(path: Path, name: str, info: Any, data_start: int) -> _Stored:
 
 
 class TensorFiles:
-    """The tensors of a set of files, by their bare names: what `bare_name` makes of the stored ones.
+    """The tensors of a set of files, by their bare names.
 
+    `bare_name` makes those from the stored names, usually by removing a prefix such as "model.".
     Reading a tensor raises `ValueError` if its file has changed since the header was read.
     """
 
