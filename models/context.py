@@ -57,7 +57,7 @@ class Context(abc.ABC):
     Users' models may rely on `positions` and `attend`; the rest serves the built-in layers.
     """
 
-    config: Any  # the model's `ModelConfig`, which only subclasses and the layer loop read
+    config: Any  # a `ModelConfig`, whose module imports the layers and so this one; subclasses declare its type
     positions: jax.Array  # [tokens]
     cache: Any  # a tree of arrays, replaced as layers write to it
     unroll: bool  # False: equal layers in a row are scanned
@@ -73,7 +73,7 @@ class Context(abc.ABC):
     running_layer: RunningLayer = dataclasses.field(default_factory=RunningLayer)  # see `for_layer`
 
     def for_layer(self, layer: RunningLayer, cache: Any) -> Self:
-        """Returns a copy for one layer. A scan or a checkpoint traces that layer with a cache of its own."""
+        """Returns a copy for one layer. A scan or `jax.checkpoint` traces that layer with a cache of its own."""
         context = copy.copy(self)
         context.running_layer = layer
         context.cache = cache

@@ -1,4 +1,8 @@
-"""The one loop over a model's layers. It serves the engine, the trainer, the audio encoder and users' own models."""
+"""The one loop over a model's layers. It serves the engine, the trainer, the audio encoder and users' own models.
+
+Equal layers in a row are scanned, so that one layer is traced and compiled for all of them. On a CPU that also runs
+faster. On a GPU the engine mostly sets `Context.unroll`, since XLA records a scan's cuBLAS calls again at every step.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -73,7 +77,7 @@ def _repeat(run: _Run, carry: _Carry, context: Context, arguments: tuple[Any, ..
     """Returns the last carry, and each layer's [tokens, top_k] routed experts or None if the layers have no experts."""
 
     def run_layer(carry: _Carry, module: Any) -> tuple[_Carry, jax.Array | None]:
-        offset = carry.offset if run.num_layers > 1 else 0  # a checkpoint would trace even a constant
+        offset = carry.offset if run.num_layers > 1 else 0  # `jax.checkpoint` would trace even a constant
         if module is None:
             module = _slice_layer(run.module, run.first_index + offset, context)
         tapped = {

@@ -77,7 +77,11 @@ def add_bias(product: jax.Array, bias: jax.Array, own: AdapterVectors | None = N
 
 
 class LoRAWeights(NamedTuple):
-    """All the adapters that are loaded, side by side, so that two plain products serve any mix of them."""
+    """All the adapters that are loaded, side by side, so that two plain products serve any mix of them.
+
+    Every token is multiplied by all the adapters, and then masked to its own. That copies no weights for a token, but
+    time and memory grow with `max_loras * max_lora_rank`, which should stay well under the hidden size.
+    """
 
     shrink: jax.Array  # [max_loras * width, in]
     expand: jax.Array  # [out, max_loras * width] scaled; a fused weight's parts each have their own columns

@@ -41,7 +41,7 @@ class WeightLayout:
         return as_type(jax.device_put(tensor, self.device, may_alias=True), self.leaves[leaf].dtype)
 
     def plain(self, leaf: int, weight: jax.Array) -> jax.Array:
-        """Returns a weight as the model has it, which is the reverse of `stored`."""
+        """Undoes `stored`. On one device there is nothing to undo."""
         return weight
 
     def place(self, weight: jax.Array, tensor: Tensor, weight_slice: WeightSlice) -> jax.Array:

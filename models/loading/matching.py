@@ -46,6 +46,7 @@ def unwrapped(stored_name: str) -> str:
 
 
 def plain_name(stored_name: str, family: Family) -> str:
+    """Returns a tensor's name without a trainer's wrappers and without the family's prefix, such as "model."."""
     return family.bare_name(unwrapped(stored_name))
 
 
@@ -81,15 +82,16 @@ class LoadPlan:
     def __init__(self, weight_map: WeightMap, checkpoint: Checkpoint, quantization: QuantizationConfig | None) -> None:
         self.weight_map = weight_map
         self.tensors = open_tensors(checkpoint.headers(), weight_map.family)
+        # Every slice of the main files, with its quantized form, or with None if its tensor is plain.
         self.matrices = find_matrices(weight_map, quantization, self.tensors)
         if (head := weight_map.tied_head) and head.name in self.tensors:
             self.tensors.add_alias(head.embedding.name, head.name)  # some writers keep only the head
         self.absent_biases = self._absent_biases()
-        held = [one for one in self.matrices if one not in self.absent_biases]
-        self._check_all_used([name for one in held for name in self._check(one)])
+        required = [one for one in self.matrices if one not in self.absent_biases]
+        self._check_all_used([name for one in required for name in self._check(one)])
         self.cache_scales = dict(cache_scales(weight_map.model, weight_map.family, self.tensors))
         self._pooler_files = self._check_pooler(checkpoint)
-        self.slices = [*held, *self.cache_scales, *weight_map.pooler_slices]  # all that `read` takes
+        self.slices = [*required, *self.cache_scales, *weight_map.pooler_slices]  # all that `read` takes
 
     def read(self, weight_slice: WeightSlice, device: jax.Device) -> Tensor | QuantizedArray:
         """Reads one slice's tensor. A plain one stays on the host, and a quantized one is unpacked on the device."""
@@ -102,7 +104,7 @@ class LoadPlan:
         return self._pooler_files[posixpath.dirname(weight_slice.name)].read(weight_slice.name)
 
     def _absent_biases(self) -> set[WeightSlice]:
-        """Returns the optional biases if no layer has one, so that they stay zero. One that only some lack was lost."""
+        """Returns the optional biases, which stay zero, if no layer has one. If any layer has one, all must."""
         pattern = self.weight_map.family.optional_biases
         biases = {one for one in self.matrices if pattern is not None and re.search(pattern, one.name)}
         return set() if any(one.name in self.tensors for one in biases) else biases

@@ -62,6 +62,7 @@ class Origin:
     own_saves: set[str] = dataclasses.field(default_factory=set)  # the ids of the saves that it has read or written
 
     def note_load(self, plan: LoadPlan) -> None:
+        """Records what a save needs from a load: the tensors' names, the unused tensors and the small files."""
         self.tensors = plan.tensors
         self.unused = _find_unused(plan.tensors, plan.weight_map, self.checkpoint.folder, self.is_quantized)
         self.own_saves |= _save_ids(self.checkpoint)

@@ -2,10 +2,16 @@
 
 `plan_model` comes first. It turns a config into the abstract model, which has shapes in place of weights. From that
 alone, the engine sizes its memory and starts to compile. `load_weights` then fills the weights, one tensor at a time,
-so that no second copy of the model is ever held:
+so that no second copy of the model is ever held.
 
-    file -> Header (checkpoint/tensor_files.py) -> LoadPlan.read (matching.py) -> writes_for (quantized_writes.py)
-         -> WeightLayout.fill (layout.py) -> the tensor's WeightSlice (slices.py) of a weight on the device
+A weight is often made of many tensors. `qkv`, of [layers, rows, hidden], holds every layer's q_proj, k_proj and v_proj.
+The part of a weight that one tensor fills is a `WeightSlice`. A load has these steps:
+
+1. `WeightMap` (slices.py) lists the model's slices, each with its tensor's name and shape.
+2. `LoadPlan` (matching.py) finds those tensors in the files' headers, and raises if any is missing or doesn't fit.
+3. `LoadPlan.read` reads one tensor from its file.
+4. `writes_for` (quantized_writes.py) passes a plain tensor on, and splits a quantized one into its arrays.
+5. `WeightLayout.fill` (layout.py) transposes and casts each of those, and copies it to its slice on the device.
 """
 
 import dataclasses
@@ -40,28 +46,29 @@ from .task import missing_pooler_reason
 
 logger = logging.getLogger("jax_runner")
 
+# Random weights with these endings lie around 1, as those of norms do.
 _OTHER_SCALES = ("layer_scalar", "router.scale", "per_expert_scale", "delta.norm.weight")
 
 
 def plan_model(
     config: ModelConfig,
     family: Family,
-    stored: QuantizationConfig | None,  # as config.json has it
+    stored_quantization: QuantizationConfig | None,  # as config.json has it
     checkpoint: Checkpoint | None = None,  # None: there are no tensors to look at
-    quantization: str | None = None,
+    quantization: str | None = None,  # as the user asks for it
     kv_cache_dtype: str = "auto",
 ) -> Any:
     """Returns the abstract model that a checkpoint will fill."""
     if checkpoint is not None:
         config = with_stored_head(config, family, checkpoint)
     shapes = abstract_model(config, family)
-    planned = with_quantization(shapes, family, stored, checkpoint, quantization, kv_cache_dtype)
+    planned = with_quantization(shapes, family, stored_quantization, checkpoint, quantization, kv_cache_dtype)
     if reason := missing_pooler_reason(shapes):
         if not config.generates:
             raise ValueError(reason)
         logger.warning("this model can't embed, and only generates: %s", reason)
         planned = dataclasses.replace(planned, pooler=None)
-    # Layers that are quantized differently lie in different stacks, so quantizing can't be done in place.
+    # A quantized model is built again. Its plan needs the plain model's weights, and may put layers in other stacks.
     return shapes if planned == shapes.config else abstract_model(planned, family)
 
 
@@ -78,17 +85,14 @@ def load_weights(
     family: Family,
     checkpoint: Checkpoint,
     progress: bool,
-    stored: QuantizationConfig | None = None,
+    stored_quantization: QuantizationConfig | None = None,  # as config.json has it
 ) -> list[jax.Array]:
-    """Returns the leaves of the abstract model `layout.shapes`, filled from the checkpoint."""
-    # The map cuts each weight into slices, one for each tensor: qkv [layers, rows, hidden] has three for each layer.
-    weight_map = WeightMap(layout.shapes, family)
-    # The plan finds each slice's tensor in the files' headers. Whatever doesn't fit raises here, before any is loaded.
-    plan = LoadPlan(weight_map, checkpoint, stored)
+    """Returns the arrays of the abstract model `layout.shapes`, in its pytree's order, filled from the checkpoint."""
+    plan = LoadPlan(WeightMap(layout.shapes, family), checkpoint, stored_quantization)
     weights = _fill(layout, plan.slices, lambda one: plan.read(one, layout.device), progress)
     if (origin := layout.shapes.config.origin) is not None:
         origin.note_load(plan)  # so that a save has the same names, and the tensors that the model doesn't use
-    checkpoint.check_unchanged()  # or its files might be from different saves
+    checkpoint.check_unchanged()  # a file that changed meanwhile may be from another save
     return weights
 
 
@@ -103,13 +107,11 @@ def _fill(
 
     def writes(bar: tqdm) -> Iterator[tuple[WeightSlice, Tensor]]:
         for weight_slice in slices:
-            # A plain tensor passes through. A quantized weight takes a write each for its values, scales and zeros.
             yield from writes_for(layout.weights[weight_slice.leaf], weight_slice, read(weight_slice), layout.device)
             bar.update(math.prod(weight_slice.shape))
             interrupts.deliver()
 
     with tqdm(desc="Loading", total=total, unit=" weights", unit_scale=True, disable=not progress) as bar:
-        # The layout transposes and casts each tensor, and copies it to its slice's start in the weight.
         return layout.fill(writes(bar))
 
 

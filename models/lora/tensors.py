@@ -57,6 +57,7 @@ class AdapterTensors(TensorFiles):
         self._usual_prefix = next(in_layers, "".join(family.prefixes[:1]))
 
     def claim(self, *names: str) -> None:
+        """Marks tensors as used."""
         for name in names:
             self.unclaimed.pop(name, None)
 

@@ -31,7 +31,7 @@ def cudnn_attention(config: AttentionConfig, queries: jax.Array, keys: jax.Array
 
 
 def takes_cudnn(config: AttentionConfig, dtype: jnp.dtype) -> bool:
-    """Returns whether cuDNN can run this layer on JAX's default GPU. Each config has a trial there, once."""
+    """Returns whether cuDNN can run this layer on JAX's default GPU. Each config is tried there once."""
     capability = compute_capability(jax.local_devices()[0])
     if capability is None or float(capability) < 8 or dtype == jnp.float32:
         return False

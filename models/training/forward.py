@@ -22,7 +22,7 @@ type _Program = Callable[[Any, TrainingBatch], jax.Array]
 
 
 def _on_any_mesh(function: _Program) -> _Program:
-    """Jits a program so that XLA shards its inside even under explicit axes. The result's rows lie as `ids`' do."""
+    """Jits a program, and lets XLA choose its shardings even under explicit axes. Output rows are sharded as `ids`."""
     function = jax.jit(function)
 
     @functools.wraps(function)

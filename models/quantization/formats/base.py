@@ -1,4 +1,10 @@
-"""What a format provides. To add one, subclass `Format`, and give it a rule in quantization/config.py."""
+"""The interface of a quantized checkpoint format.
+
+To add a format:
+1. Subclass `Format` in this folder. It names a matrix's tensors, and converts them.
+2. In quantization/config.py, return it in the rules that `_READERS` makes for its `quant_method`.
+3. Add a case to `CASES` in tests/support/tiny_quantized.py.
+"""
 
 import abc
 from collections.abc import Collection, Sequence
