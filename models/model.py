@@ -33,8 +33,8 @@ class Model(nnx.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "__init__" in vars(cls) and "declares_weights" not in vars(cls):
-            cls.declares_weights = False  # a new constructor may take other arguments, or make real arrays
+        # The flag isn't inherited, since a subclass may take other arguments or hold weights that it doesn't declare.
+        cls.declares_weights = vars(cls).get("declares_weights", False)
 
     @property
     def supports_tensor_parallel(self) -> bool:
