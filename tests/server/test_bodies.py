@@ -59,6 +59,11 @@ def refusal(kind, given):
         ("Embedding", {"input": "a", "encoding_format": "x"}, "encoding_format must be 'float' or 'base64', not 'x'"),
         ("TokenizeText", PROMPT | HELLO, "the field 'messages' is not supported; leave it out"),
         ("Transcription", UPLOAD | {"seed": "1.5"}, "seed must be an integer, not '1.5'"),
+        ("Transcription", UPLOAD | {"seed": "1.0"}, "seed must be an integer, not '1.0'"),
+        ("Transcription", UPLOAD | {"top_k": "0-1"}, "top_k must be an integer, not '0-1'"),
+        ("Transcription", UPLOAD | {"top_p": "high"}, "top_p must be a number, not 'high'"),
+        ("Transcription", UPLOAD | {"top_p": b"0.5"}, "top_p must be a number, not b'0.5'"),
+        ("Transcription", UPLOAD | {"max_completion_tokens": "0"}, "max_completion_tokens must be at least 1, not 0"),
     ],
 )
 def test_a_refusal_names_the_field_and_the_cause(kind, given, message):

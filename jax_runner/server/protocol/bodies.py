@@ -6,13 +6,13 @@ depend on the model or on the server's options are checked by the route's `ApiCa
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, InstanceOf, Strict, model_validator
+from pydantic import BeforeValidator, Field, InstanceOf, model_validator
 
-from .validation import Body, only
+from .validation import Body, only, parsed_as
 
 JsonObject = InstanceOf[dict]  # pydantic would copy a plain `dict`
-FormInteger = Annotated[int, Strict(False)]  # a form has only text
-FormNumber = Annotated[float, Strict(False)]
+FormInteger = Annotated[int, parsed_as(int)]
+FormNumber = Annotated[float, parsed_as(float)]
 _LOWER_CASE = BeforeValidator(lambda text: text.lower())
 
 
@@ -214,7 +214,7 @@ class TranscriptionBody(FormSamplingFields, CallBody):
     language: str | None = None
     prompt: str = ""
     response_format: Literal["json", "text"] = "json"
-    max_completion_tokens: FormInteger | None = Field(None, ge=1)
+    max_completion_tokens: Annotated[int, Field(ge=1), parsed_as(int)] | None = None
     priority: FormInteger = 0
     n: Annotated[Any, _LOWER_CASE, only("1")] = None
     stream: Annotated[Any, _LOWER_CASE, only("false")] = None

@@ -1,10 +1,11 @@
 """The base of the bodies' pydantic models. It words pydantic's errors as `checks` words the engine's."""
 
+import contextlib
 import functools
 import itertools
 from typing import Any, ClassVar, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from ...utils import checks
@@ -15,8 +16,7 @@ _MAX_NAME_CHARACTERS = 256  # pydantic copies an unknown field's name several ti
 _EXPECTED = {
     "bool_type": "true or false",
     "bytes_type": "an upload",
-    "float_parsing": "a number",
-    "int_parsing": "an integer",
+    "float_type": "a number",
     "int_type": "an integer",
     "is_instance_of": "an object",
     "list_type": "a list",
@@ -77,6 +77,17 @@ def only(neutral: Any) -> AfterValidator:
             raise PydanticCustomError("unsupported_value", "unsupported value", {"allowed": write_json(neutral)})
 
     return AfterValidator(check)
+
+
+def parsed_as(kind: type[int] | type[float]) -> BeforeValidator:
+    """Marks a number in a form, which has only text. pydantic's own lax parsing would read "0-1" as -1."""
+
+    def parse(value: Any) -> Any:
+        with contextlib.suppress(ValueError):
+            return kind(value) if isinstance(value, str) else value
+        return value  # the field's type refuses it
+
+    return BeforeValidator(parse)
 
 
 @functools.cache
