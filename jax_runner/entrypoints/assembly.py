@@ -69,10 +69,16 @@ class Engine:
     generation_config: Mapping[str, Any]
     pack_adapter: AdapterPacker | None  # None: adapters are off
 
-    @property
+    @functools.cached_property
     def hidden_shape(self) -> HiddenShape:
         plan = self.runner.plan
-        return HiddenShape(len(plan.config.layers), plan.config.hidden_size, has_taps=plan.shapes.uses_layer_loop())
+
+        @functools.cache
+        def gives_inner_layers() -> bool:
+            with interrupts.held(), engine_jax_config():  # a user's model is traced to find out
+                return plan.shapes.uses_layer_loop()
+
+        return HiddenShape(len(plan.config.layers), plan.config.hidden_size, gives_inner_layers)
 
     @functools.cached_property
     def sampling_defaults(self) -> dict[str, Any]:

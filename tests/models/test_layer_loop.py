@@ -1,5 +1,7 @@
 """A user's own architecture in the layer loop, against the same model in a plain `for` loop."""
 
+import signal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,3 +136,25 @@ def test_a_layer_may_be_a_plain_function():
     found, expected = (jax.tree.leaves(jax.jit(jax.grad(loss))(model)) for model in (Methods(), PlainLoop()))
     for ours, plain in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, plain, atol=1e-4)
+
+
+def test_a_users_model_is_traced_for_its_inner_layers_only_when_they_are_wanted_and_with_ctrl_c_held(make_llm):
+    traces = []
+
+    class Interrupted(PlainLoop):
+        def uses_layer_loop(self):
+            signal.raise_signal(signal.SIGINT)
+            traces.append(super().uses_layer_loop())
+            return traces[-1]
+
+    llm = make_llm(Interrupted())
+    before = signal.signal(signal.SIGINT, lambda *_: traces.append("Ctrl-C"))
+    try:
+        llm.hidden_states([], layers=[-1])
+        assert traces == []
+        for _ in range(2):
+            with pytest.raises(ValueError, match="gives only its last"):
+                llm.hidden_states([], layers=[1])
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert traces == [False, "Ctrl-C"]

@@ -17,9 +17,11 @@ from .requests import PrefillJob
 
 
 class HiddenShape(NamedTuple):
+    """The hidden states that a model can return."""
+
     num_layers: int
     hidden_size: int
-    has_taps: bool  # False: the model gives only its last hidden states
+    gives_inner_layers: Callable[[], bool]  # False: it gives only the last. The first call may trace the model.
 
 
 def logprobs_job(processor: InputProcessor, prompts: Any, loras: Any) -> PrefillJob[np.ndarray]:
@@ -35,7 +37,7 @@ def hidden_states_job(
     wanted = tuple(checks.integer("each of layers", layer, -depth - 1, depth) % (depth + 1) for layer in layers)
     if not wanted:
         raise ValueError("layers must name at least one layer")
-    if min(wanted) < depth and not shape.has_taps:
+    if min(wanted) < depth and not shape.gives_inner_layers():
         raise ValueError(
             f"layers={checks.brief(layers)} is not supported: your own architecture gives only its last, -1, "
             "unless its forward calls run_layers"
