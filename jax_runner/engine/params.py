@@ -67,6 +67,14 @@ class LoRARequest:
         checks.instance("lora_path", self.lora_path, str | os.PathLike, "a folder or a Hub name")
 
 
+def json_spacing(whitespace_pattern: str | None) -> dict[str, Any]:
+    """Returns llguidance's options for the white space in JSON. With no pattern, it is as `json.dumps` writes it."""
+    if whitespace_pattern is not None:
+        return {"whitespace_pattern": whitespace_pattern}
+    # Chat templates write JSON this way too. A model that is free to add white space may never stop.
+    return {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
 @_also_accepts(STRUCTURE_OPTIONS)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:

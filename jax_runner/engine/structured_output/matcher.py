@@ -7,16 +7,16 @@ from typing import Any
 
 import llguidance
 
-# As `json.dumps` writes it. A model that is free to add white space may never stop.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from ..params import json_spacing
+
 _TRIAL_STACK_BYTES = 2 << 20  # well under a thread's usual, so what passes is safe at any depth of the caller's
 
 
 def start_matcher(vocabulary: Any, kind: str, source: str, whitespace: str | None = None) -> Any:
     """Returns a matcher, whose error holds any fault. It raises ValueError only for text that can't be read."""
     if kind in ("json", "json_object"):
-        style: Any = _JSON_STYLE if whitespace is None else {"whitespace_pattern": whitespace}
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(source, defaults=style)
+        spacing: Any = json_spacing(whitespace)
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(source, defaults=spacing)
     elif kind == "choice":  # as one terminal, since the parser takes only 2,000 alternatives
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
         grammar = llguidance.grammar_from("lark", f"start: CHOICE\nCHOICE: {choices}")

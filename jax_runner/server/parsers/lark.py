@@ -4,12 +4,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...engine.params import StructuredOutputsParams
+from ...engine.params import StructuredOutputsParams, json_spacing
 
 MAX_SCHEMA_CHARACTERS = 1 << 23  # several times what the engine compiles, since equal rules are written only once
 _ANY_TEXT = "/(?s:.*)/"
-# JSON is spaced as chat templates write it. A model that is free to add white space may never stop.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def quoted(text: str) -> str:
@@ -62,9 +60,8 @@ class LarkWriter:
         return self.rule(f"{_ANY_TEXT} {quoted(tag)}", "[lazy]")
 
     def json(self, schema: Any, whitespace_pattern: str | None = None) -> str:
-        spacing = _SPACING if whitespace_pattern is None else {"whitespace_pattern": whitespace_pattern}
         if isinstance(schema, Mapping) and isinstance(options := schema.get("x-guidance", {}), Mapping):
-            schema = {**schema, "x-guidance": {**spacing, **options}}
+            schema = {**schema, "x-guidance": {**json_spacing(whitespace_pattern), **options}}
         return self.rule(f"%json {json.dumps(schema, allow_nan=False)}")
 
     def answer(self, wanted: StructuredOutputsParams) -> str:
