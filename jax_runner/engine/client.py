@@ -1,4 +1,4 @@
-"""One caller's requests in the engine's loop. `generate`, `stream`, `llm_engine` and the command line each have one.
+"""Runs one caller's requests in the engine's loop, for `generate`, `stream`, `llm_engine` and the command line.
 
 Whoever needs a token steps the loop, for all callers. Each sees only the outputs of its own requests.
 """
@@ -20,7 +20,7 @@ class EngineClient:
 
     def __init__(self, core: EngineCore, output_kind: RequestOutputKind | None = None) -> None:
         self._core = core
-        self._output_kind = output_kind  # None: each request has that of its own parameters
+        self._output_kind = output_kind  # None: each request's parameters name its kind
         self._groups: dict[str, RequestGroup] = {}  # until their last output has been taken
         self._pending_outputs: PendingOutputs = {}
 

@@ -34,7 +34,7 @@ class _InFlight(NamedTuple):
 def _update[**Arguments, Result](
     on_device: bool = False,  # whether the method needs the cache and the weights
 ) -> Callable[[_Method[Arguments, Result]], _Method[Arguments, Result]]:
-    """Makes a method that reads or changes the loop's state go through `_run_update`."""
+    """Makes a method run under the lock, with Ctrl-C held, and after the recovery from any earlier fault."""
 
     def decorate(method: _Method[Arguments, Result]) -> _Method[Arguments, Result]:
         @functools.wraps(method)
@@ -83,6 +83,7 @@ class EngineCore:
 
     @_update(on_device=True)
     def add(self, requests: Sequence[Request]) -> None:
+        """Queues each request with the scheduler of the replica that the router chooses."""
         if self._lockstep is not None:
             self._lockstep.record(requests)
         for request in requests:
@@ -91,6 +92,7 @@ class EngineCore:
             self._masks.add(request)
 
     def abort(self, requests: Sequence[Request]) -> None:
+        """Drops requests, with no further output."""
         with self.lock, interrupts.held():
             for request in requests:
                 request.is_aborted = True
@@ -101,6 +103,7 @@ class EngineCore:
 
     @_update()
     def abort_with_output(self, requests: Sequence[Request]) -> None:
+        """Ends requests, each with a last output whose `finish_reason` is "abort"."""
         for request in requests:
             if not request.is_finished:
                 request.completion.fail("the request was aborted")
@@ -201,7 +204,7 @@ class EngineCore:
             self._in_flight = None
 
     def _catch_up(self, token_owners: list[Request]) -> None:
-        """Runs until a request is further on. Engines that evict each other in turn would otherwise never get on."""
+        """Steps until a request gets a token or ends. Engines that evict each other in turn would otherwise stall."""
         num_unfinished = len(self._unfinished)
         while self._unfinished and len(self._unfinished) == num_unfinished and not token_owners:
             self._in_flight = self._launch(token_owners)

@@ -24,7 +24,10 @@ class OutputProcessor:
     def process(
         self, scheduler: Scheduler, rows: list[ScheduledRequest], sampled: SampledBatch, token_owners: list[Request]
     ) -> list[Request]:
-        """Reads one replica's results. Returns the requests that finished, and adds each token's to `token_owners`."""
+        """Reads one replica's results, and returns the requests that finished.
+
+        Each new token's request is appended to `token_owners`.
+        """
         token_ids = sampled.token_ids
         logprobs = sampled.logprobs
         routed_experts = sampled.routed_experts
@@ -97,7 +100,7 @@ class OutputProcessor:
 
 
 def _take_pooled(request: Request, pooling: PoolingValues, sampled: SampledBatch, row: int) -> str | None:
-    """Returns what isn't finite, if anything."""
+    """Ends a request with its pooled result. If that isn't finite, returns its name for the error instead."""
     assert sampled.pooled is not None
     values = sampled.pooled[row, : pooling.dimensions]
     if not np.isfinite(values).all():

@@ -19,7 +19,7 @@ _MAX_N = 16384
 _MAX_ENTRIES = 1 << 20  # in each list; four times the largest vocabulary
 _MAX_TEMPERATURE = 1e30  # finite in float32
 _STRUCTURE_KINDS = ("json", "regex", "choice", "grammar", "json_object")
-# They could ban a trace's token, or end the output before the trace does.
+# These fields could ban a trace's token, or end the output before the trace does.
 _NOT_WITH_A_TRACE = (
     "stop",
     "stop_token_ids",

@@ -132,7 +132,7 @@ NO_LORA = -1
 
 class AudioFeatures(NamedTuple):
     frames: np.ndarray  # [frames, mel bins] float32; the silence after a short clip repeats the last
-    key: bytes  # the same for the same frames
+    key: bytes  # a hash of the frames, which is part of the prefix key
 
     @property
     def modality(self) -> str:

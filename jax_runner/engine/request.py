@@ -1,4 +1,4 @@
-"""One sequence, as the scheduler sees it; and the group of them that a caller's prompt becomes."""
+"""Requests, which are the sequences that the scheduler sees, and the group of them that a caller's prompt becomes."""
 
 import dataclasses
 import time
@@ -16,6 +16,8 @@ type PendingOutputs = dict[str, None]  # the ids of a client's requests that hav
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Request:
+    """One sequence: a prompt and one completion of it. Its siblings are the other samples of the same prompt."""
+
     id: str
     prompt_ids: list[int]
     params: SamplingParams
@@ -30,9 +32,8 @@ class Request:
     sibling_key: bytes = b""  # lets the requests of one prompt share pages even without prefix caching; empty if alone
     cache_salt: str | None = None  # it shares cached pages only with requests of the same salt; None is a salt too
     priority: int = 0  # lower values are admitted first, and preempted last
-    metrics: RequestMetrics = dataclasses.field(
-        default_factory=lambda: RequestMetrics(time.time())
-    )  # shared by its group
+    # The requests of a group share one.
+    metrics: RequestMetrics = dataclasses.field(default_factory=lambda: RequestMetrics(time.time()))
     pending_outputs: PendingOutputs | None = None  # None: no client is following it
     is_streamed: bool = False  # it has an output after every token, and not only at the end
     is_served: bool = False  # a server's client asked, so it may run in a larger bucket while its own compiles

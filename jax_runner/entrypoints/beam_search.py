@@ -171,7 +171,7 @@ def _step(engine: Engine, searches: Sequence[_Search], params: SamplingParams) -
         [output] = result.outputs
         if not output.logprobs:
             raise RuntimeError(f"beam search failed: {output.stop_reason}")
-        # They also hold the sampled token, however unlikely it is.
+        # The log-probabilities also hold the sampled token, however unlikely it is.
         likeliest = heapq.nlargest(params.logprobs or 0, output.logprobs[0].items(), key=lambda item: item[1].logprob)
         candidates.append(dict(likeliest))
     remaining = iter(candidates)

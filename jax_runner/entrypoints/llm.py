@@ -1,4 +1,8 @@
-"""The `LLM` class, which gives a caller's arguments to the engine's processors and runs the requests."""
+"""The `LLM` class, which gives a caller's arguments to the engine's processors and runs the requests.
+
+A prompt's way: the `InputProcessor` tokenizes it and makes a `RequestGroup`, with a `Request` for each of `n` samples.
+`client.generate` adds those to the `EngineCore`, which queues each with a `Scheduler`, and steps until all have ended.
+"""
 
 import contextlib
 import dataclasses

@@ -20,7 +20,8 @@ _TEXT_FIELDS = {"refusal": "refusal", "thinking": "thinking", "tool_reference": 
 _TEXT_TYPES = ("text", "input_text", "output_text", *_TEXT_FIELDS)
 # A part's type, or the field that holds its data.
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file|prompt_embeds)(_url|_pil|_embeds)?")
-# Its value differs in every request, which would defeat the prefix cache.
+# Some clients start their system message with this line. It differs in every request, and so would defeat the prefix
+# cache. It is left out of the prompt, as in vLLM.
 _BILLING_HEADER = "x-anthropic-billing-header"
 
 

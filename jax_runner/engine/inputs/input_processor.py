@@ -149,6 +149,7 @@ class InputProcessor:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         arrival_time: float | None = None,  # by `time.time`; None: now
     ) -> RequestGroup:
+        """Makes the group of one prompt, under an id that the caller chooses."""
         arrival_time = time.time() if arrival_time is None else checks.number("arrival_time", arrival_time, 0, math.inf)
         checked = self._check_params(params)
         [adapter] = self._read_adapters([lora], 1)
@@ -208,6 +209,7 @@ class InputProcessor:
         priority: int,
         metrics: RequestMetrics,
     ) -> RequestGroup:
+        """Makes a prompt's `n` requests, whose seeds are consecutive."""
         params = checked.params
         prompt_ids = prompt.token_ids
         max_output_tokens = self.max_model_len - len(prompt_ids)
@@ -262,6 +264,7 @@ class InputProcessor:
         return [0] * count
 
     def _check_params(self, params: SamplingParams) -> _CheckedParams:
+        """Checks a copy of the parameters against the model, and makes its stops, token rules and grammar."""
         self.check_generates()
         checks.instance("sampling_params", params, SamplingParams, "a SamplingParams")
         params = params.clone()
@@ -317,6 +320,7 @@ class InputProcessor:
 
 
 def one_each(name: str, values: Any, num_prompts: int) -> Sequence[Any]:
+    """Returns a value for each prompt, from a list of them or from one value for all."""
     if not isinstance(values, list | tuple):
         return [values] * num_prompts
     if len(values) != num_prompts:

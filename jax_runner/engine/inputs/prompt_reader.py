@@ -92,6 +92,7 @@ class PromptReader:
         return [self.read(f"prompt {index}", prompt, tokenization, min_output_tokens=0) for index, prompt in numbered]
 
     def read(self, name: str, prompt: Any, tokenization: Tokenization, min_output_tokens: int) -> TokenizedPrompt:
+        """Tokenizes, truncates and checks the prompt that errors call `name`, leaving room for `min_output_tokens`."""
         check_length = functools.partial(self.check_length, name, min_output_tokens)
         max_tokens = tokenization.max_tokens
         if max_tokens == AS_MANY_AS_FIT:
@@ -100,10 +101,10 @@ class PromptReader:
         parsed = parse_prompt(name, prompt, check_given_length)
         add_special_tokens = tokenization.add_special_tokens and self.model_inputs.adds_special_tokens
         token_ids = parsed.token_ids
-        num_spared = (0, 0)
+        num_spared = (0, 0)  # tokens at the start and at the end that truncation keeps
         if token_ids is None:
             token_ids = self.encode(name, parsed.text or "", add_special_tokens, max_tokens is not None)
-            # A pooler may read the first or the last of them, so there they stay whichever side is cut.
+            # A pooler may read the first or the last special token, so its texts keep them whichever side is cut.
             if max_tokens is not None and add_special_tokens and (self._pools or tokenization.side is None):
                 num_spared = count_added_tokens(self.tokenizer.backend_tokenizer)
         token_ids = self.model_inputs.with_start(token_ids)

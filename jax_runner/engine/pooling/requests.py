@@ -30,6 +30,8 @@ _SIMILARITIES: dict[str, Similarity] = {
 
 
 class PoolingShape(NamedTuple):
+    """The model's pooling task, the size of its result, and the checkpoint's defaults for it."""
+
     task: str  # "embed" or "classify"
     size: int  # dimensions or labels
     use_activation: bool  # unless a request says otherwise
@@ -93,7 +95,7 @@ class PoolingProcessor:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> PrefillJob[ScoringRequestOutput]:
         """Makes `score`'s job. A cross-encoder reads each pair; an embedding model reads each text, to be compared."""
-        shape = self._check_task(None)
+        shape = self._require_shape()
         if shape.task == "classify" and shape.size != 1:
             raise ValueError(f"score needs a classifier with one label, and this one has {shape.size}; use classify")
         pairs = Pairs(queries, documents)
@@ -116,7 +118,7 @@ class PoolingProcessor:
         self, name: str, prompt: Any, prefix: str, params: PoolingParams, tokenization: Tokenization
     ) -> _Input:
         if text_of(prompt) is not None:
-            self._check_task(None).prompts.check_text(name, params.prompt_name)
+            self._require_shape().prompts.check_text(name, params.prompt_name)
         elif params.prompt_name:
             raise ValueError(f"{name} is not text, so it can't have prompt_name={checks.brief(params.prompt_name)}")
         else:
@@ -127,25 +129,29 @@ class PoolingProcessor:
     def _read_pair(
         self, index: int, query: str, document: str, params: PoolingParams, tokenization: Tokenization
     ) -> _Input:
-        prompts = self._check_task(None).prompts
+        prompts = self._require_shape().prompts
         prefix = prompts.choose(params.prompt_name)
         prompts.check_text(f"pair {index}", params.prompt_name)
         tokenized = self._pair_reader.read(index, prefix + query, document, tokenization)
         return _Input(tokenized, self._pooling_values(params, prefix, tokenization))
 
     def _make_groups(self, inputs: Sequence[_Input], loras: Any, priority: Any) -> list[RequestGroup]:
-        padding_id = self._check_task(None).padding_id
+        padding_id = self._require_shape().padding_id
         prompts = [_without_padding(one.prompt, padding_id) for one in inputs]
         return self.input_processor.make_prefill_only(prompts, [one.pooling for one in inputs], loras, priority)
 
-    def _check_task(self, task: str | None) -> PoolingShape:
+    def _require_shape(self) -> PoolingShape:
         if self.shape is None:
             raise ValueError('this model only generates; for the embedding of its last token, pass runner="pooling"')
-        checks.one_of("the pooling task", task, ("embed", "classify", None))
-        if task not in (None, self.shape.task):
-            advice = 'pass convert="embed" to leave its classifier out' if task == "embed" else "it has no classifier"
-            raise ValueError(f"this model can {self.shape.task}, but not {task}; {advice}")
         return self.shape
+
+    def _check_task(self, task: str | None) -> PoolingShape:
+        shape = self._require_shape()
+        checks.one_of("the pooling task", task, ("embed", "classify", None))
+        if task not in (None, shape.task):
+            advice = 'pass convert="embed" to leave its classifier out' if task == "embed" else "it has no classifier"
+            raise ValueError(f"this model can {shape.task}, but not {task}; {advice}")
+        return shape
 
     def _read_params(self, params: PoolingParams | None) -> PoolingParams:
         """Returns a checked copy."""
@@ -158,7 +164,7 @@ class PoolingProcessor:
         return params
 
     def _pooling_values(self, params: PoolingParams, prefix: str, tokenization: Tokenization) -> PoolingValues:
-        shape = self._check_task(None)
+        shape = self._require_shape()
         return PoolingValues(
             dimensions=params.dimensions or min(shape.truncate_dim or shape.size, shape.size),
             use_activation=shape.use_activation if params.use_activation is None else params.use_activation,

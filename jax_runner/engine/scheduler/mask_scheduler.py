@@ -34,7 +34,7 @@ class MaskScheduler:
         self._step_began = 0.0  # moved on by the time that its masks took
 
     def restart(self, requests: Sequence[Request]) -> None:
-        """Follows a restart of the schedulers, after which none is parked."""
+        """Watches these requests afresh, after a restart of the schedulers has unparked them all."""
         self._watched = {}
         self._evicted = {}
         for request in requests:

@@ -1,4 +1,10 @@
-"""Names each full page by everything that its keys and values depend on."""
+"""Names each full page by everything that its keys and values depend on.
+
+A page's hash covers its tokens and the hash before it. The chain starts at a root, which holds all that isn't a token:
+LongRoPE's choice of factors, the adapter's hash, the hash of a clip's features, and the cache salt. So two clips with
+the same text share no pages. The encoder's own pages are keyed by the root alone, and so by no text.
+Without prefix caching, the root also holds a random key that only the samples of one prompt have in common.
+"""
 
 import array
 import dataclasses

@@ -35,6 +35,8 @@ class RunningRequest:
 
 
 class Scheduler:
+    """One replica's queue and running requests. A step takes decodes, then unfinished prefills, then new requests."""
+
     def __init__(
         self,
         limits: Limits,
@@ -222,7 +224,7 @@ class Scheduler:
         return budget
 
     def _append_pages(self, request: Request, length: int, new_pages: list[NewPage]) -> bool:
-        """Adds pages up to `length`, preempting the last in `running` for them. Returns False if this one went."""
+        """Adds pages up to `length`, preempting the last in `running` for them. Returns False if that was this one."""
         running = self.running[request]
         length = min(length, running.max_computed)
         self.kv_cache.cache_full_blocks(request, running.blocks, running.num_computed)

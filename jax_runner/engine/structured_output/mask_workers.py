@@ -32,7 +32,7 @@ class MaskWorkers:
         self._wary_until = 0.0
 
     def prepare(self, matcher: DeferredMatcher, is_suspect: bool = False) -> None:
-        """Starts on the matcher's next mask. A suspect's grammar has been slow, though its own masks may not have."""
+        """Starts on the matcher's next mask. `is_suspect` says that its grammar has been slow for other requests."""
         lane = self._heavy if is_suspect or matcher.cost > HEAVY_SECONDS else self._light
         matcher.job = lane.submit(matcher)
 
