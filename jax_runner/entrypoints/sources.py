@@ -171,7 +171,13 @@ def _from_memory(model: Model, *, dtype: Any, tokenizer: Any, quantization: str 
     if quantization not in (None, "fp8"):
         raise ValueError(f"quantization={quantization!r} applies to checkpoints; a model in memory takes only 'fp8'")
     if quantization == "fp8" and config.quantized is None:
-        shapes = build_shapes(type(model), with_fp8(shapes))
+        quantized = with_fp8(shapes)
+        if not model.declares_weights:
+            raise ValueError(
+                f"quantization='fp8' would have to build {type(model).__name__} again from its config; "
+                "register it as a family, and load its checkpoint with that option"
+            )
+        shapes = build_shapes(type(model), quantized)
     updates = read_updates(model, shapes, None)
 
     def load(layout: WeightLayout) -> list[jax.Array]:

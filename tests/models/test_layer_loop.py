@@ -117,6 +117,8 @@ def test_a_subclass_of_the_decoder_may_take_other_arguments(make_llm):
             self.gain = nnx.Param(jnp.full(3, gain, "float32"))
 
     np.testing.assert_array_equal(make_llm(WithGain(CONFIG, 2)).model.gain[...], [2, 2, 2])
+    with pytest.raises(ValueError, match="would have to build WithGain again"):
+        make_llm(WithGain(CONFIG, 2), quantization="fp8")
 
 
 def test_a_gradient_through_a_plain_loop_warns_that_nothing_is_rematerialised(caplog):

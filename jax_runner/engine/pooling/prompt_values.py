@@ -40,7 +40,7 @@ def hidden_states_job(
     if min(wanted) < depth and not shape.gives_inner_layers():
         raise ValueError(
             f"layers={checks.brief(layers)} is not supported: your own architecture gives only its last, -1, "
-            "unless its forward calls run_layers"
+            "unless its forward calls run_layers and can be traced up to that call"
         )
     make_output = functools.partial(HiddenStates, layers=wanted, hidden_size=shape.hidden_size)
     return values_job(processor, processor.reader.read_all(prompts, Tokenization()), make_output, loras)

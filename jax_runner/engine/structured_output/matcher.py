@@ -22,6 +22,7 @@ def start_matcher(vocabulary: Any, kind: str, source: str, whitespace: str | Non
         grammar = llguidance.grammar_from("lark", f"start: CHOICE\nCHOICE: {choices}")
     else:
         grammar = llguidance.grammar_from("regex" if kind == "regex" else "grammar", source)
+    # The defaults allow 500,000 symbols, 250,000 lexer states, 2,000 parser items in a row and 50,000 for a token.
     limits = llguidance.LLParserLimits(verbose_errors=False)
     matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # some grammars fail only here
