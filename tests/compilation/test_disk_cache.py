@@ -57,7 +57,7 @@ def test_a_source_that_changed_after_it_was_imported_reads_and_writes_nothing(ru
 
 
 def test_the_source_includes_the_models_and_the_kernels():
-    for ending in ("models/layers/norm.py", "attention/paged/mosaic/softmax.py", "runner/step/forward.py"):
+    for ending in ("models/layers/norm.py", "attention/paged/mosaic/softmax.py", "runner/forward.py"):
         assert any(path.endswith(ending) for path in fingerprint._SOURCES)
 
 

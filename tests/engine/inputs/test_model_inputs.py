@@ -38,7 +38,7 @@ def test_new_media_reach_the_runner_and_the_prefix_key(monkeypatch):
         scheduler.add(group.requests[0])
     admissions = scheduler.schedule().batch.admissions
     assert [one.token_ids[0] for one in admissions] == [PLACEHOLDER] * 3
-    assert [one.input_to_encode and one.audio_to_encode.key for one in admissions] == [b"cat", b"dog", None]
+    assert [one.input_to_encode and one.input_to_encode.key for one in admissions] == [b"cat", b"dog", None]
     assert [one.num_computed for one in admissions] == [0, 0, 8]
     with pytest.raises(ValueError, match="prompt 0 has image, and this model has no encoder for it"):
         processor_of(ModelInputs()).process(given, SamplingParams())
