@@ -1,6 +1,7 @@
 """Keeps compiled programs, and the kernels' passed trials, on disk between processes."""
 
 import contextlib
+import copyreg
 import dataclasses
 import functools
 import logging
@@ -16,6 +17,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax.experimental import serialize_executable
+from jax.experimental.layout import Layout
 from jax.extend.mlir import ir
 from jax.stages import Compiled, Lowered
 
@@ -25,6 +27,10 @@ logger = logging.getLogger("jax_runner")
 
 _FOLDER_NAME = "jax-runner"
 _MAX_BYTES = 4 << 30
+
+# JAX 0.12 puts this one object in every array's type, and compares it by identity. If pickle copied it, the results of
+# a loaded program would have types of their own, which `lax.scan` and the other loops refuse to carry.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 @dataclasses.dataclass(frozen=True)

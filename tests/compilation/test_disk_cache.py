@@ -36,6 +36,15 @@ def test_a_program_is_found_by_its_description_alone(run):
     assert [run(double), run(double), run(abs, "other")] == [(200, True), (200, False), (100, True)]
 
 
+def test_a_loaded_programs_results_have_the_type_of_any_other_array(tmp_path, device, compilations):
+    values = jax.device_put(np.ones(3, np.float32), device)
+    for _ in range(2):
+        result = DiskCache(tmp_path).prepare("test", "known", [device], lambda: jax.jit(double).lower(values))()(values)
+    assert compilations[-1] == "loaded"
+    assert jax.typeof(result) == jax.typeof(values)
+    assert jax.lax.fori_loop(0, 2, lambda _, carry: double(carry), result).tolist() == [8, 8, 8]
+
+
 def test_one_that_is_in_jaxs_own_cache_is_stored_whole(run, request):
     name = "jax_persistent_cache_min_compile_time_secs"
     request.addfinalizer(lambda before=jax.config.values[name]: jax.config.update(name, before))
