@@ -183,6 +183,17 @@ BLOCKINGS = {
 }
 
 
+def _choose_blocking(backend: MatmulBackend, height: int, scheme: QuantScheme | None) -> TritonBlocking:
+    blocking = BLOCKINGS[height]
+    if scheme is None:
+        return blocking
+    if height == 64 and scheme.kind == "fp8":
+        return blocking._replace(warps=8)  # four would spill on a B200
+    if height == 16 and scheme.has_zeros and backend.gpu == "b200":
+        return blocking._replace(warps=8)  # four would spill with JAX 0.11.2
+    return blocking
+
+
 def multiply_dense(backend: MatmulBackend, inputs: jax.Array, weights: QuantizedArray, layer: jax.Array) -> jax.Array:
     rows = cut_into_tiles(inputs, fitting_rows(len(inputs), len(inputs), least=min(BLOCKINGS), most=max(BLOCKINGS)))
     return join_tiles(multiply(backend, rows, DenseTiles(layer[None]), Projection(weights, bias=None), None), inputs)
@@ -193,9 +204,7 @@ def multiply(
 ) -> jax.Array:
     """Returns [splits * tiles, tile rows, out]. Only a dense layer may have several splits, which are in float32."""
     _, height, in_size = rows.shape
-    blocking = BLOCKINGS[height]
-    if height == 64 and projection.scheme is not None and projection.scheme.kind == "fp8":
-        blocking = blocking._replace(warps=8)  # four would spill on a B200
+    blocking = _choose_blocking(backend, height, projection.scheme)
     num_parts = 1 if activation is None else 2
     out_size = projection.weights.shape[1] // num_parts
     width = min(blocking.weight_rows // num_parts, 1 << (out_size.bit_length() - 1))

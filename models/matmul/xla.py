@@ -9,6 +9,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from ...attention.kernels.backends import full_precision
 from ..quantization.array import FP8, QuantizedArray, dequantize, dequantize_halves
@@ -193,5 +194,9 @@ def _cut(weights: QuantizedArray, index: jax.Array, start: jax.Array, height: in
         sizes[axis] = height
         return lax.dynamic_slice(stack, starts, sizes)[0]
 
-    zeros = None if weights.zeros is None else cut(weights.zeros, 2)
-    return QuantizedArray(cut(values, 1), cut(weights.scales, 2), zeros, weights.scheme)
+    # Dequantizing transposes these. Without a fixed layout, JAX 0.11.2 would transpose their whole stacks on a GPU.
+    scales, zeros = jax.tree.map(
+        lambda stack: with_layout_constraint(cut(stack, 2), Layout(major_to_minor=(0, 1))),
+        (weights.scales, weights.zeros),
+    )
+    return QuantizedArray(cut(values, 1), scales, zeros, weights.scheme)
