@@ -183,14 +183,14 @@ BLOCKINGS = {
 }
 
 
-def _choose_blocking(backend: MatmulBackend, height: int, scheme: QuantScheme | None) -> TritonBlocking:
+def _choose_blocking(backend: MatmulBackend, tiles: Tiles, height: int, scheme: QuantScheme | None) -> TritonBlocking:
     blocking = BLOCKINGS[height]
     if scheme is None:
         return blocking
     if height == 64 and scheme.kind == "fp8":
         return blocking._replace(warps=8)  # four would spill on a B200
-    if height == 16 and scheme.has_zeros and backend.gpu == "b200":
-        return blocking._replace(warps=8)  # four would spill with JAX 0.11.2
+    if height == 16 and scheme.has_zeros and backend.gpu == "b200" and not isinstance(tiles, DenseTiles):
+        return blocking._replace(warps=8)  # experts would spill with four on JAX 0.11.2
     return blocking
 
 
@@ -204,7 +204,7 @@ def multiply(
 ) -> jax.Array:
     """Returns [splits * tiles, tile rows, out]. Only a dense layer may have several splits, which are in float32."""
     _, height, in_size = rows.shape
-    blocking = _choose_blocking(backend, height, projection.scheme)
+    blocking = _choose_blocking(backend, tiles, height, projection.scheme)
     num_parts = 1 if activation is None else 2
     out_size = projection.weights.shape[1] // num_parts
     width = min(blocking.weight_rows // num_parts, 1 << (out_size.bit_length() - 1))
