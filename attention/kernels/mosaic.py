@@ -24,6 +24,8 @@ MAX_COLUMNS = 256  # of a wgmma, of a TMA box, and of the results that a warpgro
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
 PER_COLUMN = MATRIX.reduce(0)
+# The type of a ref that `inline_mgpu` doesn't write. JAX 0.11.2 has no way to say so, and doesn't ask.
+READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
 def interpreter(interpret: bool) -> Any:

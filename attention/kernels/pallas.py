@@ -1,4 +1,4 @@
-"""Types and integer arithmetic for kernels in both Pallas dialects."""
+"""Types and integer arithmetic for Pallas kernels."""
 
 from typing import Any
 

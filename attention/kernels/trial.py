@@ -40,7 +40,7 @@ class Trial[Shape, Sample](abc.ABC):
 
     def expect(self, sample: Sample) -> Any:
         """Returns the reference's results for the batch."""
-        return self.run(sample, dataclasses.replace(self.backend, name="xla"))
+        return self.run(sample, dataclasses.replace(self.backend, kernels="xla"))
 
     def placeholders(self, sample: Sample) -> Any:
         """Returns device arrays to hold during the second runs, so that those get other buffers than the first."""

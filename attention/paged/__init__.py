@@ -1,1 +1,1 @@
-"""Attention over a paged cache, with Mosaic, Triton and XLA backends."""
+"""Attention over a paged cache, with Mosaic and XLA backends."""

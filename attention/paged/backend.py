@@ -74,6 +74,6 @@ class AttentionKernels(Protocol):
         """Computes attention for the real requests whose `is_prefilling` is false."""
 
 
-def get_kernels(name: str) -> AttentionKernels:
-    """Returns the backend's module, which is the folder `mosaic/`, `triton/` or `xla/` beside this file."""
-    return import_kernels(__package__, name)
+def get_kernels(config: AttentionConfig) -> AttentionKernels:
+    """Returns the module of the config's kernels: `mosaic/hopper/`, `mosaic/portable/` or `xla/`."""
+    return import_kernels(__package__, config.kernels)

@@ -31,12 +31,3 @@ class PagedCache:
     def first_page(self, layer: jax.Array | int) -> jax.Array:
         """Returns what to add to a page id to find that layer's part of the page."""
         return jnp.asarray(layer, jnp.int32) * (self.keys.shape[0] // self.num_layers)
-
-
-def addressable_size(config: AttentionConfig, size: int) -> int:
-    """Returns the most elements, up to `size`, that the keys of a pool can have with this backend.
-
-    Pallas addresses an array of up to 4 GiB by signed 32-bit offsets in Triton. Past 2 GiB, those of bytes overflow.
-    """
-    overflows = config.backend == "triton" and config.has_fp8_cache and 2**31 < size <= 2**32
-    return 2**31 if overflows else size

@@ -5,7 +5,7 @@ import math
 
 import jax.numpy as jnp
 
-from ..kernels.backends import GPUS, KernelBackend
+from ..kernels.backends import GPUS, KernelBackend, named_kernels
 from .rope import Rope
 from .tiles import Tiles, default_tiles
 
@@ -27,12 +27,13 @@ class AttentionConfig:
     has_sinks: bool = False  # each head has a logit that joins its softmax's denominator, and has no value
     is_causal: bool = True  # False: a query sees all its request's keys, as in an encoder or in cross-attention
 
-    # `select_backend` sets the next four.
+    # `select_backend` sets the next five.
     backend: str = "xla"
-    gpu: str = "h100"  # whose tile sizes to use
+    is_portable: bool = False  # Mosaic runs its portable kernels even on Hopper
+    gpu: str = "h100"  # that the kernels are built for
     num_sms: int = 132  # the kernels' grids fill this many
-    interpret: bool = False  # run Pallas kernels in JAX's interpreter, on the CPU
-    tiles: Tiles | None = None  # None: those of `gpu`
+    interpret: bool = False  # run Pallas kernels on the CPU
+    tiles: Tiles | None = None  # None: the kernels' own
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", jnp.dtype(self.dtype).name)
@@ -72,16 +73,30 @@ class AttentionConfig:
         return self.scale or self.head_dim**-0.5
 
     @property
+    def kernels(self) -> str:
+        """The backend's set of kernels."""
+        return "portable" if self.is_portable else named_kernels(self.backend, GPUS[self.gpu].capability)[0]
+
+    @property
+    def target(self) -> str | None:
+        """The GPU that the kernels run on, or None for a CPU."""
+        return None if self.interpret else self.gpu
+
+    @property
     def chosen_tiles(self) -> Tiles:
-        return self.tiles or default_tiles(self.backend, self.gpu, self.head_dim, self.has_fp8_cache)
+        return self.tiles or default_tiles(self.kernels, self.head_dim, self.has_fp8_cache)
 
     def with_backend(self, backend: KernelBackend) -> "AttentionConfig":
-        gpu = backend.gpu or self.gpu  # the interpreter takes a GPU's tiles too
         return dataclasses.replace(
-            self, backend=backend.name, gpu=gpu, num_sms=backend.num_sms, interpret=backend.interpret
+            self,
+            backend=backend.name,
+            is_portable=backend.kernels == "portable",
+            gpu=backend.gpu or "h100",  # it can run either set
+            num_sms=backend.num_sms,
+            interpret=backend.interpret,
         )
 
 
-def configure(config: AttentionConfig, name: str, capability: str | None) -> AttentionConfig:
-    """Returns the config with exactly this backend, untried. `plan_attention` refuses one that doesn't fit."""
-    return config.with_backend(KernelBackend.for_capability(name, capability))
+def configure(config: AttentionConfig, kernels: str, capability: str | None) -> AttentionConfig:
+    """Returns the config with exactly these kernels, untried. `plan_attention` refuses those that don't fit."""
+    return config.with_backend(KernelBackend.for_capability(kernels, capability))

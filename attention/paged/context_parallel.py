@@ -93,7 +93,7 @@ def context_parallel_attention(
     write_cache: bool = True,
 ) -> tuple[jax.Array, PagedCache]:
     """Runs `paged_attention` for this device's query heads. All devices on the axis have the same keys and values."""
-    kernels = get_kernels(config.backend)
+    kernels = get_kernels(config)
     first_page = cache.first_page(layer)
     metadata = plan.metadata
     size = lax.axis_size(axis)

@@ -1,8 +1,8 @@
 """Converts to and from the codes of an FP8 cache by their bits, for any device.
 
 A code is a float8_e4m3fn: a sign, four bits of exponent with a bias of 7, and three of mantissa. It has no infinity.
-Pools hold the codes as uint8: XLA's CPU backend would convert a whole float8 pool to write one token, and Triton has no
-such type on Ampere. A step reads its own keys and values from the cache too, so chunking changes no result.
+Pools hold the codes as uint8: XLA's CPU backend would convert a whole float8 pool to write one token, and Ampere has no
+such type. A step reads its own keys and values from the cache too, so chunking changes no result.
 """
 
 import jax

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from ..kernels.backends import GPUS, unsupported_reason
 from ..metadata import AttentionMetadata
 from .backend import AttentionPlan, QueryBuffer, get_kernels
-from .cache import PagedCache, addressable_size
+from .cache import PagedCache
 from .config import AttentionConfig
 
 
@@ -29,9 +29,9 @@ class Attended(NamedTuple):
 @functools.partial(jax.jit, static_argnames="config")
 def plan_attention(config: AttentionConfig, metadata: AttentionMetadata) -> AttentionPlan:
     """Prepares a step, once for all the layers that have this config."""
-    kernels = get_kernels(config.backend)
+    kernels = get_kernels(config)
     capability = None if config.interpret else GPUS[config.gpu].capability
-    if reason := unsupported_reason(__package__, config, config.backend, capability):
+    if reason := unsupported_reason(__package__, config, config.kernels, capability):
         raise ValueError(f"the {config.backend} backend {reason}")
     if config.is_causal and metadata.encoder_seq_lens is not None:
         raise ValueError("encoder_seq_lens needs a config with is_causal=False")
@@ -77,7 +77,7 @@ def _attend(
     write_cache: bool,
     return_lse: bool,
 ) -> Attended:
-    kernels = get_kernels(config.backend)
+    kernels = get_kernels(config)
     first_page = cache.first_page(layer)
     num_tokens = plan.metadata.num_tokens
     if write_cache:
@@ -115,8 +115,6 @@ def _check_shapes(
         if array.shape[1:] != shape or array.dtype != dtype:
             wanted = f"{dtype}[n, {str(shape)[1:-1]}]"
             raise ValueError(f"{name} is {array.dtype}{list(array.shape)}, and the config needs {wanted}")
-    if addressable_size(config, cache.keys.size) < cache.keys.size:
-        raise ValueError("the triton backend can't address an FP8 cache whose keys take between 2 and 4 GiB")
     if len(qkv) < metadata.num_tokens:
         raise ValueError(f"qkv has {len(qkv)} tokens, and the metadata has {metadata.num_tokens}")
     if metadata.page_size != config.page_size:

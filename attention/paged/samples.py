@@ -185,7 +185,6 @@ class Sample:
         Layers of zeros go in front of the pool, so that it starts after `least_elements`.
         """
         qkv, cache, metadata = self.inputs()
-        least_elements *= 2 if config.has_fp8_cache else 1  # see `addressable_size`
         layers = -(-least_elements // self.pool[0, : self.num_pages].size)
         spare = layers * self.num_pages
         if layers:

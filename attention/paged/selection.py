@@ -14,11 +14,7 @@ from .config import AttentionConfig
 from .suite import trials
 
 ATTENTION = Operation[AttentionConfig, KernelBackend](
-    name="attention",
-    package=__package__,
-    backend_type=KernelBackend,
-    trials=trials,
-    prefers_xla=lambda config: config.dtype == "float32",  # a float32 kernel can't use the tensor cores
+    name="attention", package=__package__, backend_type=KernelBackend, trials=trials
 )
 
 

@@ -46,8 +46,8 @@ class Case:
         options: dict[str, Any] = {"write_cache": self.write_cache, "encoder_lens": self.encoder_lens}
         return Sample(self.config, self.rows, self.num_tokens, self.shared_pages, **options)
 
-    def config_for(self, backend: str, capability: str | None) -> AttentionConfig:
-        config = configure(self.config, backend, capability)
+    def config_for(self, kernels: str, capability: str | None) -> AttentionConfig:
+        config = configure(self.config, kernels, capability)
         return dataclasses.replace(config, num_sms=self.num_sms or config.num_sms)
 
 
@@ -258,4 +258,4 @@ def _trial_rows(config: AttentionConfig, decode_query_len: int) -> list[SampleRe
 @functools.partial(jax.jit, static_argnames="config")
 def _rotate(config: AttentionConfig, qkv: jax.Array, metadata: AttentionMetadata) -> jax.Array:
     plan = plan_attention(config, metadata)
-    return get_kernels(config.backend).rotate_queries(config, qkv[:, : config.num_heads], plan)
+    return get_kernels(config).rotate_queries(config, qkv[:, : config.num_heads], plan)

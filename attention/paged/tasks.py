@@ -1,6 +1,5 @@
-"""Reads a Pallas block's tasks from the lists of work. Both dialects read scalars alike, so they share this."""
+"""Reads a block's tasks from the lists of work, inside a kernel."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,9 +14,6 @@ from .cache import PagedCache
 from .config import AttentionConfig
 from .grids import Grid
 from .work import WHOLE, DecodeWork, PrefillWork, window_start
-
-LOG2_E = math.log2(math.e)
-INITIAL_ROW_MAX = -1e30  # finite, so that a row with nothing to see gets no NaN from inf - inf
 
 
 class KernelInputs(NamedTuple):
@@ -74,13 +70,6 @@ class Task(NamedTuple):
     def counts_sinks(self) -> jax.Array:
         """Whether the task adds the sinks. Only a context's last split does, so the merge needn't know of them."""
         return self.context_end == self.first_position + self.num_tokens
-
-
-def cap_scores(config: AttentionConfig, products: jax.Array) -> tuple[jax.Array, float]:
-    """Applies the score cap to products of queries and keys. The scores in base 2 are the two results multiplied."""
-    if config.score_cap is None:
-        return products, config.score_scale * LOG2_E
-    return jnp.tanh(products * (config.score_scale / config.score_cap)), config.score_cap * LOG2_E
 
 
 def for_each_task(

@@ -8,13 +8,10 @@ from ..kernels.operation import Operation, TrialRunner
 from .config import RecurrentBackend, ScanShape
 from .gated_delta import GatedDeltaConfig
 from .mamba2 import Mamba2Config
-from .suite import ScanTrial
+from .suite import trials
 
 RECURRENT = Operation[ScanShape, RecurrentBackend](
-    name="recurrent",
-    package=__package__,
-    backend_type=RecurrentBackend,
-    trials=lambda shape, backend: [ScanTrial(shape, backend)],
+    name="recurrent", package=__package__, backend_type=RecurrentBackend, trials=trials
 )
 
 

@@ -10,7 +10,8 @@ if s is the later one. With * for an elementwise product:
     outputs    diag(d) Q S^T + (D * Q K^T) U
     next state d[last] S + U^T diag(D[last]) K
 
-On a GPU, a 16-bit model's products are in TF32, except those of the inverse.
+For a 16-bit model, the kernels multiply in bfloat16, and in float16 for the inverse. XLA on a GPU multiplies in TF32,
+except for the inverse.
 """
 
 from collections.abc import Callable
@@ -19,22 +20,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+LEAST_LOG_DECAY = -1e4  # as good as minus infinity, which a product with zero would turn into NaN
 
-def invert_unit_lower(lower: jax.Array, matmul: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
-    """Inverts the identity plus [..., size, size] `lower`, which is zero on and above its diagonal.
+
+def invert_unit_triangle(triangle: jax.Array, matmul: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+    """Inverts the identity plus [..., size, size] `triangle`, which is zero on its diagonal and on one side of it.
 
     Each round joins pairs of diagonal blocks whose inverses are known. Every intermediate is a part of the result, so
-    none is larger. The shorter series in powers of `lower` is not stable: they reach 1e17 when 64 keys are alike.
+    none is larger. The shorter series in powers of `triangle` is unstable: they reach 1e17 when 64 keys are alike.
     """
-    row = lax.broadcasted_iota(jnp.int32, lower.shape, lower.ndim - 2)
-    column = lax.broadcasted_iota(jnp.int32, lower.shape, lower.ndim - 1)
+    row = lax.broadcasted_iota(jnp.int32, triangle.shape, triangle.ndim - 2)
+    column = lax.broadcasted_iota(jnp.int32, triangle.shape, triangle.ndim - 1)
 
     def between_blocks(level: jax.Array | int) -> jax.Array:
         """Returns the entries that join two blocks of `2**level` rows, where bit `level` is the highest to differ."""
-        return jnp.where((row ^ column) >> level == 1, lower, 0.0)
+        return jnp.where((row ^ column) >> level == 1, triangle, 0.0)
 
     def join(level: jax.Array, inverse: jax.Array) -> jax.Array:
         return inverse - matmul(inverse, matmul(between_blocks(level), inverse))
 
-    num_levels = (lower.shape[-1] - 1).bit_length()
+    num_levels = (triangle.shape[-1] - 1).bit_length()
     return lax.fori_loop(1, max(1, num_levels), join, jnp.where(row == column, 1.0, -between_blocks(0)))

@@ -23,6 +23,7 @@ class ScanShape(NamedTuple):
     value_dim: int
     has_delta_rule: bool
     dtype: str  # the model's; products are exact to float32 only if this is
+    conv_len: int = 4  # the taps of the convolution in front, for which a delta net has a kernel
 
     @property
     def group_size(self) -> int:

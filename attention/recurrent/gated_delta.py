@@ -50,11 +50,12 @@ class GatedDeltaConfig:
             value_dim=self.value_dim,
             has_delta_rule=True,
             dtype=self.dtype,
+            conv_len=self.conv_len,
         )
 
 
 class DeltaInputs(NamedTuple):
-    """A step's inputs in float32. `ScanTokens` gives the recurrence."""
+    """A step's inputs. `ScanTokens` gives their types and the recurrence."""
 
     queries: jax.Array  # [tokens, key_heads, key_dim] L2-normalised and scaled
     keys: jax.Array  # [tokens, key_heads, key_dim] L2-normalised

@@ -26,8 +26,8 @@ class ScanKernels(Protocol):
     ) -> tuple[jax.Array, jax.Array]: ...
 
 
-def get_kernels(name: str) -> ScanKernels:
-    return import_kernels(__package__, name)
+def get_kernels(backend: RecurrentBackend) -> ScanKernels:
+    return import_kernels(__package__, backend.kernels)
 
 
 # Jitted, so that all layers share one trace and one lowering.
@@ -45,9 +45,10 @@ def run_scan(
 
     A request that is not prefilling has one token.
     """
-    kernels = get_kernels(backend.name)
+    kernels = get_kernels(backend)
     first_row = jnp.asarray(first_row, jnp.int32)
-    tokens = jax.tree.map(lambda field: field.astype(jnp.float32), tokens)
+    in_float32 = jax.tree.map(lambda field: field.astype(jnp.float32), tokens)
+    tokens = in_float32 if backend.name == "xla" else in_float32._replace(queries=tokens.queries, keys=tokens.keys)
     layer = LayerScan(shape, backend, tokens, pool, first_row)
     outputs, pool = kernels.decode(layer, list_decodes(metadata))
     if not metadata.mixed:

@@ -1,9 +1,9 @@
-"""The recurrence in float64 NumPy. It shares no code with any backend."""
+"""The recurrence and the convolution in float64 NumPy. It shares no code with any backend."""
 
 import jax
 import numpy as np
 
-from .samples import ScanOutcome, ScanSample
+from .samples import ConvolutionOutcome, ConvolutionSample, ScanOutcome, ScanSample
 
 
 def token_by_token(sample: ScanSample) -> ScanOutcome:
@@ -25,3 +25,25 @@ def token_by_token(sample: ScanSample) -> ScanOutcome:
             state += np.einsum("hv,hk->hvk", update, keys)
             outputs.append(np.einsum("hvk,hk->hv", state, tokens.queries[token, groups]))
     return ScanOutcome(np.reshape(outputs, (-1, shape.num_heads, shape.value_dim)), pool)
+
+
+def convolve_by_request(sample: ConvolutionSample) -> ConvolutionOutcome:
+    shape = sample.shape
+    conv_len, channels = sample.taps.shape
+    inputs = sample.inputs[:, :channels].astype(np.float64)
+    pool = sample.pool.astype(np.float64)
+    sums: list[np.ndarray] = []
+    for request in sample.requests:
+        if request.num_tokens:
+            kept = pool[len(pool) // 2 + request.slot]  # a view
+            own = inputs[len(sums) : len(sums) + request.num_tokens]
+            known = np.concatenate([kept if request.num_computed else np.zeros_like(kept), own])
+            sums += [(known[token : token + conv_len] * sample.taps).sum(axis=0) for token in range(len(own))]
+            kept[:] = known[len(own) :]
+    convolved = np.reshape(sums, (-1, channels))
+    activated = convolved / (1 + np.exp(-convolved))
+    vectors, values = np.split(activated, [2 * shape.num_groups * shape.key_dim], axis=1)
+    vectors = vectors.reshape(-1, 2, shape.num_groups, shape.key_dim)
+    vectors /= np.sqrt((vectors**2).sum(axis=-1, keepdims=True) + 1e-6)
+    values = values.reshape(-1, shape.num_heads, shape.value_dim)
+    return ConvolutionOutcome(vectors[:, 0] / np.sqrt(shape.key_dim), vectors[:, 1], values, pool)

@@ -11,12 +11,14 @@ import numpy as np
 from ..kernels.backends import KernelBackend
 from ..metadata import AttentionMetadata, build_metadata
 from .config import RecurrentBackend, ScanShape
+from .convolution import convolve_heads
 from .recurrence import run_scan
 from .work import ScanTokens
 
-# Fractions of the largest expected value. A GPU multiplies in TF32 for a 16-bit model, which keeps 10 bits.
+# Fractions of the largest expected value. The kernels, and XLA on a GPU, round a 16-bit model's operands.
 FLOAT32_TOLERANCE = 2e-5
-TF32_TOLERANCE = 1e-2
+ROUNDED_TOLERANCE = 1e-2
+_OTHER_COLUMNS = 64
 
 
 class ScanRequest(NamedTuple):
@@ -76,6 +78,50 @@ class ScanSample:
         return ScanOutcome(np.asarray(outputs)[:num_real], np.asarray(pool[skipped:]))
 
 
+class ConvolutionOutcome(NamedTuple):
+    queries: np.ndarray  # [real tokens, groups, key_dim]
+    keys: np.ndarray  # [real tokens, groups, key_dim]
+    values: np.ndarray  # [real tokens, heads, value_dim]
+    pool: np.ndarray  # [2 * slots, conv_len - 1, channels]
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvolutionSample:
+    """The like of a `ScanSample` for a delta net's convolution. NaN also fills the columns behind the channels."""
+
+    shape: ScanShape
+    requests: Sequence[ScanRequest]
+    inputs: np.ndarray  # [tokens, channels and more]
+    taps: np.ndarray  # [conv_len, channels]
+    pool: np.ndarray  # [2 * slots, conv_len - 1, channels]
+
+    @classmethod
+    def draw(
+        cls, shape: ScanShape, requests: Sequence[ScanRequest], num_tokens: int, seed: int = 0
+    ) -> "ConvolutionSample":
+        rng = np.random.default_rng(seed)
+        dtype = jnp.dtype(shape.dtype)
+        channels = 2 * shape.num_groups * shape.key_dim + shape.num_heads * shape.value_dim
+        num_real = sum(request.num_tokens for request in requests)
+        inputs = np.full((num_tokens, channels + _OTHER_COLUMNS), np.nan, dtype)
+        inputs[:num_real, :channels] = rng.standard_normal((num_real, channels))
+        num_slots = len(requests) + 1
+        pool = np.full((2 * num_slots, shape.conv_len - 1, channels), np.nan, dtype)
+        for request in requests:
+            if request.num_computed:
+                pool[num_slots + request.slot] = rng.standard_normal(pool.shape[1:])
+        return cls(shape, requests, inputs, rng.standard_normal((shape.conv_len, channels)).astype(dtype), pool)
+
+    def run(self, backend: RecurrentBackend) -> ConvolutionOutcome:
+        num_slots = len(self.pool) // 2
+        metadata = scan_metadata(self.requests, num_slots, len(self.inputs), mixed=True)
+        arrays = self.inputs, self.taps, jnp.array(self.pool)
+        heads, pool = convolve_heads(self.shape, backend, jax.nn.silu, *arrays, metadata, num_slots)
+        num_real = sum(request.num_tokens for request in self.requests)
+        queries, keys, values = (np.asarray(part).astype(np.float64)[:num_real] for part in heads)
+        return ConvolutionOutcome(queries, keys, values, np.asarray(pool).astype(np.float64))
+
+
 def draw_tokens(shape: ScanShape, num_tokens: int, rng: np.random.Generator) -> ScanTokens:
     def normal(*sizes: int) -> np.ndarray:
         return rng.standard_normal(sizes, np.float32)
@@ -108,11 +154,14 @@ def scan_metadata(requests: Sequence[ScanRequest], num_slots: int, num_tokens: i
 
 
 def tolerance_for(shape: ScanShape, backend: KernelBackend) -> float:
-    return FLOAT32_TOLERANCE if shape.dtype == "float32" or backend.gpu is None else TF32_TOLERANCE
+    is_exact = shape.dtype == "float32" or (backend.gpu is None and backend.name == "xla")
+    return FLOAT32_TOLERANCE if is_exact else ROUNDED_TOLERANCE
 
 
-def scan_disagreement(found: ScanOutcome, expected: ScanOutcome, tolerance: float) -> str | None:
-    for name, ours, theirs in zip(("outputs", "states"), found, expected, strict=True):
+def scan_disagreement[Outcome: (ScanOutcome, ConvolutionOutcome)](
+    found: Outcome, expected: Outcome, tolerance: float
+) -> str | None:
+    for name, ours, theirs in zip((*found._fields[:-1], "states"), found, expected, strict=True):
         is_known = ~np.isnan(theirs)
         if (np.isnan(ours) == is_known).any():
             return f"its {name} have NaN in other places"

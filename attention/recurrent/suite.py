@@ -1,8 +1,20 @@
 """The shapes and batches that every backend of the scan must get right, and its trial at start-up."""
 
+from collections.abc import Iterator
+
 from ..kernels.trial import Trial
 from .config import RecurrentBackend, ScanShape
-from .samples import NO_REQUEST, ScanOutcome, ScanRequest, ScanSample, scan_disagreement, tolerance_for
+from .reference import convolve_by_request
+from .samples import (
+    NO_REQUEST,
+    ConvolutionOutcome,
+    ConvolutionSample,
+    ScanOutcome,
+    ScanRequest,
+    ScanSample,
+    scan_disagreement,
+    tolerance_for,
+)
 
 # Qwen3-Next's and Granite-4.0-H-Micro's.
 PUBLISHED_SHAPES = {
@@ -11,17 +23,26 @@ PUBLISHED_SHAPES = {
 }
 TINY_SHAPE = ScanShape(4, num_groups=2, key_dim=40, value_dim=20, has_delta_rule=True, dtype="bfloat16")
 
+_TRIAL_TOKENS = 160
+_TRIAL_REQUESTS = [
+    ScanRequest(slot=3, num_tokens=1, num_computed=9, prompt_len=4),  # a decode
+    ScanRequest(slot=0, num_tokens=1, num_computed=0, prompt_len=1),  # a new prompt of one token
+    NO_REQUEST,
+    ScanRequest(slot=5, num_tokens=150, num_computed=7, prompt_len=200),  # several chunks, from a state
+    ScanRequest(slot=1, num_tokens=1, num_computed=2, prompt_len=2),
+]
+_TRIAL_ORDERS = _TRIAL_REQUESTS, _TRIAL_REQUESTS[::-1]
+
+
+def trials(shape: ScanShape, backend: RecurrentBackend) -> Iterator[Trial]:
+    yield ScanTrial(shape, backend)
+    if shape.has_delta_rule:
+        yield ConvolutionTrial(shape, backend)
+
 
 def trial_samples(shape: ScanShape) -> list[ScanSample]:
     """Returns two batches that share one program, and differ in their order and values."""
-    requests = [
-        ScanRequest(slot=3, num_tokens=1, num_computed=9, prompt_len=4),  # a decode
-        ScanRequest(slot=0, num_tokens=1, num_computed=0, prompt_len=1),  # a new prompt of one token
-        NO_REQUEST,
-        ScanRequest(slot=5, num_tokens=150, num_computed=7, prompt_len=200),  # several chunks, from a state
-        ScanRequest(slot=1, num_tokens=1, num_computed=2, prompt_len=2),
-    ]
-    return [ScanSample.draw(shape, order, 160, seed) for seed, order in enumerate((requests, requests[::-1]))]
+    return [ScanSample.draw(shape, order, _TRIAL_TOKENS, seed) for seed, order in enumerate(_TRIAL_ORDERS)]
 
 
 class ScanTrial(Trial[ScanShape, ScanSample]):
@@ -32,4 +53,19 @@ class ScanTrial(Trial[ScanShape, ScanSample]):
         return sample.run(RecurrentBackend())  # its loops cover only the real requests and chunks
 
     def compare(self, found: ScanOutcome, expected: ScanOutcome) -> str | None:
+        return scan_disagreement(found, expected, tolerance_for(self.shape, self.backend))
+
+
+class ConvolutionTrial(Trial[ScanShape, ConvolutionSample]):
+    reference_name = "float64"  # it compiles nothing
+    circumstance = ", in the convolution"
+
+    def samples(self) -> list[ConvolutionSample]:
+        orders = enumerate(_TRIAL_ORDERS)
+        return [ConvolutionSample.draw(self.shape, order, _TRIAL_TOKENS, seed) for seed, order in orders]
+
+    def expect(self, sample: ConvolutionSample) -> ConvolutionOutcome:
+        return convolve_by_request(sample)
+
+    def compare(self, found: ConvolutionOutcome, expected: ConvolutionOutcome) -> str | None:
         return scan_disagreement(found, expected, tolerance_for(self.shape, self.backend))

@@ -20,7 +20,7 @@ _MAX_BLOCKS = 4096
 
 
 class ScanTokens(NamedTuple):
-    """A step's inputs in float32: arrays outside a kernel, and refs inside. In each head, a token does this:
+    """A step's inputs: arrays outside a kernel, and refs inside. In each head, a token does this:
 
     state = exp(log_decay) * state
     update = values if beta is None else beta * (values - state @ keys)
@@ -28,6 +28,7 @@ class ScanTokens(NamedTuple):
     output = state @ queries
     """
 
+    # All are float32, but Mosaic's kernels also take these two in bfloat16.
     queries: Any  # [tokens, groups, key_dim]
     keys: Any  # [tokens, groups, key_dim]
     values: Any  # [tokens, heads, value_dim]
@@ -79,12 +80,13 @@ def blocks_per_part(runs: Runs, num_parts: int) -> int:
     return min(len(runs.slot), -(-_MAX_BLOCKS // num_parts))
 
 
-def for_each_run(refs: Runs, first: jax.Array, stride: int, perform: Callable[[Runs], None]) -> None:
-    """Calls `perform` with the scalars of every `stride`th real run, inside a kernel."""
+def for_each_run(refs: Runs, first: jax.Array, stride: int, perform: Callable[[jax.Array, Runs], None]) -> None:
+    """Calls `perform` with the index and the scalars of every `stride`th real run, inside a kernel."""
     total = refs.total[0]
 
     def take_turn(turn: jax.Array, _: None) -> None:
-        perform(Runs(total, *(field[first + turn * stride] for field in refs[1:])))
+        index = first + turn * stride
+        perform(index, Runs(total, *(field[index] for field in refs[1:])))
 
     lax.fori_loop(0, lax.div(total - first + (stride - 1), stride), take_turn, None)
 

@@ -14,12 +14,11 @@ from jax import lax
 
 from ..kernels.backends import full_precision
 from ..metadata import AttentionMetadata
-from .chunks import invert_unit_lower
+from .chunks import LEAST_LOG_DECAY, invert_unit_triangle
 from .config import ScanShape
 from .work import LayerScan, Runs, ScanTokens, list_chunks, read_states, write_states
 
 _CHUNK_LEN = 64
-_LEAST_LOG_DECAY = -1e4  # as good as minus infinity, which a product with zero would turn into NaN
 
 
 def decode(layer: LayerScan, decodes: Runs) -> tuple[jax.Array, jax.Array]:
@@ -107,7 +106,7 @@ def _prepare(shape: ScanShape, tokens: ScanTokens, places: jax.Array) -> _Chunk:
     chunk = jax.tree.map(lambda field: field.at[places].get(mode="fill", fill_value=0), tokens)
     queries = rearrange(chunk.queries, "t g k -> g t k")
     keys = rearrange(chunk.keys, "t g k -> g t k")
-    log_decay = rearrange(jnp.maximum(chunk.log_decay, _LEAST_LOG_DECAY), "t (g h) -> g h t", g=shape.num_groups)
+    log_decay = rearrange(jnp.maximum(chunk.log_decay, LEAST_LOG_DECAY), "t (g h) -> g h t", g=shape.num_groups)
     is_causal = jnp.tri(len(places), dtype=bool)[None, None]
     is_earlier = jnp.tri(len(places), k=-1, dtype=bool)
     # Each span is summed by itself. A difference of running sums would lose a small decay that follows a large one.
@@ -118,7 +117,7 @@ def _prepare(shape: ScanShape, tokens: ScanTokens, places: jax.Array) -> _Chunk:
     if chunk.beta is not None:
         beta = rearrange(chunk.beta, "t (g h) -> g h t", g=shape.num_groups)
         overlaps = beta[..., None] * decays * einsum("gtk,gsk->gts", keys, keys)[:, None]
-        solver = invert_unit_lower(jnp.where(is_earlier[None, None], overlaps, 0), exact_matmul) * beta[:, :, None]
+        solver = invert_unit_triangle(jnp.where(is_earlier[None, None], overlaps, 0), exact_matmul) * beta[:, :, None]
     return _Chunk(
         queries=queries,
         keys=keys,

@@ -20,8 +20,6 @@ from .linear import Linear
 from .norm import Norm
 from .spec import BuildOptions, MixerSpec
 
-_L2_EPS = 1e-6
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GatedDeltaSpec(MixerSpec):
@@ -52,7 +50,7 @@ class GatedDeltaSpec(MixerSpec):
 
 
 class _Projected(NamedTuple):
-    channels: jax.Array  # [tokens, conv_channels] queries, keys and values
+    channels: jax.Array  # [tokens, conv_channels or more] queries, keys and values, in the first columns
     gate: jax.Array  # [tokens, value_heads * value_dim]
     beta: jax.Array  # [tokens, value_heads] before its sigmoid
     time_step: jax.Array  # [tokens, value_heads] before its softplus
@@ -86,17 +84,13 @@ class GatedDeltaNet(ModuleWithAxes):
     def __call__(self, inputs: jax.Array, context: Context, layer: int) -> jax.Array:
         config = self.spec.config
         projected = self._split(self.in_proj(inputs, context))
-        channels = ACTIVATIONS[self.spec.activation](self.conv1d(projected.channels, context, layer))
-        key_size = config.num_key_heads * config.key_dim
-        queries, keys, values = jnp.split(channels, [key_size, 2 * key_size], axis=-1)
+        backend = context.backends.get(config, RecurrentBackend(differentiable=True))
+        activation = ACTIVATIONS[self.spec.activation]
         delta_inputs = DeltaInputs(
-            queries=_unit_length(_by_head(queries, config.key_dim)) * config.key_dim**-0.5,
-            keys=_unit_length(_by_head(keys, config.key_dim)),
-            values=_by_head(values, config.value_dim),
+            *self.conv1d.into_heads(projected.channels, config.scan_shape, activation, backend, context, layer),
             log_decay=-jnp.exp(self.A_log[None]) * jax.nn.softplus(projected.time_step + self.dt_bias[None]),
             beta=jax.nn.sigmoid(projected.beta.astype(jnp.float32)),
         )
-        backend = context.backends.get(config, RecurrentBackend(differentiable=True))
 
         def scan(pool: jax.Array, batch: RecurrentBatch) -> tuple[jax.Array, jax.Array]:
             own_inputs = delta_inputs._replace(log_decay=batch.restart(delta_inputs.log_decay))
@@ -122,12 +116,6 @@ class GatedDeltaNet(ModuleWithAxes):
         parts = jnp.split(vectors, [key_size, 2 * key_size, 2 * key_size + value_size], axis=-1)
         parts += jnp.split(scalars, 2, axis=-1)
         queries, keys, values, gate, beta, time_step = (lax.collapse(part, 1, 3) for part in parts)
-        return _Projected(jnp.concatenate([queries, keys, values], axis=-1), gate, beta, time_step)
-
-
-def _by_head(values: jax.Array, head_dim: int) -> jax.Array:
-    return rearrange(values, "token (head dim) -> token head dim", dim=head_dim)
-
-
-def _unit_length(vectors: jax.Array) -> jax.Array:
-    return vectors * lax.rsqrt((vectors * vectors).sum(axis=-1, keepdims=True) + _L2_EPS)
+        # A kernel's operand is a whole array, so a slice would be copied.
+        channels = projected if num_groups == 1 else jnp.concatenate([queries, keys, values], axis=-1)
+        return _Projected(channels, gate, beta, time_step)

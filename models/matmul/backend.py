@@ -50,12 +50,12 @@ def has_whole_runs(in_size: int, scheme: QuantScheme) -> bool:
 
 
 def unsupported_quantization(shape: MatmulShape) -> str | None:
-    """Returns why the Pallas backends can't cut the quantized weights into steps, or None if they can."""
+    """Returns why the Mosaic kernels can't cut the quantized weights into steps, or None if they can."""
     for _, in_size, scheme in shape.matrices:
         if scheme and not has_whole_runs(in_size, scheme):
             return f"takes quantized inputs and groups in multiples of {PACKED_RUN}, not {in_size} of {scheme}"
     return None
 
 
-def get_kernels(name: str) -> MatmulKernels:
-    return import_kernels(__package__, name)
+def get_kernels(backend: MatmulBackend) -> MatmulKernels:
+    return import_kernels(__package__, backend.kernels)

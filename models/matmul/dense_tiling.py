@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ...attention.kernels.pallas import divisors, largest_divisor
+from ...attention.kernels.pallas import divisors, largest_divisor, round_up
 from .config import MatrixShape
-from .tiling import ExpertTiles
+from .tiling import LEAST_TILE_ROWS, MAX_TILE_ROWS, ExpertTiles
 
 _MAX_SPLITS = 8
 _MIN_STEPS = 2  # of a split
@@ -59,8 +59,14 @@ def matrix_of(tiles: Tiles, tile: jax.Array) -> jax.Array:
     return tiles.layer[0] if isinstance(tiles, DenseTiles) else tiles.experts[tile]
 
 
-def cut_into_tiles(inputs: jax.Array, tile_rows: int) -> jax.Array:
-    """Pads [tokens, in] inputs and cuts them into [tiles, tile rows, in]."""
+def kernel_name(tiles: Tiles, is_gated: bool) -> str:
+    return f"{'dense' if isinstance(tiles, DenseTiles) else 'gated' if is_gated else 'grouped'}_matmul_kernel"
+
+
+def cut_into_tiles(inputs: jax.Array) -> jax.Array:
+    """Pads [tokens, in] inputs and cuts them into the fewest [tiles, tile rows, in], which are as low as can be."""
+    num_tiles = -(-len(inputs) // MAX_TILE_ROWS)
+    tile_rows = round_up(-(-len(inputs) // num_tiles), LEAST_TILE_ROWS)
     return jnp.pad(inputs, [(0, -len(inputs) % tile_rows), (0, 0)]).reshape(-1, tile_rows, inputs.shape[1])
 
 
@@ -79,7 +85,7 @@ def order_dense_tasks(rows: jax.Array, matrix: MatrixShape, width: int, depth: i
     assert matrix.scheme is not None
     num_tiles, tile_rows, _ = rows.shape
     num_column_runs = -(-matrix.out_size // width)
-    num_steps = matrix.in_size // depth
+    num_steps = -(-matrix.in_size // depth)
 
     def efficiency(num_splits: int) -> float:
         waves, last = divmod(num_tiles * num_column_runs * num_splits / num_resident, 1)

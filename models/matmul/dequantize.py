@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from ..quantization.scheme import QuantScheme
+
 # Takes a shift, a mask and the bits to flip, and returns ((code << shift) & mask) ^ flipped for each value, in 16 bits.
 # The mask must lie within the shifted code.
 type MoveBits = Callable[[int, int, int], jax.Array]
@@ -16,19 +18,36 @@ _BOTH_HALVES = 0x10001
 _AND_THEN_XOR = (0xF0 & 0xCC) ^ 0xAA  # as lop3's truth table
 
 
-def dequantize_int4(move_bits: MoveBits, dtype: DTypeLike) -> jax.Array:
-    """Returns each value plus `int4_offset`. Flipping the top bit of two's complement adds 8."""
+def dequantize_four_bits(
+    move_bits: MoveBits,
+    scheme: QuantScheme,
+    scales: jax.Array,  # [rows] as they are stored
+    zeros: jax.Array | None,  # [rows]; None: the scheme has none
+    dtype: DTypeLike,
+    interpret: bool,
+) -> jax.Array:
+    """Returns the [rows, inputs] weights of one group. Each is rounded once, as in a dequantized checkpoint."""
+    if scheme.kind == "fp4":
+        values = dequantize_float(move_bits, "fp4", dtype, interpret)
+        scales = lax.bitcast_convert_type(scales.astype(jnp.int32) << 23, jnp.float32)  # a bare exponent
+    else:
+        values = dequantize_int4(move_bits, zeros, jnp.float16 if dtype == jnp.float32 else dtype).astype(dtype)
+    return values * lax.broadcast_in_dim(scales.astype(dtype), values.shape, [0])
+
+
+def dequantize_int4(move_bits: MoveBits, zeros: jax.Array | None, dtype: DTypeLike) -> jax.Array:
+    """Returns each value less its row's zero, in a 16-bit type.
+
+    A value's bits go below the power of two whose ulp is 1. Flipping the top bit of two's complement adds 8.
+    """
     info = jnp.finfo(dtype)
     exponent = info.maxexp - 1 + info.nmant
-    return lax.bitcast_convert_type(move_bits(0, 15, exponent << info.nmant | 8), dtype)
-
-
-def int4_offset(zeros: jax.Array | None, dtype: DTypeLike) -> jax.Array:
-    """Returns what to subtract from `dequantize_int4`'s results: 8, the zeros, and the power of two whose ulp is 1."""
-    offset = 2 ** int(jnp.finfo(dtype).nmant) + 8
+    values = lax.bitcast_convert_type(move_bits(0, 15, exponent << info.nmant | 8), dtype)
+    offset = 2 ** int(info.nmant) + 8
     if zeros is None:
-        return jnp.asarray(offset, dtype)
-    return (zeros.astype(jnp.int32) + offset).astype(jnp.float32).astype(dtype)
+        return values - jnp.asarray(offset, dtype)
+    offsets = (zeros.astype(jnp.int32) + offset).astype(jnp.float32).astype(dtype)
+    return values - lax.broadcast_in_dim(offsets, values.shape, [0])
 
 
 def dequantize_float(move_bits: MoveBits, kind: str, dtype: DTypeLike, interpret: bool) -> jax.Array:
@@ -45,14 +64,8 @@ def dequantize_float(move_bits: MoveBits, kind: str, dtype: DTypeLike, interpret
     return (values * jnp.asarray(2.0 ** (source.minexp - target.minexp), target.dtype)).astype(dtype)
 
 
-def dequantize_scales(scales: jax.Array, dtype: DTypeLike) -> jax.Array:
-    if scales.dtype == jnp.uint8:  # a bare exponent
-        scales = lax.bitcast_convert_type(scales.astype(jnp.int32) << 23, jnp.float32)
-    return scales.astype(dtype)
-
-
 def move_plainly(codes: jax.Array, shift: int, mask: int, flipped: int) -> jax.Array:
-    """Implements `MoveBits` for the interpreters, which run no assembly."""
+    """Implements `MoveBits` for a CPU, which runs no assembly."""
     return ((codes.astype(jnp.uint16) << shift) & jnp.uint16(mask)) ^ jnp.uint16(flipped)
 
 

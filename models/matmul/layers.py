@@ -16,7 +16,7 @@ from .backend import Projection, get_kernels
 from .config import Activation, MatmulBackend
 from .tiling import ExpertTiles, list_chosen_experts, sort_assignments
 
-# What both dialects lower in every JAX that is supported. The exact GELU, for one, needs more.
+# What Mosaic lowers in every JAX that is supported. The exact GELU, for one, needs more.
 _FUSABLE = {"add", "convert_element_type", "integer_pow", "jit", "logistic", "max", "min", "mul", "neg", "sub", "tanh"}
 
 
@@ -47,7 +47,7 @@ def apply_experts(
 
     An id outside `range(weights.num_experts)` reaches no expert and adds exactly zero, even from a row of NaN.
     """
-    tile_rows = get_kernels(backend.name).tile_rows(backend, len(inputs), expert_ids.size / weights.num_experts)
+    tile_rows = get_kernels(backend).tile_rows(backend, len(inputs), expert_ids.size / weights.num_experts)
     # In a gradient, a token's NaN would reach every expert that had its row.
     if len(inputs) <= tile_rows and not backend.differentiable:
         assignments = list_chosen_experts(expert_ids, weights.num_experts, tile_rows, first_expert)
@@ -72,7 +72,7 @@ def grouped_matmul(
     An unused tile reads no weights, and its results hold anything. Gated results must go straight to another
     `grouped_matmul`, since Mosaic lets the next kernel start early and XLA's own may read before they wait.
     """
-    multiply = functools.partial(get_kernels(backend.name).multiply, backend, rows, tiles, projection)
+    multiply = functools.partial(get_kernels(backend).multiply, backend, rows, tiles, projection)
     if activation is None or backend.name == "xla" or is_fusable(activation):
         return multiply(activation)
     gate, up = jnp.split(multiply(None).astype(jnp.float32), 2, axis=-1)
@@ -106,7 +106,7 @@ def apply_linear(
     """Returns [tokens, out] float32 sums in the inputs' type. One token's NaN reaches no other."""
     if inputs.ndim != 2 or len(weights.shape) != 3 or inputs.shape[1] != weights.shape[2]:
         raise ValueError(f"inputs of {inputs.shape} don't fit a stack of weights of {weights.shape}")
-    return get_kernels(backend.name).multiply_dense(backend, inputs, weights, jnp.asarray(layer, jnp.int32))
+    return get_kernels(backend).multiply_dense(backend, inputs, weights, jnp.asarray(layer, jnp.int32))
 
 
 def is_fusable(activation: Activation) -> bool:

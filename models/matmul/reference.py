@@ -25,7 +25,9 @@ def _swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
 
 
 def has_fp8_activations(backend: KernelBackend, shape: MatmulShape) -> bool:
-    return backend.name == "mosaic" and any(matrix.scheme and matrix.scheme.kind == "fp8" for matrix in shape.matrices)
+    return backend.kernels == "hopper" and any(
+        matrix.scheme and matrix.scheme.kind == "fp8" for matrix in shape.matrices
+    )
 
 
 class Expected(NamedTuple):

@@ -10,9 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .config import MatmulBackend
+
 # Up to this many assignments are compared with each other at once. More are counted in chunks.
 _MAX_COMPARED = 512
 _CHUNK = 128
+# The heights of the Mosaic kernels' tiles.
+LEAST_TILE_ROWS = 8
+MAX_TILE_ROWS = 128
 
 
 class ExpertTiles(NamedTuple):
@@ -33,6 +38,11 @@ def fitting_rows(num_tokens: int, rows_per_expert: float, least: int, most: int)
     """Returns a power of two with room for twice the average, since an expert's second tile rereads its weights."""
     wanted = min(num_tokens, math.ceil(2 * rows_per_expert))
     return min(max(least, 1 << (wanted - 1).bit_length()), most)
+
+
+def kernel_tile_rows(backend: MatmulBackend, num_tokens: int, rows_per_expert: float) -> int:
+    """Implements `MatmulKernels.tile_rows` for the Mosaic kernels."""
+    return fitting_rows(num_tokens, rows_per_expert, LEAST_TILE_ROWS, MAX_TILE_ROWS)
 
 
 def max_tiles(num_assignments: int, num_experts: int, tile_rows: int) -> int:

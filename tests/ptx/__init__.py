@@ -1,8 +1,9 @@
-"""An emulator of the PTX that Mosaic GPU emits for an H100, in NumPy.
+"""An emulator of the PTX that Mosaic GPU emits for Ampere and Hopper, in NumPy.
 
-It runs the code that ships, with the TMA descriptors that its launch code builds. TMA copies, wgmmas and mbarriers are
-asynchronous, so a missing wait shows as a `Hazard`. It is one reading of the ISA: the four warps of a warpgroup run in
-lockstep, blocks run one after another, approximate functions are exact, and what ptxas does to the code is not seen.
+It runs the code that ships, with the TMA descriptors that its launch code builds. Copies, wgmmas and mbarriers are
+asynchronous, so a missing wait shows as a `Hazard`, and so do warps that share bytes with no barrier between. It is one
+reading of the ISA: blocks run one after another, approximate functions are exact, and what ptxas does to the code is
+not seen.
 
 | File | Job |
 |---|---|

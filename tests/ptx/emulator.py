@@ -1,7 +1,7 @@
-"""Runs JAX functions on the CPU, with each Mosaic kernel that isn't interpreted compiled for an H100 and emulated.
+"""Runs JAX functions on the CPU, with each Mosaic kernel that isn't interpreted compiled for a GPU and emulated.
 
 It changes how the whole process lowers such kernels, so it belongs in a process of its own, with the variables in
-`kernel.EMULATING`.
+`kernel.EMULATING`. A process keeps to one GPU.
 """
 
 import dataclasses
@@ -21,6 +21,7 @@ from .memory import UNWRITTEN
 @dataclasses.dataclass
 class Emulator:
     schedule: Schedule
+    gpu: str = "h100"
     seed: int = 0
     replacements: dict[str, Kernel] = dataclasses.field(default_factory=dict)  # by name, kernels with planted faults
     launches: list = dataclasses.field(default_factory=list)  # each kernel that has run, with its `Launch`
@@ -66,7 +67,7 @@ _running: list[Emulator] = []
 def _call_emulator(primitive, *operands, **parameters):
     launch = functools.partial(primitive.bind, **parameters)
     shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
-    kernel = compile_kernel(launch, *shapes)
+    kernel = compile_kernel(_running[-1].gpu, launch, *shapes)
     result_shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in parameters["out_avals"]]
     aliases = dict(parameters["input_output_aliases"])
 

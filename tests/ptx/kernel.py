@@ -1,4 +1,4 @@
-"""A Mosaic kernel as it is compiled for an H100."""
+"""A Mosaic kernel as it is compiled for a GPU."""
 
 import dataclasses
 import functools
@@ -57,11 +57,11 @@ class Kernel:
 _compiled = {}
 
 
-def compile_kernel(function, *shapes):
-    """Compiles a function that launches one Mosaic kernel."""
+def compile_kernel(gpu, function, *shapes):
+    """Compiles a function that launches one Mosaic kernel. A process keeps to one GPU."""
     with tempfile.NamedTemporaryFile("r") as printed:
         with printing_to(Path(printed.name)):
-            compiled = compile_for("h100", jax.jit(function), *shapes)
+            compiled = compile_for(gpu, jax.jit(function), *shapes)
         dump = printed.read()
     [digest] = re.findall(r'kernel_hash = "(.*?)", ', compiled.as_text())
     if digest not in _compiled:

@@ -1,5 +1,7 @@
 """Global and shared memory, which know who is using each byte. An access names its bytes by an array of addresses."""
 
+import collections
+
 import numpy as np
 
 from .errors import require
@@ -11,6 +13,7 @@ SHARED_WINDOW = 1 << 60  # where shared memory appears among generic addresses
 _BUFFER_BITS = 40  # buffers lie this far apart, so that a stray address hits no other
 _NOBODY = -1
 _SEVERAL = -2
+_ALL_WARPS = 0b1111
 
 
 def byte_addresses(starts, size):
@@ -73,7 +76,11 @@ def _is_only(users, block):
 
 
 class SharedMemory:
-    """A block's shared memory. Threads use it directly, and TMA and wgmma through the asynchronous proxy."""
+    """A block's shared memory. Threads use it directly, and TMA and wgmma through the asynchronous proxy.
+
+    A warpgroup's warps run in lockstep here, but not on a GPU. So it keeps which of them have read and written each
+    byte since their last barrier, and two that touch the same byte between barriers race unless both only read.
+    """
 
     def __init__(self, size):
         end = SHARED_START + size
@@ -81,29 +88,43 @@ class SharedMemory:
         self._is_filling = np.zeros(end, bool)
         self._async_readers = np.zeros(end, np.int16)
         self._unfenced_writer = np.full(end, _NOBODY, np.int8)  # a warpgroup
+        # By warpgroup, [2, bytes] a bit for each warp that has read, and for each that has written.
+        self._unsynced = collections.defaultdict(lambda: np.zeros((2, end), np.uint8))
 
-    def read(self, addresses):
-        self._check_bounds(addresses)
-        require(not self._is_filling[addresses].any(), "a read of shared memory that TMA is still filling")
+    def read(self, addresses, warpgroup, warps):
+        """`warps` has the warp of each row of addresses."""
+        self._check_read(addresses)
+        readers, writers = self._unsynced[warpgroup]
+        _require_no_other(writers, addresses, warps, "a warp reads what another wrote, with no barrier between")
+        _note(readers, addresses, warps)
         return self._data[addresses]
 
-    def write(self, addresses, data, warpgroup):
+    def write(self, addresses, data, warpgroup, warps):
         self._check_write(addresses)
-        self._data[addresses] = data
-        self._unfenced_writer[addresses] = warpgroup
+        self._check_overwrite(addresses, warpgroup, warps)
+        self._land(addresses, data, warpgroup, warps)
+
+    def sync(self, warpgroup):
+        self._unsynced[warpgroup].fill(0)
 
     def fence(self, warpgroup):
         self._unfenced_writer[self._unfenced_writer == warpgroup] = _NOBODY
 
-    def start_async_read(self, addresses):
+    def start_async_read(self, addresses, warpgroup):
         """Returns the data at once: any change to it before the finish is a hazard."""
-        data = self.read(addresses)
+        self._check_read(addresses)
         require((self._unfenced_writer[addresses] == _NOBODY).all(), "an asynchronous read without a proxy fence")
+        _, writers = self._unsynced[warpgroup]
+        require(not writers[addresses].any(), "an asynchronous read of what a warp wrote, with no barrier between")
         self._async_readers[addresses] += 1
-        return data
+        return self._data[addresses]
 
-    def finish_async_read(self, addresses):
+    def finish_async_read(self, addresses, warpgroup, is_by_warps):
+        """Each warp awaits only its own part of a wgmma, so the others count as readers until the next barrier."""
         self._async_readers[addresses] -= 1
+        if is_by_warps:
+            readers, _ = self._unsynced[warpgroup]
+            readers[addresses] = _ALL_WARPS
 
     def start_fill(self, addresses):
         self._check_write(addresses)
@@ -114,11 +135,44 @@ class SharedMemory:
         self._data[addresses] = data
         self._is_filling[addresses] = False
 
+    def start_thread_copy(self, addresses, warpgroup, warps):
+        """A `cp.async` is a thread's own write, which happens at some time before that thread has awaited it."""
+        self._check_write(addresses)
+        self._check_overwrite(addresses, warpgroup, warps)
+        self._is_filling[addresses] = True
+
+    def finish_thread_copy(self, addresses, data, warpgroup, warps):
+        self._is_filling[addresses] = False
+        self._land(addresses, data, warpgroup, warps)
+
+    def _land(self, addresses, data, warpgroup, warps):
+        self._data[addresses] = data
+        self._unfenced_writer[addresses] = warpgroup
+        _, writers = self._unsynced[warpgroup]
+        _note(writers, addresses, warps)
+
+    def _check_read(self, addresses):
+        self._check_bounds(addresses)
+        require(not self._is_filling[addresses].any(), "a read of shared memory that a copy is still filling")
+
     def _check_write(self, addresses):
         self._check_bounds(addresses)
-        require(not self._is_filling[addresses].any(), "a write to shared memory that TMA is still filling")
+        require(not self._is_filling[addresses].any(), "a write to shared memory that a copy is still filling")
         require(not self._async_readers[addresses].any(), "a write to shared memory that is still being read")
+
+    def _check_overwrite(self, addresses, warpgroup, warps):
+        for users in self._unsynced[warpgroup]:
+            _require_no_other(users, addresses, warps, "a warp overwrites what another used, with no barrier between")
 
     def _check_bounds(self, addresses):
         is_inside = addresses.min() >= SHARED_START and addresses.max() < len(self._data)
         require(is_inside, "a shared access out of bounds")
+
+
+def _require_no_other(users, addresses, warps, hazard):
+    require(not (users[addresses] & ~(1 << warps[:, None])).any(), hazard)
+
+
+def _note(users, addresses, warps):
+    for warp in range(warps[0], warps[-1] + 1):  # one at a time, since several may have the same address
+        users[addresses[warps == warp]] |= 1 << warp

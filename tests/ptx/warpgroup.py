@@ -9,29 +9,36 @@ import dataclasses
 import numpy as np
 
 from .errors import Hazard, Unsupported, require
-from .registers import NUM_THREADS, THREADS, Registers
+from .registers import NUM_THREADS, THREADS, WARPS, Registers
 
 _EVERYONE = np.ones(NUM_THREADS, bool)
 
 
 @dataclasses.dataclass
 class AsyncGroup:
-    """Wgmmas or TMA stores that were committed together. They finish as late as they may: when they are awaited."""
+    """Wgmmas, TMA stores or `cp.async` copies of one commit. They finish as late as they may: when awaited."""
 
     reads: list = dataclasses.field(default_factory=list)  # arrays of shared addresses
+    copies: list = dataclasses.field(default_factory=list)  # arguments of `finish_thread_copy`
     is_finished: bool = False
 
 
 class AsyncQueue:
-    def __init__(self, shared):
+    def __init__(self, shared, warpgroup, is_by_warps):
         self._shared = shared
+        self._warpgroup = warpgroup
+        self._is_by_warps = is_by_warps
         self._committed = collections.deque()
         self.open_group = AsyncGroup()
 
     def start_read(self, addresses):
-        data = self._shared.start_async_read(addresses)
+        data = self._shared.start_async_read(addresses, self._warpgroup)
         self.open_group.reads.append(addresses)
         return data
+
+    def start_copy(self, addresses, data, warps):
+        self._shared.start_thread_copy(addresses, self._warpgroup, warps)
+        self.open_group.copies.append((addresses, data, self._warpgroup, warps))
 
     def commit(self):
         self._committed.append(self.open_group)
@@ -42,11 +49,13 @@ class AsyncQueue:
             group = self._committed.popleft()
             group.is_finished = True
             for addresses in group.reads:
-                self._shared.finish_async_read(addresses)
+                self._shared.finish_async_read(addresses, self._warpgroup, self._is_by_warps)
+            for copy in group.copies:
+                self._shared.finish_thread_copy(*copy)
 
     @property
     def is_idle(self):
-        return not any(group.reads for group in (*self._committed, self.open_group))
+        return not any(group.reads or group.copies for group in (*self._committed, self.open_group))
 
 
 class Warpgroup:
@@ -55,8 +64,9 @@ class Warpgroup:
         self.index = index
         preset = {"%tid.x": THREADS + NUM_THREADS * index, **block.symbols}
         self.registers = Registers(block.kernel.program.register_bytes, preset)
-        self.wgmmas = AsyncQueue(block.shared)
-        self.stores = AsyncQueue(block.shared)
+        self.wgmmas = AsyncQueue(block.shared, index, is_by_warps=True)
+        self.stores = AsyncQueue(block.shared, index, is_by_warps=False)
+        self.copies = AsyncQueue(block.shared, index, is_by_warps=True)
         self.num_registers = block.kernel.num_registers
         self.has_awaited_prior_kernel = not block.launch.is_dependent
         self.has_exited = False
@@ -92,6 +102,13 @@ class Warpgroup:
         if self.registers.active is not None:
             raise Unsupported("only a part of the warpgroup takes part")
 
+    def read_shared(self, addresses):
+        """Takes [active threads, bytes] addresses."""
+        return self.block.shared.read(addresses, self.index, self.registers.of_active(WARPS))
+
+    def write_shared(self, addresses, data):
+        self.block.shared.write(addresses, data, self.index, self.registers.of_active(WARPS))
+
     def global_memory(self):
         require(self.has_awaited_prior_kernel, "global memory is used before the prior kernel was awaited")
         return self.block.global_memory
@@ -109,6 +126,7 @@ class Warpgroup:
         self.require_all_threads()
         require(self.wgmmas.is_idle, "an exit while a wgmma is running")
         require(self.stores.is_idle, "an exit while a store is reading shared memory")
+        require(self.copies.is_idle, "an exit while a copy is still filling shared memory")
         # Or the next kernel, which waits only for this one, could overtake the prior one.
         require(self.has_awaited_prior_kernel, "an exit before the prior kernel was awaited")
         self.has_exited = True

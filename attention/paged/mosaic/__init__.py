@@ -1,28 +1,5 @@
-"""The backend for Hopper GPUs, in Pallas's Mosaic GPU dialect."""
+"""The backend in Pallas's Mosaic GPU dialect.
 
-from ...kernels.mosaic import MAX_COLUMNS, THREADS
-from ..config import AttentionConfig
-from .attention_kernel import decode, plan_work, prefill
-from .rope_kernel import rope_and_write, rotate_queries
-
-__all__ = ["decode", "plan_work", "prefill", "rope_and_write", "rotate_queries", "unsupported_reason"]
-
-
-def unsupported_reason(config: AttentionConfig, capability: str | None) -> str | None:
-    if config.head_dim not in (32, 64, 96, 128, 256, 512):
-        return f"takes head sizes 32, 64, 96, 128, 256 and 512, not {config.head_dim}"
-    if config.page_size not in (16, 32, 64, 128):
-        return f"takes pages of 16, 32, 64 and 128 tokens, not {config.page_size}"
-    is_wide = config.head_dim > MAX_COLUMNS
-    multiple = 2 * THREADS if is_wide else 16
-    if 2 * config.rope.num_pairs % multiple:
-        return f"rotates dimensions in multiples of {multiple}, not {2 * config.rope.num_pairs}"
-    if config.dtype not in ("bfloat16", "float16"):
-        return f"takes bfloat16 and float16, not {config.dtype}"
-    for tile in config.tiles or ():
-        if is_wide:
-            if (tile.rows, tile.context) != (64, 32) or tile.stages not in (1, 2):
-                return f"takes tiles of 64 rows by 32 keys for heads of 512, in one or two stages, not {tile}"
-        elif tile.rows not in (64, 128) or tile.context not in (64, 128, 256) or tile.stages < 1:
-            return f"takes tiles of 64 or 128 rows by 64, 128 or 256 keys, in at least one stage, not {tile}"
-    return None
+`hopper/` and `portable/` each have a prefill and a decode kernel, which differ in their copies and their products. They
+share the softmax and the rows of a task, and all cards run the same kernels for RoPE and for the merge.
+"""

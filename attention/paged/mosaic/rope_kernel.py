@@ -1,45 +1,28 @@
 """Rotates queries and keys by the factors that `prompt_lens` selects, and writes keys and values into the pages.
 
-One block takes one token, with its heads as the rows of a tile, so every copy is a whole TMA box wherever the
-token's cache slot is. A tile of wide heads would not fit the registers. Each of those is long enough to be spread over
-the threads, so it goes from global memory to registers and back.
-
-Barriers: the tile's loads, one for each of queries, keys and values that `qkv` holds, arrive on `loaded`, which is
-awaited before any read. `commit_smem` orders the rotation before the stores, and the block waits for those before it
-gives up its shared memory. Wide heads need no barrier.
+A block takes some heads of one token: queries, or keys with their values. They go from global memory to registers and
+back, so the kernel has no barriers. No two blocks write the same element.
 """
 
 import dataclasses
-import itertools
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...kernels.mosaic import (
-    MAX_COLUMNS,
-    PER_COLUMN,
-    ROWS,
-    across_rows,
-    await_prior_kernel,
-    indices,
-    interpreter,
-    load_any,
-    row_addressable,
-    store_any,
-    strided,
-)
-from ...kernels.pallas import Ref, round_up
+from ...kernels.fragment import Fragment, Index
+from ...kernels.pallas import Ref
+from ...kernels.warpgroup import Warpgroup, launch
 from ...metadata import NO_CACHE_SLOT
-from .. import fp8
 from ..backend import AttentionPlan
 from ..cache import PagedCache
 from ..config import AttentionConfig
+from ..fp8 import to_cache
 
-_WIDE_HEADS_AT_ONCE = 16  # their loads all come before their stores, so that the latencies overlap
+_BLOCK_ELEMENTS = 2048  # of queries or of keys; few, so that one token is spread over several SMs
+_LONGEST_RUN = 8  # 16 bytes
 
 
 class Inputs(NamedTuple):
@@ -52,23 +35,15 @@ class Inputs(NamedTuple):
     cache_slots: Ref
     first_page: Ref | None  # None if nothing is written
 
-    def cos_sin_of(self, config: AttentionConfig, token: jax.Array) -> Ref:
-        """Returns the token's [2, pairs] cos and sin."""
-        is_long = self.prompt_lens[self.token_reqs[token]] > config.rope.longest_short_prompt
-        return self.cos_sin.at[is_long.astype(jnp.int32), token]
 
-    def slot_in(self, pool: Ref, cache_slot: jax.Array) -> Ref:
-        """Returns the [kv_heads, head_dim] of a cache slot."""
-        assert self.first_page is not None
-        page_size = pool.shape[2]
-        return pool.at[self.first_page[0] + cache_slot // page_size, :, cache_slot % page_size]
+class Columns(NamedTuple):
+    """A span of the columns of a block's heads, in registers."""
 
-
-class TileBuffers(NamedTuple):
-    rotated: Ref  # [a multiple of ROWS, head_dim] queries, then keys; the surplus rows are computed and never stored
-    values: Ref | None  # [kv_heads, head_dim]; None for an FP8 cache, whose values follow the keys in `rotated`
-    codes: Ref | None  # the shape of `rotated`, in uint8; None unless an FP8 cache is written
-    loaded: Ref
+    fragment: Fragment
+    start: int
+    heads: jax.Array  # [rows] counted among the queries, the keys or the values
+    is_real: jax.Array
+    values: jax.Array
 
 
 def rope_and_write(
@@ -92,132 +67,74 @@ def _launch(
     first_page: jax.Array | None,
 ) -> jax.Array:
     """Launches the kernel, and returns the rotated queries."""
+    heads_at_once = _BLOCK_ELEMENTS // pl.next_power_of_2(config.head_dim)
+    query_parts = pl.cdiv(config.num_heads, heads_at_once)
+    num_parts = query_parts + (pl.cdiv(config.num_kv_heads, heads_at_once) if pools else 0)
 
-    def rope_and_write_kernel(inputs: Inputs, queries: Ref, buffers: TileBuffers | None = None) -> None:
-        await_prior_kernel(config.interpret)
-        if buffers is None:
-            _move_wide_heads(config, inputs, lax.axis_index("token"), queries, pools)
-        else:
-            _move_tile(config, inputs, lax.axis_index("token"), queries, pools, buffers)
+    def rope_and_write_kernel(warpgroup: Warpgroup, inputs: Inputs, queries: Ref, _: None) -> None:
+        token, part = jnp.divmod(warpgroup.block[0].astype(jnp.uint32), num_parts)
+        heads = _Heads(config, warpgroup, inputs, token.astype(jnp.int32), heads_at_once)
+        part = part.astype(jnp.int32)
 
-    encodes = config.has_fp8_cache and bool(pools)
-    key_rows, value_rows = _kv_rows(config)
-    last_rows = value_rows if encodes else key_rows
-    shape = round_up(last_rows.stop if pools else config.num_heads, ROWS), config.head_dim
-    buffers = TileBuffers(
-        rotated=row_addressable(shape, qkv.dtype),
-        values=None if encodes else row_addressable((config.num_kv_heads, config.head_dim), qkv.dtype),
-        codes=row_addressable(shape, jnp.uint8) if encodes else None,
-        loaded=plgpu.Barrier(num_arrivals=1 + len(pools)),
-    )
+        @pl.when(part < query_parts)
+        def move_queries() -> None:
+            for fragment, start, head, is_real, values in heads.load(0, config.num_heads, part, rotates=True):
+                fragment.scatter(queries, (heads.token, head, start), values, is_real)
+
+        if not pools:
+            return
+        cache_slot = inputs.cache_slots[heads.token]
+
+        @pl.when((part >= query_parts) & (cache_slot != NO_CACHE_SLOT))
+        def write_cache() -> None:
+            assert inputs.first_page is not None
+            count = config.num_kv_heads
+            keys = heads.load(config.num_heads, count, part - query_parts, rotates=True)
+            values = heads.load(config.num_heads + count, count, part - query_parts, rotates=False)
+            page = inputs.first_page[0] + cache_slot // config.page_size
+            for pool, spans in zip(pools, (keys, values), strict=True):
+                for span in spans:
+                    index = page, span.heads, cache_slot % config.page_size, span.start
+                    span.fragment.scatter(pool, index, to_cache(config, span.values), span.is_real)
+
     metadata = plan.metadata
-    return plgpu.kernel(
-        rope_and_write_kernel,
-        out_type=jax.ShapeDtypeStruct((len(qkv), config.num_heads, config.head_dim), qkv.dtype),
-        grid=(len(qkv),),
-        grid_names=("token",),
-        scratch_types=[] if config.head_dim > MAX_COLUMNS else [buffers],
-        interpret=interpreter(config.interpret),
-    )(Inputs(qkv, plan.cos_sin, metadata.token_reqs, metadata.prompt_lens, metadata.cache_slots, first_page))
+    inputs = Inputs(qkv, plan.cos_sin, metadata.token_reqs, metadata.prompt_lens, metadata.cache_slots, first_page)
+    out_type = jax.ShapeDtypeStruct((len(qkv), config.num_heads, config.head_dim), qkv.dtype)
+    return launch(rope_and_write_kernel, config.target, (len(qkv) * num_parts,), inputs, out_type)
 
 
-def _kv_rows(config: AttentionConfig) -> tuple[slice, slice]:
-    """Returns the tile's rows for the keys, and those for the values of an FP8 cache."""
-    multiple = 8 if config.has_fp8_cache else 2  # see `row_addressable`
-    first_key = round_up(config.num_heads, multiple)
-    first_value = round_up(first_key + config.num_kv_heads, multiple)
-    return slice(first_key, first_key + config.num_kv_heads), slice(first_value, first_value + config.num_kv_heads)
+@dataclasses.dataclass(frozen=True)
+class _Heads:
+    """Loads a block's part of a token's heads."""
 
+    config: AttentionConfig
+    warpgroup: Warpgroup
+    inputs: Inputs
+    token: jax.Array
+    at_once: int
 
-def _move_tile(
-    config: AttentionConfig,
-    inputs: Inputs,
-    token: jax.Array,
-    queries: Ref,
-    pools: tuple[Ref, ...],
-    buffers: TileBuffers,
-) -> None:
-    pairs = config.rope.num_pairs
-    q_smem = buffers.rotated.at[pl.ds(0, config.num_heads)]
-    key_rows, value_rows = _kv_rows(config)
-    kv_smem = []
-    if pools:
-        values = buffers.rotated.at[value_rows] if buffers.values is None else buffers.values
-        kv_smem = [buffers.rotated.at[key_rows], values]
-    first_head = 0
-    for smem in (q_smem, *kv_smem):
-        plgpu.copy_gmem_to_smem(inputs.qkv.at[token, pl.ds(first_head, smem.shape[0])], smem, buffers.loaded)
-        first_head += smem.shape[0]
-    cos_sin = inputs.cos_sin_of(config, token)
-    cache_slot = inputs.cache_slots[token]
+    def load(self, first_head: int, count: int, part: jax.Array, rotates: bool) -> list[Columns]:
+        """Returns all columns of a part of the `count` heads that start at `first_head` in `qkv`."""
+        pairs = self.config.rope.num_pairs if rotates else 0
 
-    plgpu.barrier_wait(buffers.loaded)
-    for row in range(0, buffers.rotated.shape[0], ROWS):
-        piece = buffers.rotated.at[pl.ds(row, ROWS)]
+        def load_span(start: int, width: int) -> Columns:
+            fragment = self.warpgroup.by_rows(self.at_once, width, math.gcd(pairs, _LONGEST_RUN))
+            row = fragment.indices(0)
+            head = part * self.at_once + row
+            is_real = (row < self.at_once) & (head < count) & (fragment.indices(1) < width)
+            values = fragment.gather(self.inputs.qkv, (self.token, first_head + head, start), is_real)
+            return Columns(fragment, start, head, is_real, values)
+
+        spans = [load_span(2 * pairs, rest)] if (rest := self.config.head_dim - 2 * pairs) else []
         if pairs:
-            cos, sin = (across_rows(load_any(cos_sin.at[which], PER_COLUMN), (ROWS, pairs)) for which in range(2))
-            rows = load_any(piece).astype(jnp.float32)  # whole: see `row_addressable`
-            rest = [rows[:, 2 * pairs :]] if 2 * pairs < config.head_dim else []
-            rotated = jnp.concatenate(
-                [*_rotate_pairs(rows[:, :pairs], rows[:, pairs : 2 * pairs], cos, sin), *rest], axis=1
-            )
-            store_any(piece, rotated.astype(config.dtype))
-        if buffers.codes is not None and row + ROWS > key_rows.start:
-            if pairs:
-                rows = jnp.where(indices(rows.shape, 0) + row < value_rows.start, rotated, rows)
-            else:
-                rows = load_any(piece).astype(jnp.float32)
-            store_any(buffers.codes.at[pl.ds(row, ROWS)], _encode(config, rows))
-    plgpu.commit_smem()
+            spans += self._rotate(load_span(0, pairs), load_span(pairs, pairs))
+        return spans
 
-    def write_cache() -> None:
-        sources = kv_smem if buffers.codes is None else [buffers.codes.at[key_rows], buffers.codes.at[value_rows]]
-        for smem, pool in zip(sources, pools, strict=True):
-            plgpu.copy_smem_to_gmem(smem, inputs.slot_in(pool, cache_slot))
-
-    plgpu.copy_smem_to_gmem(q_smem, queries.at[token])
-    if pools:
-        pl.when(cache_slot != NO_CACHE_SLOT)(write_cache)
-    plgpu.wait_smem_to_gmem(0)
-
-
-def _move_wide_heads(
-    config: AttentionConfig, inputs: Inputs, token: jax.Array, queries: Ref, pools: tuple[Ref, ...]
-) -> None:
-    pairs = config.rope.num_pairs
-    width = pairs or MAX_COLUMNS  # of a run of columns; the first two runs of a head are rotated
-    columns = [pl.ds(start, width) for start in range(0, config.head_dim, width)]
-    cos_sin = [load_any(inputs.cos_sin_of(config, token).at[which], strided(width)) for which in range(2) if pairs]
-    cache_slot = inputs.cache_slots[token]
-
-    def move(first_head: int, target: Ref, rotates: bool) -> None:
-        """Copies the token's heads from `first_head` on to [heads, head_dim] `target`."""
-        for heads in itertools.batched(range(target.shape[0]), _WIDE_HEADS_AT_ONCE):
-            sources = [inputs.qkv.at[token, first_head + head] for head in heads]
-            loaded = [[load_any(source.at[run], strided(width)) for run in columns] for source in sources]
-            for head, runs in zip(heads, loaded, strict=True):
-                if rotates and pairs:
-                    runs[:2] = _rotate_pairs(runs[0].astype(jnp.float32), runs[1].astype(jnp.float32), *cos_sin)
-                for run, value in zip(columns, runs, strict=True):
-                    is_code = target.dtype == jnp.uint8
-                    target[head, run] = _encode(config, value) if is_code else value.astype(config.dtype)
-
-    def write_cache() -> None:
-        keys, values = (inputs.slot_in(pool, cache_slot) for pool in pools)
-        move(config.num_heads, keys, rotates=True)
-        move(config.num_heads + config.num_kv_heads, values, rotates=False)
-
-    move(0, queries.at[token], rotates=True)
-    if pools:
-        pl.when(cache_slot != NO_CACHE_SLOT)(write_cache)
-
-
-def _encode(config: AttentionConfig, values: jax.Array) -> jax.Array:
-    """Returns the codes of an FP8 cache. The GPU's conversion saturates, and the interpreter's doesn't."""
-    if config.interpret:
-        return fp8.encode(values)
-    return lax.bitcast_convert_type(values.astype(jnp.float32).astype(jnp.float8_e4m3fn), jnp.uint8)
-
-
-def _rotate_pairs(first: jax.Array, second: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return first * cos - second * sin, second * cos + first * sin
+    def _rotate(self, first: Columns, second: Columns) -> list[Columns]:
+        inputs = self.inputs
+        is_long = inputs.prompt_lens[inputs.token_reqs[self.token]] > self.config.rope.longest_short_prompt
+        places: list[Index] = [(is_long.astype(jnp.int32), self.token, which, 0) for which in range(2)]
+        is_pair = first.fragment.indices(1) < self.config.rope.num_pairs
+        cos, sin = (first.fragment.gather(inputs.cos_sin, place, is_pair) for place in places)
+        left, right = first.values.astype(jnp.float32), second.values.astype(jnp.float32)
+        return [first._replace(values=left * cos - right * sin), second._replace(values=right * cos + left * sin)]

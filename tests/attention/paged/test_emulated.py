@@ -78,9 +78,9 @@ def test_other_tiles(name, tile):
 @pytest.mark.oldest
 def test_planted_faults_are_caught():
     symptoms = {
-        "a dropped wait for keys or values": "TMA is still filling|still being read",
-        "a dropped wait for an edge tile": "a read of shared memory that TMA is still filling",
-        "a dropped wait for queries": "a read of shared memory that TMA is still filling",
+        "a dropped wait for keys or values": "a copy is still filling|still being read",
+        "a dropped wait for an edge tile": "a read of shared memory that a copy is still filling",
+        "a dropped wait for queries": "a read of shared memory that a copy is still filling",
         "a skipped wait for a free buffer": "a write to shared memory that is still being read|a deadlock",
         "an early release": "a write to shared memory that is still being read",
         "a missing proxy fence": "without a proxy fence",
@@ -103,7 +103,7 @@ def test_planted_faults_are_caught():
 @pytest.mark.parametrize(("kernel", "has_producer"), [("prefill_kernel", True), ("decode_kernel", False)])
 def test_faults_planted_in_dequantizing_are_caught(kernel, has_producer):
     symptoms = {
-        "a dropped wait for codes": "TMA is still filling",
+        "a dropped wait for codes": "a copy is still filling",
         "a missing proxy fence": "without a proxy fence",
     }
     if has_producer:

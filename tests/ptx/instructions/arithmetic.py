@@ -21,6 +21,7 @@ _FUNCTIONS = {
     "or": np.bitwise_or,
     "rcp": np.reciprocal,
     "rem": np.fmod,
+    "rsqrt": lambda values: 1 / np.sqrt(values),
     "sub": np.subtract,
     "tanh": np.tanh,
     "xor": np.bitwise_xor,
@@ -56,7 +57,7 @@ def elementwise_on_pairs(warpgroup, target, *sources, name, type):
     registers.write(target, _FUNCTIONS[name](left, right).astype(TYPES[type]).view(np.uint32))
 
 
-@instruction(r"(?P<name>ex2|lg2|rcp)\.(?:approx|rn)(?P<flushes>\.ftz)?\.f32")
+@instruction(r"(?P<name>ex2|lg2|rcp|rsqrt)\.(?:approx|rn)(?P<flushes>\.ftz)?\.f32")
 @instruction(r"(?P<name>tanh)\.approx(?P<flushes>)\.f32")
 def special_function(warpgroup, target, source, *, name, flushes):
     def flush(values):
@@ -138,6 +139,12 @@ def select(warpgroup, target, if_true, if_false, predicate, *, type):
     registers = warpgroup.registers
     choices = registers.read(if_true, type), registers.read(if_false, type)
     registers.write(target, np.where(registers.read(predicate, "pred"), *choices))
+
+
+@instruction(r"setp\.nan\.f32")
+def compare_unordered(warpgroup, target, left, right):
+    registers = warpgroup.registers
+    registers.write(target, np.isnan(registers.read(left, "f32")) | np.isnan(registers.read(right, "f32")))
 
 
 @instruction(rf"setp\.(?P<name>eq|ne|lt|le|gt|ge)(?P<unordered>u)?(?:\.(?P<joiner>and|or|xor))?\.{ANY_TYPE}")

@@ -9,7 +9,7 @@ from .table import ANY_TYPE, instruction
 
 # Without `.nc`, which stays unknown: ptxas may move such a load in front of the wait for the prior kernel.
 _SPACE = r"(?:\.(?P<space>global|shared)(?:::cta)?)?"
-_MATRICES = r"\.sync\.aligned\.m8n8\.x[124]\.shared\.b16"
+_MATRICES = r"\.sync\.aligned\.m8n8\.x[124](?P<transposes>\.trans)?\.shared\.b16"
 _ALL_LANES = -1
 
 
@@ -75,7 +75,7 @@ def load(warpgroup, targets, address, *, space, type):
     targets = _as_vector(targets)
     is_shared, addresses = _locate(registers, address, space, len(targets) * TYPES[type].itemsize)
     if is_shared:
-        data = warpgroup.block.shared.read(addresses)
+        data = warpgroup.read_shared(addresses)
     else:
         data = warpgroup.global_memory().read(addresses, warpgroup.block.index)
     values = np.zeros((NUM_THREADS, len(targets)), TYPES[type])
@@ -91,23 +91,23 @@ def store(warpgroup, address, sources, *, space, type):
     data = registers.of_active(values).view(np.uint8)
     is_shared, addresses = _locate(registers, address, space, data.shape[1])
     if is_shared:
-        warpgroup.block.shared.write(addresses, data, warpgroup.index)
+        warpgroup.write_shared(addresses, data)
     else:
         warpgroup.global_memory().write(addresses, data, warpgroup.block.index)
 
 
 @instruction(f"ldmatrix{_MATRICES}")
-def load_matrices(warpgroup, targets, address):
+def load_matrices(warpgroup, targets, address, *, transposes):
     for index, target in enumerate(_as_vector(targets)):
-        data = warpgroup.block.shared.read(_matrix_addresses(warpgroup, address, index))
+        data = warpgroup.read_shared(_matrix_addresses(warpgroup, address, index, transposes))
         warpgroup.registers.write(target, data.view(np.uint32)[:, 0])
 
 
 @instruction(f"stmatrix{_MATRICES}")
-def store_matrices(warpgroup, address, sources):
+def store_matrices(warpgroup, address, sources, *, transposes):
     for index, source in enumerate(_as_vector(sources)):
         data = warpgroup.registers.read(source, "b32")[:, None].view(np.uint8)
-        warpgroup.block.shared.write(_matrix_addresses(warpgroup, address, index), data, warpgroup.index)
+        warpgroup.write_shared(_matrix_addresses(warpgroup, address, index, transposes), data)
 
 
 def _as_vector(operand):
@@ -123,9 +123,14 @@ def _locate(registers, address, space, size):
     return space == "shared", byte_addresses(starts, size)
 
 
-def _matrix_addresses(warpgroup, address, index):
-    """Returns [128, 4] addresses. Eight lanes each give that of a row of the matrix, and four lanes share each row."""
+def _matrix_addresses(warpgroup, address, index, transposes):
+    """Returns [128, 4] addresses. Eight lanes each give that of a row of the matrix in memory.
+
+    Four lanes share each row, or each column if it is transposed, and each has two neighbouring elements of it.
+    """
     warpgroup.require_all_threads()
-    rows = warpgroup.registers.address(address)[32 * WARPS + 8 * index + LANES // 4]
-    require(not (rows % 16).any(), "a misaligned access")
-    return byte_addresses(rows + 4 * (LANES % 4), 4)
+    line, along_line = LANES[:, None] // 4, 2 * (LANES[:, None] % 4) + np.arange(2)
+    row, column = (along_line, line) if transposes else (line, along_line)
+    starts = warpgroup.registers.address(address)[32 * WARPS[:, None] + 8 * index + row]
+    require(not (starts % 16).any(), "a misaligned access")
+    return byte_addresses(starts + 2 * column, 2).reshape(NUM_THREADS, 4)

@@ -22,8 +22,9 @@ def finish(warpgroup):
 def barrier(warpgroup, name, num_threads=None):
     registers = warpgroup.registers
     warpgroup.require_all_threads()
+    warpgroup.block.shared.sync(warpgroup.index)
     if num_threads == NUM_THREADS:
-        return None  # its warps are in lockstep anyway
+        return None
     barrier = warpgroup.block.named_barriers[registers.uniform(registers.read(name, "u32"))]
     return barrier.arrive(NUM_THREADS, num_threads or warpgroup.block.launch.num_threads)
 

@@ -124,7 +124,7 @@ def _attention(config: AttentionConfig, batch: Batch) -> tuple[Any, Draw]:
 
 def _run_layers(config: AttentionConfig, queries: jax.Array, cache: PagedCache, plan: AttentionPlan) -> jax.Array:
     """Runs attention for all layers. Each layer's results are the next one's queries."""
-    kernels = get_kernels(config.backend)
+    kernels = get_kernels(config)
 
     @jax.jit  # so that all layers share one lowering
     def attend(buffer: QueryBuffer, cache: PagedCache, plan: AttentionPlan, first_page: jax.Array) -> QueryBuffer:

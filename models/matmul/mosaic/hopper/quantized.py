@@ -21,7 +21,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....attention.kernels.mosaic import (
+from .....attention.kernels.mosaic import (
+    MATRIX,
     PER_COLUMN,
     PER_ROW,
     across_columns,
@@ -32,14 +33,14 @@ from ....attention.kernels.mosaic import (
     swizzle_width,
     swizzled,
 )
-from ....attention.kernels.pallas import Ref, round_up
-from ...quantization.array import FP8, QuantizedArray
-from ..dense_tiling import divide
-from ..dequantize import dequantize_float, dequantize_int4, dequantize_scales, int4_offset
+from .....attention.kernels.pallas import Ref, round_up
+from ....quantization.array import FP8, QuantizedArray
+from ...dense_tiling import divide
+from ...dequantize import dequantize_four_bits
+from ..codes import PACKED, move_nibbles
 from .activations import quantize_rows
 from .blocking import SLAB, Blocking
 from .kernel import Copy, MatmulBlock, MatmulOperands, MatmulTask
-from .nibbles import PACKED, move_nibbles
 
 _COPY_ALIGNMENT = 128  # bytes, of a copy's start in shared memory
 _LEAST_SWIZZLE = 32  # bytes
@@ -104,10 +105,7 @@ class QuantizedBlock(MatmulBlock):
 
 
 class FourBitBlock(QuantizedBlock):
-    """A block for int4 and FP4. Weights are scaled as they are dequantized, so one accumulator takes all groups.
-
-    Each weight is rounded once to the model's type, as in a dequantized checkpoint.
-    """
+    """A block for int4 and FP4. Weights are scaled as they are dequantized, so one accumulator takes all groups."""
 
     @classmethod
     def _ring_types(cls, blocking: Blocking, operands: MatmulOperands) -> dict[str, Any]:
@@ -131,17 +129,12 @@ class FourBitBlock(QuantizedBlock):
     def _dequantize(self, packed: jax.Array, place: tuple[jax.Array, int, int]) -> jax.Array:
         """Returns [SLAB, inputs] weights of one group, whose scales and zeros are at `place` in their rings."""
         assert self.blocking.scheme is not None
+        move_bits = functools.partial(move_nibbles, packed, None if self.interpret else MATRIX)
+        rings = self.scratch.scales, self.scratch.zeros
+        scales, zeros = (None if ring is None else self._load_per_row(ring.at[place]) for ring in rings)
+        assert scales is not None
         dtype = self.scratch.rows.dtype
-        move_bits = functools.partial(move_nibbles, packed, self.interpret)
-        if self.blocking.scheme.kind == "fp4":
-            values = dequantize_float(move_bits, "fp4", dtype, self.interpret)
-        elif self.scratch.zeros is None:
-            values = dequantize_int4(move_bits, dtype) - int4_offset(None, dtype)
-        else:
-            values = dequantize_int4(move_bits, dtype)
-            values -= across_columns(int4_offset(self._load_per_row(self.scratch.zeros.at[place]), dtype), values.shape)
-        scales = dequantize_scales(self._load_per_row(self.scratch.scales.at[place]), dtype)
-        return values * across_columns(scales, values.shape)
+        return dequantize_four_bits(move_bits, self.blocking.scheme, scales, zeros, dtype, self.interpret)
 
 
 class Fp8Block(QuantizedBlock):

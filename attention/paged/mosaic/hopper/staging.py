@@ -20,8 +20,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...kernels.mosaic import load_any, store_any
-from ...kernels.pallas import Ref, round_up
+from ....kernels.mosaic import load_any, store_any
+from ....kernels.pallas import Ref, round_up
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,9 +1,9 @@
-"""How the Mosaic kernel cuts a product into tasks and steps. None of these sizes has been timed."""
+"""How the Hopper kernel cuts a product into tasks and steps. None of these sizes has been timed."""
 
 import dataclasses
 import math
 
-from ...quantization.scheme import PACKED_RUN, QuantScheme
+from ....quantization.scheme import PACKED_RUN, QuantScheme
 
 SLAB = 64  # rows of weights in one wgmma
 BLOCKS_PER_SM = 2  # one multiplies while the other stores its results

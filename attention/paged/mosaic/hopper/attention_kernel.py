@@ -30,7 +30,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...kernels.mosaic import (
+from ....kernels.mosaic import (
     MAX_COLUMNS,
     ROWS,
     await_prior_kernel,
@@ -40,19 +40,17 @@ from ...kernels.mosaic import (
     start_next_kernel,
     swizzled,
 )
-from ...kernels.pallas import Ref, largest_divisor
-from ...metadata import AttentionMetadata
-from ..backend import AttentionPlan, QueryBuffer
-from ..cache import PagedCache
-from ..config import AttentionConfig
-from ..grids import MAX_BLOCKS_PER_SM, DecodeGrid, Grid, PrefillGrid
-from ..tasks import KernelInputs, Task, for_each_task, tile_range
-from ..tiles import Tile
-from ..work import WHOLE, KernelWork, plan_kernel_work
+from ....kernels.pallas import Ref, largest_divisor
+from ....metadata import AttentionMetadata
+from ...backend import QueryBuffer
+from ...config import AttentionConfig
+from ...grids import MAX_BLOCKS_PER_SM, Grid
+from ...tasks import KernelInputs, Task, for_each_task, tile_range
+from ...tiles import Tile
+from ...work import WHOLE
 from .fp8_ring import CodeBuffers, Fp8Ring, fp8_ring_scratch, request_first_steps
-from .merge_kernel import merge, partial_shapes
+from .loop import attend, sinks_by_row, softmax_of
 from .ring import Ring, RingBuffers, close_ring, fetch_steps, open_ring, ring_scratch
-from .softmax import attend, start_softmax
 from .staging import RowShape, Staging, await_stores, await_tile
 
 _WIDE_PIECE = 128  # columns of a wide head that are staged at once; shared memory has no room for more
@@ -85,6 +83,14 @@ class BlockLayout(NamedTuple):
     has_producer: bool
 
     @property
+    def tokens(self) -> int:
+        return self.row_parts * self.rows.tokens
+
+    @property
+    def heads(self) -> int:
+        return self.rows.heads
+
+    @property
     def consumers(self) -> int:
         return self.row_parts * self.column_parts
 
@@ -111,49 +117,7 @@ class RowBuffers(NamedTuple):
             plgpu.barrier_wait(self.meeting)
 
 
-def plan_work(config: AttentionConfig, metadata: AttentionMetadata) -> KernelWork:
-    layout = _prefill_layout(config, metadata)
-    num_partitions = (
-        _decode_grid(config, _decode_layout(config, metadata)).num_partitions if metadata.decode_query_len else 0
-    )
-    return plan_kernel_work(config, metadata, layout.row_parts * layout.rows.tokens, num_partitions)
-
-
-def prefill(
-    config: AttentionConfig,
-    buffer: QueryBuffer,
-    cache: PagedCache,
-    plan: AttentionPlan,
-    first_page: jax.Array,
-    sinks: jax.Array | None = None,
-) -> QueryBuffer:
-    layout = _prefill_layout(config, plan.metadata)
-    grid = PrefillGrid.fit(layout.blocks_per_sm * config.num_sms, config.num_heads, plan.work.prefill)
-    refs = jax.tree.map(jax.new_ref, buffer)
-    batch = KernelInputs.of(cache, plan, first_page, plan.work.prefill, sinks)
-    _launch(config, layout, grid, batch, refs, (), starts_next=plan.metadata.decode_query_len > 0)
-    return jax.tree.map(jax.freeze, refs)
-
-
-def decode(
-    config: AttentionConfig,
-    buffer: QueryBuffer,
-    cache: PagedCache,
-    plan: AttentionPlan,
-    first_page: jax.Array,
-    sinks: jax.Array | None = None,
-) -> QueryBuffer:
-    layout = _decode_layout(config, plan.metadata)
-    grid = _decode_grid(config, layout)
-    refs = jax.tree.map(jax.new_ref, buffer)
-    batch = KernelInputs.of(cache, plan, first_page, plan.work.decode, sinks)
-    partial_types = partial_shapes(config, plan.metadata, grid.num_partitions)
-    partials = _launch(config, layout, grid, batch, refs, partial_types, starts_next=True)
-    merge(config, refs, QueryBuffer(*partials), plan, grid.num_partitions)
-    return jax.tree.map(jax.freeze, refs)
-
-
-def _prefill_layout(config: AttentionConfig, metadata: AttentionMetadata) -> BlockLayout:
+def prefill_layout(config: AttentionConfig, metadata: AttentionMetadata) -> BlockLayout:
     tile = config.chosen_tiles.prefill
     has_producer = can_specialise(config.interpret)
     row_parts = min(tile.rows // ROWS, pl.cdiv(metadata.num_tokens, ROWS)) if has_producer else 1
@@ -161,7 +125,7 @@ def _prefill_layout(config: AttentionConfig, metadata: AttentionMetadata) -> Blo
     return BlockLayout("prefill_kernel", tile, rows, row_parts, _column_parts(config), has_producer)
 
 
-def _decode_layout(config: AttentionConfig, metadata: AttentionMetadata) -> BlockLayout:
+def decode_layout(config: AttentionConfig, metadata: AttentionMetadata) -> BlockLayout:
     tile = config.chosen_tiles.decode
     query_len = min(metadata.decode_query_len, metadata.num_tokens)
     tokens_if_shared = pl.cdiv(query_len, tile.rows // ROWS if can_specialise(config.interpret) else 1)
@@ -177,20 +141,15 @@ def _column_parts(config: AttentionConfig) -> int:
     return pl.cdiv(config.head_dim, MAX_COLUMNS) if can_specialise(config.interpret) else 1
 
 
-def _decode_grid(config: AttentionConfig, layout: BlockLayout) -> DecodeGrid:
-    return DecodeGrid.fit(layout.blocks_per_sm * config.num_sms, config.num_heads // layout.rows.heads)
-
-
-def _launch(
+def launch_attention(
     config: AttentionConfig,
     layout: BlockLayout,
     grid: Grid,
     batch: KernelInputs,
-    buffer: QueryBuffer,  # refs, updated in place
-    partial_types: tuple[jax.ShapeDtypeStruct, ...],  # empty: no context is split
-    starts_next: bool,  # only if decode or merge follows, so that no kernel of XLA's reads these results
-) -> tuple[jax.Array, ...]:
-    """Launches the prefill or the decode kernel, and returns the partial results."""
+    buffer: QueryBuffer,
+    partial_types: QueryBuffer | None,
+    starts_next: bool,
+) -> QueryBuffer:
     registers = Registers.for_heads(config.head_dim)
     width = config.head_dim // layout.column_parts  # of a warpgroup's results
     piece_width = _WIDE_PIECE if config.head_dim > MAX_COLUMNS else width
@@ -205,7 +164,8 @@ def _launch(
         skipped = row_part * layout.rows.tokens
         num_tokens = jnp.minimum(jnp.maximum(task.num_tokens - skipped, 0), layout.rows.tokens)
         first_head = task.head_group * layout.rows.heads
-        start = start_softmax(keys.batch.sinks, first_head, layout.rows, task.counts_sinks)
+        softmax = softmax_of(config, layout.tile, layout.rows)
+        start = softmax.start(sinks_by_row(softmax, keys.batch.sinks, first_head, layout.rows), task.counts_sinks)
 
         def stage(piece: int, num_tokens: jax.Array, first_head: jax.Array) -> Staging:
             refs = own.staging.at[group], own.lse.at[group], own.loaded.at[group]
@@ -223,9 +183,7 @@ def _launch(
         values = dataclasses.replace(values, part=column_part)
         # Decode waits for memory, so masking every tile costs it nothing, and one loop needs fewer registers.
         masks_all = bool(partials)
-        results, lse = attend(
-            config, own.queries, row_part, first_position, layout.rows.rows_per_token, keys, values, start, masks_all
-        )
+        results, lse = attend(softmax, own.queries, row_part, first_position, keys, values, start, masks_all)
 
         # Otherwise the boxes' predicates and addresses would be kept from the load, in registers that the loop needs.
         place = num_tokens, task.first_token + skipped, first_head, jnp.int32(task.partial)
@@ -319,9 +277,9 @@ def _launch(
     )
     ring_shape = config, layout.tile, layout.consumers, layout.has_producer, layout.column_parts
     rings, codes = fp8_ring_scratch(*ring_shape) if config.has_fp8_cache else (ring_scratch(*ring_shape), ())
-    return plgpu.kernel(
+    partials = plgpu.kernel(
         kernel,
-        out_type=partial_types,
+        out_type=tuple(partial_types or ()),
         grid=(grid.num_blocks,),
         grid_names=("block",),
         num_threads=layout.consumers + layout.has_producer,
@@ -332,3 +290,4 @@ def _launch(
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=interpreter(config.interpret),
     )(batch)
+    return QueryBuffer(*partials or (None, None))

@@ -28,11 +28,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...kernels.mosaic import MATRIX, ROWS, indices, swizzle_width, swizzled
-from ...kernels.pallas import Ref
-from ..config import AttentionConfig
-from ..tasks import KernelInputs, Task, TileRange
-from ..tiles import Tile
+from ....kernels.mosaic import MATRIX, ROWS, indices, swizzle_width, swizzled
+from ....kernels.pallas import Ref
+from ...config import AttentionConfig
+from ...tasks import KernelInputs, Task, TileRange
+from ...tiles import Tile
 
 
 class RingBuffers(NamedTuple):

@@ -20,10 +20,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ...kernels.mosaic import MAX_COLUMNS, THREADS, swizzle_width, swizzled
-from ...kernels.pallas import Ref
-from ..config import AttentionConfig
-from ..tiles import Tile
+from ....kernels.mosaic import MAX_COLUMNS, THREADS, swizzle_width, swizzled
+from ....kernels.pallas import Ref
+from ...config import AttentionConfig
+from ...tiles import Tile
 from .ring import Ring, RingBuffers, zero_outside
 
 _WARPS = 4

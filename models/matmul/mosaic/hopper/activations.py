@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....attention.kernels.mosaic import (
+from .....attention.kernels.mosaic import (
     across_columns,
     await_prior_kernel,
     interpreter,
@@ -17,10 +17,10 @@ from ....attention.kernels.mosaic import (
     start_next_kernel,
     store_any,
 )
-from ....attention.kernels.pallas import Ref
-from ...quantization.array import FP8
-from ..config import MatmulBackend
-from ..dense_tiling import DenseTiles, Tiles, divide
+from .....attention.kernels.pallas import Ref
+from ....quantization.array import FP8
+from ...config import MatmulBackend
+from ...dense_tiling import DenseTiles, Tiles, divide
 
 _MANTISSA_BITS = 23
 _BIAS = 127

@@ -1,6 +1,5 @@
 """The grouped product as one persistent kernel. A block is one warpgroup, which fetches for itself.
 
-The weights are wgmma's left operand, so a tile may be as low as 8 rows, and the sums come out as [columns, tile rows].
 Block b takes tasks b, b + blocks, and so on, up to the last tile in use. Its steps are numbered through all its tasks,
 so the next task's operands arrive while this one's results leave.
 
@@ -29,11 +28,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....attention.kernels.mosaic import PER_ROW, across_columns, indices, load_any, store_any, swizzled
-from ....attention.kernels.pallas import Ref
-from ..backend import Projection
-from ..config import Activation
-from ..dense_tiling import TaskOrder, Tiles, divide, matrix_of
+from .....attention.kernels.mosaic import PER_ROW, across_columns, indices, load_any, store_any, swizzled
+from .....attention.kernels.pallas import Ref
+from ...backend import Projection
+from ...config import Activation
+from ...dense_tiling import TaskOrder, Tiles, divide, matrix_of
 from .blocking import SLAB, Blocking
 
 _HALF = SLAB // 2
