@@ -27,7 +27,7 @@ class RecurrentBatch(NamedTuple):
 
 
 # Maps a pool of state, [rows, *the spec's shape], to a layer's outputs and the new pool.
-type StateUpdate = Callable[[jax.Array, RecurrentBatch], tuple[jax.Array, jax.Array]]
+type StateUpdate[Outputs] = Callable[[jax.Array, RecurrentBatch], tuple[Outputs, jax.Array]]
 
 
 class RunningLayer(NamedTuple):
@@ -94,6 +94,6 @@ class Context(abc.ABC):
             f"Layer {layer} reads an encoder, so {type(self).__name__} must define `cross_attend`."
         )
 
-    def with_state(self, layer: int, name: str, update: StateUpdate) -> jax.Array:
+    def with_state[Outputs](self, layer: int, name: str, update: StateUpdate[Outputs]) -> Outputs:
         """Runs `update` on one of the states in a recurrent layer's cache spec, and returns its outputs."""
         raise NotImplementedError(f"Layer {layer} is recurrent, so {type(self).__name__} must define `with_state`.")

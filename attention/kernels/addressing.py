@@ -73,7 +73,7 @@ def copy_rows(
     line_bytes = lanes_per_row * CHUNK_BYTES
     rows_per_pass = mgpu.utils.WARPGROUP_SIZE // lanes_per_row
 
-    thread = mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=False) % mgpu.utils.WARPGROUP_SIZE
+    thread = _unsigned(_here(mgpu.thread_idx())) % mgpu.utils.WARPGROUP_SIZE
     row, byte = thread // lanes_per_row, thread % lanes_per_row * CHUNK_BYTES
     offset = row * row_bytes + byte
     if is_swizzled:
@@ -119,14 +119,15 @@ def _accesses(ref: Value, index: Sequence[Registers], mask: Registers, along: Se
     length = 1
     if any((axis, dimension) == (vector_axis, ref_type.rank - 1) for axis, dimension, _ in along):
         length = math.gcd(layout.vector_length, ref_type.shape[-1], CHUNK_BYTES // element_bytes)
+    firsts = [_here(_element(indices, (0,) * mask.registers.ndim, 0)) for _, _, indices in along]
     for place in np.ndindex(mask.registers.shape):
         corner = layout.tiling.untile_indices(place)
         for start in range(0, layout.vector_length, length):
             address = _address(ref, index, place, start)
             distance = 0
-            for axis, dimension, indices in along:
+            for (axis, dimension, _), first in zip(along, firsts, strict=True):
                 stride = strides[dimension] * element_bytes
-                address = _advance(address, _element(indices, (0,) * len(place), 0), stride)
+                address = _advance(address, first, stride)
                 distance += (corner[axis] + (start if axis == vector_axis else 0)) * stride
             address = arith.addi(address, mgpu.c(distance, _integer(64)))
             yield _Access(place, length, address, _element(mask, place, start))
@@ -144,6 +145,12 @@ def _address(ref: Value, index: Sequence[Registers], place: tuple[int, ...], lan
 
 def _advance(address: Value, count: Value, stride_bytes: int) -> Value:
     return arith.addi(address, arith.muli(arith.extsi(_integer(64), count), mgpu.c(stride_bytes, _integer(64))))
+
+
+def _here(value: Value) -> Value:
+    """Keeps what is computed from a thread's place in the loop that uses it. In front, it would take registers."""
+    [same] = run_assembly("mov.b32 $0, $1;", "=r,r", value, results=[value.type])
+    return same
 
 
 def _element(array: Registers, place: tuple[int, ...], lane: int) -> Value:

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from . import addressing
-from .mosaic import READ_ONLY, load_any, store_any
+from .mosaic import READ_ONLY, across_rows, load_any, store_any
 from .pallas import Ref
 
 # An entry for each dimension of a ref: a scalar, a value for each row, or one for each element.
@@ -79,6 +79,12 @@ class Fragment:
             return mgpu.FragmentedArray(_registers=registers, _layout=self.layout.to_mgpu(), _is_signed=is_signed)
 
         return self._access(gather, ref, index, mask, along, result=result)
+
+    def gather_row(self, ref: Ref, index: Index, length: jax.Array | int, dimension: int = -1) -> jax.Array:
+        """Loads `length` elements along a dimension, and returns them in float32 as every row. Zeros follow them."""
+        columns = self.per_column
+        row = columns.gather(ref, index, columns.indices() < length, along=(dimension,))
+        return across_rows(row.astype(jnp.float32), self.shape)
 
     def scatter(
         self, ref: Ref, index: Index, values: jax.Array, mask: jax.Array | bool = True, along: Dimensions = (-1,)

@@ -10,7 +10,7 @@ JAX, which shows a kernel's arithmetic. Only the emulator shows its barriers.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +24,13 @@ from . import addressing
 from .addressing import CHUNK_BYTES, TILE_ROWS
 from .backends import GPUS, HOPPER
 from .fragment import Fragment, Index
-from .mosaic import READ_ONLY, THREADS, await_prior_kernel, start_next_kernel
+from .mosaic import READ_ONLY, ROWS, THREADS, await_prior_kernel, start_next_kernel
 from .pallas import Ref, round_up
 
-MAX_SHARED_BYTES = 99 * 1024  # of a block, on the cards that have the least
 WARPS = 4
 WARP_ROWS = 16  # of a product's left operand
 _LINE_BYTES = 128  # of shared memory's banks
+_SLICE_ROWS = 16  # of shared memory, that a product loads at once
 _ANY_HALF = jnp.bfloat16  # all 16-bit types have the same layouts
 
 
@@ -41,22 +41,19 @@ class Shared(NamedTuple):
     dtype: DTypeLike
     swizzle_bytes: int | None = None  # None: the widest, which a ring for `copy` must have
 
-    @property
-    def num_bytes(self) -> int:
-        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+def shared_bytes(tree: Any) -> int:
+    buffers = jax.tree.leaves(tree, lambda node: isinstance(node, Shared))
+    return sum(math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize for buffer in buffers)
 
 
 class Product(NamedTuple):
     """Stands for `sums + left @ right`, in float32."""
 
     sums: jax.Array
-    left: jax.Array
+    left: jax.Array | Ref  # in registers, or in shared memory if `right` is transposed
     right: Ref  # in shared memory
     transposed: bool = False  # `right` holds the operand's transpose
-
-    @property
-    def operand(self) -> Ref:
-        return self.right.transpose((1, 0)) if self.transposed else self.right
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +62,8 @@ class Warpgroup:
 
     block: tuple[jax.Array, ...]  # its place in the grid
     interpret: bool
+
+    max_shared_bytes: ClassVar[int] = 99 * 1024  # of a block, on the cards that have the least
 
     def fragment(self, shape: tuple[int, ...], layout: Any) -> Fragment:
         return Fragment(shape, None if self.interpret else layout)
@@ -105,21 +104,33 @@ class Warpgroup:
 
         return rename(sums)
 
-    def multiply(self, sums: jax.Array, left: jax.Array, right: Ref, transposed: bool = False) -> jax.Array:
+    def multiply(self, sums: jax.Array, left: jax.Array | Ref, right: Ref, transposed: bool = False) -> jax.Array:
         [result] = self.multiply_all(Product(sums, left, right, transposed))
         return result
 
     def multiply_all(self, *products: Product) -> Sequence[jax.Array]:
         """Returns the results of products that don't depend on each other."""
+        return [self._multiply(product) for product in products]
 
-        def multiply(product: Product) -> jax.Array:
-            if self.interpret:
-                right = product.right[...].T if product.transposed else product.right[...]
-                return product.sums + jnp.dot(product.left.astype(jnp.float32), right.astype(jnp.float32))
-            layout = plgpu.Layout.MMA_RHS(_ANY_HALF, m_warps=_row_warps(len(product.sums)))
-            return plgpu.mma(product.sums, product.left, plgpu.load(product.operand, layout=layout))
-
-        return [multiply(product) for product in products]
+    def _multiply(self, product: Product) -> jax.Array:
+        sums, left, right, transposed = product
+        if self.interpret:
+            operand = right[...].T if transposed else right[...]
+            return sums + jnp.dot(left[...].astype(jnp.float32), operand.astype(jnp.float32))
+        num_rows, num_columns = sums.shape
+        layout = plgpu.Layout.MMA_RHS(_ANY_HALF, m_warps=_row_warps(num_rows))
+        # ptxas keeps the order of loads and products, so operands come slice by slice, or their registers would spill.
+        # A slice has whole lines of a swizzle, and few of its rows.
+        depth = math.gcd(left.shape[1], _LINE_BYTES // 2) if transposed else _SLICE_ROWS
+        width = math.gcd(num_columns, _SLICE_ROWS) if transposed and num_rows >= ROWS else num_columns
+        slices = [(columns, sums[:, columns]) for columns in _slices(num_columns, width)]
+        for span in _slices(left.shape[1], depth):
+            is_shared = isinstance(jax.typeof(left), jax.ref.AbstractRef)
+            part = self.left(num_rows, depth).load(left.at[:, span]) if is_shared else left[:, span]
+            for number, (columns, total) in enumerate(slices):
+                operand = right.at[columns, span].transpose((1, 0)) if transposed else right.at[span]
+                slices[number] = columns, plgpu.mma(total, part, plgpu.load(operand, layout=layout))
+        return jnp.concatenate([total for _, total in slices], axis=1)
 
     def rows_of(self, ring: Ref) -> Fragment:
         """Returns the fragment of the indices that `copy` takes for this ring. It may have more rows than a stage."""
@@ -143,7 +154,7 @@ class Warpgroup:
             ring[stage if ring.ndim == 3 else ...] = tile.gather(source, index, is_read)[: ring.shape[-2]]
             return
         entries = *index, jnp.maximum(num_columns, 0), stage
-        arrays = [rows.cast(entry) if jnp.ndim(entry) else jnp.int32(entry) for entry in entries]
+        arrays = [rows.cast(jnp.asarray(entry)) if jnp.ndim(entry) else jnp.int32(entry) for entry in entries]
         types = READ_ONLY, plgpu.RefType(_transforms(ring)), rows.layout, [rows.layout] * len(arrays)
         lanes = _lanes_per_row(ring)
 
@@ -193,10 +204,10 @@ def launch(
     Arrays that the kernel updates in place are refs that it closes over.
     """
     buffers, structure = jax.tree.flatten(shared, lambda node: isinstance(node, Shared))
-    if (num_bytes := sum(buffer.num_bytes for buffer in buffers)) > MAX_SHARED_BYTES and gpu is not None:
-        raise ValueError(f"{num_bytes} bytes of shared memory are more than the {MAX_SHARED_BYTES} of a small card")
     if gpu is None:
         return _run_plainly(kernel, grid, inputs, out_type, structure, buffers)
+    if shared_bytes(shared) > warpgroup_type.max_shared_bytes:
+        raise ValueError(f"{shared_bytes(shared)} bytes of shared memory are over {warpgroup_type.max_shared_bytes}")
     axes = tuple(f"axis_{number}" for number in range(len(grid)))
     output_types, output_structure = jax.tree.flatten(out_type)
     has_dependent_launch = float(GPUS[gpu].capability) >= float(HOPPER)
@@ -207,7 +218,7 @@ def launch(
             start_next_kernel(interpret=not has_dependent_launch)
         outputs, shared = refs[: len(output_types)], refs[len(output_types) :]
         warpgroup = warpgroup_type(tuple(map(lax.axis_index, axes)), interpret=False)
-        kernel(warpgroup, inputs, output_structure.unflatten(outputs), structure.unflatten(shared))
+        kernel(warpgroup, inputs, jax.tree.unflatten(output_structure, outputs), jax.tree.unflatten(structure, shared))
 
     outputs = plgpu.kernel(
         body,
@@ -220,7 +231,7 @@ def launch(
         ],
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0, unsafe_no_auto_barriers=True),
     )(inputs)
-    return output_structure.unflatten(outputs or ())
+    return jax.tree.unflatten(output_structure, outputs or ())
 
 
 def _run_plainly(
@@ -243,6 +254,10 @@ def _run_plainly(
         kernel(Warpgroup(jnp.unravel_index(block, grid), interpret=True), inputs, outputs, shared)
 
     return jax.tree.map(jax.freeze, outputs)
+
+
+def _slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
 
 
 def _row_warps(num_rows: int) -> int:

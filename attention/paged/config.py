@@ -84,7 +84,7 @@ class AttentionConfig:
 
     @property
     def chosen_tiles(self) -> Tiles:
-        return self.tiles or default_tiles(self.kernels, self.head_dim, self.has_fp8_cache)
+        return self.tiles or default_tiles(self.kernels, GPUS[self.gpu].capability, self.head_dim, self.has_fp8_cache)
 
     def with_backend(self, backend: KernelBackend) -> "AttentionConfig":
         return dataclasses.replace(

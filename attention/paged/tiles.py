@@ -38,8 +38,12 @@ _PORTABLE = {  # for 99 KiB of shared memory, of which two blocks fit an A100's 
     256: Tiles(Tile(64, 32, 2), Tile(64, 32, 2)),
     512: Tiles(Tile(32, 16, 2), Tile(32, 16, 2)),
 }
+_PORTABLE_BLACKWELL = _PORTABLE | {128: _PORTABLE[128]._replace(prefill=Tile(64, 64, 2))}  # 128 rows would spill
 
 
-def default_tiles(kernels: str, head_dim: int, has_fp8_cache: bool) -> Tiles:
-    by_head_dim = _PORTABLE if kernels == "portable" else _HOPPER_FP8 if has_fp8_cache else _HOPPER
+def default_tiles(kernels: str, capability: str, head_dim: int, has_fp8_cache: bool) -> Tiles:
+    if kernels == "hopper":
+        by_head_dim = _HOPPER_FP8 if has_fp8_cache else _HOPPER
+    else:
+        by_head_dim = _PORTABLE_BLACKWELL if float(capability) >= 10 else _PORTABLE
     return next(tiles for largest, tiles in by_head_dim.items() if head_dim <= largest)

@@ -23,21 +23,25 @@ from jax import lax
 LEAST_LOG_DECAY = -1e4  # as good as minus infinity, which a product with zero would turn into NaN
 
 
-def invert_unit_triangle(triangle: jax.Array, matmul: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
-    """Inverts the identity plus [..., size, size] `triangle`, which is zero on its diagonal and on one side of it.
+def invert_unit_triangle(
+    triangle: jax.Array,  # [..., size, size] zero on the diagonal, and on one side of it
+    row: jax.Array,  # each element's index
+    column: jax.Array,
+    times_triangle: Callable[[jax.Array], jax.Array],  # multiplies a matrix by `triangle`, which a kernel stores once
+    matmul: Callable[[jax.Array, jax.Array], jax.Array],
+) -> jax.Array:
+    """Inverts the identity plus `triangle`.
 
     Each round joins pairs of diagonal blocks whose inverses are known. Every intermediate is a part of the result, so
     none is larger. The shorter series in powers of `triangle` is unstable: they reach 1e17 when 64 keys are alike.
     """
-    row = lax.broadcasted_iota(jnp.int32, triangle.shape, triangle.ndim - 2)
-    column = lax.broadcasted_iota(jnp.int32, triangle.shape, triangle.ndim - 1)
 
-    def between_blocks(level: jax.Array | int) -> jax.Array:
+    def between_blocks(level: jax.Array | int, matrix: jax.Array) -> jax.Array:
         """Returns the entries that join two blocks of `2**level` rows, where bit `level` is the highest to differ."""
-        return jnp.where((row ^ column) >> level == 1, triangle, 0.0)
+        return jnp.where((row >> level) ^ 1 == column >> level, matrix, 0.0)
 
     def join(level: jax.Array, inverse: jax.Array) -> jax.Array:
-        return inverse - matmul(inverse, matmul(between_blocks(level), inverse))
+        return inverse - matmul(between_blocks(level, times_triangle(inverse)), inverse)
 
     num_levels = (triangle.shape[-1] - 1).bit_length()
-    return lax.fori_loop(1, max(1, num_levels), join, jnp.where(row == column, 1.0, -between_blocks(0)))
+    return lax.fori_loop(1, max(1, num_levels), join, jnp.where(row == column, 1.0, -between_blocks(0, triangle)))

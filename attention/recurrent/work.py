@@ -80,13 +80,17 @@ def blocks_per_part(runs: Runs, num_parts: int) -> int:
     return min(len(runs.slot), -(-_MAX_BLOCKS // num_parts))
 
 
-def for_each_run(refs: Runs, first: jax.Array, stride: int, perform: Callable[[jax.Array, Runs], None]) -> None:
-    """Calls `perform` with the index and the scalars of every `stride`th real run, inside a kernel."""
+def run_at(refs: Runs, index: jax.Array) -> Runs:
+    """Reads the scalars of one run, inside a kernel."""
+    return Runs(refs.total[0], *(field[index] for field in refs[1:]))
+
+
+def for_each_run(refs: Runs, first: jax.Array, stride: int, perform: Callable[[Runs], None]) -> None:
+    """Calls `perform` with the scalars of every `stride`th real run, inside a kernel."""
     total = refs.total[0]
 
     def take_turn(turn: jax.Array, _: None) -> None:
-        index = first + turn * stride
-        perform(index, Runs(total, *(field[index] for field in refs[1:])))
+        perform(run_at(refs, first + turn * stride))
 
     lax.fori_loop(0, lax.div(total - first + (stride - 1), stride), take_turn, None)
 

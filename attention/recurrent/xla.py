@@ -117,7 +117,10 @@ def _prepare(shape: ScanShape, tokens: ScanTokens, places: jax.Array) -> _Chunk:
     if chunk.beta is not None:
         beta = rearrange(chunk.beta, "t (g h) -> g h t", g=shape.num_groups)
         overlaps = beta[..., None] * decays * einsum("gtk,gsk->gts", keys, keys)[:, None]
-        solver = invert_unit_triangle(jnp.where(is_earlier[None, None], overlaps, 0), exact_matmul) * beta[:, :, None]
+        row, column = (lax.broadcasted_iota(jnp.int32, overlaps.shape, axis) for axis in (2, 3))
+        lower = jnp.where(row > column, overlaps, 0)
+        solver = invert_unit_triangle(lower, row, column, lambda left: exact_matmul(left, lower), exact_matmul)
+        solver *= beta[:, :, None]
     return _Chunk(
         queries=queries,
         keys=keys,

@@ -103,7 +103,7 @@ class EngineConfig:
     )
     enforce_eager: bool = _option(False, "run operation by operation", shapes_programs=False)
     token_buckets: Sequence[int] | None = _option(None, "the padded step sizes to compile")
-    attention_backend: str = _option("auto", "auto, mosaic, triton or xla; mosaic and triton are interpreted on a CPU")
+    attention_backend: str = _option("auto", "auto, mosaic or xla; a CPU runs mosaic's kernels slowly, in plain JAX")
     seed: int | None = _option(0, "seeds sampling and dummy weights", at_least=-math.inf, shapes_programs=False)
     max_logprobs: int = _option(20, "the most log-probabilities that a request may ask for", at_least=0)
     logprobs_mode: str = _option(
@@ -203,10 +203,10 @@ class EngineConfig:
             self._set("token_buckets", sizes)
 
     def _check_features(self) -> None:
-        from ..attention.kernels.backends import BACKENDS
+        from ..attention.kernels.backends import check_backend_name
 
         checks.instance("attention_backend", self.attention_backend, str, "a string")
-        checks.one_of("attention_backend", self.attention_backend, ("auto", *BACKENDS))
+        check_backend_name(self.attention_backend)
         num_drafts = self.speculation.num_drafts
         max_tokens = self.max_num_batched_tokens or max(self.token_buckets or [0])
         if 0 < max_tokens <= num_drafts:

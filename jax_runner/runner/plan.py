@@ -196,8 +196,8 @@ def unsized_plan(
     draft_model = None
     if draft_shapes is not None:
         draft_shards, draft_model = _plan_draft_model(draft_shapes, groups, options, choose_backend)
-    if mesh is not None and groups.is_interpreted and "mosaic" in groups.backend:
-        raise ValueError("attention_backend='mosaic' can't be interpreted on several devices; use 'triton' or 'xla'")
+    if mesh is not None and groups.is_interpreted and options.attention_backend == "hopper":
+        raise ValueError("Hopper's kernels can't be interpreted on several devices; use attention_backend='mosaic'")
     kernels = [shape for one in (shards, draft_shards) if one for shape in kernel_shapes(one.local)]
     spec = ProgramSpec(
         structure=jax.tree.structure(shards.local),

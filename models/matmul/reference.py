@@ -25,9 +25,8 @@ def _swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
 
 
 def has_fp8_activations(backend: KernelBackend, shape: MatmulShape) -> bool:
-    return backend.kernels == "hopper" and any(
-        matrix.scheme and matrix.scheme.kind == "fp8" for matrix in shape.matrices
-    )
+    has_fp8 = any(matrix.scheme and matrix.scheme.kind == "fp8" for matrix in shape.matrices)
+    return has_fp8 and backend.kernels == "hopper"
 
 
 class Expected(NamedTuple):

@@ -66,7 +66,7 @@ class UncachedContext(Context):
             attended = blockwise(*by_row)
         return rearrange(attended, "row t head dim -> (row t) head dim")
 
-    def with_state(self, layer: int, name: str, update: StateUpdate) -> jax.Array:
+    def with_state[Outputs](self, layer: int, name: str, update: StateUpdate[Outputs]) -> Outputs:
         """Runs every row as a new prompt, and throws its state away."""
         spec = self.config.layer_specs[layer].mixer.cache
         assert isinstance(spec, RecurrentCacheSpec)

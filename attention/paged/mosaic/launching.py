@@ -38,6 +38,7 @@ class Launch[Shape](Protocol):
         batch: KernelInputs,
         buffer: QueryBuffer,  # refs, updated in place
         partial_types: QueryBuffer | None,  # None: this is prefill, which splits no context
+        /,
         starts_next: bool,  # only if decode or merge follows, so that no kernel of XLA's reads these results
     ) -> QueryBuffer:
         """Launches the prefill or the decode kernel, and returns any partial results."""

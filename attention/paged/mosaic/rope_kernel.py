@@ -134,7 +134,6 @@ class _Heads:
         inputs = self.inputs
         is_long = inputs.prompt_lens[inputs.token_reqs[self.token]] > self.config.rope.longest_short_prompt
         places: list[Index] = [(is_long.astype(jnp.int32), self.token, which, 0) for which in range(2)]
-        is_pair = first.fragment.indices(1) < self.config.rope.num_pairs
-        cos, sin = (first.fragment.gather(inputs.cos_sin, place, is_pair) for place in places)
+        cos, sin = (first.fragment.gather_row(inputs.cos_sin, place, self.config.rope.num_pairs) for place in places)
         left, right = first.values.astype(jnp.float32), second.values.astype(jnp.float32)
         return [first._replace(values=left * cos - right * sin), second._replace(values=right * cos + left * sin)]

@@ -78,9 +78,10 @@ def convolve_heads(
     ) -> None:
         first_column = block * part.width
         channel = part.first_channel + first_column
+        num_columns = jnp.minimum(part.size - first_column, part.width)
 
         def is_column(tile: Fragment) -> jax.Array:
-            return tile.indices(1) < jnp.minimum(part.size - first_column, part.width)
+            return tile.indices(1) < num_columns
 
         def load(tile: Fragment, first: jax.Array, end: jax.Array, reaches_back: bool) -> jax.Array:
             """Returns the request's inputs from `first` to `end`. Those before its tokens of this step were kept."""
@@ -98,10 +99,8 @@ def convolve_heads(
             end = jnp.minimum(piece.offset + piece_len, piece.num_tokens)
             # All loads come first, so that their latencies overlap.
             terms = [load(tile, piece.offset - kept + age, end, reaches_back) for age in range(kept + 1)]
-            weights = [tile.gather(taps, (age, channel), is_column(tile)) for age in range(kept + 1)]
-            products = (
-                term.astype(jnp.float32) * tap.astype(jnp.float32) for term, tap in zip(terms, weights, strict=True)
-            )
+            weights = [tile.gather_row(taps, (age, channel), num_columns) for age in range(kept + 1)]
+            products = (term.astype(jnp.float32) * tap for term, tap in zip(terms, weights, strict=True))
             results = jax.nn.silu(functools.reduce(jnp.add, products))
             if part.length is not None:
                 results = with_length(results, part.length)

@@ -36,23 +36,23 @@ def decode(layer: LayerScan, decodes: Runs) -> tuple[jax.Array, jax.Array]:
         first_value = lax.rem(part, parts_per_head) * _ROWS
         matrix = warpgroup.by_rows(_ROWS, _LINE, _RUN).resized(_ROWS, round_up(shape.key_dim, _LINE))
         is_row = matrix.per_row.indices() < shape.value_dim - first_value
-        is_column = matrix.indices(1) < shape.key_dim
-        is_element = across_columns(is_row, matrix.shape) & is_column
+        is_element = across_columns(is_row, matrix.shape) & (matrix.indices(1) < shape.key_dim)
 
-        def step(_: jax.Array, run: Runs) -> None:
+        def step(run: Runs) -> None:
             token = run.first_token
             in_pool = first_row_ref[0] + run.slot, head, first_value, 0
             # All loads come first, so that their latencies overlap.
             state = matrix.gather(pool_ref, in_pool, is_element & (run.has_state > 0), along=(-2, -1))
-            keys, queries = (matrix.gather(ref, (token, group, 0), is_column) for ref in (refs.keys, refs.queries))
+            keys = matrix.gather_row(refs.keys, (token, group, 0), shape.key_dim)
+            queries = matrix.gather_row(refs.queries, (token, group, 0), shape.key_dim)
             update = matrix.per_row.gather(buffer_ref, (token, head, first_value), is_row)
             beta = None if refs.beta is None else refs.beta[token, head]
             state *= jnp.exp(refs.log_decay[token, head])
             if beta is not None:
-                update = beta * (update - (state * keys.astype(jnp.float32)).sum(axis=1))
-            state += across_columns(update, matrix.shape) * keys.astype(jnp.float32)
+                update = beta * (update - (state * keys).sum(axis=1))
+            state += across_columns(update, matrix.shape) * keys
             matrix.scatter(pool_ref, in_pool, state, is_element, along=(-2, -1))
-            outputs = (state * queries.astype(jnp.float32)).sum(axis=1)
+            outputs = (state * queries).sum(axis=1)
             matrix.per_row.scatter(buffer_ref, (token, head, first_value), outputs, is_row)
 
         for_each_run(runs, first_run, stride, step)

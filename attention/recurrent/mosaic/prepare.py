@@ -1,4 +1,4 @@
-"""Prefill's first kernel. A block takes one chunk, and some heads that share the products of its keys and queries.
+"""Prefill's first kernel. A block takes one chunk of a head, or of some that share their keys and queries.
 
 Its matrices are the transposes of those in chunks.py: a row is the token that writes, and a column the one that reads.
 Under the delta rule it multiplies the inverse into both terms that take the updates, so the walk goes from errors
@@ -6,13 +6,12 @@ straight to outputs and state. That saves the walk a product. It also keeps the 
 are alike they nearly cancel, and their errors would not.
 
 Barriers. Threads write the right operands in shared memory, and `sync_operands` comes before each one's product.
-- `triangle` is written once, before the first chunk.
-- A chunk starts with a `sync`, since other warps may still read the last one's keys. It then copies and awaits its own.
-- Each product with `factor` syncs before it replaces that, since the one before it has read there.
-- `to_end` is written before the inverse and read after it, and a head's last product syncs before the next write.
+- `triangle`, the queries and the keys are written once. The copies are awaited after a head's decays, which hide them.
+- `scores`, `overlaps` and `to_end` are written once too, before the inverse's first round.
+- A round syncs twice: before it replaces `inverse`, which the last round has read, and after.
 """
 
-from collections.abc import Sequence
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -21,15 +20,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from ...kernels.fragment import Fragment
-from ...kernels.mosaic import across_columns, across_rows
-from ...kernels.pallas import Ref, largest_divisor, round_up
-from ...kernels.warpgroup import Product, Shared, Warpgroup, launch
+from ...kernels.mosaic import across_columns, across_rows, swizzle_width
+from ...kernels.pallas import Ref, largest_divisor, opaque_zero, round_up
+from ...kernels.warpgroup import Shared, Warpgroup, launch
 from ..chunks import LEAST_LOG_DECAY, invert_unit_triangle
 from ..config import ScanShape
-from ..work import LayerScan, Runs, ScanTokens, blocks_per_part, for_each_run
+from ..work import LayerScan, Runs, ScanTokens
 
 CHUNK_LEN = 64
 _HEADS_AT_ONCE = 4
+_BFLOAT16_BITS = -(1 << 16)  # of a float32
 _KEY_MULTIPLE = 32  # of the columns of keys in shared memory
 
 
@@ -44,12 +44,20 @@ class Prepared(NamedTuple):
     to_state: Any | None  # [heads, tokens, key width] the same for the next state; None: its decayed key, as in Mamba-2
 
 
+class _SolverBuffers(NamedTuple):
+    """What the delta rule keeps in shared memory. The first three are [CHUNK_LEN, CHUNK_LEN] right operands."""
+
+    scores: Ref
+    overlaps: Ref
+    inverse: Ref  # as far as it is known
+    to_end: Ref  # [1, CHUNK_LEN] decays, on their way from rows to columns
+
+
 class _Buffers(NamedTuple):
     queries: Ref  # [CHUNK_LEN, key width]
     keys: Ref  # [CHUNK_LEN, key width]
     triangle: Ref  # [CHUNK_LEN, CHUNK_LEN] ones on and above the diagonal
-    factor: Ref | None  # [CHUNK_LEN, CHUNK_LEN] a right operand in float16; None: no delta rule
-    to_end: Ref | None  # [1, CHUNK_LEN] on their way from rows to columns; None: no delta rule
+    solver: _SolverBuffers | None  # None: there is no delta rule
 
 
 def operand_type(shape: ScanShape) -> Any:
@@ -72,99 +80,139 @@ def copy_vectors(
 def prepare(warpgroup_type: type[Warpgroup], layer: LayerScan, chunks: Runs) -> Prepared:
     shape, backend, tokens, *_ = layer
     dtype = operand_type(shape)
-    # The decays' logarithms and the inverse stay in float16's range, and it has three more bits.
-    fine_type = jnp.float32 if dtype == jnp.float32 else jnp.float16
-    heads_at_once = largest_divisor(shape.group_size, _HEADS_AT_ONCE)
+    # Around the inverse, a loop would keep addresses in registers that it needs.
+    heads_at_once = 1 if shape.has_delta_rule else largest_divisor(shape.group_size, _HEADS_AT_ONCE)
     num_parts = shape.num_heads // heads_at_once
-    stride = blocks_per_part(chunks, num_parts)
 
     def scan_prepare_kernel(
         warpgroup: Warpgroup, inputs: tuple[ScanTokens, Runs], prepared: Prepared, buffers: _Buffers
     ) -> None:
         refs, runs = inputs
-        first_chunk, part = warpgroup.block
-        first_head = part * heads_at_once
-        square = warpgroup.sums(CHUNK_LEN, CHUNK_LEN)
-        square.store(buffers.triangle, jnp.where(square.indices(0) <= square.indices(1), 1.0, 0.0).astype(fine_type))
+        index = lax.div(warpgroup.block[0], num_parts)
+        first_head = lax.rem(warpgroup.block[0], num_parts) * heads_at_once
+        chunk = _Chunk(warpgroup, refs, prepared, buffers, index, runs.first_token[index], runs.num_tokens[index])
 
-        def multiply_finely(left: jax.Array, right: jax.Array) -> jax.Array:
-            warpgroup.sync()
-            square.store(buffers.factor, right.astype(fine_type))
-            warpgroup.sync_operands()
-            return warpgroup.multiply(square.filled(0), warpgroup.as_left(left, fine_type), buffers.factor)
-
-        def multiply_keys(chunk: Runs) -> Sequence[jax.Array]:
-            """Returns the products of the chunk's keys with its queries, and under the delta rule with themselves."""
-            end = chunk.first_token + chunk.num_tokens
-            warpgroup.sync()
-            for vectors, ring in ((refs.queries, buffers.queries), (refs.keys, buffers.keys)):
-                copy_vectors(warpgroup, vectors, lax.div(first_head, shape.group_size), chunk.first_token, end, ring, 0)
-            warpgroup.commit_copies()
-            warpgroup.await_copies(0)
-            warpgroup.sync_operands()
-            keys = warpgroup.left(*buffers.keys.shape).load(buffers.keys)
-            rings = (buffers.queries, buffers.keys) if shape.has_delta_rule else (buffers.queries,)
-            return warpgroup.multiply_all(*(Product(square.filled(0), keys, ring, True) for ring in rings))
-
-        def weigh_keys(weights: jax.Array) -> jax.Array:
-            """Returns `weights @ keys`. The keys' type has too few bits for the weights, so those go in two parts."""
-            sums = warpgroup.sums(*buffers.keys.shape).filled(0)
-            for part in (weights, weights - weights.astype(dtype).astype(jnp.float32)):
-                sums = warpgroup.multiply(sums, warpgroup.as_left(part, dtype), buffers.keys)
-            return sums
-
-        def prepare_head(index: jax.Array, chunk: Runs, products: Sequence[jax.Array], head: jax.Array) -> None:
-            row, column = square.indices(0), square.indices(1)
-
-            def by_token(fragment: Fragment, ref: Ref) -> jax.Array:
-                """Loads a value for each token, along the fragment's last axis."""
-                is_token = fragment.indices(len(fragment.shape) - 1) < chunk.num_tokens
-                return fragment.gather(ref, (chunk.first_token, head), is_token, along=(0,))
-
-            def store(ref: Ref, matrix: jax.Array) -> None:
-                fragment = square.resized(*matrix.shape)
-                is_token = fragment.indices(0) < chunk.num_tokens
-                fragment.scatter(ref, (head, chunk.first_token, 0), matrix, is_token, along=(1, 2))
-
-            log_decay = jnp.maximum(by_token(square, refs.log_decay), LEAST_LOG_DECAY)
-            later = jnp.where(row < column, log_decay, 0.0)
-            from_start = jnp.exp(jnp.where(row >= column, log_decay, 0.0).sum(axis=1))
-            to_end = jnp.exp(later.sum(axis=1))
-            for which, decay in enumerate((from_start, to_end)):
-                square.per_row.scatter(prepared.decays, (index, head, which, 0), decay)
-            # Each span is summed by itself. A difference of running sums would lose a small decay after a large one.
-            spans = warpgroup.multiply(square.filled(0), warpgroup.as_left(later, fine_type), buffers.triangle)
-            decays = jnp.where(row <= column, jnp.exp(spans), 0.0)
-            if not shape.has_delta_rule:
-                store(prepared.to_outputs, decays * products[0])
-                return
-            overlaps = jnp.where(row < column, by_token(square, refs.beta) * decays * products[1], 0.0)
-            scores = (decays * products[0]).astype(fine_type)
-            beta = across_columns(by_token(square.per_row, refs.beta), square.shape)
-            square.per_row.store(buffers.to_end.at[0], to_end)
-            solver = beta * invert_unit_triangle(overlaps, multiply_finely)
-            to_end = across_rows(square.per_column.load(buffers.to_end.at[0]), square.shape)
-            store(prepared.to_state, weigh_keys(solver * to_end))
-            store(prepared.to_outputs, multiply_finely(solver, scores))
-
-        def prepare_chunk(index: jax.Array, chunk: Runs) -> None:
-            products = multiply_keys(chunk)
-            pl.loop(first_head, first_head + heads_at_once)(lambda head: prepare_head(index, chunk, products, head))
-
-        for_each_run(runs, first_chunk, stride, prepare_chunk)
+        @pl.when(chunk.num_tokens > 0)
+        def prepare_chunk() -> None:
+            chunk.start(lax.div(first_head, shape.group_size))
+            pl.loop(0, heads_at_once)(lambda head: chunk.prepare_head(first_head + head))
 
     by_token = shape.num_heads, len(tokens.values)
     to_outputs, to_state = (jax.ShapeDtypeStruct((*by_token, width), dtype) for width in (CHUNK_LEN, key_width(shape)))
     decays = jax.ShapeDtypeStruct((len(chunks.slot), shape.num_heads, 2, CHUNK_LEN), jnp.float32)
     vectors = Shared((CHUNK_LEN, key_width(shape)), dtype)
-    operand = Shared((CHUNK_LEN, CHUNK_LEN), fine_type)
-    for_delta_rule = (operand, Shared((1, CHUNK_LEN), jnp.float32)) if shape.has_delta_rule else (None, None)
+    # The decays' logarithms and the delta rule's matrices stay in float16's range, and it has three more bits.
+    square = Shared((CHUNK_LEN, CHUNK_LEN), jnp.float32 if dtype == jnp.float32 else jnp.float16)
+    solver = _SolverBuffers(square, square, square, Shared((1, CHUNK_LEN), jnp.float32))
     return launch(
         scan_prepare_kernel,
         backend.gpu,
-        (stride, num_parts),
+        (len(chunks.slot) * num_parts,),
         (tokens._replace(values=None), chunks),
         Prepared(decays, to_outputs, to_state if shape.has_delta_rule else None),
-        _Buffers(vectors, vectors, operand, *for_delta_rule),
+        _Buffers(vectors, vectors, square, solver if shape.has_delta_rule else None),
         warpgroup_type=warpgroup_type,
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunk:
+    warpgroup: Warpgroup
+    tokens: ScanTokens
+    prepared: Prepared
+    buffers: _Buffers
+    index: jax.Array
+    first_token: jax.Array
+    num_tokens: jax.Array
+
+    @property
+    def _square(self) -> Fragment:
+        return self.warpgroup.sums(CHUNK_LEN, CHUNK_LEN)
+
+    def start(self, group: jax.Array) -> None:
+        end = self.first_token + self.num_tokens
+        for vectors, buffer in ((self.tokens.queries, self.buffers.queries), (self.tokens.keys, self.buffers.keys)):
+            copy_vectors(self.warpgroup, vectors, group, self.first_token, end, buffer, 0)
+        self.warpgroup.commit_copies()
+        self._put(self.buffers.triangle, jnp.where(self._square.indices(0) <= self._square.indices(1), 1.0, 0.0))
+        self.warpgroup.sync_operands()
+
+    def prepare_head(self, head: jax.Array) -> None:
+        square = self._square
+        row, column = self._indices(head)
+        log_decay = jnp.maximum(self._by_column(self.tokens.log_decay, head), LEAST_LOG_DECAY)
+        later = jnp.where(row < column, log_decay, 0.0)
+        from_start = jnp.exp(jnp.where(row < column, 0.0, log_decay).sum(axis=1))
+        to_end = jnp.exp(later.sum(axis=1))
+        for which, decay in enumerate((from_start, to_end)):
+            square.per_row.scatter(self.prepared.decays, (self.index, head, which, 0), decay)
+        # Each span is summed by itself. A difference of running sums would lose a small decay after a large one.
+        spans = self._multiply(later, self.buffers.triangle)
+        row, column = self._indices(head)
+        decays = jnp.where(row <= column, jnp.exp(spans), 0.0)
+        self.warpgroup.await_copies(0)
+        self.warpgroup.sync_operands()
+        scores = decays * self._keys_times(self.buffers.queries)
+        if (buffers := self.buffers.solver) is None:
+            self._store(self.prepared.to_outputs, head, scores)
+            return
+        self._put(buffers.scores, scores)
+        square.per_row.store(buffers.to_end.at[0], to_end)
+        solver = self._solve(buffers, head, decays)
+        self._store(self.prepared.to_outputs, head, self._multiply(solver, buffers.scores))
+        to_end = across_rows(square.per_column.load(buffers.to_end.at[0]), square.shape)
+        self._store(self.prepared.to_state, head, self._weigh_keys(solver * to_end))
+
+    def _solve(self, buffers: _SolverBuffers, head: jax.Array, decays: jax.Array) -> jax.Array:
+        """Returns how much of each token's error is in each token's update."""
+        overlaps = self._by_column(self.tokens.beta, head) * decays * self._keys_times(self.buffers.keys)
+        row, column = self._indices(head)
+        overlaps = jnp.where(row < column, overlaps, 0.0)
+        self._put(buffers.overlaps, overlaps)
+
+        def times_overlaps(left: jax.Array) -> jax.Array:
+            self.warpgroup.sync_operands()
+            return self._multiply(left, buffers.overlaps)
+
+        def times_inverse(left: jax.Array, inverse: jax.Array) -> jax.Array:
+            self._put(buffers.inverse, inverse)
+            self.warpgroup.sync_operands()
+            return self._multiply(left, buffers.inverse)
+
+        rows = self._square.per_row
+        beta = rows.gather(self.tokens.beta, (self.first_token, head), rows.indices() < self.num_tokens, along=(0,))
+        inverse = invert_unit_triangle(overlaps, row, column, times_overlaps, times_inverse)
+        return across_columns(beta, inverse.shape) * inverse
+
+    def _indices(self, head: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns each element's row and column anew, so that no mask is kept in registers for a later use."""
+        return self._square.indices(0) + opaque_zero(head), self._square.indices(1)
+
+    def _by_column(self, per_token: Ref, head: jax.Array) -> jax.Array:
+        return self._square.gather_row(per_token, (self.first_token, head), self.num_tokens, dimension=0)
+
+    def _put(self, buffer: Ref, matrix: jax.Array) -> None:
+        self._square.store(buffer, matrix.astype(buffer.dtype))
+
+    def _multiply(self, left: jax.Array, right: Ref) -> jax.Array:
+        sums = self.warpgroup.sums(*right.shape).filled(0)
+        return self.warpgroup.multiply(sums, self.warpgroup.as_left(left, right.dtype), right)
+
+    def _keys_times(self, vectors: Ref) -> jax.Array:
+        return self.warpgroup.multiply(self._square.filled(0), self.buffers.keys, vectors, transposed=True)
+
+    def _weigh_keys(self, weights: jax.Array) -> jax.Array:
+        """Returns `weights @ keys`. bfloat16 has too few bits for the weights, so those go in two parts."""
+        keys = self.buffers.keys
+        high = lax.bitcast_convert_type(lax.bitcast_convert_type(weights, jnp.int32) & _BFLOAT16_BITS, jnp.float32)
+        low = self.warpgroup.as_left(weights - high, keys.dtype)
+        width = swizzle_width(keys.shape[1])  # the two share their loads of keys, so those must fit the registers
+        slices = [keys.at[:, start : start + width] for start in range(0, keys.shape[1], width)]
+        return jnp.concatenate(
+            [self.warpgroup.multiply(self._multiply(high, part), low, part) for part in slices], axis=1
+        )
+
+    def _store(self, stack: Ref, head: jax.Array, matrix: jax.Array) -> None:
+        fragment = self._square.resized(*matrix.shape)
+        is_token = fragment.indices(0) < self.num_tokens
+        fragment.scatter(stack, (head, self.first_token, 0), matrix, is_token, along=(1, 2))

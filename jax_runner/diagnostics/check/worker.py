@@ -23,7 +23,7 @@ Timer = Callable[[], Result]
 
 STOP_SIGNAL = signal.SIGUSR2  # prints every thread's stack, and then ends the process
 # The start of the warning that a kernel was passed over for a slower one.
-FALLBACK_WARNING = r"the (mosaic|triton) (\w+ )?backend|cuDNN's attention"
+FALLBACK_WARNING = r"the (mosaic|hopper|portable) (\w+ )?backend|cuDNN's attention"
 _ORPHAN_SECONDS = 5  # how long a process may outlive its run
 _MOST_ALARM_SECONDS = 10**8
 _OUT_OF_TIME = "the time is nearly up; a larger --seconds, or fewer --parts, gives it more"

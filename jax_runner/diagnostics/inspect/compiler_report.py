@@ -56,7 +56,7 @@ class Report(NamedTuple):
     collectives: dict[str, int]  # by kind
     largest_collective_bytes: int  # of one array
     largest_copy_bytes: int  # of a weight, a cache or a state
-    kernels: list[Kernel]  # those of the Pallas backends, or else all of XLA's
+    kernels: list[Kernel]  # Mosaic's, or else all of XLA's
     blocks: dict[str, int]  # of one launch, by Pallas kernel; the most, where layers differ
 
     def as_json(self) -> dict[str, Any]:
@@ -84,9 +84,7 @@ class GridReader:
 def _kernel_grids(jaxpr: core.Jaxpr) -> Iterator[tuple[str, int]]:
     for equation in jaxpr.eqns:
         params = equation.params
-        if equation.primitive.name == "pallas_call":  # Triton
-            yield params["name"], math.prod(params["grid_mapping"].grid)
-        elif equation.primitive.name == "mpmd_map":  # Mosaic, whose grid counts clusters of blocks
+        if equation.primitive.name == "mpmd_map":  # a Mosaic kernel, whose grid counts clusters of blocks
             [mesh] = params["meshes"]
             yield params["name"], math.prod(mesh.grid) * math.prod(mesh.cluster)
         else:
@@ -129,7 +127,7 @@ def report_on(
         seconds = time.perf_counter() - start
         thunks = read_dump(Path(name))
         kernels = [_mosaic_kernels[digest] for digest in _mosaic_calls(compiled).values()]
-        kernels += _assemble(Path(name), has_mosaic=bool(kernels))
+        kernels = kernels or _assemble(Path(name))
 
     launches = outside = 0
     attention: list[int] = []  # how many launches come before each step of attention
@@ -214,13 +212,11 @@ def _mosaic_calls(compiled: Any) -> dict[str, str]:
     return dict(re.findall(r'op_name="[^"]*/(\w+_kernel)/[^\n]*?kernel_hash = "(.*?)", ', compiled.as_text()))
 
 
-def _assemble(folder: Path, has_mosaic: bool) -> list[Kernel]:
-    """Runs ptxas on Triton's PTX, or on all PTX if there is no Pallas kernel. XLA doesn't show its own run's report."""
-    sources = {path: path.read_text() for path in sorted(folder.glob("*.ptx"))}
-    ours = [path for path, text in sources.items() if _OUR_KERNEL.search(text)]
+def _assemble(folder: Path) -> list[Kernel]:
+    """Runs ptxas on XLA's own PTX. XLA doesn't show its own run's report."""
     kernels: dict[str, Kernel] = {}
-    for path in ours if ours or has_mosaic else sources:
-        [target] = re.findall(r"^\.target (\w+)", sources[path], re.MULTILINE)
+    for path in sorted(folder.glob("*.ptx")):
+        [target] = re.findall(r"^\.target (\w+)", path.read_text(), re.MULTILINE)
         command = [_find_ptxas(), "-v", "-arch", target, "-o", os.devnull, str(path)]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         kernels |= {kernel.name: kernel for kernel in read_ptxas(log)}

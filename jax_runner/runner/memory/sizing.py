@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ...attention.paged.cache import addressable_size
 from ...config.engine import DEFAULT_UTILIZATION, EngineConfig
 from ...engine.records import Limits
 from ...models.lora.targets import EMBEDDING
@@ -162,13 +161,6 @@ def _fit_to_pool(plan: RunnerPlan, options: EngineConfig, num_blocks: int, sourc
     """Gives the plan its pool, and lowers `max_model_len` to fit. `source` names the option that sized the pool."""
     if not plan.limits.windows:
         return plan
-    if (addressable := _addressable_blocks(plan, num_blocks)) < num_blocks:
-        logger.warning(
-            "the cache is lowered from %d blocks to %d, since Triton can't address an FP8 cache of 4 to 8 GiB",
-            num_blocks,
-            addressable,
-        )
-        num_blocks = addressable
     limits = dataclasses.replace(plan.limits, num_blocks=num_blocks)
     wanted_len = plan.limits.max_model_len
     capacity = bisect.bisect_right(range(1, wanted_len + 1), limits.num_pages, key=limits.pages_needed)
@@ -182,23 +174,6 @@ def _fit_to_pool(plan: RunnerPlan, options: EngineConfig, num_blocks: int, sourc
         logger.warning("max_model_len is lowered from %d to %d, which the KV cache can hold", wanted_len, capacity)
     limits = dataclasses.replace(limits, max_model_len=capacity)
     return dataclasses.replace(plan, limits=limits, is_shortened=capacity < wanted_len)
-
-
-def _addressable_blocks(plan: RunnerPlan, num_blocks: int) -> int:
-    cache = plan.cache
-    pools = [(plan.spec.groups, cache.pages)]
-    if plan.spec.draft_model is not None:
-        pools.append((plan.spec.draft_model.groups, cache.draft_pages or {}))
-    block_sizes = [
-        (part.size // plan.limits.num_blocks, spec.attention)
-        for groups, pool in pools
-        for part in pool.values()
-        for spec in groups.paged.values()
-    ]
-    # From the smallest, since lowering the count for one pool can only bring a larger one into that range.
-    for block_size, config in sorted(block_sizes, key=lambda pair: pair[0]):
-        num_blocks = addressable_size(config, num_blocks * block_size) // block_size
-    return num_blocks
 
 
 def block_bytes_of(plan: RunnerPlan) -> int:

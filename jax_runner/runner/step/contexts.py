@@ -80,7 +80,7 @@ class CachedContext(Context):
         self.cache = self.cache._replace(pages=as_pool(view))
         return output
 
-    def with_state(self, layer: int, name: str, update: StateUpdate) -> jax.Array:
+    def with_state[Outputs](self, layer: int, name: str, update: StateUpdate[Outputs]) -> Outputs:
         group, index = self._cache_place_of(layer)
         states = self.cache.states
         batch = RecurrentBatch(self._metadata, index * self._num_slots, MAX_RECURRENT_PREFILLS)

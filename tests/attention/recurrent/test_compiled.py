@@ -56,7 +56,7 @@ def served_scans(gpu, name, models):
         def run_layers(values, tokens, pool, metadata, shape=shape, slots=slots):
             for layer in range(LAYERS):
                 tokens = tokens._replace(values=values)
-                backend = RecurrentBackend(name=name, gpu=gpu)
+                backend = RecurrentBackend(name, gpu)
                 values, pool = run_scan(shape, backend, tokens, pool, metadata, layer * slots, 16)
             return values, pool
 

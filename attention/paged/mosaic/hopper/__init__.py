@@ -19,7 +19,7 @@ def unsupported_reason(config: AttentionConfig) -> str | None:
         return f"takes head sizes 32, 64, 96, 128, 256 and 512, not {config.head_dim}"
     if config.page_size not in (16, 32, 64, 128):
         return f"takes pages of 16, 32, 64 and 128 tokens, not {config.page_size}"
-    if config.dtype not in ("bfloat16", "float16"):
+    if config.dtype == "float32":
         return f"takes bfloat16 and float16, not {config.dtype}"
     for tile in config.tiles or ():
         if config.head_dim > MAX_COLUMNS:

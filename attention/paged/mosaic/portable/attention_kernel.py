@@ -24,7 +24,7 @@ from jax.experimental import pallas as pl
 
 from ....kernels.fragment import Fragment
 from ....kernels.mosaic import ROWS, across_columns
-from ....kernels.pallas import Ref, largest_divisor, round_up
+from ....kernels.pallas import Ref, largest_divisor, opaque_zero, round_up
 from ....kernels.warpgroup import WARP_ROWS, WARPS, Shared, Warpgroup, launch
 from ....metadata import AttentionMetadata
 from ...backend import QueryBuffer
@@ -183,7 +183,7 @@ class _TaskAttention:
     def _locate(self, rows: Fragment) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns each row's token in the task, its head, and whether it is real."""
         # Otherwise the rows' addresses would be computed once for all tasks, in registers that the loop needs.
-        row = rows.indices() + jnp.minimum(self.task.num_tokens, 0)
+        row = rows.indices() + opaque_zero(self.task.num_tokens)
         token = lax.div(row, jnp.int32(self.shape.heads))
         head = self.task.head_group * self.shape.heads + lax.rem(row, jnp.int32(self.shape.heads))
         return token, head, token < self.task.num_tokens
@@ -234,8 +234,7 @@ class _TaskAttention:
         """Returns the products of the queries with a tile of keys, in the softmax's fragment."""
         warpgroup = self.warpgroup
         products = warpgroup.sums(self.shape.rows, self.shape.tile.context)
-        queries = warpgroup.left(*self.buffers.queries.shape).load(self.buffers.queries)
-        scores = warpgroup.multiply(products.filled(0), queries, keys, transposed=True)
+        scores = warpgroup.multiply(products.filled(0), self.buffers.queries, keys, transposed=True)
         if self.buffers.scores is None:
             return scores
         products.store(self.buffers.scores, scores)

@@ -76,7 +76,7 @@ def _comparisons(machine: Result) -> Iterator[CheckJob]:
             yield comparison("backends", "attention:compare", backend, shard, num_shards)
     yield large("quantized", "quantized:compare_in_a_large_stack", gib=6)
     yield large("recurrent", "recurrent:compare", gib=11)
-    for backend in machine["backends"] if on_gpu else ["triton"]:  # the quicker to interpret
+    for backend in machine["backends"] if on_gpu else ["portable"]:  # the quicker on a CPU
         yield comparison("quantized", "quantized:compare", backend)
         yield comparison("experts", "experts:compare", backend)
     yield comparison("training", "training:train", machine["models"][-1], turn_seconds=75, is_exclusive=True)
@@ -87,7 +87,7 @@ def _timings(machine: Result) -> Iterator[CheckJob]:
     large, small = machine["models"][0], machine["models"][-1]
     small_gib = _ENGINE_GIB[small]
     yield _job("card", "card:measure", turn_seconds=3)
-    for backend in machine["backends"] if on_gpu else ["triton"]:
+    for backend in machine["backends"] if on_gpu else ["portable"]:
         if backend != "xla":
             yield _job("kernels", "attention:time_backend", backend, turn_seconds=8)
     yield _job("kernels", "attention:time_dense", turn_seconds=3)

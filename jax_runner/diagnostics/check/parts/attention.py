@@ -21,10 +21,10 @@ from .comparisons import backends_or, compare_attention, large_offset
 from .measuring import Draw, capability, compile_program, is_ampere_or_later, kernel_timer, seeded
 
 _OTHER_TILES = {
-    ("mosaic", "decode"): [Tile(128, 64, 3), Tile(128, 128, 2), Tile(128, 64, 4)],
-    ("mosaic", "prefill"): [Tile(128, 64, 4), Tile(128, 64, 2), Tile(64, 128, 2)],
-    ("triton", "decode"): [Tile(128, 32, 4), Tile(128, 64, 2), Tile(128, 128, 2)],
-    ("triton", "prefill"): [Tile(64, 64, 2), Tile(128, 32, 4, warps=8), Tile(128, 64, 2, warps=8)],
+    ("hopper", "decode"): [Tile(128, 64, 3), Tile(128, 128, 2), Tile(128, 64, 4)],
+    ("hopper", "prefill"): [Tile(128, 64, 4), Tile(128, 64, 2), Tile(64, 128, 2)],
+    ("portable", "decode"): [Tile(64, 64, 2), Tile(64, 32, 3), Tile(64, 32, 5)],
+    ("portable", "prefill"): [Tile(64, 64, 2), Tile(128, 32, 2), Tile(64, 32, 3)],
 }
 
 
@@ -61,17 +61,17 @@ def time_dense() -> Iterator[CheckTask]:
 
 def try_tiles(kind: str) -> Iterator[CheckTask]:
     """Times the tiles for "decode" or for "prefill", on the backend that "auto" takes."""
-    config = select_backend(timed_heads(capability()), "auto" if capability() else "triton")
+    config = select_backend(timed_heads(capability()), "auto" if capability() else "portable")
     if config.backend == "xla":
         return
     batch = next(batch for batch in even_batches(capability()) if batch.kind == kind)
     default = getattr(config.chosen_tiles, kind)
-    others = [tile for tile in _OTHER_TILES[config.backend, kind] if tile != default]
+    others = [tile for tile in _OTHER_TILES[config.kernels, kind] if tile != default]
     expected = functools.cache(_one_layer(config, batch))
     for tile in [default, *others[: None if capability() else 1]]:
         tiled = dataclasses.replace(config, tiles=config.chosen_tiles._replace(**{kind: tile}))
         attempt = functools.partial(_try_tile, tiled, batch, expected, tile == default)
-        yield CheckTask(f"{config.backend}, {batch}, {tile}", attempt if tile == default else _if_it_fits(attempt))
+        yield CheckTask(f"{config.kernels}, {batch}, {tile}", attempt if tile == default else _if_it_fits(attempt))
 
 
 def _if_it_fits(function: Callable[[], Any]) -> Callable[[], Any]:

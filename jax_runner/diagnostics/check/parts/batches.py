@@ -112,7 +112,7 @@ def padded_metadata(batch: Batch, capability: str | None) -> AttentionMetadata:
 def _default_plan(capability: str | None) -> RunnerPlan:
     """Returns a default engine's plan. On a CPU it is that of an interpreted backend, whose limits are small."""
     family, config = resolve_model(SHAPES["Llama-3.1-8B" if capability else "tiny"], "bfloat16", on_gpu=True)
-    backend = "xla" if capability else "triton"
+    backend = "xla" if capability else "portable"
     return unsized_plan(
         abstract_model(config, family),
         EngineConfig(),

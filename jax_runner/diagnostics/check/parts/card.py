@@ -1,6 +1,6 @@
 """Describes the machine, and measures the bandwidth and the matrix rate that kernels are held against."""
 
-import importlib
+import itertools
 import traceback
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ....attention import AttentionConfig
-from ....attention.kernels.backends import BACKENDS
+from ....attention.kernels.backends import KERNEL_SETS, import_kernels
 from ....attention.paged.selection import ATTENTION
 from ....runner.device.allocator import unclaimed_bytes
 from ....runner.device.startup import driver_failure, host_memory
@@ -40,7 +40,7 @@ def _describe_machine() -> Result:
     if failure := driver_failure():  # on the CPU, every part would pass
         return {"error": failure}
     shape = AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=128)
-    reasons = {name: ATTENTION.unsupported_reason(shape, name, capability()) for name in BACKENDS}
+    reasons = {name: ATTENTION.unsupported_reason(shape, name, capability()) for name in KERNEL_SETS}
     device = jax.local_devices()[0]
     free_gib = unclaimed_bytes(device) / 2**30 if capability() else None
     import_errors = "\n".join(_import_errors())
@@ -59,12 +59,12 @@ def _describe_machine() -> Result:
 
 
 def _import_errors() -> Iterator[str]:
-    """Yields an error for each backend that can't be imported, since the other parts would just leave it out."""
-    for module in (f"{package}.{backend}" for package in _KERNEL_PACKAGES for backend in BACKENDS):
+    """Yields an error for each set of kernels that can't be imported, since the other parts would just leave it out."""
+    for package, kernels in itertools.product(_KERNEL_PACKAGES, KERNEL_SETS):
         try:
-            importlib.import_module(f"jax_runner.{module}")
+            import_kernels(f"jax_runner.{package}", kernels)
         except Exception:
-            yield f"the kernels of {module} can't be imported: {traceback.format_exc()}"
+            yield f"the {kernels} kernels of {package} can't be imported: {traceback.format_exc()}"
 
 
 def _time_copy(num_elements: int) -> Timer:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ....attention.kernels.backends import BACKENDS
+from ....attention.kernels.backends import KERNEL_SETS
 from ....attention.kernels.operation import Operation
 from ....attention.kernels.trial import HUGE_POOL
 from ....attention.paged.reference import dense_attention
@@ -14,7 +14,7 @@ from ....attention.recurrent.backend import RECURRENT
 from ....attention.recurrent.config import ScanShape
 from ....attention.recurrent.reference import token_by_token
 from ....attention.recurrent.samples import scan_disagreement, tolerance_for
-from ....attention.recurrent.suite import trial_samples
+from ....attention.recurrent.suite import ConvolutionTrial, trial_samples
 from ....models.matmul import MATMUL
 from ....models.matmul.config import MatmulShape
 from ....models.matmul.reference import verify
@@ -54,8 +54,8 @@ def large_offset() -> int:
 
 
 def backends_or(on_cpu: str) -> Sequence[str]:
-    """Returns every backend in order of preference, or on a CPU this one alone."""
-    return BACKENDS if capability() else [on_cpu]
+    """Returns every set of kernels in order of preference, or on a CPU this one alone."""
+    return KERNEL_SETS if capability() else [on_cpu]
 
 
 def judge_logprob_gap(gap: float) -> Result:
@@ -69,13 +69,13 @@ def _attention_error(backend: str, case: Case, offset: int) -> str | None:
 
 
 def matmul_backends(shape: MatmulShape) -> list[str]:
-    """Returns the backends that support a product here. A CPU takes Triton's, which is the quicker to interpret."""
-    return [name for name in backends_or("triton") if not MATMUL.unsupported_reason(shape, name, capability())]
+    """Returns the sets of kernels that support a product here. A CPU takes the portable one, as the quicker."""
+    return [name for name in backends_or("portable") if not MATMUL.unsupported_reason(shape, name, capability())]
 
 
 def matmul_trial(shape: MatmulShape) -> Result:
     """Runs the trial of start-up. The warning of a failed one fails the part."""
-    return {"backend": MATMUL.select(shape).name}
+    return {"backend": MATMUL.select(shape).kernels}
 
 
 def _matmul_error(name: str, sample: ExpertSample | LinearSample, offset: int) -> str | None:
@@ -89,6 +89,14 @@ def _scan_error(name: str, shape: ScanShape, offset: int) -> str | None:
     return scan_disagreement(sample.run(backend, offset), token_by_token(sample), tolerance_for(shape, backend))
 
 
+def _convolution_error(name: str, shape: ScanShape, offset: int) -> str | None:
+    backend = RECURRENT.first_choice(shape, name, capability())
+    trial = ConvolutionTrial(shape, backend)
+    sample = trial.samples()[0]
+    return trial.compare(sample.run(backend), trial.expect(sample))
+
+
 compare_attention = KernelComparison(ATTENTION, lambda case: case.config, _attention_error).tasks
 compare_matmul = KernelComparison(MATMUL, lambda sample: sample.shape, _matmul_error).tasks
 compare_scan = KernelComparison(RECURRENT, lambda shape: shape, _scan_error).tasks
+compare_convolution = KernelComparison(RECURRENT, lambda shape: shape, _convolution_error).tasks

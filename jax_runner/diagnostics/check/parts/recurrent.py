@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ....attention import AttentionMetadata
-from ....attention.kernels.backends import BACKENDS
+from ....attention.kernels.backends import KERNEL_SETS
 from ....attention.kernels.trial import HUGE_POOL
 from ....attention.recurrent.backend import RECURRENT
 from ....attention.recurrent.config import RecurrentBackend, ScanShape
@@ -19,7 +19,7 @@ from ....attention.recurrent.samples import NO_REQUEST, ScanRequest, draw_tokens
 from ....attention.recurrent.suite import PUBLISHED_SHAPES, TINY_SHAPE
 from ....attention.recurrent.work import ScanTokens
 from ..worker import CheckTask, Timer, task
-from .comparisons import compare_scan
+from .comparisons import compare_convolution, compare_scan
 from .measuring import capability, kernel_timer
 
 _DECODES = ((32, 32), (256, 256), (1, 1), (8, 256))  # real requests, and their bucket's
@@ -29,26 +29,26 @@ _MAX_STATES = 1024  # of all timed layers together, which is 2 GiB
 
 
 def compare() -> Iterator[CheckTask]:
-    backends, offset = (BACKENDS, HUGE_POOL) if capability() else (("triton", "xla"), 0)
-    return compare_scan(backends, _shapes(), "{case}, {backend}, past element {offset}", offset)
+    backends, offset = (KERNEL_SETS, HUGE_POOL) if capability() else (("portable", "xla"), 0)
+    yield from compare_scan(backends, _shapes(), "{case}, {backend}, past element {offset}", offset)
+    yield from compare_convolution(["portable"], {"gated delta": _shapes()["gated delta"]}, "{case}, convolution")
 
 
 def time_scans() -> Iterator[CheckTask]:
     scans = [
         (mixer, shape, backend)
         for mixer, shape in _shapes().items()
-        for backend in RECURRENT.candidates(shape, "auto" if capability() else "triton", capability())
+        for backend in RECURRENT.candidates(shape, "auto" if capability() else "portable", capability())
     ]
     timed = [(mixer, shape, backend) for mixer, shape, backend in scans if backend.name != "xla"] or scans
     for num_real, num_reqs in _DECODES if capability() else [(1, 2)]:
         batch = f"decode of {num_real} in {num_reqs}"
         for mixer, shape, backend in timed:
             arguments = shape, backend, num_real, num_reqs, f"{mixer}, {batch}"
-            yield task(f"{mixer}, {backend.name}, {batch}", _time_decode, *arguments)
+            yield task(f"{mixer}, {backend.kernels}, {batch}", _time_decode, *arguments)
     prompt_len = _PREFILL_LEN if capability() else 8
     for mixer, shape, backend in timed:
-        if backend.name != "mosaic":  # its prefill is Triton's
-            yield task(f"{mixer}, {backend.name}, prefill of {prompt_len}", _time_prefill, shape, backend, prompt_len)
+        yield task(f"{mixer}, {backend.kernels}, prefill of {prompt_len}", _time_prefill, shape, backend, prompt_len)
 
 
 def _shapes() -> dict[str, ScanShape]:

@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .....attention.kernels.fragment import Fragment
 from .....attention.kernels.mosaic import across_columns
-from .....attention.kernels.pallas import Ref
+from .....attention.kernels.pallas import Ref, opaque_zero
 from .....attention.kernels.warpgroup import Shared, Warpgroup, launch
 from ....quantization.array import QuantizedArray
 from ...backend import Projection
@@ -134,15 +134,16 @@ class _Product:
             pl.when(step < num_steps)(lambda: self._copy(first_step + step, divide(step, stages)[1]))
             warpgroup.commit_copies()
 
-        def add_step(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+        def add_step(step: jax.Array, sums: jax.Array) -> jax.Array:
             warpgroup.await_copies(stages - 2)
             warpgroup.sync()
             fetch(step + stages - 1)
-            _, stage = divide(step, stages)
-            return [self._add_slab(total, slab, stage) for total, slab in zip(sums, self.rings.slabs, strict=True)]
+            return self._add_step(sums, divide(step, stages)[1])
 
         pl.loop(0, stages - 1)(fetch)
-        return lax.fori_loop(0, num_steps, add_step, [self._sums.filled(0) for _ in self.rings.slabs])
+        zeros = warpgroup.sums(self.blocking.num_slabs * SLAB, self.blocking.tile_rows).filled(0)
+        sums = lax.fori_loop(0, num_steps, add_step, zeros)
+        return [sums[start : start + SLAB] for start in range(0, len(sums), SLAB)]
 
     def finish(self, sums: list[jax.Array], activation: Activation | None, outputs: Ref, place: jax.Array) -> None:
         weights: Ref = self.projection.weights
@@ -175,7 +176,7 @@ class _Product:
 
         def copy(stack: Ref, matrix: Any, first_row: Any, num_rows: Any, ring: Ref) -> None:
             """Copies the step's part of some rows, in which an element may hold two inputs."""
-            row = warpgroup.rows_of(ring).indices()
+            row = warpgroup.rows_of(ring).indices() + opaque_zero(step)
             start = step * ring.shape[2]
             warpgroup.copy(stack, (matrix, first_row + row, start), row < num_rows, stack.shape[2] - start, ring, stage)
 
@@ -186,20 +187,20 @@ class _Product:
             copy(weights.values if blocking.scheme else weights, self.matrix, first_row, num_columns, rings.weights)
             if rings.scales is None:
                 continue
-            span_starts = first_input + warpgroup.rows_of(rings.scales).indices() * blocking.span
+            span_starts = first_input + (warpgroup.rows_of(rings.scales).indices() + opaque_zero(step)) * blocking.span
             index = self.matrix, lax.div(span_starts, jnp.int32(weights.scheme.group_size or in_size)), first_row
             for stack, ring in ((weights.scales, rings.scales), (weights.zeros, rings.zeros)):
                 if ring is not None:
                     warpgroup.copy(stack, index, span_starts < in_size, num_columns, ring, stage)
 
-    def _add_slab(self, sums: jax.Array, rings: SlabRings, stage: jax.Array) -> jax.Array:
+    def _add_step(self, sums: jax.Array, stage: jax.Array) -> jax.Array:
         multiply = functools.partial(self.warpgroup.multiply, right=self.rings.rows.at[stage], transposed=True)
-        weights = self._load_weights(rings, stage)
+        weights = jnp.concatenate([self._load_weights(rings, stage) for rings in self.rings.slabs])
         if not self.blocking.scales_products:
             return multiply(sums, weights)
-        assert rings.scales is not None
-        scales = self._sums.per_row.load(rings.scales.at[stage, 0])
-        return sums + multiply(self._sums.filled(0), weights) * across_columns(scales, sums.shape)
+        rings: list[Ref] = [rings.scales for rings in self.rings.slabs]
+        scales = [across_columns(self._sums.per_row.load(ring.at[stage, 0]), self._sums.shape) for ring in rings]
+        return sums + multiply(self._sums.resized(*sums.shape).filled(0), weights) * jnp.concatenate(scales)
 
     def _load_weights(self, rings: SlabRings, stage: jax.Array) -> jax.Array:
         """Returns a step's [SLAB, depth] weights as a left operand. Each is rounded once at most."""
