@@ -91,7 +91,8 @@ def copy_rows(
             is_read = arith.andi(_element(is_real, place, 0), is_inside)
             size = arith.select(is_read, mgpu.c(CHUNK_BYTES, _integer(32)), mgpu.c(0, _integer(32)))
             within = turn * rows_per_pass * row_bytes + line * (TILE_ROWS if is_swizzled else 1)
-            copy = f"@$3 cp.async.cg.shared.global [$0+{within}], [$1+{line}], {CHUNK_BYTES}, $2;"
+            # The L2 cache fetches whole lines, since the next step often wants the rest.
+            copy = f"@$3 cp.async.cg.shared.global.L2::128B [$0+{within}], [$1+{line}], {CHUNK_BYTES}, $2;"
             run_assembly(copy, "r,l,r,b", target, start, size, exists.registers.item())
 
 

@@ -286,4 +286,5 @@ def _transforms(buffer: Any, swizzle_bytes: int | None = None) -> tuple[Any, ...
 
 
 def _lanes_per_row(ring: Ref) -> int:
-    return (_swizzle_bytes(ring) or _LINE_BYTES) // CHUNK_BYTES
+    row_bytes = ring.shape[-1] * ring.dtype.itemsize
+    return (_swizzle_bytes(ring) or min(pl.next_power_of_2(row_bytes), _LINE_BYTES)) // CHUNK_BYTES

@@ -138,6 +138,15 @@ CASES = {
     "a group of 12, half rotated": _case(_BRIEF, 16, num_heads=12, head_dim=128, rope=long_rope(32)),
     "head size 32": _case([*_BRIEF, decoding(259, 3)], 32, head_dim=32),
     "head size 32, a lone head in every partition": _case([decoding(512)], 1, num_sms=2, num_heads=1, head_dim=32),
+    # Only the portable kernels take the next five.
+    "head size 80, pages of one token": _case(
+        [*_BRIEF, decoding(70, 3)], 32, head_dim=80, page_size=1, rope=long_rope(10)
+    ),
+    "head size 16, pages of 24": _case(_MANY_TASKS, 80, head_dim=16, page_size=24, sliding_window=50, has_sinks=True),
+    "head size 192, pages of 256": _case(_BRIEF, 16, num_heads=12, head_dim=192, page_size=256, dtype="float16"),
+    "head size 272, with drafts": _case([*_DRAFTS, SampleRequest(3, 37, 40)], 56, num_heads=5, head_dim=272),
+    "head size 48, pages of 8": _case(_BRIEF, 16, num_heads=4, num_kv_heads=2, head_dim=48, page_size=8),
+    "an odd number of rotated pairs": _case(_BRIEF, 16, num_heads=34, num_kv_heads=34, rope=long_rope(7)),
     "bidirectional": _bidirectional([70, 1, 0, 261, 128], 464, num_sms=1, num_heads=2, num_kv_heads=2),
     "bidirectional, a long prompt": _bidirectional([3, 451], 460, num_heads=1),
     "bidirectional, head size 32": _bidirectional([131, 0, 10, 67], 224, num_heads=3, num_kv_heads=3, head_dim=32),
@@ -174,6 +183,8 @@ CASES |= {
         "sinks and a score cap, only reading",
         "head size 512, several tasks a block",
         "head size 32",
+        "head size 80, pages of one token",
+        "head size 272, with drafts",
         "bidirectional",
         "cross-attention",
     )

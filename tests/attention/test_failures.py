@@ -56,7 +56,7 @@ def operation(request, monkeypatch):
     return OPERATIONS[request.param]
 
 
-def break_imports(monkeypatch, kind, names=(".mosaic", ".triton")):
+def break_imports(monkeypatch, kind, names=(".mosaic.hopper", ".mosaic.portable")):
     import_module = importlib.import_module
     monkeypatch.setattr(
         importlib,
@@ -74,9 +74,9 @@ def assert_reported(operation, summary):
         assert name_of(operation.select(operation.shape, "auto")) == "xla"
     with pytest.raises(ValueError) as raised:
         operation.select(operation.shape, "mosaic")
-    mosaic, triton = (str(warning.message) for warning in caught)
-    assert "mosaic" in mosaic.splitlines()[0] and "triton" in triton.splitlines()[0]
-    for message, advice in ((mosaic, "trying the next"), (triton, "trying the next"), (str(raised.value), "'xla'")):
+    hopper, portable = (str(warning.message) for warning in caught)
+    assert "hopper" in hopper.splitlines()[0] and "portable" in portable.splitlines()[0]
+    for message, advice in ((hopper, "trying the next"), (portable, "trying the next"), (str(raised.value), "'xla'")):
         assert summary in message.splitlines()[0] and message.splitlines()[0].endswith(advice)
         assert [part for part in PARTS if part not in message] == []
 
@@ -97,7 +97,7 @@ def test_a_kernel_that_raises_in_its_trial(operation, monkeypatch, device):
 
 def test_a_backend_that_is_never_reached_is_not_warned_of(operation, monkeypatch):
     monkeypatch.setattr(selection, "try_on_device", lambda *arguments: None)
-    break_imports(monkeypatch, ImportError, names=[".triton"])
+    break_imports(monkeypatch, ImportError, names=[".mosaic.portable"])
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert name_of(operation.select(operation.shape, "auto")) == "mosaic"
 

@@ -10,7 +10,7 @@ from tests.support.helpers import require_backend
 
 
 def test_a_store_without_a_commit_is_caught(device):
-    require_backend("mosaic", device)
+    require_backend("hopper", device)
     if device.platform != "cpu":
         pytest.skip("is about the interpreter")
 

@@ -317,7 +317,7 @@ def test_a_trace_goes_where_profiler_config_says(vllm, checkpoints, tmp_path):
     [
         ({"attention_backend": "FLASH_ATTN", "enforce_eager": True}, {}),
         ({"enable_prefix_caching": None, "async_scheduling": False}, {"async_scheduling": False}),
-        ({"attention_backend": "triton"}, {"attention_backend": "triton"}),
+        ({"attention_backend": "mosaic"}, {"attention_backend": "mosaic"}),
         ({"dtype": "torch.bfloat16", "max_model_len": -1}, {"dtype": "bfloat16", "max_model_len": None}),
         ({"hf_overrides": {"max_model_len": 9, "a": 1}}, {"hf_overrides": {"a": 1}, "max_model_len": 9}),
         ({"hf_overrides": {"max_model_len": 9}, "max_model_len": 5}, {"hf_overrides": {}, "max_model_len": 5}),

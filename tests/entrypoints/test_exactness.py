@@ -116,7 +116,8 @@ BOUNDS = {"bfloat16": 0.25, "float16": 0.03}
 
 
 @pytest.mark.parametrize(
-    ("backend", "dtype"), pairwise(["xla", "mosaic", "triton"], BOUNDS, [("xla", "float16"), ("triton", "bfloat16")])
+    ("backend", "dtype"),
+    pairwise(["xla", "hopper", "portable"], BOUNDS, [("xla", "float16"), ("portable", "bfloat16")]),
 )
 def test_half_precision(make_llm, device, backend, dtype):
     bound = BOUNDS[dtype]

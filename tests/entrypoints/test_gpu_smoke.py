@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, select_backend
-from jax_runner.attention.kernels.backends import BACKENDS, compute_capability
+from jax_runner.attention.kernels.backends import KERNEL_SETS, compute_capability
 from jax_runner.attention.paged.reference import dense_attention
 from jax_runner.attention.paged.samples import PADDING, decoding, disagreement
 from jax_runner.attention.paged.selection import ATTENTION
@@ -50,11 +50,11 @@ def test_the_driver_starts():
 @pytest.mark.gpu
 def test_the_best_backend_passes_its_trial(device):
     chosen = select_backend(HEADS, "auto", device)
-    assert chosen.backend == ATTENTION.first_choice(HEADS, "auto", compute_capability(device)).name
+    assert chosen.kernels == ATTENTION.first_choice(HEADS, "auto", compute_capability(device)).kernels
 
 
 @pytest.mark.parametrize("name", mostly_slow(BATCHES, quick=["mixed"]))
-@pytest.mark.parametrize("backend", mostly_slow(BACKENDS, quick=["xla"]), indirect=True)
+@pytest.mark.parametrize("backend", mostly_slow(KERNEL_SETS, quick=["xla"]), indirect=True)
 def test_kernels_match_float64(backend, name, device):
     case = BATCHES[name]
     config = case.config_for(backend, compute_capability(device))
@@ -91,7 +91,7 @@ def largest_gap(llm, reference):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS, indirect=True)
+@pytest.mark.parametrize("backend", KERNEL_SETS, indirect=True)
 def test_an_engine_agrees_with_the_xla_backend(backend, engine_with):
     """For that backend itself, this holds its decode steps against its prefill."""
     assert largest_gap(engine_with(backend), engine_with("xla")) < TOLERANCE

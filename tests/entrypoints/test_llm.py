@@ -262,7 +262,7 @@ BAD_OPTIONS = {
         "max_num_seqs": [0],
         "gpu_memory_utilization": [0, math.nan],
         "token_buckets": [[], [0]],
-        "attention_backend": ["flash", "mosaic"],
+        "attention_backend": ["flash", "triton"],
         "load_format": ["pt"],
         "revision": ["main"],
         "tensor_parallel_size": [0, 99],

@@ -164,7 +164,7 @@ def test_one_name_is_one_class():
 @pytest.mark.parametrize(
     ("module", "absent"),
     [
-        ("attention", ["flax", "jax_runner.models", "jax_runner.runner", "jax.experimental.pallas.triton"]),
+        ("attention", ["flax", "jax_runner.models", "jax_runner.runner", "jax.experimental.pallas.mosaic_gpu"]),
         ("engine.llm_engine", ["jax"]),
         ("cli", ["jax"]),
         ("entrypoints.llm", ["jax_runner.diagnostics", "jax_runner.compat"]),

@@ -1,7 +1,10 @@
 """Plants faults in a compiled kernel. Each function yields the kernel once for every place that its fault can have."""
 
 import dataclasses
+import functools
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 from .parsing import Instruction
 
@@ -40,6 +43,61 @@ def unswizzle(kernel):
 
 def launch_with_fewer_registers(kernel):
     yield dataclasses.replace(kernel, num_registers=kernel.num_registers - 8)
+
+
+def wait_for_less(kernel):
+    """Each wait for `cp.async` copies, in turn, leaves one more group running."""
+    for index, wait in _find(kernel, "cp.async.wait_group"):
+        yield _replace(kernel, index, [dataclasses.replace(wait, operands=(wait.operands[0] + 1,))])
+
+
+def drop_barriers(kernel):
+    """Drops each of the kernel's own barriers. The first is Mosaic's, and comes before any use of shared memory."""
+    return list(drop(kernel, "bar.sync"))[1:]
+
+
+def flip_a_matrix(kernel):
+    """The first `ldmatrix` transposes if it didn't, and the other way round."""
+    for index, load in _find(kernel, "ldmatrix")[:1]:
+        opcode = load.opcode.replace(".shared", ".trans.shared").replace(".trans.trans", "")
+        yield _replace(kernel, index, [dataclasses.replace(load, opcode=opcode)])
+
+
+def swap_fragments(kernel):
+    """The first `mma.sync` takes the halves of its right operand in the wrong order."""
+    for index, product in _find(kernel, "mma.sync")[:1]:
+        sums, left, right, addends = product.operands
+        yield _replace(kernel, index, [dataclasses.replace(product, operands=(sums, left, right[::-1], addends))])
+
+
+class Plant(NamedTuple):
+    plant: Callable
+    symptom: str  # a pattern for what is found
+
+
+_WRONG_RESULTS = "values differ|are off by|NaN in other places"
+IN_PORTABLE_KERNELS = {
+    "a dropped wait for copies": Plant(functools.partial(drop, opcode="cp.async.wait_group"), "still filling"),
+    "a wait for too few copies": Plant(wait_for_less, "still filling"),
+    "a dropped barrier": Plant(drop_barriers, "with no barrier between"),
+    "a matrix that is loaded the wrong way round": Plant(flip_a_matrix, _WRONG_RESULTS),
+    "fragments in the wrong order": Plant(swap_fragments, _WRONG_RESULTS),
+}
+
+
+def missed_in_portable_kernel(kernel, fault_with):
+    """Yields each fault's name, the number of its places, and what was found where that isn't its symptom.
+
+    `fault_with(kernel)` returns what is found when that kernel takes the sound one's place.
+    """
+    for name, (plant, symptom) in IN_PORTABLE_KERNELS.items():
+        found = [str(fault_with(faulty)) for faulty in plant(kernel)]
+        yield name, len(found), [message for message in found if not re.search(symptom, message)]
+
+
+def assert_none_missed(reports):
+    assert [name for name, *_ in reports] == list(IN_PORTABLE_KERNELS)
+    assert all(num_places and not missed for _, num_places, missed in reports), reports
 
 
 def _find(kernel, *prefixes):

@@ -34,10 +34,10 @@ define void @test_mosaic_gpu(ptr %0, ptr %1) {{
 THREADS = np.arange(128)
 
 
-def run(body, num_blocks=1, extra_launch_code=""):
-    sizes = ", ".join(f"i32 {size}" for size in (num_blocks, 1, 1, 0, 0, 0, 128, 1, 1, 0, 0))
+def run(body, num_blocks=1, extra_launch_code="", shared_bytes=0, start=0):
+    sizes = ", ".join(f"i32 {size}" for size in (num_blocks, 1, 1, 0, 0, 0, 128, 1, 1, shared_bytes, 0))
     launch_code = LAUNCH_CODE.format(sizes=sizes, extra=extra_launch_code)
-    results = np.zeros(128, np.int32)
+    results = np.full(128, start, np.int32)
     Kernel("test", parse(PTX.format(body=body)), launch_code, 32).run([results], Schedule.LATE, random.Random(0))
     return results
 
@@ -105,3 +105,58 @@ def test_unknown_launch_code_is_an_error():
 def test_hazards_of_plain_accesses(body, num_blocks, hazard):
     with pytest.raises(Hazard, match=hazard):
         run(body, num_blocks)
+
+
+# %r3 is the address of a thread's 16 bytes of shared memory, and %r4 that of a thread in the next warp.
+OWN_AND_OTHER = "mad.lo.u32 %r3, %r1, 16, 1024; xor.b32 %r5, %r1, 32; mad.lo.u32 %r4, %r5, 16, 1024;"
+COPY = "and.b64 %rd3, %rd2, -16; cp.async.cg.shared.global [%r3], [%rd3], 16, {size}; cp.async.commit_group;"
+
+
+@pytest.mark.parametrize(("size", "expected"), [(16, 3 * ((THREADS ^ 32) // 4 * 4 + 1)), (4, 0), (0, 0)])
+def test_a_copy_brings_16_bytes_or_zeros(size, expected):
+    body = f"{OWN_AND_OTHER} {COPY.format(size=size)} cp.async.wait_group 0; bar.sync 0; ld.shared.b32 %r2, [%r4+4];"
+    np.testing.assert_array_equal(run(body, shared_bytes=2048, start=3 * THREADS), expected)
+
+
+@pytest.mark.parametrize(
+    ("body", "hazard"),
+    [
+        (f"{COPY} ld.shared.b32 %r2, [%r3];", "a read of shared memory that a copy is still filling"),
+        (f"{COPY} cp.async.wait_group 1; ld.shared.b32 %r2, [%r3];", "a copy is still filling"),
+        (f"{COPY} cp.async.wait_group 0; ld.shared.b32 %r2, [%r4];", "a warp reads what another wrote"),
+        (f"{COPY} bar.sync 0; cp.async.wait_group 0; ld.shared.b32 %r2, [%r4];", "a warp reads what another wrote"),
+        (f"ld.shared.b32 %r2, [%r4]; {COPY}", "a warp overwrites what another used"),
+        ("st.shared.b32 [%r3], %r1; st.shared.b32 [%r4], %r1;", "a warp overwrites what another used"),
+        ("st.shared.b32 [%r3], %r1; ldmatrix.sync.aligned.m8n8.x1.shared.b16 {{%r2}}, [%r4];", "what another wrote"),
+        ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {{%r2}}, [%r3+8];", "a misaligned access"),
+        ("cp.async.cg.shared.global [%r3], [%rd2], 16, 16;", "a misaligned access"),
+        (COPY, "an exit while a copy is still filling"),
+    ],
+)
+def test_hazards_of_copies_and_among_warps(body, hazard):
+    with pytest.raises(Hazard, match=hazard):
+        run(OWN_AND_OTHER + body.format(size=16), shared_bytes=2048)
+
+
+@pytest.mark.parametrize("element", range(4))
+@pytest.mark.parametrize("transposes", [False, True])
+def test_a_product_of_matrices_from_shared_memory(element, transposes):
+    """Shared memory holds one [16, 16] matrix, whose first 8 rows or columns are the right operand too."""
+    matrix = np.random.default_rng(0).integers(-9, 9, (16, 16)).astype(np.float16)
+    modifier, right_rows = (".trans", "%r5") if transposes else ("", "%r6")
+    # Lane l names row l % 16 from column l // 16 * 8. Or, for a right operand's rows, row l % 8 from column l // 8 * 8.
+    body = f"""
+        mad.lo.u32 %r3, %r1, 4, 1024; ld.global.b32 %r2, [%rd2]; st.shared.b32 [%r3], %r2; bar.sync 0;
+        and.b32 %r3, %r1, 15; and.b32 %r4, %r1, 16; mad.lo.u32 %r5, %r3, 32, %r4;
+        and.b32 %r3, %r1, 7; bfe.u32 %r4, %r1, 3, 1; shl.b32 %r4, %r4, 4; mad.lo.u32 %r6, %r3, 32, %r4;
+        ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{%a0, %a1, %a2, %a3}}, [%r5+1024];
+        ldmatrix.sync.aligned.m8n8.x2{modifier}.shared.b16 {{%b0, %b1}}, [{right_rows}+1024];
+        mov.b32 %one, 0f3F800000;
+        mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32
+            {{%d0, %d1, %d2, %d3}}, {{%a0, %a1, %a2, %a3}}, {{%b0, %b1}}, {{%one, %one, %one, %one}};
+        mov.b32 %r2, %d{element};
+    """
+    found = run(body, shared_bytes=512, start=matrix.view(np.int32).ravel()).view(np.float32)
+    expected = matrix @ (matrix[:, :8] if transposes else matrix[:8].T) + 1
+    lanes = THREADS % 32
+    np.testing.assert_array_equal(found, expected[lanes // 4 + 8 * (element // 2), 2 * (lanes % 4) + element % 2])

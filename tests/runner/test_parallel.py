@@ -122,8 +122,8 @@ def test_a_context_on_four_devices_with_windows_and_a_vocabulary_that_does_not_d
 
 
 @pytest.mark.slow
-def test_the_triton_kernels_interpreted_under_the_mesh(spread):
-    llm = spread("phi3-partial", 2, 1, 2, attention_backend="triton")
+def test_the_mosaic_kernels_interpreted_under_the_mesh(spread):
+    llm = spread("phi3-partial", 2, 1, 2, attention_backend="mosaic")
     cases = [
         case | {name: case[name][:3] for name in ("tokens", "logprobs", "second_logprobs")}
         for case in reference.load("phi3-partial")

@@ -250,8 +250,8 @@ def test_after_warmup_nothing_compiles(make_whisper, compilations):
 
 # The bounds are for the mean error of a token's log-probability, which another clip takes above 0.5.
 NARROWER = {
-    "triton": ({"attention_backend": "triton", "dtype": "float16"}, 0.02),
-    "mosaic": ({"attention_backend": "mosaic", "dtype": "float16"}, 0.02),
+    "portable": ({"attention_backend": "portable", "dtype": "float16"}, 0.02),
+    "hopper": ({"attention_backend": "hopper", "dtype": "float16"}, 0.02),
     "fp8 cache": ({"kv_cache_dtype": "fp8"}, 0.2),
     "fp8 weights": ({"quantization": "fp8"}, 0.2),
 }

@@ -27,6 +27,9 @@ from jax_runner.utils.isolation import isolated
 from tests.support.shapes import SHAPES
 
 needs_plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="needs JAX's CUDA plugin: the cuda12 or cuda13 extra")
+# The code that the emulator runs: each set of kernels, and for the portable one both sm_80's and sm_90's.
+EMULATED = [("h100", "hopper"), ("a100", "portable"), ("h100", "portable")]
+OTHER_GPUS = ["a6000", "l4", "h100", "b200", "rtx5090"]  # on which the portable kernels run, beside the A100
 
 
 def for_absent_gpu(generator, *arguments):
@@ -80,23 +83,16 @@ def loops_and_sorts():
 
 
 def known_grids():
-    """A Triton kernel that is called on two grids, and a Mosaic one inside an inner jit."""
-    from jax.experimental import pallas as pl
+    """A kernel that is called on two grids, and one inside an inner jit."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
-    from jax.experimental.pallas import triton as pltriton
 
     def copy(source, target):
         target[...] = source[...]
 
     values = jax.ShapeDtypeStruct((128,), "float32")
-    by_triton = functools.partial(
-        pl.pallas_call, copy, values, name="by_triton_kernel", compiler_params=pltriton.CompilerParams()
-    )
-
-    def by_mosaic_kernel(source, target):
-        copy(source, target)
-
-    by_mosaic = jax.jit(plgpu.kernel(by_mosaic_kernel, out_type=values, grid=(7, 2), grid_names=("x", "y")))
-    reader = GridReader(jax.jit(lambda values: by_mosaic(by_triton(grid=(4,))(by_triton(grid=(3, 5))(values)))))
+    kernel = functools.partial(plgpu.kernel, copy, out_type=values, grid_names=("x", "y"))
+    small, large = (kernel(grid=grid, kernel_name="twice_kernel") for grid in ((4, 1), (3, 5)))
+    inner = jax.jit(kernel(grid=(7, 2), kernel_name="inner_kernel"))
+    reader = GridReader(jax.jit(lambda values: inner(small(large(values)))))
     compile_for("h100", reader, values)
     yield reader.blocks

@@ -1,11 +1,11 @@
 """Turns on the Mosaic interpreter's race detection."""
 
 from jax_runner.attention.kernels import mosaic
-from jax_runner.attention.kernels.backends import CAN_INTERPRET_MOSAIC
+from jax_runner.attention.kernels.backends import CAN_INTERPRET_WGMMA
 
 
 def detect_races():
-    if not CAN_INTERPRET_MOSAIC:
+    if not CAN_INTERPRET_WGMMA:
         return
     from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
 

@@ -16,7 +16,7 @@ from ..work import KernelWork, plan_kernel_work
 from .merge_kernel import merge, partial_shapes
 
 
-class TaskShape(Protocol):
+class TaskSize(Protocol):
     """The size of a kernel's tasks."""
 
     @property
@@ -45,7 +45,7 @@ class Launch[Shape](Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Launcher[Shape: TaskShape]:
+class Launcher[Shape: TaskSize]:
     """Implements the methods of `AttentionKernels` that attend, for one persistent kernel."""
 
     prefill_shape: Callable[[AttentionConfig, AttentionMetadata], Shape]

@@ -53,7 +53,7 @@ class _SolverBuffers(NamedTuple):
     to_end: Ref  # [1, CHUNK_LEN] decays, on their way from rows to columns
 
 
-class _Buffers(NamedTuple):
+class _ChunkBuffers(NamedTuple):
     queries: Ref  # [CHUNK_LEN, key width]
     keys: Ref  # [CHUNK_LEN, key width]
     triangle: Ref  # [CHUNK_LEN, CHUNK_LEN] ones on and above the diagonal
@@ -85,12 +85,12 @@ def prepare(warpgroup_type: type[Warpgroup], layer: LayerScan, chunks: Runs) -> 
     num_parts = shape.num_heads // heads_at_once
 
     def scan_prepare_kernel(
-        warpgroup: Warpgroup, inputs: tuple[ScanTokens, Runs], prepared: Prepared, buffers: _Buffers
+        warpgroup: Warpgroup, inputs: tuple[ScanTokens, Runs], prepared: Prepared, buffers: _ChunkBuffers
     ) -> None:
         refs, runs = inputs
         index = lax.div(warpgroup.block[0], num_parts)
         first_head = lax.rem(warpgroup.block[0], num_parts) * heads_at_once
-        chunk = _Chunk(warpgroup, refs, prepared, buffers, index, runs.first_token[index], runs.num_tokens[index])
+        chunk = _Preparation(warpgroup, refs, prepared, buffers, index, runs.first_token[index], runs.num_tokens[index])
 
         @pl.when(chunk.num_tokens > 0)
         def prepare_chunk() -> None:
@@ -110,17 +110,17 @@ def prepare(warpgroup_type: type[Warpgroup], layer: LayerScan, chunks: Runs) -> 
         (len(chunks.slot) * num_parts,),
         (tokens._replace(values=None), chunks),
         Prepared(decays, to_outputs, to_state if shape.has_delta_rule else None),
-        _Buffers(vectors, vectors, square, solver if shape.has_delta_rule else None),
+        _ChunkBuffers(vectors, vectors, square, solver if shape.has_delta_rule else None),
         warpgroup_type=warpgroup_type,
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Chunk:
+class _Preparation:
     warpgroup: Warpgroup
     tokens: ScanTokens
     prepared: Prepared
-    buffers: _Buffers
+    buffers: _ChunkBuffers
     index: jax.Array
     first_token: jax.Array
     num_tokens: jax.Array
@@ -161,7 +161,7 @@ class _Chunk:
         solver = self._solve(buffers, head, decays)
         self._store(self.prepared.to_outputs, head, self._multiply(solver, buffers.scores))
         to_end = across_rows(square.per_column.load(buffers.to_end.at[0]), square.shape)
-        self._store(self.prepared.to_state, head, self._weigh_keys(solver * to_end))
+        self._store_weighted_keys(head, solver * to_end)
 
     def _solve(self, buffers: _SolverBuffers, head: jax.Array, decays: jax.Array) -> jax.Array:
         """Returns how much of each token's error is in each token's update."""
@@ -195,24 +195,26 @@ class _Chunk:
         self._square.store(buffer, matrix.astype(buffer.dtype))
 
     def _multiply(self, left: jax.Array, right: Ref) -> jax.Array:
-        sums = self.warpgroup.sums(*right.shape).filled(0)
-        return self.warpgroup.multiply(sums, self.warpgroup.as_left(left, right.dtype), right)
+        return self.warpgroup.multiply(self._square.filled(0), self.warpgroup.as_left(left, right.dtype), right)
 
     def _keys_times(self, vectors: Ref) -> jax.Array:
         return self.warpgroup.multiply(self._square.filled(0), self.buffers.keys, vectors, transposed=True)
 
-    def _weigh_keys(self, weights: jax.Array) -> jax.Array:
-        """Returns `weights @ keys`. bfloat16 has too few bits for the weights, so those go in two parts."""
+    def _store_weighted_keys(self, head: jax.Array, weights: jax.Array) -> None:
+        """Stores `weights @ keys`. bfloat16 has too few bits for the weights, so those go in two parts."""
         keys = self.buffers.keys
         high = lax.bitcast_convert_type(lax.bitcast_convert_type(weights, jnp.int32) & _BFLOAT16_BITS, jnp.float32)
-        low = self.warpgroup.as_left(weights - high, keys.dtype)
-        width = swizzle_width(keys.shape[1])  # the two share their loads of keys, so those must fit the registers
-        slices = [keys.at[:, start : start + width] for start in range(0, keys.shape[1], width)]
-        return jnp.concatenate(
-            [self.warpgroup.multiply(self._multiply(high, part), low, part) for part in slices], axis=1
-        )
+        parts = [self.warpgroup.as_left(part, keys.dtype) for part in (high, weights - high)]
+        width = swizzle_width(keys.shape[1])
 
-    def _store(self, stack: Ref, head: jax.Array, matrix: jax.Array) -> None:
+        @pl.loop(0, keys.shape[1] // width)  # all columns at once would spill
+        def store_columns(index: jax.Array) -> None:
+            sums = self.warpgroup.sums(CHUNK_LEN, width).filled(0)
+            for part in parts:
+                sums = self.warpgroup.multiply(sums, part, keys.at[:, pl.ds(index * width, width)])
+            self._store(self.prepared.to_state, head, sums, index * width)
+
+    def _store(self, stack: Ref, head: jax.Array, matrix: jax.Array, first_column: jax.Array | int = 0) -> None:
         fragment = self._square.resized(*matrix.shape)
         is_token = fragment.indices(0) < self.num_tokens
-        fragment.scatter(stack, (head, self.first_token, 0), matrix, is_token, along=(1, 2))
+        fragment.scatter(stack, (head, self.first_token, first_column), matrix, is_token, along=(1, 2))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 
 from jax_runner.attention import AttentionConfig, PagedCache, Rope, build_metadata
-from jax_runner.attention.kernels.backends import GPUS
+from jax_runner.attention.kernels.backends import GPUS, import_kernels
 from jax_runner.attention.kernels.trial import HUGE_POOL
 from jax_runner.attention.paged.config import configure
 from jax_runner.attention.paged.samples import LAYER, plan_and_attend
@@ -68,6 +68,13 @@ def expected_kernels(config, write_cache, prefills, decodes):
         "merge_kernel": decodes,
     }
     return {name for name in is_launched if is_launched[name]}
+
+
+def takes(kernels, name):
+    """Returns whether a set of kernels takes a case of the suite. Only Hopper's may refuse one."""
+    return kernels != "hopper" or not import_kernels("jax_runner.attention.paged", kernels).unsupported_reason(
+        CASES[name].config
+    )
 
 
 def kernels_of(case):

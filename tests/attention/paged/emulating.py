@@ -1,4 +1,4 @@
-"""Generators that run the Mosaic kernels' H100 code in the emulator. `emulated` runs each in a process of its own."""
+"""Generators that run the Mosaic kernels' code in the emulator. `emulated` runs each in a process of its own."""
 
 import dataclasses
 import functools
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jax_runner.attention import paged_attention, plan_attention
+from jax_runner.attention.kernels.backends import GPUS, HOPPER
 from jax_runner.attention.paged.config import configure
 from jax_runner.attention.paged.reference import dense_attention
 from jax_runner.attention.paged.samples import Outcome, disagreement
@@ -20,7 +21,6 @@ from tests.ptx.block import Schedule
 from tests.ptx.errors import Hazard
 from tests.ptx.kernel import EMULATING
 
-HOPPER = "9.0"
 # Each is planted in the prefill kernel, and run under the schedule that is made to find it.
 FAULTS = {
     "a dropped wait for keys or values": (functools.partial(faults.drop_waits, barrier="ready"), Schedule.LATE),
@@ -49,7 +49,7 @@ def emulated(generator, *arguments):
 def suite_case(name, num_sms, tile=None):
     """Yields a report for each schedule. `num_sms` applies unless the case pins its own."""
     case = CASES[name]
-    config = dataclasses.replace(case.config_for("mosaic", HOPPER), num_sms=case.num_sms or num_sms)
+    config = dataclasses.replace(case.config_for("hopper", HOPPER), num_sms=case.num_sms or num_sms)
     if tile is not None:
         config = dataclasses.replace(config, tiles=Tiles(Tile(*tile), Tile(*tile)))
     for schedule in Schedule:
@@ -57,10 +57,36 @@ def suite_case(name, num_sms, tile=None):
         yield {"schedule": schedule, "fault": _fault_of(machine, case, config), "launches": _describe(machine.launches)}
 
 
+def portable_cases(gpu, names):
+    """Yields a report for each case. Without TMA, the schedules are all alike."""
+    for name in names:
+        machine = emulator.Emulator(Schedule.LATE, gpu)
+        fault = _fault_of(machine, CASES[name], _portable_config(gpu, name))
+        yield {"name": name, "fault": fault, "launches": _describe(machine.launches)}
+
+
+def planted_portable_faults(name, kernel_name):
+    config = _portable_config("a100", name)
+    sound_fault, kernel = _sound_kernel(CASES[name], config, kernel_name)
+    assert sound_fault is None
+
+    def fault_with(faulty):
+        return _fault_of(
+            emulator.Emulator(Schedule.LATE, "a100", replacements={kernel_name: faulty}), CASES[name], config
+        )
+
+    yield from faults.missed_in_portable_kernel(kernel, fault_with)
+
+
+def _portable_config(gpu, name):
+    case = CASES[name]
+    return dataclasses.replace(case.config_for("portable", GPUS[gpu].capability), num_sms=case.num_sms or 2)
+
+
 def planted_faults(name):
     """Yields each fault's name, and what was found for each place that it was planted in. The first is no fault."""
     case = CASES[name]
-    config = case.config_for("mosaic", HOPPER)
+    config = case.config_for("hopper", HOPPER)
     sound_fault, prefill = _sound_kernel(case, config)
     yield "none", [sound_fault]
     for fault, (plant, schedule) in FAULTS.items():
@@ -71,24 +97,24 @@ def planted_faults(name):
 def planted_fp8_faults(name, kernel_name):
     """Plants faults in the waits and fences that dequantizing adds. Any schedule may find one."""
     case = CASES[name]
-    config = case.config_for("mosaic", HOPPER)
+    config = case.config_for("hopper", HOPPER)
     sound_fault, kernel = _sound_kernel(case, config, kernel_name)
     yield "none", [sound_fault]
     for fault, plant in FP8_FAULTS.items():
         yield fault, [_first_fault(faulty, case, config) for faulty in plant(kernel)]
 
 
-def every_fp8_value(dtype):
+def every_fp8_value(gpu, kernels, dtype):
     """Raises if one is stored or read wrongly."""
     for check in (check_writes, check_reads):
-        check("mosaic", HOPPER, dtype, emulator.Emulator(Schedule.RANDOM).run)
+        check(kernels, GPUS[gpu].capability, dtype, emulator.Emulator(Schedule.RANDOM, gpu).run)
         yield check.__name__
 
 
 def missed_meetings(name):
     """Yields what is found in the sound prefill kernel, and then without each of the waits at `meeting`."""
     case = CASES[name]
-    config = case.config_for("mosaic", HOPPER)
+    config = case.config_for("hopper", HOPPER)
     fault, prefill = _sound_kernel(case, config)
     yield fault
     for faulty in faults.drop_waits(prefill, barrier="meeting"):
@@ -104,7 +130,7 @@ def real_activations(model, prompt):
 
     def attend_both_ways(config, qkv, cache, plan, layer, sinks, write_cache):
         assert sinks is None and write_cache
-        mosaic = configure(config, "mosaic", HOPPER)
+        mosaic = configure(config, "hopper", HOPPER)
         machine = emulator.Emulator(Schedule.RANDOM, seed=len(reports))
         own_cache = jax.tree.map(jax.numpy.copy, cache)
         found = machine.run(paged_attention, mosaic, qkv, own_cache, plan_attention(mosaic, plan.metadata), layer)
@@ -128,7 +154,7 @@ def real_activations(model, prompt):
 
 def _sound_kernel(case, config, name="prefill_kernel"):
     """Returns what is found with nothing planted, and the kernel of that name."""
-    machine = emulator.Emulator(Schedule.LATE)
+    machine = emulator.Emulator(Schedule.LATE, config.gpu)
     fault = _fault_of(machine, case, config)
     [kernel] = [kernel for kernel, _ in machine.launches if kernel.name == name]
     return fault, kernel

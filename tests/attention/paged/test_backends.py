@@ -1,4 +1,4 @@
-"""One suite for every backend, against float64 NumPy. Pallas kernels are interpreted on a CPU, with race detection."""
+"""One suite for every backend, against float64 NumPy. A CPU interprets Hopper's kernels, with race detection."""
 
 import dataclasses
 
@@ -8,16 +8,17 @@ import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, paged_attention, plan_attention
-from jax_runner.attention.kernels.backends import BACKENDS, compute_capability
+from jax_runner.attention.kernels.backends import KERNEL_SETS, compute_capability
 from jax_runner.attention.kernels.trial import HUGE_POOL, TOLERANCES
 from jax_runner.attention.paged.backend import QueryBuffer, get_kernels
 from jax_runner.attention.paged.reference import dense_attention
 from jax_runner.attention.paged.samples import LAYER, PADDING, Sample, disagreement
 from jax_runner.attention.paged.suite import CASES, long_rope
+from tests.attention.paged.compiling import takes
 from tests.support.helpers import mostly_slow, pairwise, require_backend
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=KERNEL_SETS)
 def backend(request, device):
     require_backend(request.param, device)
     return request.param
@@ -34,11 +35,11 @@ def fault(case, backend, capability, sample=None):
 
 
 # In `make test`, each feature runs on one backend at least. Mosaic's interpreter is slow; the emulator has others.
-ON_MOSAIC = ["cross-attention"]
-ON_TRITON = [
+ON_HOPPER = ["cross-attention"]
+ON_PORTABLE = [
     "bidirectional, head size 32",
     "several tasks a block, with drafts",
-    "a short window",
+    "head size 16, pages of 24",
     "sinks and a score cap, only reading",
 ]
 # XLA has no path of its own for these, but for the sizes of blocks that test_xla_prefill.py covers.
@@ -49,6 +50,10 @@ SHAPES_FOR_KERNELS = [
     "head size 256, a quarter rotated",
     "a group of 12, half rotated",
     "head size 32",
+    "head size 192, pages of 256",
+    "head size 272, with drafts",
+    "head size 48, pages of 8",
+    "an odd number of rotated pairs",
     "head size 32, a lone head in every partition",
     "bidirectional",
     "bidirectional, a long prompt",
@@ -57,33 +62,37 @@ SHAPES_FOR_KERNELS = [
 QUICK = [
     *(("xla", name) for name in CASES if name not in SHAPES_FOR_KERNELS and not CASES[name].config.has_fp8_cache),
     ("xla", "head size 96, FP8"),
-    ("triton", "head size 96, FP8"),
-    ("triton", "cross-attention at tile and page edges"),
-    *(("triton", name) for name in ON_TRITON),
-    *(("mosaic", name) for name in ON_MOSAIC),
+    ("portable", "head size 96, FP8"),
+    ("portable", "cross-attention at tile and page edges"),
+    *(("portable", name) for name in ON_PORTABLE),
+    *(("hopper", name) for name in ON_HOPPER),
 ]
 
 
-@pytest.mark.parametrize(("backend", "name"), pairwise(BACKENDS, CASES, QUICK), indirect=["backend"])
+@pytest.mark.parametrize(("backend", "name"), pairwise(KERNEL_SETS, CASES, QUICK), indirect=["backend"])
 def test_matches_dense_attention(backend, capability, name):
+    if not takes(backend, name):
+        pytest.skip("only the portable kernels take this shape")
     assert fault(CASES[name], backend, capability) is None
 
 
-@pytest.mark.parametrize("backend", ["xla", "triton"], indirect=True)
+@pytest.mark.parametrize("backend", ["xla", "portable"], indirect=True)
 @pytest.mark.parametrize("kv_cache_dtype", mostly_slow(["auto", "fp8"], quick=["auto"]))
 def test_float32_and_other_head_sizes(backend, capability, kv_cache_dtype):
+    if capability and backend != "xla":
+        pytest.skip("the kernels take float32 only on a CPU")
     types = {"dtype": "float32", "kv_cache_dtype": kv_cache_dtype}
     config = AttentionConfig(num_heads=3, num_kv_heads=1, head_dim=80, rope=long_rope(10), **types)
     assert fault(dataclasses.replace(CASES["mixed"], config=config), backend, capability) is None
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["mosaic"], indirect=True)
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
 @pytest.mark.parametrize(
     "name",
     ["head size 96", "drafts of a group of 16", "head size 512", "drafts of head size 256, FP8", "head size 96, FP8"],
 )
-def test_mosaic_with_one_warpgroup(backend, capability, monkeypatch, name):
+def test_hopper_with_one_warpgroup(backend, capability, monkeypatch, name):
     monkeypatch.setenv("PJRT_NPROC", "2")
     case = dataclasses.replace(CASES[name], num_sms=1)  # a config of its own, so that it is traced again
     assert fault(case, backend, capability) is None
@@ -99,7 +108,7 @@ def test_sinks_in_float32_may_be_absent_or_take_all_the_weight(backend, capabili
     assert disagreement(found, dense_attention(sample), case.config.dtype) is None
 
 
-@pytest.mark.parametrize("backend", mostly_slow(BACKENDS, quick=["xla"]), indirect=True)
+@pytest.mark.parametrize("backend", mostly_slow(KERNEL_SETS, quick=["xla"]), indirect=True)
 def test_the_suite_fails_if_rope_ignores_prompt_lens(backend, capability, monkeypatch):
     case = CASES["head size 96"]  # its chunk takes the long factors for its prompt, and some decodes the short ones
     sample = case.sample()
@@ -112,15 +121,19 @@ def test_the_suite_fails_if_rope_ignores_prompt_lens(backend, capability, monkey
 @pytest.mark.parametrize(
     ("backend", "kernel"),
     pairwise(
-        BACKENDS,
+        KERNEL_SETS,
         ["prefill", "decode"],
-        [("triton", "decode"), ("xla", "prefill"), ("xla", "decode")],
+        [("portable", "decode"), ("xla", "prefill"), ("xla", "decode")],
     ),
     indirect=["backend"],
 )
 def test_each_kernel_computes_its_own_rows_only(backend, capability, kernel):
     case = dataclasses.replace(CASES["mixed"], config=CASES["shared pages"].config)
-    config, sample, kernels = case.config_for(backend, capability), case.sample(), get_kernels(backend)
+    config, sample, kernels = (
+        case.config_for(backend, capability),
+        case.sample(),
+        get_kernels(case.config_for(backend, capability)),
+    )
 
     @jax.jit
     def run_alone(qkv, cache, metadata):
@@ -137,7 +150,7 @@ def test_each_kernel_computes_its_own_rows_only(backend, capability, kernel):
     np.testing.assert_allclose(after[own], dense_attention(sample).output[own], rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("backend", mostly_slow(BACKENDS, quick=["xla"]), indirect=True)
+@pytest.mark.parametrize("backend", mostly_slow(KERNEL_SETS, quick=["xla"]), indirect=True)
 def test_a_batch_of_padding_writes_nothing(backend, capability):
     config = CASES["shared pages"].config_for(backend, capability)
     qkv, cache, metadata = Sample(config, [PADDING, PADDING], 16).inputs()

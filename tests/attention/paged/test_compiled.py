@@ -2,7 +2,7 @@
 
 import pytest
 
-from jax_runner.attention.paged.mosaic.attention_kernel import Registers
+from jax_runner.attention.paged.mosaic.hopper.attention_kernel import Registers
 from jax_runner.attention.paged.suite import CASES
 from tests.attention.paged.compiling import (
     SERVED,
@@ -11,8 +11,9 @@ from tests.attention.paged.compiling import (
     kernels_of,
     served_kernels,
     suite_kernels,
+    takes,
 )
-from tests.support.compiling import needs_plugin
+from tests.support.compiling import OTHER_GPUS, needs_plugin
 
 pytestmark = needs_plugin
 OTHERS = [name for name in SERVED if name != "Llama-8B"]
@@ -32,15 +33,15 @@ def faults(reports):
     ]
 
 
-# Triton's source is the same on every card. An A100 compiles every part, and the other cards take turns.
+# The portable source is the same on every card. An A100 compiles every part, and the other cards take turns.
 TARGETS = [
     pytest.param(gpu, backend, part, marks=[pytest.mark.oldest] + [pytest.mark.slow] * (part > 0))
-    for gpu, backend in [("h100", "mosaic"), ("a100", "triton")]
+    for gpu, backend in [("h100", "hopper"), ("a100", "portable")]
     for part in range(len(PARTS))
 ] + [
-    pytest.param(gpu, "triton", part, marks=pytest.mark.slow)
-    for turn, gpu in enumerate(["h100", "a6000", "b200"])
-    for part in [0, *range(1 + turn, len(PARTS), 3)]
+    pytest.param(gpu, "portable", part, marks=pytest.mark.slow)
+    for turn, gpu in enumerate(OTHER_GPUS)
+    for part in [0, *range(1 + turn % 4, len(PARTS), 4)]
 ]
 
 
@@ -54,7 +55,7 @@ def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, bac
         config, query_len, write_cache, _ = SERVED[report["name"]]
         assert names_of(report) == expected_kernels(config, write_cache, prefills=True, decodes=query_len > 0)
         head_dim = config.head_dim
-        if backend == "mosaic" and head_dim != 256:
+        if backend == "hopper" and head_dim != 256:
             # Its three warpgroups can only divide the registers that they were launched with.
             [prefill] = [kernel for kernel in report["kernels"] if kernel["name"] == "prefill_kernel"]
             registers = Registers.for_heads(head_dim)
@@ -65,8 +66,8 @@ def test_at_a_servers_sizes_nothing_spills_and_the_cache_stays_in_place(gpu, bac
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(4))
-def test_mosaic_compiles_for_every_case_of_the_suite(part):
-    names = list(CASES)[part::4]
-    reports = compiled(suite_kernels, "h100", "mosaic", names)
+def test_hopper_compiles_for_every_case_of_the_suite(part):
+    names = [name for name in CASES if takes("hopper", name)][part::4]
+    reports = compiled(suite_kernels, "h100", "hopper", names)
     assert list(map(names_of, reports)) == [kernels_of(CASES[name]) for name in names]
     assert not faults(reports)

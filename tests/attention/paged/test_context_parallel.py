@@ -21,7 +21,7 @@ AXIS = "context"
 
 
 @pytest.mark.parametrize("kv_cache_dtype", mostly_slow(["auto", "fp8"], quick=["auto"]))
-@pytest.mark.parametrize(("backend", "write_cache"), pairwise(["xla", "triton"], [True, False], [("xla", False)]))
+@pytest.mark.parametrize(("backend", "write_cache"), pairwise(["xla", "portable"], [True, False], [("xla", False)]))
 def test_a_sink_counts_once_and_a_reader_writes_nothing(device, backend, write_cache, kv_cache_dtype):
     if device.platform != "cpu":
         pytest.skip("needs several devices")

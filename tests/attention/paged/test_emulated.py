@@ -1,4 +1,4 @@
-"""The Mosaic kernels' H100 code passes the suite in the PTX emulator, under every schedule."""
+"""The kernels' code for sm_80 and sm_90 passes the suite in the PTX emulator. Hopper's runs under every schedule."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from jax_runner.attention.kernels.backends import GPUS
 from jax_runner.attention.kernels.trial import TOLERANCES
 from jax_runner.attention.paged.suite import CASES
 from jax_runner.diagnostics.inspect.cards import CARDS
-from tests.attention.paged.compiling import kernels_of
+from tests.attention.paged.compiling import kernels_of, takes
 from tests.attention.paged.emulating import (
     FAULTS,
     emulated,
@@ -17,20 +17,24 @@ from tests.attention.paged.emulating import (
     missed_meetings,
     planted_faults,
     planted_fp8_faults,
+    planted_portable_faults,
+    portable_cases,
     real_activations,
     suite_case,
 )
+from tests.ptx import faults
 from tests.ptx.block import Schedule
 from tests.ptx.kernel import REGISTERS_PER_SM
 from tests.ptx.memory import SHARED_START
-from tests.support.compiling import needs_plugin
+from tests.support.compiling import EMULATED, needs_plugin
+from tests.support.helpers import pairwise
 
 pytestmark = needs_plugin
 H100_SMS = GPUS["h100"].num_sms
 FEW_SMS = 2  # so that each block has several tasks
 QUICK = {("bidirectional, head size 32", FEW_SMS), ("pages of 128, no rotation, FP8", FEW_SMS)}
 RUNS = [
-    *((name, FEW_SMS) for name in CASES),
+    *((name, FEW_SMS) for name in CASES if takes("hopper", name)),
     *((name, H100_SMS) for name in ("mixed", "drafts of a group of 16", "a long window", "head size 512")),
     ("head size 128, partly rotated, FP8", H100_SMS),
     ("cross-attention", H100_SMS),
@@ -39,7 +43,10 @@ RUNS = [
 
 def assert_sound(reports, name):
     assert {report["schedule"]: report["fault"] for report in reports} == dict.fromkeys(Schedule)
-    launches = reports[0]["launches"]
+    assert_chained(reports[0]["launches"], name)
+
+
+def assert_chained(launches, name):
     assert launches.keys() == kernels_of(CASES[name])
     assert all(launch["is_dependent"] for launch in launches.values())
     # XLA's kernels may read the others' results.
@@ -66,6 +73,37 @@ def test_matches_dense_attention(name, num_sms):
     launches = reports[0]["launches"]
     for kernel in launches.keys() & {"prefill_kernel", "decode_kernel"}:
         assert_persistent(launches[kernel], CASES[name].num_sms or num_sms)
+
+
+QUICK_PORTABLE = ["head size 80, pages of one token, FP8"]
+PORTABLE_PARTS = [
+    QUICK_PORTABLE,
+    *([name for name in CASES if name not in QUICK_PORTABLE][part::8] for part in range(8)),
+]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(("gpu", "part"), pairwise(["a100", "h100"], range(len(PORTABLE_PARTS)), [("a100", 0)]))
+def test_the_portable_kernels_match_dense_attention(gpu, part):
+    reports = emulated(portable_cases, gpu, PORTABLE_PARTS[part])
+    assert {report["name"]: report["fault"] for report in reports} == dict.fromkeys(PORTABLE_PARTS[part])
+    for report in reports:
+        launches = report["launches"]
+        assert all(
+            launch["shared_bytes"] + SHARED_START <= CARDS["l4"].shared_bytes_per_sm for launch in launches.values()
+        )
+        if gpu == "h100":
+            assert_chained(launches, report["name"])
+        else:
+            assert launches.keys() == kernels_of(CASES[report["name"]])
+            assert not any(launch["is_dependent"] for launch in launches.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["prefill_kernel", "decode_kernel"])
+@pytest.mark.parametrize("name", ["several tasks a block", "several tasks a block, FP8"])
+def test_faults_planted_in_the_portable_kernels_are_caught(name, kernel):
+    faults.assert_none_missed(emulated(planted_portable_faults, name, kernel))
 
 
 @pytest.mark.slow
@@ -124,8 +162,9 @@ def test_faults_planted_in_dequantizing_are_caught(kernel, has_producer):
 @pytest.mark.slow
 @pytest.mark.oldest
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_every_value_passes_through_an_fp8_cache(dtype):
-    assert emulated(every_fp8_value, dtype) == ["check_writes", "check_reads"]
+@pytest.mark.parametrize(("gpu", "kernels"), EMULATED[:2])
+def test_every_value_passes_through_an_fp8_cache(gpu, kernels, dtype):
+    assert emulated(every_fp8_value, gpu, kernels, dtype) == ["check_writes", "check_reads"]
 
 
 @pytest.mark.slow

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from jax_runner.attention import AttentionConfig, PagedCache, paged_attention, plan_attention
-from jax_runner.attention.kernels.backends import BACKENDS, compute_capability
+from jax_runner.attention.kernels.backends import KERNEL_SETS, compute_capability
 from jax_runner.attention.paged import fp8, reference
+from jax_runner.attention.paged.mosaic.portable.dequantize import ASSEMBLY
 from jax_runner.attention.paged.samples import LAYER, disagreement, plan_and_attend
 from jax_runner.attention.paged.suite import CASES
-from jax_runner.attention.paged.triton.dequantize import ASSEMBLY
 from tests.attention.paged.fp8_values import ALL_CODES, all_values, check_reads, check_writes, saturated, values_of
 from tests.ptx import test_instructions
 from tests.support.helpers import require_backend
@@ -39,8 +39,8 @@ def test_every_code_is_decoded():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_tritons_assembly_decodes_every_code_in_every_byte(dtype):
-    """In the emulator: the interpreter can't run it."""
+def test_the_assembly_decodes_every_code_in_every_byte(dtype):
+    """In the emulator: a CPU can't run it."""
     for first in (0, 128):
         # Neighbours differ in their signs, and NaN lies beside numbers.
         codes = (first + np.arange(128)[:, None] + [0, 0x81, 0x3F, 0xC6]).astype(np.uint8)
@@ -59,7 +59,7 @@ def test_tritons_assembly_decodes_every_code_in_every_byte(dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("check", [check_writes, check_reads])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", KERNEL_SETS)
 def test_every_value_passes_through_a_backend(device, backend, dtype, check):
     require_backend(backend, device)
     check(backend, compute_capability(device), dtype)

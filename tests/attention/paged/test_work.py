@@ -17,7 +17,7 @@ from jax_runner.attention.paged.work import WHOLE, max_partials, plan_kernel_wor
 BLOCK_LEN = 128
 TILE = 64
 H100_SMS = 132
-LLAMA_8B = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "backend": "mosaic"}
+LLAMA_8B = {"num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "backend": "hopper"}
 plan = jax.jit(plan_kernel_work, static_argnums=(0, 2, 3))
 
 

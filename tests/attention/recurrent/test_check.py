@@ -10,7 +10,7 @@ from tests.diagnostics.check.checking import results_of
 
 def test_it_compares_every_backend_and_times_decode():
     results = results_of(compare(), time_scans()).values()
-    assert {"triton", "xla"} <= {result["name"].split(", ")[1] for result in results if "element" in result["name"]}
+    assert {"portable", "xla"} <= {result["name"].split(", ")[1] for result in results if "element" in result["name"]}
     decodes = [result for result in results if "decode" in result["name"]]
     assert decodes
     assert all(result["share_of_copy"] == pytest.approx(result["gb_per_s"] / 2) for result in decodes)

@@ -1,5 +1,6 @@
-"""The recurrent kernels compile for GPUs that aren't here, and Mosaic's H100 code passes in the PTX emulator."""
+"""The recurrent kernels compile for GPUs that aren't here, and their code passes in the PTX emulator."""
 
+import dataclasses
 import functools
 import math
 
@@ -10,18 +11,21 @@ import pytest
 from jax_runner.attention.kernels.trial import HUGE_POOL
 from jax_runner.attention.recurrent import work
 from jax_runner.attention.recurrent.config import RecurrentBackend
+from jax_runner.attention.recurrent.convolution import convolve_heads
 from jax_runner.attention.recurrent.recurrence import run_scan
-from jax_runner.attention.recurrent.reference import token_by_token
+from jax_runner.attention.recurrent.reference import convolve_by_request, token_by_token
 from jax_runner.attention.recurrent.samples import (
     FLOAT32_TOLERANCE,
     NO_REQUEST,
+    ConvolutionSample,
     ScanRequest,
     ScanSample,
     draw_tokens,
     scan_disagreement,
     scan_metadata,
+    tolerance_for,
 )
-from jax_runner.attention.recurrent.suite import PUBLISHED_SHAPES
+from jax_runner.attention.recurrent.suite import PUBLISHED_SHAPES, TINY_SHAPE
 from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
 from jax_runner.diagnostics.inspect.compiler_report import report_on
 from jax_runner.utils.isolation import isolated
@@ -29,7 +33,8 @@ from tests.ptx import emulator, faults
 from tests.ptx.block import Schedule
 from tests.ptx.errors import Hazard
 from tests.ptx.kernel import EMULATING, REGISTERS_PER_SM
-from tests.support.compiling import needs_plugin
+from tests.support.compiling import EMULATED, OTHER_GPUS, needs_plugin
+from tests.support.helpers import pairwise
 
 pytestmark = needs_plugin
 DELTA, MAMBA = PUBLISHED_SHAPES.values()
@@ -39,8 +44,7 @@ SERVED = {
     "48 value heads": DELTA._replace(num_heads=48),
     "64 value heads on 8 GPUs": DELTA._replace(num_heads=8, num_groups=2),
     "8 groups": MAMBA._replace(num_heads=128, num_groups=8),
-    "delta in float32": DELTA._replace(dtype="float32"),
-    "Mamba-2 in float32": MAMBA._replace(dtype="float32"),
+    "float16": DELTA._replace(dtype="float16"),
 }
 TOKENS = 8192
 REQS = 256
@@ -69,50 +73,116 @@ def served_scans(gpu, name, models):
         yield {"name": model, "pool_bytes": 4 * pool.size, "values_bytes": 4 * tokens.values.size, **report.as_json()}
 
 
-def emulated_decodes(mixer, with_faults):
-    """Yields what is wrong under each schedule, and then with each planted fault."""
-    work._MAX_BLOCKS = 4  # so that each block takes several requests
-    shape = PUBLISHED_SHAPES[mixer]._replace(num_heads=2, num_groups=1)
-    rows = [NO_REQUEST, (4, 1, 9, 3), (0, 1, 1, 1), NO_REQUEST, (2, 1, 0, 0)]
-    sample = ScanSample.draw(shape, [ScanRequest(*row) for row in rows], len(rows), mixed=False)
+DELTA_NETS = {name: shape for name, shape in SERVED.items() if shape.has_delta_rule}
+# Requests of one token, of three chunks from a state, and of a whole chunk from none, with padding among them.
+ROWS = [(4, 1, 9, 3), (0, 1, 0, 1), NO_REQUEST, (5, 131, 7, 200), (1, 1, 2, 2), (2, 64, 0, 64)]
+SMALL = {
+    "gated delta": DELTA._replace(num_heads=2, num_groups=1),
+    "Mamba-2": MAMBA._replace(num_heads=2),
+    "one head": DELTA._replace(num_heads=1, num_groups=1, key_dim=32, value_dim=32),
+    "odd sizes": TINY_SHAPE._replace(num_heads=2, key_dim=21, value_dim=7, dtype="float16", conv_len=3),
+}
 
-    def fault_of(machine):
-        try:
-            found = machine.run(sample.run, RecurrentBackend(name="mosaic", gpu="h100"))
-        except Hazard as hazard:
-            return str(hazard)
-        return scan_disagreement(found, token_by_token(sample), FLOAT32_TOLERANCE)
 
-    for schedule in Schedule:
-        machine = emulator.Emulator(schedule)
-        yield schedule, [fault_of(machine)]
-    [(kernel, launch)] = machine.launches
-    yield "blocks per SM", REGISTERS_PER_SM // (kernel.num_registers * launch.num_threads)
-    plants = {
-        "load wait": functools.partial(faults.drop_waits, barrier="loaded"),
-        "proxy fence": functools.partial(faults.drop, opcode="fence.proxy.async"),
-        "store wait": functools.partial(faults.drop, opcode="cp.async.bulk.wait_group"),
+def served_convolutions(gpu, name):
+    for shape in DELTA_NETS.values():
+        sample = ConvolutionSample.draw(shape, [NO_REQUEST], 1)
+        inputs = jax.ShapeDtypeStruct((TOKENS, sample.inputs.shape[1]), shape.dtype)
+        pool = jax.ShapeDtypeStruct((LAYERS * REQS, *sample.pool.shape[1:]), shape.dtype)
+        metadata = jax.eval_shape(lambda: scan_metadata([NO_REQUEST] * REQS, REQS, TOKENS, mixed=True))
+        convolve = functools.partial(convolve_heads, shape, RecurrentBackend(name, gpu), jax.nn.silu, first_row=REQS)
+        yield report_on(gpu, jax.jit(convolve, donate_argnums=2), inputs, sample.taps, pool, metadata).as_json()
+
+
+def _fault_of(machine, kernels, sample):
+    backend = RecurrentBackend(kernels, machine.gpu)
+    try:
+        found = machine.run(sample.run, backend)
+    except Hazard as hazard:
+        return str(hazard)
+    reference = token_by_token if isinstance(sample, ScanSample) else convolve_by_request
+    return scan_disagreement(found, reference(sample), tolerance_for(sample.shape, backend))
+
+
+def _draw(kind, name, rows=ROWS, **options):
+    requests = [ScanRequest(*row) for row in rows]
+    return kind.draw(SMALL[name], requests, 3 + sum(request.num_tokens for request in requests), **options)
+
+
+def emulated_scans(gpu, kernels, name):
+    """Yields what is wrong in a mixed batch and in the convolution before it, and the kernels that ran."""
+    work._MAX_BLOCKS = 4  # so that each block of decode takes several requests
+    machine = emulator.Emulator(Schedule.LATE, gpu)
+    kinds = [ScanSample, ConvolutionSample] if SMALL[name].has_delta_rule else [ScanSample]
+    yield [fault for kind in kinds if (fault := _fault_of(machine, kernels, _draw(kind, name)))]
+    yield {
+        kernel.name: [one.opcode for one in kernel.program.instructions if "mma" in one.opcode]
+        for kernel, _ in machine.launches
     }
-    for name, plant in plants.items() if with_faults else ():
-        machines = [emulator.Emulator(Schedule.LATE, replacements={kernel.name: one}) for one in plant(kernel)]
-        yield name, [fault_of(machine) for machine in machines]
+
+
+def emulated_decode(gpu, kernels, name):
+    """Yields what is wrong to float32's tolerance, since decode rounds nothing, and the blocks that fit an SM."""
+    sample = _draw(ScanSample, name, [NO_REQUEST, (4, 1, 9, 3), (0, 1, 1, 1), NO_REQUEST, (2, 1, 0, 0)], mixed=False)
+    machine = emulator.Emulator(Schedule.LATE, gpu)
+    found = machine.run(sample.run, RecurrentBackend(kernels, gpu))
+    yield scan_disagreement(found, token_by_token(sample), FLOAT32_TOLERANCE)
+    [(kernel, launch)] = machine.launches
+    yield REGISTERS_PER_SM // (kernel.num_registers * launch.num_threads)
+
+
+def _planting(gpu, kernels, name, kernel_name):
+    """Returns a sound kernel, and a function that says what is found with another in its place."""
+    sample = _draw(ScanSample, name, [(1, 131, 7, 200)])
+    sound = emulator.Emulator(Schedule.LATE, gpu)
+    assert _fault_of(sound, kernels, sample) is None
+    [kernel] = [kernel for kernel, _ in sound.launches if kernel.name == kernel_name]
+    return kernel, lambda faulty: _fault_of(
+        dataclasses.replace(sound, replacements={kernel_name: faulty}), kernels, sample
+    )
+
+
+def planted_portable_faults(name, kernel_name):
+    yield from faults.missed_in_portable_kernel(*_planting("a100", "portable", name, kernel_name))
+
+
+def planted_hopper_faults(kernel_name):
+    kernel, fault_with = _planting("h100", "hopper", "one head", kernel_name)
+    for opcode in ("fence.proxy.async", "wgmma.wait_group", "cp.async.wait_group"):
+        yield opcode, [fault_with(faulty) for faulty in faults.drop(kernel, opcode)]
+
+
+def emulated(generator, *arguments):
+    return list(isolated(f"{__name__}:{generator.__name__}", *arguments, variables=EMULATING))
+
+
+TARGETS = [
+    *(pytest.param(*target, marks=pytest.mark.oldest) for target in EMULATED[:2]),
+    *((gpu, "portable") for gpu in OTHER_GPUS),
+]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("gpu", "name"),
-    [
-        pytest.param("h100", "mosaic", marks=pytest.mark.oldest),
-        pytest.param("a100", "triton", marks=pytest.mark.oldest),
-        ("h100", "triton"),
-        ("a6000", "triton"),
-        ("b200", "triton"),
-    ],
-)
+@pytest.mark.parametrize(("gpu", "name"), TARGETS)
+def test_the_convolution_is_one_kernel_that_copies_nothing(gpu, name):
+    reports = list(isolated(f"{__name__}:served_convolutions", gpu, name, variables=COMPILING_ONLY))
+    assert len(reports) == len(DELTA_NETS)
+    for report in reports:
+        assert [(one["name"], one["spill_bytes"]) for one in report["kernels"]] == [("scan_convolution_kernel", 0)]
+        assert report["temp_bytes"] < 1 << 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpu", "name"), TARGETS)
 def test_at_a_servers_sizes_nothing_spills_and_the_pool_stays_in_place(gpu, name):
     reports = list(isolated(f"{__name__}:served_scans", gpu, name, list(SERVED), variables=COMPILING_ONLY))
     assert [report["name"] for report in reports] == list(SERVED)
-    assert [(report["name"], one) for report in reports for one in report["kernels"] if one["spill_bytes"]] == []
+    assert [
+        (report["name"], one)
+        for report in reports
+        for one in report["kernels"]
+        if one["spill_bytes"] or one["is_serialised"]
+    ] == []
     for report in reports:
         assert "scan_decode_kernel" in {kernel["name"] for kernel in report["kernels"]}
         assert report["blocks"].keys() == {"scan_decode_kernel", "scan_prepare_kernel", "scan_prefill_kernel"}
@@ -130,13 +200,32 @@ def test_xla_on_a_gpu_keeps_the_pool_in_place():
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize(
-    ("mixer", "with_faults"),
-    [("gated delta", False), *(pytest.param(mixer, True, marks=pytest.mark.slow) for mixer in PUBLISHED_SHAPES)],
-)
-def test_mosaics_decode_is_sound_in_the_emulator(mixer, with_faults):
-    found = dict(isolated(f"{__name__}:emulated_decodes", mixer, with_faults, variables=EMULATING))
-    assert [found.pop(schedule) for schedule in Schedule] == [[None]] * len(Schedule)
-    assert found.pop("blocks per SM") >= 3
-    assert len(found) == (3 if with_faults else 0)
+@pytest.mark.parametrize(("target", "name"), pairwise(EMULATED, SMALL, [(EMULATED[0], "one head")]), ids=str)
+def test_the_kernels_pass_in_the_emulator(target, name):
+    found, products = emulated(emulated_scans, *target, name)
+    assert found == []
+    assert ("scan_convolution_kernel" in products) == SMALL[name].has_delta_rule
+    product = "wgmma.mma_async" if target[1] == "hopper" else "mma.sync"
+    assert any(opcode.startswith(product) and ".bf16" in opcode for opcode in products["scan_prefill_kernel"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED_SHAPES)
+def test_decode_is_exact_and_leaves_room_for_other_blocks(name):
+    fault, blocks_per_sm = emulated(emulated_decode, "a100", "portable", name)
+    assert fault is None
+    assert blocks_per_sm >= 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["scan_prepare_kernel", "scan_prefill_kernel"])
+@pytest.mark.parametrize("name", ["gated delta", "one head"])  # they have rings of one stage, and of two
+def test_faults_planted_in_the_portable_kernels_are_caught(name, kernel):
+    faults.assert_none_missed(emulated(planted_portable_faults, name, kernel))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["scan_prepare_kernel", "scan_prefill_kernel"])
+def test_faults_planted_around_wgmma_are_caught(kernel):
+    found = dict(emulated(planted_hopper_faults, kernel))
     assert all(messages and all(messages) for messages in found.values()), found

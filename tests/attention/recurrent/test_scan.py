@@ -8,10 +8,12 @@ import pytest
 
 from jax_runner.attention.recurrent import gated_delta, work
 from jax_runner.attention.recurrent.backend import RECURRENT, RecurrentBackend
+from jax_runner.attention.recurrent.convolution import convolve_heads
 from jax_runner.attention.recurrent.recurrence import run_scan
-from jax_runner.attention.recurrent.reference import token_by_token
+from jax_runner.attention.recurrent.reference import convolve_by_request, token_by_token
 from jax_runner.attention.recurrent.samples import (
     NO_REQUEST,
+    ConvolutionSample,
     ScanOutcome,
     ScanRequest,
     ScanSample,
@@ -20,6 +22,7 @@ from jax_runner.attention.recurrent.samples import (
 )
 from jax_runner.attention.recurrent.suite import PUBLISHED_SHAPES, TINY_SHAPE
 from jax_runner.diagnostics.check.parts.measuring import capability
+from tests.support.helpers import pairwise
 
 slow = pytest.mark.slow
 SHAPES = {"delta": TINY_SHAPE, "mamba": TINY_SHAPE._replace(has_delta_rule=False, num_heads=6, value_dim=36)}
@@ -37,7 +40,7 @@ each_scan = pytest.mark.parametrize(
     [
         pytest.param(mixer, name, marks=[] if mixer == "delta" and name != "differentiable" else slow)
         for mixer in SHAPES
-        for name in ("xla", "differentiable", "triton")
+        for name in ("xla", "differentiable", "portable")
     ],
 )
 
@@ -46,7 +49,7 @@ def backend_for(shape, name):
     if name == "differentiable":
         return RecurrentBackend(differentiable=True, gpu=backend_for(shape, "xla").gpu)
     backend = RECURRENT.candidates(shape, name, capability())[0]
-    if backend.name != name:
+    if backend.kernels != name:
         pytest.skip(f"{name} doesn't run here")
     return backend
 
@@ -100,7 +103,7 @@ def test_one_requests_nan_stays_its_own(mixer, name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["xla", "differentiable", "triton", "mosaic"])
+@pytest.mark.parametrize("name", ["xla", "differentiable", "portable"])
 @pytest.mark.parametrize("mixer", SHAPES)
 def test_a_decode_bucket_with_more_dense_rows_than_requests(mixer, name, monkeypatch):
     monkeypatch.setattr(work, "_MAX_BLOCKS", 8)  # so that each block takes several requests
@@ -115,7 +118,7 @@ def test_a_decode_bucket_with_more_dense_rows_than_requests(mixer, name, monkeyp
 
 
 @slow
-@pytest.mark.parametrize("name", ["xla", "triton", "mosaic"])
+@pytest.mark.parametrize("name", ["xla", "portable"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("mixer", PUBLISHED_SHAPES)
 def test_heads_of_published_sizes(mixer, dtype, name, monkeypatch):
@@ -124,8 +127,27 @@ def test_heads_of_published_sizes(mixer, dtype, name, monkeypatch):
     assert fault_of(draw(shape, BATCHES["chunks' edges"]), name) is None
 
 
+@pytest.mark.parametrize(("name", "conv_len"), pairwise(["xla", "portable"], [2, 4, 40], [("portable", 4)]))
+def test_a_delta_nets_convolution_and_norms(name, conv_len):
+    shape = TINY_SHAPE._replace(conv_len=conv_len)
+    backend = backend_for(shape, name)
+    for rows in BATCHES.values():
+        sample = ConvolutionSample.draw(shape, [ScanRequest(*row) for row in rows], TOKENS)
+        assert (
+            scan_disagreement(sample.run(backend), convolve_by_request(sample), tolerance_for(shape, backend)) is None
+        )
+
+
+def test_the_convolutions_kernel_writes_the_padding_too():
+    sample = ConvolutionSample.draw(TINY_SHAPE, [ScanRequest(*row) for row in BATCHES["one-token chunks"]], TOKENS)
+    metadata = draw(TINY_SHAPE, BATCHES["one-token chunks"]).metadata()
+    arrays = sample.inputs, sample.taps, jax.numpy.array(sample.pool)
+    heads, _ = convolve_heads(TINY_SHAPE, backend_for(TINY_SHAPE, "portable"), jax.nn.silu, *arrays, metadata, 6)
+    assert not any(np.asarray(part[metadata.query_starts[-1] :]).any() for part in heads)
+
+
 @slow
-@pytest.mark.parametrize("name", ["xla", "triton"])
+@pytest.mark.parametrize("name", ["xla", "portable"])
 def test_a_mixed_bucket_of_one_token(name):
     assert fault_of(draw(TINY_SHAPE, [(1, 1, 2, 9)], num_tokens=1), name) is None
 

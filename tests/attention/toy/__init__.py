@@ -1,4 +1,4 @@
-"""An operation that doubles a vector, with no Mosaic backend. Its "triton" backend is NumPy, and can be made wrong."""
+"""An operation that doubles a vector, with no Hopper kernels. Its portable ones are NumPy, and can be made wrong."""
 
 from typing import NamedTuple
 
@@ -9,16 +9,21 @@ from jax_runner.attention.kernels.operation import Operation
 from jax_runner.attention.kernels.trial import Trial
 
 
+class VectorShape(NamedTuple):
+    size: int
+    dtype: str = "bfloat16"
+
+
 class Vector(NamedTuple):
     values: np.ndarray
 
     def run(self, backend):
-        return import_kernels(__package__, backend.name).double(self.values)
+        return import_kernels(__package__, backend.kernels).double(self.values)
 
 
 class DoublingTrial(Trial):
     def samples(self):
-        return [Vector(np.arange(self.shape) + first) for first in (1, 2)]
+        return [Vector(np.arange(self.shape.size) + first) for first in (1, 2)]
 
     def compare(self, found, expected):
         return None if np.array_equal(found, expected) else f"it gives {found}"
@@ -28,6 +33,6 @@ DOUBLING = Operation(
     name="doubling",
     package=__package__,
     backend_type=KernelBackend,
-    trials=lambda size, backend: [DoublingTrial(size, backend)],
-    backends=("triton", "xla"),
+    trials=lambda shape, backend: [DoublingTrial(shape, backend)],
+    kernel_sets=("portable", "xla"),
 )

@@ -12,7 +12,7 @@ H100 = {
     "free_gib": 78.5,
     "host_gib": 128,
     "models": ["Llama-3.1-8B", "Llama-3.2-1B"],
-    "backends": ["mosaic", "triton", "xla"],
+    "backends": ["hopper", "portable", "xla"],
 }
 H100_CAPACITY = JobCapacity(cores=16, processes=42, gib=66)
 

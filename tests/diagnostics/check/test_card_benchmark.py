@@ -107,7 +107,7 @@ def test_the_first_stage_and_the_documented_command_run_every_smoke_test(tmp_pat
 
     _, results = run_stage(tmp_path, 1, "--seconds", 3600)
     assert collected("gpu_smoke") == collected("") <= results.keys()
-    assert results["test_an_engine_agrees_with_the_xla_backend[triton]"].keys() == {"name"}
+    assert results["test_an_engine_agrees_with_the_xla_backend[portable]"].keys() == {"name"}
     assert "logprob_gap" in results["tiny in memory, with 2 layers"].keys() & results["tiny, against plain XLA"].keys()
 
 

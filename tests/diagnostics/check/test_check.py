@@ -24,18 +24,18 @@ def test_on_a_cpu_it_runs_every_part_and_says_so(tmp_path, monkeypatch):
     assert report["ok"] and report["platform"] == "cpu" and "tiny sizes" in report["label"]
     results = {result["name"]: result for part in report["parts"].values() for result in part["results"]}
     assert list(report["parts"]) == list(PARTS)
-    assert {f"{backend}, shared pages" for backend in {"triton", "xla", *report["backends"]}} <= results.keys()
-    decode = results["triton, decode of 2 x 64"]
+    assert {f"{backend}, shared pages" for backend in {"portable", "xla", *report["backends"]}} <= results.keys()
+    decode = results["portable, decode of 2 x 64"]
     assert decode["gb_per_s"] == pytest.approx(2 * 64 * 128 * 2 * 2 / decode["ms"] / 1e6)
     assert decode["share_of_copy"] == pytest.approx(decode["gb_per_s"] / results["copy"]["copy_gb_per_s"])
-    fp8_decode = results["triton, decode of 2 x 64, FP8 cache"]
+    fp8_decode = results["portable, decode of 2 x 64, FP8 cache"]
     assert fp8_decode["gb_per_s"] == pytest.approx(2 * 64 * 128 * 2 / fp8_decode["ms"] / 1e6)
     assert fp8_decode["speedup"] == pytest.approx(decode["ms"] / fp8_decode["ms"])
     assert "xla, head size 96, FP8" in results
     assert results["tiny"]["step_ms_at_batch_1"] > 0
     assert "logprob_gap" in results["unrolled"].keys() & results["tiny, against plain XLA"].keys()
     assert len(report["parts"]["tiles"]["results"]) == 4
-    assert results["triton, prefill of 1 x 16 beside decode of 2 x 40"]["num_padded_reqs"] == 4
+    assert results["portable, prefill of 1 x 16 beside decode of 2 x 40"]["num_padded_reqs"] == 4
     assert results["tiny, a prompt of 14 beside 2 decodes"]["num_decode_rows"] == 2
     assert results["filtered with penalties, 2 rows"]["ms"] > 0
     assert results["tiny, decode at batch 1"]["graph_updates_per_step"] is None
@@ -79,13 +79,13 @@ def with_jobs(monkeypatch):
 
 
 def test_kernels_that_cannot_be_imported_fail_it_with_the_traceback(with_jobs, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "jax_runner.models.matmul.triton", None)
+    monkeypatch.setitem(sys.modules, "jax_runner.models.matmul.mosaic.portable", None)
     [machine] = run_tasks(card.identify())
     with_jobs(machine, card=["tells_variable", "HOME"])
     assert main(["check"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert not report["ok"] and report["parts"]["card"]["ok"]
-    assert "models.matmul.triton can't be imported: Traceback" in report["error"]
+    assert "the portable kernels of models.matmul can't be imported: Traceback" in report["error"]
 
 
 def test_each_result_is_written_as_it_comes(with_jobs, tmp_path):
@@ -141,7 +141,7 @@ def test_a_wrong_result_is_reported(monkeypatch):
     assert next(run_tasks(attention.compare("xla")))["error"].startswith("lse[")
 
 
-DECODE = {"name": "mosaic", "case": "attention, decode of 32 x 4096", "ms": 2.0, "gb_per_s": 1475.0, "sample": [3, 4]}
+DECODE = {"name": "hopper", "case": "attention, decode of 32 x 4096", "ms": 2.0, "gb_per_s": 1475.0, "sample": [3, 4]}
 
 
 def test_a_figure_is_held_against_the_card_and_on_an_h100_against_its_target():
@@ -156,8 +156,8 @@ def test_a_figure_is_held_against_the_card_and_on_an_h100_against_its_target():
 @pytest.mark.parametrize(("sample", "speed"), [([3, 4.1], 1.5), ([4, 3], None), ([3, math.nan], None)])
 def test_a_peer_gets_a_ratio_to_our_first_backend_only_if_its_outputs_are_like_ours(sample, speed):
     peer = {"name": "theirs", "peer": "FlashInfer", "case": DECODE["case"], "ms": 3.0, "sample": sample}
-    found = with_comparisons(peer, [peer, DECODE, DECODE | {"name": "triton", "ms": 9.0}], H100["device"])
-    assert (found["against"], found.get("our_speed"), "error" in found) == ("mosaic", speed, speed is None)
+    found = with_comparisons(peer, [peer, DECODE, DECODE | {"name": "portable", "ms": 9.0}], H100["device"])
+    assert (found["against"], found.get("our_speed"), "error" in found) == ("hopper", speed, speed is None)
 
 
 def test_an_output_that_cannot_be_written_is_refused_at_once(tmp_path, capsys):

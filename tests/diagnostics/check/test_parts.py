@@ -104,9 +104,9 @@ def test_a_comparison_runs_each_case_on_the_backends_that_support_it():
         shape_of=lambda size: size,
         find_error=lambda backend, size, offset: None if backend == "xla" else f"{size} is wrong at {offset}",
     )
-    tasks = comparison.tasks(["triton", "xla"], {"even": 8, "odd": 7}, "{case} on {backend} at {offset}", offset=5)
+    tasks = comparison.tasks(["portable", "xla"], {"even": 8, "odd": 7}, "{case} on {backend} at {offset}", offset=5)
     assert list(run_tasks(tasks)) == [
-        {"name": "even on triton at 5", "error": "8 is wrong at 5"},
+        {"name": "even on portable at 5", "error": "8 is wrong at 5"},
         {"name": "even on xla at 5", "error": None},
         {"name": "odd on xla at 5", "error": None},
     ]
@@ -125,15 +125,15 @@ def compiled_timings(job):
 
     measuring.compute_capability = lambda device: H100
     measuring.compile_program = attention.compile_program = compile_program
-    attention.select_backend = lambda config, name: attention.configure(config, "mosaic", H100)
+    attention.select_backend = lambda config, name: attention.configure(config, "hopper", H100)
     for name, prepare in TIMED_KERNELS[job]():
         yield name, callable(prepare())
 
 
 TIMED_KERNELS = {
     "card": card.measure,
-    "mosaic": lambda: attention.time_backend("mosaic"),
-    "triton": lambda: attention.time_backend("triton"),
+    "hopper": lambda: attention.time_backend("hopper"),
+    "portable": lambda: attention.time_backend("portable"),
     "experts": experts.time_experts,
     "recurrent": recurrent.time_scans,
     "quantized": lambda: quantized.time_forms(64),

@@ -19,7 +19,7 @@ def test_it_compares_and_times_a_form_against_bfloat16(monkeypatch):
     monkeypatch.setattr(quantized, "FORMS", [quantized.INT4])
     results = results_of(quantized.compare_in_a_large_stack(), quantized.time_forms(8))
     assert len(results) == 6
-    plain, int4 = results["bfloat16, 8 tokens"], results["triton, int4 in groups of 128, 8 tokens"]
+    plain, int4 = results["bfloat16, 8 tokens"], results["portable, int4 in groups of 128, 8 tokens"]
     assert plain["gb_per_s"] * plain["ms"] * 1e6 == pytest.approx(128 * 128 * 2)
     assert int4["gb_per_s"] * int4["ms"] * 1e6 == pytest.approx(128 * 128 // 2 + 128 * 2)
     assert (int4["speedup"], int4["share_of_copy"]) == (plain["ms"] / int4["ms"], int4["gb_per_s"] / 2)
@@ -28,7 +28,7 @@ def test_it_compares_and_times_a_form_against_bfloat16(monkeypatch):
 def test_a_wrong_result_is_reported(monkeypatch):
     run = LinearSample.run
     monkeypatch.setattr(LinearSample, "run", lambda *arguments, **options: 1.1 * run(*arguments, **options))
-    assert "values differ" in next(run_tasks(quantized.compare("triton")))["error"]
+    assert "values differ" in next(run_tasks(quantized.compare("portable")))["error"]
 
 
 @pytest.mark.slow

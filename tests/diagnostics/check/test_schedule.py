@@ -105,7 +105,7 @@ def test_an_error_is_kept_whole_and_the_next_task_runs(run):
 def test_only_a_warning_of_a_fallback_is_a_failure(run):
     fallbacks = [
         "the mosaic attention backend failed on an H100; trying the next\nptxas said\nmore",
-        "the triton recurrent backend can't be imported with JAX 0.12.2",
+        "the mosaic recurrent backend, with its portable kernels, can't be imported with JAX 0.12.2",
         "the mosaic backend of the experts' product disagrees with XLA; trying the next",
         "cuDNN's attention failed; the model takes the blockwise one",
     ]

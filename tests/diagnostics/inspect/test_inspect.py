@@ -253,7 +253,7 @@ def test_a_loop_counts_once_per_trip_and_a_sort_is_seen():
 @needs_plugin
 @pytest.mark.oldest
 def test_blocks_are_read_from_both_kinds_of_kernel():
-    assert for_absent_gpu(known_grids) == [{"by_triton_kernel": 3 * 5, "by_mosaic_kernel": 7 * 2}]
+    assert for_absent_gpu(known_grids) == [{"twice_kernel": 3 * 5, "inner_kernel": 7 * 2}]
 
 
 @needs_plugin
@@ -278,7 +278,7 @@ def test_a_model_that_does_not_fit_still_compiles(inspect):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--gpu", "a100", "--attention-backend", "mosaic"], "needs a Hopper GPU"),
+        (["--gpu", "t4", "--attention-backend", "mosaic"], "needs an Ampere GPU"),
         (["--gpu", "h100", "--buckets", "decode:999"], "the largest is decode:256"),
     ],
 )

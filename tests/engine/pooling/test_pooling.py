@@ -338,7 +338,7 @@ def test_on_a_mesh(make_pooler, size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["triton", "mosaic"])
+@pytest.mark.parametrize("backend", ["portable", "hopper"])
 def test_pallas_kernels_with_heads_of_32(make_pooler, device, backend):
     require_backend(backend, device)
     options = {"attention_backend": backend, "dtype": "float16"}

@@ -19,7 +19,23 @@ from tests.ptx.block import Schedule
 from tests.ptx.emulator import Emulator
 from tests.ptx.errors import Hazard
 
-ON_ONE_SM = MatmulBackend("mosaic", "h100", num_sms=1)  # so that each block has several tasks
+
+def on_one_sm(gpu, kernels):
+    return MatmulBackend(kernels, gpu, num_sms=1)  # so that each persistent block has several tasks
+
+
+def schedules_of(kernels):
+    return Schedule if kernels == "hopper" else [Schedule.LATE]  # without TMA they are all alike
+
+
+def taken_by(gpu, kernels, cases):
+    """Returns the names of the cases that the kernels take. Only Hopper's may refuse one."""
+    capability = GPUS[gpu].capability
+    return [
+        name
+        for name, case in cases.items()
+        if kernels != "hopper" or not MATMUL.unsupported_reason(case.shape, kernels, capability)
+    ]
 
 
 class Published(NamedTuple):
@@ -57,15 +73,15 @@ def published_layers(gpu, name, runs):
         layer = jax.jit(functools.partial(apply_experts, backend, activation=activation, first_expert=first_expert))
         choices = [jax.ShapeDtypeStruct((num_tokens, top_k), dtype) for dtype in ("int32", "float32")]
         report = report_on(gpu, layer, jax.ShapeDtypeStruct((num_tokens, hidden), dtype), *choices, weights)
-        yield report.as_json() | {"model": model, "num_tokens": num_tokens, "backend": backend.name}
+        yield report.as_json() | {"model": model, "num_tokens": num_tokens, "backend": backend.kernels}
 
 
-def emulated_cases(names, gate=None):
+def emulated_cases(gpu, kernels, names, gate=None):
     """Yields a report for each case and schedule."""
     for name in names:
-        for schedule in Schedule:
-            machine = Emulator(schedule)
-            fault = _fault_of(machine, EXPERT_CASES[name], gate)
+        for schedule in schedules_of(kernels):
+            machine = Emulator(schedule, gpu)
+            fault = _fault_of(machine, kernels, EXPERT_CASES[name], gate)
             launches = [
                 {"is_dependent": launch.is_dependent, "shared_bytes": launch.shared_bytes}
                 for _, launch in machine.launches
@@ -82,11 +98,11 @@ def planted_faults(name):
         "no wait for the prior kernel": functools.partial(faults.drop, opcode="griddepcontrol.wait"),
     }
     sound = Emulator(Schedule.LATE)
-    _fault_of(sound, EXPERT_CASES[name])
+    _fault_of(sound, "hopper", EXPERT_CASES[name])
     gated, _ = sound.launches[0]
     for fault, plant in plants.items():
         machines = [Emulator(Schedule.LATE, replacements={gated.name: faulty}) for faulty in plant(gated)]
-        yield fault, [_fault_of(machine, EXPERT_CASES[name]) for machine in machines]
+        yield fault, [_fault_of(machine, "hopper", EXPERT_CASES[name]) for machine in machines]
 
 
 def _drop_waits_before_refills(kernel):
@@ -96,9 +112,9 @@ def _drop_waits_before_refills(kernel):
     return [one for one, wait in zip(faulty, waits, strict=True) if wait.operands[0] > 0]
 
 
-def _fault_of(machine, sample, gate=None):
+def _fault_of(machine, kernels, sample, gate=None):
     try:
-        found = machine.run(sample.run, ON_ONE_SM, GATES[gate].function if gate else swiglu)
+        found = machine.run(sample.run, on_one_sm(machine.gpu, kernels), GATES[gate].function if gate else swiglu)
     except Hazard as hazard:
         return str(hazard)
     expected = dense_experts(sample, GATES[gate].reference) if gate else dense_experts(sample)

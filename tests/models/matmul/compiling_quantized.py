@@ -11,7 +11,6 @@ import numpy as np
 
 from jax_runner.attention.kernels.backends import GPUS
 from jax_runner.attention.kernels.trial import HUGE_POOL
-from jax_runner.diagnostics.inspect.absent_gpu import compile_for
 from jax_runner.diagnostics.inspect.compiler_report import report_on
 from jax_runner.models.matmul import MATMUL, ExpertWeights, LinearShape, apply_experts, apply_linear
 from jax_runner.models.matmul.reference import dense_experts, dense_linear, verify
@@ -28,7 +27,7 @@ from jax_runner.models.matmul.suite import (
 from jax_runner.models.quantization.array import QuantizedArray
 from jax_runner.models.quantization.scheme import QuantScheme
 from tests.models.matmul.activations import GATES
-from tests.models.matmul.compiling import ON_ONE_SM, PUBLISHED
+from tests.models.matmul.compiling import PUBLISHED, on_one_sm, schedules_of
 from tests.ptx import faults
 from tests.ptx.block import Schedule
 from tests.ptx.emulator import Emulator
@@ -56,7 +55,7 @@ def published_layers(gpu, name, runs):
         shape, function, arguments = build(layer, SCHEMES[scheme], num_tokens)
         backend = MATMUL.first_choice(shape, name, GPUS[gpu].capability)
         report = report_on(gpu, jax.jit(functools.partial(function, backend)), *arguments)
-        yield report.as_json() | {"run": [layer, scheme, num_tokens], "backend": backend.name}
+        yield report.as_json() | {"run": [layer, scheme, num_tokens], "backend": backend.kernels}
 
 
 def _dense_layer(layer, scheme, num_tokens):
@@ -79,24 +78,12 @@ def _experts_layer(model, scheme, num_tokens):
     return dataclasses.replace(shape, up_scheme=scheme, down_scheme=scheme), function, arguments
 
 
-def compiled_cases(gpu, name):
-    """Yields the name of each case of the suite, once it has compiled."""
-    for case, sample in CASES.items():
-        backend = MATMUL.first_choice(sample.shape, name, GPUS[gpu].capability)
-        if isinstance(sample, ExpertSample):
-            function = functools.partial(apply_experts, backend, activation=swiglu)
-        else:
-            function = functools.partial(apply_linear, backend, layer=LAYER)
-        compile_for(gpu, jax.jit(function), *sample.arrays)
-        yield case
-
-
-def emulated_cases(names):
+def emulated_cases(gpu, kernels, names):
     """Yields a report for each case and schedule."""
     for name in names:
-        for schedule in Schedule:
-            machine = Emulator(schedule)
-            fault = _fault_of(machine, CASES[name])
+        for schedule in schedules_of(kernels):
+            machine = Emulator(schedule, gpu)
+            fault = _fault_of(machine, kernels, CASES[name])
             launches = [
                 {
                     "name": kernel.name,
@@ -121,10 +108,21 @@ def planted_faults(runs):
     }
     for name, fault in runs:
         sound = Emulator(Schedule.LATE)
-        assert _fault_of(sound, CASES[name]) is None
+        assert _fault_of(sound, "hopper", CASES[name]) is None
         kernel, _ = sound.launches[0]
         machines = [Emulator(Schedule.LATE, replacements={kernel.name: faulty}) for faulty in plants[fault](kernel)]
-        yield fault, [_fault_of(machine, CASES[name]) for machine in machines]
+        yield fault, [_fault_of(machine, "hopper", CASES[name]) for machine in machines]
+
+
+def planted_portable_faults(name):
+    sound = Emulator(Schedule.LATE, "a100")
+    assert _fault_of(sound, "portable", CASES[name]) is None
+    kernel, _ = sound.launches[0]
+
+    def fault_with(faulty):
+        return _fault_of(Emulator(Schedule.LATE, "a100", replacements={kernel.name: faulty}), "portable", CASES[name])
+
+    yield from faults.missed_in_portable_kernel(kernel, fault_with)
 
 
 def _drop_on_line(opcode, text, kernel):
@@ -132,22 +130,23 @@ def _drop_on_line(opcode, text, kernel):
     return [one for one, place in zip(faults.drop(kernel, opcode), places, strict=True) if text in place.source.text]
 
 
-def far_layers(schemes):
+def far_layers(gpu, kernels, schemes):
     """Yields what is wrong with a layer whose values, scales and zeros all start past element 2^31 of their stacks."""
+    backend = on_one_sm(gpu, kernels)
     for scheme in schemes:
         sample = LinearSample(LinearShape(80, 256, SCHEMES[scheme]), 8)
         inputs, weights = sample.arrays
         layer = np.array([HUGE_POOL // weights.scales[0].size + 1], np.int32)
         stack = jax.tree.map(functools.partial(_at_end_of_sparse_stack, layer[0]), weights)
         kernel = compile_kernel(
-            lambda inputs, layer, stack: apply_linear(ON_ONE_SM, inputs, stack, layer[0]), inputs, layer, stack
+            gpu, lambda inputs, layer, stack: apply_linear(backend, inputs, stack, layer[0]), inputs, layer, stack
         )
         operands = [inputs.copy(), layer, *jax.tree.leaves(stack)]
         for operand in operands:
             operand.flags.writeable = False
         outputs = np.zeros((8, 80), jnp.bfloat16)
         kernel.run([*operands, outputs], Schedule.LATE, random.Random(0))
-        yield verify(outputs.astype(np.float64), sample, ON_ONE_SM)
+        yield verify(outputs.astype(np.float64), sample, backend)
 
 
 def _at_end_of_sparse_stack(layer, stack):
@@ -157,12 +156,13 @@ def _at_end_of_sparse_stack(layer, stack):
     return np.asarray(sparse)
 
 
-def _fault_of(machine, sample):
+def _fault_of(machine, kernels, sample):
+    backend = on_one_sm(machine.gpu, kernels)
     try:
-        found = machine.run(sample.run, ON_ONE_SM)
+        found = machine.run(sample.run, backend)
     except Hazard as hazard:
         return str(hazard)
     # The emulator's sums are exact enough for every value to be held to its type's tolerance.
     reference = dense_experts if isinstance(sample, ExpertSample) else dense_linear
-    expected = reference(sample, fp8_activations=True)
-    return verify(found, sample, ON_ONE_SM) or mismatch(found, expected, sample.shape.dtype)
+    expected = reference(sample, fp8_activations=kernels == "hopper")
+    return verify(found, sample, backend) or mismatch(found, expected, sample.shape.dtype)

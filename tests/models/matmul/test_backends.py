@@ -21,7 +21,7 @@ from tests.models.matmul.activations import GATES
 from tests.support.helpers import mostly_slow, pairwise
 
 XLA_VARIANTS = {"xla in tiles": MatmulBackend(gpu="t4"), "differentiable": MatmulBackend(differentiable=True)}
-NAMES = ["mosaic", "triton", "xla", *XLA_VARIANTS]
+NAMES = ["hopper", "portable", "xla", *XLA_VARIANTS]
 ODD = ExpertSample(ExpertShape(5, 24, 10, "float32"), 13, 2, num_padded=2, routing="skewed", has_bias=True)
 
 
@@ -41,7 +41,7 @@ def assert_right(found, sample, *activation):
     assert mismatch(np.asarray(found, np.float64), dense_experts(sample, *activation), sample.shape.dtype) is None
 
 
-QUICK = [("mosaic", "decode"), ("triton", "decode"), ("xla", "low tiles"), ("xla in tiles", "decode")]
+QUICK = [("hopper", "decode"), ("portable", "decode"), ("xla", "low tiles"), ("xla in tiles", "decode")]
 
 
 @pytest.mark.oldest
@@ -107,7 +107,7 @@ def test_a_scan_reads_each_layer_at_its_offset(backend_for, name):
         assert_right(found, layer)
 
 
-@pytest.mark.parametrize("name", mostly_slow(NAMES[1:], ["xla"]))  # Mosaic's interpreter fails on a mesh
+@pytest.mark.parametrize("name", mostly_slow(NAMES[1:], ["portable", "xla"]))  # Hopper's interpreter fails on a mesh
 def test_devices_can_share_the_experts(backend_for, name):
     if jax.device_count() < 2:
         pytest.skip("needs two devices")

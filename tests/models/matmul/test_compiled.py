@@ -1,17 +1,19 @@
-"""The kernels compile at published sizes for GPUs that aren't here, and Mosaic's code passes the suite, emulated."""
+"""The kernels compile at published sizes for GPUs that aren't here, and their code passes the suite, emulated."""
+
+import itertools
 
 import pytest
 
 from jax_runner.diagnostics.inspect.cards import CARDS, COMPILING_ONLY
-from jax_runner.models.matmul.mosaic.blocking import BLOCKS_PER_SM
+from jax_runner.models.matmul.mosaic.hopper.blocking import BLOCKS_PER_SM
 from jax_runner.models.matmul.suite import EXPERT_CASES
 from jax_runner.utils.isolation import isolated
 from tests.models.matmul import compiling
 from tests.models.matmul.activations import GATES
 from tests.ptx.kernel import EMULATING
 from tests.ptx.memory import SHARED_START
-from tests.support.compiling import needs_plugin
-from tests.support.helpers import mostly_slow
+from tests.support.compiling import EMULATED, OTHER_GPUS, needs_plugin
+from tests.support.helpers import pairwise
 
 pytestmark = [needs_plugin, pytest.mark.oldest]
 RUNS = {
@@ -21,9 +23,9 @@ RUNS = {
     "odd sizes": [(model, size) for model in ("gpt-oss-120b, halved", "Gemma 4, quartered") for size in (8, 8192)],
 }
 TARGETS = [
-    *(("h100", "mosaic", runs) for runs in RUNS if runs != "odd sizes"),
-    *(("a100", "triton", runs) for runs in ("middle heights", "all at decode", "all at prefill")),
-    *((gpu, "triton", runs) for gpu in ("h100", "a6000", "b200") for runs in ("middle heights", "odd sizes")),
+    *(("h100", "hopper", runs) for runs in RUNS if runs != "odd sizes"),
+    *(("a100", "portable", runs) for runs in ("middle heights", "all at decode", "all at prefill")),
+    *((gpu, "portable", runs) for gpu, runs in zip(OTHER_GPUS, itertools.cycle(["odd sizes", "middle heights"]))),
 ]
 
 
@@ -45,30 +47,35 @@ def test_a_layer_is_one_command_buffer_and_nothing_spills(gpu, backend, runs):
         assert report["launches_outside_command_buffers"] == report["loops_and_branches"] == 0, report
         if report["num_tokens"] == 8:
             shape = compiling.PUBLISHED[report["model"]].shape
-            assert report["launches"] <= (6 if backend == "mosaic" else 7), report  # Triton's rows are padded first
+            assert report["launches"] <= 6, report
             # No room for a copy of even a tenth of the layer.
             assert report["temp_bytes"] < shape.num_experts * shape.hidden_size * shape.intermediate_size // 2, report
 
 
-def assert_sound(reports):
+def assert_sound(gpu, kernels, *arguments):
+    reports = in_own_process(compiling.emulated_cases, gpu, kernels, *arguments)
     assert reports
     assert [report for report in reports if report["fault"]] == []
+    card, num_blocks = ("h100", BLOCKS_PER_SM) if kernels == "hopper" else ("l4", 1)
     for report in reports:
-        assert [launch["is_dependent"] for launch in report["launches"]] == [True, True]
+        assert [launch["is_dependent"] for launch in report["launches"]] == [gpu == "h100"] * 2
         for launch in report["launches"]:
-            assert BLOCKS_PER_SM * (launch["shared_bytes"] + SHARED_START) <= CARDS["h100"].shared_bytes_per_sm
+            assert num_blocks * (launch["shared_bytes"] + SHARED_START) <= CARDS[card].shared_bytes_per_sm
 
 
-@pytest.mark.parametrize("part", mostly_slow(["decode", "others"], quick=["decode"]))
-def test_emulated_mosaic_matches_float64(part):
-    names = [name for name in EXPERT_CASES if (name == "decode") == (part == "decode")]
-    assert_sound(in_own_process(compiling.emulated_cases, names))
+@pytest.mark.parametrize(
+    ("target", "part"), pairwise(EMULATED, ["decode", "others"], [(EMULATED[0], "decode")]), ids=str
+)
+def test_emulated_kernels_match_float64(target, part):
+    names = compiling.taken_by(*target, EXPERT_CASES)
+    assert_sound(*target, [name for name in names if (name == "decode") == (part == "decode")])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gate", GATES)
-def test_emulated_mosaic_takes_other_activations(gate):
-    assert_sound(in_own_process(compiling.emulated_cases, ["decode"], gate))
+@pytest.mark.parametrize("target", EMULATED[:2], ids=str)
+def test_emulated_kernels_take_other_activations(target, gate):
+    assert_sound(*target, ["decode"], gate)
 
 
 @pytest.mark.slow

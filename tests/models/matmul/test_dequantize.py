@@ -1,10 +1,10 @@
-"""The assembly that dequantizes weights, which the interpreters can't run, gives every code's value in the emulator."""
+"""The assembly that dequantizes weights, which a CPU can't run, gives every code's value in the emulator."""
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_runner.models.matmul.dequantize import dequantize_float, dequantize_int4, int4_offset, move_in_ptx
+from jax_runner.models.matmul.dequantize import dequantize_float, dequantize_int4, move_in_ptx
 from tests.ptx.test_instructions import run
 
 TYPES = {"fp8": jnp.float8_e4m3fn, "int4": jnp.int4, "fp4": jnp.float4_e2m1fn}
@@ -26,7 +26,7 @@ def test_every_code_at_every_place_in_a_word(kind, dtype):
             return run(LOAD_WORDS + move_in_ptx("%r2", "%r3", shift - first_bit, mask, flipped)).view(np.uint16)
 
         if kind == "int4":
-            found = np.asarray(dequantize_int4(move_bits, dtype), np.float64) - float(int4_offset(None, dtype))
+            found = np.asarray(dequantize_int4(move_bits, None, dtype), np.float64)
         else:
             with pytest.MonkeyPatch.context() as patch:  # NumPy multiplies, since XLA would flush subnormals
                 patch.setattr("jax.lax.bitcast_convert_type", lambda words, dtype: words.view(dtype))

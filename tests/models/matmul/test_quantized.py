@@ -28,7 +28,7 @@ from jax_runner.runner.device.cpu_options import fused_sums
 from tests.support.helpers import mostly_slow, pairwise
 
 DIFFERENTIABLE = MatmulBackend(differentiable=True)
-NAMES = ["mosaic", "triton", "xla", "differentiable"]
+NAMES = ["hopper", "portable", "xla", "differentiable"]
 KINDS = {"fp8": FP8_BY_BLOCK, "int4": INT4_WITH_ZEROS, "fp4": MXFP4}
 DECODES = [f"{kind} decode" for kind in KINDS]
 
@@ -39,7 +39,7 @@ def backend_for(device):
         if name == "differentiable":
             return DIFFERENTIABLE
         if reason := MATMUL.unsupported_reason(sample.shape, name, compute_capability(device)):
-            assert "needs" in reason  # of the device or of JAX: every backend takes the suite's shapes
+            assert "needs" in reason or (name == "hopper" and "from 64" in reason)  # the others take every case
             pytest.skip(f"{name} {reason}")
         return MATMUL.first_choice(sample.shape, name, compute_capability(device))
 
@@ -63,7 +63,7 @@ def test_a_dense_layer_matches_float64(backend_for, device, name, case):
     found = sample.run(backend)
     assert verify(found, sample, backend) is None
     if device.platform == "cpu":  # it sums FP8 products in float32 throughout
-        assert mismatch(found, dense_linear(sample, fp8_activations=name == "mosaic"), sample.shape.dtype) is None
+        assert mismatch(found, dense_linear(sample, fp8_activations=name == "hopper"), sample.shape.dtype) is None
 
 
 @pytest.mark.oldest
@@ -74,7 +74,7 @@ def test_experts_match_float64(backend_for, device, name, case):
     found = sample.run(backend)
     assert verify(found, sample, backend) is None
     if device.platform == "cpu":  # its sums are exact enough for the second product's inputs to round alike
-        assert mismatch(found, dense_experts(sample, fp8_activations=name == "mosaic"), sample.shape.dtype) is None
+        assert mismatch(found, dense_experts(sample, fp8_activations=name == "hopper"), sample.shape.dtype) is None
 
 
 @pytest.mark.parametrize(("name", "case"), pairwise(NAMES[:3], [*DECODES, "fp8 prefill"], [("xla", "fp8 decode")]))
@@ -94,7 +94,7 @@ def test_a_tokens_nan_reaches_no_other(backend_for, name, case, poison):
 def test_fp8_activations_may_have_any_size(backend_for, case):
     """Their scales are powers of two, so a token that is larger by one gives the same digits."""
     sample = dataclasses.replace(LINEAR_CASES[case])
-    backend = backend_for("mosaic", sample)
+    backend = backend_for("hopper", sample)
     plain = sample.run(backend)
     factors = 2.0 ** np.resize([0, 100, -60, 9], (sample.num_tokens, 1))
     sample.arrays.inputs[:] = sample.arrays.inputs * factors
@@ -103,14 +103,14 @@ def test_fp8_activations_may_have_any_size(backend_for, case):
 
 def test_verify_tells_whether_activations_were_rounded():
     sample = LINEAR_CASES["fp8 decode"]
-    mosaic = MatmulBackend("mosaic")
-    assert verify(dense_linear(sample, fp8_activations=True), sample, mosaic) is None
-    assert verify(dense_linear(sample), sample, mosaic)
+    hopper = MatmulBackend("hopper")
+    assert verify(dense_linear(sample, fp8_activations=True), sample, hopper) is None
+    assert verify(dense_linear(sample), sample, hopper)
     assert verify(dense_linear(sample, fp8_activations=True), sample, MatmulBackend())
 
     sample = QUANTIZED_EXPERT_CASES["fp8 decode"]
-    assert verify(dense_experts(sample, fp8_activations=True), sample, mosaic) is None
-    assert verify(1.05 * dense_experts(sample, fp8_activations=True), sample, mosaic)
+    assert verify(dense_experts(sample, fp8_activations=True), sample, hopper) is None
+    assert verify(1.05 * dense_experts(sample, fp8_activations=True), sample, hopper)
 
 
 ODD_SCHEMES = [QuantScheme("int4", 32, has_zeros=True), QuantScheme("int4", 8), QuantScheme("fp8", 32), MXFP4]
@@ -126,11 +126,11 @@ def test_xla_takes_any_size_and_is_exact_in_float32(scheme, num_tokens, in_size)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-def test_interpreted_triton_is_exact_in_float32(device, kind):
+def test_the_portable_kernel_on_a_cpu_is_exact_in_float32(device, kind):
     if device.platform != "cpu":
         pytest.skip("takes float32 only on a CPU")
     sample = LinearSample(LinearShape(32, 128, KINDS[kind], "float32"), 5)
-    found = sample.run(MatmulBackend("triton"))
+    found = sample.run(MatmulBackend("portable"))
     np.testing.assert_allclose(found, dense_linear(sample), rtol=0, atol=2e-6)
 
 

@@ -1,4 +1,4 @@
-"""The quantized kernels compile at published sizes for absent GPUs, and Mosaic's code passes the suite, emulated."""
+"""The quantized kernels compile at published sizes for absent GPUs, and their code passes the suite, emulated."""
 
 import pytest
 
@@ -6,12 +6,14 @@ from jax_runner.attention.kernels.backends import GPUS
 from jax_runner.diagnostics.inspect.cards import CARDS, COMPILING_ONLY
 from jax_runner.utils.isolation import isolated
 from tests.models.matmul import compiling_quantized
+from tests.models.matmul.compiling import taken_by
 from tests.models.matmul.compiling_quantized import CASES, LLAMA
+from tests.ptx import faults
 from tests.ptx.kernel import EMULATING, REGISTERS_PER_SM
 from tests.ptx.memory import SHARED_START
 from tests.ptx.registers import NUM_THREADS
-from tests.support.compiling import needs_plugin
-from tests.support.helpers import mostly_slow
+from tests.support.compiling import EMULATED, needs_plugin
+from tests.support.helpers import pairwise
 
 pytestmark = [needs_plugin, pytest.mark.oldest]
 COMMON = ("fp8 by block", "int4 with zeros")
@@ -23,7 +25,7 @@ RUNS = {
     "Qwen3's experts": [("Qwen3-30B-A3B", scheme, size) for scheme in COMMON for size in (8, 128, 256, 512, 8192)],
     "gpt-oss": [(model, "fp4", size) for model in ("gpt-oss-20b", "gpt-oss-120b, halved") for size in (8, 256, 8192)],
 }
-TARGETS = [("h100", "mosaic"), *((gpu, "triton") for gpu in ("a100", "a6000", "b200"))]
+TARGETS = [("h100", "hopper"), *((gpu, "portable") for gpu in ("a100", "b200", "rtx5090"))]
 QUICK = ["dense, fp8 decode", "dense, int4 decode", "dense, fp4 decode"]
 
 
@@ -48,22 +50,16 @@ def test_nothing_spills_and_no_weights_are_copied(gpu, backend, runs):
         assert not any(kernel["spill_bytes"] or kernel["is_serialised"] for kernel in report["kernels"]), report
         assert report["loops_and_branches"] == 0, report
         if layer in LLAMA and num_tokens <= 32:
-            # The product and the sum of its splits. Triton's rows may be padded first.
-            assert report["launches"] <= (2 if backend == "mosaic" else 3), report
+            # The product and the sum of its splits.
+            assert report["launches"] <= 2, report
             assert report["temp_bytes"] <= 8 << 20, report
             assert report["blocks"]["dense_matmul_kernel"] >= GPUS[gpu].num_sms, report
         elif num_tokens == 8:
-            assert report["launches"] <= (6 if backend == "mosaic" else 7), report
+            assert report["launches"] <= 6, report
             assert report["temp_bytes"] <= 8 << 20, report
-        for kernel in products if backend == "mosaic" else []:  # all of a persistent kernel's blocks run at once
+        for kernel in products if backend == "hopper" else []:  # all of a persistent kernel's blocks run at once
             blocks_per_sm = -(-report["blocks"][kernel["name"]] // GPUS[gpu].num_sms)
             assert blocks_per_sm * NUM_THREADS * kernel["registers"] <= REGISTERS_PER_SM, report
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("gpu", ["a100", "h100"])
-def test_triton_compiles_the_suite(gpu):
-    assert in_own_process(compiling_quantized.compiled_cases, gpu, "triton", variables=COMPILING_ONLY) == list(CASES)
 
 
 @pytest.mark.slow
@@ -72,25 +68,34 @@ def test_xla_on_a_gpu_dequantizes_a_block_at_a_time():
         assert report["temp_bytes"] <= 32 << 20, report
 
 
-@pytest.mark.parametrize("part", mostly_slow(["decode", "dense", "experts"], quick=["decode"]))
-def test_emulated_mosaic_matches_float64(part):
-    names = QUICK if part == "decode" else [name for name in CASES if name.startswith(part) and name not in QUICK]
-    reports = in_own_process(compiling_quantized.emulated_cases, names)
+@pytest.mark.parametrize(
+    ("target", "part"),
+    pairwise(EMULATED, ["decode", "dense", "experts"], [(one, "decode") for one in EMULATED[:2]]),
+    ids=str,
+)
+def test_emulated_kernels_match_float64(target, part):
+    gpu, kernels = target
+    others = [name for name in taken_by(gpu, kernels, CASES) if name.startswith(part) and name not in QUICK]
+    names = QUICK if part == "decode" else others
+    reports = in_own_process(compiling_quantized.emulated_cases, gpu, kernels, names)
     assert {report["case"] for report in reports} == set(names)
     assert [report for report in reports if report["fault"]] == []
     for report in reports:
         assert report["launches"]
         for launch in report["launches"]:
-            assert launch["is_dependent"]
-            if "matmul_kernel" in launch["name"]:  # its grid is for one SM
+            assert launch["is_dependent"] == (gpu == "h100")
+            if kernels == "portable":
+                assert launch["shared_bytes"] + SHARED_START <= CARDS["l4"].shared_bytes_per_sm
+            elif "matmul_kernel" in launch["name"]:  # its grid is for one SM
                 assert launch["blocks"] * (launch["shared_bytes"] + SHARED_START) <= CARDS["h100"].shared_bytes_per_sm
                 assert launch["blocks"] * NUM_THREADS * launch["registers"] <= REGISTERS_PER_SM
 
 
 @pytest.mark.slow
-def test_emulated_mosaic_reads_past_element_2_to_the_31():
+@pytest.mark.parametrize("target", EMULATED[:2], ids=str)
+def test_emulated_kernels_read_past_element_2_to_the_31(target):
     schemes = ["fp8 by block", "int4 in thirty-twos", "fp4"]
-    assert in_own_process(compiling_quantized.far_layers, schemes) == [None] * len(schemes)
+    assert in_own_process(compiling_quantized.far_layers, *target, schemes) == [None] * len(schemes)
 
 
 @pytest.mark.slow
@@ -108,3 +113,9 @@ def test_every_wait_is_needed_and_its_loss_is_caught():
     for fault, messages in found:
         assert messages, fault
         assert all(messages), (fault, messages)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dense, int4 by channel, one token", "dense, fp8 prefill"])
+def test_faults_planted_in_the_portable_kernel_are_caught(name):
+    faults.assert_none_missed(in_own_process(compiling_quantized.planted_portable_faults, name))

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 
-from jax_runner.attention import AttentionConfig, PagedCache, build_metadata, paged_attention, plan_attention
 from jax_runner.config.engine import EngineConfig
 from jax_runner.diagnostics.inspect.inspection import plan_for
 from jax_runner.models.loading.weights import abstract_model
@@ -89,9 +88,9 @@ def test_a_quantized_target_with_a_quantized_draft(make, quantized, name, draft)
 
 @slow
 @pytest.mark.parametrize("name", ["fp8-block", "awq", "mxfp4"])
-def test_the_interpreted_triton_kernels_in_an_engine(make, name):
-    llm = make(name, attention_backend="triton")
-    assert {backend.name for _, backend in llm.engine.runner.plan.spec.backends} == {"triton"}
+def test_the_interpreted_mosaic_kernels_in_an_engine(make, name):
+    llm = make(name, attention_backend="mosaic")
+    assert {backend.name for _, backend in llm.engine.runner.plan.spec.backends} == {"mosaic"}
     assert_matches(llm, reference.load_quantized(name)[:2])
 
 
@@ -115,7 +114,7 @@ def test_an_fp8_cache_rounds_keys_and_values_and_holds_more_tokens(make_llm):
     [
         ("llama", {}),
         pytest.param("gemma4", {}, marks=slow),
-        pytest.param("llama", {"attention_backend": "triton"}, marks=slow),
+        pytest.param("llama", {"attention_backend": "mosaic"}, marks=slow),
         pytest.param("llama", {"tensor_parallel_size": 4, "decode_context_parallel_size": 2}, marks=slow),
     ],
 )
@@ -138,25 +137,12 @@ def test_a_draft_model_shares_the_caches_type(make_llm, calibrated):
     assert llm.stats().num_accepted_tokens > 0
 
 
-@pytest.mark.parametrize(("gib", "expected_gib"), [(4, 4), (5, 4), (8, 4), (9, 9)])
-def test_triton_gets_no_fp8_cache_that_its_offsets_would_overflow_in(caplog, gib, expected_gib):
+@pytest.mark.parametrize("gib", [5, 9])
+def test_an_fp8_cache_of_any_size_is_granted(gib):
     options = EngineConfig(kv_cache_dtype="fp8", kv_cache_memory_bytes=gib << 30)
     family, config = resolve_model(SHAPES["Llama-3.2-1B"], "bfloat16", on_gpu=True)
     sketch = plan_for("a100", abstract_model(config, family), options, family)
-    assert total_bytes(fit_to_bytes(sketch, options, available=80 << 30).cache) == expected_gib << 30
-    assert ("can't address" in caplog.text) == (gib != expected_gib)
-
-
-def test_attention_alone_refuses_such_a_cache():
-    config = AttentionConfig(num_heads=1, num_kv_heads=1, head_dim=64, kv_cache_dtype="fp8", backend="triton")
-
-    def attend():
-        one = {"query_lens": [1], "num_computed": [0], "prompt_lens": [1], "page_table": [[0]]}
-        plan = plan_attention(config, build_metadata(**one, num_tokens=1, page_size=16))
-        return paged_attention(config, jax.numpy.zeros((1, 3, 64), "bfloat16"), PagedCache.zeros(config, 3 << 20), plan)
-
-    with pytest.raises(ValueError, match="between 2 and 4 GiB"):
-        jax.eval_shape(attend)
+    assert total_bytes(fit_to_bytes(sketch, options, available=80 << 30).cache) == gib << 30
 
 
 def with_scales(folder, scales):

@@ -141,10 +141,10 @@ def select(warpgroup, target, if_true, if_false, predicate, *, type):
     registers.write(target, np.where(registers.read(predicate, "pred"), *choices))
 
 
-@instruction(r"setp\.nan\.f32")
-def compare_unordered(warpgroup, target, left, right):
+@instruction(r"setp\.nan\.(?P<type>f32|bf16|f16)")
+def compare_unordered(warpgroup, target, left, right, *, type):
     registers = warpgroup.registers
-    registers.write(target, np.isnan(registers.read(left, "f32")) | np.isnan(registers.read(right, "f32")))
+    registers.write(target, np.isnan(registers.read(left, type)) | np.isnan(registers.read(right, type)))
 
 
 @instruction(rf"setp\.(?P<name>eq|ne|lt|le|gt|ge)(?P<unordered>u)?(?:\.(?P<joiner>and|or|xor))?\.{ANY_TYPE}")

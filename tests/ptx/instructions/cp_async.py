@@ -8,7 +8,7 @@ from ..registers import WARPS
 from .table import instruction
 
 
-@instruction(r"cp\.async\.cg\.shared\.global")
+@instruction(r"cp\.async\.cg\.shared\.global(?:\.L2::128B)?")
 def copy(warpgroup, target, source, size, read_size):
     """Bytes past `read_size` are not read, and become zeros."""
     registers = warpgroup.registers

@@ -54,7 +54,7 @@ class TaskShape(NamedTuple):
         return max(pl.next_power_of_2(self.tokens * self.heads), least)
 
 
-class Buffers(NamedTuple):
+class TaskBuffers(NamedTuple):
     queries: Ref  # [rows, width]
     rings: tuple[Ref, ...]  # [stages, context tile, width] of keys and of values, as the cache stores them
     dequantized: tuple[Ref, ...]  # [context tile, width] of keys and of values; empty unless the cache is FP8
@@ -82,7 +82,7 @@ def launch_attention(
     partial_types: QueryBuffer | None,
     starts_next: bool,
 ) -> QueryBuffer:
-    def kernel(warpgroup: Warpgroup, batch: KernelInputs, partials: QueryBuffer | None, buffers: Buffers) -> None:
+    def kernel(warpgroup: Warpgroup, batch: KernelInputs, partials: QueryBuffer | None, buffers: TaskBuffers) -> None:
         def perform(task: Task) -> None:
             attention = _TaskAttention(config, shape, warpgroup, batch, buffers, task)
             results, lse = attention.attend(buffer.data)
@@ -102,7 +102,7 @@ def launch_attention(
     width = round_up(config.head_dim, max(WARPS * _WARP_COLUMNS, _LEAST_TILE // tile.context))
     # Codes are half as large, so twice as many stages fit beside the dequantized tiles.
     stages = 2 * (tile.stages - 1) if config.has_fp8_cache else tile.stages
-    buffers = Buffers(
+    buffers = TaskBuffers(
         queries=Shared((shape.rows, width), config.dtype),
         rings=(Shared((stages, tile.context, width), config.cache_dtype),) * 2,
         dequantized=(Shared((tile.context, width), config.dtype),) * 2 if config.has_fp8_cache else (),
@@ -120,7 +120,7 @@ class _TaskAttention:
     shape: TaskShape
     warpgroup: Warpgroup
     batch: KernelInputs
-    buffers: Buffers
+    buffers: TaskBuffers
     task: Task
 
     @property

@@ -42,7 +42,7 @@ mov.b32 minus_zero, 0x80008000;
 fma.rn.{type}x2 $0, low, factor, minus_zero;
 fma.rn.{type}x2 $1, high, factor, minus_zero;
 }}"""
-_ASSEMBLY = {
+ASSEMBLY = {
     "bfloat16": _DEQUANTIZE.format(type="bf16", shift=4, fields="0x87F087F0", factor="0x7B807B80"),  # 2^120
     "float16": _DEQUANTIZE.format(type="f16", shift=7, fields="0xBF80BF80", factor="0x5C005C00"),  # 2^8
 }
@@ -65,7 +65,7 @@ def _convert(fragment: Fragment, codes: jax.Array, dtype: Any) -> jax.Array:
         pairs = []
         for start in range(0, _RUN, _WORD):
             word = mgpu.utils.bitcast(mgpu.utils.vector_slice(run, slice(start, start + _WORD)), int32)
-            both = llvm.inline_asm(llvm.StructType.get_literal([int32] * 2), [word], _ASSEMBLY[dtype.name], "=r,=r,r")
+            both = llvm.inline_asm(llvm.StructType.get_literal([int32] * 2), [word], ASSEMBLY[dtype.name], "=r,=r,r")
             pairs += [mgpu.utils.bitcast(llvm.extractvalue(int32, both, [half]), pair_type) for half in range(2)]
         return mgpu.utils.vector_concat(pairs)
 

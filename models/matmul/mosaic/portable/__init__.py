@@ -8,7 +8,7 @@ from ...config import Activation, MatmulBackend, MatmulShape, MatrixShape
 from ...dense_tiling import DenseTiles, TaskOrder, cut_into_tiles, join_tiles, order_dense_tasks
 from ...tiling import ExpertTiles
 from ...tiling import kernel_tile_rows as tile_rows
-from .blocking import Blocking
+from .blocking import PortableBlocking
 from .kernel import launch_product
 
 __all__ = ["multiply", "multiply_dense", "tile_rows", "unsupported_reason"]
@@ -26,7 +26,7 @@ def multiply(
 ) -> jax.Array:
     is_gated = activation is not None
     out_size = projection.weights.shape[1] // (2 if is_gated else 1)
-    blocking = Blocking(rows.shape[1], out_size, is_gated, projection.scheme)
+    blocking = PortableBlocking(rows.shape[1], out_size, is_gated, projection.scheme)
     order = TaskOrder(len(tiles.experts), -(-out_size // blocking.width))
     return launch_product(backend, blocking, order, rows, tiles, projection, activation)
 
@@ -34,7 +34,7 @@ def multiply(
 def multiply_dense(backend: MatmulBackend, inputs: jax.Array, weights: QuantizedArray, layer: jax.Array) -> jax.Array:
     _, out_size, in_size = weights.shape
     rows = cut_into_tiles(inputs)
-    blocking = Blocking(rows.shape[1], out_size, is_gated=False, scheme=weights.scheme)
+    blocking = PortableBlocking(rows.shape[1], out_size, is_gated=False, scheme=weights.scheme)
     matrix = MatrixShape(out_size, in_size, weights.scheme)
     order = order_dense_tasks(rows, matrix, blocking.width, blocking.depth, blocking.blocks_per_sm * backend.num_sms)
     outputs = launch_product(backend, blocking, order, rows, DenseTiles(layer[None]), Projection(weights, None), None)

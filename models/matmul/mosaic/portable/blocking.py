@@ -17,7 +17,7 @@ _MAX_STAGES = 6
 
 
 @dataclasses.dataclass(frozen=True)
-class Blocking:
+class PortableBlocking:
     """The sizes of a task, which is one tile times one or two slabs of weights, and of its steps of `depth` inputs."""
 
     tile_rows: int
@@ -60,7 +60,7 @@ class Blocking:
     def depth(self) -> int:
         """The inputs of one step. Zeros fill the last."""
         if not self.is_low:
-            return 32 if self.scheme is None else 64
+            return 64 if self.scheme and self.tile_rows <= SLAB else 32  # more would spill beside 128 rows' sums
         depth = min(_LINE_BITS // self.bits, 256 if self.tile_rows <= 16 else 128)
         span = math.gcd(depth, self._group_size or depth)
         return span if self.scales_products else min(depth, _MAX_SPANS * span)

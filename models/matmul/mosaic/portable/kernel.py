@@ -29,7 +29,7 @@ from ...config import Activation, MatmulBackend
 from ...dense_tiling import TaskOrder, Tiles, divide, kernel_name, matrix_of
 from ...dequantize import dequantize_float, dequantize_four_bits
 from ..codes import PACKED, move_bytes, move_nibbles
-from .blocking import SLAB, Blocking
+from .blocking import SLAB, PortableBlocking
 
 
 class SlabRings(NamedTuple):
@@ -51,7 +51,7 @@ class Slab(NamedTuple):
 
 def launch_product(
     backend: MatmulBackend,
-    blocking: Blocking,
+    blocking: PortableBlocking,
     order: TaskOrder,
     rows: jax.Array,  # [tiles, tile rows, in], or [1, tile rows, in] if all tiles have the same rows
     tiles: Tiles,
@@ -85,7 +85,7 @@ def launch_product(
     )
 
 
-def _declare_rings(blocking: Blocking, dtype: Any, weights: jax.Array | QuantizedArray) -> Rings:
+def _declare_rings(blocking: PortableBlocking, dtype: Any, weights: jax.Array | QuantizedArray) -> Rings:
     def by_span(stack: jax.Array | None) -> Shared | None:
         if stack is None or blocking.scales_results:
             return None
@@ -104,7 +104,7 @@ class _Product:
     """One task."""
 
     warpgroup: Warpgroup
-    blocking: Blocking
+    blocking: PortableBlocking
     rows: Ref
     projection: Projection
     rings: Rings
@@ -176,6 +176,7 @@ class _Product:
 
         def copy(stack: Ref, matrix: Any, first_row: Any, num_rows: Any, ring: Ref) -> None:
             """Copies the step's part of some rows, in which an element may hold two inputs."""
+            # Otherwise each copy's addresses would be kept for all steps, in registers that the sums need.
             row = warpgroup.rows_of(ring).indices() + opaque_zero(step)
             start = step * ring.shape[2]
             warpgroup.copy(stack, (matrix, first_row + row, start), row < num_rows, stack.shape[2] - start, ring, stage)
@@ -187,11 +188,11 @@ class _Product:
             copy(weights.values if blocking.scheme else weights, self.matrix, first_row, num_columns, rings.weights)
             if rings.scales is None:
                 continue
-            span_starts = first_input + (warpgroup.rows_of(rings.scales).indices() + opaque_zero(step)) * blocking.span
-            index = self.matrix, lax.div(span_starts, jnp.int32(weights.scheme.group_size or in_size)), first_row
             for stack, ring in ((weights.scales, rings.scales), (weights.zeros, rings.zeros)):
                 if ring is not None:
-                    warpgroup.copy(stack, index, span_starts < in_size, num_columns, ring, stage)
+                    starts = first_input + (warpgroup.rows_of(ring).indices() + opaque_zero(step)) * blocking.span
+                    index = self.matrix, lax.div(starts, jnp.int32(weights.scheme.group_size or in_size)), first_row
+                    warpgroup.copy(stack, index, starts < in_size, num_columns, ring, stage)
 
     def _add_step(self, sums: jax.Array, stage: jax.Array) -> jax.Array:
         multiply = functools.partial(self.warpgroup.multiply, right=self.rings.rows.at[stage], transposed=True)
