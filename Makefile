@@ -6,13 +6,15 @@ RL_STEPS ?= 2
 
 BIN := .venv/bin
 OLDEST := .venv/oldest
+NEWEST := .venv/newest
+WITHOUT_FLAX := $(wildcard $(foreach name,backends compiled emulated fp8 scan,tests/attention/*/test_$(name).py))
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PINS := pyproject.toml constraints.txt
 ON_LINUX := $(filter Linux,$(shell uname -s))
 HAS_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: run test test-slow test-slow-tenth test-oldest test-oldest-slow test-wheel notebooks lint
+.PHONY: run test test-slow test-slow-tenth test-oldest test-oldest-slow test-newest test-wheel notebooks lint
 
 run: .venv/.core $(if $(HAS_DRIVER),.venv/.cuda)
 	$(BIN)/jax-runner generate --model "$(MODEL)" --chat -- "$$PROMPT"
@@ -34,6 +36,10 @@ test-oldest: .venv/.oldest
 
 test-oldest-slow:
 	$(MAKE) test-oldest ARGS="-m 'oldest and slow' $(ARGS)"
+
+# No flax imports beside the newest JAX yet, so this runs the kernels of attention/, which need none.
+test-newest: .venv/.newest
+	JAX_PLATFORMS=cpu $(NEWEST)/bin/python -m pytest --numprocesses 2 --dist worksteal $(WITHOUT_FLAX) $(ARGS)
 
 # As a user installs it: with no constraints, so that a new release of a dependency that breaks it shows here.
 test-wheel:
@@ -79,4 +85,12 @@ $(BIN)/python:
 	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/others.txt \
 		--requirement constraints-oldest.txt hypothesis jsonschema pytest pytest-xdist
 	ln -s "$$($(BIN)/python -c '$(SITE_PACKAGES)')/nvidia" "$$($(OLDEST)/bin/python -c '$(SITE_PACKAGES)')"
+	@touch $@
+
+.venv/.newest: constraints-newest.txt constraints.txt | $(BIN)/python
+	@echo "Installing the newest JAX into $(NEWEST)"
+	$(BIN)/python -m venv --clear $(NEWEST)
+	grep -v '^jax' constraints.txt > $(NEWEST)/others.txt
+	$(NEWEST)/bin/python -m pip install --quiet --constraint $(NEWEST)/others.txt --requirement constraints-newest.txt \
+		einops huggingface_hub hypothesis pytest pytest-xdist safetensors tokenizers
 	@touch $@

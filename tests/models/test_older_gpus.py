@@ -18,7 +18,7 @@ from jax_runner.models.registry import resolve_model
 from jax_runner.runner.forward import run_model
 from jax_runner.runner.step.program import jitted
 from jax_runner.utils.isolation import isolated
-from tests.support.compiling import needs_plugin
+from tests.support.gpus import needs_plugin
 from tests.support.shapes import SHAPES
 
 

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from jax_runner.runner.device import cuda_plugin, driver, startup
-from tests.support.compiling import needs_plugin
+from tests.support.gpus import needs_plugin
 from tests.support.helpers import run_python
 
 NAMES = {802: b"CUDA_ERROR_SYSTEM_NOT_READY", 803: b"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", 999: b"CUDA_ERROR_UNKNOWN"}

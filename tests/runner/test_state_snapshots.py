@@ -16,7 +16,8 @@ from jax_runner.utils.isolation import isolated
 from tests import reference
 from tests.entrypoints.test_non_finite import EMBEDDING, assert_failed, spoil, unused_token
 from tests.runner.test_invariants import log_of_launches_and_reads
-from tests.support.compiling import h100_plan, needs_plugin
+from tests.support.compiling import h100_plan
+from tests.support.gpus import needs_plugin
 from tests.support.helpers import TOLERANCE, as_prompt, assert_matches, generate, greedy, mostly_slow
 from tests.support.shapes import SHAPES
 

@@ -19,7 +19,7 @@ from jax_runner.runner.distributed.placement import Placement
 from jax_runner.utils.isolation import isolated
 from tests import reference
 from tests.support import tiny, tiny_quantized
-from tests.support.compiling import needs_plugin
+from tests.support.gpus import needs_plugin
 from tests.support.helpers import ROOT, run_python
 from tests.support.shapes import SHAPES
 

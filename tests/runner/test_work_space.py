@@ -13,7 +13,8 @@ from jax_runner.runner.memory.work_space import total_bytes, working_bytes
 from jax_runner.runner.programs import all_programs, jitted_with_shapes
 from jax_runner.runner.step.program import ProgramKey
 from jax_runner.utils.isolation import isolated
-from tests.support.compiling import h100_plan, needs_plugin
+from tests.support.compiling import h100_plan
+from tests.support.gpus import needs_plugin
 from tests.support.shapes import SHAPES
 
 GIB = 1 << 30

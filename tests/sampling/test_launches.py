@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.compiling import for_absent_gpu, llama_samplers, needs_plugin
+from tests.support.compiling import for_absent_gpu, llama_samplers
+from tests.support.gpus import needs_plugin
 
 pytestmark = [needs_plugin, pytest.mark.oldest]
 

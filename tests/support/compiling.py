@@ -5,7 +5,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import pytest
 from jax import lax
 
 from jax_runner.config.engine import EngineConfig
@@ -17,7 +16,6 @@ from jax_runner.diagnostics.inspect.sampler_report import SamplerProgram, report
 from jax_runner.engine.records import SamplerKind
 from jax_runner.models.loading.weights import abstract_model
 from jax_runner.models.registry import resolve_model
-from jax_runner.runner.device.startup import has_cuda_plugin
 from jax_runner.runner.distributed.partitions import BY_REPLICA
 from jax_runner.runner.forward import run_model
 from jax_runner.runner.step.cache_groups import CacheGroups
@@ -25,11 +23,6 @@ from jax_runner.runner.step.program import jitted, program
 from jax_runner.runner.step.sampler import prompt_logprobs, sample_tokens, token_logprobs
 from jax_runner.utils.isolation import isolated
 from tests.support.shapes import SHAPES
-
-needs_plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="needs JAX's CUDA plugin: the cuda12 or cuda13 extra")
-# The code that the emulator runs: each set of kernels, and for the portable one both sm_80's and sm_90's.
-EMULATED = [("h100", "hopper"), ("a100", "portable"), ("h100", "portable")]
-OTHER_GPUS = ["a6000", "l4", "h100", "b200", "rtx5090"]  # on which the portable kernels run, beside the A100
 
 
 def for_absent_gpu(generator, *arguments):

@@ -13,7 +13,7 @@ from tests.attention.paged.compiling import (
     suite_kernels,
     takes,
 )
-from tests.support.compiling import OTHER_GPUS, needs_plugin
+from tests.support.gpus import OTHER_GPUS, needs_plugin
 
 pytestmark = needs_plugin
 OTHERS = [name for name in SERVED if name != "Llama-8B"]

@@ -26,7 +26,7 @@ from tests.ptx import faults
 from tests.ptx.block import Schedule
 from tests.ptx.kernel import REGISTERS_PER_SM
 from tests.ptx.memory import SHARED_START
-from tests.support.compiling import EMULATED, needs_plugin
+from tests.support.gpus import EMULATED, needs_plugin
 from tests.support.helpers import pairwise
 
 pytestmark = needs_plugin

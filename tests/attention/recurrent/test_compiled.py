@@ -33,7 +33,7 @@ from tests.ptx import emulator, faults
 from tests.ptx.block import Schedule
 from tests.ptx.errors import Hazard
 from tests.ptx.kernel import EMULATING, REGISTERS_PER_SM
-from tests.support.compiling import EMULATED, OTHER_GPUS, needs_plugin
+from tests.support.gpus import EMULATED, OTHER_GPUS, needs_plugin
 from tests.support.helpers import pairwise
 
 pytestmark = needs_plugin

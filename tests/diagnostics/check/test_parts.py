@@ -41,7 +41,7 @@ from jax_runner.runner.model_runner import ModelRunner
 from jax_runner.utils.isolation import isolated
 from tests.diagnostics.check import checking
 from tests.diagnostics.check.checking import results_of
-from tests.support.compiling import needs_plugin
+from tests.support.gpus import needs_plugin
 
 H100 = "9.0"
 BATCHES = {str(batch): batch for batch in even_batches(H100) + uneven_batches(H100)}

@@ -17,7 +17,8 @@ from jax_runner.models.layers.linear import add_bias, matmul
 from jax_runner.runner.forward import run_model
 from jax_runner.runner.step.program import jitted, lay_out
 from jax_runner.utils.isolation import isolated
-from tests.support.compiling import h100_plan, needs_plugin
+from tests.support.compiling import h100_plan
+from tests.support.gpus import needs_plugin
 from tests.support.shapes import SHAPES
 
 MIB = 1 << 20

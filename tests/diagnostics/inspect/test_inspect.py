@@ -6,7 +6,8 @@ from jax_runner.cli import inspect as inspect_command
 from jax_runner.diagnostics.inspect import inspection
 from jax_runner.diagnostics.inspect.compiler_report import Kernel, read_ptxas
 from jax_runner.diagnostics.shapes import QUANTIZATIONS
-from tests.support.compiling import for_absent_gpu, known_grids, loops_and_sorts, needs_plugin, sampling_programs
+from tests.support.compiling import for_absent_gpu, known_grids, loops_and_sorts, sampling_programs
+from tests.support.gpus import needs_plugin
 from tests.support.helpers import mostly_slow
 
 MIB = 1 << 20

@@ -12,7 +12,7 @@ from tests.models.matmul import compiling
 from tests.models.matmul.activations import GATES
 from tests.ptx.kernel import EMULATING
 from tests.ptx.memory import SHARED_START
-from tests.support.compiling import EMULATED, OTHER_GPUS, needs_plugin
+from tests.support.gpus import EMULATED, OTHER_GPUS, needs_plugin
 from tests.support.helpers import pairwise
 
 pytestmark = [needs_plugin, pytest.mark.oldest]

@@ -12,7 +12,7 @@ from tests.ptx import faults
 from tests.ptx.kernel import EMULATING, REGISTERS_PER_SM
 from tests.ptx.memory import SHARED_START
 from tests.ptx.registers import NUM_THREADS
-from tests.support.compiling import EMULATED, needs_plugin
+from tests.support.gpus import EMULATED, needs_plugin
 from tests.support.helpers import pairwise
 
 pytestmark = [needs_plugin, pytest.mark.oldest]

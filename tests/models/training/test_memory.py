@@ -14,7 +14,7 @@ from jax_runner.models.quantization.config import read_quantization_config
 from jax_runner.models.registry import resolve_model
 from jax_runner.utils.isolation import isolated
 from tests.support import tiny
-from tests.support.compiling import needs_plugin
+from tests.support.gpus import needs_plugin
 from tests.support.helpers import pairwise
 from tests.support.shapes import SHAPES
 
