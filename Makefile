@@ -39,7 +39,8 @@ test-oldest-slow:
 
 # No flax imports beside the newest JAX yet, so this runs the kernels of attention/, which need none.
 test-newest: .venv/.newest
-	JAX_PLATFORMS=cpu $(NEWEST)/bin/python -m pytest --numprocesses 2 --dist worksteal $(WITHOUT_FLAX) $(ARGS)
+	JAX_PLATFORMS=cpu $(NEWEST)/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'oldest and not slow' \
+		$(WITHOUT_FLAX) $(ARGS)
 
 # As a user installs it: with no constraints, so that a new release of a dependency that breaks it shows here.
 test-wheel:

@@ -1,6 +1,6 @@
 """Helpers for kernels in Pallas's Mosaic GPU dialect: layouts of registers and shared memory, and dependent launch.
 
-The helpers also hide what differs between JAX 0.11.2 and 0.12.1, and between a GPU and the interpreter.
+The helpers also hide what differs between JAX's versions, and between a GPU and the interpreter.
 """
 
 import math

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -139,6 +140,34 @@ def test_quantized_llama_8b_on_an_h100(inspect, form):
     report = quantized(inspect, "Llama-3.1-8B", QUANTIZATIONS[form], *flags)
     assert report["weight_bytes"] < (9.5 if "fp8" in form else 6) * 2**30
     assert report["cache_bytes"] == report["cache_tokens"] * 32 * 2 * 8 * 128 * cache_bytes
+
+
+ON_EVERY_CARD = {
+    "Llama-8B": ("Llama-3.1-8B", None),
+    "Llama-8B in FP8": ("Llama-3.1-8B", QUANTIZATIONS["fp8 by channel"]),
+    "Llama-8B in int4": ("Llama-3.1-8B", QUANTIZATIONS["int4"]),
+    "Qwen3-30B-A3B": ("Qwen3-30B-A3B", None),
+    "Qwen3.5": ("Qwen3.5-35B-A3B", None),
+    "gpt-oss-20b": ("gpt-oss-20b", {"quant_method": "mxfp4"}),
+}
+
+
+@needs_plugin
+@slow
+@pytest.mark.parametrize(
+    ("gpu", "name"), [*zip(itertools.cycle(["a100", "l4", "rtx5090", "b200"]), [*ON_EVERY_CARD] * 2)]
+)
+def test_other_cards_run_on_mosaic(inspect, gpu, name):
+    """The cards take turns. Four layers have every kind, and fit any card."""
+    model, quantization = ON_EVERY_CARD[name]
+    flags = "--gpu", gpu, "--buckets", "decode:32,mixed:2048", "--max-num-batched-tokens", "2048", "--json"
+    report = json.loads(inspect(model, *flags, fields={"num_hidden_layers": 4, "quantization_config": quantization}))
+    assert (report["backend"], report["matmul_backend"]) == ("mosaic", "none" if name == "Llama-8B" else "mosaic")
+    decode, mixed = report["buckets"]
+    assert (decode["command_buffers"], decode["launches_outside_command_buffers"]) == (1, 0)
+    assert decode["spill_bytes"] == mixed["spill_bytes"] == decode["loops_and_branches"] == 0
+    assert decode["largest_copy_bytes"] <= MIB
+    assert ("scan_convolution_kernel" in mixed["blocks"]) == (name == "Qwen3.5")
 
 
 @needs_plugin
