@@ -90,11 +90,6 @@ def row_addressable(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=())
 
 
-def strided(width: int) -> Any:
-    """Returns the layout of a vector in which each thread has one run of neighbours."""
-    return plgpu.Layout.WG_STRIDED((width,), vec_size=width // THREADS)
-
-
 def load_any(ref: Ref, layout: Any = MATRIX) -> jax.Array:
     """Loads registers from memory that may have no conflict-free pattern."""
     return plgpu.load(ref, layout=layout, optimized=False)

@@ -19,6 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import gpu as gpu_dialect
 
 from . import addressing
 from .addressing import CHUNK_BYTES, TILE_ROWS
@@ -30,6 +31,7 @@ from .pallas import Ref, round_up
 WARPS = 4
 WARP_ROWS = 16  # of a product's left operand
 _LINE_BYTES = 128  # of shared memory's banks
+_ALIGNMENT = 1024  # bytes, of each buffer in shared memory; Mosaic has a small one of its own
 _SLICE_ROWS = 16  # of shared memory, that a product loads at once
 _ANY_HALF = jnp.bfloat16  # all 16-bit types have the same layouts
 
@@ -44,7 +46,8 @@ class Shared(NamedTuple):
 
 def shared_bytes(tree: Any) -> int:
     buffers = jax.tree.leaves(tree, lambda node: isinstance(node, Shared))
-    return sum(math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize for buffer in buffers)
+    sizes = (math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize for buffer in buffers)
+    return _ALIGNMENT + sum(round_up(size, _ALIGNMENT) for size in sizes)
 
 
 class Product(NamedTuple):
@@ -176,7 +179,8 @@ class Warpgroup:
 
     def sync(self) -> None:
         """Waits for all four warps, which orders their accesses to shared memory."""
-        self._run("bar.sync 0;")
+        if not self.interpret:
+            plgpu.inline_mgpu()(lambda _: gpu_dialect.barrier() and None)()
 
     def sync_operands(self) -> None:
         """Syncs, so that products can read what the threads have written or copied."""

@@ -1,4 +1,4 @@
-"""An emulator of the PTX that Mosaic GPU emits for Ampere and Hopper, in NumPy.
+"""An emulator of the PTX that Mosaic GPU emits for Ampere and newer GPUs, in NumPy.
 
 It runs the code that ships, with the TMA descriptors that its launch code builds. Copies, wgmmas and mbarriers are
 asynchronous, so a missing wait shows as a `Hazard`, and so do warps that share bytes with no barrier between. It is one

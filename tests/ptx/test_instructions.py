@@ -58,6 +58,7 @@ def run(body, num_blocks=1, extra_launch_code="", shared_bytes=0, start=0):
         ("sub.bf16x2 %r2, 0x430F4300, 0x43084308;", [0x40E0C100] * 128),  # 143 and 128, less 136
         ("mul.bf16x2 %r2, 0x004001C0, 0x7E807E80;", [0x3F0040C0] * 128),  # a subnormal is kept
         ("mul.rn.f16x2 %r2, 0x3C013E00, 0x3E003C03;", [0x3E023E04] * 128),  # ties go to even
+        ("max.NaN.f32 %r2, 0f3F800000, 0f40000000, 0f40400000;", [0x40400000] * 128),
         ("setp.ne.f32 %p1, 0f7FC00000, 0f00000000; selp.b32 %r2, 1, 0, %p1;", [0] * 128),
         ("setp.neu.f32 %p1, 0f7FC00000, 0f00000000; selp.b32 %r2, 1, 0, %p1;", [1] * 128),
     ],

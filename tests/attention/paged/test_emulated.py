@@ -26,7 +26,7 @@ from tests.ptx import faults
 from tests.ptx.block import Schedule
 from tests.ptx.kernel import REGISTERS_PER_SM
 from tests.ptx.memory import SHARED_START
-from tests.support.gpus import EMULATED, needs_plugin
+from tests.support.gpus import BLACKWELL, EMULATED, needs_plugin
 from tests.support.helpers import pairwise
 
 pytestmark = needs_plugin
@@ -83,7 +83,10 @@ PORTABLE_PARTS = [
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize(("gpu", "part"), pairwise(["a100", "h100"], range(len(PORTABLE_PARTS)), [("a100", 0)]))
+@pytest.mark.parametrize(
+    ("gpu", "part"),
+    [*pairwise(["a100", "h100"], range(len(PORTABLE_PARTS)), [("a100", 0)]), *pairwise(BLACKWELL[:1], [6, 7], [])],
+)
 def test_the_portable_kernels_match_dense_attention(gpu, part):
     reports = emulated(portable_cases, gpu, PORTABLE_PARTS[part])
     assert {report["name"]: report["fault"] for report in reports} == dict.fromkeys(PORTABLE_PARTS[part])
@@ -92,7 +95,7 @@ def test_the_portable_kernels_match_dense_attention(gpu, part):
         assert all(
             launch["shared_bytes"] + SHARED_START <= CARDS["l4"].shared_bytes_per_sm for launch in launches.values()
         )
-        if gpu == "h100":
+        if gpu != "a100":
             assert_chained(launches, report["name"])
         else:
             assert launches.keys() == kernels_of(CASES[report["name"]])

@@ -33,7 +33,7 @@ from tests.ptx import emulator, faults
 from tests.ptx.block import Schedule
 from tests.ptx.errors import Hazard
 from tests.ptx.kernel import EMULATING, REGISTERS_PER_SM
-from tests.support.gpus import EMULATED, OTHER_GPUS, needs_plugin
+from tests.support.gpus import BLACKWELL, EMULATED, OTHER_GPUS, needs_plugin
 from tests.support.helpers import pairwise
 
 pytestmark = needs_plugin
@@ -66,6 +66,8 @@ def served_scans(gpu, name, models):
 
         one_token = draw_tokens(shape, 1, np.random.default_rng(0))
         tokens = jax.tree.map(lambda field: jax.ShapeDtypeStruct((TOKENS, *field.shape[1:]), field.dtype), one_token)
+        vectors = jax.ShapeDtypeStruct(tokens.keys.shape, "bfloat16")  # as the convolution's kernel gives them
+        tokens = tokens._replace(queries=vectors, keys=vectors)
         pool = jax.ShapeDtypeStruct((LAYERS * slots, *shape.state_shape), "float32")
         metadata = jax.eval_shape(lambda: scan_metadata([NO_REQUEST] * REQS, REQS, TOKENS, mixed=True))
         program = jax.jit(run_layers, donate_argnames=("values", "pool"))
@@ -200,7 +202,11 @@ def test_xla_on_a_gpu_keeps_the_pool_in_place():
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize(("target", "name"), pairwise(EMULATED, SMALL, [(EMULATED[0], "one head")]), ids=str)
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [*pairwise(EMULATED, SMALL, [(EMULATED[0], "one head")]), *pairwise([BLACKWELL], ["gated delta"], [])],
+    ids=str,
+)
 def test_the_kernels_pass_in_the_emulator(target, name):
     found, products = emulated(emulated_scans, *target, name)
     assert found == []
@@ -228,4 +234,7 @@ def test_faults_planted_in_the_portable_kernels_are_caught(name, kernel):
 @pytest.mark.parametrize("kernel", ["scan_prepare_kernel", "scan_prefill_kernel"])
 def test_faults_planted_around_wgmma_are_caught(kernel):
     found = dict(emulated(planted_hopper_faults, kernel))
-    assert all(messages and all(messages) for messages in found.values()), found
+    assert all(found.values())
+    # One wait is covered: the second part of the weighted keys is added to the first's sums, and wgmmas run in order.
+    missed = [opcode for opcode, messages in found.items() for message in messages if not message]
+    assert missed == (["wgmma.wait_group"] if kernel == "scan_prepare_kernel" else []), found

@@ -142,6 +142,7 @@ def test_quantized_llama_8b_on_an_h100(inspect, form):
     assert report["cache_bytes"] == report["cache_tokens"] * 32 * 2 * 8 * 128 * cache_bytes
 
 
+OTHER_CARDS = ["a100", "l4", "rtx5090", "b200"]
 ON_EVERY_CARD = {
     "Llama-8B": ("Llama-3.1-8B", None),
     "Llama-8B in FP8": ("Llama-3.1-8B", QUANTIZATIONS["fp8 by channel"]),
@@ -154,9 +155,7 @@ ON_EVERY_CARD = {
 
 @needs_plugin
 @slow
-@pytest.mark.parametrize(
-    ("gpu", "name"), [*zip(itertools.cycle(["a100", "l4", "rtx5090", "b200"]), [*ON_EVERY_CARD] * 2)]
-)
+@pytest.mark.parametrize(("gpu", "name"), [*zip(itertools.cycle(OTHER_CARDS), [*ON_EVERY_CARD] * 2)])
 def test_other_cards_run_on_mosaic(inspect, gpu, name):
     """The cards take turns. Four layers have every kind, and fit any card."""
     model, quantization = ON_EVERY_CARD[name]

@@ -12,7 +12,7 @@ from tests.ptx import faults
 from tests.ptx.kernel import EMULATING, REGISTERS_PER_SM
 from tests.ptx.memory import SHARED_START
 from tests.ptx.registers import NUM_THREADS
-from tests.support.gpus import EMULATED, needs_plugin
+from tests.support.gpus import BLACKWELL, EMULATED, needs_plugin
 from tests.support.helpers import pairwise
 
 pytestmark = [needs_plugin, pytest.mark.oldest]
@@ -70,7 +70,7 @@ def test_xla_on_a_gpu_dequantizes_a_block_at_a_time():
 
 @pytest.mark.parametrize(
     ("target", "part"),
-    pairwise(EMULATED, ["decode", "dense", "experts"], [(one, "decode") for one in EMULATED[:2]]),
+    pairwise([*EMULATED, BLACKWELL], ["decode", "dense", "experts"], [(one, "decode") for one in EMULATED[:2]]),
     ids=str,
 )
 def test_emulated_kernels_match_float64(target, part):
@@ -83,7 +83,7 @@ def test_emulated_kernels_match_float64(target, part):
     for report in reports:
         assert report["launches"]
         for launch in report["launches"]:
-            assert launch["is_dependent"] == (gpu == "h100")
+            assert launch["is_dependent"] == (gpu != "a100")
             if kernels == "portable":
                 assert launch["shared_bytes"] + SHARED_START <= CARDS["l4"].shared_bytes_per_sm
             elif "matmul_kernel" in launch["name"]:  # its grid is for one SM

@@ -1,5 +1,7 @@
 """Integer, bit and float arithmetic, and comparisons."""
 
+import functools
+
 import numpy as np
 
 from ..registers import TYPES
@@ -47,7 +49,9 @@ with np.errstate(invalid="ignore"):
 def elementwise(warpgroup, target, *sources, name, type):
     registers = warpgroup.registers
     values = [registers.read(source, type) for source in sources]
-    registers.write(target, _FUNCTIONS[name](*values))
+    # Blackwell's max and min may have a third source, which NumPy would take for the place of the result.
+    function = _FUNCTIONS[name]
+    registers.write(target, functools.reduce(function, values) if len(values) > 1 else function(*values))
 
 
 @instruction(r"(?P<name>add|mul|sub)(?:\.rn)?\.(?P<type>bf16|f16)x2")
@@ -55,6 +59,16 @@ def elementwise_on_pairs(warpgroup, target, *sources, name, type):
     registers = warpgroup.registers
     left, right = (_HALVES[type][registers.read(source, "b32").view(np.uint16)] for source in sources)
     registers.write(target, _FUNCTIONS[name](left, right).astype(TYPES[type]).view(np.uint32))
+
+
+@instruction(r"(?P<name>add|mul|sub|fma)(?:\.rn)?\.f32x2")
+def elementwise_on_float32_pairs(warpgroup, target, *sources, name):
+    """Blackwell has these."""
+    registers = warpgroup.registers
+    pairs = (registers.read(source, "b64").copy().view(np.float32) for source in sources)
+    left, right, *addend = (pair.astype(np.float64) for pair in pairs)
+    results = left * right + addend[0] if name == "fma" else _FUNCTIONS[name](left, right)
+    registers.write(target, results.astype(np.float32).view(np.uint64))
 
 
 @instruction(r"(?P<name>ex2|lg2|rcp|rsqrt)\.(?:approx|rn)(?P<flushes>\.ftz)?\.f32")
