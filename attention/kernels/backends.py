@@ -42,6 +42,7 @@ class KernelBackend:
     differentiable: bool = False  # `jax.grad` can go through it, since it has no loop of unknown length
 
     def __post_init__(self) -> None:
+        _check_kernels(self.kernels)
         if self.differentiable and self.kernels != "xla":
             raise ValueError(f"only the xla backend is differentiable, not {self.name!r}")
 
@@ -81,6 +82,11 @@ def check_backend_name(name: str) -> None:
         raise ValueError(f"attention_backend={name!r} is not supported; use 'auto', 'mosaic' or 'xla'")
 
 
+def _check_kernels(kernels: str) -> None:
+    if kernels not in KERNEL_SETS:
+        raise ValueError(f"kernels must be one of {', '.join(KERNEL_SETS)}, not {kernels!r}")
+
+
 def named_kernels(name: str, capability: str | None) -> tuple[str, ...]:
     """Returns the sets that a name stands for on this GPU (None: a CPU), in order of preference."""
     check_backend_name(name)
@@ -94,8 +100,7 @@ def import_kernels(package: str, kernels: str) -> Any:
 
     They are imported on first use, so that a JAX that has changed Mosaic loses only that backend.
     """
-    if kernels not in KERNEL_SETS:
-        raise ValueError(f"kernels must be one of {', '.join(KERNEL_SETS)}, not {kernels!r}")
+    _check_kernels(kernels)
     return importlib.import_module(".xla" if kernels == "xla" else f".mosaic.{kernels}", package)
 
 

@@ -62,7 +62,7 @@ def _find_failure(trial: Trial, device_kind: str) -> str | None:
     except jax.errors.JaxRuntimeError as error:
         advice = (
             ". A fault in a kernel does that for the rest of a process; if one was just warned of, start again "
-            f"with attention_backend={trial.backend.name!r}"
+            "with attention_backend='xla'"
         )
         failure = describe_failure(f"{device_kind} can't run the XLA backend", error)
         raise RuntimeError(extend_summary(failure, advice)) from error

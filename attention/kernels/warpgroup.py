@@ -73,7 +73,8 @@ class Warpgroup:
 
     def by_rows(self, num_rows: int, num_columns: int, run: int) -> Fragment:
         """Returns a fragment of at least this size, in which neighbouring threads have neighbouring runs of a row."""
-        lanes = min(pl.next_power_of_2(pl.cdiv(num_columns, run)), THREADS // WARPS)
+        # With one lane, a row would be one register. MLIR takes those for the same thing, and loses the layout.
+        lanes = min(max(pl.next_power_of_2(pl.cdiv(num_columns, run)), 2), THREADS // WARPS)
         shape = round_up(num_rows, THREADS // lanes), round_up(num_columns, lanes * run)
         return self.fragment(shape, _row_layout(lanes, run))
 
@@ -217,9 +218,10 @@ def launch(
     has_dependent_launch = float(GPUS[gpu].capability) >= float(HOPPER)
 
     def body(inputs: Any, *refs: Ref) -> None:
-        await_prior_kernel(interpret=not has_dependent_launch)
-        if starts_next:
-            start_next_kernel(interpret=not has_dependent_launch)
+        if has_dependent_launch:
+            await_prior_kernel(interpret=False)
+            if starts_next:
+                start_next_kernel(interpret=False)
         outputs, shared = refs[: len(output_types)], refs[len(output_types) :]
         warpgroup = warpgroup_type(tuple(map(lax.axis_index, axes)), interpret=False)
         kernel(warpgroup, inputs, jax.tree.unflatten(output_structure, outputs), jax.tree.unflatten(structure, shared))

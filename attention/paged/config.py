@@ -5,7 +5,7 @@ import math
 
 import jax.numpy as jnp
 
-from ..kernels.backends import GPUS, KernelBackend, named_kernels
+from ..kernels.backends import GPUS, KernelBackend, check_backend_name
 from .rope import Rope
 from .tiles import Tiles, default_tiles
 
@@ -29,7 +29,7 @@ class AttentionConfig:
 
     # `select_backend` sets the next five.
     backend: str = "xla"
-    is_portable: bool = False  # Mosaic runs its portable kernels even on Hopper
+    is_portable: bool = False  # Mosaic runs its portable kernels, and not Hopper's
     gpu: str = "h100"  # that the kernels are built for
     num_sms: int = 132  # the kernels' grids fill this many
     interpret: bool = False  # run Pallas kernels on the CPU
@@ -44,6 +44,7 @@ class AttentionConfig:
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed:
                 raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+        check_backend_name(self.backend)
         if self.num_heads % self.num_kv_heads:
             raise ValueError(f"num_kv_heads={self.num_kv_heads} must divide num_heads={self.num_heads}")
         if 2 * self.rope.num_pairs > self.head_dim:
@@ -75,7 +76,9 @@ class AttentionConfig:
     @property
     def kernels(self) -> str:
         """The backend's set of kernels."""
-        return "portable" if self.is_portable else named_kernels(self.backend, GPUS[self.gpu].capability)[0]
+        if self.backend != "mosaic":
+            return self.backend
+        return "portable" if self.is_portable else "hopper"
 
     @property
     def target(self) -> str | None:

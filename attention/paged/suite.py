@@ -126,6 +126,7 @@ CASES = {
         [*_BRIEF, decoding(259, 5)], 32, write_cache=False, num_heads=6, num_kv_heads=2, has_sinks=True, score_cap=1.5
     ),
     "sinks of a group of 8, in a window": _case(_MANY_TASKS, 80, num_heads=8, has_sinks=True, sliding_window=128),
+    "sinks of a group of 1": _case(_BRIEF, 16, num_heads=2, num_kv_heads=2, has_sinks=True),
     "sinks of a group of 16, with drafts": _case(_DRAFTS, 16, num_heads=16, head_dim=128, has_sinks=True),
     "head size 512": _case([*_BRIEF, decoding(70, 3)], 32, num_heads=2, **_GEMMA_4),
     "head size 512, several tasks a block": _case(

@@ -58,7 +58,7 @@ def test_a_device_that_cannot_run_xla_ends_the_selection(runs, monkeypatch):
         raise jax.errors.JaxRuntimeError("an illegal address")
 
     monkeypatch.setattr(xla, "double", fault)
-    with pytest.raises(RuntimeError, match=r"can't run the XLA backend .* start again with attention_backend='mosaic'"):
+    with pytest.raises(RuntimeError, match=r"can't run the XLA backend .* start again with attention_backend='xla'"):
         select(2, "auto")
 
 

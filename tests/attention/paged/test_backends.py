@@ -44,6 +44,7 @@ ON_PORTABLE = [
 ]
 # XLA has no path of its own for these, but for the sizes of blocks that test_xla_prefill.py covers.
 SHAPES_FOR_KERNELS = [
+    "sinks of a group of 1",
     "sinks of a group of 16, with drafts",
     "head size 512, several tasks a block",
     "head size 512, with drafts, only reading",

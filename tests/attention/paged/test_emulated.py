@@ -103,9 +103,12 @@ def test_the_portable_kernels_match_dense_attention(gpu, part):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", ["prefill_kernel", "decode_kernel"])
-@pytest.mark.parametrize("name", ["several tasks a block", "several tasks a block, FP8"])
-def test_faults_planted_in_the_portable_kernels_are_caught(name, kernel):
+@pytest.mark.parametrize(
+    ("kernel", "cache"), [("prefill_kernel", ""), ("decode_kernel", ""), ("prefill_kernel", ", FP8")]
+)
+def test_faults_planted_in_the_portable_kernels_are_caught(kernel, cache):
+    """With FP8, decode's two barriers within a step cover the one between tasks, so its loss is no fault there."""
+    name = f"several tasks a block{cache}"
     faults.assert_none_missed(emulated(planted_portable_faults, name, kernel))
 
 

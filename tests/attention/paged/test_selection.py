@@ -79,8 +79,11 @@ def test_triton_is_refused_with_the_name_of_its_successor(make_llm):
 def test_a_config_that_is_forced_onto_a_backend_that_cannot_run_it_is_refused():
     case = CASES["shared pages"]
     *_, metadata = case.sample().inputs()
-    with pytest.raises(ValueError, match="the mosaic backend needs an Ampere GPU"):
-        plan_attention(case.config_for("portable", "7.5"), metadata)
+    with pytest.raises(ValueError, match="the mosaic backend needs a Hopper GPU"):
+        plan_attention(case.config_for("hopper", "8.0"), metadata)
+    assert dataclasses.replace(case.config_for("portable", "8.0"), backend="xla").kernels == "xla"
+    with pytest.raises(ValueError, match="kernels must be one of hopper, portable, xla, not 'flash'"):
+        case.config_for("flash", "8.0")
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ from jax_runner.attention.recurrent.suite import PUBLISHED_SHAPES, TINY_SHAPE
 from jax_runner.diagnostics.inspect.cards import COMPILING_ONLY
 from jax_runner.diagnostics.inspect.compiler_report import report_on
 from jax_runner.utils.isolation import isolated
+from tests.attention.recurrent.cases import all_faults
 from tests.ptx import emulator, faults
 from tests.ptx.block import Schedule
 from tests.ptx.errors import Hazard
@@ -123,6 +124,13 @@ def emulated_scans(gpu, kernels, name):
     }
 
 
+def emulated_suite(gpu, kernels, mixer):
+    shape = PUBLISHED_SHAPES[mixer]._replace(num_heads=1, num_groups=1, value_dim=64)
+    backend = RecurrentBackend(kernels, gpu)
+    machine = emulator.Emulator(Schedule.LATE, gpu)
+    yield all_faults(shape, lambda sample: machine.run(sample.run, backend), tolerance_for(shape, backend))
+
+
 def emulated_decode(gpu, kernels, name):
     """Yields what is wrong to float32's tolerance, since decode rounds nothing, and the blocks that fit an SM."""
     sample = _draw(ScanSample, name, [NO_REQUEST, (4, 1, 9, 3), (0, 1, 1, 1), NO_REQUEST, (2, 1, 0, 0)], mixed=False)
@@ -213,6 +221,14 @@ def test_the_kernels_pass_in_the_emulator(target, name):
     assert ("scan_convolution_kernel" in products) == SMALL[name].has_delta_rule
     product = "wgmma.mma_async" if target[1] == "hopper" else "mma.sync"
     assert any(opcode.startswith(product) and ".bf16" in opcode for opcode in products["scan_prefill_kernel"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mixer", PUBLISHED_SHAPES)
+@pytest.mark.parametrize("target", EMULATED, ids=str)
+def test_the_whole_suite_passes_in_the_emulator(target, mixer):
+    [found] = emulated(emulated_suite, *target, mixer)
+    assert found == dict.fromkeys(found)
 
 
 @pytest.mark.slow

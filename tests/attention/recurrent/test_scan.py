@@ -12,28 +12,21 @@ from jax_runner.attention.recurrent.convolution import convolve_heads
 from jax_runner.attention.recurrent.recurrence import run_scan
 from jax_runner.attention.recurrent.reference import convolve_by_request, token_by_token
 from jax_runner.attention.recurrent.samples import (
+    FLOAT32_TOLERANCE,
     NO_REQUEST,
     ConvolutionSample,
     ScanOutcome,
     ScanRequest,
-    ScanSample,
     scan_disagreement,
     tolerance_for,
 )
 from jax_runner.attention.recurrent.suite import PUBLISHED_SHAPES, TINY_SHAPE
 from jax_runner.diagnostics.check.parts.measuring import capability
+from tests.attention.recurrent.cases import BATCHES, TOKENS, all_faults, draw
 from tests.support.helpers import pairwise
 
 slow = pytest.mark.slow
 SHAPES = {"delta": TINY_SHAPE, "mamba": TINY_SHAPE._replace(has_delta_rule=False, num_heads=6, value_dim=36)}
-TOKENS = 160  # with five rows, as in the trial, so that all share one program
-BATCHES = {
-    "chunks' edges": [(5, 1, 9, 4), (0, 64, 0, 64), (4, 65, 3, 99), (2, 1, 0, 1), (3, 29, 6, 35)],
-    "padding between": [NO_REQUEST, (4, 2, 1, 9), NO_REQUEST, (0, 1, 2, 2), (3, 129, 0, 500)],
-    "one-token chunks": [(1, 1, 6, 7), (0, 1, 0, 5), (2, 1, 0, 0), (5, 33, 1, 40), (3, 1, 7, 7)],
-    "one prompt fills the bucket": [(2, 160, 5, 165), *[NO_REQUEST] * 4],
-    "all padding": [NO_REQUEST] * 5,
-}
 DECODES = [NO_REQUEST, (4, 1, 9, 3), (0, 1, 1, 1), NO_REQUEST, (2, 1, 0, 0), (6, 1, 70, 9)]
 each_scan = pytest.mark.parametrize(
     ("mixer", "name"),
@@ -54,10 +47,6 @@ def backend_for(shape, name):
     return backend
 
 
-def draw(shape, rows, num_tokens=TOKENS, **options):
-    return ScanSample.draw(shape, [ScanRequest(*row) for row in rows], num_tokens, **options)
-
-
 def fault_of(sample, name):
     backend = backend_for(sample.shape, name)
     return scan_disagreement(sample.run(backend), token_by_token(sample), tolerance_for(sample.shape, backend))
@@ -65,41 +54,18 @@ def fault_of(sample, name):
 
 @each_scan
 def test_it_equals_the_recurrence(mixer, name):
-    faults = {batch: fault_of(draw(SHAPES[mixer], rows), name) for batch, rows in BATCHES.items()}
-    assert faults == dict.fromkeys(BATCHES)
-
-
-@each_scan
-def test_alike_keys_that_are_never_forgotten_lose_no_precision(mixer, name):
-    """A repeated token makes such keys, and the worst triangular system."""
-    sample = draw(SHAPES[mixer], BATCHES["one prompt fills the bucket"])
-    sample.tokens.keys[:] = sample.tokens.keys[0]
-    sample.tokens.log_decay[:] = 0
-    if sample.shape.has_delta_rule:
-        sample.tokens.beta[:] = 0.999
-    assert fault_of(sample, name) is None
-
-
-@each_scan
-@pytest.mark.parametrize("log_decay", [-3000.0, -np.inf])
-def test_small_decays_after_a_huge_one_lose_no_precision(mixer, name, log_decay):
-    sample = draw(SHAPES[mixer], BATCHES["one prompt fills the bucket"])
-    sample.tokens.log_decay[3::32] = log_decay
-    assert fault_of(sample, name) is None
-
-
-@each_scan
-def test_one_requests_nan_stays_its_own(mixer, name):
     backend = backend_for(SHAPES[mixer], name)
-    sample = draw(SHAPES[mixer], BATCHES["chunks' edges"])
-    clean = sample.run(backend)
-    for field in jax.tree.leaves(sample.tokens):
-        field[1:65] = np.nan
-    outputs = clean.outputs.copy()
-    outputs[1:65] = np.nan
-    pool = clean.pool.copy()
-    pool[sample.num_slots] = np.nan
-    assert scan_disagreement(sample.run(backend), ScanOutcome(outputs, pool), tolerance=0) is None
+    faults = all_faults(SHAPES[mixer], lambda sample: sample.run(backend), tolerance_for(SHAPES[mixer], backend))
+    assert faults == dict.fromkeys(faults)
+
+
+@slow
+@pytest.mark.parametrize("mixer", SHAPES)
+def test_the_kernels_are_exact_but_for_the_rounding_of_their_operands(mixer):
+    """A CPU runs them in float32 too."""
+    shape = SHAPES[mixer]._replace(dtype="float32")
+    faults = all_faults(shape, lambda sample: sample.run(RecurrentBackend("portable")), FLOAT32_TOLERANCE)
+    assert faults == dict.fromkeys(faults)
 
 
 @slow

@@ -281,7 +281,7 @@ def test_a_loop_counts_once_per_trip_and_a_sort_is_seen():
 
 @needs_plugin
 @pytest.mark.oldest
-def test_blocks_are_read_from_both_kinds_of_kernel():
+def test_blocks_are_read_from_the_kernels_grids():
     assert for_absent_gpu(known_grids) == [{"twice_kernel": 3 * 5, "inner_kernel": 7 * 2}]
 
 

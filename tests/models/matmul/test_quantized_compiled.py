@@ -12,7 +12,7 @@ from tests.ptx import faults
 from tests.ptx.kernel import EMULATING, REGISTERS_PER_SM
 from tests.ptx.memory import SHARED_START
 from tests.ptx.registers import NUM_THREADS
-from tests.support.gpus import BLACKWELL, EMULATED, needs_plugin
+from tests.support.gpus import BLACKWELL, EMULATED, OTHER_GPUS, needs_plugin
 from tests.support.helpers import pairwise
 
 pytestmark = [needs_plugin, pytest.mark.oldest]
@@ -25,7 +25,11 @@ RUNS = {
     "Qwen3's experts": [("Qwen3-30B-A3B", scheme, size) for scheme in COMMON for size in (8, 128, 256, 512, 8192)],
     "gpt-oss": [(model, "fp4", size) for model in ("gpt-oss-20b", "gpt-oss-120b, halved") for size in (8, 256, 8192)],
 }
-TARGETS = [("h100", "hopper"), *((gpu, "portable") for gpu in ("a100", "b200", "rtx5090"))]
+# The portable source is the same on every card. An A100 compiles all runs, and the other cards take turns.
+TARGETS = [
+    *((gpu, kernels, runs) for gpu, kernels in EMULATED[:2] for runs in RUNS),
+    *((gpu, "portable", runs) for gpu, runs in zip(OTHER_GPUS * 2, [*RUNS, *reversed(RUNS)], strict=True)),
+]
 QUICK = ["dense, fp8 decode", "dense, int4 decode", "dense, fp4 decode"]
 
 
@@ -40,8 +44,7 @@ def compiled(gpu, backend, runs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runs", RUNS)
-@pytest.mark.parametrize(("gpu", "backend"), TARGETS)
+@pytest.mark.parametrize(("gpu", "backend", "runs"), TARGETS)
 def test_nothing_spills_and_no_weights_are_copied(gpu, backend, runs):
     for report in compiled(gpu, backend, RUNS[runs]):
         layer, _, num_tokens = report["run"]

@@ -198,8 +198,8 @@ class _TaskAttention:
         if self.batch.sinks is None:
             return None
         rows = self._results.per_row
-        _, head, _ = self._locate(rows)
-        return rows.gather(self.batch.sinks, (head,), along=())
+        _, head, is_real = self._locate(rows)
+        return rows.gather(self.batch.sinks, (head,), is_real, along=())
 
     def _copy_queries(self, queries: Ref) -> None:
         token, head, is_real = self._locate(self.warpgroup.rows_of(self.buffers.queries))

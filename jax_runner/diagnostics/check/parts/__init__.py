@@ -94,7 +94,7 @@ def _timings(machine: Result) -> Iterator[CheckJob]:
     yield _job("experts", "experts:time_experts", turn_seconds=8)
     yield _job("recurrent", "recurrent:time_scans", turn_seconds=8)
     for num_tokens in quantized_token_counts(machine):
-        yield _job("quantized", "quantized:time_forms", num_tokens, turn_seconds=5)
+        yield _job("quantized", "quantized:time_forms", num_tokens, turn_seconds=6)
     yield _job("engine", "engine:time_model", small, gib=small_gib, turn_seconds=4)
     for form in (None, *QUANTIZATIONS):
         gib = math.ceil(_ENGINE_GIB[large] * (0.6 if form else 1))

@@ -56,16 +56,15 @@ def compare(backend: str) -> Iterator[CheckTask]:
 
 def compare_in_a_large_stack() -> Iterator[CheckTask]:
     cases = {name: _CASES[name] for name in ("fp8 decode", "int4 decode", "fp4 decode")}
-    yield from compare_matmul([_preferred_backend()], cases, "{backend}, {case}, past element {offset}", large_offset())
+    yield from compare_matmul(_backends(), cases, "{backend}, {case}, past element {offset}", large_offset())
     for scheme in FORMS:
         yield task(f"trial of {scheme}", matmul_trial, LinearShape(*layer_workload(capability()).matrices[-1], scheme))
 
 
 def time_forms(num_tokens: int) -> Iterator[CheckTask]:
     workload = layer_workload(capability())
-    name = _preferred_backend()
     yield task(layer_case("bfloat16", num_tokens), _time_plain, workload, num_tokens)
-    for scheme in FORMS:
+    for name, scheme in itertools.product(_backends(), FORMS):
         yield task(f"{name}, {layer_case(scheme, num_tokens)}", _time_quantized, name, scheme, workload, num_tokens)
 
 
@@ -74,8 +73,9 @@ def time_step(model: str, form: str | None) -> Iterator[CheckTask]:
     yield task(f"{model} in {form or 'bfloat16'}", _time_step, model, form)
 
 
-def _preferred_backend() -> str:
-    return matmul_backends(LinearShape(128, 128, INT4))[0]
+def _backends() -> list[str]:
+    """Returns the sets of Mosaic's kernels that run here, or XLA if none does."""
+    return [name for name in matmul_backends(LinearShape(128, 128, INT4)) if name != "xla"] or ["xla"]
 
 
 def _time_step(model: str, form: str | None) -> Timer:
