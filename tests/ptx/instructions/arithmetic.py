@@ -161,6 +161,14 @@ def compare_unordered(warpgroup, target, left, right, *, type):
     registers.write(target, np.isnan(registers.read(left, type)) | np.isnan(registers.read(right, type)))
 
 
+@instruction(r"setp\.nan\.(?P<type>bf16|f16)x2")
+def compare_unordered_pairs(warpgroup, targets, *sources, type):
+    registers = warpgroup.registers
+    left, right = (_HALVES[type][registers.read(source, "b32").view(np.uint16)] for source in sources)
+    for target, is_nan in zip(targets, (np.isnan(left) | np.isnan(right)).reshape(-1, 2).T, strict=True):
+        registers.write(target, is_nan)
+
+
 @instruction(rf"setp\.(?P<name>eq|ne|lt|le|gt|ge)(?P<unordered>u)?(?:\.(?P<joiner>and|or|xor))?\.{ANY_TYPE}")
 def compare(warpgroup, target, left, right, other=None, *, name, unordered, joiner, type):
     registers = warpgroup.registers

@@ -11,6 +11,7 @@ Barriers. Step s lives in stage s % stages of the rings, and is one group of cop
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,8 @@ from ...dense_tiling import TaskOrder, Tiles, divide, kernel_name, matrix_of
 from ...dequantize import dequantize_float, dequantize_four_bits
 from ..codes import PACKED, move_bytes, move_nibbles
 from .blocking import SLAB, PortableBlocking
+
+_ROWS_AT_ONCE = 32  # of a tile, whose results are finished and stored
 
 
 class SlabRings(NamedTuple):
@@ -148,26 +151,29 @@ class _Product:
     def finish(self, sums: list[jax.Array], activation: Activation | None, outputs: Ref, place: jax.Array) -> None:
         weights: Ref = self.projection.weights
         slabs = self._slabs
-        for index, slab in enumerate(slabs):
-            if self.blocking.scales_results:
-                sums[index] *= self._by_column(weights.scales, (self.matrix, 0), slab)
-            if self.projection.bias is not None:
-                sums[index] += self._by_column(self.projection.bias, (self.matrix,), slab)
-        if activation is not None:
-            sums = [activation(*sums)]
-        # In this layout a thread's pairs are neighbours in memory.
-        stored = self.warpgroup.fragment(self._sums.shape, plgpu.Layout.WGMMA_TRANSPOSED)
-        for results, slab in zip(sums, slabs, strict=False):
-            results = stored.cast(self._sums.cast(results.astype(outputs.dtype)))
-            is_real = stored.indices(0) < self.blocking.out_size - slab.first_column
-            stored.scatter(outputs, (place, 0, slab.first_column), results, is_real, along=(2, 1))
+        scales = [
+            self._by_column(weights.scales, (self.matrix, 0), slab) for slab in slabs if self.blocking.scales_results
+        ]
+        bias = self.projection.bias
+        biases = [self._by_column(bias, (self.matrix,), slab) for slab in slabs if bias is not None]
+        # All rows at once could spill. In this layout a thread's pairs are neighbours in memory.
+        height = math.gcd(self.blocking.tile_rows, _ROWS_AT_ONCE)
+        stored = self.warpgroup.fragment((SLAB, height), plgpu.Layout.WGMMA_TRANSPOSED)
+        for first_row in range(0, self.blocking.tile_rows, height):
+            parts = [total[:, first_row : first_row + height] for total in sums]
+            for apply, factors in ((jnp.multiply, scales), (jnp.add, biases)):
+                for index, factor in enumerate(factors):
+                    parts[index] = apply(parts[index], across_columns(factor, stored.shape))
+            for results, slab in zip(parts if activation is None else [activation(*parts)], slabs, strict=False):
+                results = stored.cast(self._sums.cast(results.astype(outputs.dtype)))
+                is_real = stored.indices(0) < self.blocking.out_size - slab.first_column
+                stored.scatter(outputs, (place, first_row, slab.first_column), results, is_real, along=(2, 1))
 
     def _by_column(self, stack: Ref, leading: tuple[jax.Array | int, ...], slab: Slab) -> jax.Array:
-        """Returns [SLAB, tile rows] float32 from a value for each row of the weights."""
+        """Returns [SLAB] float32 values, one for each row of the weights."""
         columns = self._sums.per_row
         is_real = columns.indices() < self.blocking.out_size - slab.first_column
-        values = columns.gather(stack, (*leading, slab.first_row), is_real)
-        return across_columns(values.astype(jnp.float32), self._sums.shape)
+        return columns.gather(stack, (*leading, slab.first_row), is_real).astype(jnp.float32)
 
     def _copy(self, step: jax.Array, stage: jax.Array) -> None:
         warpgroup, blocking = self.warpgroup, self.blocking
