@@ -129,8 +129,7 @@ class Warpgroup:
         width = math.gcd(num_columns, _SLICE_ROWS) if transposed and num_rows >= ROWS else num_columns
         slices = [(columns, sums[:, columns]) for columns in _slices(num_columns, width)]
         for span in _slices(left.shape[1], depth):
-            is_shared = isinstance(jax.typeof(left), jax.ref.AbstractRef)
-            part = self.left(num_rows, depth).load(left.at[:, span]) if is_shared else left[:, span]
+            part = left[:, span] if isinstance(left, jax.Array) else self.left(num_rows, depth).load(left.at[:, span])
             for number, (columns, total) in enumerate(slices):
                 operand = right.at[columns, span].transpose((1, 0)) if transposed else right.at[span]
                 slices[number] = columns, plgpu.mma(total, part, plgpu.load(operand, layout=layout))
