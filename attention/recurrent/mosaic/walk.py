@@ -189,8 +189,8 @@ class _Walk:
             index, num_values = (token, self.head, self.first_value), self.values.shape[2] - self.first_value
             warpgroup.copy(self.values, index, token < self._end, num_values, rings.values, stage)
             which = warpgroup.rows_of(rings.decays).indices()
-            index = self.first_chunk + chunk, self.head, which, 0
-            warpgroup.copy(prepared.decays, index, which < 2, CHUNK_LEN, rings.decays, stage)
+            place = self.first_chunk + chunk, self.head, which, 0
+            warpgroup.copy(prepared.decays, place, which < 2, CHUNK_LEN, rings.decays, stage)
 
         def copy_second_half() -> None:
             copy_prepared(prepared.to_outputs, rings.to_outputs)
