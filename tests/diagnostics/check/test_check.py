@@ -11,6 +11,7 @@ from jax_runner.diagnostics.check.figures import with_comparisons
 from jax_runner.diagnostics.check.jobs import CheckJob
 from jax_runner.diagnostics.check.parts import ALL_PARTS, PARTS, attention, card, comparisons, jobs_of, measuring
 from jax_runner.diagnostics.check.worker import run_tasks
+from tests.attention.paged.compiling import takes
 from tests.diagnostics.check.checking import H100
 
 
@@ -123,7 +124,8 @@ def test_a_limit_that_is_no_time_is_refused(seconds, capsys):
 def test_the_suite_is_shared_among_processes_with_no_case_left_out(monkeypatch):
     monkeypatch.setattr(measuring, "compute_capability", lambda device: "9.0")
     names = [task.name for job in jobs_of(["backends"], H100) for task in attention.compare(*job.arguments)]
-    assert sorted(names) == sorted(f"{one}, {name}" for one in H100["backends"] for name in attention.CASES)
+    expected = [f"{one}, {name}" for one in H100["backends"] for name in attention.CASES if takes(one, name)]
+    assert sorted(names) == sorted(expected)
 
 
 def test_every_part_has_a_job_collectives_come_last_and_only_one_job_logs_graphs():
