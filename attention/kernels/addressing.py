@@ -14,8 +14,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from .mosaic import LINE_BYTES, THREADS, TILE_ROWS
+
 CHUNK_BYTES = 16  # the most that a thread moves in one instruction
-TILE_ROWS = 8  # of a swizzled buffer's tiles
 
 type Registers = Any  # an `mgpu.FragmentedArray`
 type Value = Any  # an MLIR value
@@ -71,14 +72,15 @@ def copy_rows(
     is_swizzled = len(sizes) == 4
     num_rows, row_bytes = math.prod(sizes[::2]), math.prod(sizes[1::2]) * element_bytes
     line_bytes = lanes_per_row * CHUNK_BYTES
-    rows_per_pass = mgpu.utils.WARPGROUP_SIZE // lanes_per_row
+    rows_per_pass = THREADS // lanes_per_row
 
-    thread = _unsigned(_here(mgpu.thread_idx())) % mgpu.utils.WARPGROUP_SIZE
+    thread = _unsigned(_here(mgpu.thread_idx())) % THREADS
     row, byte = thread // lanes_per_row, thread % lanes_per_row * CHUNK_BYTES
     offset = row * row_bytes + byte
     if is_swizzled:
         in_tile = row % TILE_ROWS * line_bytes + byte
-        offset = row // TILE_ROWS * (TILE_ROWS * row_bytes) + (in_tile ^ in_tile // 128 % lanes_per_row * CHUNK_BYTES)
+        flipped = in_tile // LINE_BYTES % lanes_per_row * CHUNK_BYTES
+        offset = row // TILE_ROWS * (TILE_ROWS * row_bytes) + (in_tile ^ flipped)
     offset += _unsigned(stage) * (num_rows * row_bytes)
     target = llvm.ptrtoint(_integer(32), mgpu.utils.memref_ptr(ring))
     target = (_unsigned(target) + offset).registers.item()

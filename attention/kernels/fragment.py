@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from . import addressing
-from .mosaic import READ_ONLY, across_rows, load_any, store_any
+from .mosaic import MATRIX, READ_ONLY, across_rows, load_any, store_any
 from .pallas import Ref
 
 # An entry for each dimension of a ref: a scalar, a value for each row, or one for each element.
@@ -127,3 +127,8 @@ class Fragment:
             return function(ref, entries, mask, [*map(addressing.Along, axes, dimensions, indices)], *values)
 
         return access(ref, *arrays)
+
+
+def wgmma_sums(shape: tuple[int, ...]) -> Fragment:
+    """Returns the fragment of a wgmma's results, for Hopper's kernels."""
+    return Fragment(shape, MATRIX)

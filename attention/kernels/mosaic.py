@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -19,6 +20,9 @@ from .pallas import Ref
 # Only the tests detect races: unless it is patched, the detector takes the next block's reuse of registers for one.
 DETECT_RACES = False
 THREADS = 128  # of a warpgroup
+WARPS = 4
+LINE_BYTES = 128  # of shared memory's banks
+TILE_ROWS = 8  # of a swizzled buffer's tiles
 ROWS = 64  # the height of a wgmma
 MAX_COLUMNS = 256  # of a wgmma, of a TMA box, and of the results that a warpgroup has registers for
 MATRIX = plgpu.Layout.WGMMA
@@ -75,10 +79,12 @@ def swizzle_width(*lengths: int) -> int:
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, width: int | None = None) -> Any:
     """Declares shared memory that wgmma can read, with the widest swizzle by default. TMA fills it 8 rows at a time."""
-    width = width or swizzle_width(shape[-1])
+    return plgpu.SMEM(shape, dtype, transforms=swizzle_transforms(dtype, width or swizzle_width(shape[-1])))
+
+
+def swizzle_transforms(dtype: DTypeLike, width: int) -> tuple[Any, ...]:
     line_bytes = width * jnp.dtype(dtype).itemsize
-    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(line_bytes)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    return plgpu.TilingTransform((TILE_ROWS, width)), plgpu.SwizzleTransform(line_bytes)  # type: ignore[abstract]
 
 
 def row_addressable(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -95,14 +101,12 @@ def load_any(ref: Ref, layout: Any = MATRIX) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
-def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """Returns a constant matrix in wgmma's layout, or a constant for each of its rows."""
-    return plgpu.layout_cast(jnp.full(shape, value, dtype), MATRIX if len(shape) == 2 else PER_ROW)
-
-
-def indices(shape: tuple[int, ...], axis: int) -> jax.Array:
-    """Returns each element's row (axis 0) or column (axis 1), in wgmma's layout."""
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
+def row_layout(lanes: int, run: int) -> Any:
+    """Returns a layout in which each row belongs to this many lanes, which each have a run of its columns."""
+    warp_rows = THREADS // WARPS // lanes
+    tiling = plgpu.Tiling(((WARPS * warp_rows, lanes * run), (warp_rows, lanes * run), (run,)))
+    layout = mgpu.TiledLayout(tiling, (-5,), (-3, -2), -1, _check_canonical=False).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
 def across_columns(per_row: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -22,15 +22,24 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import gpu as gpu_dialect
 
 from . import addressing
-from .addressing import CHUNK_BYTES, TILE_ROWS
+from .addressing import CHUNK_BYTES
 from .backends import GPUS, HOPPER
 from .fragment import Fragment, Index
-from .mosaic import READ_ONLY, ROWS, THREADS, await_prior_kernel, start_next_kernel
+from .mosaic import (
+    LINE_BYTES,
+    READ_ONLY,
+    ROWS,
+    THREADS,
+    TILE_ROWS,
+    WARPS,
+    await_prior_kernel,
+    row_layout,
+    start_next_kernel,
+    swizzle_transforms,
+)
 from .pallas import Ref, round_up
 
-WARPS = 4
 WARP_ROWS = 16  # of a product's left operand
-_LINE_BYTES = 128  # of shared memory's banks
 _ALIGNMENT = 1024  # bytes, of each buffer in shared memory; Mosaic has a small one of its own
 _SLICE_ROWS = 16  # of shared memory, that a product loads at once
 _ANY_HALF = jnp.bfloat16  # all 16-bit types have the same layouts
@@ -76,7 +85,7 @@ class Warpgroup:
         # With one lane, a row would be one register. MLIR takes those for the same thing, and loses the layout.
         lanes = min(max(pl.next_power_of_2(pl.cdiv(num_columns, run)), 2), THREADS // WARPS)
         shape = round_up(num_rows, THREADS // lanes), round_up(num_columns, lanes * run)
-        return self.fragment(shape, _row_layout(lanes, run))
+        return self.fragment(shape, row_layout(lanes, run))
 
     def vector(self, length: int) -> Fragment:
         """Returns a fragment of at least this length, in which each thread has its own runs of elements."""
@@ -123,9 +132,8 @@ class Warpgroup:
             return sums + jnp.dot(left[...].astype(jnp.float32), operand.astype(jnp.float32))
         num_rows, num_columns = sums.shape
         layout = plgpu.Layout.MMA_RHS(_ANY_HALF, m_warps=_row_warps(num_rows))
-        # ptxas keeps the order of loads and products, so operands come slice by slice, or their registers would spill.
-        # A slice has whole lines of a swizzle, and few of its rows.
-        depth = math.gcd(left.shape[1], _LINE_BYTES // 2) if transposed else _SLICE_ROWS
+        # Loaded whole, the operands would spill. A slice has whole lines of a swizzle, and few of its rows.
+        depth = math.gcd(left.shape[1], LINE_BYTES // 2) if transposed else _SLICE_ROWS
         width = math.gcd(num_columns, _SLICE_ROWS) if transposed and num_rows >= ROWS else num_columns
         slices = [(columns, sums[:, columns]) for columns in _slices(num_columns, width)]
         for span in _slices(left.shape[1], depth):
@@ -138,7 +146,7 @@ class Warpgroup:
     def rows_of(self, ring: Ref) -> Fragment:
         """Returns the fragment of the indices that `copy` takes for this ring. It may have more rows than a stage."""
         lanes = _lanes_per_row(ring)
-        return self.fragment((round_up(ring.shape[-2], THREADS // lanes),), _row_layout(lanes, 1).reduce(1))
+        return self.fragment((round_up(ring.shape[-2], THREADS // lanes),), row_layout(lanes, 1).reduce(1))
 
     def copy(
         self,
@@ -171,24 +179,28 @@ class Warpgroup:
 
     def commit_copies(self) -> None:
         """Closes a group of the copies that were started since the last. It may be empty."""
-        self._run("cp.async.commit_group;")
+        self._emit(addressing.run_assembly, "cp.async.commit_group;", "")
 
     def await_copies(self, num_left_running: int) -> None:
         """Waits for all of this thread's groups but the latest. Other threads' rows can be read after a `sync`."""
-        self._run(f"cp.async.wait_group {num_left_running};")
+        self._emit(addressing.run_assembly, f"cp.async.wait_group {num_left_running};", "")
 
     def sync(self) -> None:
         """Waits for all four warps, which orders their accesses to shared memory."""
-        if not self.interpret:
-            plgpu.inline_mgpu()(lambda _: gpu_dialect.barrier() and None)()
+        self._emit(gpu_dialect.barrier)
 
     def sync_operands(self) -> None:
         """Syncs, so that products can read what the threads have written or copied."""
         self.sync()
 
-    def _run(self, assembly: str) -> None:
+    def _emit(self, operation: Callable[..., Any], *arguments: Any) -> None:
+        """Adds an MLIR operation that has no results. A CPU needs none."""
+
+        def emit(_: Any) -> None:
+            operation(*arguments)
+
         if not self.interpret:
-            plgpu.inline_mgpu()(lambda _: addressing.run_assembly(assembly, "") and None)()
+            plgpu.inline_mgpu()(emit)()
 
 
 def launch(
@@ -269,27 +281,17 @@ def _row_warps(num_rows: int) -> int:
     return min(num_rows // WARP_ROWS, WARPS)
 
 
-def _row_layout(lanes: int, run: int) -> Any:
-    """Returns a layout in which each row belongs to this many lanes, which each have a run of its columns."""
-    warp_rows = THREADS // WARPS // lanes
-    tiling = plgpu.Tiling(((WARPS * warp_rows, lanes * run), (warp_rows, lanes * run), (run,)))
-    layout = mgpu.TiledLayout(tiling, (-5,), (-3, -2), -1, _check_canonical=False).canonicalize()
-    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
-
-
 def _swizzle_bytes(buffer: Any) -> int | None:
     """Returns the swizzle of a buffer in shared memory, or None if it has none."""
-    line_bytes = math.gcd(buffer.shape[-1] * jnp.dtype(buffer.dtype).itemsize, _LINE_BYTES)
+    line_bytes = math.gcd(buffer.shape[-1] * jnp.dtype(buffer.dtype).itemsize, LINE_BYTES)
     return line_bytes if buffer.shape[-2] % TILE_ROWS == 0 and line_bytes > CHUNK_BYTES else None
 
 
 def _transforms(buffer: Any, swizzle_bytes: int | None = None) -> tuple[Any, ...]:
-    if (line_bytes := swizzle_bytes or _swizzle_bytes(buffer)) is None:
-        return ()
-    width = line_bytes // jnp.dtype(buffer.dtype).itemsize
-    return plgpu.TilingTransform((TILE_ROWS, width)), plgpu.SwizzleTransform(line_bytes)  # type: ignore[abstract]
+    line_bytes = swizzle_bytes or _swizzle_bytes(buffer)
+    return swizzle_transforms(buffer.dtype, line_bytes // jnp.dtype(buffer.dtype).itemsize) if line_bytes else ()
 
 
 def _lanes_per_row(ring: Ref) -> int:
     row_bytes = ring.shape[-1] * ring.dtype.itemsize
-    return (_swizzle_bytes(ring) or min(pl.next_power_of_2(row_bytes), _LINE_BYTES)) // CHUNK_BYTES
+    return (_swizzle_bytes(ring) or min(pl.next_power_of_2(row_bytes), LINE_BYTES)) // CHUNK_BYTES

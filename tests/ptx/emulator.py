@@ -7,6 +7,7 @@ It changes how the whole process lowers such kernels, so it belongs in a process
 import dataclasses
 import functools
 import random
+from multiprocessing.pool import ThreadPool
 
 import jax
 import numpy as np
@@ -33,7 +34,9 @@ class Emulator:
         self._error = None
         _running.append(self)
         try:
-            results = jax.block_until_ready(function(*arguments, **options))
+            # XLA's threads flush subnormals, and so would one that they started. A GPU keeps them.
+            with ThreadPool(1) as self._thread:
+                results = jax.block_until_ready(function(*arguments, **options))
         finally:
             _running.pop()
         if self._error is not None:
@@ -72,7 +75,8 @@ def _call_emulator(primitive, *operands, **parameters):
     aliases = dict(parameters["input_output_aliases"])
 
     def callback(*arrays):
-        return _running[-1]._launch(kernel, result_shapes, aliases, arrays)
+        emulator = _running[-1]
+        return emulator._thread.apply(emulator._launch, (kernel, result_shapes, aliases, [*map(np.asarray, arrays)]))
 
     return jax.pure_callback(callback, result_shapes, *operands)
 

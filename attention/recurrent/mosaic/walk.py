@@ -134,9 +134,8 @@ class _Walk:
         self._fetch(chunk + self._stages - 1, is_first_half=False)
         rounded = warpgroup.as_left(state, dtype)
         readers = [ring.at[stage] for ring in (rings.queries, rings.keys) if ring is not None]
-        outputs, *predictions = warpgroup.multiply_all(
-            *(Product(by_token.filled(0), rounded, r, True) for r in readers)
-        )
+        reads = [Product(by_token.filled(0), rounded, reader, transposed=True) for reader in readers]
+        outputs, *predictions = warpgroup.multiply_all(*reads)
         values = self._load_values(stage)
         if predictions:
             errors = written = warpgroup.as_left(values - decays(0) * predictions[0], dtype)
@@ -151,9 +150,8 @@ class _Walk:
             Product(outputs, errors, rings.to_outputs.at[stage]), Product(state, written, rings.to_state.at[stage])
         )
         start = self.run.first_token + chunk * CHUNK_LEN
-        is_real = (by_token.indices(0) < self.shape.value_dim - self.first_value) & (
-            by_token.indices(1) < self._end - start
-        )
+        is_row = by_token.indices(0) < self.shape.value_dim - self.first_value
+        is_real = is_row & (by_token.indices(1) < self._end - start)
         by_token.scatter(self.values, (start, self.head, self.first_value), outputs, is_real, along=(2, 0))
         return state
 

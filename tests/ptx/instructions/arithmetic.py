@@ -36,9 +36,6 @@ _COMPARISONS = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-# Each 16-bit float's value, by its bits. A cast would lose subnormals on XLA's threads, which flush them.
-with np.errstate(invalid="ignore"):
-    _HALVES = {name: np.arange(2**16, dtype=np.uint16).view(TYPES[name]).astype(np.float64) for name in ("bf16", "f16")}
 
 
 @instruction(rf"(?P<name>abs|add|max|min|neg|rem|sub)\.{INTEGER}")
@@ -54,21 +51,18 @@ def elementwise(warpgroup, target, *sources, name, type):
     registers.write(target, functools.reduce(function, values) if len(values) > 1 else function(*values))
 
 
-@instruction(r"(?P<name>add|mul|sub)(?:\.rn)?\.(?P<type>bf16|f16)x2")
+def _read_pairs(registers, source, type):
+    """Returns [2 * threads] the two floats of each thread's register, in float64."""
+    word = "b64" if type == "f32" else "b32"
+    return registers.read(source, word).copy().view(TYPES[type]).astype(np.float64)
+
+
+@instruction(r"(?P<name>add|mul|sub|fma)(?:\.rn)?\.(?P<type>bf16|f16|f32)x2")
 def elementwise_on_pairs(warpgroup, target, *sources, name, type):
     registers = warpgroup.registers
-    left, right = (_HALVES[type][registers.read(source, "b32").view(np.uint16)] for source in sources)
-    registers.write(target, _FUNCTIONS[name](left, right).astype(TYPES[type]).view(np.uint32))
-
-
-@instruction(r"(?P<name>add|mul|sub|fma)(?:\.rn)?\.f32x2")
-def elementwise_on_float32_pairs(warpgroup, target, *sources, name):
-    """Blackwell has these."""
-    registers = warpgroup.registers
-    pairs = (registers.read(source, "b64").copy().view(np.float32) for source in sources)
-    left, right, *addend = (pair.astype(np.float64) for pair in pairs)
+    left, right, *addend = (_read_pairs(registers, source, type) for source in sources)
     results = left * right + addend[0] if name == "fma" else _FUNCTIONS[name](left, right)
-    registers.write(target, results.astype(np.float32).view(np.uint64))
+    registers.write(target, results.astype(TYPES[type]).view(np.uint64 if type == "f32" else np.uint32))
 
 
 @instruction(r"(?P<name>ex2|lg2|rcp|rsqrt)\.(?:approx|rn)(?P<flushes>\.ftz)?\.f32")
@@ -164,7 +158,7 @@ def compare_unordered(warpgroup, target, left, right, *, type):
 @instruction(r"setp\.nan\.(?P<type>bf16|f16)x2")
 def compare_unordered_pairs(warpgroup, targets, *sources, type):
     registers = warpgroup.registers
-    left, right = (_HALVES[type][registers.read(source, "b32").view(np.uint16)] for source in sources)
+    left, right = (_read_pairs(registers, source, type) for source in sources)
     for target, is_nan in zip(targets, (np.isnan(left) | np.isnan(right)).reshape(-1, 2).T, strict=True):
         registers.write(target, is_nan)
 

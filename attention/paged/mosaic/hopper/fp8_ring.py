@@ -12,7 +12,7 @@ Barriers, the same for keys and for values. Step s of each task has its codes in
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,15 +20,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....kernels.mosaic import MAX_COLUMNS, THREADS, swizzle_width, swizzled
+from ....kernels.mosaic import LINE_BYTES, MAX_COLUMNS, THREADS, row_layout, swizzle_width, swizzled
 from ....kernels.pallas import Ref
 from ...config import AttentionConfig
 from ...tiles import Tile
 from .ring import Ring, RingBuffers, zero_outside
 
-_WARPS = 4
 _RUN = 8  # neighbouring codes that a thread takes: dequantized, they fill its longest store
-_LINE_BYTES = 128  # of shared memory's banks
 
 
 class CodeBuffers(NamedTuple):
@@ -110,7 +108,8 @@ class Fp8Ring(Ring):
             row = lax.div(index, jnp.int32(num_columns // width)) * height
             column = lax.rem(index, jnp.int32(num_columns // width)) * width
             piece = pl.ds(row, height), pl.ds(column, width)
-            loaded = plgpu.load(codes.at[piece], layout=_dequantizing_layout(width))
+            # A warp takes whole rows of the swizzle, so that no banks conflict.
+            loaded = plgpu.load(codes.at[piece], layout=row_layout(width // _RUN, _RUN))
             in_fp8 = lax.bitcast_convert_type(loaded, jnp.float8_e4m3fn)
             # Hopper converts FP8 only to float16.
             values = in_fp8.astype(jnp.float16 if tile.dtype == jnp.float16 else jnp.float32)
@@ -143,12 +142,5 @@ def request_first_steps(keys: Fp8Ring, values: Fp8Ring) -> None:
 def _swizzle_widths(num_columns: int, tile_len: int, holds_values: bool) -> tuple[int, int]:
     """Returns the swizzles of a dequantized tile and of its codes. Codes take whole lines, for fewer TMA requests."""
     width = swizzle_width(num_columns, tile_len) if holds_values else swizzle_width(num_columns)
-    takes_lines = 2 * width == _LINE_BYTES and num_columns % _LINE_BYTES == 0
-    return width, _LINE_BYTES if takes_lines else width
-
-
-def _dequantizing_layout(width: int) -> Any:
-    """Returns a layout in which a warp takes whole rows of a swizzle, so that no banks conflict."""
-    warp_rows = THREADS // _WARPS * _RUN // width
-    tiling = plgpu.Tiling(((_WARPS * warp_rows, width), (warp_rows, width), (_RUN,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+    takes_lines = 2 * width == LINE_BYTES and num_columns % LINE_BYTES == 0
+    return width, LINE_BYTES if takes_lines else width

@@ -16,8 +16,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....kernels.fragment import Fragment
-from ....kernels.mosaic import MATRIX, MAX_COLUMNS, ROWS, across_columns, filled
+from ....kernels.fragment import wgmma_sums
+from ....kernels.mosaic import MAX_COLUMNS, ROWS, across_columns
 from ....kernels.pallas import Ref
 from ...config import AttentionConfig
 from ...tiles import Tile
@@ -34,7 +34,7 @@ class Progress(NamedTuple):
 
 
 def softmax_of(config: AttentionConfig, tile: Tile, rows: RowShape) -> Softmax:
-    return Softmax(config, Fragment((ROWS, tile.context), MATRIX), _STRIPE_WIDTH, rows.rows_per_token)
+    return Softmax(config, wgmma_sums((ROWS, tile.context)), _STRIPE_WIDTH, rows.rows_per_token)
 
 
 def sinks_by_row(softmax: Softmax, sinks: Ref | None, first_head: jax.Array, rows: RowShape) -> jax.Array | None:
@@ -61,7 +61,6 @@ def attend(
     """Returns [ROWS, values' width] results and their [ROWS] log-sum-exp. A row that sees nothing gives 0 and -inf."""
     config = softmax.config
     tiles = keys.tiles
-    shape = (ROWS, keys.tile_len)
     last_seen = first_position if config.is_causal else keys.task.context_end - 1  # by the first token
 
     def opaque(index: jax.Array) -> jax.Array:
@@ -73,7 +72,7 @@ def attend(
         """Adds a step's scores to the softmax. Also returns the factor by which earlier weights have shrunk."""
         scores = softmax.cap(scores)
         if masked:
-            first_column = last_seen - (tiles.start + step) * shape[1]
+            first_column = last_seen - (tiles.start + step) * keys.tile_len
             if masks_all:  # otherwise decode would keep parts of the mask between steps, and spill with heads of 256
                 first_column = lax.optimization_barrier(first_column)
             scores = softmax.mask(scores, first_column)
@@ -103,20 +102,20 @@ def attend(
             for ref, value in zip(jax.tree.leaves(progress_refs), jax.tree.leaves(progress), strict=True):
                 ref[...] = value
 
-        results = last._replace(weights=filled(shape, 0)), last.stats.row_max
-        state = plgpu.ACC.init(filled(shape, 0)), plgpu.ACC.init(weighted), *results
+        results = last._replace(weights=softmax.scores.filled(0)), last.stats.row_max
+        state = plgpu.ACC.init(softmax.scores.filled(0)), plgpu.ACC.init(weighted), *results
         _, weighted, progress, decay = pl.run_state(multiply_and_update)(state)
         values.release(step - 1)
         return weighted * across_columns(decay, weighted.shape), rounded(progress)
 
     queries = query_tiles.at[opaque(row_part)]
     key_tile = keys.wait(opaque(jnp.int32(0))).transpose((1, 0))
-    scores = pl.run_state(lambda ref: plgpu.wgmma(ref, queries, key_tile))(plgpu.ACC.init(filled(shape, 0)))
+    scores = pl.run_state(lambda ref: plgpu.wgmma(ref, queries, key_tile))(plgpu.ACC.init(softmax.scores.filled(0)))
     keys.release(jnp.int32(0))
     progress, _ = update(jnp.int32(0), scores, start, masked=True)
     keys.wait_for_next(jnp.int32(0))
 
-    carry = filled((ROWS, values.width), 0), rounded(progress)
+    carry = wgmma_sums((ROWS, values.width)).filled(0), rounded(progress)
     one, clear_start, clear_end, end = (jnp.maximum(tile - tiles.start, 1) for tile in tiles)
     if masks_all:
         clear_end = one

@@ -28,7 +28,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ....kernels.mosaic import MATRIX, ROWS, indices, swizzle_width, swizzled
+from ....kernels.fragment import wgmma_sums
+from ....kernels.mosaic import MATRIX, ROWS, swizzle_width, swizzled
 from ....kernels.pallas import Ref
 from ...config import AttentionConfig
 from ...tasks import KernelInputs, Task, TileRange
@@ -209,7 +210,7 @@ def zero_outside(tile: Ref, tile_len: int, start: jax.Array, end: jax.Array) -> 
     def clear_piece(index: jax.Array) -> None:
         row = lax.div(index, jnp.int32(num_columns // width)) * height
         column = lax.rem(index, jnp.int32(num_columns // width))
-        rows = indices((height, width), 0) + row
+        rows = wgmma_sums((height, width)).indices(0) + row
         if num_rows > tile_len:
             rows &= tile_len - 1  # within its part
         piece = tile.at[pl.ds(row, height), pl.ds(column * width, width)]

@@ -23,9 +23,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from ....kernels.fragment import Fragment
-from ....kernels.mosaic import ROWS, across_columns
+from ....kernels.mosaic import ROWS, WARPS, across_columns
 from ....kernels.pallas import Ref, largest_divisor, opaque_zero, round_up
-from ....kernels.warpgroup import WARP_ROWS, WARPS, Shared, Warpgroup, launch
+from ....kernels.warpgroup import WARP_ROWS, Shared, Warpgroup, launch
 from ....metadata import AttentionMetadata
 from ...backend import QueryBuffer
 from ...config import AttentionConfig

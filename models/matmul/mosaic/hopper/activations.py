@@ -14,6 +14,7 @@ from .....attention.kernels.mosaic import (
     await_prior_kernel,
     interpreter,
     load_any,
+    row_layout,
     start_next_kernel,
     store_any,
 )
@@ -22,6 +23,7 @@ from ....quantization.array import FP8
 from ...config import MatmulBackend
 from ...dense_tiling import DenseTiles, Tiles, divide
 
+_ROW_LANES = 16  # half a warp takes a row, so that shuffles find its largest value
 _MANTISSA_BITS = 23
 _BIAS = 127
 _TOP_EXPONENT = 7  # a block's largest value becomes less than 256, and E4M3 goes up to 448
@@ -32,10 +34,7 @@ def quantize_rows(source: Ref) -> tuple[jax.Array, jax.Array]:
 
     The scales are powers of two, so scaling is exact, needs no division, and leaves E4M3 all its digits.
     """
-    block = source.shape[1]
-    # Half a warp takes a row, so that shuffles find its largest value.
-    tiling = plgpu.Tiling(((8, block), (2, block), (block // 16,)))
-    layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+    layout = row_layout(_ROW_LANES, source.shape[1] // _ROW_LANES)
     values = load_any(source, layout).astype(jnp.float32)
     largest = plgpu.layout_cast(jnp.abs(values).max(axis=1), layout.reduce(1))
     exponents = (lax.bitcast_convert_type(largest, jnp.int32) >> _MANTISSA_BITS) & 255

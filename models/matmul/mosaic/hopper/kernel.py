@@ -28,7 +28,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from .....attention.kernels.mosaic import PER_ROW, across_columns, indices, load_any, store_any, swizzled
+from .....attention.kernels.fragment import wgmma_sums
+from .....attention.kernels.mosaic import PER_ROW, across_columns, load_any, store_any, swizzled
 from .....attention.kernels.pallas import Ref
 from ...backend import Projection
 from ...config import Activation
@@ -222,7 +223,7 @@ class MatmulBlock:
         if not self.blocking.shares_slab:
             return [load(first_row) for first_row in self._runs(task)]
         gate, up = self._runs(task)
-        return [jnp.where(indices(shape, 0) < _HALF, load(gate), load(up - _HALF))]
+        return [jnp.where(wgmma_sums(shape).indices(0) < _HALF, load(gate), load(up - _HALF))]
 
     def _swap_halves(self, sums: jax.Array) -> jax.Array:
         """Brings up's rows to the threads that hold the gate's. What the other threads compute is never stored."""

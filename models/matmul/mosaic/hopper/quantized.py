@@ -21,13 +21,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from .....attention.kernels.fragment import wgmma_sums
 from .....attention.kernels.mosaic import (
     MATRIX,
     PER_COLUMN,
     PER_ROW,
     across_columns,
     across_rows,
-    filled,
     load_any,
     store_any,
     swizzle_width,
@@ -178,7 +178,7 @@ class Fp8Block(QuantizedBlock):
             self._release(first_step + step_in_task, num_steps)
             return new_sums
 
-        zeros = [filled(shape, 0) for _ in range(self.blocking.num_slabs)]
+        zeros = [wgmma_sums(shape).filled(0) for _ in range(self.blocking.num_slabs)]
         return lax.fori_loop(0, self._steps_per_task, add_step, zeros)
 
     def _quantize_rows(self, stage: jax.Array) -> Ref:
