@@ -2,6 +2,7 @@
 
 import re
 import socket
+import time
 
 import pytest
 
@@ -114,6 +115,12 @@ def test_ten_commits_can_run_every_case_once_and_each_run_names_its_own(tmp_path
         assert f"--tenth-for {int(commit, 16) % 10}" in printed
         numbers += map(int, re.findall(r"test_chosen\[(\d+)\] PASSED", printed))
     assert sorted(numbers) == list(range(23))
+
+
+@pytest.mark.parametrize(("seconds_left", "outcome"), [(3600, "24 passed"), (-1, "24 skipped")])
+def test_no_case_starts_after_the_deadline(tmp_path, seconds_left, outcome):
+    deadline = str(time.time() + seconds_left)
+    assert outcome in run_alone(tmp_path, "tests.support.slow_tenth", CASES, "--skip-after", deadline).stdout
 
 
 def test_this_suite_has_the_time_limit(pytestconfig):

@@ -1,10 +1,13 @@
 """A pytest plugin that keeps a tenth of the selected cases, so that CI runs every slow one over some commits."""
 
+import time
+
 import pytest
 
 
 def pytest_addoption(parser):
     parser.addoption("--tenth-for", metavar="HASH", help="run the tenth of the cases that this commit's hash chooses")
+    parser.addoption("--skip-after", type=float, metavar="UNIX_TIME", help="skip the cases that would start later")
 
 
 def chosen_tenth(config):
@@ -25,3 +28,10 @@ def pytest_collection_modifyitems(config, items):
         # Neighbours cost about the same, so taking every tenth case gives tenths of about equal length.
         config.hook.pytest_deselected(items=[item for index, item in enumerate(items) if index % 10 != tenth])
         items[:] = items[tenth::10]
+
+
+@pytest.hookimpl(tryfirst=True)  # before any fixture is built
+def pytest_runtest_setup(item):
+    deadline = item.config.getoption("skip_after")
+    if deadline is not None and time.time() > deadline:
+        pytest.skip("the time of --skip-after has passed")
