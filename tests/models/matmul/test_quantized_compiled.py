@@ -28,7 +28,7 @@ RUNS = {
 # The portable source is the same on every card. An A100 compiles all runs, and the other cards take turns.
 TARGETS = [
     *((gpu, kernels, runs) for gpu, kernels in EMULATED[:2] for runs in RUNS),
-    *((gpu, "portable", runs) for gpu, runs in zip(OTHER_GPUS * 2, [*RUNS, *reversed(RUNS)], strict=True)),
+    *sorted({(gpu, "portable", runs) for gpu, runs in zip(OTHER_GPUS * 2, [*RUNS, *reversed(RUNS)], strict=True)}),
 ]
 QUICK = ["dense, fp8 decode", "dense, int4 decode", "dense, fp4 decode"]
 
